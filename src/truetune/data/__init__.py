@@ -1,0 +1,1 @@
+"""From files to records, examples, tokens and micro-batches."""

@@ -1,0 +1,1 @@
+"""Sampling, noise, accounting and the privacy statement. Nothing here knows a model."""

@@ -1,0 +1,137 @@
+"""privacy.json: what a run guarantees, under which assumptions, and what it does not cover."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER
+from truetune.privacy.mechanism import Mechanism
+
+FILE_NAME = "privacy.json"
+FORMAT_VERSION = 1
+
+_TREATED_AS_PUBLIC = (
+    "the number of records, from which the sample rate and the divisor come",
+    "the names of the columns",
+    "the pretrained model, its tokenizer and every setting of the run",
+)
+_NOT_COVERED = (
+    "everything under run/ and on the terminal: losses, norms, batch sizes, counts of records",
+    "the evaluation data and figures computed from it",
+    "other runs on the same records, including those that chose the settings",
+    "the data on which the model was pretrained",
+    "a person who appears in several records: epsilon is for one record",
+    "attacks on the low bits of a floating-point noisy gradient",
+)
+_NUMBERS = ("delta", "noise_multiplier", "sample_rate", "steps", "max_grad_norm")
+
+
+def write_statement(
+    folder: str | os.PathLike[str],
+    mechanism: Mechanism,
+    steps_taken: int,
+    *,
+    insecure_seed: bool,
+    notes: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Writes `folder`/privacy.json, whole or not at all, and returns what it holds.
+
+    A run with no guarantee has `"private": false` and a null epsilon, so that no reader can take a
+    number from it for a promise.
+    """
+    epsilon = mechanism.epsilon(steps_taken)
+    flaws = _flaws(mechanism, epsilon, insecure_seed)
+    statement = {
+        "format_version": FORMAT_VERSION,
+        "private": not flaws,
+        "guarantee": _guarantee(epsilon, mechanism.delta, flaws),
+        "epsilon": None if flaws else epsilon,
+        "delta": mechanism.delta,
+        "noise_multiplier": mechanism.noise_multiplier,
+        "sample_rate": mechanism.sample_rate,
+        "steps": steps_taken,
+        "max_grad_norm": mechanism.max_grad_norm,
+        "unit": "record",
+        "records": mechanism.records,
+        "adjacency": "add or remove one record",
+        "sampler": "Poisson",
+        "accountant": f"privacy loss distributions, dp-accounting {version('dp-accounting')}",
+        "insecure_seed": insecure_seed,
+        "treated_as_public": list(_TREATED_AS_PUBLIC),
+        "not_covered": list(_NOT_COVERED),
+        "notes": list(notes),
+    }
+    if insecure_seed and math.isfinite(epsilon):
+        statement["epsilon_if_the_seed_were_secret"] = epsilon
+    _write_atomically(Path(folder) / FILE_NAME, json.dumps(statement, indent=2, allow_nan=False))
+    return statement
+
+
+def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The contents of `folder`/privacy.json, checked to hold what epsilon is computed from."""
+    path = Path(folder) / FILE_NAME
+    try:
+        statement = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{path} does not exist. Name the folder of a private run.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore the original.") from None
+    problem = _problem_with(statement)
+    if problem:
+        raise InputError(f"{path}: {problem}")
+    return statement
+
+
+def _flaws(mechanism: Mechanism, epsilon: float, insecure_seed: bool) -> list[str]:
+    flaws = []
+    if mechanism.noise_multiplier == 0 and epsilon > 0:
+        flaws.append("no noise was added")
+    elif math.isinf(epsilon):
+        flaws.append(f"the noise multiplier was below {MIN_NOISE_MULTIPLIER}")
+    if insecure_seed:
+        flaws.append("the draws and the noise came from --insecure_privacy_seed")
+    return flaws
+
+
+def _guarantee(epsilon: float, delta: float, flaws: Sequence[str]) -> str:
+    if flaws:
+        return f"NO PRIVACY GUARANTEE: {' and '.join(flaws)}."
+    rounded_up = math.ceil(epsilon * 1000) / 1000
+    return f"The weights are ({rounded_up}, {delta})-differentially private for one record."
+
+
+def _problem_with(statement: Any) -> str | None:
+    if not isinstance(statement, dict) or "format_version" not in statement:
+        return "this is not a truetune privacy statement. Name the folder of a private run."
+    if statement["format_version"] != FORMAT_VERSION:
+        return (
+            f"it has format version {statement['format_version']}, and this truetune reads "
+            f"version {FORMAT_VERSION}. Upgrade truetune."
+        )
+    if not isinstance(statement.get("private"), bool):
+        return '"private" must be true or false. Restore the original.'
+    for field in (*_NUMBERS, "epsilon") if statement["private"] else _NUMBERS:
+        value = statement.get(field)
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            return f'"{field}" must be a number, 0 or more. Restore the original.'
+    return None
+
+
+def _write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
