@@ -1,0 +1,76 @@
+"""`truetune epsilon`."""
+
+import math
+from fractions import Fraction
+from pathlib import Path
+
+from truetune.cli.output import remark, show
+from truetune.settings.epsilon import EpsilonSettings
+from truetune.settings.parser import Given, Parser
+
+PARSER = Parser(
+    "truetune epsilon",
+    "Give the epsilon for a noise, the noise for an epsilon, or a finished run's guarantee.",
+    [EpsilonSettings],
+    positional="output_dir",
+)
+
+
+def run(given: Given) -> None:
+    settings = given.build(EpsilonSettings)
+    for line in given.remarks:
+        remark(line)
+    if settings.output_dir is not None:
+        _of_finished_run(settings.output_dir, settings.target_delta)
+    else:
+        _of_planned_run(settings)
+
+
+def _of_finished_run(folder: Path, delta: float | None) -> None:
+    """Epsilon is worked out again from the run's parameters, not copied from the file."""
+    from truetune.privacy.accounting import epsilon_of
+    from truetune.privacy.statement import read_statement
+
+    stated = read_statement(folder)
+    accounted = stated["noise_multiplier"], stated["sample_rate"], stated["steps"]
+    delta = delta or stated["delta"]
+    _show(epsilon_of(*accounted, delta) if stated["private"] else math.inf, *accounted, delta)
+    if not stated["private"]:
+        show(str(stated.get("guarantee", "NO PRIVACY GUARANTEE.")))
+    for note in stated.get("notes") or ():
+        show(str(note))
+
+
+def _of_planned_run(settings: EpsilonSettings) -> None:
+    from truetune.privacy.accounting import default_delta, epsilon_of, noise_for
+
+    rate = _sample_rate(settings)
+    steps = settings.steps
+    if steps is None:
+        steps = math.ceil(Fraction(str(settings.num_train_epochs)) / rate)
+    delta = settings.target_delta or default_delta(settings.records or 0)
+    noise = settings.noise_multiplier
+    if noise is None:
+        noise = noise_for(settings.target_epsilon or 0, float(rate), steps, delta)
+    _show(epsilon_of(noise, float(rate), steps, delta), noise, float(rate), steps, delta)
+
+
+def _sample_rate(settings: EpsilonSettings) -> Fraction:
+    """Exact, so that epochs come to the same number of steps as in training."""
+    size, records = settings.global_batch_size, settings.records
+    if size is None or records is None:
+        if records is not None and settings.target_delta is not None:
+            remark("--records has no effect beside --sample_rate and --target_delta.")
+        return Fraction(str(settings.sample_rate))
+    if size > records:
+        remark("The batch is larger than the data, so each step takes every record.")
+    return Fraction(min(size, records), records)
+
+
+def _show(epsilon: float, noise: float, sample_rate: float, steps: int, delta: float) -> None:
+    rounded_up = epsilon if math.isinf(epsilon) else math.ceil(epsilon * 10_000) / 10_000
+    show(f"epsilon           {rounded_up}")
+    show(f"delta             {delta:g}")
+    show(f"noise_multiplier  {noise:g}")
+    show(f"sample_rate       {sample_rate:g}")
+    show(f"steps             {steps}")

@@ -1,0 +1,53 @@
+"""`truetune generate`."""
+
+import secrets
+import sys
+from collections.abc import Iterable
+
+from truetune.cli.output import quiet_libraries, remark, show
+from truetune.errors import InputError
+from truetune.settings.generate import SAMPLING_OPTIONS, WRITING_OPTIONS, GenerateSettings
+from truetune.settings.parser import Given, Parser
+
+PARSER = Parser(
+    "truetune generate",
+    "Try a model: answer a prompt, or classify a text, in the format it was trained on.",
+    [GenerateSettings],
+    positional="model_name_or_path",
+)
+
+
+def run(given: Given) -> None:
+    settings = given.build(GenerateSettings)
+    prompts = _prompts(settings.prompt)
+
+    from truetune.models.generate import SavedModel
+    from truetune.training.seeding import seeded
+
+    seed = secrets.randbits(63) if settings.seed is None else settings.seed
+    with quiet_libraries(), seeded(seed):
+        saved = SavedModel.load(settings.model_name_or_path, settings.use_cpu)
+        classifies = saved.usage.task == "classification"
+        for line in [*given.remarks, *_without_effect(given, classifies, settings.do_sample)]:
+            remark(line)
+        for prompt in prompts:
+            if saved.cuts(prompt):
+                remark(f"The prompt is cut to fit {saved.usage.max_length} tokens.")
+            if classifies:
+                show("{}\t{:.3f}".format(*saved.classify(prompt)))
+            else:
+                show(saved.write(prompt, settings))
+
+
+def _prompts(prompt: str | None) -> Iterable[str]:
+    if prompt is not None:
+        return [prompt]
+    if sys.stdin.isatty():
+        raise InputError("Give --prompt, or pipe in one prompt a line.")
+    return (line.rstrip("\r\n") for line in sys.stdin if line.strip())
+
+
+def _without_effect(given: Given, classifies: bool, samples: bool) -> list[str]:
+    unread = WRITING_OPTIONS if classifies else () if samples else SAMPLING_OPTIONS
+    reason = "on a classifier" if classifies else "without --do_sample"
+    return [f"--{name} has no effect {reason}." for name in unread if name in given.values]

@@ -1,0 +1,71 @@
+"""LoRA adapters, added by peft."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import peft
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from truetune.data.tokens import Task
+from truetune.errors import InputError
+from truetune.settings.groups import LoraSettings
+
+_PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
+_EVERY_LINEAR = ("all-linear",)
+
+
+def add_adapters(
+    model: PreTrainedModel, task: Task, lora: LoraSettings, new_weights: Sequence[str]
+) -> peft.PeftModel:
+    """Freeze the model and add adapters.
+
+    Layers with `new_weights` are trained and saved in full: the base model's files lack them, so
+    whoever loads the adapters would otherwise get other random values.
+    """
+    targets, kept = lora.lora_target_modules, lora.lora_modules_to_save or ()
+    if targets != _EVERY_LINEAR:
+        _require_layers(model, targets, "--lora_target_modules")
+    _require_layers(model, kept, "--lora_modules_to_save")
+    new_layers = {name.rpartition(".")[0] for name in new_weights}
+    config = peft.LoraConfig(
+        task_type=_PEFT_TASKS[task],
+        r=lora.lora_r,
+        lora_alpha=lora.lora_alpha,
+        lora_dropout=lora.lora_dropout,
+        target_modules=targets[0] if targets == _EVERY_LINEAR else list(targets),
+        modules_to_save=sorted({*kept, *new_layers}) or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        adapted = peft.get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        raise InputError(_unadaptable(targets, error)) from error
+    assert isinstance(adapted, peft.PeftModel)
+    if (base := Path(model.name_or_path)).is_dir():  # so that the adapters load from anywhere
+        adapted.active_peft_config.base_model_name_or_path = str(base.resolve())
+    return adapted
+
+
+def _require_layers(model: nn.Module, wanted: Sequence[str], flag: str) -> None:
+    """peft is content if any one name matches, which lets a typo in the others pass."""
+    paths = [f".{path}" for path, _ in model.named_modules()]
+    for name in wanted:
+        if not name or not any(path.endswith(f".{name}") for path in paths):
+            linear = {
+                path.rpartition(".")[2]
+                for path, module in model.named_modules()
+                if isinstance(module, nn.Linear | Conv1D)
+            }
+            raise InputError(
+                f'{flag}: the model has no layer named "{name}". '
+                f"Its linear layers are: {', '.join(sorted(linear))}."
+            )
+
+
+def _unadaptable(targets: Sequence[str], error: Exception) -> str:
+    reason = " ".join(str(error).split())
+    if "is not supported" in reason:  # peft's own wording prints the whole block
+        reason = "name single layers, not the blocks that hold them"
+    return f"LoRA cannot be added to {' '.join(targets)}: {reason}"

@@ -1,0 +1,94 @@
+"""One loss for each example, for each task.
+
+This is plain tensor code that keeps examples apart: no value reaches Python, no shape depends on
+data, and the model is never given labels, with which it would take a mean over the batch.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import peft
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truetune.data.tokens import IGNORED, Task
+
+Batch = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class TaskLosses:
+    """`losses_of(model, batch)`: each example's cross-entropy, averaged over its own targets."""
+
+    task: Task
+    bf16: bool = False
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self.of_logits(self.logits(model, batch), batch)
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """[examples, positions, vocabulary], or [examples, classes] for a classifier."""
+        device = batch["input_ids"].device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+            return _LOGITS[self.task](model, batch)
+
+    def of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
+        labels = batch["labels"]
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.task == "classification":
+            return F.cross_entropy(logits, labels, reduction="none")
+        if self.task == "causal_lm":  # Shifting the logits instead would copy them.
+            labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return each.view(labels.shape).sum(1) / (labels != IGNORED).sum(1).clamp(min=1)
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The transformers model itself. Adapters sit inside its layers, so they still act."""
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def pools_last_token(model: nn.Module) -> bool:
+    """Whether this is a decoder with a classification head, which transformers calls `score`."""
+    return isinstance(getattr(unwrapped(model), "score", None), nn.Module)
+
+
+def _inputs(batch: Batch) -> dict[str, Tensor]:
+    return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+
+
+def _next_token_logits(model: nn.Module, batch: Batch) -> Tensor:
+    return model(**_inputs(batch), use_cache=False).logits
+
+
+def _decoder_logits(model: nn.Module, batch: Batch) -> Tensor:
+    decoder_input_ids = _decoder_inputs(unwrapped(model), batch["labels"])
+    return model(**_inputs(batch), decoder_input_ids=decoder_input_ids, use_cache=False).logits
+
+
+def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # mBART starts from a language id
+        return model.prepare_decoder_input_ids_from_labels(labels=labels)
+    # Ignored labels lie after the last target, where any token will do.
+    return F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=model.config.decoder_start_token_id)
+
+
+def _class_logits(model: nn.Module, batch: Batch) -> Tensor:
+    inner = unwrapped(model)
+    if not pools_last_token(model):
+        takes_cache = "use_cache" in inspect.signature(inner.forward).parameters
+        return model(**_inputs(batch), **({"use_cache": False} if takes_cache else {})).logits
+    # The model's own pooling looks for the pad token's id, which may be a real stop token.
+    hidden = inner.base_model(**_inputs(batch), use_cache=False)[0]  # [examples, positions, width]
+    last = batch["attention_mask"].sum(1) - 1
+    return inner.score(hidden.gather(1, last[:, None, None].expand(-1, 1, hidden.size(2)))[:, 0])
+
+
+_LOGITS: dict[Task, Callable[[nn.Module, Batch], Tensor]] = {
+    "causal_lm": _next_token_logits,
+    "seq2seq": _decoder_logits,
+    "classification": _class_logits,
+}

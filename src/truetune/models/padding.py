@@ -1,0 +1,46 @@
+"""Find models whose answer for an example changes when it is padded.
+
+Such a model would let one long record move everybody's gradient, so its micro-batches hold
+examples of a single length.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from truetune.data.tokens import IGNORED, Task
+from truetune.models.losses import TaskLosses, unwrapped
+
+_TOLERANCE = 1e-4  # relative; fp32 rounding stays well below it
+
+
+def depends_on_padding(model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task) -> bool:
+    """Decided from the model alone, never from the data."""
+    rope = getattr(unwrapped(model).config.get_text_config(), "rope_parameters", None)
+    return _rescales_with_length(rope) or _padding_moves_logits(model, tokenizer, task)
+
+
+def _rescales_with_length(rope: Any) -> bool:
+    """These change only past a long length, which the short probe below would not reach."""
+    if not isinstance(rope, dict):
+        return False
+    kind = str(rope.get("rope_type"))
+    return "dynamic" in kind or kind == "longrope" or any(map(_rescales_with_length, rope.values()))
+
+
+@torch.no_grad()
+def _padding_moves_logits(model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task) -> bool:
+    ids = torch.tensor([tokenizer("one two three four")["input_ids"][-6:]])
+    ids = ids.to(next(model.parameters()).device)
+    alone = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    fill = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "labels": IGNORED}
+    padded = {key: F.pad(value, (0, 2), value=fill[key]) for key, value in alone.items()}
+    was_training = model.training
+    model.eval()
+    expected, found = (TaskLosses(task).logits(model, batch) for batch in (alone, padded))
+    model.train(was_training)
+    difference = (found[:, : expected.size(1)] - expected).abs().max()
+    return bool(difference > _TOLERANCE * expected.abs().max())

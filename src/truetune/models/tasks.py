@@ -1,0 +1,56 @@
+"""Which task a model and a file of records make together."""
+
+import transformers
+from transformers import PreTrainedConfig
+
+from truetune.data.tokens import Task
+from truetune.errors import InputError
+
+TASK_NAMES: dict[Task, str] = {
+    "causal_lm": "causal language model",
+    "seq2seq": "sequence to sequence",
+    "classification": "sequence classification",
+}
+
+
+def task_of(config: PreTrainedConfig, kind: str, name: str) -> Task:
+    """The task for records of this kind ("text", "pairs" or "labelled"), or a refusal."""
+    if kind == "labelled":
+        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise InputError(
+                f"{name} ({config.model_type}) has no classification head in transformers. Choose "
+                "another model, or have it write the label: --prompt_column and --target_column."
+            )
+        return "classification"
+    task = None if is_classifier(config) else _writing_task(config)
+    if task is None:
+        raise InputError(
+            f"{name} ({config.model_type}) does not write text. To train it as a classifier, give "
+            "--text_column and --label_column; otherwise choose a model such as GPT-2 or T5."
+        )
+    if task == "seq2seq" and kind == "text":
+        raise InputError(
+            f"{name} is an encoder-decoder and needs pairs, but the records are plain text. "
+            "Give --prompt_column and --target_column."
+        )
+    return task
+
+
+def saved_task(config: PreTrainedConfig) -> Task | None:
+    """The task that a saved model was built for, if it is one of ours."""
+    return "classification" if is_classifier(config) else _writing_task(config)
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def _writing_task(config: PreTrainedConfig) -> Task | None:
+    if getattr(config, "is_encoder_decoder", False):
+        known = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        return "seq2seq" if known else None
+    # BERT and its kin load as causal models too, but attend to the very token they should predict.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if is_encoder and not getattr(config, "is_decoder", False):
+        return None
+    return "causal_lm" if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None

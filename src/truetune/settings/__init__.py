@@ -1,0 +1,1 @@
+"""Typed, frozen settings, and their translation from flags and YAML. Nothing here imports torch."""

@@ -1,0 +1,49 @@
+"""Read a YAML file of options into words, as if they had been typed as flags."""
+
+from pathlib import Path
+
+import yaml
+
+from truetune.errors import InputError
+
+SUFFIXES = (".yaml", ".yml")
+
+
+def read_config(path: Path) -> list[tuple[str, list[str]]]:
+    """Each key with its words, in the file's order. A key set to null is left out.
+
+    Scalars stay as written, since YAML's own types read `2e-5` as text and `no` as false.
+    """
+    root = _compose(path)
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold `flag: value` lines, such as `learning_rate: 1e-4`.")
+    return [
+        (_word(key, path), [_word(item, path) for item in _items(value)])
+        for key, value in root.value
+        if not value.tag.endswith(":null")
+    ]
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    try:
+        return yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not a text file. Save it as UTF-8.") from None
+
+
+def _items(node: yaml.Node) -> list[yaml.Node]:
+    return node.value if isinstance(node, yaml.SequenceNode) else [node]
+
+
+def _word(node: yaml.Node, path: Path) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        line = node.start_mark.line + 1
+        raise InputError(f"{path}, line {line}: options are not nested. Write `flag: value`.")
+    return str(node.value)

@@ -1,0 +1,261 @@
+"""The options of a training run, by concern. None means that a value is chosen for the run."""
+
+# ruff: noqa: RUF009  # `option` returns a dataclass field
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from truetune.errors import InputError
+from truetune.settings.options import (
+    BELOW_ONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    PROBABILITY,
+    SEED,
+    UP_TO_ONE,
+    Group,
+    Limit,
+    option,
+)
+
+OptimizerName = Literal["adamw_torch", "adamw_torch_fused", "adamw", "adamw_hf", "sgd", "adafactor"]
+ScheduleName = Literal[
+    "constant",
+    "constant_with_warmup",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+]
+
+# Hugging Face's scripts pass -1 for "not set".
+_STEPS = Limit("above 0 (or -1, for not set)", lambda value: value > 0 or value == -1)
+_COUNT_OR_SHARE = Limit(
+    "a whole number of steps, or a share below 1",
+    lambda value: 0 <= value < 1 or (value > 0 and value == int(value)),
+)
+_INTERVAL = Limit(
+    "a whole number of steps above 0, or a share below 1",
+    lambda value: value > 0 and _COUNT_OR_SHARE.allows(value),
+)
+
+
+@dataclass(frozen=True)
+class ModelSettings(Group):
+    """Model."""
+
+    model_name_or_path: str = option(
+        "A model's name on the Hugging Face Hub, or its folder.", aliases=("model_name",)
+    )
+    bf16: bool = option("Compute in bfloat16. Weights, norms and noise stay in fp32.", False)
+    gradient_checkpointing: bool = option(
+        "Recompute activations in the backward pass, to save memory.",
+        False,
+        aliases=("activation_checkpointing",),
+    )
+    disable_dropout: bool = option("Set every dropout rate in the model's config to 0.", False)
+    attn_implementation: Literal["eager", "sdpa"] | None = option(
+        "The attention back end; by default the one that transformers picks.", None
+    )
+    use_cpu: bool = option("Stay on the CPU even if there is a GPU.", False, aliases=("no_cuda",))
+
+
+@dataclass(frozen=True)
+class LoraSettings(Group):
+    """LoRA."""
+
+    use_peft: bool = option(
+        "Train LoRA adapters and leave the model's weights frozen.", False, aliases=("use_lora",)
+    )
+    lora_r: int = option("The adapters' rank.", 16, aliases=("peft_lora_r",), limit=POSITIVE)
+    lora_alpha: int = option(
+        "Adapters are scaled by alpha / rank.", 32, aliases=("peft_lora_alpha",), limit=POSITIVE
+    )
+    lora_dropout: float = option("Dropout on the adapters' input.", 0.0, limit=BELOW_ONE)
+    lora_target_modules: tuple[str, ...] = option(
+        "The layers that get adapters.", ("all-linear",), aliases=("target_modules",)
+    )
+    lora_modules_to_save: tuple[str, ...] | None = option(
+        "Layers trained in full beside the adapters. A classifier's head always is.", None
+    )
+
+
+@dataclass(frozen=True)
+class DataSettings(Group):
+    """Data."""
+
+    data_path: Path = option(
+        "The training records: CSV, JSON or JSON Lines, gzipped or not.", aliases=("train_file",)
+    )
+    eval_data_path: Path | None = option(
+        "Held-out records, evaluated before and after training.", None, aliases=("validation_file",)
+    )
+    prompt_column: str | None = option("The column that the model is given.", None)
+    target_column: str | None = option("The column that the model learns to write.", None)
+    text_column: str | None = option(
+        "The column of plain text, or of text to classify.", None, aliases=("dataset_text_field",)
+    )
+    label_column: str | None = option("The column of classes.", None)
+    labels: tuple[str, ...] | None = option(
+        "A classifier's classes, in order; by default they are read from the data.", None
+    )
+    max_length: int | None = option(
+        "The most tokens in a record; by default 1024, or the model's limit if lower.",
+        None,
+        aliases=("model_max_length", "max_seq_length", "seq_length"),
+        limit=Limit("2 or more", lambda value: value >= 2),
+    )
+    max_eval_samples: int | None = option(
+        "Evaluate on this many records, evenly spaced through the file.", None, limit=POSITIVE
+    )
+    skip_bad_records: bool = option("Count and skip broken records instead of stopping.", False)
+
+    def check_together(self) -> None:
+        labels = self.labels
+        if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
+            raise InputError("--labels needs two or more classes, each named once.")
+
+
+@dataclass(frozen=True)
+class StepSettings(Group):
+    """Batches and steps."""
+
+    global_batch_size: int | None = option(
+        "Examples in a step (their expected number, in a private run).", None, limit=POSITIVE
+    )
+    per_device_train_batch_size: int | None = option(
+        "Examples in a forward pass. Lower it to save memory.",
+        None,
+        aliases=("batch_size",),
+        limit=POSITIVE,
+    )
+    gradient_accumulation_steps: int | None = option(
+        "Forward passes in a step.", None, limit=POSITIVE
+    )
+    num_train_epochs: float | None = option("Passes over the data.", None, limit=POSITIVE)
+    max_steps: int | None = option("Steps to take, in place of epochs.", None, limit=_STEPS)
+    seed: int = option(
+        "Seeds new weights and, in an ordinary run, the order of records and dropout.",
+        42,
+        limit=SEED,
+    )
+
+    @property
+    def fixed_steps(self) -> int | None:
+        return None if self.max_steps == -1 else self.max_steps
+
+    def check_together(self) -> None:
+        total, size = self.global_batch_size, self.per_device_train_batch_size
+        passes = self.gradient_accumulation_steps
+        if total and size and passes and total != size * passes:
+            raise InputError(
+                f"--global_batch_size is {total}, but --per_device_train_batch_size {size} times "
+                f"--gradient_accumulation_steps {passes} is {size * passes}. Give two of the three."
+            )
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(Group):
+    """Optimizer and schedule."""
+
+    optim: OptimizerName = option("The optimizer; the adamw names mean the same.", "adamw_torch")
+    learning_rate: float | None = option("The peak learning rate.", None, limit=POSITIVE)
+    lr_scheduler_type: ScheduleName | None = option(
+        "The schedule; by default linear, or constant in a private run.", None
+    )
+    warmup_steps: float = option(
+        "Steps of linear warm-up; below 1, a share of the run.", 0, limit=_COUNT_OR_SHARE
+    )
+    warmup_ratio: float = option("The share of the run that is warm-up.", 0, limit=UP_TO_ONE)
+    weight_decay: float = option(
+        "Weight decay, on all but biases and norm layers.", 0.0, limit=NOT_NEGATIVE
+    )
+    adam_beta1: float = option("AdamW's first decay rate.", 0.9, limit=BELOW_ONE)
+    adam_beta2: float = option("AdamW's second decay rate.", 0.999, limit=BELOW_ONE)
+    adam_epsilon: float = option("AdamW's term against division by 0.", 1e-8, limit=POSITIVE)
+    max_grad_norm: float | None = option(
+        "Clip the whole step's gradient to this norm; 0 turns it off. By default 1, or off in a "
+        "private run, where it acts after the noise.",
+        None,
+        limit=NOT_NEGATIVE,
+    )
+
+    def check_together(self) -> None:
+        if self.warmup_steps and self.warmup_ratio:
+            raise InputError("Give --warmup_steps or --warmup_ratio, not both.")
+
+
+@dataclass(frozen=True)
+class PrivacySettings(Group):
+    """Privacy."""
+
+    target_epsilon: float | None = option(
+        "Train privately, with the least noise that keeps epsilon within this.",
+        None,
+        limit=POSITIVE,
+    )
+    noise_multiplier: float | None = option(
+        "Train privately, with noise of this many clipping norms.", None, limit=NOT_NEGATIVE
+    )
+    target_delta: float | None = option(
+        "The delta of the guarantee; by default well below 1 / records.", None, limit=PROBABILITY
+    )
+    per_example_max_grad_norm: float | None = option(
+        "Clip each example's gradient to this norm; by default 0.1.", None, limit=POSITIVE
+    )
+    insecure_privacy_seed: int | None = option(
+        "For tests only: fixes sampling and noise, which voids the guarantee.", None, limit=SEED
+    )
+
+    @property
+    def enabled(self) -> bool:
+        return self.target_epsilon is not None or self.noise_multiplier is not None
+
+    def check_together(self) -> None:
+        if self.target_epsilon is not None and self.noise_multiplier is not None:
+            raise InputError(
+                "Give --target_epsilon or --noise_multiplier, not both: each decides the other."
+            )
+        for name in ("target_delta", "per_example_max_grad_norm", "insecure_privacy_seed"):
+            if not self.enabled and getattr(self, name) is not None:
+                raise InputError(
+                    f"--{name} is for private runs, and this run would not be private. "
+                    "Add --target_epsilon or --noise_multiplier, or remove it."
+                )
+
+
+@dataclass(frozen=True)
+class OutputSettings(Group):
+    """Output, evaluation and logging."""
+
+    output_dir: Path = option("The folder for the trained model.")
+    overwrite_output_dir: bool = option(
+        "Replace the model in a folder that is not empty. Other files are kept.", False
+    )
+    eval_strategy: Literal["no", "steps", "epoch"] | None = option(
+        "When to evaluate between the start and the end; by default steps if --eval_steps is "
+        "given, and otherwise no.",
+        None,
+        aliases=("evaluation_strategy",),
+    )
+    eval_steps: float | None = option(
+        "Steps between evaluations; below 1, a share of the run. By default --logging_steps if "
+        "that is given, and otherwise 0.1.",
+        None,
+        limit=_INTERVAL,
+    )
+    per_device_eval_batch_size: int | None = option(
+        "Examples in a forward pass of evaluation; by default as in training.", None, limit=POSITIVE
+    )
+    logging_steps: float | None = option(
+        "Steps between lines of the log; below 1, a share of the run. By default 0.02.",
+        None,
+        limit=_INTERVAL,
+    )
+    disable_tqdm: bool = option("Print plain lines in place of the progress bar.", False)
+
+    @property
+    def evaluates(self) -> str:
+        return self.eval_strategy or ("steps" if self.eval_steps else "no")

@@ -1,0 +1,165 @@
+"""A command line generated from groups of options, which parses as Hugging Face's does."""
+
+import argparse
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from truetune.errors import InputError
+from truetune.settings import config_file
+from truetune.settings.options import Group, Option, options_of
+from truetune.settings.values import value_of
+
+G = TypeVar("G", bound=Group)
+
+_METAVARS = {bool: "BOOL", int: "N", float: "X", str: "TEXT", Path: "PATH", tuple: "NAME"}
+
+
+@dataclass(frozen=True)
+class Given:
+    """The options that the user set, by their main names, and remarks on how they were set."""
+
+    values: Mapping[str, Any]
+    remarks: tuple[str, ...] = ()
+
+    def build(self, group: type[G]) -> G:
+        options = options_of(group)
+        for option in options:
+            if option.required and option.name not in self.values:
+                raise InputError(f"--{option.name} is required. {option.help}")
+        return group(**{o.name: self.values[o.name] for o in options if o.name in self.values})
+
+
+class _Argparse(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+class Parser:
+    """Flags and an optional YAML file in, typed values out. Anything unknown is refused."""
+
+    def __init__(
+        self,
+        command: str,
+        description: str,
+        groups: Sequence[type[Group]],
+        *,
+        positional: str | None = None,
+        refused: Mapping[str, str] | None = None,
+    ) -> None:
+        """`positional` names an option that may come without its flag.
+
+        `refused` gives the reason for flags that users know from elsewhere and we do not take.
+        """
+        self.command, self.description, self.groups = command, description, groups
+        self.positional, self.refused = positional, refused or {}
+        self._by_spelling = {
+            spelling: option
+            for group in groups
+            for option in options_of(group)
+            for spelling in option.spellings
+        }
+
+    def parse(self, arguments: Sequence[str]) -> Given:
+        flags, files = self._split(arguments)
+        if len(files) > 1:
+            raise InputError(f"Give one YAML file, not {len(files)}: {', '.join(files)}.")
+        typed = self._typed(self._flag_entries(flags), "--")
+        if not files:
+            return typed
+        filed = self._typed(config_file.read_config(Path(files[0])), f"{files[0]}: ")
+        return Given({**filed.values, **typed.values}, filed.remarks + typed.remarks)
+
+    def _split(self, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Take YAML files out first, or `--bf16 run.yaml` would read the file's name as a value."""
+        flags, files, is_value = [], [], False
+        for argument in arguments:
+            if argument.startswith("--") and " " not in argument.partition("=")[0]:
+                name, equals, value = argument[2:].partition("=")
+                name = name.replace("-", "_")
+                kind = bool if name == "help" else self._option(name, "--").kind
+                flags.append(f"--{name}{equals}{value}")
+                is_value = not equals and kind not in (bool, tuple)
+                continue
+            is_file = argument.endswith(config_file.SUFFIXES) and not is_value
+            (files if is_file else flags).append(argument)
+            is_value = False
+        return flags, files
+
+    def _flag_entries(self, flags: list[str]) -> list[tuple[str, list[str]]]:
+        found = vars(self._argparse().parse_args(flags))
+        if self.positional and (bare := found.pop("positional", None)) is not None:
+            found.setdefault(self.positional, []).append(bare)
+        return [
+            (name, words if isinstance(words, list) else [words])
+            for name, occurrences in found.items()
+            for words in occurrences
+        ]
+
+    def _typed(self, entries: list[tuple[str, list[str]]], prefix: str) -> Given:
+        values: dict[str, Any] = {}
+        remarks = []
+        for spelling, words in entries:
+            option = self._option(spelling.replace("-", "_"), prefix)
+            value = value_of(option, words, prefix + spelling)
+            if values.get(option.name, value) != value:
+                remarks.append(f"{prefix}{option.name} is given twice; the last value is used.")
+            values[option.name] = value
+        return Given(values, tuple(remarks))
+
+    def _option(self, name: str, prefix: str) -> Option:
+        if name in self._by_spelling:
+            return self._by_spelling[name]
+        if name in self.refused:
+            raise InputError(f"{prefix}{name} is not supported: {self.refused[name]}.")
+        nearest = difflib.get_close_matches(name, self._by_spelling, n=1)
+        hint = f"Did you mean --{nearest[0]}?" if nearest else f"See `{self.command} --help`."
+        raise InputError(f"{prefix}{name} is not an option of `{self.command}`. {hint}")
+
+    def _argparse(self) -> argparse.ArgumentParser:
+        bare = f" [{self.positional.upper()}]" if self.positional else ""
+        parser = _Argparse(
+            prog=self.command,
+            usage=f"%(prog)s{bare} [flags] [config.yaml]",
+            description=self.description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        if self.positional:
+            parser.add_argument("positional", nargs="?", default=None, help=argparse.SUPPRESS)
+        for group in self.groups:
+            section = parser.add_argument_group(title_of(group))
+            for option in options_of(group):
+                section.add_argument(*(f"--{s}" for s in option.spellings), **_shape_of(option))
+        return parser
+
+
+def title_of(group: type[Group]) -> str:
+    return (group.__doc__ or "").splitlines()[0].rstrip(".")
+
+
+def explain(option: Option) -> str:
+    """The option's help, with its choices and its default where it has a fixed one."""
+    parts = [option.help]
+    if option.choices:
+        parts.append(f"One of: {', '.join(option.choices)}.")
+    if option.required:
+        parts.append("Required.")
+    elif option.default is not None and option.kind is not bool:
+        default = " ".join(option.default) if option.kind is tuple else option.default
+        parts.append(f"Default: {default}.")
+    return " ".join(parts)
+
+
+def _shape_of(option: Option) -> dict[str, Any]:
+    shape: dict[str, Any] = {
+        "dest": option.name,
+        "action": "append",
+        "metavar": _METAVARS[option.kind],
+        "help": explain(option).replace("%", "%%"),
+    }
+    if option.kind is bool:
+        return shape | {"nargs": "?", "const": "True"}
+    return shape | {"nargs": "+"} if option.kind is tuple else shape

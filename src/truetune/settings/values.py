@@ -1,0 +1,47 @@
+"""Turn the words of a flag into a typed value. YAML values take the same way, as words."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.settings.options import Option
+
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "0"), False
+)
+
+
+def _path(word: str) -> Path:
+    if not word:
+        raise ValueError("an empty path would mean the current folder")
+    return Path(word).expanduser()
+
+
+_CONVERTERS: dict[type, tuple[Callable[[str], Any], str]] = {
+    bool: (lambda word: _TRUTH[word.lower()], "True or False"),
+    int: (int, "a whole number"),
+    float: (float, "a number"),
+    str: (str, "text"),
+    Path: (_path, "a path"),
+}
+
+
+def value_of(option: Option, words: Sequence[str], where: str) -> Any:
+    """The value that `words` spell. `where` names the flag or key in a refusal."""
+    if option.kind is tuple and words:
+        return _listed(words)
+    if len(words) != 1:
+        raise InputError(f"{where} takes one value, not {len(words)}.")
+    convert, expected = _CONVERTERS[option.kind]
+    try:
+        return convert(words[0])
+    except (ValueError, KeyError):
+        raise InputError(f'{where} needs {expected}, not "{words[0]}".') from None
+
+
+def _listed(words: Sequence[str]) -> tuple[str, ...]:
+    """Both `q_proj v_proj` and `q_proj,v_proj`. Among several words a comma is just a character."""
+    if len(words) == 1:
+        return tuple(word.strip() for word in words[0].split(","))
+    return tuple(words)

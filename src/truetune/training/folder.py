@@ -1,0 +1,98 @@
+"""The output folder: what may be released at its top, and what may not under run/."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from truetune.errors import InputError
+from truetune.models.export import USAGE_FILE
+from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+
+_MARKER = "NOT_FOR_RELEASE.txt"
+_WARNING = """\
+This folder is not for release.
+
+Its losses and counts are computed from the records without noise, so epsilon does not cover them.
+Delete it before you share the model in the folder above.
+"""
+
+# What an earlier model may have left that would be loaded with, or taken to describe, the new one.
+# The statement goes first, so that it never stands beside weights that it does not cover.
+_OLD_MODEL = (
+    STATEMENT_FILE,
+    USAGE_FILE,
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "pytorch_model-?????-of-?????.bin",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+
+def check_usable(folder: Path, overwrite: bool, model: str) -> None:
+    """Refuse a folder that the run could not, or should not, write to. Nothing is created."""
+    try:
+        nearest = next(p for p in (folder, *folder.absolute().parents) if os.path.lexists(p))
+        if not nearest.is_dir():
+            raise InputError(f"--output_dir: {nearest} is a file, not a folder.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(f"--output_dir: you may not write to {nearest}.")
+        if nearest == folder:
+            _check_replaceable(folder, overwrite, Path(model))
+    except OSError as error:
+        raise InputError(f"--output_dir: {folder} cannot be used: {error.strerror}.") from error
+
+
+def _check_replaceable(folder: Path, overwrite: bool, model: Path) -> None:
+    if model.is_dir() and model.samefile(folder):
+        raise InputError(f"{folder} holds the model to be trained. Choose another --output_dir.")
+    if not overwrite and any(folder.iterdir()):
+        raise InputError(
+            f"{folder} is not empty. Choose another --output_dir, or pass --overwrite_output_dir."
+        )
+    if (folder / "run").exists() and not (folder / "run").is_dir():
+        raise InputError(f"{folder / 'run'} is a file, where the log's folder goes. Move it.")
+
+
+def open_log(folder: Path) -> TextIO:
+    run = folder / "run"
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        (run / _MARKER).write_text(_WARNING, encoding="utf-8")
+        return (run / "log.jsonl").open("w", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"--output_dir: {run} cannot be written: {error.strerror}.") from error
+
+
+@contextmanager
+def replacing_model(folder: Path) -> Iterator[Path]:
+    """A folder to write the new model to. The old one is untouched until the new one is whole."""
+    staging = folder / "run" / ".unfinished"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        yield staging
+        for pattern in _OLD_MODEL:
+            for old in folder.glob(pattern):
+                old.unlink()
+        for new in sorted(staging.iterdir(), key=lambda path: path.name == STATEMENT_FILE):
+            if new.is_dir():
+                shutil.copytree(new, folder / new.name, dirs_exist_ok=True)
+            else:
+                new.replace(folder / new.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

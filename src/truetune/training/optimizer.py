@@ -1,0 +1,59 @@
+"""The optimizer and its schedule, as Hugging Face's Trainer would build them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers.optimization import Adafactor, get_scheduler
+
+_NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How gradients become updates, with every default filled in."""
+
+    optimizer: str  # "adamw", "sgd" or "adafactor"
+    learning_rate: float
+    schedule: str
+    warmup_steps: int
+    weight_decay: float
+    betas: tuple[float, float]
+    adam_epsilon: float
+    max_grad_norm: float | None
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A tied weight appears once."""
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def build_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
+    groups, rate = _decay_groups(model, recipe.weight_decay), recipe.learning_rate
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(groups, rate)
+    if recipe.optimizer == "adafactor":
+        return Adafactor(groups, rate, scale_parameter=False, relative_step=False)
+    fused = all(weight.device.type in ("cpu", "cuda") for weight in model.parameters())
+    return torch.optim.AdamW(groups, rate, recipe.betas, recipe.adam_epsilon, fused=fused)
+
+
+def build_schedule(optimizer: Optimizer, recipe: Recipe, steps: int) -> LRScheduler:
+    # transformers' plain "constant" drops a warm-up without a word.
+    name = "constant_with_warmup" if recipe.schedule == "constant" else recipe.schedule
+    return get_scheduler(name, optimizer, recipe.warmup_steps, steps)
+
+
+def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    decayed: list[nn.Parameter] = []
+    spared: list[nn.Parameter] = []
+    for name, weight in trainable(model).items():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        is_spared = isinstance(owner, nn.LayerNorm) or _NEVER_DECAYED.search(name.lower())
+        (spared if is_spared else decayed).append(weight)
+    groups = ((decayed, weight_decay), (spared, 0.0))
+    return [{"params": weights, "weight_decay": decay} for weights, decay in groups if weights]

@@ -1,0 +1,124 @@
+"""The plan of steps. The loop, the schedule, the accountant and the progress bar all read it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Protocol
+
+import numpy as np
+
+from truetune.privacy.mechanism import Mechanism
+from truetune.privacy.randomness import SecretKey
+from truetune.privacy.sampling import poisson_draw
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 1
+    records: Sequence[int]  # may be empty in a private run
+    ends_epoch: bool
+    dropout_seed: int = field(repr=False)
+
+
+class Plan(Protocol):
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def steps_from(self, taken: int = 0) -> Iterator[Step]:
+        """The steps after the first `taken`. Each depends on its number alone."""
+
+    def epochs_after(self, taken: int) -> float: ...
+
+    def epsilon_after(self, taken: int) -> float | None:
+        """None when the run is not private."""
+
+
+@dataclass(frozen=True)
+class ShuffledPlan:
+    """Each epoch visits each record once. Its last batch may be short, and is a full step."""
+
+    records: int
+    batch_size: int
+    steps: int
+    seed: int
+
+    @staticmethod
+    def steps_in(epochs: float, records: int, batch_size: int) -> int:
+        return math.ceil(_as_typed(epochs) * math.ceil(records / batch_size))
+
+    @property
+    def _steps_an_epoch(self) -> int:
+        return self.steps_in(1, self.records, self.batch_size)
+
+    def steps_from(self, taken: int = 0) -> Iterator[Step]:
+        order = None
+        for index in range(taken, self.steps):
+            epoch, place = divmod(index, self._steps_an_epoch)
+            if order is None or place == 0:
+                order = np.random.default_rng([self.seed, epoch]).permutation(self.records)
+            chosen = order[place * self.batch_size : (place + 1) * self.batch_size]
+            seed = np.random.SeedSequence([self.seed, epoch, place + 1]).generate_state(1)[0]
+            yield Step(index + 1, chosen.tolist(), place + 1 == self._steps_an_epoch, int(seed))
+
+    def epochs_after(self, taken: int) -> float:
+        return taken / self._steps_an_epoch
+
+    def epsilon_after(self, taken: int) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class PoissonPlan:
+    """Each step draws each record independently, at the rate that the accountant is told."""
+
+    mechanism: Mechanism
+    key: SecretKey = field(repr=False)
+
+    @staticmethod
+    def steps_in(epochs: float, records: int, batch_size: int) -> int:
+        return math.ceil(_as_typed(epochs) * records / batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.mechanism.steps
+
+    @property
+    def batch_size(self) -> int:
+        return self.mechanism.expected_batch_size
+
+    def steps_from(self, taken: int = 0) -> Iterator[Step]:
+        records, rate = self.mechanism.records, self.mechanism.sample_rate
+        for number in range(taken + 1, self.steps + 1):
+            drawn = poisson_draw(self.key, number, records, rate).tolist()
+            ends_epoch = int(self.epochs_after(number)) > int(self.epochs_after(number - 1))
+            yield Step(number, drawn, ends_epoch, self._secret_seed(number))
+
+    def _secret_seed(self, number: int) -> int:
+        """Under a known seed, one more record would shift the others' dropout in a known way."""
+        word = np.empty(1, "<u8")
+        self.key.stream("dropout", number).fill(word)
+        return int(word[0])
+
+    def epochs_after(self, taken: int) -> float:
+        return taken * self.batch_size / self.mechanism.records
+
+    def epsilon_after(self, taken: int) -> float:
+        return self.mechanism.epsilon(taken)
+
+
+def count_of(count_or_share: float, steps: int) -> int:
+    """Hugging Face's convention: a value below 1 is a share of the run."""
+    return share_of(count_or_share, steps) if count_or_share < 1 else int(count_or_share)
+
+
+def share_of(share: float, steps: int) -> int:
+    return math.ceil(_as_typed(share) * steps)
+
+
+def _as_typed(value: float) -> Fraction:
+    """In floats 0.07 x 100 is just over 7, and would be rounded up to 8."""
+    return Fraction(str(value))

@@ -1,0 +1,27 @@
+"""What the user sees. Text from files, flags and models is shown, never interpreted."""
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from truetune.settings.text import printable
+
+
+class Terminal:
+    """A progress bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self, console: Console | None = None, bar: bool = True) -> None:
+        self._console = console or Console()
+        self.has_bar = bar and self._console.is_terminal and not self._console.is_dumb_terminal
+
+    def say(self, text: str) -> None:
+        self._console.out(printable(text, self._console.encoding), highlight=False)
+
+    def progress(self) -> Progress:
+        """Draws nothing until it is started."""
+        return Progress(
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+        )
