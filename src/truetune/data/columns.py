@@ -4,8 +4,10 @@ import difflib
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from decimal import Decimal
 from typing import Literal
 
 from truetune.data.files import read_records
@@ -38,6 +40,8 @@ _WAYS_TO_NAME = (
     "Pass --prompt_column and --target_column, or --text_column and --label_column, "
     "or --text_column alone for plain text."
 )
+# Not 007 or 1E5, which are more likely codes.
+_NUMBER = re.compile(r"-?(?!0\d)\d{1,18}(\.\d{1,18})?([eE][+-]\d{1,2})?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -136,10 +140,7 @@ class _Header:
         has_pairs = self._matches(_PROMPTS) and self._matches(_TARGETS)
         has_labels = self._matches(_TEXTS) and self._matches(_LABELS)
         # Beside "text", a "target" is as often a class as it is a text to write.
-        unclear_target = (self._matches(_PROMPTS), self._matches(_TARGETS)) == (
-            ["text"],
-            ["target"],
-        )
+        unclear_target = self._matches(_PROMPTS) + self._matches(_TARGETS) == ["text", "target"]
         if (has_pairs and has_labels) or unclear_target:
             raise self._error("the columns could be pairs or labelled text", _WAYS_TO_NAME)
         if has_pairs:
@@ -200,9 +201,15 @@ def _example(record: Record, columns: Columns) -> Example:
     text = _filled(record, columns.text_column)
     if not columns.label_column:
         return Example("", text, record.place)
-    # A column of whole numbers that once held a gap is saved by pandas as 0.0, 1.0.
-    label = re.sub(r"^(-?\d+)\.0+$", r"\1", _filled(record, columns.label_column).strip())
-    return Example(text, label, record.place)
+    return Example(text, _label(_filled(record, columns.label_column)), record.place)
+
+
+def _label(cell: str) -> str:
+    """One spelling for a whole number, which pandas and spreadsheets also save as 1.0 or 1E+00."""
+    label = unicodedata.normalize("NFC", cell.strip())
+    if _NUMBER.fullmatch(label) and (number := Decimal(label)) == int(number):
+        return str(int(number))
+    return label
 
 
 def _filled(record: Record, column: str | None) -> str:

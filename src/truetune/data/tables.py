@@ -18,8 +18,11 @@ from truetune.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)  # Excel's first line
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_FIGURE = re.compile(r"-?[\d., ]+")
 _ROWS_SAMPLED = 60
 _MAX_ROWS_ABOVE_HEADER = 20
+_MAX_NAME_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class _Row:
     def filled(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
 
+    def count_named(self, names: Collection[str]) -> int:
+        keys = {column_key(cell) for cell in self.cells if len(cell) <= _MAX_NAME_CHARACTERS}
+        return len(keys.intersection(names))
+
 
 def table_records(text: str, source: str, expected: Collection[str]) -> list[Record]:
     """One record for each row under the header. A row that does not fit the header is an error."""
@@ -40,17 +47,36 @@ def table_records(text: str, source: str, expected: Collection[str]) -> list[Rec
         if declared := _DECLARED_DELIMITER.match(text):
             delimiters, text = declared[1], text[declared.end() - 1 :]
         delimiter, header = _find_header(text, source, delimiters, expected)
-        check_distinct(header.cells, f"{source}, line {header.line}")
-        keys = [column_key(cell) for cell in header.cells]
-        while keys and not keys[-1]:
-            keys.pop()
-        padded = len(keys) > 1 and all(cell.startswith(" ") for cell in header.cells[1 : len(keys)])
-        rows = _rows(text, source, delimiter, after_line=header.line, padded=padded)
-        return [
-            _record(keys, row, f"{source}, line {row.line}", delimiter)
-            for row in rows
-            if row.cells != header.cells  # joined files repeat their header
-        ]
+        later_names = [cell for cell in header.cells[1:] if cell]
+        padded = bool(later_names) and all(name.startswith(" ") for name in later_names)
+        rows = _rows(text, source, delimiter, first_line=header.line, padded=padded)
+        records = _records_under_header(rows, source, delimiter)
+    if records:
+        _refuse_totals(records[-1])
+    return records
+
+
+def _records_under_header(rows: Iterator[_Row], source: str, delimiter: str) -> list[Record]:
+    header = next(rows, _Row(1, [], follows_gap=False))
+    check_distinct(header.cells, f"{source}, line {header.line}")
+    keys = [column_key(cell) for cell in header.cells]
+    while keys and not keys[-1]:
+        keys.pop()
+    return [
+        _record(keys, row, f"{source}, line {row.line}", delimiter)
+        for row in rows
+        if row.cells != header.cells  # joined files repeat their header
+    ]
+
+
+def _refuse_totals(last: Record) -> None:
+    """A spreadsheet's row of sums would be learnt as a record, and its sum as a label."""
+    cells = [cell.strip() for cell in last.fields.values() if cell.strip()]
+    if len(cells) > 1 and _TOTAL.fullmatch(cells[0]) and all(map(_FIGURE.fullmatch, cells[1:])):
+        raise InputError(
+            f"{last.place}: the last row looks like a spreadsheet's totals. Delete it, or move it "
+            "up if it is a record."
+        )
 
 
 def _record(keys: list[str], row: _Row, place: str, delimiter: str) -> Record:
@@ -89,12 +115,16 @@ def _header_score(
     above: list[_Row], row: _Row, below: list[_Row], expected: Collection[str]
 ) -> tuple[float, ...] | None:
     """How well `row` serves as the header; None if the rows above it could be data."""
-    known = len({column_key(cell) for cell in row.cells if len(cell) < 200} & {*expected})
+    known = row.count_named(expected)
     fitting = sum(len(other.cells) == len(row.cells) for other in below) / max(1, len(below))
     if above:
+        possible_headers = above[:-1] if row.follows_gap else above
+        if any(other.filled > 1 and other.count_named(expected) for other in possible_headers):
+            return None  # under a header, a row is data even if its cells read like names
         widest_above = max(other.filled for other in above)
         if known:
-            under_title = row.follows_gap or widest_above < row.filled
+            commented = all(other.cells[0].startswith("#") for other in above)
+            under_title = row.follows_gap or commented or known > 1 or widest_above < row.filled
         else:
             under_title = widest_above == 1 < row.filled and fitting >= 0.8
         if not under_title:
@@ -107,7 +137,7 @@ def _rows(
     source: str,
     delimiter: str,
     *,
-    after_line: int = 0,
+    first_line: int = 1,
     padded: bool = False,
     strict: bool = True,
 ) -> Iterator[_Row]:
@@ -118,7 +148,7 @@ def _rows(
     try:
         for cells in reader:
             is_empty = not any(cell.strip() for cell in cells)
-            if not is_empty and line > after_line:
+            if not is_empty and line >= first_line:
                 yield _Row(line, cells, follows_gap)
             line, follows_gap = reader.line_num + 1, is_empty
     except csv.Error as error:

@@ -11,6 +11,7 @@ CPU, and the noise is then the same whichever device holds the gradient.
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -22,7 +23,7 @@ from truetune.privacy.randomness import SecretKey
 
 _PAIRS_PER_BLOCK = 2048
 _BLOCK = 2 * _PAIRS_PER_BLOCK
-_BLOCKS_PER_CHUNK = 32  # large enough to hide Python's overhead, small enough to stay in cache
+_BLOCKS_PER_CHUNK = 48  # large enough to hide Python's overhead, small enough to stay in cache
 _CHUNK = _BLOCKS_PER_CHUNK * _BLOCK
 
 
@@ -43,7 +44,9 @@ def add_noise(
     _check(gradients, std)
     if std == 0:
         return
-    with _Noiser(std, key, step) as noiser, torch.no_grad():
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool, torch.no_grad():
+        noiser = _Noiser(float(std), key, step, pool, threads)
         for name, gradient in gradients.items():
             offset = offsets[name] if offsets is not None else 0
             if gradient.is_cpu and gradient.is_contiguous():
@@ -87,19 +90,21 @@ def _check(gradients: Mapping[str, Tensor], std: float) -> None:
             )
 
 
-class _Noiser(ThreadPoolExecutor):
+@dataclass(frozen=True)
+class _Noiser:
     """One step's noise, with each large tensor split over as many threads as torch uses."""
 
-    def __init__(self, std: float, key: SecretKey, step: int) -> None:
-        self.threads = torch.get_num_threads()
-        super().__init__(self.threads)
-        self.std, self.key, self.step = float(std), key, step
+    std: float
+    key: SecretKey
+    step: int
+    pool: ThreadPoolExecutor
+    threads: int
 
     def add_to(self, values: np.ndarray, name: str, offset: int) -> None:
         parts = max(1, min(self.threads, len(values) // _CHUNK))
         own, *others = pairwise(len(values) * part // parts for part in range(parts + 1))
         jobs = [
-            self.submit(self._add_to_span, values[start:stop], name, offset + start)
+            self.pool.submit(self._add_to_span, values[start:stop], name, offset + start)
             for start, stop in others
         ]
         self._add_to_span(values[: own[1]], name, offset)
@@ -112,10 +117,11 @@ class _Noiser(ThreadPoolExecutor):
         radii = self.key.stream("noise radius", self.step, name, 8 * first_pair)
         angles = self.key.stream("noise angle", self.step, name, 4 * first_pair)
 
-        shape = (min(_BLOCKS_PER_CHUNK, math.ceil((skipped + len(values)) / _BLOCK)), _BLOCK // 2)
+        block_count = min(_BLOCKS_PER_CHUNK, math.ceil((skipped + len(values)) / _BLOCK))
+        shape = (block_count, _PAIRS_PER_BLOCK)
         radius_words, angle_words = np.empty(shape, "<i8"), np.empty(shape, "<i4")
         pairs = np.empty((3, *shape), values.dtype)
-        blocks = np.empty((shape[0], 2, shape[1]), values.dtype)
+        blocks = np.empty((block_count, 2, _PAIRS_PER_BLOCK), values.dtype)
         while len(values):
             radii.fill(radius_words)
             angles.fill(angle_words)

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 _TREATED_AS_PUBLIC = (
     "the number of records, from which the sample rate and the divisor come",
-    "the names of the columns",
+    "the data file's format and the names of its columns",
     "the pretrained model, its tokenizer and every setting of the run",
 )
 _NOT_COVERED = (
@@ -118,7 +118,7 @@ def _problem_with(statement: Any) -> str | None:
     if not isinstance(statement.get("private"), bool):
         return '"private" must be true or false. Restore the original.'
     for field in (*_NUMBERS, "epsilon") if statement["private"] else _NUMBERS:
-        value = statement.get(field)
+        value = statement.get(field, math.nan)
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             return f'"{field}" must be a number, 0 or more. Restore the original.'
     return None

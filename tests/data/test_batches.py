@@ -1,0 +1,53 @@
+import random
+
+import pytest
+import torch
+
+from truetune.data.batches import collate, micro_batches
+from truetune.data.tokens import Item
+
+
+def test_collate_pads_on_the_right_and_masks_by_position():
+    # 9 is both the stop token and the pad token.
+    batch = collate([Item([5, 9], [7, 8, 9], 3), Item([9, 6, 9], [9], 1)], pad_token_id=9)
+    assert {name: tensor.tolist() for name, tensor in batch.items()} == {
+        "input_ids": [[5, 9, 9], [9, 6, 9]],
+        "attention_mask": [[1, 1, 0], [1, 1, 1]],
+        "labels": [[7, 8, 9], [9, -100, -100]],
+    }
+    assert {tensor.dtype for tensor in batch.values()} == {torch.long}
+
+
+def test_class_ids_are_one_number_an_item():
+    assert collate([Item([5], 0, 1), Item([5, 6], 2, 1)], 0)["labels"].tolist() == [0, 2]
+
+
+def random_items(count=60):
+    lengths = random.Random(0)
+    return [Item([n] * lengths.randint(1, 4), [n] * lengths.randint(1, 2), 1) for n in range(count)]
+
+
+@pytest.mark.parametrize("same_length", [False, True])
+@pytest.mark.parametrize("size", [1, 7, 100])
+def test_micro_batches_hold_each_item_once_longest_first(size, same_length):
+    batches = list(micro_batches(random_items(), size, same_length))
+    items = [item for batch in batches for item in batch]
+    assert sorted(item.input_ids[0] for item in items) == list(range(60))
+    assert all(1 <= len(batch) <= size for batch in batches)
+    lengths = [len(item.input_ids) for item in items]
+    assert lengths == sorted(lengths, reverse=True)
+
+
+def test_micro_batches_are_full_but_for_the_last():
+    assert [len(batch) for batch in micro_batches(random_items(), 25)] == [25, 25, 10]
+
+
+def test_same_length_micro_batches_need_no_padding():
+    batches = [collate(batch, -1) for batch in micro_batches(random_items(), 100, same_length=True)]
+    assert len(batches) == 4 * 2
+    assert all((tensor >= 0).all() for batch in batches for tensor in batch.values())
+
+
+@pytest.mark.parametrize("same_length", [False, True])
+def test_an_empty_step_has_no_micro_batches(same_length):
+    assert list(micro_batches([], 4, same_length)) == []
