@@ -43,7 +43,7 @@ def add_adapters(
     except (ValueError, TypeError) as error:
         raise InputError(_unadaptable(targets, error)) from error
     assert isinstance(adapted, peft.PeftModel)
-    if (base := Path(model.name_or_path)).is_dir():  # so that the adapters load from anywhere
+    if (base := Path(str(model.name_or_path))).is_dir():  # so that the adapters load from anywhere
         adapted.active_peft_config.base_model_name_or_path = str(base.resolve())
     return adapted
 

@@ -74,7 +74,9 @@ class Parser:
 
     def _split(self, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         """Take YAML files out first, or `--bf16 run.yaml` would read the file's name as a value."""
-        flags, files, is_value = [], [], False
+        flags: list[str] = []
+        files: list[str] = []
+        is_value = False
         for argument in arguments:
             if argument.startswith("--") and " " not in argument.partition("=")[0]:
                 name, equals, value = argument[2:].partition("=")

@@ -1,0 +1,43 @@
+"""Tiny models and records, built on first use. No test reaches the network."""
+
+import os
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session")
+def workshop(tmp_path_factory):
+    from tests.models.tiny import Workshop
+
+    return Workshop(tmp_path_factory.mktemp("workshop"))
+
+
+@pytest.fixture
+def flags_for(workshop, tmp_path):
+    """Flags that train the named tiny model into `tmp_path / "out"`."""
+
+    def flags(name, extra=""):
+        return [
+            *("--model_name_or_path", str(workshop.model(name))),
+            *("--data_path", str(workshop.data_for(name))),
+            *("--output_dir", str(tmp_path / "out")),
+            "--use_cpu",
+            *extra.split(),
+        ]
+
+    return flags
+
+
+@pytest.fixture
+def prepared(flags_for):
+    """A run of the named tiny model, ready to start."""
+    from truetune.cli.train import PARSER
+    from truetune.settings.train import TrainSettings
+    from truetune.training.prepare import prepare
+
+    def run(name, extra=""):
+        return prepare(TrainSettings.of(PARSER.parse(flags_for(name, extra))), print)
+
+    return run
