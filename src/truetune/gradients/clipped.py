@@ -1,38 +1,171 @@
-"""The clipped sum of per-example gradients, one backward pass an example."""
+"""The clipped sum of per-example gradients: by the trace where it holds, else by the loop."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from truetune.errors import PrivacyError
+from truetune.gradients.causes import Cause
+from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.comparing import against_the_loop
+from truetune.gradients.contract import check_batch, check_model
+from truetune.gradients.passes import (
+    Batch,
+    LossesOf,
+    LossShapeError,
+    pick,
+    run_pass,
+    size_of,
+    trainable,
+)
+from truetune.gradients.state import ModelState
+
+CANCELLATION = Cause("an example's gradient nearly cancels, so its norm is inexact", recurs=False)
+
 
 @dataclass(frozen=True)
 class Clipped:
+    """What `backward_clipped` saw. None of it is covered by a privacy guarantee."""
+
     losses: Tensor
-    norms: Tensor
-    method: str
-    reason: str | None
+    norms: Tensor  # before clipping; not finite for an example that was counted as zero
+    method: Literal["trace", "loop"]
+    reason: str | None = None  # why the loop was used
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class _Experience:
+    """What earlier calls found out about one model in one set-up."""
+
+    largest_verified: int = 1
+    lasting_cause: Cause | None = None
+
+
+_EXPERIENCE: WeakKeyDictionary[nn.Module, dict[Hashable, _Experience]] = WeakKeyDictionary()
 
 
 def backward_clipped(
-    model: nn.Module,
-    losses_of: Callable[..., Tensor],
-    batch: dict[str, Tensor],
-    max_norm: float = 1.0,
+    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float = 1.0
 ) -> Clipped:
-    """Add the sum of each example's gradient, clipped to `max_norm`, to every `.grad`."""
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    for parameter in parameters:
+    """Add each example's gradient, clipped to `max_norm`, to the `.grad` of every trainable weight.
+
+    An example's gradient is what `losses_of(model, batch)` gives on its row of `batch` alone. One
+    that is not finite counts as zero. `losses_of` returns one loss an example, or those and a dict
+    of per-example metrics; it may be called several times, on any of the rows.
+
+    Raises PrivacyError if the model writes data into itself. After any error, `.grad`, the
+    parameters and the buffers are as they were.
+    """
+    if not max_norm > 0:
+        raise ValueError(f"max_norm must be above 0, not {max_norm}.")
+    check_model(model)
+    check_batch(batch)
+    if size_of(batch) == 0:
+        nothing = next(iter(gradient_totals(model).values())).new_zeros(0)
+        return Clipped(nothing, nothing.clone(), "trace")
+    known = _EXPERIENCE.setdefault(model, {})
+    experience = known.setdefault(_set_up(model, losses_of, batch), _Experience())
+    outcome = experience.lasting_cause or _by_trace(model, losses_of, batch, max_norm, experience)
+    if isinstance(outcome, Clipped):
+        return outcome
+    result = clip_by_loop(model, losses_of, batch, max_norm, str(outcome))
+    experience.lasting_cause = outcome if outcome.recurs else None
+    return result
+
+
+def gradient_totals(model: nn.Module) -> dict[str, Tensor]:
+    """Every trainable weight's `.grad`: zeros where there was none, so that noise finds them."""
+    totals = {}
+    for name, parameter in trainable(model).items():
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-    size = len(next(iter(batch.values())))
-    losses, norms = torch.zeros(size), torch.zeros(size)
-    for i in range(size):
-        loss = losses_of(model, {k: v[i : i + 1] for k, v in batch.items()}).sum()
-        grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        losses[i], norms[i] = loss.detach(), nn.utils.get_total_norm(grads)
-        if norms[i].isfinite():
-            for parameter, grad in zip(parameters, grads, strict=True):
-                parameter.grad += grad * (max_norm / norms[i].clamp(min=max_norm))
-    return Clipped(losses, norms, "loop", "the trace is not built yet")
+        totals[name] = parameter.grad
+    return totals
+
+
+def _by_trace(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, experience: _Experience
+) -> Clipped | Cause:
+    state = ModelState(model)
+    try:
+        if size_of(batch) > experience.largest_verified:
+            if cause := _disagreement(model, losses_of, batch):
+                return cause
+            experience.largest_verified = size_of(batch)
+        traced = run_pass(model, losses_of, batch, state)
+        gradients = None if traced.cause else ExampleGradients(traced)
+    except (PrivacyError, LossShapeError):
+        raise
+    except Exception as error:  # if the fault is the model's, the loop raises it again
+        state.restore()
+        lasting = not isinstance(error, torch.OutOfMemoryError) and size_of(batch) > 1
+        return Cause(f"the batch raised {type(error).__name__}: {error}", recurs=lasting)
+    if gradients is None or not gradients.norms_are_tight:
+        state.restore()
+        return traced.cause or CANCELLATION
+    gradients.add_clipped(gradient_totals(model), max_norm)
+    return Clipped(traced.losses, gradients.norms, "trace", metrics=traced.metrics)
+
+
+def _disagreement(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause | None:
+    outcome = against_the_loop(model, losses_of, batch)
+    if isinstance(outcome, Cause):
+        return outcome
+    if outcome.agrees:
+        return None
+    return Cause(f"an example gets another result in a batch than alone: {outcome}")
+
+
+def clip_by_loop(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, reason: str
+) -> Clipped:
+    state = ModelState(model)
+    sums = {name: torch.zeros_like(parameter) for name, parameter in trainable(model).items()}
+    losses, norms, metrics = [], [], []
+    for example in range(size_of(batch)):
+        state.restore()  # every example meets the same model
+        alone = run_pass(model, losses_of, pick(batch, [example]), state)
+        gradients = ExampleGradients(alone)
+        gradients.add_clipped(sums, max_norm)
+        losses.append(alone.losses)
+        norms.append(gradients.norms)
+        metrics.append(alone.metrics)
+    joined = {name: torch.cat([each[name] for each in metrics]) for name in metrics[0]}
+    for name, total in gradient_totals(model).items():
+        total += sums.pop(name)
+    return Clipped(torch.cat(losses), torch.cat(norms), "loop", reason, joined)
+
+
+def _set_up(model: nn.Module, losses_of: LossesOf, batch: Mapping[str, Tensor]) -> Hashable:
+    """Everything that can change which code runs, short of the data."""
+    modes = tuple(module.training for module in model.modules())
+    inputs = tuple((name, tensor.dtype, tensor.ndim) for name, tensor in batch.items())
+    return _identity(losses_of), tuple(trainable(model)), modes, inputs
+
+
+def _identity(value: Any, depth: int = 3) -> Hashable:
+    """The same for a lambda or partial that is made anew each step around the same code."""
+    if isinstance(value, (bool, str)):
+        return value
+    if not callable(value) or depth == 0:
+        return None
+    if isinstance(value, functools.partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    else:
+        cells = getattr(value, "__closure__", None) or ()
+        inner = [*map(_contents, cells), *(getattr(value, "__defaults__", None) or ())]
+    code = getattr(value, "__code__", None) or getattr(value, "__name__", type(value))
+    return code, tuple(_identity(each, depth - 1) for each in inner)
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that is not bound yet
+        return None

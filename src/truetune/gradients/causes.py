@@ -1,0 +1,76 @@
+"""Why the trace gave up, and where in the user's code."""
+
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+from torch import nn
+
+from truetune.gradients.internals import running_backward_node
+
+_PLUMBING = ("torch.", "truetune.gradients", "truetune.compat", "truetune.checking", "contextlib")
+_RECORDED_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+@dataclass(frozen=True)
+class Cause:
+    problem: str
+    operator: str | None = None
+    module: str | None = None
+    source: str | None = None
+    recurs: bool = True  # False: this batch's values caused it, so the next is traced again
+
+    def __str__(self) -> str:
+        what = f"{self.operator} {self.problem}" if self.operator else self.problem
+        where = ", ".join(part for part in (self.module, self.source) if part)
+        return f"{where}: {what}" if where else what
+
+
+def describe(name: str, module: nn.Module) -> str:
+    return f"{name or 'the model'} ({type(module).__name__})"
+
+
+def caller() -> tuple[str, str]:
+    """Python module and function of the nearest code that is neither torch's nor the engine's."""
+    frame = _users_frame()
+    return (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
+
+
+def located(problem: str, operator: str | None, model: nn.Module, recurs: bool = True) -> Cause:
+    """A cause at the innermost module of `model` and the line of user's code now running."""
+    names = {id(module): name for name, module in model.named_modules()}
+    selves = (
+        frame.f_locals.get("self") for frame in _frames() if "self" in frame.f_code.co_varnames
+    )
+    inside = next((module for module in selves if id(module) in names), None)
+    module = None if inside is None else describe(names[id(inside)], inside)
+    return Cause(problem, operator, module, _source_line(), recurs)
+
+
+def _source_line() -> str | None:
+    node = running_backward_node()
+    if node is None:
+        frame = _users_frame()
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+    # Autograd knows the forward line only in anomaly mode, which `check` turns on.
+    for entry in reversed(node.metadata.get("traceback_", ())):
+        found = _RECORDED_FRAME.search(entry)
+        if found and not re.search(r"[/\\](torch|truetune[/\\]gradients)[/\\]", found[1]):
+            return f"the backward pass of {found[1]}:{found[2]}"
+    return f"the backward pass ({node.name()})"
+
+
+def _users_frame() -> FrameType | None:
+    for frame in _frames():
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+            return frame
+    return None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

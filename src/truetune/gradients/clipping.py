@@ -1,0 +1,51 @@
+"""From every example's gradient to their clipped sum."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from truetune.gradients.norms import full_precision, in_cheapest_form, squared_norms
+from truetune.gradients.passes import Pass
+
+# Beyond this share of a squared norm, the slack for rounding would visibly over-clip an example.
+_MOST_SLACK = 1e-3
+
+
+def clip_factors(norms: Tensor, max_norm: float) -> Tensor:
+    """Scales that bring each finite gradient's norm to at most `max_norm`; 0 for the others."""
+    return torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), 0)
+
+
+class ExampleGradients:
+    """The gradients that a pass found, and an upper bound on each example's norm."""
+
+    def __init__(self, finished: Pass) -> None:
+        self.parameters = finished.parameters
+        self._device = next(iter(self.parameters.values())).device
+        self._terms, finished.gradients = finished.gradients, {}
+        squares = torch.zeros(2, finished.examples, device=self._device)
+        with torch.no_grad(), full_precision(self._device):
+            for name, terms in self._terms.items():
+                if terms:
+                    self._terms[name] = in_cheapest_form(terms)
+                    squares = squares + squared_norms(self._terms[name]).to(self._device)
+        self.norms = squares[0].sqrt()
+        self.norms_are_tight = not (squares[1] > _MOST_SLACK * squares[0]).any()
+        finite = self.norms.isfinite()
+        if not finite.all():  # a weight of zero is not enough: zero times NaN is NaN
+            for name, terms in self._terms.items():
+                self._terms[name] = tuple(term.only(finite) for term in terms)
+
+    def add_to(self, total: Tensor, name: str, weights: Tensor) -> None:
+        """Add the weighted sum of the examples' gradients of one parameter."""
+        with torch.no_grad(), full_precision(self._device):
+            for term in self._terms.get(name, ()):
+                term.add_to(total, weights)
+
+    def add_clipped(self, totals: Mapping[str, Tensor], max_norm: float) -> None:
+        """Add the clipped sum to `totals`, freeing each parameter's terms once they are used."""
+        factors = clip_factors(self.norms, max_norm)
+        for name in list(self._terms):
+            self.add_to(totals[name], name, factors)
+            del self._terms[name]

@@ -1,0 +1,170 @@
+"""Compare the gradients of two passes without holding either in full."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from truetune.gradients.causes import Cause
+from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.passes import Batch, LossesOf, Pass, pick, run_pass, size_of
+from truetune.gradients.state import ModelState
+from truetune.gradients.steady import WithoutRandomness
+
+_KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
+_PROJECTIONS = 4
+# A parameter's error is relative to its gradient, or to this share of the whole if that is more.
+_SMALLEST_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    loss: float
+    gradient: float
+
+
+# Batching changes rounding. That barely moves a loss, but it can flip a ReLU, which moves one
+# layer's gradient by a part in a hundred.
+FULL_PRECISION = Tolerance(loss=1e-4, gradient=2e-2)
+HALF_PRECISION = Tolerance(loss=5e-2, gradient=0.3)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One example's loss, gradient norm and gradients, as one pass gave them."""
+
+    loss: float
+    norm: float
+    sketches: dict[str, Tensor]
+    half_precision: bool
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Relative errors."""
+
+    loss: float
+    norm: float
+    parameters: dict[str, float]
+    tolerance: Tolerance
+
+    @property
+    def worst_parameter(self) -> str:
+        return max(self.parameters, key=self.parameters.__getitem__)
+
+    @property
+    def agrees(self) -> bool:
+        gradient = max(self.norm, *self.parameters.values())
+        return self.loss <= self.tolerance.loss and gradient <= self.tolerance.gradient
+
+    def __str__(self) -> str:
+        name = self.worst_parameter
+        return (
+            f"the gradient of {name} is off by {self.parameters[name]:.2g}, "
+            f"the norm by {self.norm:.2g} and the loss by {self.loss:.2g}, relative"
+        )
+
+
+def samples_of(finished: Pass, positions: Sequence[int]) -> list[Sample]:
+    """The examples at these positions, by the same arithmetic that gives the clipped sum."""
+    gradients, samples = ExampleGradients(finished), []
+    for position in positions:
+        weights = torch.zeros_like(gradients.norms)
+        weights[position] = 1
+        sketches = {}
+        for name, parameter in gradients.parameters.items():
+            gradient = torch.zeros_like(parameter)
+            gradients.add_to(gradient, name, weights)
+            sketches[name] = _sketch(name, gradient)
+        loss = finished.losses.sum() if finished.trace.alone else finished.losses[position]
+        norm, half = float(gradients.norms[position]), finished.trace.used_half_precision
+        samples.append(Sample(float(loss), norm, sketches, half))
+    return samples
+
+
+def _sketch(name: str, gradient: Tensor) -> Tensor:
+    """A linear function of `gradient` with the same norm, on average."""
+    gradient = torch.view_as_real(gradient).flatten() if gradient.is_complex() else gradient
+    if gradient.numel() > _KEPT_WHOLE and gradient.squeeze().ndim > 1:
+        matrix = gradient.squeeze().flatten(1)
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        directions = torch.randn(matrix.shape[1], _PROJECTIONS, generator=generator)
+        gradient = matrix @ directions.to(matrix) / _PROJECTIONS**0.5
+    return gradient.flatten().cpu().double()
+
+
+def difference(found: Sequence[Sample], expected: Sequence[Sample]) -> Difference:
+    """Pooled over the pairs. An example that is not finite on both sides counts as agreeing."""
+    pairs = list(zip(found, expected, strict=True))
+    half = any(ours.half_precision or theirs.half_precision for ours, theirs in pairs)
+    whole = _norm([torch.tensor(sample.norm) for sample in expected])
+    errors = {
+        name: _relative(
+            torch.cat([ours.sketches[name] for ours, _ in pairs]),
+            torch.cat([theirs.sketches[name] for _, theirs in pairs]),
+            _SMALLEST_SHARE * whole,
+        )
+        for name in expected[0].sketches
+    }
+    losses = torch.tensor([(ours.loss, theirs.loss) for ours, theirs in pairs]).T
+    norms = torch.tensor([(ours.norm, theirs.norm) for ours, theirs in pairs]).T
+    # A loss near zero is a difference of larger numbers, and carries their rounding.
+    loss_error = _relative(losses[0], losses[1], floor=0.1)
+    tolerance = HALF_PRECISION if half else FULL_PRECISION
+    return Difference(loss_error, _relative(norms[0], norms[1], 0), errors, tolerance)
+
+
+def _norm(tensors: list[Tensor]) -> float:
+    return float(torch.stack(tensors).double().nan_to_num(0, 0, 0).norm())
+
+
+def _relative(found: Tensor, expected: Tensor, floor: float) -> float:
+    compared = found.isfinite() | expected.isfinite()
+    found, expected = found[compared].double(), expected[compared].double()
+    error = (found - expected).norm() / max(float(expected.norm()), floor, 1e-30)
+    return float(error.nan_to_num(torch.inf, torch.inf))
+
+
+@contextmanager
+def rehearsal(model: nn.Module) -> Iterator[ModelState]:
+    """Passes in here have no randomness, and leave the model and torch's generators as they were."""
+    state = ModelState(model)
+    devices = {weight.device for weight in model.parameters() if weight.device.type == "cuda"}
+    try:
+        with torch.random.fork_rng(devices), WithoutRandomness():
+            yield state
+    finally:
+        state.restore()
+
+
+def rehearse(model: nn.Module, losses_of: LossesOf, batch: Batch, pooled: bool = False) -> Pass:
+    with rehearsal(model) as state:
+        return run_pass(model, losses_of, batch, state, pooled)
+
+
+def trial_orders(count: int) -> tuple[list[int], list[list[int]]]:
+    """A few examples to run alone, and two batches that hold them at other sizes and positions."""
+    last = count - 1
+    alone = sorted({0, count // 2, last})
+    return alone, [[*range(1, count), 0], [last, 0] if count > 2 else [0, 1, 0]]
+
+
+def against_the_loop(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause | Difference:
+    """How far the trace is from the loop on this batch, or why it has no answer.
+
+    No mark sees a batch's size or an example's position in it, so only this comparison does.
+    """
+    alone, orders = trial_orders(size_of(batch))
+    found, wanted = [], []
+    for order in orders:
+        traced = rehearse(model, losses_of, pick(batch, order))
+        if traced.cause is not None:
+            return traced.cause
+        present = [example for example in alone if example in order]
+        found += samples_of(traced, [order.index(example) for example in present])
+        wanted += present
+    looped = {e: samples_of(rehearse(model, losses_of, pick(batch, [e])), [0])[0] for e in alone}
+    return difference(found, [looped[example] for example in wanted])

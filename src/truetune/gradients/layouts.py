@@ -1,0 +1,112 @@
+"""Ownership of a storage's bytes, and what any strided view of them sees."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from truetune.gradients.marks import NOBODY, Mark, Mixed, Rows, rows
+
+_CUT = Mixed("reads a view that cuts across examples")
+_SPREAD = Mixed("reads a view that spreads examples over two axes")
+_BY_POSITION = Mixed("picks by position among rows that a mask selected")
+_PARTLY = Mixed("writes one example over part of a tensor that holds others")
+_MOST_BLOCKS = 1 << 20
+
+
+class Layout(NamedTuple):
+    """Byte k of the storage belongs to `owners[k // block % len(owners)]`."""
+
+    block: int
+    packed_owners: bytes
+    selected: bool = False
+
+
+class View(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements, as is the offset
+    offset: int
+    item: int  # bytes an element: a view can change the dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "View":
+        offset = int(tensor.storage_offset())
+        return View(tensor.shape, tensor.stride(), offset, tensor.element_size())
+
+
+@lru_cache(maxsize=4096)
+def seen_through(layout: Layout, view: View) -> Mark:
+    owners = np.frombuffer(layout.packed_owners, np.int32)
+    if len(owners) == 1:
+        return Rows(None, layout.packed_owners)
+    if 0 in view.shape:
+        return _BY_POSITION if layout.selected else None
+    axes, blocks = _blocks_touched(view, layout.block, len(owners))
+    if blocks is None:
+        return _CUT
+    if layout.selected:
+        whole = len(axes) == 1 and blocks.size % len(owners) == 0
+        if not (whole and (blocks == np.arange(blocks.size) * len(owners) // blocks.size).all()):
+            return _BY_POSITION
+        return rows(axes[0], owners[blocks], selected=True)
+    grid = owners[blocks % len(owners)]
+    varying = [k for k in range(grid.ndim) if (grid != grid.take([0], k)).any()]
+    if len(varying) > 1:
+        return _SPREAD
+    line = grid[tuple(slice(None) if k in varying else 0 for k in range(grid.ndim))]
+    return rows(axes[varying[0]] if varying else None, line)
+
+
+def _blocks_touched(view: View, block: int, count: int) -> tuple[list[int], np.ndarray | None]:
+    """The axes that step from block to block, and the block at each of their positions."""
+    start, reach = view.offset * view.item, view.item - 1
+    steps = sorted((stride * view.item, axis) for axis, stride in enumerate(view.strides))
+    axes: list[int] = []
+    starts = np.asarray(start)
+    for step, axis in steps:
+        size = view.shape[axis]
+        if size == 1 or step % (block * count) == 0:
+            continue
+        if not axes and start % block + reach + (size - 1) * step < block:
+            reach += (size - 1) * step
+        elif starts.size * size > 16 * _MOST_BLOCKS:
+            return axes, None
+        else:
+            axes.append(axis)
+            starts = np.add.outer(starts, np.arange(size) * step)
+    blocks = starts // block
+    return axes, blocks if (blocks == (starts + reach) // block).all() else None
+
+
+@lru_cache(maxsize=4096)
+def layout_for(mark: Rows, view: View) -> Layout | Mixed:
+    """A layout that shows `mark` through `view`, for a storage that holds no other data."""
+    if mark.axis is None:
+        return Layout(1, mark.packed_owners)
+    stride = view.strides[mark.axis]
+    if stride == 0:
+        return _CUT
+    owners = np.roll(mark.owners, view.offset // stride)
+    layout = Layout(stride * view.item, owners.tobytes(), mark.selected)
+    return layout if seen_through(layout, view) == mark else _CUT
+
+
+def after_partial_write(old: Layout | None, mark: Rows, part: Tensor) -> Layout | Mixed:
+    """The layout once data with `mark` has been written to `part`, a view of less than it all."""
+    view, total = View.of(part), part.untyped_storage().nbytes()
+    if mark.selected or (old is not None and old.selected):
+        return _BY_POSITION
+    if mark.axis is not None or not part.is_contiguous():
+        return layout_for(mark, view) if old is None else _PARTLY
+    start = view.offset * view.item
+    block = math.gcd(start, part.nbytes, total, old.block if old else 0)
+    if total // block > _MOST_BLOCKS:
+        return _PARTLY
+    owners = np.full(total // block, NOBODY, np.int32)
+    if old is not None:
+        cycle = np.frombuffer(old.packed_owners, np.int32)
+        owners = cycle[np.arange(len(owners)) * block // old.block % len(cycle)]
+    owners[start // block : (start + part.nbytes) // block] = mark.owners[0]
+    return Layout(block, owners.tobytes())

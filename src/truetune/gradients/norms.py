@@ -1,0 +1,106 @@
+"""Each example's gradient norm, from Gram matrices or written-out gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import combinations_with_replacement
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truetune.gradients.terms import Dense, Lookup, Outer, Stacked, Terms, precise, written_out
+
+# Gram terms can cancel, leaving a sum that is mostly rounding. This many roundings of each term
+# are added to the squared norm, so that it is never too small: 2^-20 of each term in fp32.
+_ROUNDINGS = 8
+# torch's norm adds one element after another, which loses digits on longer runs.
+_RUN = 4096
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Products of fp32 tensors really are fp32 in here: no autocast, TF32 or bf16 kernels."""
+    backends = torch.backends
+    switches: list[Any] = [backends.cuda.matmul, backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
+    try:
+        for switch, _ in reduced:
+            switch.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, precision in reduced:
+            switch.fp32_precision = precision
+
+
+def in_cheapest_form(terms: Terms) -> Terms:
+    """The same gradient as one dense or stacked term, or as factors with at most one of a kind."""
+    if len(terms) == 1 and isinstance(terms[0], Dense | Stacked):
+        return terms
+    outers = [term for term in terms if isinstance(term, Outer)]
+    lookups = [term for term in terms if isinstance(term, Lookup)]
+    joined: list[Outer | Lookup] = []
+    if outers:
+        joined.append(Outer(_join([t.left for t in outers]), _join([t.right for t in outers])))
+    if lookups:
+        ids, values = _join([t.ids for t in lookups]), _join([t.values for t in lookups])
+        joined.append(Lookup(ids, values, lookups[0].height))
+    others = [term for term in terms if isinstance(term, Dense | Stacked)]
+    if others or any(term.smaller_written_out() for term in joined):
+        return (Dense(written_out((*joined, *others))),)
+    return tuple(joined)
+
+
+def _join(factors: list[Tensor]) -> Tensor:
+    return factors[0] if len(factors) == 1 else torch.cat(factors, 1)
+
+
+def squared_norms(terms: Terms) -> Tensor:
+    """[2, examples]: an upper bound on each squared norm, and how much of it is slack.
+
+    `terms` are in their cheapest form.
+    """
+    first = terms[0]
+    if isinstance(first, Stacked):
+        return torch.stack([squared_norms((part,)) for part in first.parts]).sum(0)
+    if isinstance(first, Dense):
+        squares = _sum_of_squares(first.written_out())
+        return torch.stack([squares, torch.zeros_like(squares)])
+    factored = [term for term in terms if isinstance(term, Outer | Lookup)]
+    sums, sizes = [], []
+    for one, other in combinations_with_replacement(factored, 2):
+        products = _gram_terms(one, other)
+        times = 1 if one is other else 2
+        sums.append(times * products.sum((1, 2)))
+        sizes.append(times * products.abs_().sum((1, 2)))
+    total = torch.stack(sums).sum(0)
+    slack = _ROUNDINGS * torch.finfo(total.dtype).eps * torch.stack(sizes).sum(0)
+    return torch.stack([total.clamp(min=0) + slack, slack])
+
+
+def _sum_of_squares(gradients: Tensor) -> Tensor:
+    order = sorted(range(1, gradients.ndim), key=lambda axis: -gradients.stride(axis))
+    flat = gradients.permute(0, *order).reshape(len(gradients), -1)
+    whole = flat.shape[1] // _RUN * _RUN
+    squares = torch.linalg.vector_norm(flat[:, whole:], dim=1).square()
+    if whole:
+        runs = flat[:, :whole].unflatten(1, (-1, _RUN))
+        squares += torch.linalg.vector_norm(runs, dim=2).square().sum(1)
+    return squares
+
+
+def _gram_terms(one: Outer | Lookup, other: Outer | Lookup) -> Tensor:
+    """[examples, rows, rows], whose sum is the inner product of the two gradients."""
+    if isinstance(other, Outer):
+        assert isinstance(one, Outer)
+        return _gram(one.left, other.left).mul_(_gram(one.right, other.right))
+    values = other.values.reshape(*other.ids.shape, -1)
+    if isinstance(one, Outer):
+        columns = other.ids[:, None].expand(-1, one.left.shape[1], -1)
+        return _gram(one.right, values).mul_(one.left.gather(2, columns))
+    return _gram(values, values).mul_(other.ids[:, :, None] == other.ids[:, None])
+
+
+def _gram(first: Tensor, second: Tensor) -> Tensor:
+    upcast = precise(first)
+    return upcast @ (upcast if second is first else second.to(upcast.dtype)).mT

@@ -1,0 +1,229 @@
+"""One forward and backward pass that yields every example's gradient and touches no `.grad`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from truetune.errors import PrivacyError
+from truetune.gradients import internals
+from truetune.gradients.causes import Cause, describe
+from truetune.gradients.deferred import Deferred, Unproved, from_rows
+from truetune.gradients.marks import Mixed, rows
+from truetune.gradients.python_side import PythonSide
+from truetune.gradients.state import ModelState
+from truetune.gradients.terms import Dense, Terms, added
+from truetune.gradients.trace import Trace
+
+Batch = Mapping[str, Tensor]
+LossesOf = Callable[[Any, Any], Any]
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+class Pass:
+    """Enter it, `own` the inputs, run the model, call `backward`; leave it, then `finish`."""
+
+    def __init__(self, model: nn.Module, examples: int, state: ModelState) -> None:
+        self.model, self.examples, self.state = model, examples, state
+        self.parameters = trainable(model)
+        self.trace = Trace(model, state, examples)
+        self.python_side = PythonSide(self.trace)
+        self.gradients: dict[str, Terms] = {}
+        self.losses = torch.empty(0)
+        self.metrics: dict[str, Tensor] = {}
+        self._nodes: set[Any] = set()
+        self._exits = ExitStack()
+        self._used_stale_data = False
+        self._stray_backward = False
+
+    @property
+    def cause(self) -> Cause | None:
+        """Why `gradients` must not be used, if they must not."""
+        return self.trace.cause
+
+    def __enter__(self) -> Self:
+        with ExitStack() as exits:
+            for name, parameter in self.parameters.items():
+                node = get_gradient_edge(parameter).node
+                self._nodes.add(node)  # else autograd would make a new node, without the hook
+                exits.enter_context(node.register_prehook(partial(self._take, name)))
+            exits.enter_context(self.trace)
+            exits.enter_context(self.python_side)
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._exits.close()
+        self._nodes.clear()
+
+    def own(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """A copy of `tensor` whose slices along `axis` belong to the examples in equal runs."""
+        with internals.without_function_modes(), internals.without_dispatch_modes():
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            each = 1 if self.trace.alone else copy.shape[axis] // self.examples
+            self.trace.ownership.assign(copy, rows(axis, np.arange(self.examples).repeat(each)))
+        return copy
+
+    def backward(self, losses: Tensor, retain_graph: bool = False) -> None:
+        """Backpropagate one loss an example, unless they are unproved already."""
+        with internals.without_function_modes():
+            self._check_losses(losses)
+            if self.cause is not None or not losses.requires_grad:
+                return
+            self._intercept_other_leaves(losses)
+            seed = self.own(torch.ones_like(losses))
+        self.trace.in_backward = True
+        try:
+            with torch.autocast(losses.device.type, enabled=False):
+                torch.autograd.backward(losses, seed, retain_graph=retain_graph)
+        finally:
+            self.trace.in_backward = False
+
+    def finish(self) -> None:
+        """Raise PrivacyError, with the model as it was, if the pass left or found data in it."""
+        self.state.refuse_if_learned()
+        if self._used_stale_data:
+            raise self.state.refuse_memory()
+        if self._stray_backward:
+            self.state.restore()
+            raise PrivacyError(
+                "The code that computes the loss calls backward() itself, and that gradient would "
+                "not be clipped. Return the losses instead."
+            )
+
+    def _check_losses(self, losses: Tensor) -> None:
+        mark = self.trace.ownership.read(losses)
+        self._used_stale_data |= isinstance(mark, Mixed) and mark.stale
+        if isinstance(mark, Mixed):
+            self.trace.give_up(mark.cause or Cause(f"the loss {mark.problem}"))
+        elif mark != rows(0, range(self.examples)):
+            self.trace.give_up(Cause("the losses do not follow the examples one for one"))
+
+    def distrust_reads(self) -> None:
+        """No value may have reached Python so far: it could have chosen what comes next."""
+        self._used_stale_data |= self.trace.read_stale_data
+        if self.trace.first_read is not None:
+            self.trace.give_up(self.trace.first_read)
+
+    def _intercept_other_leaves(self, losses: Tensor) -> None:
+        """Keep unclipped gradients out of every `.grad`, and refuse weights that need one."""
+        for node in _leaves_behind(losses) - self._nodes:
+            if isinstance(node.variable, nn.Parameter):
+                raise PrivacyError(
+                    f"The loss depends on a trainable parameter of shape "
+                    f"{tuple(node.variable.shape)} that is not part of the model, so its gradient "
+                    "would not be clipped. Make it an attribute of the model, or freeze it."
+                )
+            self._nodes.add(node)
+            self._exits.enter_context(node.register_prehook(lambda gradients: (None,)))
+
+    def _take(self, name: str, gradients: tuple[Tensor | None, ...]) -> tuple[None]:
+        self._stray_backward |= not self.trace.in_backward
+        if gradients[0] is not None and self.cause is None:
+            with internals.without_function_modes(), internals.without_dispatch_modes():
+                terms = self._terms(name, gradients[0])
+                self.gradients[name] = added(self.gradients.get(name, ()), terms)
+        return (None,)
+
+    def _terms(self, name: str, gradient: Tensor) -> Terms:
+        if isinstance(gradient, Deferred):
+            return gradient.terms
+        mark = self.trace.ownership.read(gradient)
+        self._used_stale_data |= isinstance(mark, Mixed) and mark.stale
+        if self.trace.alone:
+            return (Dense(gradient.detach().to_dense()[None]),)
+        try:
+            if isinstance(mark, Mixed):
+                raise Unproved(mark.problem)
+            if mark is not None and not mark.selected:
+                return from_rows(gradient, mark, self.examples).terms
+            if mark is not None or gradient.any():
+                raise Unproved("comes from no one example's loss")
+        except Unproved as problem:
+            cause = mark.cause if isinstance(mark, Mixed) else None
+            self.trace.give_up(self._at_parameter(name, cause or Cause(f"its gradient {problem}")))
+        return ()
+
+    def _at_parameter(self, name: str, cause: Cause) -> Cause:
+        owner, _, attribute = name.rpartition(".")
+        module = (
+            cause.module or f"`{attribute}` of {describe(owner, self.model.get_submodule(owner))}"
+        )
+        return Cause(cause.problem, cause.operator, module, cause.source, cause.recurs)
+
+
+def _leaves_behind(losses: Tensor) -> set[Any]:
+    waiting: list[Any] = [get_gradient_edge(losses).node]
+    seen = set(waiting)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    return {node for node in seen if hasattr(node, "variable")}
+
+
+def size_of(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def pick(batch: Batch, examples: Iterable[int]) -> dict[str, Tensor]:
+    chosen = list(examples)
+    return {name: tensor[chosen] for name, tensor in batch.items()}
+
+
+def run_pass(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, state: ModelState, pooled: bool = False
+) -> Pass:
+    """The pass for one batch. `pooled` takes the batch as one example: a plain backward pass."""
+    count = size_of(batch)
+    current = Pass(model, 1 if pooled else count, state)
+    try:
+        with torch.enable_grad(), current:
+            owned = {name: current.own(tensor) for name, tensor in batch.items()}
+            losses, metrics = _losses_and_metrics(losses_of(model, owned), count)
+            current.distrust_reads()
+            current.backward(losses)
+    except BaseException:
+        state.restore()
+        raise
+    current.finish()
+    current.losses = losses.detach().clone()
+    current.metrics = {name: values.detach().clone() for name, values in metrics.items()}
+    return current
+
+
+def _losses_and_metrics(result: Any, count: int) -> tuple[Tensor, Mapping[str, Tensor]]:
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    losses, metrics = result if is_pair else (result, {})
+    with internals.without_function_modes():
+        if isinstance(losses, Tensor) and count == 1 and losses.ndim == 0:
+            losses = losses[None]  # what squeeze() leaves of a batch of one
+        if not isinstance(losses, Tensor) or losses.shape != (count,):
+            got = (
+                f"shape {tuple(losses.shape)}"
+                if isinstance(losses, Tensor)
+                else type(losses).__name__
+            )
+            raise LossShapeError(
+                f"losses_of must return one loss an example, shape ({count},), but gave {got}. "
+                "Use reduction='none', then reduce over every axis but the first."
+            )
+        for name, values in metrics.items():
+            if not isinstance(values, Tensor) or values.shape[:1] != (count,):
+                raise LossShapeError(
+                    f"The metric {name!r} must be a tensor with one row an example."
+                )
+    return losses, metrics
+
+
+class LossShapeError(ValueError):
+    """`losses_of` broke its contract. The loop would hide that, so it is no cause to fall back."""

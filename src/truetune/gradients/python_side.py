@@ -1,0 +1,106 @@
+"""What the dispatcher never shows: values that leave for Python, and layers run as one kernel."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from truetune.gradients import internals
+from truetune.gradients.deferred import Deferred
+from truetune.gradients.rewrites import REWRITES
+from truetune.gradients.trace import TRUE_VALUE, Trace
+
+
+def _methods(names: str) -> frozenset[Any]:
+    found = (getattr(Tensor, name) for name in names.split())
+    return frozenset(each if callable(each) else each.__get__ for each in found)
+
+
+_READS_VALUES = _methods(
+    """item tolist numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr storage
+    untyped_storage __bool__ __int__ __index__ __float__ __complex__ __repr__ __format__
+    __reduce_ex__ __deepcopy__ apply_ map_ map2_"""
+)
+_READS_SHAPE = _methods("shape size numel nbytes stride __len__ __iter__ unbind split chunk") | {
+    torch.numel,
+    torch.unbind,
+    torch.split,
+    torch.chunk,
+}
+# These turn a list of tensors into numbers with every mode switched off.
+_READS_LISTS = _methods("new_tensor new __getitem__ __setitem__") | {
+    torch.tensor,
+    torch.as_tensor,
+    torch.asarray,
+}
+_SPLITS_BY_VALUE = frozenset({torch.tensor_split, Tensor.tensor_split})
+_STARTS_BACKWARD = frozenset({torch.autograd.backward, Tensor.backward})
+_WATCHED = _READS_VALUES | _READS_SHAPE | _READS_LISTS | _SPLITS_BY_VALUE
+
+
+class PythonSide(TorchFunctionMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _WATCHED:
+            answer = self._on_read(func, args, kwargs)
+            if answer is not TRUE_VALUE:
+                return answer
+        elif func in _STARTS_BACKWARD:
+            # Torch would switch this mode off for the whole backward pass, recomputation included.
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        elif func is F.one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0:
+            with self._only_validating():
+                return func(*args, **kwargs)
+        elif func in REWRITES and not self.trace.alone:
+            return REWRITES[func](func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _on_read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = self._tensors_read(func, args, kwargs)
+        if not tensors:
+            return TRUE_VALUE
+        name = (
+            getattr(func, "__self__", func).__name__
+            if func.__name__ == "__get__"
+            else func.__name__
+        )
+        with internals.without_function_modes():
+            return self.trace.on_read(name, tensors)
+
+    def _tensors_read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        if func in _READS_SHAPE:
+            tensor = args[0] if args else next(iter(kwargs.values()))
+            with internals.without_function_modes():
+                is_data = not isinstance(tensor, Deferred) and self.trace.ownership.size_is_data(
+                    tensor
+                )
+            return [tensor] if is_data else []
+        arguments = [*args, *kwargs.values()]
+        if func in _READS_LISTS:
+            # In an index, the outermost tuple lists the axes and is not converted.
+            if func in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
+                arguments = [*args[1], *args[2:]]
+            arguments = [each for each in arguments if isinstance(each, (list, tuple))]
+        elif func in _SPLITS_BY_VALUE:
+            arguments = arguments[1:]
+        leaves = internals.tree_leaves(arguments) if arguments else []
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+    @contextmanager
+    def _only_validating(self) -> Iterator[None]:
+        self.trace.only_validating = True
+        try:
+            yield
+        finally:
+            self.trace.only_validating = False

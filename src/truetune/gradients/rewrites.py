@@ -1,0 +1,66 @@
+"""Functions that run as one opaque kernel, respelt in operators that the trace can follow."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+
+def _step_by_step(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Without oneDNN and cuDNN, torch runs a recurrent layer as matrix products."""
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    before = [backend.enabled for backend in backends]
+    try:
+        for backend in backends:
+            backend.enabled = False
+        return func(*args, **kwargs)
+    finally:
+        for backend, enabled in zip(backends, before, strict=True):
+            backend.enabled = enabled
+
+
+def _arguments(func: Function, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(func).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _dense_embedding(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    return func(*args[:6], **kwargs | {"sparse": False})
+
+
+def _embedding_bag(func: Function, *args: Any, **kwargs: Any) -> Tensor:
+    given = _arguments(func, args, kwargs)
+    ids, weight, padding = given["input"], given["weight"], given["padding_idx"]
+    special = given["offsets"] is not None or given["max_norm"] or given["scale_grad_by_freq"]
+    if special or ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:
+        return func(*args, **kwargs)
+    vectors = F.embedding(ids, weight)  # [bags, length, width]
+    if given["per_sample_weights"] is not None:
+        vectors = vectors * given["per_sample_weights"][..., None]
+    counted = (ids != (-1 if padding is None else padding % len(weight)))[..., None]
+    if given["mode"] == "max":
+        largest = vectors.masked_fill(~counted, -torch.inf).max(1).values
+        return torch.where(counted.any(1), largest, 0)
+    total = torch.where(counted, vectors, 0).sum(1)
+    return total if given["mode"] == "sum" else total / counted.sum(1).clamp(min=1)
+
+
+def _masked_select(func: Function, input: Tensor, mask: Tensor, **kwargs: Any) -> Tensor:
+    if kwargs:
+        return func(input, mask, **kwargs)
+    values, mask = torch.broadcast_tensors(input, mask)
+    return values[mask]
+
+
+REWRITES: dict[Function, Function] = {
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _step_by_step),
+    **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
+    F.embedding: _dense_embedding,
+    F.embedding_bag: _embedding_bag,
+}

@@ -1,0 +1,111 @@
+"""The table of ownership rules, and the one place that applies them.
+
+A rule is asked about one marked operand and one output at a time. It answers with the output axis
+that the operand's examples land on, with a full mark if rows move, or with None if they mix.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from truetune.gradients.calls import Call, Operand, overloads
+from truetune.gradients.internals import OpOverload
+from truetune.gradients.marks import Mark, Mixed, Rows, merge, sole_owner
+
+ACROSS = Mixed("works across examples")
+NO_RULE = Mixed("has no ownership rule")
+
+
+@dataclass(frozen=True, slots=True)
+class Marked:
+    """An operand as a rule sees it."""
+
+    name: str
+    position: int
+    tensor: Tensor
+    rows: Rows
+    output: int  # which of the operator's outputs is asked about
+
+    @property
+    def axis(self) -> int:
+        assert self.rows.axis is not None
+        return self.rows.axis
+
+
+Place = Callable[[Call, Marked, Tensor], int | Rows | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    place: Place
+    ignores: tuple[str, ...] = ()  # arguments that the result does not depend on
+    places_whole: bool = False  # also asked about operands that one example owns whole
+
+
+RULES: dict[str, Rule] = {}
+TAG_RULES: dict[torch.Tag, Rule] = {}
+
+
+def rule(
+    names: str, *, tag: torch.Tag | None = None, ignores: str = "", places_whole: bool = False
+) -> Callable[[Place], Place]:
+    """Register a rule for the named overloads, and for every other that carries `tag`."""
+
+    def register(place: Place) -> Place:
+        entry = Rule(place, tuple(ignores.split()), places_whole)
+        for name in overloads(names):
+            if name in RULES:
+                raise ValueError(f"{name} has two ownership rules")
+            RULES[name] = entry
+        if tag is not None:
+            TAG_RULES[tag] = entry
+        return place
+
+    return register
+
+
+@cache
+def rule_for(op: OpOverload) -> Rule | None:
+    tagged = (entry for tag, entry in TAG_RULES.items() if tag in op.tags)
+    return RULES.get(str(op)) or next(tagged, None)
+
+
+def mark_of(call: Call, operands: list[Operand], output: Tensor, index: int = 0) -> Mark:
+    """The output's mark. No marked operand is dropped: one that is not placed makes it mixed."""
+    entry = rule_for(call.op)
+    if entry is not None and entry.ignores:
+        operands = [operand for operand in operands if operand.name not in entry.ignores]
+    result: Mark = None
+    for operand in operands:
+        result = merge(result, _placed(entry, call, operand, output, index))
+    if isinstance(result, Mixed):
+        inherited = [operand.mark for operand in operands if isinstance(operand.mark, Mixed)]
+        worst = next(
+            (mark for mark in inherited if mark.stale), inherited[0] if inherited else None
+        )
+        return worst or sole_owner([operand.mark for operand in operands]) or result
+    return result
+
+
+def _placed(entry: Rule | None, call: Call, operand: Operand, output: Tensor, index: int) -> Mark:
+    mark = operand.mark
+    if not isinstance(mark, Rows):
+        return mark
+    if mark.axis is None and not (entry and entry.places_whole):
+        return mark
+    if entry is None:
+        return NO_RULE
+    answer = entry.place(
+        call, Marked(operand.name, operand.position, operand.tensor, mark, index), output
+    )
+    if answer is None:
+        return mark if mark.axis is None else ACROSS
+    if isinstance(answer, int):
+        answer = mark if mark.axis in (None, answer) else mark.along(answer)
+    if answer.axis is None:
+        return answer
+    fits = 0 <= answer.axis < output.ndim and output.shape[answer.axis] == answer.length
+    return answer if fits else ACROSS

@@ -1,0 +1,137 @@
+"""Every example's gradient of one tensor, written out or kept as factors.
+
+Each form can write itself out, drop examples, and add its weighted sum to a gradient. Axis 0 of
+every field is the example; all arithmetic is in fp32 or better.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def precise(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _each(values: Tensor, like: Tensor) -> Tensor:
+    """One value an example, shaped to broadcast against `like`."""
+    return values.to(like.device).view(-1, *[1] * (like.ndim - 1))
+
+
+def _zero_unless(kept: Tensor, tensor: Tensor) -> Tensor:
+    return torch.where(_each(kept, tensor), tensor, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    gradients: Tensor  # [examples, *shape]
+
+    def written_out(self) -> Tensor:
+        return precise(self.gradients)
+
+    def only(self, kept: Tensor) -> "Dense":
+        return Dense(_zero_unless(kept, self.gradients))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        gradients = self.gradients.to(total.dtype)
+        # Sum in memory order, since a transposed gradient would otherwise be copied first.
+        order = sorted(range(total.ndim), key=lambda axis: -gradients.stride(axis + 1))
+        gradients = gradients.permute(0, *[axis + 1 for axis in order])
+        if len(gradients) == 1:
+            total.permute(order).addcmul_(gradients[0], weights.to(total)[0])
+        else:
+            total.permute(order).add_(torch.tensordot(weights.to(total), gradients, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Outer:
+    """Example b's gradient is `left[b].T @ right[b]`."""
+
+    left: Tensor  # [examples, rows, height]
+    right: Tensor  # [examples, rows, width]
+
+    def written_out(self) -> Tensor:
+        return precise(self.left).mT @ precise(self.right)
+
+    def only(self, kept: Tensor) -> "Outer":
+        return Outer(_zero_unless(kept, self.left), _zero_unless(kept, self.right))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        left, right = self.left.to(total.dtype), self.right.to(total.dtype)
+        if left.shape[-1] < right.shape[-1]:
+            left = left * _each(weights.to(total.dtype), left)
+        else:
+            right = right * _each(weights.to(total.dtype), right)
+        total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+
+    def smaller_written_out(self) -> bool:
+        """The same test decides the cheaper norm: rows^2 (h + w) against rows h w."""
+        (_, count, height), width = self.left.shape, self.right.shape[-1]
+        return count * (height + width) >= height * width
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Example b's gradient adds each `values[b, r]` to row `ids[b, r]` of a table of zeros."""
+
+    ids: Tensor  # [examples, rows], int64
+    values: Tensor  # [examples, rows, *rest]
+    height: int
+
+    def written_out(self) -> Tensor:
+        examples, _, *rest = self.values.shape
+        starts = torch.arange(examples, device=self.ids.device)[:, None] * self.height
+        values = precise(self.values).flatten(0, 1)
+        table = values.new_zeros(examples * self.height, *rest)
+        return table.index_add_(0, (self.ids + starts).flatten(), values).unflatten(
+            0, (examples, -1)
+        )
+
+    def only(self, kept: Tensor) -> "Lookup":
+        return Lookup(self.ids, _zero_unless(kept, self.values), self.height)
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        values = self.values.to(total.dtype) * _each(weights.to(total.dtype), self.values)
+        total.index_add_(0, self.ids.flatten(), values.flatten(0, 1))
+
+    def smaller_written_out(self) -> bool:
+        return self.ids.shape[1] >= self.height
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """One matrix for each expert, along axis 0 of the weight."""
+
+    parts: tuple[Dense | Outer, ...]
+
+    def written_out(self) -> Tensor:
+        return torch.stack([part.written_out() for part in self.parts], 1)
+
+    def only(self, kept: Tensor) -> "Stacked":
+        return Stacked(tuple(part.only(kept) for part in self.parts))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        for part, matrix in zip(self.parts, total, strict=True):
+            part.add_to(matrix, weights)
+
+
+Term = Dense | Outer | Lookup | Stacked
+Terms = tuple[Term, ...]  # a sum: a weight that is used twice has two
+
+
+def in_smaller_form(term: Outer) -> Outer | Dense:
+    """Chosen as a term is made, because factors that are kept undo activation checkpointing."""
+    return Dense(term.written_out()) if term.smaller_written_out() else term
+
+
+def written_out(terms: Terms) -> Tensor:
+    first, *rest = (term.written_out() for term in terms)
+    return sum(rest, first)
+
+
+def added(first: Terms, second: Terms) -> Terms:
+    """The sum, with at most one written-out term."""
+    dense = tuple(term for term in first + second if isinstance(term, Dense))
+    factored = tuple(term for term in first + second if not isinstance(term, Dense))
+    return factored + ((Dense(written_out(dense)),) if len(dense) > 1 else dense)

@@ -1,0 +1,251 @@
+"""Follow the examples of a batch through every operator, forward and backward.
+
+The trace never raises inside a pass. It records why it gave up and lets the pass finish, still
+watching for data that is written into the model. With one example there is nothing to keep apart,
+so every operator runs unchanged and only that watch remains: this is the loop.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.gradients import audited, deferred, internals
+from truetune.gradients.calls import Call, Operand, facts_of
+from truetune.gradients.causes import Cause, caller, located
+from truetune.gradients.deferred import Deferred, Unproved
+from truetune.gradients.marks import Mark, Mixed, Rows, merge, rows
+from truetune.gradients.norms import full_precision
+from truetune.gradients.ownership import Ownership, holder_of
+from truetune.gradients.rules import mark_of
+from truetune.gradients.rules.indexing import masks_of_data
+from truetune.gradients.state import ModelState
+from truetune.gradients.sums import SUMS, Batch
+
+aten = torch.ops.aten
+TRUE_VALUE = object()
+
+
+class Trace(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module, state: ModelState, examples: int) -> None:
+        super().__init__()
+        self.model, self.state, self.examples = model, state, examples
+        self.ownership = Ownership()
+        self.cause: Cause | None = None  # the first reason why the gradients are unproved
+        self.first_read: Cause | None = None  # where data first reached Python
+        self.read_stale_data = False
+        self.in_backward = False
+        self.only_validating = False
+        self.used_half_precision = False
+        self._batch = Batch(self.ownership, examples)
+
+    @property
+    def alone(self) -> bool:
+        return self.examples == 1
+
+    def give_up(self, cause: Cause) -> None:
+        if self.cause is None and not self.alone:
+            self.cause = cause
+
+    def on_read(self, operator: str, tensors: list[Tensor]) -> Any:
+        """Values or a shape are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
+        marks = [mark for tensor in tensors if (mark := self.ownership.read(tensor)) is not None]
+        if not marks or self.only_validating:
+            return TRUE_VALUE
+        site = caller()
+        if site in audited.GENERAL_PATH:
+            return TRUE_VALUE if self.alone else audited.GENERAL_PATH[site]
+        if site not in audited.ONLY_VALIDATES:
+            self.note_read(operator, marks)
+        return TRUE_VALUE
+
+    def note_read(self, operator: str, marks: list[Any]) -> None:
+        self.read_stale_data |= any(isinstance(mark, Mixed) and mark.stale for mark in marks)
+        self.state.note_read()
+        if not self.alone and self.first_read is None:
+            problem = "lets values of the batch reach Python, as a number or a shape"
+            self.first_read = located(problem, operator, self.model)
+        if self.first_read is not None and self.in_backward:
+            self.give_up(self.first_read)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.without_function_modes():
+            if not isinstance(op, internals.OpOverload):
+                return self._higher_order(op, args, kwargs or {})
+            if Deferred in types:
+                return self._on_placeholders(Call(op, args, kwargs or {}))
+            if facts_of(op).is_view:
+                return op(*args, **kwargs or {})
+            return self._on_tensors(Call(op, args, kwargs or {}))
+
+    def _on_tensors(self, call: Call) -> Any:
+        operands, written = self._operands(call), call.written()
+        for _, tensor in written:
+            self.state.before_write(tensor)
+            if self.ownership.is_frozen(tensor):
+                self._give_up_at(call, "overwrites a tensor that a weight's gradient is made from")
+        if operands and (answer := self._stand_in(call, operands)) is not TRUE_VALUE:
+            return answer
+        result = self._deferred_sum(call) if operands and self.in_backward else None
+        if result is None:
+            result = call.run()
+        if operands or written or call.facts.allocates:
+            self._mark_results(call, operands, written, result)
+        return result
+
+    def _operands(self, call: Call) -> list[Operand]:
+        found = []
+        for name, position, tensor in call.tensors():
+            if not self._is_read(call, name, tensor):
+                continue
+            mark = self.ownership.read(tensor)
+            if mark is not None:
+                found.append(Operand(name, position, tensor, mark))
+                self.used_half_precision |= tensor.dtype in (torch.bfloat16, torch.float16)
+        return found
+
+    def _is_read(self, call: Call, name: str, tensor: Tensor) -> bool:
+        if name in call.facts.unread:
+            return call.facts.shaped_like_self and self.ownership.size_is_data(tensor)
+        # Undoing a sort writes every row of a new tensor.
+        if call.op is aten.index_copy_.default and name == "self":
+            return len(call["index"].unique()) < tensor.shape[call["dim"]]
+        return True
+
+    def _stand_in(self, call: Call, operands: list[Operand]) -> Any:
+        if call.facts.reveals_values:
+            return self.on_read(call.facts.name, [operand.tensor for operand in operands])
+        if call.op is aten.index.Tensor and (masks := masks_of_data(call)):
+            marks = [self.ownership.read(mask) for mask in masks]
+            if not all(isinstance(mark, Rows) and mark.axis is not None for mark in marks):
+                self.note_read(call.facts.name, marks)
+            elif min(int(mask.sum()) for mask in masks) < 2:
+                # A single row would be broadcast, and none would carry no mark.
+                self._give_up_at(call, "selects fewer than two rows", recurs=False)
+        return TRUE_VALUE
+
+    def _deferred_sum(self, call: Call) -> Any:
+        # Checkpointing recomputes its forward pass inside the backward one, with gradients on.
+        if self.alone or self.cause is not None or torch.is_grad_enabled():
+            return None
+        defer = SUMS.get(call.facts.name)
+        if defer is None:
+            return None
+        try:
+            with full_precision(next(call.tensors())[2].device):
+                return defer(call, self._batch)
+        except Unproved as problem:
+            self._give_up_at(call, str(problem))
+            return None
+
+    def _on_placeholders(self, call: Call) -> Any:
+        try:
+            if self.cause is None:
+                with full_precision(next(call.tensors())[2].device):
+                    return deferred.apply(self._with_shares(call), self.examples)
+        except Unproved as problem:
+            self._give_up_at(call, str(problem))
+        args, kwargs = internals.tree_map_only(Deferred, _zeros, (call.args, call.kwargs))
+        return call.op(*args, **kwargs)
+
+    def _with_shares(self, call: Call) -> Call:
+        """The call with placeholders for its marked operands too, which only a join can have."""
+
+        def as_shares(tensor: Tensor) -> Tensor:
+            mark = None if isinstance(tensor, Deferred) else self.ownership.read(tensor)
+            if isinstance(mark, Mixed) and mark.cause is not None:
+                self.give_up(mark.cause)
+            if mark is None:
+                return tensor
+            joins = call.op in (aten.add.Tensor, aten.cat.default, aten.stack.default)
+            if not joins or isinstance(mark, Mixed) or mark.selected:
+                raise Unproved("combines a sum over examples with their data")
+            return deferred.from_rows(tensor, mark, self.examples)
+
+        if all(isinstance(tensor, Deferred) for _, _, tensor in call.tensors()):
+            return call
+        return Call(call.op, *internals.tree_map_only(Tensor, as_shares, (call.args, call.kwargs)))
+
+    def _mark_results(
+        self, call: Call, operands: list[Operand], written: list[tuple[str, Tensor]], result: Any
+    ) -> None:
+        outputs = [result] if isinstance(result, Tensor) else internals.tree_leaves(result)
+        targets = [holder_of(tensor) for _, tensor in written]
+        # All marks are worked out first, since rules read the marks of what is being overwritten.
+        fresh = [
+            (output, self._mark(call, operands, output, index))
+            for index, output in enumerate(outputs)
+            if isinstance(output, Tensor)
+            and not isinstance(output, Deferred)
+            and output.numel()
+            and not any(holder_of(output) is target for target in targets)
+        ]
+        changed = [
+            (name, tensor, self._mark(call, operands, tensor, 0)) for name, tensor in written
+        ]
+        for name, tensor, mark in changed:
+            self.ownership.overwrite(tensor, mark, replaces=name in call.facts.unread)
+        for output, mark in fresh:
+            if call.facts.allocates and mark is None:
+                self.ownership.assign_unwritten(output)
+            elif mark is not None:
+                self._assign(call, output, mark)
+
+    def _assign(self, call: Call, output: Tensor, mark: Mark) -> None:
+        holder = holder_of(output)
+        if any(holder is holder_of(tensor) for _, _, tensor in call.tensors()):
+            self.ownership.overwrite(output, mark, replaces=False)  # an alias that is not declared
+        else:
+            self.ownership.assign(output, mark)
+
+    def _mark(self, call: Call, operands: list[Operand], output: Tensor, index: int) -> Mark:
+        if not operands:
+            return None
+        mark: Mark
+        if self.alone:
+            mark = None
+            for operand in operands:
+                mark = merge(mark, operand.mark)
+            return mark
+        if call.op in (aten.sort.default, aten.histc.default) and self._routes(operands):
+            return _after_routing(call, operands[0])
+        mark = mark_of(call, operands, output, index)
+        if self.first_read is not None and not self.in_backward:
+            return merge(Mixed(self.first_read.problem, self.first_read), mark)
+        if isinstance(mark, Mixed) and mark.cause is None:
+            return mark._replace(cause=located(mark.problem, call.facts.name, self.model))
+        return mark
+
+    @staticmethod
+    def _routes(operands: list[Operand]) -> bool:
+        return isinstance(operands[0].mark, Rows) and caller() in audited.ROUTES_TO_EXPERTS
+
+    def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operator that runs code of its own, such as flex attention, out of our sight."""
+        result = op(*args, **kwargs)
+        problem = "runs code that the trace cannot see"
+        mark: Mark = Mixed(problem, located(problem, str(op), self.model))
+        for tensor in internals.tree_leaves((args, kwargs)):
+            mark = merge(mark, self.ownership.read(tensor)) if isinstance(tensor, Tensor) else mark
+        internals.tree_map_only(Tensor, lambda output: self.ownership.assign(output, mark), result)
+        return result
+
+    def _give_up_at(self, call: Call, problem: str, recurs: bool = True) -> None:
+        if self.cause is None:
+            self.give_up(located(problem, call.facts.name, self.model, recurs))
+
+
+def _zeros(placeholder: Deferred) -> Tensor:
+    return torch.zeros(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
+
+
+def _after_routing(call: Call, operand: Operand) -> Mark:
+    """Sorted rows keep their owners; the count of rows for each expert only routes them."""
+    assert isinstance(operand.mark, Rows)
+    if call.op is aten.histc.default:
+        return None
+    owners = np.broadcast_to(operand.mark.owners, operand.tensor.shape)
+    return rows(0, owners[call.run()[1].cpu().numpy()])
