@@ -20,10 +20,10 @@ def read(stream, count=32):
 def test_a_stream_is_aes_of_a_counter_from_any_offset(offset):
     secret = bytes(range(32))
     stream_key = hmac.digest(secret, b'["noise", 3, "w"]', "sha256")
-    counters = b"".join(block.to_bytes(16, "big") for block in range(10_000))
+    counters = b"".join(block.to_bytes(16, "big") for block in range(24_000))
     expected = Cipher(algorithms.AES(stream_key), modes.ECB()).encryptor().update(counters)
     stream = SecretKey(secret, is_insecure=True).stream("noise", 3, "w", offset)
-    assert read(stream, 7) + read(stream, 80_000) == expected[offset : offset + 80_007]
+    assert read(stream, 7) + read(stream, 300_000) == expected[offset : offset + 300_007]
 
 
 def test_addresses_that_concatenate_alike_have_different_streams():

@@ -11,7 +11,6 @@ CPU, and the noise is then the same whichever device holds the gradient.
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor
 
 from truetune.errors import PrivacyError
-from truetune.privacy.randomness import SecretKey
+from truetune.privacy.randomness import SecretKey, Stream
 
 _PAIRS_PER_BLOCK = 2048
 _BLOCK = 2 * _PAIRS_PER_BLOCK
@@ -44,16 +43,15 @@ def add_noise(
     _check(gradients, std)
     if std == 0:
         return
-    threads = torch.get_num_threads()
-    with ThreadPoolExecutor(threads) as pool, torch.no_grad():
-        noiser = _Noiser(float(std), key, step, pool, threads)
+    workers = [_Worker(float(std), key, step) for _ in range(torch.get_num_threads())]
+    with ThreadPoolExecutor(len(workers)) as pool, torch.no_grad():
         for name, gradient in gradients.items():
             offset = offsets[name] if offsets is not None else 0
             if gradient.is_cpu and gradient.is_contiguous():
-                noiser.add_to(gradient.detach().view(-1).numpy(), name, offset)
+                _add_in_parallel(pool, workers, gradient.detach().view(-1).numpy(), name, offset)
             else:
                 noise = torch.zeros(gradient.shape, dtype=gradient.dtype, device="cpu")
-                noiser.add_to(noise.view(-1).numpy(), name, offset)
+                _add_in_parallel(pool, workers, noise.view(-1).numpy(), name, offset)
                 gradient.add_(noise.to(gradient.device))
 
 
@@ -90,43 +88,52 @@ def _check(gradients: Mapping[str, Tensor], std: float) -> None:
             )
 
 
-@dataclass(frozen=True)
-class _Noiser:
-    """One step's noise, with each large tensor split over as many threads as torch uses."""
+class _Worker:
+    """Adds one step's noise to spans of coordinates, for one thread, reusing its buffers."""
 
-    std: float
-    key: SecretKey
-    step: int
-    pool: ThreadPoolExecutor
-    threads: int
+    def __init__(self, std: float, key: SecretKey, step: int) -> None:
+        self._std, self._key, self._step = std, key, step
+        self._radius_words = np.empty((_BLOCKS_PER_CHUNK, _PAIRS_PER_BLOCK), "<i8")
+        self._angle_words = np.empty((_BLOCKS_PER_CHUNK, _PAIRS_PER_BLOCK), "<i4")
+        self._floats = np.empty((0,))
 
     def add_to(self, values: np.ndarray, name: str, offset: int) -> None:
-        parts = max(1, min(self.threads, len(values) // _CHUNK))
-        own, *others = pairwise(len(values) * part // parts for part in range(parts + 1))
-        jobs = [
-            self.pool.submit(self._add_to_span, values[start:stop], name, offset + start)
-            for start, stop in others
-        ]
-        self._add_to_span(values[: own[1]], name, offset)
-        for job in jobs:
-            job.result()
-
-    def _add_to_span(self, values: np.ndarray, name: str, offset: int) -> None:
         first_block, skipped = divmod(offset, _BLOCK)
         first_pair = first_block * _PAIRS_PER_BLOCK
-        radii = self.key.stream("noise radius", self.step, name, 8 * first_pair)
-        angles = self.key.stream("noise angle", self.step, name, 4 * first_pair)
-
-        block_count = min(_BLOCKS_PER_CHUNK, math.ceil((skipped + len(values)) / _BLOCK))
-        shape = (block_count, _PAIRS_PER_BLOCK)
-        radius_words, angle_words = np.empty(shape, "<i8"), np.empty(shape, "<i4")
-        pairs = np.empty((3, *shape), values.dtype)
-        blocks = np.empty((block_count, 2, _PAIRS_PER_BLOCK), values.dtype)
+        radii = self._key.stream("noise radius", self._step, name, 8 * first_pair)
+        angles = self._key.stream("noise angle", self._step, name, 4 * first_pair)
         while len(values):
-            radii.fill(radius_words)
-            angles.fill(angle_words)
-            gaussian_pairs(radius_words, angle_words, pairs)
-            np.multiply(pairs[:2].swapaxes(0, 1), self.std, out=blocks)
-            noise = blocks.reshape(-1)[skipped : skipped + len(values)]
+            blocks = min(_BLOCKS_PER_CHUNK, math.ceil((skipped + len(values)) / _BLOCK))
+            noise = self._next_blocks(radii, angles, blocks, values.dtype)
+            noise = noise[skipped : skipped + len(values)]
             values[: len(noise)] += noise
             values, skipped = values[len(noise) :], 0
+
+    def _next_blocks(
+        self, radii: Stream, angles: Stream, blocks: int, dtype: np.dtype
+    ) -> np.ndarray:
+        if not self._floats.size or self._floats.dtype != dtype:
+            self._floats = np.empty((5, _BLOCKS_PER_CHUNK, _PAIRS_PER_BLOCK), dtype)
+        radius_words, angle_words = self._radius_words[:blocks], self._angle_words[:blocks]
+        radii.fill(radius_words)
+        angles.fill(angle_words)
+        pairs = self._floats[:3, :blocks]
+        gaussian_pairs(radius_words, angle_words, pairs)
+        noise = self._floats[3:].reshape(-1, 2, _PAIRS_PER_BLOCK)[:blocks]
+        np.multiply(pairs[:2].swapaxes(0, 1), self._std, out=noise)
+        return noise.reshape(-1)
+
+
+def _add_in_parallel(
+    pool: ThreadPoolExecutor, workers: list[_Worker], values: np.ndarray, name: str, offset: int
+) -> None:
+    """Gives each worker one span of a large array. The calling thread takes the first."""
+    parts = max(1, min(len(workers), len(values) // _CHUNK))
+    cuts = [len(values) * part // parts for part in range(parts + 1)]
+    jobs = [
+        pool.submit(worker.add_to, values[start:stop], name, offset + start)
+        for worker, (start, stop) in zip(workers[1:], pairwise(cuts[1:]), strict=False)
+    ]
+    workers[0].add_to(values[: cuts[1]], name, offset)
+    for job in jobs:
+        job.result()

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from truetune.errors import PrivacyError
 
 _AES_BLOCK_BYTES = 16
-_ZEROS = memoryview(bytes(1 << 16))  # encrypting zeros yields the key stream
+_ZEROS = memoryview(bytes(1 << 18))  # encrypting zeros yields the key stream
 
 
 class Stream:
