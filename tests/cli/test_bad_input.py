@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import transformers as tf
 
 from truetune.cli import main
 
@@ -86,6 +87,14 @@ def test_a_damaged_model_folder_is_refused(
         else:
             (folder / name).write_text(content)
     assert expected in refused_run("gpt2", f"--model_name {folder}")
+
+
+def test_a_tokenizer_that_outgrew_the_model_is_refused(refused_run, workshop, tmp_path):
+    folder = shutil.copytree(workshop.model("gpt2"), tmp_path / "model")
+    tokenizer = tf.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"pad_token": "<new>"})
+    tokenizer.save_pretrained(folder)
+    assert "resize its embeddings" in refused_run("gpt2", f"--model_name {folder}")
 
 
 @pytest.mark.parametrize(

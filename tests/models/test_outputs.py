@@ -20,6 +20,7 @@ HEADS = {
     "gpt2": "CausalLM",
     "t5": "Seq2SeqLM",
     "bert": "SequenceClassification",
+    "roberta": "SequenceClassification",
     "llama_classifier": "SequenceClassification",
 }
 
@@ -72,6 +73,7 @@ def test_a_generation_config_that_transformers_will_not_save_does_not_lose_the_r
     assert tf.GenerationConfig.from_pretrained(run.folder).eos_token_id == STOP
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")  # lm_head is untied on purpose
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

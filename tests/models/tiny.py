@@ -77,6 +77,13 @@ MODELS = {
     "mixtral": (_mixtral, "<s> $A", False, "pairs"),
     "t5": (_t5, "$A </s>", True, "pairs"),
     "bert": (_bert, "<s> $A </s>", True, "labelled"),
+    # Its head is a block of layers.
+    "roberta": (
+        lambda: tf.RobertaForMaskedLM(tf.RobertaConfig(**_ENCODER)),
+        "<s> $A </s>",
+        True,
+        "labelled",
+    ),
     # It takes no notice of the attention mask.
     "fnet": (lambda: tf.FNetModel(tf.FNetConfig(**_ENCODER)), "<s> $A </s>", True, "labelled"),
 }

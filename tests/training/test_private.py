@@ -10,6 +10,7 @@ import torch
 from scipy import stats
 
 from tests.training.by_hand import assert_same_update, log_of, update_of
+from truetune.gradients import backward_clipped
 from truetune.privacy.accounting import epsilon_of
 from truetune.training.loop import train
 from truetune.training.terminal import Terminal
@@ -168,3 +169,12 @@ def test_labels_read_from_the_data_are_declared(prepared, flags, noted):
     train(run, Terminal())
     assert any("labels" in note for note in statement_of(run)["notes"]) == noted
     assert run.usage.labels[0] == ("blue" if noted else "red")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "bert", "llama_classifier"])
+@pytest.mark.parametrize("way", ["", "--use_peft --gradient_checkpointing", "--bf16"])
+def test_our_losses_are_carried_by_the_trace(prepared, name, way):
+    run = prepared(name, way)
+    (batch,) = run.train.micro_batches(range(10))
+    clipped = backward_clipped(run.model, run.losses_of, batch.tensors, 0.1)
+    assert clipped.method == "trace", clipped.reason

@@ -19,23 +19,18 @@ _EVERY_LINEAR = ("all-linear",)
 def add_adapters(
     model: PreTrainedModel, task: Task, lora: LoraSettings, new_weights: Sequence[str]
 ) -> peft.PeftModel:
-    """Freeze the model and add adapters.
-
-    Layers with `new_weights` are trained and saved in full: the base model's files lack them, so
-    whoever loads the adapters would otherwise get other random values.
-    """
+    """Freeze the model and add adapters. A classifier's head and any new layer stay trainable."""
     targets, kept = lora.lora_target_modules, lora.lora_modules_to_save or ()
     if targets != _EVERY_LINEAR:
         _require_layers(model, targets, "--lora_target_modules")
     _require_layers(model, kept, "--lora_modules_to_save")
-    new_layers = {name.rpartition(".")[0] for name in new_weights}
     config = peft.LoraConfig(
         task_type=_PEFT_TASKS[task],
         r=lora.lora_r,
         lora_alpha=lora.lora_alpha,
         lora_dropout=lora.lora_dropout,
         target_modules=targets[0] if targets == _EVERY_LINEAR else list(targets),
-        modules_to_save=sorted({*kept, *new_layers}) or None,
+        modules_to_save=_trained_in_full(model, task, kept, new_weights) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
@@ -46,6 +41,21 @@ def add_adapters(
     if (base := Path(str(model.name_or_path))).is_dir():  # so that the adapters load from anywhere
         adapted.active_peft_config.base_model_name_or_path = str(base.resolve())
     return adapted
+
+
+def _trained_in_full(
+    model: PreTrainedModel, task: Task, asked: Sequence[str], new_weights: Sequence[str]
+) -> list[str]:
+    """New layers must be saved, or whoever loads the adapters would get other random values."""
+    layers = {*asked, *(name.rpartition(".")[0] for name in new_weights)}
+    if task == "classification":
+        layers |= {
+            name
+            for name, child in model.named_children()
+            if name != model.base_model_prefix and list(child.parameters())
+        }
+    # peft cannot load back a saved layer that lies inside another.
+    return sorted(name for name in layers if not any(name.startswith(f"{o}.") for o in layers))
 
 
 def _require_layers(model: nn.Module, wanted: Sequence[str], flag: str) -> None:

@@ -1,5 +1,6 @@
 """Everything that comes before the first step. Bad input is found here, and nothing is written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from truetune.data.columns import Columns
+from truetune.data.tokens import Item
 from truetune.errors import InputError
 from truetune.models.export import Usage
 from truetune.models.load import position_limit
@@ -92,28 +94,27 @@ def _feeds(
 ) -> tuple[Feed, Feed | None]:
     items = tokens_of(records.train, blueprint, usage.max_length, usage.labels, say)
     _, size = defaults.batch_sizes(settings.steps, len(items), settings.privacy.enabled)
+    pad, device = blueprint.tokenizer.pad_token_id, next(model.parameters()).device
+    _require_embeddings(items, blueprint, model)
     same_length = depends_on_padding(model, blueprint.tokenizer, usage.task)
     if same_length:
         say("Padding changes this model's answers, so each forward pass holds one length.")
-    pad, device = blueprint.tokenizer.pad_token_id, next(model.parameters()).device
     train = Feed(items, size, pad, same_length, usage.task == "seq2seq", device)
-    _require_embeddings(train, model, blueprint.name)
     if records.held_out is None:
         return train, None
     items = tokens_of(records.held_out, blueprint, usage.max_length, usage.labels, say)
     size = settings.output.per_device_eval_batch_size or size
-    held_out = replace(train, items=items, micro_batch_size=size)
-    _require_embeddings(held_out, model, blueprint.name)
-    return train, held_out
+    _require_embeddings(items, blueprint, model)
+    return train, replace(train, items=items, micro_batch_size=size)
 
 
-def _require_embeddings(feed: Feed, model: nn.Module, name: str) -> None:
+def _require_embeddings(items: Sequence[Item], blueprint: Blueprint, model: nn.Module) -> None:
     rows = len(unwrapped(model).get_input_embeddings().weight)
-    highest = max(feed.pad_token_id, *(max(item.input_ids) for item in feed.items))
+    highest = max(blueprint.tokenizer.pad_token_id, max(max(item.input_ids) for item in items))
     if highest >= rows:
         raise InputError(
-            f"The tokenizer of {name} gives token {highest}, but the model has only {rows} "
-            "embeddings. Save the model with its own tokenizer, or resize its embeddings."
+            f"The tokenizer of {blueprint.name} gives token {highest}, but the model has only "
+            f"{rows} embeddings. Save the model with its own tokenizer, or resize its embeddings."
         )
 
 
