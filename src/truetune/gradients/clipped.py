@@ -149,7 +149,7 @@ def _set_up(model: nn.Module, losses_of: LossesOf, batch: Mapping[str, Tensor]) 
     return _identity(losses_of), tuple(trainable(model)), modes, inputs
 
 
-def _identity(value: Any, depth: int = 3) -> Hashable:
+def _identity(value: Any, depth: int = 3) -> object:
     """The same for a lambda or partial that is made anew each step around the same code."""
     if isinstance(value, (bool, str)):
         return value

@@ -130,7 +130,7 @@ def _relative(found: Tensor, expected: Tensor, floor: float) -> float:
 
 @contextmanager
 def rehearsal(model: nn.Module) -> Iterator[ModelState]:
-    """Passes in here have no randomness, and leave the model and torch's generators as they were."""
+    """Passes in here have no randomness, and leave the model and torch's generators alone."""
     state = ModelState(model)
     devices = {weight.device for weight in model.parameters() if weight.device.type == "cuda"}
     try:

@@ -91,11 +91,14 @@ def _share_by_share(call: Call, examples: int) -> Any:
     for example in range(examples):
         # A copy of its own, since an operator such as as_strided reads the whole storage.
         own = {key: gradients[example].clone() for key, gradients in shares.items()}
-        args, kwargs = internals.tree_map_only(
-            Deferred, lambda tensor, own=own: own[id(tensor)], (call.args, call.kwargs)
-        )
-        results.append(call.op(*args, **kwargs))
+        results.append(_run_on(call, own))
     return _restack(results)
+
+
+def _run_on(call: Call, shares: dict[int, Tensor]) -> Any:
+    arguments = call.args, call.kwargs
+    args, kwargs = internals.tree_map_only(Deferred, lambda each: shares[id(each)], arguments)
+    return call.op(*args, **kwargs)
 
 
 def _restack(results: Sequence[Any]) -> Any:
@@ -147,6 +150,7 @@ def _add(call: Call) -> Deferred | None:
         return None
     if isinstance(first, Deferred) and isinstance(second, Deferred):
         return Deferred(added(first.terms, second.terms), first.shape, first)
+    deferred: Any
     deferred, shared = (first, second) if isinstance(first, Deferred) else (second, first)
     return None if shared.any() else Deferred(deferred.terms, deferred.shape, deferred)
 

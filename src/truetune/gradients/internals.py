@@ -19,7 +19,7 @@ __all__ = [
 
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = _disable_current_modes
-no_torch_function = torch._C._disabled_torch_function_impl
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def schema_arguments(op: OpOverload) -> list[Any]:

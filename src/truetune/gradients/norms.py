@@ -79,7 +79,7 @@ def squared_norms(terms: Terms) -> Tensor:
 
 
 def _sum_of_squares(gradients: Tensor) -> Tensor:
-    order = sorted(range(1, gradients.ndim), key=lambda axis: -gradients.stride(axis))
+    order = sorted(range(1, gradients.ndim), key=gradients.stride().__getitem__, reverse=True)
     flat = gradients.permute(0, *order).reshape(len(gradients), -1)
     whole = flat.shape[1] // _RUN * _RUN
     squares = torch.linalg.vector_norm(flat[:, whole:], dim=1).square()

@@ -162,7 +162,8 @@ def broadcast_gradient(call: Call, batch: Batch) -> Deferred | None:
     if axis not in over or call["dtype"] is not None or _is_index(values):
         return None
     owners = batch.owners(call, self=axis)
-    assert axis is not None and owners is not None
+    if axis is None or owners is None:
+        return None
     gradients = batch.summed(owners, values, axis, over)
     if not call.get("keepdim"):
         gradients = gradients.squeeze([each + 1 for each in over])

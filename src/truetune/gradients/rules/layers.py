@@ -5,9 +5,7 @@ from torch import Tensor
 from truetune.gradients.calls import Call
 from truetune.gradients.rules.registry import Marked, rule
 
-_ACTIVATIONS = frozenset(
-    ["self", "input", "grad", "grad_out", "grad_output", "target", "indices", "grid", "mean", "rstd"]
-)
+_ACTIVATIONS = {"self", "input", "grad_out", "grad_output", "target", "mean", "rstd"}
 
 
 def _both_ways(names: str) -> str:

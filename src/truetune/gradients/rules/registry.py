@@ -7,6 +7,7 @@ that the operand's examples land on, with a full mark if rows move, or with None
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +37,7 @@ class Marked:
 
 
 Place = Callable[[Call, Marked, Tensor], int | Rows | None]
+AnyPlace = TypeVar("AnyPlace", bound=Place)
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,10 @@ TAG_RULES: dict[torch.Tag, Rule] = {}
 
 def rule(
     names: str, *, tag: torch.Tag | None = None, ignores: str = "", places_whole: bool = False
-) -> Callable[[Place], Place]:
+) -> Callable[[AnyPlace], AnyPlace]:
     """Register a rule for the named overloads, and for every other that carries `tag`."""
 
-    def register(place: Place) -> Place:
+    def register(place: AnyPlace) -> AnyPlace:
         entry = Rule(place, tuple(ignores.split()), places_whole)
         for name in overloads(names):
             if name in RULES:
