@@ -23,6 +23,10 @@ GENERAL_PATH: dict[tuple[str, str], Any] = {
 ONLY_VALIDATES = {
     ("transformers.modeling_utils", "warn_if_padding_and_no_attention_mask"),
     ("transformers.utils.import_utils", "torch_compilable_check"),
+    # These count the image tokens for an error message.
+    ("transformers.models.gemma3.modeling_gemma3", "get_placeholder_mask"),
+    ("transformers.models.llava.modeling_llava", "get_placeholder_mask"),
+    ("transformers.models.paligemma.modeling_paligemma", "get_placeholder_mask"),
 }
 
 # Sorts tokens by expert, multiplies each by its expert's weights and undoes the sort. A sorted

@@ -58,9 +58,18 @@ def _masked_select(func: Function, input: Tensor, mask: Tensor, **kwargs: Any) -
     return values[mask]
 
 
+def _bilinear(
+    func: Function, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    halfway = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    output = (halfway * input1.unsqueeze(-2)).sum(-1)
+    return output if bias is None else output + bias
+
+
 REWRITES: dict[Function, Function] = {
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _step_by_step),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
+    torch.bilinear: _bilinear,
     F.embedding: _dense_embedding,
     F.embedding_bag: _embedding_bag,
 }

@@ -1,4 +1,8 @@
-"""Rules for reading and writing by index. Rows can move here, so these look at the indices."""
+"""Rules for reading and writing by index. Rows can move here, so these look at the indices.
+
+A mark made from indices holds for this batch: a slice that no example wrote to is nobody's, since
+it also stays unwritten when each example runs alone.
+"""
 
 from dataclasses import dataclass
 
@@ -9,6 +13,7 @@ from torch import Tensor
 from truetune.gradients.calls import Call
 from truetune.gradients.marks import NOBODY, Rows, rows
 from truetune.gradients.ownership import holds_data
+from truetune.gradients.rules.masks import read_by_mask, write_by_mask
 from truetune.gradients.rules.registry import Marked, rule
 
 
@@ -26,7 +31,7 @@ class Indexing:
             return Indexing({call["dim"] % max(ndim, 1): call["index"].reshape(-1)}, ndim)
         each: list[Tensor | None] = []
         for index in call["indices"]:
-            each += index.nonzero().unbind(1) if _is_mask(index) and index.ndim else [index]
+            each += index.nonzero().unbind(1) if _is_mask(index) else [index]
         return Indexing({axis: t for axis, t in enumerate(each) if t is not None}, ndim)
 
     @property
@@ -54,6 +59,10 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
+def _has_scalar_mask(call: Call) -> bool:
+    return any(_is_mask(index) and not index.ndim for index in call.get("indices") or ())
+
+
 def masks_of_data(call: Call) -> list[Tensor]:
     return [index for index in call.get("indices") or () if _is_mask(index) and holds_data(index)]
 
@@ -67,15 +76,12 @@ def _line(values: np.ndarray) -> tuple[int, np.ndarray] | None:
     return varying[0], np.moveaxis(values, varying[0], -1).reshape(-1, values.shape[varying[0]])[0]
 
 
-def _selection(mask: Tensor, mark: Rows) -> np.ndarray:
-    """The owner of each element that `mask` keeps of a tensor that `mark` describes."""
-    return mark.owners[mask.nonzero()[:, mark.axis].cpu().numpy()]
-
-
 @rule("index.Tensor index_select")
 def read(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
+    if _has_scalar_mask(call):
+        return None
     if masks_of_data(call):
-        return _read_by_mask(call, operand)
+        return read_by_mask(call, operand)
     indexing = Indexing.of(call)
     if operand.name != "self":
         return indexing.result_axis(operand.tensor, operand.axis)
@@ -88,17 +94,12 @@ def read(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
     return None if picked is None else rows(indexing.result_axis(index, picked[0]), picked[1])
 
 
-def _read_by_mask(call: Call, operand: Marked) -> Rows | None:
-    mask, *others = call["indices"]
-    if others or operand.rows.selected or operand.axis >= mask.ndim:
-        return None
-    return rows(0, _selection(mask, operand.rows), selected=True)
-
-
 @rule("index_put index_put_ _index_put_impl_ index_add index_add_ index_copy index_copy_")
 def write(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
+    if _has_scalar_mask(call):
+        return None
     if masks_of_data(call):
-        return _write_by_mask(call, operand)
+        return write_by_mask(call, operand)
     if operand.name == "self":
         return operand.axis
     indexing = Indexing.of(call)
@@ -123,25 +124,6 @@ def destination_rows(indexing: Indexing, axis: int, mark: Rows, shape: torch.Siz
         landed[positions[owned]] = owners[owned]
         if (landed[positions[owned]] == owners[owned]).all():
             return rows(target, landed)
-    return None
-
-
-def _write_by_mask(call: Call, operand: Marked) -> int | Rows | None:
-    mask, *others = call["indices"]
-    values = call["values"]
-    one_row_each = values.ndim == call["self"].ndim - mask.ndim + 1 and len(values) > 1
-    if others or (one_row_each and not holds_data(values)):
-        return None
-    if operand.name != "values":
-        return operand.axis
-    if not (one_row_each and operand.axis == 0):
-        return None
-    # The mask's own mark is merged with this, so each row must land in its owner's slice.
-    for axis in range(mask.ndim):
-        indexing = Indexing({axis: mask.nonzero()[:, axis]}, mask.ndim)
-        landed = destination_rows(indexing, axis, operand.rows, mask.shape)
-        if landed is not None:
-            return landed
     return None
 
 

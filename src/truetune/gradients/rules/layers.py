@@ -23,7 +23,8 @@ def embedding(call: Call, operand: Marked, output: Tensor) -> int | None:
         _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
         upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
         upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d
-        _upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+        _upsample_nearest_exact2d _upsample_nearest_exact3d
+        _upsample_bilinear2d_aa _upsample_bicubic2d_aa
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
         replication_pad3d grid_sampler_2d grid_sampler_3d"""
     )
@@ -41,12 +42,18 @@ def regrouped_channels(call: Call, operand: Marked, output: Tensor) -> int | Non
 
 @rule("convolution native_group_norm")
 def batch_first_with_weights(call: Call, operand: Marked, output: Tensor) -> int | None:
-    return 0 if operand.name == "input" and operand.axis == 0 else None
+    return 0 if operand.name == "input" and _is_batch_axis(call, operand) else None
 
 
 @rule("convolution_backward native_group_norm_backward")
 def batch_first_input_gradient(call: Call, operand: Marked, output: Tensor) -> int | None:
-    return 0 if operand.name in _ACTIVATIONS and operand.axis == 0 and operand.output == 0 else None
+    is_activation = operand.name in _ACTIVATIONS and operand.output == 0
+    return 0 if is_activation and _is_batch_axis(call, operand) else None
+
+
+def _is_batch_axis(call: Call, operand: Marked) -> bool:
+    """Group norm takes the batch size as an argument, which need not be the input's."""
+    return operand.axis == 0 and call.get("N") in (None, len(operand.tensor))
 
 
 @rule("native_layer_norm _fused_rms_norm")

@@ -29,6 +29,10 @@ class Marked:
     tensor: Tensor
     rows: Rows
     output: int  # which of the operator's outputs is asked about
+    operands: list[Operand]  # all that are marked, this one among them
+
+    def mark_of(self, name: str) -> Mark:
+        return next((operand.mark for operand in self.operands if operand.name == name), None)
 
     @property
     def axis(self) -> int:
@@ -82,7 +86,7 @@ def mark_of(call: Call, operands: list[Operand], output: Tensor, index: int = 0)
         operands = [operand for operand in operands if operand.name not in entry.ignores]
     result: Mark = None
     for operand in operands:
-        result = merge(result, _placed(entry, call, operand, output, index))
+        result = merge(result, _placed(entry, call, operands, operand, output, index))
     if isinstance(result, Mixed):
         inherited = [operand.mark for operand in operands if isinstance(operand.mark, Mixed)]
         worst = next(
@@ -92,7 +96,14 @@ def mark_of(call: Call, operands: list[Operand], output: Tensor, index: int = 0)
     return result
 
 
-def _placed(entry: Rule | None, call: Call, operand: Operand, output: Tensor, index: int) -> Mark:
+def _placed(
+    entry: Rule | None,
+    call: Call,
+    operands: list[Operand],
+    operand: Operand,
+    output: Tensor,
+    index: int,
+) -> Mark:
     mark = operand.mark
     if not isinstance(mark, Rows):
         return mark
@@ -100,9 +111,8 @@ def _placed(entry: Rule | None, call: Call, operand: Operand, output: Tensor, in
         return mark
     if entry is None:
         return NO_RULE
-    answer = entry.place(
-        call, Marked(operand.name, operand.position, operand.tensor, mark, index), output
-    )
+    marked = Marked(operand.name, operand.position, operand.tensor, mark, index, operands)
+    answer = entry.place(call, marked, output)
     if answer is None:
         return mark if mark.axis is None else ACROSS
     if isinstance(answer, int):

@@ -1,0 +1,91 @@
+"""The table of deferred sums, and the regrouping by example that they share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truetune.gradients.calls import Call, overloads
+from truetune.gradients.deferred import Deferred, Unproved
+from truetune.gradients.grouping import by_example, unowned_rows_are_zero
+from truetune.gradients.marks import Mark, Mixed, Owners, Rows, merge
+from truetune.gradients.ownership import Ownership
+from truetune.gradients.terms import Dense, Lookup, Outer, in_smaller_form
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a sum needs to know of the pass that it runs in."""
+
+    ownership: Ownership
+    examples: int
+
+    def axis_of(self, *tensors: Tensor) -> int | None:
+        marks = (self.ownership.read(tensor) for tensor in tensors)
+        return next((m.axis for m in marks if isinstance(m, Rows) and m.axis is not None), None)
+
+    def owners(self, call: Call, /, **axes: int | None) -> Owners | None:
+        """Who owns each row that `call` sums, if the named operands hold them along these axes.
+
+        None if examples lie anywhere else, in these operands or in any other.
+        """
+        joint: Mark = None
+        for name, _, tensor in call.tensors():
+            mark = self.ownership.read(tensor)
+            if isinstance(mark, Mixed) or (mark is not None and name not in axes):
+                return None
+            if mark is not None and mark.axis not in (axes[name], None):
+                return None
+            joint = merge(joint, mark if mark is None or mark.axis is None else mark.along(0))
+        return joint.owners if isinstance(joint, Rows) and joint.axis is not None else None
+
+    def grouped(self, owners: Owners, *factors: Tensor) -> list[Tensor]:
+        """Factors of a product, each [rows, ...], regrouped by example."""
+        floats = [factor for factor in factors if not is_index(factor)]
+        if not any(unowned_rows_are_zero(factor, owners) for factor in floats):
+            raise Unproved("sums rows that no example's loss accounts for")
+        return [by_example(factor, owners, self.examples) for factor in factors]
+
+    def outer(self, owners: Owners, left: Tensor, right: Tensor) -> Outer | Dense:
+        term = in_smaller_form(Outer(*self.grouped(owners, left, right)))
+        if isinstance(term, Outer):
+            self.ownership.freeze(left)
+            self.ownership.freeze(right)
+        return term
+
+    def lookup(self, owners: Owners, ids: Tensor, values: Tensor, height: int) -> Deferred:
+        """Rows `values` [rows, *more, *rest], added to a table at `ids` [rows, *more]."""
+        self.ownership.freeze(values)
+        rest = values.shape[ids.ndim :]
+        ids, grouped = self.grouped(owners, ids.long() % height, values)
+        ids = ids.reshape(self.examples, -1)
+        term = Lookup(ids, grouped.reshape(*ids.shape, *rest), height)
+        return Deferred((term,), (height, *rest), values)
+
+    def summed(self, owners: Owners, values: Tensor, axis: int, over: set[int]) -> Tensor:
+        """[examples, *shape]: each example's sum `over` these axes, which keep a size of 1."""
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        if others := sorted(over - {axis}):
+            values = values.sum(others, keepdim=True, dtype=dtype)
+        (grouped,) = self.grouped(owners, values.movedim(axis, 0))
+        return grouped.sum(1, dtype=dtype).unsqueeze(1 + axis)
+
+
+def is_index(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+Sum = Callable[[Call, Batch], Any]
+SUMS: dict[str, Sum] = {}
+
+
+def defers(names: str) -> Callable[[Sum], Sum]:
+    def register(function: Sum) -> Sum:
+        for name in overloads(names):
+            if SUMS.setdefault(name, function) is not function:
+                raise ValueError(f"{name} is deferred in two ways")
+        return function
+
+    return register
