@@ -1,4 +1,4 @@
-"""The ways to take one training step that `step.py` compares. Each returns the step as a function."""
+"""The ways to take one training step that `step.py` compares. Each returns a function."""
 
 import itertools
 import warnings

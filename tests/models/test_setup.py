@@ -6,8 +6,8 @@ import transformers as tf
 
 from tests.models.tiny import MODELS
 from tests.training.by_hand import batch_of, twin_of
+from truetune.gradients.passes import trainable
 from truetune.models.load import position_limit
-from truetune.training.optimizer import trainable
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "t5", "bert", "llama_classifier"])

@@ -10,6 +10,7 @@ _MASKS = "transformers.masking_utils"
 # Reads that choose between a shortcut and a general path with the same result. The trace answers
 # with the constant that takes the general path, so that the data decides nothing.
 GENERAL_PATH: dict[tuple[str, str], Any] = {
+    # The same result only if the attention layers call themselves causal, as a causal mask implies.
     (_MASKS, "_ignore_causal_mask_sdpa"): False,
     (_MASKS, "_ignore_bidirectional_mask_sdpa"): False,
     (_MASKS, "_can_skip_bidirectional_mask_xpu"): False,

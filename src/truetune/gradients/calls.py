@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truetune.gradients.internals import OpOverload, schema_arguments
+from truetune.gradients import internals
+from truetune.gradients.internals import OpOverload
 from truetune.gradients.marks import Mark
 
 
@@ -29,6 +30,12 @@ _IGNORE_SELF = _SHAPED_LIKE_SELF | _names(
 _BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 # Tagged as having a data-dependent shape, but the rule for masks covers the one form that has.
 _SHAPE_HAS_A_RULE = _names("index")
+# They answer with a number, but look at no values.
+_DESCRIBE_TENSORS = _names(
+    """_fused_sdp_choice _has_compatible_shallow_copy_type _has_same_storage_numel numel
+    is_same_size is_pinned is_set_to is_coalesced dense_dim sparse_dim dim is_contiguous size
+    _use_cudnn_ctc_loss sym_is_contiguous sym_numel sym_size sym_stride sym_storage_offset"""
+)
 
 
 class Operand(NamedTuple):
@@ -48,6 +55,7 @@ class Facts:
     written: tuple[str, ...]
     unread: frozenset[str]  # arguments whose values the result does not depend on
     is_view: bool
+    is_composite: bool
     allocates: bool
     shaped_like_self: bool
     reveals_values: bool  # to Python, as a number or as a shape
@@ -56,7 +64,7 @@ class Facts:
 
 @cache
 def facts_of(op: OpOverload) -> Facts:
-    family, arguments = str(op.overloadpacket), schema_arguments(op)
+    family, arguments = str(op.overloadpacket), internals.schema_arguments(op)
     unread = {argument.name for argument in arguments if argument.is_out}
     unread |= {"self"} if family in _IGNORE_SELF else set()
     dynamic = torch.Tag.dynamic_output_shape in op.tags and family not in _SHAPE_HAS_A_RULE
@@ -67,11 +75,20 @@ def facts_of(op: OpOverload) -> Facts:
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         unread=frozenset(unread),
         is_view=op.is_view or family in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags,
+        is_composite=internals.is_only_composite(op),
         allocates=family in _ALLOCATORS,
         shaped_like_self=family in _SHAPED_LIKE_SELF,
-        reveals_values=dynamic or torch.Tag.data_dependent_output in op.tags,
+        reveals_values=dynamic or torch.Tag.data_dependent_output in op.tags or _gives_numbers(op),
         is_batch_norm=family in _BATCH_NORMS,
     )
+
+
+def _gives_numbers(op: OpOverload) -> bool:
+    """Tags are optional, so an operator that hands Python anything but tensors is suspect too."""
+    numbers = ["Tensor" not in kind for kind in internals.returned_types(op)]
+    if op.namespace == "aten":  # beside tensors, torch's own operators return only sizes
+        return bool(numbers) and all(numbers) and str(op.overloadpacket) not in _DESCRIBE_TENSORS
+    return op.namespace != "prim" and any(numbers)
 
 
 class Call:

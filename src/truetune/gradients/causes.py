@@ -10,7 +10,14 @@ from torch import nn
 
 from truetune.gradients.internals import running_backward_node
 
-_PLUMBING = ("torch.", "truetune.gradients", "truetune.compat", "truetune.checking", "contextlib")
+_PLUMBING = (
+    "torch.",
+    "truetune.gradients",
+    "truetune.userloop",
+    "truetune.compat",
+    "truetune.checking",
+    "contextlib",
+)
 _RECORDED_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 

@@ -14,6 +14,7 @@ from truetune.gradients.causes import Cause
 from truetune.gradients.clipping import ExampleGradients
 from truetune.gradients.comparing import against_the_loop
 from truetune.gradients.contract import check_batch, check_model
+from truetune.gradients.doubts import state_that_settles
 from truetune.gradients.passes import (
     Batch,
     LossesOf,
@@ -23,9 +24,10 @@ from truetune.gradients.passes import (
     size_of,
     trainable,
 )
-from truetune.gradients.state import ModelState
+from truetune.gradients.state import MayHaveLearned, ModelState
 
 CANCELLATION = Cause("an example's gradient nearly cancels, so its norm is inexact", recurs=False)
+_CHANGES_AFTER_A_READ = Cause("the model changes after values reached Python", recurs=False)
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,26 @@ def backward_clipped(
         raise ValueError(f"max_norm must be above 0, not {max_norm}.")
     check_model(model)
     check_batch(batch)
+    with torch.inference_mode(False):
+        state = ModelState(model, doubts_attributes=True)
+        try:
+            return _by_either_path(model, losses_of, batch, max_norm, state)
+        except BaseException:
+            state.restore(kept_data_too=True)
+            raise
+
+
+def _by_either_path(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, state: ModelState
+) -> Clipped:
     if size_of(batch) == 0:
         nothing = next(iter(gradient_totals(model).values())).new_zeros(0)
         return Clipped(nothing, nothing.clone(), "trace")
     known = _EXPERIENCE.setdefault(model, {})
     experience = known.setdefault(_set_up(model, losses_of, batch), _Experience())
-    outcome = experience.lasting_cause or _by_trace(model, losses_of, batch, max_norm, experience)
+    outcome = experience.lasting_cause or _by_trace(
+        model, losses_of, batch, max_norm, experience, state
+    )
     if isinstance(outcome, Clipped):
         return outcome
     result = clip_by_loop(model, losses_of, batch, max_norm, str(outcome))
@@ -85,14 +101,20 @@ def gradient_totals(model: nn.Module) -> dict[str, Tensor]:
     for name, parameter in trainable(model).items():
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
         totals[name] = parameter.grad
     return totals
 
 
 def _by_trace(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, experience: _Experience
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    max_norm: float,
+    experience: _Experience,
+    state: ModelState,
 ) -> Clipped | Cause:
-    state = ModelState(model)
     try:
         if size_of(batch) > experience.largest_verified:
             if cause := _disagreement(model, losses_of, batch):
@@ -100,6 +122,8 @@ def _by_trace(
             experience.largest_verified = size_of(batch)
         traced = run_pass(model, losses_of, batch, state)
         gradients = None if traced.cause else ExampleGradients(traced)
+    except MayHaveLearned as doubt:  # only the loop can settle it
+        return doubt.read or _CHANGES_AFTER_A_READ
     except (PrivacyError, LossShapeError):
         raise
     except Exception as error:  # if the fault is the model's, the loop raises it again
@@ -125,7 +149,36 @@ def _disagreement(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause 
 def clip_by_loop(
     model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, reason: str
 ) -> Clipped:
-    state = ModelState(model)
+    """The definition itself: one pass an example. Nothing reaches `.grad` until all succeed."""
+    state = ModelState(model, doubts_attributes=True)
+    try:
+        try:
+            return _each_alone(model, losses_of, batch, max_norm, reason, state)
+        except MayHaveLearned as doubt:
+            settling = state_that_settles(doubt, model, losses_of, batch)
+        try:
+            return _each_alone(model, losses_of, batch, max_norm, reason, settling)
+        except BaseException:
+            settling.restore(kept_data_too=True)
+            raise
+    except BaseException as error:
+        # A hidden state from a batch of another size often fails before it reaches the loss.
+        by_memory = isinstance(error, RuntimeError | ValueError) and state.met_stale_data
+        refusal = state.refuse_memory() if by_memory and state.kept_data() else None
+        state.restore(kept_data_too=True)
+        if refusal is None or isinstance(error, PrivacyError):
+            raise
+        raise refusal from error
+
+
+def _each_alone(
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    max_norm: float,
+    reason: str,
+    state: ModelState,
+) -> Clipped:
     sums = {name: torch.zeros_like(parameter) for name, parameter in trainable(model).items()}
     losses, norms, metrics = [], [], []
     for example in range(size_of(batch)):
@@ -144,22 +197,29 @@ def clip_by_loop(
 
 def _set_up(model: nn.Module, losses_of: LossesOf, batch: Mapping[str, Tensor]) -> Hashable:
     """Everything that can change which code runs, short of the data."""
-    modes = tuple(module.training for module in model.modules())
+    modes = tuple((type(module), module.training) for module in model.modules())
     inputs = tuple((name, tensor.dtype, tensor.ndim) for name, tensor in batch.items())
-    return _identity(losses_of), tuple(trainable(model)), modes, inputs
+    weights = trainable(model)
+    autocast = torch.is_autocast_enabled(next(iter(weights.values())).device.type)
+    return _identity(losses_of), tuple(weights), modes, inputs, autocast
 
 
 def _identity(value: Any, depth: int = 3) -> object:
     """The same for a lambda or partial that is made anew each step around the same code."""
     if isinstance(value, (bool, str)):
         return value
+    if isinstance(value, (int, float)):
+        return value != 0  # a weight switches a term on, but a schedule must not count as news
     if not callable(value) or depth == 0:
-        return None
+        return type(value)
     if isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords.values()]
+        inner = [value.func, *value.args, *value.keywords, *value.keywords.values()]
     else:
         cells = getattr(value, "__closure__", None) or ()
         inner = [*map(_contents, cells), *(getattr(value, "__defaults__", None) or ())]
+        inner += (getattr(value, "__kwdefaults__", None) or {}).values()
+        settings = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
+        inner += [setting for setting in settings if isinstance(setting, (bool, str))]
     code = getattr(value, "__code__", None) or getattr(value, "__name__", type(value))
     return code, tuple(_identity(each, depth - 1) for each in inner)
 

@@ -39,6 +39,7 @@ class Sample:
     loss: float
     norm: float
     sketches: dict[str, Tensor]
+    reached: frozenset[str]  # the parameters that the backward pass came to
     half_precision: bool
 
 
@@ -70,6 +71,7 @@ class Difference:
 
 def samples_of(finished: Pass, positions: Sequence[int]) -> list[Sample]:
     """The examples at these positions, by the same arithmetic that gives the clipped sum."""
+    reached = frozenset(finished.gradients)
     gradients, samples = ExampleGradients(finished), []
     for position in positions:
         weights = torch.zeros_like(gradients.norms)
@@ -81,7 +83,7 @@ def samples_of(finished: Pass, positions: Sequence[int]) -> list[Sample]:
             sketches[name] = _sketch(name, gradient)
         loss = finished.losses.sum() if finished.trace.alone else finished.losses[position]
         norm, half = float(gradients.norms[position]), finished.trace.used_half_precision
-        samples.append(Sample(float(loss), norm, sketches, half))
+        samples.append(Sample(float(loss), norm, sketches, reached, half))
     return samples
 
 
@@ -96,10 +98,13 @@ def _sketch(name: str, gradient: Tensor) -> Tensor:
     return gradient.flatten().cpu().double()
 
 
+def tolerance_for(samples: Sequence[Sample]) -> Tolerance:
+    return HALF_PRECISION if any(each.half_precision for each in samples) else FULL_PRECISION
+
+
 def difference(found: Sequence[Sample], expected: Sequence[Sample]) -> Difference:
     """Pooled over the pairs. An example that is not finite on both sides counts as agreeing."""
     pairs = list(zip(found, expected, strict=True))
-    half = any(ours.half_precision or theirs.half_precision for ours, theirs in pairs)
     whole = _norm([torch.tensor(sample.norm) for sample in expected])
     errors = {
         name: _relative(
@@ -113,7 +118,7 @@ def difference(found: Sequence[Sample], expected: Sequence[Sample]) -> Differenc
     norms = torch.tensor([(ours.norm, theirs.norm) for ours, theirs in pairs]).T
     # A loss near zero is a difference of larger numbers, and carries their rounding.
     loss_error = _relative(losses[0], losses[1], floor=0.1)
-    tolerance = HALF_PRECISION if half else FULL_PRECISION
+    tolerance = tolerance_for([*found, *expected])
     return Difference(loss_error, _relative(norms[0], norms[1], 0), errors, tolerance)
 
 

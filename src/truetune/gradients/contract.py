@@ -13,6 +13,8 @@ _PARALLEL = {"DataParallel", "DistributedDataParallel", "FSDPModule", "FullyShar
 
 
 def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for name, module in model.named_modules():
         if any(base.__name__ in _PARALLEL for base in type(module).__mro__):
             raise PrivacyError(

@@ -18,6 +18,7 @@ __all__ = [
 ]
 
 without_function_modes = torch._C.DisableTorchFunction
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes = _disable_current_modes
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
@@ -30,10 +31,39 @@ def tensor_without_data(cls: type, shape: Any, dtype: torch.dtype, device: torch
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+def version_of(tensor: Tensor) -> int:
+    """A count of the writes to `tensor` and its views."""
+    return tensor._version
+
+
 def running_backward_node() -> Any:
     return torch._C._current_autograd_node()
 
 
-def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The module's own parameters and buffers, in the dicts that it really keeps them in."""
-    return module._parameters, module._buffers
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The real tensor behind one that `vmap` or `torch.func` hands to Python."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_only_composite(op: OpOverload) -> bool:
+    """Whether `op` is nothing but other operators, which autograd normally resolves it into."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    composite, *own = (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in keys)
+    return composite and not any(own)
+
+
+def decomposed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def returned_types(op: OpOverload) -> list[str]:
+    return [str(result.type) for result in op._schema.returns]
+
+
+def registries(module: torch.nn.Module) -> tuple[Any, Any, Any]:
+    """The module's own parameters, buffers and children, in the tables that really hold them."""
+    return module._parameters, module._buffers, module._modules

@@ -110,3 +110,38 @@ def after_partial_write(old: Layout | None, mark: Rows, part: Tensor) -> Layout 
         owners = cycle[np.arange(len(owners)) * block // old.block % len(cycle)]
     owners[start // block : (start + part.nbytes) // block] = mark.owners[0]
     return Layout(block, owners.tobytes())
+
+
+class Untouched:
+    """The elements of a storage that this pass has not written, and the `mark` that they carry."""
+
+    __slots__ = ("_flags", "_item", "_left", "mark")
+
+    def __init__(self, mark: Mixed, tensor: Tensor) -> None:
+        self.mark, self._item = mark, tensor.element_size()
+        self._left = -(-tensor.untyped_storage().nbytes() // self._item)
+        self._flags: np.ndarray | None = None  # made late: most storages are written all at once
+
+    def overlaps(self, tensor: Tensor) -> bool:
+        flags = None if self._flags is None else self._flags_under(tensor)
+        return flags is None or bool(flags.any())
+
+    def without(self, written: Tensor) -> "Untouched | None":
+        if self._flags is None:
+            self._flags = np.ones(self._left, bool)
+        flags = self._flags_under(written)
+        if flags is not None:
+            self._left -= int(np.count_nonzero(flags))
+            flags[...] = False
+        # The count is too low after a view that shows an element twice, so it is only a hint.
+        return self if self._left > 0 or self._flags.any() else None
+
+    def _flags_under(self, tensor: Tensor) -> np.ndarray | None:
+        assert self._flags is not None
+        if tensor.is_nested or tensor.element_size() != self._item:
+            return None
+        view = View.of(tensor)
+        try:
+            return np.ndarray(view.shape, bool, self._flags, view.offset, view.strides)
+        except (TypeError, ValueError):  # the storage has grown
+            return None

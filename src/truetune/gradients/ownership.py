@@ -6,19 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.gradients.layouts import Layout, View, after_partial_write, layout_for, seen_through
+from truetune.gradients.layouts import (
+    Layout,
+    Untouched,
+    View,
+    after_partial_write,
+    layout_for,
+    seen_through,
+)
 from truetune.gradients.marks import STALE, Mark, Mixed, Rows, merge
 
 _ATTRIBUTE = "_truetune_record"
 _UNWRITTEN = Mixed("reads memory that no traced operator wrote, as an outside kernel leaves it")
+_NOT_STRIDED = Mixed("makes a tensor that is not strided")
 
 
 @dataclass(slots=True)
 class _Record:
     stamp: object
     content: Layout | Mixed | None
-    unwritten_bytes: int = 0
+    untouched: Untouched | None = None  # the part that `content` does not speak for
     frozen: bool = False
+
+    @property
+    def holds_data(self) -> bool:
+        return self.content is not None or (
+            self.untouched is not None and self.untouched.mark.stale
+        )
 
 
 def holder_of(tensor: Tensor) -> Any:
@@ -26,10 +40,14 @@ def holder_of(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
 
 
+def has_strides(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def holds_data(tensor: Tensor) -> bool:
     """Whether any trace, this one or an earlier one, saw examples' data flow into `tensor`."""
     record = getattr(holder_of(tensor), _ATTRIBUTE, None)
-    return record is not None and record.content is not None
+    return record is not None and record.holds_data
 
 
 def forget(tensor: Tensor) -> None:
@@ -47,14 +65,10 @@ class Ownership:
         if record is None:
             return None
         if record.stamp is not self._stamp:
-            return None if record.content is None else STALE
-        if isinstance(record.content, Mixed):
-            return record.content
-        if record.unwritten_bytes > 0:
-            return _UNWRITTEN
-        if record.content is None:
-            return None
-        return seen_through(record.content, View.of(tensor))
+            return STALE if record.holds_data else None
+        if record.untouched is not None and record.untouched.overlaps(tensor):
+            return merge(_seen(record.content, tensor), record.untouched.mark)
+        return _seen(record.content, tensor)
 
     def size_is_data(self, tensor: Tensor) -> bool:
         """Whether the shape itself may depend on the examples' values."""
@@ -62,36 +76,46 @@ class Ownership:
         content = record.content if record else None
         return isinstance(content, Mixed) or (content is not None and content.selected)
 
+    def read_size(self, tensor: Tensor) -> Mark:
+        """The mark of anything that takes its shape, but none of its values, from `tensor`."""
+        record = self._record(tensor)
+        return _seen(record.content, tensor) if record and self.size_is_data(tensor) else None
+
     def assign(self, tensor: Tensor, mark: Mark) -> None:
         """Mark a tensor that has its storage to itself."""
         content: Layout | Mixed | None
         if not isinstance(mark, Rows):
             content = mark
-        elif tensor.layout is not torch.strided or tensor.is_nested:
-            content = Mixed("makes a tensor that is not strided")
         else:
-            content = layout_for(mark, View.of(tensor))
+            content = layout_for(mark, View.of(tensor)) if has_strides(tensor) else _NOT_STRIDED
         setattr(holder_of(tensor), _ATTRIBUTE, _Record(self._stamp, content))
 
-    def assign_unwritten(self, tensor: Tensor) -> None:
-        setattr(holder_of(tensor), _ATTRIBUTE, _Record(self._stamp, None, tensor.nbytes))
+    def assign_unwritten(self, tensor: Tensor, size: Mark = None) -> None:
+        self.assign(tensor, size)
+        if has_strides(tensor):
+            getattr(holder_of(tensor), _ATTRIBUTE).untouched = Untouched(_UNWRITTEN, tensor)
 
     def overwrite(self, tensor: Tensor, mark: Mark, replaces: bool) -> None:
         """Mark a tensor written in place. `replaces`: none of its old values was used."""
         holder = holder_of(tensor)
-        if holder is tensor or (tensor.nbytes == holder.nbytes() and 0 not in tensor.stride()):
+        if not has_strides(tensor):
+            self.assign(tensor, merge(mark, None if holder is tensor else self.read(tensor)))
+            return
+        if tensor.nbytes == holder.nbytes() and 0 not in tensor.stride():
             self.assign(tensor, mark)
             return
         record = self._record(tensor)
         if record is None:
-            record = _Record(self._stamp, STALE if holds_data(tensor) else None)
+            leftover = Untouched(STALE, tensor) if holds_data(tensor) else None
+            record = _Record(self._stamp, None, leftover)
             setattr(holder, _ATTRIBUTE, record)
-        record.unwritten_bytes -= tensor.nbytes if replaces else 0
+        if replaces and record.untouched is not None:
+            record.untouched = record.untouched.without(tensor)
         if not isinstance(mark, Rows) or isinstance(record.content, Mixed):
             old = record.content if isinstance(record.content, Mixed) else None
             worst = merge(old, mark)
             record.content = worst if isinstance(worst, Mixed) else record.content
-        elif record.content is None or not self._already_shows(record.content, tensor, mark):
+        elif record.content is None or not _already_shows(record.content, tensor, mark):
             record.content = after_partial_write(record.content, mark, tensor)
 
     def freeze(self, tensor: Tensor) -> None:
@@ -108,7 +132,13 @@ class Ownership:
         record = getattr(holder_of(tensor), _ATTRIBUTE, None)
         return record if record is not None and record.stamp is self._stamp else None
 
-    @staticmethod
-    def _already_shows(layout: Layout, tensor: Tensor, mark: Rows) -> bool:
-        seen = seen_through(layout, View.of(tensor))
-        return isinstance(seen, Rows) and merge(seen, mark) == seen
+
+def _seen(content: Layout | Mixed | None, tensor: Tensor) -> Mark:
+    if not isinstance(content, Layout):
+        return content
+    return _NOT_STRIDED if tensor.is_nested else seen_through(content, View.of(tensor))
+
+
+def _already_shows(layout: Layout, tensor: Tensor, mark: Rows) -> bool:
+    seen = seen_through(layout, View.of(tensor))
+    return isinstance(seen, Rows) and merge(seen, mark) == seen

@@ -14,7 +14,7 @@ from truetune.errors import PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
-from truetune.gradients.marks import Mixed, rows
+from truetune.gradients.marks import Mark, Mixed, rows
 from truetune.gradients.python_side import PythonSide
 from truetune.gradients.state import ModelState
 from truetune.gradients.terms import Dense, Terms, added
@@ -50,6 +50,7 @@ class Pass:
         return self.trace.cause
 
     def __enter__(self) -> Self:
+        self.parameters = trainable(self.model)
         with ExitStack() as exits:
             for name, parameter in self.parameters.items():
                 node = get_gradient_edge(parameter).node
@@ -99,9 +100,13 @@ class Pass:
                 "not be clipped. Return the losses instead."
             )
 
+    def note_stale(self, mark: Mark) -> None:
+        """For the mark of a loss or a gradient, which must owe nothing to an earlier batch."""
+        self._used_stale_data |= isinstance(mark, Mixed) and mark.stale
+
     def _check_losses(self, losses: Tensor) -> None:
         mark = self.trace.ownership.read(losses)
-        self._used_stale_data |= isinstance(mark, Mixed) and mark.stale
+        self.note_stale(mark)
         if isinstance(mark, Mixed):
             self.trace.give_up(mark.cause or Cause(f"the loss {mark.problem}"))
         elif mark != rows(0, range(self.examples)):
@@ -137,7 +142,7 @@ class Pass:
         if isinstance(gradient, Deferred):
             return gradient.terms
         mark = self.trace.ownership.read(gradient)
-        self._used_stale_data |= isinstance(mark, Mixed) and mark.stale
+        self.note_stale(mark)
         if self.trace.alone:
             return (Dense(gradient.detach().to_dense()[None]),)
         try:

@@ -1,6 +1,6 @@
 """What the dispatcher never shows: values that leave for Python, and layers run as one kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from truetune.gradients import internals
-from truetune.gradients.deferred import Deferred
 from truetune.gradients.rewrites import REWRITES
 from truetune.gradients.trace import TRUE_VALUE, Trace
 
@@ -23,23 +22,33 @@ def _methods(names: str) -> frozenset[Any]:
 _READS_VALUES = _methods(
     """item tolist numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr storage
     untyped_storage __bool__ __int__ __index__ __float__ __complex__ __repr__ __format__
-    __reduce_ex__ __deepcopy__ apply_ map_ map2_"""
+    __reduce_ex__ __deepcopy__ apply_ map_ map2_ const_data_ptr"""
 )
-_READS_SHAPE = _methods("shape size numel nbytes stride __len__ __iter__ unbind split chunk") | {
-    torch.numel,
-    torch.unbind,
-    torch.split,
-    torch.chunk,
-}
+_SHARES_MEMORY = _methods("numpy __array__ __dlpack__ apply_ map_ map2_")
+_READS_SHAPE = _methods(
+    "shape size numel nbytes stride storage_offset __len__ __iter__ unbind split chunk"
+) | {torch.numel, torch.unbind, torch.split, torch.chunk}
+# These give one tensor the shape of another, in a view that no operator marks.
+_LENDS_SHAPE = _methods("expand_as view_as reshape_as resize_as_ is_same_size") | frozenset[Any](
+    [torch.broadcast_tensors, torch.meshgrid, torch.is_same_size]
+)
 # These turn a list of tensors into numbers with every mode switched off.
 _READS_LISTS = _methods("new_tensor new __getitem__ __setitem__") | {
     torch.tensor,
     torch.as_tensor,
     torch.asarray,
+    torch.sparse_coo_tensor,
 }
 _SPLITS_BY_VALUE = frozenset({torch.tensor_split, Tensor.tensor_split})
-_STARTS_BACKWARD = frozenset({torch.autograd.backward, Tensor.backward})
-_WATCHED = _READS_VALUES | _READS_SHAPE | _READS_LISTS | _SPLITS_BY_VALUE
+_CALLS_BACK = frozenset(
+    {
+        torch.autograd.backward,
+        torch.autograd.grad,
+        Tensor.backward,
+        F.triplet_margin_with_distance_loss,
+    }
+)
+_WATCHED = _READS_VALUES | _READS_LISTS | _SPLITS_BY_VALUE
 
 
 class PythonSide(TorchFunctionMode):
@@ -51,12 +60,16 @@ class PythonSide(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _WATCHED:
+        if func in _READS_SHAPE:
+            self._on_size_read(func, args[:1] or internals.tree_leaves(kwargs))
+        elif func in _WATCHED:
             answer = self._on_read(func, args, kwargs)
             if answer is not TRUE_VALUE:
                 return answer
-        elif func in _STARTS_BACKWARD:
-            # Torch would switch this mode off for the whole backward pass, recomputation included.
+        elif func in _LENDS_SHAPE:
+            self._on_size_read(func, internals.tree_leaves((args, kwargs)), only_if_lent=True)
+        elif func in _CALLS_BACK:
+            # Torch would switch this mode off for the user's code in there: hooks, recomputation.
             with self:
                 return redispatch_function(func, types, args, kwargs)
         elif func is F.one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0:
@@ -70,28 +83,27 @@ class PythonSide(TorchFunctionMode):
         tensors = self._tensors_read(func, args, kwargs)
         if not tensors:
             return TRUE_VALUE
-        name = (
-            getattr(func, "__self__", func).__name__
-            if func.__name__ == "__get__"
-            else func.__name__
-        )
         with internals.without_function_modes():
-            return self.trace.on_read(name, tensors)
+            tensors = [internals.unwrapped(tensor) for tensor in tensors]
+            if func in _SHARES_MEMORY:
+                with internals.without_dispatch_modes():
+                    self.trace.state.expose(tensors[0])
+            return self.trace.on_read(_name(func), tensors)
+
+    def _on_size_read(self, func: Any, values: Sequence[Any], only_if_lent: bool = False) -> None:
+        with internals.without_function_modes():
+            tensors = [internals.unwrapped(each) for each in values if isinstance(each, Tensor)]
+            sized = [each for each in tensors if self.trace.ownership.size_is_data(each)]
+            if sized and not (only_if_lent and len(sized) == len(tensors)):
+                self.trace.on_size_read(_name(func), sized)
 
     def _tensors_read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        if func in _READS_SHAPE:
-            tensor = args[0] if args else next(iter(kwargs.values()))
-            with internals.without_function_modes():
-                is_data = not isinstance(tensor, Deferred) and self.trace.ownership.size_is_data(
-                    tensor
-                )
-            return [tensor] if is_data else []
         arguments = [*args, *kwargs.values()]
         if func in _READS_LISTS:
             # In an index, the outermost tuple lists the axes and is not converted.
             if func in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
                 arguments = [*args[1], *args[2:]]
-            arguments = [each for each in arguments if isinstance(each, (list, tuple))]
+            arguments = [each for each in arguments if isinstance(each, Sequence)]
         elif func in _SPLITS_BY_VALUE:
             arguments = arguments[1:]
         leaves = internals.tree_leaves(arguments) if arguments else []
@@ -104,3 +116,7 @@ class PythonSide(TorchFunctionMode):
             yield
         finally:
             self.trace.only_validating = False
+
+
+def _name(func: Any) -> str:
+    return func.__self__.__name__ if func.__name__ == "__get__" else func.__name__

@@ -66,10 +66,25 @@ def _bilinear(
     return output if bias is None else output + bias
 
 
+def _pad(
+    func: Function, input: Tensor, pad: Any, mode: str = "constant", value: float | None = None
+) -> Tensor:
+    """Torch pads circularly by reading a tensor that it has only half written."""
+    pairs = list(zip(range(-1, -1 - len(pad), -1), pad[::2], pad[1::2], strict=False))
+    is_wrap = mode == "circular" and not value and len(pad) == 2 * len(pairs) < 2 * input.ndim
+    if not is_wrap or not all(0 <= n <= input.shape[axis] for axis, *both in pairs for n in both):
+        return func(input, pad, mode, value)
+    for axis, before, after in pairs:
+        end = input.narrow(axis, input.shape[axis] - before, before)
+        input = torch.cat([end, input, input.narrow(axis, 0, after)], axis)
+    return input
+
+
 REWRITES: dict[Function, Function] = {
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _step_by_step),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     torch.bilinear: _bilinear,
+    F.pad: _pad,
     F.embedding: _dense_embedding,
     F.embedding_bag: _embedding_bag,
 }

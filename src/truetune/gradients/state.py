@@ -1,119 +1,243 @@
-"""A model's parameters and buffers during a pass: what changed, and putting it back."""
+"""A model's parameters, buffers and attributes during a pass: what changed, and putting it back."""
 
-from dataclasses import dataclass
-from typing import Any
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
-from truetune.gradients.causes import describe
-from truetune.gradients.ownership import forget, holder_of, holds_data
+from truetune.gradients.causes import Cause, describe
+from truetune.gradients.deferred import Deferred
+from truetune.gradients.layouts import View
+from truetune.gradients.ownership import forget, has_strides, holder_of, holds_data
+
+ABSENT = object()
+_COMPARABLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
 
-@dataclass(frozen=True)
-class _Slot:
+class Slot(NamedTuple):
     owner: str
     module: nn.Module
     name: str
+    is_attribute: bool  # a plain one, which no state dict holds
+
+    def __str__(self) -> str:
+        return describe(self.owner, self.module)
+
+
+class MayHaveLearned(PrivacyError):
+    """The model changed after values had reached Python, where no mark follows them."""
+
+    def __init__(self, changes: dict[Slot, Any], slot: Slot, read: Cause | None) -> None:
+        super().__init__(learned(slot))
+        self.changes, self.read = changes, read
 
 
 class ModelState:
-    """Made before a pass. Values are copied only when something is about to overwrite them."""
+    """Made before a pass. Values are copied only when something is about to overwrite them.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = list(model.named_modules())
+    Plain attributes are always put back, as a cache's length must stay in step with its buffer.
+    With `doubts_attributes`, one that changes after a read is doubted like a buffer.
+    """
+
+    def __init__(self, model: nn.Module, doubts_attributes: bool = False) -> None:
+        self.met_stale_data = False
+        self._doubts_attributes = doubts_attributes
         self._tables = [
-            (table, dict(table))
-            for _, module in self._modules
-            for table in internals.tensor_tables(module)
+            (owner, module, table, dict(table.items()))
+            for owner, module in model.named_modules()
+            for table in (*internals.registries(module), vars(module))
         ]
-        self._data = {id(tensor): (tensor, tensor.data) for _, tensor in self._slots()}
-        self._by_storage: dict[int, list[Tensor]] = {}
-        for _, data in self._data.values():
-            self._by_storage.setdefault(id(holder_of(data)), []).append(data)
-        self._saved: dict[int, list[Tensor]] = {}
+        self._data: dict[int, tuple[Tensor, Tensor]] = {}
+        self._by_storage: dict[int, list[int]] = {}
+        for _, module, table, entries in self._tables:
+            for value in entries.values():
+                if isinstance(value, Tensor) and not (table is vars(module) and _is_data(value)):
+                    self._data[id(value)] = value, value.data if has_strides(value) else value
+                    self._by_storage.setdefault(id(holder_of(value)), []).append(id(value))
+        self._saved: dict[int, Tensor] = {}
         self._writes: dict[int, int] = {}
-        self._before_read: dict[_Slot, Any] | None = None
+        self._exposed: set[int] = set()
+        self._read: Cause | None = None
+        self._before_read: dict[Slot, Any] | None = None
 
     def before_write(self, tensor: Tensor) -> None:
-        key = id(holder_of(tensor))
-        if key in self._by_storage:
-            self._writes[key] = self._writes.get(key, 0) + 1
-            if key not in self._saved:
-                self._saved[key] = [data.clone() for data in self._by_storage[key]]
+        storage = id(holder_of(tensor))
+        if storage in self._by_storage:
+            self._writes[storage] = self._writes.get(storage, 0) + 1
+            for key in self._by_storage[storage]:
+                if key not in self._saved:
+                    self._saved[key] = self._data[key][1].detach().clone()
 
-    def note_read(self) -> None:
+    def expose(self, tensor: Tensor) -> None:
+        """Its memory is being handed to numpy, which can write to it at any time, unseen."""
+        self.before_write(tensor)
+        self._exposed.update(self._by_storage.get(id(holder_of(tensor)), ()))
+
+    def note_read(self, cause: Cause | None = None) -> None:
         """Data has reached Python, where no mark follows it: any later change may hold it."""
         if self._before_read is None:
-            self._before_read = {slot: self._version(tensor) for slot, tensor in self._slots()}
+            self._read = cause
+            self._before_read = {slot: self._version(value) for slot, value, _ in self._watched()}
 
     def refuse_if_learned(self) -> None:
         """Raise PrivacyError, with the model as it was, if data was written into it."""
+        for owner, module, table, _ in self._tables:
+            for name, value in () if table is vars(module) else table.items():
+                if isinstance(value, Tensor) and _is_data(value):
+                    self.restore()
+                    raise PrivacyError(learned(Slot(owner, module, name, False)))
         before, self._before_read = self._before_read, None
-        for slot, tensor in self._slots():
-            after_read = before is not None and not _same(before.get(slot), self._version(tensor))
-            if holds_data(tensor) or after_read:
-                self.restore()
-                raise PrivacyError(_learned(slot))
+        if before is not None:
+            self._judge_changes_since_read(before)
+
+    def _judge_changes_since_read(self, before: dict[Slot, Any]) -> None:
+        changes = self.changes()
+        for slot, value, _ in self._watched() if changes else ():
+            if slot in changes:
+                old, new = before.get(slot), self._version(value)
+                if (
+                    id(value) in self._exposed
+                    or not old
+                    or old[0] is not new[0]
+                    or old[1:] != new[1:]
+                ):
+                    self.restore()
+                    raise MayHaveLearned(changes, slot, self._read)
+
+    def changes(self) -> dict[Slot, Any]:
+        """The new value of all that differs from the start, short of data that marks follow."""
+        found = {}
+        for slot, value, old in self._watched():
+            if isinstance(old, Tensor) and id(old) in self._data:
+                data = self._data[id(old)][1]
+                if value is old and id(old) not in self._saved and _same_memory(old, data):
+                    continue
+                old = self._saved.get(id(old), data)
+            if value is not old and not _contains_data(value) and not same_value(value, old):
+                found[slot] = value.detach().clone() if isinstance(value, Tensor) else value
+        return found
+
+    def kept_data(self) -> list[Slot]:
+        """The plain attributes that hold tensors of some batch."""
+        return [
+            Slot(owner, module, name, True)
+            for owner, module, table, _ in self._tables
+            if table is vars(module)
+            for name, value in table.items()
+            if _contains_data(value)
+        ]
 
     def refuse_memory(self) -> PrivacyError:
         """The error for a result that depends on a tensor kept from an earlier batch."""
         self.restore()
-        kept = [
-            f"{describe(owner, module)} keeps `{name}`"
-            for owner, module in self._modules
-            for name, value in vars(module).items()
-            if any(isinstance(t, Tensor) and holds_data(t) for t in internals.tree_leaves(value))
-        ]
-        return PrivacyError(
-            f"{kept[0] if kept else 'The code keeps a tensor'} from one batch and uses it in the "
-            "next, so an example would shape other examples' gradients and no epsilon would hold. "
-            "Start every batch from a fresh state."
+        return PrivacyError(remembered(next(iter(self.kept_data()), None)))
+
+    def restore(self, kept_data_too: bool = False, attributes_of: nn.Module | None = None) -> None:
+        """Put the model back, or only one module's plain attributes.
+
+        A plain attribute that now holds marked data stays unless `kept_data_too`: it is harmless
+        until it is used, and then the next pass sees that.
+        """
+        for _, module, table, entries in self._tables:
+            plain = table is vars(module)
+            if attributes_of is None or (plain and module is attributes_of):
+                _refill(table, entries, keeps_data=plain and not kept_data_too)
+                for value in entries.values():
+                    if id(value) in self._data and (
+                        kept_data_too or not (plain and _is_data(value))
+                    ):
+                        self._put_back(value)
+        self._before_read = None
+
+    def _put_back(self, tensor: Tensor) -> None:
+        data = self._data[id(tensor)][1]
+        if not _same_memory(tensor, data):
+            tensor.data = data
+        if id(tensor) in self._saved:
+            with torch.no_grad():
+                data.copy_(self._saved.pop(id(tensor)))
+            forget(data)
+
+    def _version(self, value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, Tensor):
+            return (value,)
+        holder = holder_of(value)
+        return holder, self._writes.get(id(holder), 0), has_strides(value) and View.of(value)
+
+    def _watched(self) -> Iterator[tuple[Slot, Any, Any]]:
+        """Each slot that is judged, with what it holds now and what it held at the start."""
+        for owner, module, table, entries in self._tables:
+            plain = table is vars(module)
+            for name, value in table.items() if self._doubts_attributes or not plain else ():
+                if not isinstance(value, nn.Module):
+                    yield Slot(owner, module, name, plain), value, entries.get(name, ABSENT)
+
+
+def _refill(table: Any, entries: dict[str, Any], keeps_data: bool) -> None:
+    if len(table) == len(entries) and all(map(operator.is_, table.values(), entries.values())):
+        return
+    changed = {name: value for name, value in table.items() if value is not entries.get(name)}
+    kept = {name: value for name, value in changed.items() if keeps_data and _contains_data(value)}
+    if isinstance(table, dict):  # a scripted module's tables can only be assigned to
+        table.clear()
+    for name, value in (entries | kept).items():
+        table[name] = value
+
+
+def _same_memory(tensor: Tensor, data: Tensor) -> bool:
+    return tensor is data or (
+        holder_of(tensor) is holder_of(data) and View.of(tensor) == View.of(data)
+    )
+
+
+def _is_data(tensor: Tensor) -> bool:
+    return isinstance(tensor, Deferred) or holds_data(internals.unwrapped(tensor))
+
+
+def _contains_data(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and _is_data(leaf) for leaf in internals.tree_leaves(value))
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Equal to the bit. Objects that cannot be compared are equal only to themselves."""
+    (ours, our_form), (theirs, their_form) = map(internals.tree_flatten, (first, second))
+    return our_form == their_form and all(map(_same_leaf, ours, theirs))
+
+
+def _same_leaf(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        kinds = [(each.shape, each.dtype, each.device) for each in (first, second)]
+        return kinds[0] == kinds[1] and torch.allclose(
+            first.to_dense(), second.to_dense(), rtol=0, atol=0, equal_nan=True
         )
-
-    def restore(self) -> None:
-        for table, entries in self._tables:
-            if table.keys() != entries.keys() or any(table[k] is not entries[k] for k in table):
-                table.clear()
-                table.update(entries)
-        for tensor, data in self._data.values():
-            if holder_of(tensor) is not holder_of(data):
-                tensor.data = data
-        with torch.no_grad():
-            for key, copies in self._saved.items():
-                for data, copy in zip(self._by_storage[key], copies, strict=True):
-                    data.copy_(copy)
-                    forget(data)
-        self._saved, self._before_read = {}, None
-
-    def _version(self, tensor: Tensor) -> tuple[Any, int]:
-        holder = holder_of(tensor)
-        return holder, self._writes.get(id(holder), 0)
-
-    def _slots(self) -> list[tuple[_Slot, Tensor]]:
-        return [
-            (_Slot(owner, module, name), tensor)
-            for owner, module in self._modules
-            for table in internals.tensor_tables(module)
-            for name, tensor in table.items()
-            if tensor is not None
-        ]
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    return first is second or (
+        type(first) is type(second) and isinstance(first, _COMPARABLE) and bool(first == second)
+    )
 
 
-def _same(before: tuple[Any, int] | None, after: tuple[Any, int]) -> bool:
-    return before is not None and before[0] is after[0] and before[1] == after[1]
-
-
-def _learned(slot: _Slot) -> str:
-    if slot.name in ("running_mean", "running_var"):
+def learned(slot: Slot) -> str:
+    if slot.name in ("running_mean", "running_var", "num_batches_tracked"):
         remedy = "Use GroupNorm or LayerNorm, or freeze it in eval mode."
     elif getattr(slot.module, "max_norm", None) is not None:
         remedy = "Leave out `max_norm`."
     else:
         remedy = "Freeze it, compute it from public data, or make it a trained parameter."
     return (
-        f"{describe(slot.owner, slot.module)} updates `{slot.name}` from the data, without "
-        f"clipping or noise, so no epsilon would hold. {remedy}"
+        f"{slot} updates `{slot.name}` from the data, without clipping or noise, so no epsilon "
+        f"would hold. {remedy}"
+    )
+
+
+def remembered(slot: Slot | None) -> str:
+    keeps = "The code keeps a tensor" if slot is None else f"{slot} keeps `{slot.name}`"
+    return (
+        f"{keeps} from one batch and uses it in the next, so an example would shape other "
+        "examples' gradients and no epsilon would hold. Start every batch from a fresh state."
     )

@@ -15,7 +15,7 @@ from truetune.gradients import audited, deferred, internals
 from truetune.gradients.calls import Call, Operand, facts_of
 from truetune.gradients.causes import Cause, caller, located
 from truetune.gradients.deferred import Deferred, Unproved
-from truetune.gradients.marks import Mark, Mixed, Rows, merge, rows
+from truetune.gradients.marks import STALE, Mark, Mixed, Rows, merge, rows
 from truetune.gradients.norms import full_precision
 from truetune.gradients.ownership import Ownership, holder_of
 from truetune.gradients.rules import mark_of
@@ -25,6 +25,7 @@ from truetune.gradients.sums import SUMS, Batch
 
 aten = torch.ops.aten
 TRUE_VALUE = object()
+_BY_POSITION = Mixed("writes by position among rows that a mask selected")
 
 
 class Trace(internals.TorchDispatchMode):
@@ -51,7 +52,7 @@ class Trace(internals.TorchDispatchMode):
             self.cause = cause
 
     def on_read(self, operator: str, tensors: list[Tensor]) -> Any:
-        """Values or a shape are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
+        """Values are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
         marks = [mark for tensor in tensors if (mark := self.ownership.read(tensor)) is not None]
         if not marks or self.only_validating:
             return TRUE_VALUE
@@ -62,12 +63,17 @@ class Trace(internals.TorchDispatchMode):
             self.note_read(operator, marks)
         return TRUE_VALUE
 
+    def on_size_read(self, operator: str, tensors: list[Tensor]) -> None:
+        """A shape that may depend on the data is about to reach Python. Nothing can stand in."""
+        if not self.only_validating and caller() not in audited.ONLY_VALIDATES:
+            self.note_read(operator, [self.ownership.read_size(tensor) for tensor in tensors])
+
     def note_read(self, operator: str, marks: list[Any]) -> None:
         self.read_stale_data |= any(isinstance(mark, Mixed) and mark.stale for mark in marks)
-        self.state.note_read()
         if not self.alone and self.first_read is None:
             problem = "lets values of the batch reach Python, as a number or a shape"
             self.first_read = located(problem, operator, self.model)
+        self.state.note_read(self.first_read)
         if self.first_read is not None and self.in_backward:
             self.give_up(self.first_read)
 
@@ -77,7 +83,12 @@ class Trace(internals.TorchDispatchMode):
                 return self._higher_order(op, args, kwargs or {})
             if Deferred in types:
                 return self._on_placeholders(Call(op, args, kwargs or {}))
-            if facts_of(op).is_view:
+            facts = facts_of(op)
+            if facts.is_composite:
+                # Inference mode skips autograd, and `reshape` or `to` would pass for views.
+                with self:
+                    return internals.decomposed(op, args, kwargs or {})
+            if facts.is_view and args[0].layout is torch.strided:
                 return op(*args, **kwargs or {})
             return self._on_tensors(Call(op, args, kwargs or {}))
 
@@ -91,7 +102,11 @@ class Trace(internals.TorchDispatchMode):
             return answer
         result = self._deferred_sum(call) if operands and self.in_backward else None
         if result is None:
-            result = call.run()
+            try:
+                result = call.run()
+            except Exception:  # code that catches this learns something of the whole batch
+                self.on_read(call.facts.name, [operand.tensor for operand in operands])
+                raise
         if operands or written or call.facts.allocates:
             self._mark_results(call, operands, written, result)
         return result
@@ -99,21 +114,17 @@ class Trace(internals.TorchDispatchMode):
     def _operands(self, call: Call) -> list[Operand]:
         found = []
         for name, position, tensor in call.tensors():
-            if not self._is_read(call, name, tensor):
+            if name in call.facts.unread:
+                mark = self.ownership.read_size(tensor) if call.facts.shaped_like_self else None
+            elif name == "self" and _undoes_a_sort(call):
                 continue
-            mark = self.ownership.read(tensor)
+            else:
+                mark = self.ownership.read(tensor)
             if mark is not None:
+                self.state.met_stale_data |= mark is STALE
                 found.append(Operand(name, position, tensor, mark))
                 self.used_half_precision |= tensor.dtype in (torch.bfloat16, torch.float16)
         return found
-
-    def _is_read(self, call: Call, name: str, tensor: Tensor) -> bool:
-        if name in call.facts.unread:
-            return call.facts.shaped_like_self and self.ownership.size_is_data(tensor)
-        # Undoing a sort writes every row of a new tensor.
-        if call.op is aten.index_copy_.default and name == "self":
-            return len(call["index"].unique()) < tensor.shape[call["dim"]]
-        return True
 
     def _stand_in(self, call: Call, operands: list[Operand]) -> Any:
         if call.facts.reveals_values:
@@ -143,13 +154,20 @@ class Trace(internals.TorchDispatchMode):
 
     def _on_placeholders(self, call: Call) -> Any:
         try:
-            if self.cause is None:
+            if self.cause is None and self.in_backward and not self.alone:
                 with full_precision(next(call.tensors())[2].device):
                     return deferred.apply(self._with_shares(call), self.examples)
         except Unproved as problem:
             self._give_up_at(call, str(problem))
-        args, kwargs = internals.tree_map_only(Deferred, _zeros, (call.args, call.kwargs))
-        return call.op(*args, **kwargs)
+        arguments = internals.tree_map_only(Deferred, self._zeros, (call.args, call.kwargs))
+        return self._on_tensors(Call(call.op, *arguments))
+
+    def _zeros(self, placeholder: Deferred) -> Tensor:
+        """A stand-in that lets the pass finish, and still counts as data."""
+        zeros = torch.zeros(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
+        ours = self.in_backward and self.cause is not None
+        self.ownership.assign(zeros, Mixed("sums over examples", self.cause) if ours else STALE)
+        return zeros
 
     def _with_shares(self, call: Call) -> Call:
         """The call with placeholders for its marked operands too, which only a join can have."""
@@ -187,10 +205,13 @@ class Trace(internals.TorchDispatchMode):
             (name, tensor, self._mark(call, operands, tensor, 0)) for name, tensor in written
         ]
         for name, tensor, mark in changed:
-            self.ownership.overwrite(tensor, mark, replaces=name in call.facts.unread)
+            replaces = name in call.facts.unread
+            if replaces:  # the values are new, but not their number
+                mark = merge(mark, self.ownership.read_size(tensor))
+            self.ownership.overwrite(tensor, mark, replaces)
         for output, mark in fresh:
-            if call.facts.allocates and mark is None:
-                self.ownership.assign_unwritten(output)
+            if call.facts.allocates:
+                self.ownership.assign_unwritten(output, mark)
             elif mark is not None:
                 self._assign(call, output, mark)
 
@@ -213,6 +234,8 @@ class Trace(internals.TorchDispatchMode):
         if call.op in (aten.sort.default, aten.histc.default) and self._routes(operands):
             return _after_routing(call, operands[0])
         mark = mark_of(call, operands, output, index)
+        if isinstance(mark, Rows) and mark.selected and _indexes_selected_rows(call, operands[0]):
+            mark = _BY_POSITION
         if self.first_read is not None and not self.in_backward:
             return merge(Mixed(self.first_read.problem, self.first_read), mark)
         if isinstance(mark, Mixed) and mark.cause is None:
@@ -238,8 +261,21 @@ class Trace(internals.TorchDispatchMode):
             self.give_up(located(problem, call.facts.name, self.model, recurs))
 
 
-def _zeros(placeholder: Deferred) -> Tensor:
-    return torch.zeros(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
+def _undoes_a_sort(call: Call) -> bool:
+    """Such a call writes every row of a new tensor."""
+    if call.op is not aten.index_copy_.default or not call["self"].ndim:
+        return False
+    return len(call["index"].unique()) == call["self"].shape[call["dim"]]
+
+
+def _indexes_selected_rows(call: Call, first: Operand) -> bool:
+    mark = first.mark
+    if first.name != "self" or not isinstance(mark, Rows) or not mark.selected:
+        return False
+    if "index" in call.given:
+        return call["dim"] % first.tensor.ndim == mark.axis
+    indices = call.get("indices") or ()
+    return mark.axis is None or any(index is not None for index in indices[: mark.axis + 1])
 
 
 def _after_routing(call: Call, operand: Operand) -> Mark:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor, nn
 
 from truetune.errors import TrainingError
 from truetune.gradients import backward_clipped
+from truetune.gradients.clipped import gradient_totals
+from truetune.gradients.passes import trainable
 from truetune.privacy.noise import add_noise
 from truetune.training.feed import MicroBatch
-from truetune.training.optimizer import trainable
 from truetune.training.plan import PoissonPlan, Step
 
 LossesOf = Callable[..., Tensor]
@@ -88,19 +88,13 @@ class PrivateGradients:
             self._say(f"Taking one example at a time, which is exact but slower: {clipped.reason}")
 
     def finish(self, step: Step) -> Tally:
-        sums = {name: _gradient_or_zero(weight) for name, weight in trainable(self._model).items()}
+        # A weight that no example used gets noise too, or its standing still would give that away.
+        sums = gradient_totals(self._model)
         add_noise(sums, self._mechanism.noise_std, self._key, step.number)
         for noisy_sum in sums.values():
             noisy_sum.div_(self._mechanism.expected_batch_size)
         tally, self._tally = self._tally, Tally()
         return tally
-
-
-def _gradient_or_zero(weight: nn.Parameter) -> Tensor:
-    """A weight that no example used gets noise too, or its standing still would give that away."""
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
 
 
 def require_finite_weights(model: nn.Module) -> None:

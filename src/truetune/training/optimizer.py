@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers.optimization import Adafactor, get_scheduler
 
+from truetune.gradients.passes import trainable
+
 _NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
 
@@ -25,11 +27,6 @@ class Recipe:
     betas: tuple[float, float]
     adam_epsilon: float
     max_grad_norm: float | None
-
-
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    """A tied weight appears once."""
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:

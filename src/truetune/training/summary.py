@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from truetune.gradients.passes import trainable
 from truetune.models.tasks import TASK_NAMES
 from truetune.privacy.mechanism import Mechanism
 from truetune.settings.groups import PrivacySettings
 from truetune.settings.train import TrainSettings
-from truetune.training.optimizer import trainable
 from truetune.training.plan import PoissonPlan
 from truetune.training.prepare import Run
 

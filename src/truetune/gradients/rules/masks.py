@@ -35,9 +35,11 @@ def write_by_mask(call: Call, operand: Marked) -> int | Rows | None:
     if others or not isinstance(of_mask, Rows) or of_mask.axis is None:
         return None
     rank = call["self"].ndim - mask.ndim + 1
-    if values.ndim < rank or values.shape[-rank] == 1:  # every selected element gets the same
+    of_values = operand.mark_of("values")
+    # Every selected element gets the same: a broadcast, or the zeros of the backward pass.
+    if values.ndim < rank or values.shape[-rank] == 1 or (of_values is None and not values.any()):
         return None if operand.name == "values" else operand.axis
-    owners = _owners_along(operand.mark_of("values"), values.ndim - rank)
+    owners = _owners_along(of_values, values.ndim - rank)
     if owners is None or not np.array_equal(owners, _selection(mask, of_mask)):
         return None
     return of_mask if operand.name == "values" else operand.axis

@@ -1,0 +1,51 @@
+"""Every example's gradient by the trace alone, and by one backward pass an example.
+
+`backward_clipped` falls back to the loop when the two disagree, which would hide a wrong rule.
+"""
+
+import torch
+
+from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.passes import run_pass, size_of, trainable
+from truetune.gradients.state import ModelState
+
+
+def flat(gradients):
+    parts = (torch.view_as_real(each) if each.is_complex() else each for each in gradients)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def by_plain_loop(model, losses_of, batch):
+    """[examples, trainable elements]"""
+    weights, rows = list(trainable(model).values()), []
+    for example in range(size_of(batch)):
+        loss = losses_of(model, {name: value[[example]] for name, value in batch.items()}).sum()
+        rows.append(flat(torch.autograd.grad(loss, weights, materialize_grads=True)))
+    return torch.stack(rows)
+
+
+def by_raw_trace(model, losses_of, batch):
+    """The cause for giving up, if any; or else the gradients and their norms."""
+    finished = run_pass(model, losses_of, batch, ModelState(model))
+    if finished.cause is not None:
+        return finished.cause, None, None
+    gradients, rows = ExampleGradients(finished), []
+    for weights in torch.eye(size_of(batch)):
+        totals = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
+        for name, total in totals.items():
+            gradients.add_to(total, name, weights)
+        rows.append(flat(totals.values()))
+    return None, torch.stack(rows), gradients.norms
+
+
+def assert_equal_to_loop(gradients, norms, expected, tolerance):
+    lengths = expected.norm(dim=1)
+    assert lengths.max() > 0
+    assert (gradients - expected).norm() <= tolerance * lengths.norm()
+    assert (norms - lengths).norm() <= tolerance * lengths.norm()
+
+
+def assert_traced_exactly(model, losses_of, batch, tolerance=1e-5):
+    cause, gradients, norms = by_raw_trace(model, losses_of, batch)
+    assert cause is None, str(cause)
+    assert_equal_to_loop(gradients, norms, by_plain_loop(model, losses_of, batch), tolerance)
