@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from truetune.errors import PrivacyError
 
 if TYPE_CHECKING:
+    from truetune.checking.check import check
     from truetune.gradients import backward_clipped
 
-__all__ = ["PrivacyError", "backward_clipped"]
+__all__ = ["PrivacyError", "backward_clipped", "check"]
 
 # Loaded on first use, so that `truetune --help` does not import torch.
-_HOME_OF = {"backward_clipped": "truetune.gradients"}
+_HOME_OF = {"backward_clipped": "truetune.gradients", "check": "truetune.checking.check"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from truetune.cli import epsilon, generate, train
+from truetune.cli import check, epsilon, generate, train
 from truetune.cli.output import remark, show
 from truetune.errors import InputError, PrivacyError, TrainingError
 
-COMMANDS = {"train": train, "generate": generate, "epsilon": epsilon}
+COMMANDS = {"train": train, "check": check, "generate": generate, "epsilon": epsilon}
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 

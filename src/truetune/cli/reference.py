@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from truetune.cli import check
 from truetune.cli.entry import COMMANDS
 from truetune.settings.options import options_of
 from truetune.settings.parser import Parser, explain, title_of
@@ -25,6 +26,9 @@ def reference() -> str:
 
 def _section(parser: Parser) -> Iterator[str]:
     yield from (f"## `{parser.command}`", "", parser.description, "")
+    if parser is check.PARSER:
+        yield from ("It takes the flags of `train`, and needs no `--output_dir`.", "")
+        return
     for group in parser.groups:
         if len(parser.groups) > 1:
             yield from (f"### {title_of(group)}", "")

@@ -2,10 +2,9 @@
 
 import shlex
 
-from truetune.cli.output import quiet_libraries
-from truetune.errors import TrainingError
+from truetune.cli.preparing import prepared_run
 from truetune.settings.parser import Given, Parser
-from truetune.settings.train import GROUPS, REFUSED, TrainSettings, without_effect
+from truetune.settings.train import GROUPS, REFUSED
 
 PARSER = Parser(
     "truetune train",
@@ -16,34 +15,11 @@ PARSER = Parser(
 
 
 def run(given: Given) -> None:
-    settings = TrainSettings.of(given)
-    remarks = [*given.remarks, *without_effect(settings, given)]
+    with prepared_run(given) as (prepared, terminal):
+        from truetune.checking.runs import cleared_for_training
+        from truetune.training.loop import train
 
-    import torch
-
-    try:
-        with quiet_libraries():
-            _prepare_and_train(settings, remarks)
-    except torch.OutOfMemoryError as error:
-        raise TrainingError(
-            "The GPU ran out of memory. Lower --per_device_train_batch_size or --max_length, "
-            "or add --gradient_checkpointing or --use_peft."
-        ) from error
-
-
-def _prepare_and_train(settings: TrainSettings, remarks: list[str]) -> None:
-    from truetune.training.loop import train
-    from truetune.training.prepare import prepare
-    from truetune.training.summary import summary
-    from truetune.training.terminal import Terminal
-
-    terminal = Terminal(bar=not settings.output.disable_tqdm)
-    for line in remarks:
-        terminal.say(line)
-    prepared = prepare(settings, terminal.say)
-    for line in summary(prepared, settings):
-        terminal.say(line)
-    outcome = train(prepared, terminal)
+        outcome = train(cleared_for_training(prepared, terminal.say), terminal)
     if outcome.statement:
         terminal.say(outcome.statement["guarantee"])
         terminal.say(f"Epsilon does not cover the figures above, nor {prepared.folder / 'run'}.")

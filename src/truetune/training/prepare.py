@@ -52,10 +52,11 @@ class Run:
     privacy_notes: tuple[str, ...]
 
 
-def prepare(settings: TrainSettings, say: Say) -> Run:
+def prepare(settings: TrainSettings, say: Say, will_write: bool = True) -> Run:
     """Check the cheap things first, so that a typo is not found after a long download."""
     name, output = settings.model.model_name_or_path, settings.output
-    check_usable(output.output_dir, output.overwrite_output_dir, name)
+    if will_write:
+        check_usable(output.output_dir, output.overwrite_output_dir, name)
     records = Records.read(settings.data)
     blueprint = Blueprint.read(name, records.train.kind)
     labels, reads_labels = settings.data.labels, False

@@ -1,0 +1,1 @@
+"""Compare a set-up with the plain loop, and say what is wrong with it."""

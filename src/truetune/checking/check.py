@@ -1,0 +1,130 @@
+"""`truetune.check`: run a set-up beside the plain loop, and leave the model as it was."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from truetune.checking import quiet
+from truetune.checking.inquiry import Findings, Seen, Trial, answer, inquire
+from truetune.checking.refusals import Attributes, refusal
+from truetune.checking.report import Report
+from truetune.checking.unpadding import Unpadding
+from truetune.errors import PrivacyError
+from truetune.gradients.causes import Cause
+from truetune.gradients.comparing import rehearse, samples_of
+from truetune.gradients.contract import check_batch, check_model
+from truetune.gradients.passes import Batch, LossesOf, LossShapeError, pick, size_of, trainable
+
+Collate = Callable[[Sequence[int]], Batch]
+
+MOST_EXAMPLES = 8
+
+
+def check(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Report:
+    """Whether private training of this set-up would give each example's own gradient.
+
+    Takes the arguments of `backward_clipped`, and runs the first few examples alone and together
+    with randomness off. Padding is told from `batch["attention_mask"]` or `batch["mask"]`.
+    """
+    check_batch(batch)
+    if size_of(batch) < 2:
+        raise ValueError("check needs at least two examples, to see whether they keep apart.")
+    if not trainable(model):
+        return Report((*quiet.adapter_problems(model), "No weight is trainable."))
+    few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
+    try:
+        findings, refused = _inquire_unpadded(model, losses_of, few)
+    except PrivacyError as error:
+        return Report((str(error),))
+    report = report_of(model, findings, refused)
+    problems = [*report.problems, *quiet.target_problems(batch, findings.alone)]
+    if findings.padding is not None:
+        problems.append(
+            f"Padding changes an example's result: {findings.padding}. One long record would move "
+            "everybody's gradient. Mask the padding and put it on the right, or pad every batch to "
+            "one fixed length."
+        )
+    return replace(report, problems=tuple(problems))
+
+
+def _inquire_unpadded(
+    model: nn.Module, losses_of: LossesOf, batch: Batch
+) -> tuple[Findings, str | None]:
+    collate = Unpadding(batch)
+    try:
+        return findings_for(model, losses_of, collate, collate.sizes, thorough=True)
+    except PrivacyError:
+        raise
+    except (RuntimeError, ValueError, IndexError):  # a model may take one length only
+        if len(set(collate.sizes)) == 1:
+            raise
+    collate = Unpadding(batch, trims=False)
+    return findings_for(model, losses_of, collate, collate.sizes, thorough=True)
+
+
+def findings_for(
+    model: nn.Module, losses_of: LossesOf, collate: Collate, sizes: Sequence[int], thorough: bool
+) -> tuple[Findings, str | None]:
+    """What the trials show, and the refusal that follows from it, if any."""
+
+    def run(trial: Trial) -> Seen:
+        batch = collate(trial.examples)
+        if trial.watched:
+            return _traced(model, losses_of, batch, trial.watched)
+        batch = batch if trial.row is None else pick(batch, [trial.row])
+        plain = rehearse(model, losses_of, batch, pooled=True)
+        return Seen(samples_of(plain, [0]), [plain.losses.cpu()])
+
+    check_model(model)
+    attributes = Attributes(model)
+    try:
+        findings = answer(inquire(sizes, unproved=None, summed=True, thorough=thorough), run)
+    finally:
+        changed = attributes.put_back()
+    return findings, refusal(findings, changed)
+
+
+def _traced(model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequence[int]) -> Seen:
+    try:
+        traced = rehearse(model, losses_of, batch)
+        if traced.cause and (traced.cause.source or "").startswith("the backward pass"):
+            # In this mode autograd remembers the forward line behind each backward operator.
+            with torch.autograd.set_detect_anomaly(True, check_nan=False):
+                traced = rehearse(model, losses_of, batch)
+    except (PrivacyError, LossShapeError):
+        raise
+    except Exception as error:  # if the fault is the model's, a plain pass raises it again
+        return Seen((), cause=Cause(f"the batch raised {type(error).__name__}: {error}"))
+    return Seen((), cause=traced.cause) if traced.cause else Seen(samples_of(traced, watched))
+
+
+def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Report:
+    """Everything but padding and targets, which depend on who collates."""
+    samples, error = list(findings.alone.values()), findings.trace_error
+    problems = [refused] if refused else []
+    notes = list(quiet.weight_notes(samples))
+    reason = str(findings.unproved) if findings.unproved else None
+    if not findings.repeatable and not refused:
+        reason = reason or "the trace cannot be compared with the loop"
+        notes.append(
+            "The same example gave two different gradients, so nothing could be compared. Turn off "
+            "randomness that does not come from torch, and check again."
+        )
+    elif error is not None and not error.agrees:
+        reason = f"an example gets another result in a batch than alone: {error}"
+        if not refused:
+            problems.append(
+                f"The trace disagrees with the loop: {error}. The loop will be used, which is "
+                "right but slow. This is a fault in truetune: please report it."
+            )
+    problems += [*quiet.adapter_problems(model), *quiet.weight_problems(samples)]
+    return Report(
+        problems=tuple(problems),
+        notes=tuple(notes),
+        method="loop" if reason else "trace",
+        reason=reason,
+        examples_mix=findings.influence is not None if findings.repeatable else None,
+        errors=error.parameters if error and findings.repeatable else {},
+    )

@@ -1,0 +1,58 @@
+"""Check a prepared run, with its own collator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from truetune.checking.check import findings_for, report_of
+from truetune.checking.inquiry import Findings
+from truetune.checking.report import Report
+from truetune.data.batches import collate
+from truetune.errors import PrivacyError
+from truetune.gradients.passes import Batch
+from truetune.training.plan import PoissonPlan
+from truetune.training.prepare import Run
+
+_ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
+# Where in the records, ordered by length, the examples come from: unequal, but quick to run.
+_QUANTILES = (0.0, 0.25, 0.5)
+
+
+def check_run(run: Run) -> Report:
+    try:
+        findings, refused = _findings(run, thorough=True)
+    except PrivacyError as error:
+        return Report((str(error),))
+    report = report_of(run.model, findings, refused)
+    return replace(report, notes=(*report.notes, _ONE_LENGTH)) if findings.padding else report
+
+
+def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
+    """The quick check before a private run. Raises PrivacyError if examples do not keep apart."""
+    if not isinstance(run.plan, PoissonPlan):
+        return run
+    findings, refused = _findings(run, thorough=False)
+    if refused:
+        raise PrivacyError(refused)
+    report = report_of(run.model, findings, refused)
+    for line in (*report.notes, *report.problems):
+        say(line)
+    if findings.trace_holds or run.train.same_length:
+        return run
+    if findings.padding is None and findings.repeatable:
+        return run
+    say(_ONE_LENGTH if findings.padding else "Each forward pass holds one length, to be safe.")
+    return replace(run, train=replace(run.train, same_length=True))
+
+
+def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
+    feed = run.train
+    by_length = sorted(feed.items, key=lambda item: len(item.input_ids) + item.target_count)
+    items = [by_length[int(quantile * len(by_length))] for quantile in _QUANTILES]
+
+    def collated(examples: Sequence[int]) -> Batch:
+        tensors = collate([items[example] for example in examples], feed.pad_token_id)
+        return {name: tensor.to(feed.device) for name, tensor in tensors.items()}
+
+    shapes = [(len(item.input_ids), item.target_count) for item in items]
+    sizes = [sorted(shapes).index(shape) for shape in shapes]
+    return findings_for(run.model, run.losses_of, collated, sizes, thorough)

@@ -1,0 +1,28 @@
+"""`truetune check`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from truetune.cli.preparing import prepared_run
+from truetune.errors import TrainingError
+from truetune.settings.parser import Given, Parser
+from truetune.settings.train import GROUPS, REFUSED
+
+PARSER = Parser(
+    "truetune check",
+    "Compare a run's first gradients with one example at a time. Writes nothing.",
+    GROUPS,
+    refused=REFUSED,
+)
+
+
+def run(given: Given) -> None:
+    given = replace(given, values={"output_dir": Path(), **given.values})
+    with prepared_run(given, will_write=False) as (prepared, terminal):
+        from truetune.checking.runs import check_run
+
+        report = check_run(prepared)
+    for line in str(report).splitlines():
+        terminal.say(line)
+    if not report.ok:
+        raise TrainingError("The check failed; its problems are listed above.")

@@ -1,0 +1,48 @@
+"""The steps taken so far, kept as Opacus's accountants keep them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from truetune.privacy.accounting import Phase, epsilon_of_phases
+
+History = list[tuple[float, float, int]]  # noise multiplier, sample rate, steps
+
+
+class Accountant:
+    def __init__(self) -> None:
+        self.history: History = []
+
+    def __len__(self) -> int:
+        return sum(steps for _, _, steps in self.history)
+
+    @classmethod
+    def mechanism(cls) -> str:
+        return "pld"
+
+    def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
+        same = bool(self.history) and self.history[-1][:2] == (noise_multiplier, sample_rate)
+        earlier = self.history.pop()[2] if same else 0
+        self.history.append((float(noise_multiplier), float(sample_rate), earlier + 1))
+
+    def get_epsilon(self, delta: float) -> float:
+        return epsilon_of_phases([Phase(*entry) for entry in self.history], delta)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": list(self.history), "mechanism": self.mechanism()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Never forgets a step: going back to a checkpoint does not undo what was seen since."""
+        loaded = [(float(noise), float(rate), int(n)) for noise, rate, n in state["history"]]
+        if _starts_with(loaded, self.history):
+            self.history = loaded
+        elif not _starts_with(self.history, loaded):
+            self.history = loaded + self.history
+
+
+def _starts_with(whole: History, start: History) -> bool:
+    if not start:
+        return True
+    *done, (noise, rate, steps) = start
+    if len(whole) < len(start) or whole[: len(done)] != done:
+        return False
+    return whole[len(done)][:2] == (noise, rate) and whole[len(done)][2] >= steps

@@ -1,0 +1,170 @@
+"""The data loader that `make_private` returns, and `BatchMemoryManager`."""
+
+import copy
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, cast
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from truetune.compat.optimizer import USE_OUR_MANAGER, PrivateOptimizer
+from truetune.errors import PrivacyError
+from truetune.privacy.randomness import SecretKey
+from truetune.privacy.sampling import poisson_draw
+
+_FETCHED_AT_ONCE = 32  # each tensor from a worker takes a file descriptor
+
+
+def records_in(loader: DataLoader[Any]) -> int:
+    """Refuses a loader whose choice of records Poisson sampling would silently replace."""
+    if isinstance(loader.dataset, IterableDataset):
+        raise PrivacyError(
+            f"{type(loader.dataset).__name__} is an IterableDataset, which cannot be sampled at a "
+            "known rate. Use a data set with __len__ and __getitem__."
+        )
+    records = len(cast(Sized, loader.dataset))
+    if (foreign := _foreign_sampler(loader, records)) is not None:
+        raise PrivacyError(
+            f"The data loader uses {foreign}, but epsilon holds only if every record is drawn "
+            "independently at one rate. Pass a DataLoader with a batch_size and no sampler; to "
+            "train on part of the records, wrap the data set in torch.utils.data.Subset."
+        )
+    if len(loader) == 0:
+        raise ValueError(
+            "The data loader gives no batch. Lower batch_size, or leave out drop_last."
+        )
+    return records
+
+
+def _foreign_sampler(loader: DataLoader[Any], records: int) -> str | None:
+    batches: Any = loader.batch_sampler
+    if (
+        isinstance(loader, PrivateLoader)
+        or type(batches).__name__ == "UniformWithReplacementSampler"
+    ):
+        return None  # Poisson sampling already, ours or Opacus's
+    if type(batches) is not BatchSampler:
+        return "batch_size=None" if batches is None else type(batches).__name__
+    order: Any = batches.sampler
+    shuffles = type(order) is RandomSampler and not order.replacement
+    plain = shuffles or type(order) is SequentialSampler
+    return None if plain and len(order) == records else type(order).__name__
+
+
+class _Draws:
+    """An epoch of Poisson draws. No step number comes twice, so no draw does."""
+
+    def __init__(self, records: int, steps: int) -> None:
+        self._records, self._steps = records, steps
+        self._key, self._numbers = SecretKey.fresh(), itertools.count()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for number in itertools.islice(self._numbers, self._steps):
+            yield poisson_draw(self._key, number, self._records, 1 / self._steps).tolist()
+
+
+class _Chunks:
+    """The draws in small lists for the workers, with a note of where each draw ends."""
+
+    def __init__(self, draws: Iterable[list[int]]) -> None:
+        self._draws = draws
+        self.counts: deque[int] = deque()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.counts.clear()
+        for draw in self._draws:
+            starts = range(0, len(draw), _FETCHED_AT_ONCE)
+            self.counts.append(len(starts))
+            yield [0]  # announces the draw, which may be empty
+            yield from (draw[start : start + _FETCHED_AT_ONCE] for start in starts)
+
+
+class _NotForOthers:
+    def __iter__(self) -> Iterator[list[int]]:
+        raise PrivacyError(USE_OUR_MANAGER)
+
+
+class PrivateLoader(DataLoader[Any]):
+    """An epoch is as many steps as the original loader has batches."""
+
+    def __init__(
+        self, original: DataLoader[Any], optimizer: PrivateOptimizer, poisson: bool
+    ) -> None:
+        self._original: DataLoader[Any] = getattr(original, "_original", original)
+        self._optimizer, self._steps = optimizer, len(self._original)
+        self.sample_rate = 1 / self._steps
+        records = len(cast(Sized, original.dataset))
+        self._draws: Any = _Draws(records, self._steps) if poisson else self._original.batch_sampler
+        self._most: int | None = None
+        self._turns = 1
+        super().__init__(
+            original.dataset, batch_sampler=_NotForOthers(), collate_fn=original.collate_fn
+        )
+
+    def __len__(self) -> int:
+        return self._steps * self._turns
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        conductor = self._optimizer.conductor
+        yield from conductor.resume()
+        for items in self._records_of_each_step():
+            max_norm, noise = self._optimizer.max_grad_norm, self._optimizer.noise_multiplier
+            conductor.begin(items, self._most, self._turns, max_norm, is_noised=noise > 0)
+            yield from conductor.batches()
+
+    def in_pieces_of(self, most: int) -> "PrivateLoader":
+        split = copy.copy(self)
+        split._most = most
+        split._turns = max(math.ceil(self._optimizer.expected_batch_size / most), 1)
+        return split
+
+    def _records_of_each_step(self) -> Iterator[list[Any]]:
+        chunks, like = _Chunks(self._draws), self._original
+        fetched = iter(
+            DataLoader(
+                self.dataset,
+                batch_sampler=chunks,
+                collate_fn=list,
+                num_workers=like.num_workers,
+                timeout=like.timeout,
+                worker_init_fn=like.worker_init_fn,
+                multiprocessing_context=like.multiprocessing_context,
+                generator=like.generator,
+                prefetch_factor=like.prefetch_factor,
+            )
+        )
+        for _announcement in fetched:
+            parts = itertools.islice(fetched, chunks.counts.popleft())
+            yield [item for part in parts for item in part]
+
+
+class BatchMemoryManager:
+    """Gives a loader that hands each step out in batches of at most `max_physical_batch_size`."""
+
+    def __init__(
+        self, *, data_loader: DataLoader[Any], max_physical_batch_size: int, optimizer: Any
+    ) -> None:
+        if not isinstance(data_loader, PrivateLoader) or data_loader._optimizer is not optimizer:
+            raise PrivacyError(
+                "BatchMemoryManager needs the data loader and the optimizer that one call of "
+                "make_private returned."
+            )
+        if max_physical_batch_size < 1:
+            raise ValueError(
+                f"max_physical_batch_size must be 1 or more, not {max_physical_batch_size}."
+            )
+        self._loader = data_loader.in_pieces_of(max_physical_batch_size)
+
+    def __enter__(self) -> PrivateLoader:
+        return self._loader
+
+    def __exit__(self, *error: object) -> None:
+        """There is nothing to undo: the original loader was never changed."""

@@ -1,0 +1,112 @@
+"""The optimizer that `make_private` returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truetune.compat.accountant import Accountant
+from truetune.errors import PrivacyError
+from truetune.gradients.passes import trainable
+from truetune.privacy.noise import add_noise
+from truetune.privacy.randomness import SecretKey
+from truetune.userloop.collation import Collator
+from truetune.userloop.conductor import Conductor
+from truetune.userloop.schedules import ScheduleHold
+
+USE_OUR_MANAGER = (
+    "Only truetune's own loader can split a private batch. "
+    "Import BatchMemoryManager from truetune.opacus."
+)
+
+
+def weights_held(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
+    """The model's trainable weights that the optimizer moves. It may hold no others."""
+    held = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
+    known = {id(weight) for weight in model.parameters()}
+    if foreign := [weight for key, weight in held.items() if key not in known]:
+        raise PrivacyError(
+            f"The optimizer ({type(optimizer).__name__}) holds {len(foreign)} parameter(s) that "
+            f"are not the model's, the first of shape {tuple(foreign[0].shape)}. They would be "
+            "neither clipped nor noised. Build the optimizer from the model that you pass."
+        )
+    return {name: weight for name, weight in trainable(model).items() if id(weight) in held}
+
+
+class PrivateOptimizer(Optimizer):
+    """Shares its groups and state with `original_optimizer`, so schedulers may hold either."""
+
+    def __init__(
+        self,
+        original: Optimizer,
+        model: nn.Module,
+        accountant: Accountant,
+        *,
+        collator: Collator,
+        filler: Any,
+        noise_multiplier: float,
+        max_grad_norm: float,
+        sample_rate: float | None,  # None: the batches are not sampled, so there may be no noise
+        expected_batch_size: int,
+        loss_reduction: str,
+    ) -> None:
+        self.original_optimizer = original
+        self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm
+        self.expected_batch_size, self.loss_reduction = expected_batch_size, loss_reduction
+        self._model, self._accountant, self._sample_rate = model, accountant, sample_rate
+        self._step_hooks: list[Callable[[PrivateOptimizer], None]] = []
+        self._key, self._steps = SecretKey.fresh(), 0
+        hold = ScheduleHold(self, original)
+        self.conductor = Conductor(model, collator, filler, self._weights, self._move, hold)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original_optimizer":
+            raise AttributeError(name)
+        return getattr(self.original_optimizer, name)
+
+    def __repr__(self) -> str:
+        return repr(self.original_optimizer)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Moves the weights once the last part of a sampled batch has been through the model."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self.conductor.take_turn()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.conductor.forget_gradients()
+        self.original_optimizer.zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.original_optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.original_optimizer.load_state_dict(state_dict)
+
+    def attach_step_hook(self, fn: Callable[["PrivateOptimizer"], None]) -> None:
+        """Called once the noisy gradient is in place. It never replaces the accounting."""
+        self._step_hooks.append(fn)
+
+    def signal_skip_step(self, do_skip: bool = True) -> None:
+        raise PrivacyError(USE_OUR_MANAGER)
+
+    def _weights(self) -> dict[str, nn.Parameter]:
+        return weights_held(self._model, self.original_optimizer)
+
+    def _move(self, sums: dict[str, Tensor], max_norm: float) -> None:
+        noise = float(self.noise_multiplier)
+        if noise and self._sample_rate is None:
+            raise PrivacyError("With poisson_sampling=False no epsilon holds; leave it out.")
+        self._accountant.step(noise_multiplier=noise, sample_rate=self._sample_rate or 1.0)
+        self._steps += 1
+        add_noise(sums, noise * max_norm, self._key, self._steps)
+        self.original_optimizer.zero_grad(set_to_none=True)  # of anything that was not clipped
+        for name, weight in self._weights().items():
+            is_mean = self.loss_reduction == "mean"
+            weight.grad = sums[name].div_(self.expected_batch_size) if is_mean else sums[name]
+        for hook in self._step_hooks:
+            hook(self)
+        self.original_optimizer.step()

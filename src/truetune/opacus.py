@@ -1,0 +1,6 @@
+"""For Opacus users: change the import, and nothing else."""
+
+from truetune.compat.engine import PrivacyEngine
+from truetune.compat.loader import BatchMemoryManager
+
+__all__ = ["BatchMemoryManager", "PrivacyEngine"]

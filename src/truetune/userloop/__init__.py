@@ -1,0 +1,1 @@
+"""Private training inside a loop that the user wrote."""

@@ -1,0 +1,154 @@
+"""One batch in the user's hands, from the data loader to `optimizer.step()`.
+
+Until a gradient is being recorded, nothing is switched on: the batch's tensors are of a subclass
+that traces each operation on them. So a batch that is only looked at, or a loop left by `break`,
+leaves no trace behind. From the first differentiable operation, all of the thread's are traced.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from truetune.errors import PrivacyError
+from truetune.gradients import internals
+from truetune.gradients.ownership import holds_data
+from truetune.gradients.passes import Pass
+from truetune.gradients.state import ModelState
+from truetune.gradients.steady import WithoutRandomness
+from truetune.training.seeding import seeded
+from truetune.userloop.collation import leaves_of, with_leaves
+from truetune.userloop.tape import Tape
+from truetune.userloop.watcher import NOT_OUR_BATCH, Watcher
+
+_HANDOUT_OF: Any = WeakIdKeyDictionary()
+_COPIES_THE_CLASS = {Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__}
+
+
+class Handed(Tensor):
+    """A tensor of a batch that is still out. It is a plain tensor again once the step is over."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = _tensors((args, kwargs))
+        handout = next((_HANDOUT_OF[t] for t in tensors if t in _HANDOUT_OF), None)
+        with internals.without_subclass_functions():
+            if func in _COPIES_THE_CLASS:
+                args = (args[0].as_subclass(Tensor), *args[1:])
+            if handout is None or handout.is_active:
+                return func(*args, **kwargs)
+            return handout.trace_one(func, args, kwargs, tensors)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in internals.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+class Handout:
+    def __init__(
+        self, model: nn.Module, batch: Any, examples: int, axes: Sequence[int] | None, trial: bool
+    ) -> None:
+        """With `examples` of 1 the batch takes a plain pass, and needs no `axes`."""
+        self.model, self.is_trial = model, trial
+        self.state = ModelState(model)
+        self.traced = Pass(model, examples, self.state)
+        leaves = leaves_of(batch)
+        self.inputs = [
+            self.traced.own(leaf, axis) if isinstance(leaf, Tensor) else leaf
+            for leaf, axis in zip(leaves, axes or [0] * len(leaves), strict=True)
+        ]
+        self.batch = with_leaves(batch, self.inputs)
+        tensors = _tensors(self.inputs)
+        self.tape = Tape(tensors, next(model.parameters()).device)
+        self.watcher = Watcher(self.traced, self.tape, all_marked=len(tensors) == len(leaves))
+        self.traced.python_side = self.watcher
+        self.outputs: list[Tensor] = []  # of the model, kept in a trial
+        self.is_active = self._saw_foreign_batch = False
+        self._exits = ExitStack()
+        self._call: Any = None
+        self.secret_dropout = False
+        self._adopt(tensors)
+
+    def trace_one(
+        self, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]
+    ) -> Any:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            self._activate()
+            return func(*args, **kwargs)
+        with self._steadied(), self.traced.trace, self.watcher:
+            result = func(*args, **kwargs)
+        unwatched = (t for t in tensors if not isinstance(t, Handed))
+        if any(holds_data(tensor) for tensor in unwatched):
+            self._activate()  # data is now in a tensor whose other views we would not see
+        self._adopt(_tensors(result))
+        return result
+
+    def before_model(self, args: Any, kwargs: Any) -> None:
+        if self.watcher.model_depth or self.traced.trace.in_backward:
+            self.watcher.model_depth += 1
+            return
+        with internals.without_function_modes():
+            leaves = leaves_of([args, kwargs])
+            ours = any(self._is_ours(leaf) for leaf in leaves) or not self.watcher.all_marked
+            self._call = self.tape.before_call((args, kwargs)), self.traced.trace.first_read
+        if torch.is_grad_enabled():
+            self._saw_foreign_batch |= not ours
+            if ours:
+                self._activate()
+        self.watcher.model_depth += 1
+
+    def after_model(self, output: Any) -> None:
+        self.watcher.model_depth = max(self.watcher.model_depth - 1, 0)
+        if self.watcher.model_depth or self._call is None:
+            return
+        (before, earlier_read), self._call = self._call, None
+        if self.traced.trace.first_read is not earlier_read:
+            self.traced.distrust_reads()
+        with internals.without_function_modes(), internals.without_dispatch_modes():
+            self.tape.record(self.model, before, (), output)
+            if self.is_trial:
+                floats = (t for t in _tensors(output) if t.is_floating_point())
+                self.outputs += [tensor.detach().to("cpu", copy=True) for tensor in floats]
+
+    def close(self) -> None:
+        """Switch everything off. Raises PrivacyError if data was written into the model."""
+        self._exits.close()
+        self.is_active = False
+        for tensor in [tensor for tensor, owner in _HANDOUT_OF.items() if owner is self]:
+            del _HANDOUT_OF[tensor]
+            tensor.__class__ = Tensor
+        self.traced.finish()
+
+    def require_trained_on(self) -> None:
+        if self._saw_foreign_batch or not self.watcher.backward_calls:
+            raise PrivacyError(NOT_OUR_BATCH)
+
+    def _is_ours(self, leaf: Any) -> bool:
+        if not isinstance(leaf, Tensor):  # an object that we cannot open may hold the batch
+            return not isinstance(leaf, int | float | str)
+        return self.traced.trace.ownership.read(leaf) is not None
+
+    def _activate(self) -> None:
+        if not self.is_active:
+            if self.secret_dropout:
+                # Under a known seed, one more record would shift the others' masks in a known way.
+                self._exits.enter_context(seeded(secrets.randbits(63)))
+            self._exits.enter_context(self._steadied())
+            self._exits.enter_context(self.traced)
+            self.is_active = True
+
+    @contextmanager
+    def _steadied(self) -> Iterator[None]:
+        with WithoutRandomness() if self.is_trial else ExitStack():
+            yield
+
+    def _adopt(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if type(tensor) is Tensor:
+                tensor.__class__ = Handed
+                _HANDOUT_OF[tensor] = self
