@@ -54,7 +54,8 @@ def forward_and_backward(program, inputs, own=lambda tensor: tensor):
     outputs = tensors_in(program(**inputs | data))
     ends = [output for output in outputs if output.requires_grad]
     seeds = [torch.randn_like(output) * output.detach() for output in ends]
-    gradients = torch.autograd.grad(ends, floats, seeds, allow_unused=True) if ends else ()
+    with torch._C.DisableTorchFunction():  # grad() reads the shapes of what it is given
+        gradients = torch.autograd.grad(ends, floats, seeds, allow_unused=True) if ends else ()
     return outputs + tensors_in(gradients)
 
 

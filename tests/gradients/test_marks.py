@@ -14,6 +14,8 @@ from tests.gradients.small import (
     collector,
     small,
 )
+from tests.gradients.zoo import clipped_sum, example_gradients, flat_grad, relative_error
+from truetune import backward_clipped
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -279,6 +281,9 @@ def test_a_model_that_is_hard_to_follow_is_not_refused(name):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_layer_equals_the_loop_on_both_paths():
-    layer = torch.jit.script(nn.Linear(WIDTH, WIDTH))
-    assert_equals_the_loop(small(lambda m, h, b: m.layer(h), layer=layer))
-    assert_equals_the_loop(small(lambda m, h, b: m.layer(h - h.mean(0) / 2), layer=layer))
+    for middle in (lambda m, h, b: m.layer(h), lambda m, h, b: m.layer(h - h.mean(0) / 2)):
+        case = small(middle)
+        case.model.layer = torch.jit.script(nn.Linear(WIDTH, WIDTH))
+        gradients = example_gradients(*case)  # a copy of a scripted layer has no leaves
+        backward_clipped(*case, 0.1)
+        assert relative_error(flat_grad(case.model), clipped_sum(gradients, 0.1)) < 1e-5

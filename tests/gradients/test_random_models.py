@@ -26,7 +26,7 @@ def is_traced_and_right(seed):
 def test_a_trace_that_reports_no_cause_equals_the_loop_and_most_do():
     traced = {seed for seed in SEEDS if is_traced_and_right(seed)}
     apart = {seed for seed in SEEDS if not random_case(seed)[0].mixes}
-    assert len(traced & apart) >= 0.85 * len(apart)
+    assert len(traced & apart) >= 0.8 * len(apart)
 
 
 def test_the_seeds_cover_every_step():

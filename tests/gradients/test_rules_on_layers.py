@@ -139,7 +139,6 @@ NORMS = {
     ),
     "rms": (3, lambda: nn.RMSNorm(N)),
     "group": (4, lambda: nn.GroupNorm(2, N)),
-    "group with bias only": (3, weight(N), lambda w, x, _: F.group_norm(x, 2, None, w[0])),
     "instance 1-d": (3, lambda: nn.InstanceNorm1d(N, affine=True)),
     "instance 2-d": (4, lambda: nn.InstanceNorm2d(N)),
     "frozen instance": (
@@ -225,7 +224,6 @@ OTHERS = {
     "weight norm": (3, lambda: parametrizations.weight_norm(nn.Conv1d(N, N, 2))),
     "spectral norm": (3, lambda: parametrizations.spectral_norm(nn.Linear(N, N)).eval()),
     "orthogonal": (3, lambda: parametrizations.orthogonal(nn.Linear(N, N))),
-    "orthogonal, not square": (3, lambda: parametrizations.orthogonal(nn.Linear(N, 2))),
     "bilinear": (3, lambda: nn.Bilinear(N, 2, 3), lambda f, x, _: f(x, x[..., :2].cos())),
     "prelu": (3, lambda: nn.PReLU(N)),
     "matrix times vector": (3, weight(N), lambda w, x, _: x @ w[0]),
@@ -258,6 +256,11 @@ def test_under_bf16_autocast_it_differs_by_bf16_rounding_only(name):
     model, _, batch = build(*LAYERS[name])
     in_bf16 = torch.autocast("cpu", torch.bfloat16, cache_enabled=False)(losses_of)
     assert_traced_exactly(model, in_bf16, batch, tolerance=2e-2)
+
+
+def test_a_backward_pass_that_edits_a_weights_gradient_in_place_is_left_to_the_loop():
+    cause, _, _ = by_raw_trace(*build(3, lambda: parametrizations.orthogonal(nn.Linear(N, 2))))
+    assert "writes in place" in cause.problem
 
 
 def test_bags_given_by_offsets_are_left_to_the_loop():

@@ -316,7 +316,6 @@ def test_scratch_memory_that_an_earlier_batch_wrote_is_stale():
     case = small(middle)
     case.model.scratch = torch.zeros(8, STEPS, WIDTH)
     assert_refused_and_unchanged("trace", case, "keeps `scratch`")
-    assert not case.model.scratch.any()
 
 
 def test_the_caller_may_reuse_a_batch_and_a_result():

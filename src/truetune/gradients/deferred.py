@@ -105,7 +105,8 @@ def _restack(results: Sequence[Any]) -> Any:
     first = results[0]
     if isinstance(first, Tensor):
         check_room(len(results), first)
-        return from_gradients(torch.stack(list(results)))
+        # Inside a dispatch mode, operators overlook a view's lazy conjugation or negation.
+        return from_gradients(torch.stack([each.resolve_conj().resolve_neg() for each in results]))
     if isinstance(first, (list, tuple)):
         return type(first)(_restack(each) for each in zip(*results, strict=True))
     if first is not None:

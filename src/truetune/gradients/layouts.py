@@ -43,7 +43,10 @@ def seen_through(layout: Layout, view: View) -> Mark:
         return Rows(None, layout.packed_owners)
     if 0 in view.shape:
         return _BY_POSITION if layout.selected else None
-    axes, blocks = _blocks_touched(view, layout.block, len(owners))
+    # A view may cut between two of one example's rows, such as its attention heads.
+    run = 1 if layout.selected else math.gcd(len(owners), *(np.flatnonzero(np.diff(owners)) + 1))
+    owners = owners[::run]
+    axes, blocks = _blocks_touched(view, layout.block * run, len(owners))
     if blocks is None:
         return _CUT
     if layout.selected:

@@ -66,13 +66,16 @@ class Trace(internals.TorchDispatchMode):
     def on_size_read(self, operator: str, tensors: list[Tensor]) -> None:
         """A shape that may depend on the data is about to reach Python. Nothing can stand in."""
         if not self.only_validating and caller() not in audited.ONLY_VALIDATES:
-            self.note_read(operator, [self.ownership.read_size(tensor) for tensor in tensors])
+            marks = [self.ownership.read_size(tensor) for tensor in tensors]
+            # Every layer reads shapes. What mixed the tensor is the better thing to report.
+            origin = next((mark.cause for mark in marks if isinstance(mark, Mixed)), None)
+            self.note_read(operator, marks, origin)
 
-    def note_read(self, operator: str, marks: list[Any]) -> None:
+    def note_read(self, operator: str, marks: list[Any], origin: Cause | None = None) -> None:
         self.read_stale_data |= any(isinstance(mark, Mixed) and mark.stale for mark in marks)
         if not self.alone and self.first_read is None:
             problem = "lets values of the batch reach Python, as a number or a shape"
-            self.first_read = located(problem, operator, self.model)
+            self.first_read = origin or located(problem, operator, self.model)
         self.state.note_read(self.first_read)
         if self.first_read is not None and self.in_backward:
             self.give_up(self.first_read)
@@ -88,7 +91,7 @@ class Trace(internals.TorchDispatchMode):
                 # Inference mode skips autograd, and `reshape` or `to` would pass for views.
                 with self:
                     return internals.decomposed(op, args, kwargs or {})
-            if facts.is_view and args[0].layout is torch.strided:
+            if facts.is_view and getattr(args[0], "layout", torch.strided) is torch.strided:
                 return op(*args, **kwargs or {})
             return self._on_tensors(Call(op, args, kwargs or {}))
 
