@@ -126,6 +126,13 @@ def test_a_record_with_no_target_is_found():
     assert_fails(case, "Row 2 of the batch has no target")
 
 
+@pytest.mark.parametrize("row", range(4))
+def test_a_record_that_is_not_finite_is_the_only_problem_named(row):
+    case = small()
+    case.batch["x"][row] = torch.nan
+    assert len(assert_fails(case, f"Row {row} of the batch .* not finite").problems) == 1
+
+
 def test_padding_that_changes_a_result_is_found():
     """This model's cross-attention has no mask."""
     assert_fails(zoo.build("sequence_first"), "Padding changes")

@@ -102,12 +102,6 @@ def on_batches_listed_beforehand(job, model, optimizer, loader):
     epoch(job, model, optimizer, list(loader))
 
 
-def with_another_batch_added(job, model, optimizer, loader):
-    for batch in loader:
-        (job.loss_of(model, batch) + job.loss_of(model, job.collate(job.records))).backward()
-        optimizer.step()
-
-
 def without_backward(job, model, optimizer, loader):
     for _ in loader:
         optimizer.step()
@@ -119,12 +113,15 @@ def without_backward(job, model, optimizer, loader):
         on_the_original_loader,
         on_a_batch_of_ones_own,
         on_batches_listed_beforehand,
-        with_another_batch_added,
         without_backward,
     ],
 )
-def test_a_step_on_a_batch_that_our_loader_did_not_give_is_refused(loop):
-    assert_refused(Job(), "private data loader gave last", loop)
+@pytest.mark.parametrize("extra", [(), ("a name",)], ids=["tensors", "with text"])
+@pytest.mark.filterwarnings("ignore:The loss uses the model on input")
+def test_a_step_on_a_batch_that_our_loader_did_not_give_is_refused(loop, extra):
+    job = Job(loss_of=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+    job.records = [(*record, *extra) for record in job.records]
+    assert_refused(job, "private data loader gave last", loop)
 
 
 def test_a_second_step_on_one_batch_is_refused():

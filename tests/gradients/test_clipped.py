@@ -253,7 +253,7 @@ def test_the_engine_does_not_keep_a_model_alive(middle):
 def test_a_second_call_does_not_pay_twice(middle, passes):
     case = small(middle)
     sizes, reasons = counting(case), []
-    for weight in (0.1, 0.2):
+    for weight in (0.1, 0.12):
         sizes.clear()
         made_anew = lambda m, b, weight=weight: weight * losses_of(m, b)  # noqa: E731
         reasons.append(backward_clipped(case.model, made_anew, case.batch).reason)
@@ -304,6 +304,16 @@ def test_another_losses_of_is_verified_anew(first, second):
     case = small()
     assert assert_equals_the_loop(case._replace(losses_of=first)).method == "trace"
     assert assert_equals_the_loop(case._replace(losses_of=second)).method == "loop"
+
+
+@pytest.mark.parametrize(("as_buffer", "noticed_at"), [(False, 2), (True, 8)])
+def test_a_term_that_is_switched_on_later_is_verified_then(as_buffer, noticed_at):
+    weight = torch.tensor if as_buffer else float
+    case = small(lambda m, h, b: h + m.weight / len(h), weight=weight(0.0))
+    methods = [backward_clipped(*case).method]
+    case.model.weight = weight(1.0)
+    methods += [backward_clipped(*case).method for _ in range(7)]
+    assert methods.index("loop") + 1 == noticed_at
 
 
 def test_another_set_of_trainable_weights_is_verified_anew():

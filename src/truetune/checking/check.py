@@ -36,10 +36,11 @@ def check(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Report:
     few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
     try:
         findings, refused = _inquire_unpadded(model, losses_of, few)
+        losses = rehearse(model, losses_of, few, pooled=True).losses
     except PrivacyError as error:
         return Report((str(error),))
     report = report_of(model, findings, refused)
-    problems = [*report.problems, *quiet.target_problems(batch, findings.alone)]
+    problems = [*report.problems, *quiet.target_problems(batch, losses, findings.alone)]
     if findings.padding is not None:
         problems.append(
             f"Padding changes an example's result: {findings.padding}. One long record would move "

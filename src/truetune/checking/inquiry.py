@@ -49,12 +49,18 @@ Inquiry = Generator[Trial, Seen, Findings]
 
 
 def inquire(
-    sizes: Sequence[int], *, unproved: Cause | None, summed: bool, thorough: bool
+    sizes: Sequence[int],
+    *,
+    unproved: Cause | None,
+    summed: bool,
+    thorough: bool,
+    most: int | None = None,
 ) -> Inquiry:
     """Look into a batch of examples with these unpadded `sizes`.
 
     `summed`: a batch's loss is the plain sum of its examples'; else it may weight them in any way.
     `thorough`: look for influence even where the trace shows that there is none.
+    `most`: the most examples that a trial may hold.
     """
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     few = list(dict.fromkeys([by_size[0], by_size[len(sizes) // 2], by_size[-1]]))
@@ -62,13 +68,18 @@ def inquire(
     alone = {example: seen.samples[0] for example, seen in zip(few, first, strict=True)}
     findings = Findings(alone, unproved)
     if unproved is None:
-        findings = yield from _trace_against(findings, alone, _two_orders(len(sizes), few))
+        findings = yield from _trace_against(
+            findings, alone, [order[:most] for order in _two_orders(len(sizes), few)]
+        )
     if findings.trace_holds and not thorough:
         return findings
     again = yield Trial((few[0],))
     if not difference(again.samples, [alone[few[0]]]).agrees:
         return replace(findings, repeatable=False)
-    group = (*few, few[0])  # a twin brings out whatever counts equal labels
+    if finite := [example for example in few if alone[example].is_finite]:  # NaN would hide all
+        first = [first[few.index(example)] for example in finite]
+        few, alone = finite, {example: alone[example] for example in finite}
+    group = (*few, few[0])[:most]  # a twin brings out whatever counts equal labels
     rows = first
     if len({sizes[example] for example in few}) > 1:
         rows = yield from _each(Trial(group, row=row) for row in range(len(few)))
@@ -79,7 +90,7 @@ def inquire(
             if findings.unproved is None:
                 findings = yield from _trace_against(findings, padded, [group])
     together = yield Trial(group)
-    return replace(findings, influence=_influence(together, [*rows, rows[0]], summed))
+    return replace(findings, influence=_influence(together, [*rows, rows[0]][:most], summed))
 
 
 def answer(inquiry: Inquiry, run: Callable[[Trial], Seen]) -> Findings:
@@ -127,7 +138,7 @@ def _influence(together: Seen, rows: list[Seen], summed: bool) -> str | None:
         return f"an example's output differs by {moved:.2g}, relative, from what it is alone"
     target = _flat(whole)
     columns = torch.stack([_flat(part) for part in parts], 1)
-    if not (target.isfinite().all() and columns.isfinite().all()):
+    if not all(sample.is_finite for sample in (whole, *parts)):
         return None
     weights = torch.ones(len(parts), dtype=columns.dtype)
     if not summed:

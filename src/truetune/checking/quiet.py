@@ -1,6 +1,5 @@
 """Faults that raise no error: the run ends well, and the model has not learned what it should."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
@@ -68,7 +67,10 @@ def weight_notes(samples: Sequence[Sample]) -> Iterator[str]:
         )
 
 
-def target_problems(batch: Mapping[str, Tensor], alone: Mapping[int, Sample]) -> Iterator[str]:
+def target_problems(
+    batch: Mapping[str, Tensor], losses: Tensor, alone: Mapping[int, Sample]
+) -> Iterator[str]:
+    """`losses` are of the batch's first rows, and `alone` some of those run on their own."""
     labels = batch.get("labels")
     empty = []
     if labels is not None:
@@ -79,11 +81,8 @@ def target_problems(batch: Mapping[str, Tensor], alone: Mapping[int, Sample]) ->
             f"Row {listed(empty)} of the batch has no target: every label is {_IGNORED_LABEL}. "
             "Truncate the prompt and not the target, or leave the record out."
         )
-    broken = [
-        row
-        for row, seen in alone.items()
-        if not math.isfinite(seen.loss + seen.norm) and row not in empty
-    ]
+    broken = {row for row, seen in alone.items() if not seen.is_finite}
+    broken = broken.union((~losses.isfinite()).nonzero().flatten().tolist()) - set(empty)
     if broken:
         yield (
             f"Row {listed(sorted(broken))} of the batch has a loss or gradient that is not finite, "

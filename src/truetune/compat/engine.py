@@ -167,6 +167,12 @@ class PrivacyEngine:
         if data_loader is not None:
             records_in(data_loader)
 
+    @classmethod
+    def get_compatible_module(cls, module: nn.Module) -> nn.Module:
+        """The model itself: no layer needs replacing, and BatchNorm is refused, not swapped."""
+        validate(module)
+        return module
+
     def is_compatible(
         self, *, module: nn.Module, optimizer: Any = None, data_loader: Any = None
     ) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, cast
 
 from torch.utils.data import (
@@ -87,7 +88,10 @@ class _Chunks:
             yield from (draw[start : start + _FETCHED_AT_ONCE] for start in starts)
 
 
+@dataclass(frozen=True)
 class _NotForOthers:
+    sample_rate: float
+
     def __iter__(self) -> Iterator[list[int]]:
         raise PrivacyError(USE_OUR_MANAGER)
 
@@ -106,7 +110,9 @@ class PrivateLoader(DataLoader[Any]):
         self._most: int | None = None
         self._turns = 1
         super().__init__(
-            original.dataset, batch_sampler=_NotForOthers(), collate_fn=original.collate_fn
+            original.dataset,
+            batch_sampler=_NotForOthers(self.sample_rate),
+            collate_fn=original.collate_fn,
         )
 
     def __len__(self) -> int:

@@ -36,7 +36,7 @@ class ModelHooks:
             model.register_forward_hook(self._after, always_call=True),
         ]
         # Opacus users reach the model through these. They stay out of its state dict.
-        vars(model).update(_module=model, to_standard_module=self.cleanup)
+        vars(model).update(self._additions())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_conductor": None}
@@ -47,9 +47,24 @@ class ModelHooks:
             self._conductor.abandon()
         for handle in self._handles:
             handle.remove()
-        for name in ("_module", "to_standard_module"):
+        for name in self._additions():
             vars(self._module).pop(name, None)
         return self._module
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._conductor is not None:
+            self._conductor.forget_gradients()
+        type(self._module).zero_grad(self._module, set_to_none)
+
+    def enable_hooks(self) -> None:
+        """Only a batch of the private loader is ever traced, so there is nothing to switch."""
+
+    disable_hooks, remove_hooks = enable_hooks, cleanup
+
+    def _additions(self) -> dict[str, Any]:
+        methods = ("zero_grad", "enable_hooks", "disable_hooks", "remove_hooks")
+        added = {name: getattr(self, name) for name in methods}
+        return added | {"_module": self._module, "to_standard_module": self.cleanup}
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._conductor is not None and self._conductor.handout is not None:

@@ -58,6 +58,7 @@ class PrivateOptimizer(Optimizer):
         self._model, self._accountant, self._sample_rate = model, accountant, sample_rate
         self._step_hooks: list[Callable[[PrivateOptimizer], None]] = []
         self._key, self._steps = SecretKey.fresh(), 0
+        self._is_last_step_skipped = False
         hold = ScheduleHold(self, original)
         self.conductor = Conductor(model, collator, filler, self._weights, self._move, hold)
 
@@ -69,11 +70,15 @@ class PrivateOptimizer(Optimizer):
     def __repr__(self) -> str:
         return repr(self.original_optimizer)
 
+    @property
+    def params(self) -> list[nn.Parameter]:
+        return list(self._weights().values())
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Moves the weights once the last part of a sampled batch has been through the model."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self.conductor.take_turn()
+        self._is_last_step_skipped = not self.conductor.take_turn()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipping import ExampleGradients
-from truetune.gradients.comparing import against_the_loop
+from truetune.gradients.comparing import against_the_loop, is_due, magnitude, settings_of
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.doubts import state_that_settles
 from truetune.gradients.passes import (
@@ -46,6 +46,7 @@ class _Experience:
     """What earlier calls found out about one model in one set-up."""
 
     largest_verified: int = 1
+    batches: int = 0
     lasting_cause: Cause | None = None
 
 
@@ -116,6 +117,9 @@ def _by_trace(
     state: ModelState,
 ) -> Clipped | Cause:
     try:
+        experience.batches += 1
+        if is_due(experience.batches):
+            experience.largest_verified = 1
         if size_of(batch) > experience.largest_verified:
             if cause := _disagreement(model, losses_of, batch):
                 return cause
@@ -197,11 +201,10 @@ def _each_alone(
 
 def _set_up(model: nn.Module, losses_of: LossesOf, batch: Mapping[str, Tensor]) -> Hashable:
     """Everything that can change which code runs, short of the data."""
-    modes = tuple((type(module), module.training) for module in model.modules())
     inputs = tuple((name, tensor.dtype, tensor.ndim) for name, tensor in batch.items())
     weights = trainable(model)
     autocast = torch.is_autocast_enabled(next(iter(weights.values())).device.type)
-    return _identity(losses_of), tuple(weights), modes, inputs, autocast
+    return _identity(losses_of), tuple(weights), settings_of(model), inputs, autocast
 
 
 def _identity(value: Any, depth: int = 3) -> object:
@@ -209,7 +212,7 @@ def _identity(value: Any, depth: int = 3) -> object:
     if isinstance(value, (bool, str)):
         return value
     if isinstance(value, (int, float)):
-        return value != 0  # a weight switches a term on, but a schedule must not count as news
+        return magnitude(value)
     if not callable(value) or depth == 0:
         return type(value)
     if isinstance(value, functools.partial):

@@ -1,7 +1,8 @@
 """Compare the gradients of two passes without holding either in full."""
 
+import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ _KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections o
 _PROJECTIONS = 4
 # A parameter's error is relative to its gradient, or to this share of the whole if that is more.
 _SMALLEST_SHARE = 0.01
+_COMPARED_AGAIN_AT = {8**power for power in range(1, 10)}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,14 @@ class Sample:
     sketches: dict[str, Tensor]
     reached: frozenset[str]  # the parameters that the backward pass came to
     half_precision: bool
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss + self.norm)
+
+    @property
+    def counts_as_zero(self) -> bool:
+        return not 0 < self.norm < math.inf
 
 
 @dataclass(frozen=True)
@@ -103,8 +113,11 @@ def tolerance_for(samples: Sequence[Sample]) -> Tolerance:
 
 
 def difference(found: Sequence[Sample], expected: Sequence[Sample]) -> Difference:
-    """Pooled over the pairs. An example that is not finite on both sides counts as agreeing."""
-    pairs = list(zip(found, expected, strict=True))
+    """Pooled over the pairs. An example that counts as zero on both sides agrees."""
+    pairs = [
+        (theirs if ours.counts_as_zero and not theirs.is_finite else ours, theirs)
+        for ours, theirs in zip(found, expected, strict=True)
+    ]
     whole = _norm([torch.tensor(sample.norm) for sample in expected])
     errors = {
         name: _relative(
@@ -148,6 +161,28 @@ def rehearsal(model: nn.Module) -> Iterator[ModelState]:
 def rehearse(model: nn.Module, losses_of: LossesOf, batch: Batch, pooled: bool = False) -> Pass:
     with rehearsal(model) as state:
         return run_pass(model, losses_of, batch, state, pooled)
+
+
+def is_due(batches: int) -> bool:
+    """Whether to compare again after this many, in case training has switched something on."""
+    return batches in _COMPARED_AGAIN_AT
+
+
+def magnitude(number: float) -> int | None:
+    """Changes when a weight on a term is switched on, and each time that it doubles."""
+    return math.frexp(number)[1] if number else None
+
+
+def settings_of(model: nn.Module) -> Hashable:
+    """What decides, short of the data, which of the model's code runs and how much it counts."""
+    return tuple(
+        (
+            type(module),
+            module.training,
+            *(magnitude(v) for v in vars(module).values() if type(v) is float),
+        )
+        for module in model.modules()
+    )
 
 
 def trial_orders(count: int) -> tuple[list[int], list[list[int]]]:

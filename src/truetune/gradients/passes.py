@@ -120,7 +120,9 @@ class Pass:
 
     def _intercept_other_leaves(self, losses: Tensor) -> None:
         """Keep unclipped gradients out of every `.grad`, and refuse weights that need one."""
-        for node in _leaves_behind(losses) - self._nodes:
+        for node in nodes_behind(losses) - self._nodes:
+            if not hasattr(node, "variable"):
+                continue
             if isinstance(node.variable, nn.Parameter):
                 raise PrivacyError(
                     f"The loss depends on a trainable parameter of shape "
@@ -128,7 +130,8 @@ class Pass:
                     "would not be clipped. Make it an attribute of the model, or freeze it."
                 )
             self._nodes.add(node)
-            self._exits.enter_context(node.register_prehook(lambda gradients: (None,)))
+            is_input = self.trace.ownership.read(node.variable) is not None
+            self._exits.enter_context(node.register_prehook(partial(_kept_if, is_input)))
 
     def _take(self, name: str, gradients: tuple[Tensor | None, ...]) -> tuple[None]:
         self._stray_backward |= not self.trace.in_backward
@@ -165,7 +168,12 @@ class Pass:
         return Cause(cause.problem, cause.operator, module, cause.source, cause.recurs)
 
 
-def _leaves_behind(losses: Tensor) -> set[Any]:
+def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:
+    """An example's own input keeps its gradient, as adversarial training needs."""
+    return (gradients[0] if is_input and not isinstance(gradients[0], Deferred) else None,)
+
+
+def nodes_behind(losses: Tensor) -> set[Any]:
     waiting: list[Any] = [get_gradient_edge(losses).node]
     seen = set(waiting)
     while waiting:
@@ -173,7 +181,7 @@ def _leaves_behind(losses: Tensor) -> set[Any]:
             if node is not None and node not in seen:
                 seen.add(node)
                 waiting.append(node)
-    return {node for node in seen if hasattr(node, "variable")}
+    return seen
 
 
 def size_of(batch: Batch) -> int:

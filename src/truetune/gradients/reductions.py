@@ -26,10 +26,10 @@ from truetune.gradients.trace import Trace
 
 _SUMS = frozenset({torch.sum, Tensor.sum})
 _MEANS = frozenset({torch.mean, Tensor.mean})
-_CLASS_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
+CLASS_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
 # Their mean is the plain mean of what they give unreduced, unless they are given a `weight`...
-_LOSSES = {
-    *_CLASS_LOSSES,
+LOSSES = {
+    *CLASS_LOSSES,
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss),
     *(F.soft_margin_loss, F.hinge_embedding_loss, F.margin_ranking_loss, F.cosine_embedding_loss),
     *(F.triplet_margin_loss, F.multilabel_soft_margin_loss),
@@ -65,7 +65,7 @@ class AloneValues(PythonSide):
             return self._derived(run, func, args, kwargs)
         if func in _SUMS or func in _MEANS:
             return self._reduced(run(), func in _MEANS, *args, **kwargs)
-        if func in _LOSSES and (loss := self._loss(func, args, kwargs)) is not None:
+        if func in LOSSES and (loss := self._loss(func, args, kwargs)) is not None:
             return loss
         return run()
 
@@ -109,7 +109,7 @@ class AloneValues(PythonSide):
             each = each.reshape(len(each), -1).sum(1) if each.ndim > 1 else each
         if reduction == "sum":
             return self._reduced(each.sum(), False, each)
-        if func not in _CLASS_LOSSES or given["target"].is_floating_point():
+        if func not in CLASS_LOSSES or given["target"].is_floating_point():
             return self._reduced(each.mean(), True, each)
         weights = _target_weights(given["target"], given["weight"], given["ignore_index"])
         total, count = (self._reduced(part.sum(), False, part) for part in (each, weights))

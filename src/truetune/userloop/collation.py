@@ -18,7 +18,17 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     if isinstance(batch, list | tuple):
         parts = [map_leaves(function, part) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if _is_holder(batch):
+        result = copy.copy(batch)
+        vars(result).update(map_leaves(function, vars(batch)))
+        return result
     return batch if batch is None else function(batch)
+
+
+def _is_holder(value: Any) -> bool:
+    """A batch class of the user's own, with tensors as attributes."""
+    attributes = () if isinstance(value, Tensor) else getattr(value, "__dict__", {}).values()
+    return any(isinstance(attribute, Tensor) for attribute in attributes)
 
 
 def leaves_of(batch: Any) -> list[Any]:
@@ -47,47 +57,76 @@ def extent(item: Any) -> tuple[int, ...]:
     return (len(item),) if isinstance(item, str | bytes) else tuple(getattr(item, "shape", ()))
 
 
+class NotSeparable(Exception):
+    """These records cannot be traced in one batch. The message says why."""
+
+
 class Collator:
     def __init__(self, collate_fn: Callable[[list[Any]], Any], item: Any) -> None:
         """Which axis holds the examples is measured, on one record and two copies of it."""
         self._collate_fn = collate_fn
         one, two = leaves_of(self([item])), leaves_of(self([item, item]))
         axes = [_doubled_axis(*pair) for pair in zip(one, two, strict=False)]
-        self._axes = [axis for axis in axes if axis is not None]
-        self._knows_axes = len(self._axes) == len(one) == len(two) > 0
+        self.axes = [axis for axis in axes if axis is not None]
+        self._knows_axes = len(self.axes) == len(one) == len(two) > 0
 
     def __call__(self, items: Sequence[Any]) -> Any:
         return self._collate_fn([copy.copy(item) for item in items])  # some pop their keys
 
-    def axes_in(self, batch: Any, examples: int) -> list[int] | None:
-        """The axis of examples in each tensor; None if the batch holds anything else."""
-        leaves = leaves_of(batch)
-        fits = self._knows_axes and len(leaves) == len(self._axes)
-        fits = fits and all(
-            isinstance(leaf, Tensor) and leaf.shape[axis : axis + 1] == (examples,)
-            for leaf, axis in zip(leaves, self._axes, strict=True)
-        )
-        return self._axes if fits else None
-
     def rows(self, batch: Any, examples: Sequence[int]) -> Any:
         picked = [
             leaf.index_select(axis, torch.tensor(examples, device=leaf.device))
-            for leaf, axis in zip(leaves_of(batch), self._axes, strict=True)
+            for leaf, axis in zip(leaves_of(batch), self.axes, strict=True)
         ]
         return with_leaves(batch, picked)
 
-    def steadied(self, items: Sequence[Any]) -> Callable[[Sequence[int]], Any]:
-        """Collates any of `items`, with the same random choices each time, as in masked LM."""
-        whole = self(items)
-        if all(map(torch.equal, leaves_of(whole), leaves_of(self(items)))):
-            return lambda examples: self([items[example] for example in examples])
+    def assembled(self, items: Sequence[Any], singles: Sequence[Any] | None = None) -> Any:
+        """A batch in which each row is what its record gives alone, with padding around it.
 
-        def cut_from_whole(examples: Sequence[int]) -> Any:
-            shapes = [leaf.shape for leaf in leaves_of(self([items[e] for e in examples]))]
-            pairs = zip(leaves_of(self.rows(whole, examples)), shapes, strict=True)
-            return with_leaves(whole, [leaf[tuple(map(slice, shape))] for leaf, shape in pairs])
+        No mark sees into the collator, so it supplies only the shapes and the padding. `singles`
+        are the records, each collated already. Raises NotSeparable.
+        """
+        batch = self(items)
+        singles = singles or [self([item]) for item in items]
+        leaves, alone = self._tensors(batch, len(items)), [self._tensors(s, 1) for s in singles]
+        for on_left in (False, True):
+            filled = [
+                _filled(leaf, axis, rows, on_left)
+                for leaf, axis, *rows in zip(leaves, self.axes, *alone, strict=True)
+            ]
+            if all(leaf is not None for leaf in filled):
+                return with_leaves(batch, filled)
+        raise NotSeparable("the collator does more than stack and pad the records, in their order")
 
-        return cut_from_whole
+    def _tensors(self, batch: Any, examples: int) -> list[Tensor]:
+        leaves = leaves_of(batch)
+        fits = self._knows_axes and len(leaves) == len(self.axes)
+        if not fits or not all(
+            isinstance(leaf, Tensor) and leaf.shape[axis : axis + 1] == (examples,)
+            for leaf, axis in zip(leaves, self.axes, strict=True)
+        ):
+            raise NotSeparable("a batch holds more than tensors with an axis of examples")
+        return leaves
+
+
+def _filled(leaf: Tensor, axis: int, rows: list[Tensor], on_left: bool) -> Tensor | None:
+    """`leaf` with each row replaced, if all that lies around the rows is one padding value."""
+    if any(row.dtype != leaf.dtype or row.ndim != leaf.ndim for row in rows):
+        return None
+    if len({row.shape for row in rows}) == 1 and rows[0].numel() * len(rows) == leaf.numel():
+        return torch.cat(rows, axis)
+    filled, is_padding = leaf.clone(), torch.ones_like(leaf, dtype=torch.bool)
+    for number, row in enumerate(rows):
+        spare = [whole - own for whole, own in zip(leaf.shape, row.shape, strict=True)]
+        if min(spare) < 0:
+            return None
+        place = [
+            slice(extra, None) if on_left else slice(own)
+            for extra, own in zip(spare, row.shape, strict=True)
+        ]
+        place[axis] = slice(number, number + 1)
+        filled[tuple(place)], is_padding[tuple(place)] = row, False
+    return filled if len(leaf[is_padding].unique()) <= 1 else None
 
 
 def _doubled_axis(one: Any, two: Any) -> int | None:

@@ -9,22 +9,24 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from truetune.errors import PrivacyError
+from truetune.errors import PrivacyError, TrainingError
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipped import CANCELLATION
 from truetune.gradients.clipping import ExampleGradients
-from truetune.userloop.collation import Collator
+from truetune.userloop.collation import Collator, NotSeparable
 from truetune.userloop.handout import Handout
 from truetune.userloop.schedules import ScheduleHold
 from truetune.userloop.trust import Comparison, Trust
 from truetune.userloop.watcher import NOT_OUR_BATCH
 
-_OPAQUE = Cause(
-    "a batch holds more than tensors with an axis of examples, so marks cannot follow it"
+_SKIPS_SINGLES = (
+    "The loop skipped a batch of one example. truetune hands such batches out to check or to "
+    "compute each example's gradient, so train on them too: remove the test of their size."
 )
 
 
@@ -41,12 +43,23 @@ class _Doubt:
 @dataclass
 class _Step:
     pieces: deque[list[Any]]  # an empty one is a weightless filler
+    most: int | None  # examples in a batch
     counted_turns: int  # the turns that schedulers may count: the same for every step
     max_norm: float
     is_noised: bool
     turns: int = 0
     sums: dict[str, Tensor] = field(default_factory=dict)
     doubt: _Doubt | None = None
+
+
+# Those with a batch out whose iterator is gone: nothing else would end a trace that starts on it.
+_LEFT_OUT: "WeakSet[Conductor]" = WeakSet()
+
+
+def _end_stray_traces() -> None:
+    for conductor in list(_LEFT_OUT):
+        if conductor.handout is not None and conductor.handout.is_active:
+            conductor.abandon()
 
 
 class Conductor:
@@ -74,12 +87,14 @@ class Conductor:
         count = max(turns, math.ceil(len(items) / most) if most else 1)
         ends = [math.ceil(len(items) * piece / count) for piece in range(count + 1)]
         pieces = deque(items[ends[piece] : ends[piece + 1]] for piece in range(count))
-        self._step = _Step(pieces, turns, max_norm, is_noised)
+        self._step = _Step(pieces, most, turns, max_norm, is_noised)
 
     def batches(self) -> Iterator[Any]:
         """What is left of the current step."""
         while True:
             self._take_back_unused()
+            _LEFT_OUT.discard(self)
+            _end_stray_traces()
             self.hold.put_back()
             step = self._step
             if step is None or not (step.pieces or step.doubt):
@@ -93,6 +108,8 @@ class Conductor:
             except GeneratorExit:
                 if self.handout is mine and mine.is_active:  # left by `break` or an error
                     self.abandon()
+                elif self.handout is mine:  # `next(iter(loader))`: a step may still follow
+                    _LEFT_OUT.add(self)
                 raise
         if step is not None and step.turns:  # the last piece was skipped, which must not show
             self._complete(step)
@@ -132,6 +149,7 @@ class Conductor:
     def forget_gradients(self) -> None:
         if self.handout is not None:
             self.handout.traced.gradients.clear()
+            self.handout.watcher.backward_calls = 0
 
     def abandon(self) -> None:
         handout, self.handout, self._step = self.handout, None, None
@@ -144,10 +162,13 @@ class Conductor:
     def _next(self, step: _Step) -> Handout:
         self._piece = step.pieces.popleft()
         if len(self._piece) > 1 and self._trust.lasting_cause is None:
-            batch = self._collator(self._piece)
-            if axes := self._collator.axes_in(batch, len(self._piece)):
-                return Handout(self.model, batch, len(self._piece), axes, trial=False)
-            self._trust.withdraw(_OPAQUE)
+            try:
+                batch = self._collator.assembled(self._piece)
+                return Handout(
+                    self.model, batch, len(self._piece), self._collator.axes, trial=False
+                )
+            except NotSeparable as problem:
+                self._trust.withdraw(Cause(str(problem)))
         self._piece, rest = self._piece[:1], self._piece[1:]
         _one_by_one(step, rest)
         batch = self._collator(self._piece or [self._filler])
@@ -167,6 +188,9 @@ class Conductor:
             )
         if self._step is not None and (doubt := self._step.doubt):  # a trial was skipped
             self._step.doubt = None
+            if handout.traced.examples == 1 and self not in _LEFT_OUT:
+                self._step = None
+                raise TrainingError(_SKIPS_SINGLES)
             self._fall_back(self._step, doubt.items, Cause("the loop skips some of its batches"))
 
     def _take_back(self, step: _Step, items: list[Any], handout: Handout) -> None:
@@ -181,7 +205,7 @@ class Conductor:
         elif gradients and (len(items) == 1 or self._trust.covers(handout, items)):
             gradients.add_clipped(self._sums(step), step.max_norm)
         else:
-            comparison = Comparison(self.model, self._collator, items, cause)
+            comparison = Comparison(self.model, self._collator, items, cause, step.most)
             step.doubt = _Doubt(items, handout, gradients, comparison)
 
     def _settle_doubt(self, step: _Step) -> None:

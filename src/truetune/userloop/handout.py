@@ -65,10 +65,10 @@ class Handout:
         self.batch = with_leaves(batch, self.inputs)
         tensors = _tensors(self.inputs)
         self.tape = Tape(tensors, next(model.parameters()).device)
-        self.watcher = Watcher(self.traced, self.tape, all_marked=len(tensors) == len(leaves))
+        self.watcher = Watcher(self.traced, self.tape, can_be_followed=bool(tensors))
         self.traced.python_side = self.watcher
         self.outputs: list[Tensor] = []  # of the model, kept in a trial
-        self.is_active = self._saw_foreign_batch = False
+        self.is_active = False
         self._exits = ExitStack()
         self._call: Any = None
         self.secret_dropout = False
@@ -94,24 +94,24 @@ class Handout:
             return
         with internals.without_function_modes():
             leaves = leaves_of([args, kwargs])
-            ours = any(self._is_ours(leaf) for leaf in leaves) or not self.watcher.all_marked
-            self._call = self.tape.before_call((args, kwargs)), self.traced.trace.first_read
+            ours = any(self._is_ours(leaf) for leaf in leaves)
+            self._call = self.tape.before_call((args, kwargs)), self.traced.trace.first_read, ours
         if torch.is_grad_enabled():
-            self._saw_foreign_batch |= not ours
-            if ours:
-                self._activate()
+            self._activate()
         self.watcher.model_depth += 1
 
     def after_model(self, output: Any) -> None:
         self.watcher.model_depth = max(self.watcher.model_depth - 1, 0)
         if self.watcher.model_depth or self._call is None:
             return
-        (before, earlier_read), self._call = self._call, None
+        (before, earlier_read, ours), self._call = self._call, None
         if self.traced.trace.first_read is not earlier_read:
             self.traced.distrust_reads()
         with internals.without_function_modes(), internals.without_dispatch_modes():
             self.tape.record(self.model, before, (), output)
-            if self.is_trial:
+            if not ours:
+                self.watcher.foreign_outputs.update(t.grad_fn for t in _tensors(output))
+            elif self.is_trial:
                 floats = (t for t in _tensors(output) if t.is_floating_point())
                 self.outputs += [tensor.detach().to("cpu", copy=True) for tensor in floats]
 
@@ -125,13 +125,11 @@ class Handout:
         self.traced.finish()
 
     def require_trained_on(self) -> None:
-        if self._saw_foreign_batch or not self.watcher.backward_calls:
+        if not self.watcher.backward_calls:
             raise PrivacyError(NOT_OUR_BATCH)
 
     def _is_ours(self, leaf: Any) -> bool:
-        if not isinstance(leaf, Tensor):  # an object that we cannot open may hold the batch
-            return not isinstance(leaf, int | float | str)
-        return self.traced.trace.ownership.read(leaf) is not None
+        return isinstance(leaf, Tensor) and self.traced.trace.ownership.read(leaf) is not None
 
     def _activate(self) -> None:
         if not self.is_active:

@@ -40,6 +40,10 @@ class _Entry:
     grad_enabled: bool
     autocast: torch.dtype | None
 
+    @property
+    def name(self) -> str:
+        return getattr(self.func, "__name__", "")
+
 
 class Tape:
     def __init__(self, inputs: Sequence[Tensor], device: torch.device) -> None:
@@ -51,8 +55,26 @@ class Tape:
     @property
     def outline(self) -> frozenset[str]:
         """Which functions led to the loss; when they change, so has the user's code."""
-        last = max((loss.entry for loss in self._losses), default=-1)
-        return frozenset(getattr(e.func, "__name__", "") for e in self._entries[: last + 1])
+        return frozenset(entry.name for entry in self._up_to_the_loss())
+
+    @property
+    def read_a_size(self) -> bool:
+        return any(entry.answer is not None for entry in self._up_to_the_loss())
+
+    @property
+    def constants(self) -> list[tuple[str, float]]:
+        """The numbers that went into the loss, each with the function that took it."""
+        return [
+            (entry.name, float(leaf.detach() if isinstance(leaf, Tensor) else leaf))
+            for entry in self._up_to_the_loss()
+            for leaf in entry.leaves
+            if isinstance(leaf, float)
+            or (isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.numel() == 1)
+            or (type(leaf) is int and entry.name.strip("_").endswith(("mul", "div")))
+        ]
+
+    def _up_to_the_loss(self) -> list[_Entry]:
+        return self._entries[: max((loss.entry for loss in self._losses), default=-1) + 1]
 
     def before_call(self, arguments: Any) -> tuple[list[Any], Any]:
         """The arguments as constants and slots, taken before the call can change them."""
@@ -91,8 +113,7 @@ class Tape:
 
     def replay(self, inputs: Sequence[Tensor]) -> None:
         values: dict[tuple[int, int], Tensor] = {(-1, k): t for k, t in enumerate(inputs)}
-        last = max(loss.entry for loss in self._losses)
-        for number, entry in enumerate(self._entries[: last + 1]):
+        for number, entry in enumerate(self._up_to_the_loss()):
             slots = [leaf for leaf in entry.leaves if isinstance(leaf, _Slot)]
             if all((slot.entry, slot.place) in values for slot in slots):
                 outputs = self._run(entry, values)
@@ -119,5 +140,5 @@ class Tape:
 
 
 def _outputs(func: Callable[..., Any], args: Any, result: Any) -> list[Tensor]:
-    made = args[0] if writes_in_place(func) else result
+    made = args[0] if writes_in_place(func) and args else result
     return [leaf for leaf in internals.tree_leaves(made) if isinstance(leaf, Tensor)]

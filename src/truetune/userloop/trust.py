@@ -11,15 +11,17 @@ from truetune.checking.inquiry import Findings, Seen, Trial, inquire
 from truetune.checking.refusals import Attributes, refusal
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
-from truetune.gradients.comparing import samples_of
+from truetune.gradients.comparing import is_due, magnitude, samples_of, settings_of
 from truetune.gradients.passes import trainable
-from truetune.userloop.collation import Collator, extent
+from truetune.userloop.collation import Collator, NotSeparable, extent
 from truetune.userloop.handout import Handout
 
 
 @dataclass
 class _Covered:
     examples: int = 0
+    batches: int = 0
+    constants: set[Hashable] = field(default_factory=set)
     padded_to: list[int] = field(default_factory=list)  # the longest, of each length in a record
 
 
@@ -31,6 +33,9 @@ class Trust:
     def covers(self, handout: Handout, items: Sequence[Any]) -> bool:
         """Much larger batches, longer padding and other code are compared anew."""
         covered = self._covered.get(_set_up(handout), _Covered())
+        covered.batches += 1
+        if is_due(covered.batches) or not _constants(handout) <= covered.constants:
+            return False
         longest = _padded_to(items)
         within = len(longest) == len(covered.padded_to) and all(
             new <= old for new, old in zip(longest, covered.padded_to, strict=False)
@@ -40,6 +45,7 @@ class Trust:
     def extend(self, handout: Handout, items: Sequence[Any]) -> None:
         covered = self._covered.setdefault(_set_up(handout), _Covered())
         covered.examples = max(covered.examples, len(items))
+        covered.constants |= _constants(handout)
         if longest := _padded_to(items):
             same_fields = len(longest) == len(covered.padded_to)
             covered.padded_to = (
@@ -57,8 +63,13 @@ class Trust:
 
 
 def _set_up(handout: Handout) -> Hashable:
-    modes = tuple(module.training for module in handout.model.modules())
-    return handout.tape.outline, tuple(trainable(handout.model)), modes
+    return handout.tape.outline, tuple(trainable(handout.model)), settings_of(handout.model)
+
+
+def _constants(handout: Handout) -> set[Hashable]:
+    """A term that is divided by the batch size shows only once its weight has grown."""
+    numbers = handout.tape.constants if handout.tape.read_a_size else ()
+    return {(name, magnitude(number)) for name, number in numbers}
 
 
 def _padded_to(items: Sequence[Any]) -> list[int]:
@@ -71,22 +82,40 @@ class Comparison:
     """The trials for one batch. `trial` is the next to run, and None once there is a verdict."""
 
     def __init__(
-        self, model: nn.Module, collator: Collator, items: Sequence[Any], unproved: Cause | None
+        self,
+        model: nn.Module,
+        collator: Collator,
+        items: Sequence[Any],
+        unproved: Cause | None,
+        most: int | None,
     ) -> None:
         self._model, self._collator = model, collator
-        self._collate, self._attributes = collator.steadied(items), Attributes(model)
+        # Collated once, so that a collator's random choices are the same in every trial.
+        self._items, self._singles = items, [collator([item]) for item in items]
+        self._attributes, self._batch = Attributes(model), None
         extents = [extent(item) for item in items]
         ranks = {each: k for k, each in enumerate(sorted(set(extents), key=lambda e: (sum(e), e)))}
         sizes = [ranks[each] for each in extents]
-        self._inquiry = inquire(sizes, unproved=unproved, summed=False, thorough=False)
-        self.trial: Trial | None = next(self._inquiry)
+        self._inquiry = inquire(sizes, unproved=unproved, summed=False, thorough=False, most=most)
+        self.trial: Trial | None = None
         self.cause: Cause | None = None
+        self._prepare(next(self._inquiry))
+
+    def _prepare(self, trial: Trial) -> None:
+        items, singles = (
+            [each[e] for e in trial.examples] for each in (self._items, self._singles)
+        )
+        try:
+            self._batch = self._collator.assembled(items, singles) if items[1:] else singles[0]
+            self.trial = trial
+        except NotSeparable as problem:
+            self.trial, self.cause = None, Cause(str(problem))
 
     def hand_out(self) -> Handout:
         assert self.trial is not None
-        batch, count = self._collate(self.trial.examples), len(self.trial.examples)
+        batch, count = self._batch, len(self.trial.examples)
         if self.trial.watched:
-            return Handout(self._model, batch, count, self._collator.axes_in(batch, count), True)
+            return Handout(self._model, batch, count, self._collator.axes, True)
         batch = batch if self.trial.row is None else self._collator.rows(batch, [self.trial.row])
         return Handout(self._model, batch, 1, None, trial=True)
 
@@ -96,7 +125,7 @@ class Comparison:
         cause = handout.traced.cause
         samples = () if cause else samples_of(handout.traced, self.trial.watched or [0])
         try:
-            self.trial = self._inquiry.send(Seen(samples, handout.outputs, cause))
+            self._prepare(self._inquiry.send(Seen(samples, handout.outputs, cause)))
         except StopIteration as end:
             self.trial, self.cause = None, self._verdict(end.value)
 

@@ -1,5 +1,6 @@
 """The function mode that is on while the user's own code works on a batch."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,8 @@ from truetune.errors import PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause
 from truetune.gradients.marks import Mixed
-from truetune.gradients.passes import Pass
-from truetune.gradients.reductions import AloneValues
+from truetune.gradients.passes import Pass, nodes_behind
+from truetune.gradients.reductions import CLASS_LOSSES, LOSSES, AloneValues
 from truetune.userloop.tape import Tape
 
 NOT_OUR_BATCH = (
@@ -19,16 +20,21 @@ NOT_OUR_BATCH = (
     "was not sampled as the accountant assumes. Train on each batch of the loader that "
     "make_private returned, and on nothing else, before asking for the next."
 )
+_OTHER_INPUT = (
+    "The loss uses the model on input that truetune cannot follow back to the batch. Epsilon holds "
+    "only if that input is made from this batch or from public data."
+)
 _TO_PYTHON = {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item, Tensor.__dlpack__}
 
 
 class Watcher(AloneValues):
     """Turns `loss.backward()` into one backward pass an example, and records the way there."""
 
-    def __init__(self, current: Pass, tape: Tape, all_marked: bool) -> None:
+    def __init__(self, current: Pass, tape: Tape, can_be_followed: bool) -> None:
         super().__init__(current.trace)
         self.tape, self._pass = tape, current
-        self.all_marked = all_marked  # no data of the batch is at large without its mark
+        self._can_be_followed = can_be_followed  # False once the batch is out of torch's hands
+        self.foreign_outputs: set[Any] = set()  # autograd's nodes, of calls on other input
         self.model_depth = 0
         self.backward_calls = 0
         self._in_backward = False
@@ -38,7 +44,11 @@ class Watcher(AloneValues):
     ) -> Any:
         kwargs = kwargs or {}
         if func in (Tensor.backward, torch.autograd.backward) and not self._in_backward:
-            return self._backward(*args, **kwargs)
+            if self._is_for_the_model(args[0]):
+                return self._backward(*args, **kwargs)
+            return func(*args, **kwargs)
+        if self.trace.alone and func in LOSSES:
+            args = _unsqueezed(func, args)
         if self.model_depth or self._in_backward:
             return super().__torch_function__(func, types, args, kwargs)
         with internals.without_function_modes():
@@ -47,15 +57,31 @@ class Watcher(AloneValues):
         with internals.without_function_modes():
             self.tape.record(func, before, args, result)
             if func in _TO_PYTHON and not args[0].requires_grad and not self.backward_calls:
-                self.all_marked &= self.trace.ownership.read(args[0]) is None
+                self._can_be_followed &= self.trace.ownership.read(args[0]) is None
         return result
+
+    def _is_for_the_model(self, losses: Any) -> bool:
+        """Another model may be trained while a batch is out, on what owes nothing to ours."""
+        weights = {id(weight) for weight in self._pass.parameters.values()}
+        with internals.without_function_modes():
+            return any(
+                not loss.requires_grad
+                or self.trace.ownership.read(loss) is not None
+                or any(
+                    id(getattr(node, "variable", None)) in weights for node in nodes_behind(loss)
+                )
+                for loss in internals.tree_leaves(losses)
+            )
 
     def _backward(self, losses: Any, *options: Any, **named: Any) -> None:
         loss, retain_graph = _one_loss(losses, *options, **named)
         with internals.without_function_modes():
             mark = self.trace.ownership.read(loss)
             self.tape.record_backward(loss)
-        if mark is None and self.all_marked:
+            if self.foreign_outputs and self.foreign_outputs & nodes_behind(loss):
+                warnings.warn(_OTHER_INPUT, stacklevel=1)
+                self.trace.give_up(Cause("the model also runs on input that is not the batch's"))
+        if mark is None and self._can_be_followed:
             raise PrivacyError(NOT_OUR_BATCH)
         self.backward_calls += 1
         each = loss if self.trace.alone else self.alone_values(loss)
@@ -76,6 +102,17 @@ class Watcher(AloneValues):
             self._pass.losses = each.detach() + (
                 self._pass.losses if self.backward_calls > 1 else 0
             )
+
+
+def _unsqueezed(loss: Callable[..., Any], args: Any) -> Any:
+    """`squeeze()` also takes the axis of examples from the batches of one that we add."""
+    if len(args) < 2 or not all(isinstance(each, Tensor) for each in args[:2]):
+        return args
+    scores, target, *others = args
+    with internals.without_function_modes():
+        takes_classes = loss in CLASS_LOSSES and not target.is_floating_point()
+        is_squeezed = scores.ndim + 1 == target.ndim + takes_classes and target.shape[:1] == (1,)
+    return (scores[None], target, *others) if is_squeezed else args
 
 
 def _one_loss(
