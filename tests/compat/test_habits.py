@@ -154,6 +154,23 @@ def test_a_discriminator_also_sees_made_up_input_and_is_told_so():
         assert_follows_the_definition(Job(nn.Linear(WIDTH, 1), loss_of=loss_of))
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:The loss uses the model on input")
+def test_a_copy_that_loses_its_mark_goes_one_example_at_a_time():
+    job = Job(loss_of=lambda model, batch: class_loss(model, (torch.tensor(batch[0]), batch[1])))
+    assert assert_follows_the_definition(job) >= RECORDS
+
+
+def test_a_penalty_may_have_a_backward_pass_of_its_own():
+    def penalty(model):
+        return 0.1 * model[0].weight.square().sum()
+
+    job = Job(loss_of=lambda model, batch: class_loss(model, batch) + penalty(model))
+    start, expected = weights_of(job.model), by_definition(job)
+    job.loss_of = lambda model, batch: class_loss(model, batch).backward() or penalty(model)
+    epoch(job, *job.made_private())
+    assert_moved_alike(weights_of(job.model), expected, start)
+
+
 def test_a_loop_that_skips_single_examples_is_told_that_it_must_not():
     job = Job(loss_of=lambda model, b: class_loss(model, (b[0].view(len(b[0]), -1), b[1])))
     model, optimizer, loader = job.made_private()

@@ -200,7 +200,8 @@ class Conductor:
         cause = traced.cause or (None if gradients and gradients.norms_are_tight else CANCELLATION)
         if cause or step.pieces:
             handout.state.restore()  # every example of a step meets the same model
-        if cause and not cause.recurs:
+        # Trials could not vary input that is not ours, so they would only mislead.
+        if cause and (not cause.recurs or handout.watcher.used_other_input):
             self._fall_back(step, items, cause)
         elif gradients and (len(items) == 1 or self._trust.covers(handout, items)):
             gradients.add_clipped(self._sums(step), step.max_norm)

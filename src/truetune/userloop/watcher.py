@@ -35,6 +35,7 @@ class Watcher(AloneValues):
         self.tape, self._pass = tape, current
         self._can_be_followed = can_be_followed  # False once the batch is out of torch's hands
         self.foreign_outputs: set[Any] = set()  # autograd's nodes, of calls on other input
+        self.used_other_input = False
         self.model_depth = 0
         self.backward_calls = 0
         self._in_backward = False
@@ -79,9 +80,10 @@ class Watcher(AloneValues):
             mark = self.trace.ownership.read(loss)
             self.tape.record_backward(loss)
             if self.foreign_outputs and self.foreign_outputs & nodes_behind(loss):
+                self.used_other_input = True
                 warnings.warn(_OTHER_INPUT, stacklevel=1)
                 self.trace.give_up(Cause("the model also runs on input that is not the batch's"))
-        if mark is None and self._can_be_followed:
+        if mark is None and self._can_be_followed and not self.backward_calls:
             raise PrivacyError(NOT_OUR_BATCH)
         self.backward_calls += 1
         each = loss if self.trace.alone else self.alone_values(loss)
