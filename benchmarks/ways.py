@@ -122,11 +122,12 @@ def with_opacus(mode, model, losses_of, batches):
     positions = {"position_ids": torch.arange(tokens).expand(size, -1)}
 
     def logits(batch):
-        inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        ids = batch["input_ids"]  # by position, as the mode "ew" requires
+        inputs = {"attention_mask": batch["attention_mask"], "use_cache": False}
         if losses_of.task == "causal_lm":
-            return wrapped(**inputs, **positions, use_cache=False).logits
+            return wrapped(ids, **inputs, **positions).logits
         shifted = model.prepare_decoder_input_ids_from_labels(labels=batch["labels"])
-        return wrapped(**inputs, decoder_input_ids=shifted, use_cache=False).logits
+        return wrapped(ids, **inputs, decoder_input_ids=shifted).logits
 
     def step():
         for batch in batches:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -173,7 +173,7 @@ def magnitude(number: float) -> int | None:
     return math.frexp(number)[1] if number else None
 
 
-def settings_of(model: nn.Module) -> Hashable:
+def settings_of(model: nn.Module) -> tuple[object, ...]:
     """What decides, short of the data, which of the model's code runs and how much it counts."""
     return tuple(
         (

@@ -29,9 +29,9 @@ _READS_SHAPE = _methods(
     "shape size numel nbytes stride storage_offset __len__ __iter__ unbind split chunk"
 ) | {torch.numel, torch.unbind, torch.split, torch.chunk}
 # These give one tensor the shape of another, in a view that no operator marks.
-_LENDS_SHAPE = _methods("expand_as view_as reshape_as resize_as_ is_same_size") | frozenset[Any](
-    [torch.broadcast_tensors, torch.meshgrid, torch.is_same_size]
-)
+_LENDS_SHAPE = _methods("expand_as view_as reshape_as resize_as_ is_same_size") | {
+    getattr(torch, name) for name in ("broadcast_tensors", "meshgrid", "is_same_size")
+}
 # These turn a list of tensors into numbers with every mode switched off.
 _READS_LISTS = _methods("new_tensor new __getitem__ __setitem__") | {
     torch.tensor,
