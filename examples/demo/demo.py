@@ -17,11 +17,12 @@ from truetune.cli import main as truetune
 MODEL = "distilbert/distilgpt2"
 FOLDER = Path("out/demo")
 
-NAMES = "Anna Ben Chris David Emma Frank Grace Henry Jack Kate Laura Maria Omar Paul Rose Sam"
+NAMES = """Anna Ben Chris David Emma Frank Grace Henry Jack Kate Laura Maria Omar Paul Rose Sam
+Adam Carl Dan Eric Fred Gary Helen Ian Jane Karen Leo Mark Nancy Oscar Ruth Sarah Tom Victor"""
 CARERS = "dentist doctor nurse surgeon therapist"
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday"
 # Nobody with these names is in the records.
-NEW_BOOKINGS = ["Alice nurse Friday 10", "Peter dentist Monday 3", "Lucy surgeon Tuesday 8"]
+NEW_BOOKINGS = ["Book Alice nurse Friday 10", "Book Peter dentist Monday 3"]
 
 
 def write_bookings(path: Path, count: int, seed: int) -> None:
@@ -33,7 +34,7 @@ def write_bookings(path: Path, count: int, seed: int) -> None:
             name, carer, day = (rng.choice(words.split()) for words in (NAMES, CARERS, DAYS))
             hour = rng.randint(1, 12)
             reminder = f"Dear {name}, see the {carer} on {day} at {hour}."
-            writer.writerow([f"{name} {carer} {day} {hour}", reminder])
+            writer.writerow([f"Book {name} {carer} {day} {hour}", reminder])
 
 
 def run(*arguments: object) -> None:
@@ -52,11 +53,12 @@ def main() -> None:
     train, held_out, model = FOLDER / "train.csv", FOLDER / "held_out.csv", FOLDER / "model"
     FOLDER.mkdir(parents=True, exist_ok=True)
     write_bookings(train, 20_000, seed=0)
-    write_bookings(held_out, 48, seed=1)
+    write_bookings(held_out, 16, seed=1)
     command = shlex.split(
         f"train --model_name_or_path {MODEL} --data_path {train.as_posix()} "
         f"--eval_data_path {held_out.as_posix()} --prompt_column booking --target_column reminder "
-        "--target_epsilon 8 --global_batch_size 96 --per_device_train_batch_size 32 --max_steps 20 "
+        "--target_epsilon 8 --use_peft --lora_r 4 --learning_rate 5e-3 --disable_dropout "
+        "--global_batch_size 24 --per_device_train_batch_size 40 --max_steps 14 "
         f"--output_dir {model.as_posix()} --overwrite_output_dir"
     )
     print(f"Made-up bookings, from a model-written template, are in {FOLDER}.\n")
