@@ -11,3 +11,11 @@ class PrivacyError(RuntimeError):
 
 class TrainingError(RuntimeError):
     """A run that started could not finish. The command line exits with status 1."""
+
+
+class RankError(RuntimeError):
+    """Another rank failed first, and has said why. This one exits without a word."""
+
+
+class Stopped(Exception):
+    """The run was told to stop, and saved a checkpoint. The command line exits with status 143."""

@@ -12,7 +12,7 @@ from truetune.models.load import position_limit
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "t5", "bert", "llama_classifier"])
 def test_a_loss_in_a_padded_batch_is_the_models_own_loss_on_the_example_alone(prepared, name):
-    run = prepared(name)
+    run = prepared(name, "--router_aux_loss_coef 0")
     (batch,) = run.train.micro_batches(range(10))
     twin = twin_of(run)
     alone = torch.stack([twin(**batch_of(name, [index])).loss for index in range(10)])
@@ -27,10 +27,10 @@ def test_only_models_that_feel_padding_get_micro_batches_of_one_length(prepared,
     assert unpadded == (name in ("llama_dynamic", "fnet"))
 
 
-def test_the_batch_wide_router_loss_is_left_out_and_said_so(prepared, capsys):
+def test_the_batch_wide_router_loss_gives_way_to_each_examples_own(prepared):
     run = prepared("mixtral")
     assert run.model(**batch_of("mixtral", [0, 1])).aux_loss is None
-    assert "router" in capsys.readouterr().out
+    assert run.losses_of.balancing_weight == run.model.config.router_aux_loss_coef > 0
 
 
 def test_lora_trains_the_named_layers_alone(prepared):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from truetune.errors import InputError
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.statement import read_statement, write_statement
 
@@ -14,7 +15,13 @@ MECHANISM = Mechanism(
 
 
 def test_the_statement_accounts_for_the_steps_taken(tmp_path):
-    write_statement(tmp_path, MECHANISM, 100, insecure_seed=False, notes=["Labels are public."])
+    write_statement(
+        tmp_path,
+        MECHANISM,
+        Ledger((MECHANISM.phase(100),)),
+        insecure_seed=False,
+        notes=["Labels are public."],
+    )
     statement = read_statement(tmp_path)
     assert statement["epsilon"] == pytest.approx(5.672056, abs=0.02)  # microsoft/prv_accountant
     expected = {
@@ -36,7 +43,9 @@ def test_the_statement_accounts_for_the_steps_taken(tmp_path):
 )
 def test_a_run_without_a_guarantee_states_no_epsilon(tmp_path, noise, insecure_seed, cause):
     mechanism = replace(MECHANISM, noise_multiplier=noise)
-    write_statement(tmp_path, mechanism, 10, insecure_seed=insecure_seed)
+    write_statement(
+        tmp_path, mechanism, Ledger((mechanism.phase(10),)), insecure_seed=insecure_seed
+    )
     strict = json.loads((tmp_path / "privacy.json").read_text(), parse_constant=pytest.fail)
     assert strict == read_statement(tmp_path)
     assert (strict["private"], strict["epsilon"]) == (False, None)
@@ -48,10 +57,10 @@ def test_a_failed_write_leaves_the_last_statement_whole(tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError("No space left on device")
 
-    write_statement(tmp_path, MECHANISM, 1, insecure_seed=False)
+    write_statement(tmp_path, MECHANISM, Ledger((MECHANISM.phase(1),)), insecure_seed=False)
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
-        write_statement(tmp_path, MECHANISM, 2, insecure_seed=False)
+        write_statement(tmp_path, MECHANISM, Ledger((MECHANISM.phase(2),)), insecure_seed=False)
     assert read_statement(tmp_path)["steps"] == 1
     assert os.listdir(tmp_path) == ["privacy.json"]
 
@@ -61,7 +70,7 @@ def test_a_failed_write_leaves_the_last_statement_whole(tmp_path, monkeypatch):
     [
         (None, "does not exist"),
         ('{"format_version": 1', "not valid JSON"),
-        ("[]", "not a truetune privacy statement"),
+        ("[]", "not written by truetune"),
         ('{"format_version": 2}', "Upgrade truetune"),
         ('{"format_version": 1}', '"private" must be'),
         ('{"format_version": 1, "private": true, "delta": "small"}', '"delta" must be a number'),

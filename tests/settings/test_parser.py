@@ -71,7 +71,7 @@ def test_a_bad_yaml_file_is_refused_by_name(tmp_path, text, message):
     ("flags", "message"),
     [
         ("--target_eps 8", "Did you mean --target_epsilon"),
-        ("--fp16", "not supported: use --bf16"),
+        ("--load_in_8bit", "not supported: use --load_in_4bit"),
         ("stray", "unrecognized arguments: stray"),
         ("missing.yaml", "cannot be read"),
         ("--seed", "expected one argument"),

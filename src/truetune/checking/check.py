@@ -13,8 +13,9 @@ from truetune.checking.report import Report
 from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
-from truetune.gradients.comparing import rehearse, samples_of
+from truetune.gradients.comparing import plain_sample, rehearse, samples_of
 from truetune.gradients.contract import check_batch, check_model
+from truetune.gradients.gathered import OutOfStep
 from truetune.gradients.passes import Batch, LossesOf, LossShapeError, pick, size_of, trainable
 
 Collate = Callable[[Sequence[int]], Batch]
@@ -75,8 +76,8 @@ def findings_for(
         if trial.watched:
             return _traced(model, losses_of, batch, trial.watched)
         batch = batch if trial.row is None else pick(batch, [trial.row])
-        plain = rehearse(model, losses_of, batch, pooled=True)
-        return Seen(samples_of(plain, [0]), [plain.losses.cpu()])
+        sample, losses = plain_sample(model, losses_of, batch)
+        return Seen([sample], [losses.cpu()])
 
     check_model(model)
     attributes = Attributes(model)
@@ -94,7 +95,7 @@ def _traced(model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequen
             # In this mode autograd remembers the forward line behind each backward operator.
             with torch.autograd.set_detect_anomaly(True, check_nan=False):
                 traced = rehearse(model, losses_of, batch)
-    except (PrivacyError, LossShapeError):
+    except (PrivacyError, LossShapeError, OutOfStep):
         raise
     except Exception as error:  # if the fault is the model's, a plain pass raises it again
         return Seen((), cause=Cause(f"the batch raised {type(error).__name__}: {error}"))

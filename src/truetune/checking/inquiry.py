@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from truetune.gradients.causes import Cause
-from truetune.gradients.comparing import Difference, Sample, difference, tolerance_for
+from truetune.gradients.comparing import (
+    Difference,
+    Sample,
+    difference,
+    spread_through,
+    tolerance_for,
+    trial_orders,
+)
 
 
 @dataclass(frozen=True)
@@ -62,14 +69,13 @@ def inquire(
     `thorough`: look for influence even where the trace shows that there is none.
     `most`: the most examples that a trial may hold.
     """
-    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
-    few = list(dict.fromkeys([by_size[0], by_size[len(sizes) // 2], by_size[-1]]))
+    few = spread_through(sorted(range(len(sizes)), key=sizes.__getitem__))
     first = yield from _each(Trial((example,)) for example in few)
     alone = {example: seen.samples[0] for example, seen in zip(few, first, strict=True)}
     findings = Findings(alone, unproved)
     if unproved is None:
         findings = yield from _trace_against(
-            findings, alone, [order[:most] for order in _two_orders(len(sizes), few)]
+            findings, alone, [order[:most] for order in trial_orders(len(sizes), few)]
         )
     if findings.trace_holds and not thorough:
         return findings
@@ -108,11 +114,6 @@ def _each(trials: Generator[Trial, None, None]) -> Generator[Trial, Seen, list[S
     for trial in trials:
         results.append((yield trial))
     return results
-
-
-def _two_orders(count: int, few: list[int]) -> list[tuple[int, ...]]:
-    pair = (few[-1], few[0])
-    return [(*range(1, count), 0), pair if count != 2 else (*pair, few[-1])]
 
 
 def _trace_against(

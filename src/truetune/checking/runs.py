@@ -9,8 +9,8 @@ from truetune.checking.report import Report
 from truetune.data.batches import collate
 from truetune.errors import PrivacyError
 from truetune.gradients.passes import Batch
-from truetune.training.plan import PoissonPlan
 from truetune.training.prepare import Run
+from truetune.training.sharded import in_step
 
 _ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
 # Where in the records, ordered by length, the examples come from: unequal, but quick to run.
@@ -28,7 +28,7 @@ def check_run(run: Run) -> Report:
 
 def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
     """The quick check before a private run. Raises PrivacyError if examples do not keep apart."""
-    if not isinstance(run.plan, PoissonPlan):
+    if not run.is_private:
         return run
     findings, refused = _findings(run, thorough=False)
     if refused:
@@ -36,9 +36,8 @@ def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
     report = report_of(run.model, findings, refused)
     for line in (*report.notes, *report.problems):
         say(line)
-    if findings.trace_holds or run.train.same_length:
-        return run
-    if findings.padding is None and findings.repeatable:
+    may_pad = findings.trace_holds or (findings.padding is None and findings.repeatable)
+    if not run.layout.ranks.most(not may_pad) or run.train.same_length:
         return run
     say(_ONE_LENGTH if findings.padding else "Each forward pass holds one length, to be safe.")
     return replace(run, train=replace(run.train, same_length=True))
@@ -55,4 +54,5 @@ def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
 
     shapes = [(len(item.input_ids), item.target_count) for item in items]
     sizes = [sorted(shapes).index(shape) for shape in shapes]
-    return findings_for(run.model, run.losses_of, collated, sizes, thorough)
+    with in_step(run.model, run.losses_of, run.layout, feed.filler().tensors) as losses_of:
+        return findings_for(run.model, losses_of, collated, sizes, thorough)

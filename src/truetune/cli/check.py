@@ -1,9 +1,6 @@
 """`truetune check`."""
 
-from dataclasses import replace
-from pathlib import Path
-
-from truetune.cli.preparing import prepared_run
+from truetune.cli.preparing import launched, prepared_run
 from truetune.errors import TrainingError
 from truetune.settings.parser import Given, Parser
 from truetune.settings.train import GROUPS, REFUSED
@@ -16,13 +13,16 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> None:
-    given = replace(given, values={"output_dir": Path(), **given.values})
-    with prepared_run(given, will_write=False) as (prepared, terminal):
+def run(given: Given) -> int:
+    if (status := launched(given, PARSER)) is not None:
+        return status
+    with prepared_run(given, PARSER, will_write=False) as (prepared, terminal):
         from truetune.checking.runs import check_run
 
         report = check_run(prepared)
-    for line in str(report).splitlines():
-        terminal.say(line)
-    if not report.ok:
-        raise TrainingError("The check failed; its problems are listed above.")
+        for line in str(report).splitlines():
+            terminal.say(line)
+        if not report.ok:
+            prepared.layout.ranks.wait()
+            raise TrainingError("The check failed; its problems are listed above.")
+    return 0

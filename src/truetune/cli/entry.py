@@ -2,44 +2,56 @@
 
 import difflib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from truetune.cli import check, epsilon, generate, train
+from truetune.cli import check, epsilon, export, generate, train
 from truetune.cli.output import remark, show
-from truetune.errors import InputError, PrivacyError, TrainingError
+from truetune.errors import InputError, PrivacyError, RankError, Stopped, TrainingError
+from truetune.ranks.launch import STOPPED
 
-COMMANDS = {"train": train, "check": check, "generate": generate, "epsilon": epsilon}
+COMMANDS = {
+    "train": train,
+    "check": check,
+    "generate": generate,
+    "export": export,
+    "epsilon": epsilon,
+}
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    return status_of(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def status_of(command: Callable[[], int | None]) -> int:
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        return command() or DONE
     except (InputError, PrivacyError, TrainingError) as error:
-        remark(f"error: {error}")
+        remark(" ".join([f"error: {error}", *getattr(error, "__notes__", ())]))
         return FAILED if isinstance(error, TrainingError) else BAD_INPUT
+    except RankError as error:
+        return BAD_INPUT if isinstance(error.__cause__, InputError | PrivacyError) else FAILED
+    except Stopped:
+        return STOPPED
     except KeyboardInterrupt:
         remark("Interrupted.")
         return INTERRUPTED
-    return DONE
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str]) -> int | None:
     if not arguments:
         raise InputError(f"Give a command.\n\n{_usage()}")
     name, *rest = arguments
-    if name in ("-h", "--help"):
-        show(_usage())
-    elif name == "--version":
-        show(f"truetune {version('truetune')}")
-    elif name in COMMANDS:
-        COMMANDS[name].run(COMMANDS[name].PARSER.parse(rest))
-    else:
+    if name in COMMANDS:
+        return COMMANDS[name].run(COMMANDS[name].PARSER.parse(rest))
+    if name not in ("-h", "--help", "--version"):
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(COMMANDS)}."
         raise InputError(f'"{name}" is not a command. {hint}')
+    show(f"truetune {version('truetune')}" if name == "--version" else _usage())
+    return DONE
 
 
 def _usage() -> str:

@@ -28,13 +28,15 @@ def run(given: Given) -> None:
 
 def _of_finished_run(folder: Path, delta: float | None) -> None:
     """Epsilon is worked out again from the run's parameters, not copied from the file."""
-    from truetune.privacy.accounting import epsilon_of
-    from truetune.privacy.statement import read_statement
+    from truetune.privacy.accounting import epsilon_of_phases
+    from truetune.privacy.ledger import Ledger
+    from truetune.privacy.statement import FILE_NAME, read_statement
 
     stated = read_statement(folder)
     accounted = stated["noise_multiplier"], stated["sample_rate"], stated["steps"]
     delta = delta or stated["delta"]
-    _show(epsilon_of(*accounted, delta) if stated["private"] else math.inf, *accounted, delta)
+    phases = Ledger.of(stated.get("phases"), folder / FILE_NAME).phases
+    _show(epsilon_of_phases(phases, delta) if stated["private"] else math.inf, *accounted, delta)
     if not stated["private"]:
         show(str(stated.get("guarantee", "NO PRIVACY GUARANTEE.")))
     for note in stated.get("notes") or ():

@@ -1,41 +1,80 @@
-"""What `train` and `check` share: from flags to a run that is ready to start."""
+"""What `train` and `check` share: from flags to a run that is ready to start on every rank."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from truetune.cli.output import quiet_libraries
 from truetune.errors import TrainingError
-from truetune.settings.parser import Given
-from truetune.settings.train import TrainSettings, without_effect
+from truetune.ranks.launch import end_with_the_launcher, launch, launched_ranks, must_launch
+from truetune.settings.parser import Given, Parser
+from truetune.settings.train import TrainSettings, with_files, without_effect
 
 if TYPE_CHECKING:
     from truetune.training.prepare import Run
     from truetune.training.terminal import Terminal
 
+_SET_BY_ACCELERATE = {
+    "ACCELERATE_USE_FSDP": "--fsdp",
+    "ACCELERATE_USE_DEEPSPEED": "--deepspeed",
+    "ACCELERATE_MIXED_PRECISION": "--bf16 or --fp16",
+}
+
+
+def launched(given: Given, parser: Parser) -> int | None:
+    """If `--num_processes` asks for ranks, run the command as those and give their exit status."""
+    count = given.values.get("num_processes")
+    if not must_launch(count):
+        return None
+    TrainSettings.of(with_files(given, parser), count or 1)  # so that bad flags are named once
+    return launch([sys.executable, "-m", *parser.command.split(), *given.arguments], count or 1)
+
 
 @contextmanager
-def prepared_run(given: Given, will_write: bool = True) -> Iterator[tuple["Run", "Terminal"]]:
-    settings = TrainSettings.of(given)
-    remarks = [*given.remarks, *without_effect(settings, given)]
+def prepared_run(
+    given: Given, parser: Parser, will_write: bool = True
+) -> Iterator[tuple["Run", "Terminal"]]:
+    end_with_the_launcher()
+    given = with_files(given, parser)
+    settings = TrainSettings.of(given, launched_ranks() or 1)
+    remarks = [*given.remarks, *without_effect(settings, given), *_from_accelerate()]
 
     import torch
 
-    try:
-        with quiet_libraries():
-            from truetune.training.prepare import prepare
-            from truetune.training.summary import summary
-            from truetune.training.terminal import Terminal
+    from truetune.ranks.group import joined
+    from truetune.training.prepare import prepare
+    from truetune.training.summary import summary
+    from truetune.training.terminal import Terminal
 
-            terminal = Terminal(bar=not settings.output.disable_tqdm)
-            for line in remarks:
-                terminal.say(line)
-            prepared = prepare(settings, terminal.say, will_write)
+    is_sharded = settings.spread.sharding is not None
+    with quiet_libraries(), joined(settings.model.use_cpu, is_sharded) as ranks:
+        terminal = (
+            Terminal(bar=not settings.output.disable_tqdm) if ranks.is_first else Terminal.silent()
+        )
+        if settings.model.tf32 and ranks.device.type != "cuda":
+            remarks.append("--tf32 has no effect on a CPU.")
+        for line in remarks:
+            terminal.say(line)
+        matmul = torch.backends.cuda.matmul
+        usual_precision = matmul.fp32_precision
+        try:
+            matmul.fp32_precision = "tf32" if settings.model.tf32 else usual_precision
+            prepared = prepare(settings, terminal.say, will_write, ranks)
             for line in summary(prepared, settings):
                 terminal.say(line)
             yield prepared, terminal
-    except torch.OutOfMemoryError as error:
-        raise TrainingError(
-            "The GPU ran out of memory. Lower --per_device_train_batch_size or --max_length, "
-            "or add --gradient_checkpointing or --use_peft."
-        ) from error
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise TrainingError(
+                "Out of memory. Lower --per_device_train_batch_size or --max_length, "
+                "or add --gradient_checkpointing, --use_peft or --fsdp."
+            ) from error
+        finally:
+            matmul.fp32_precision = usual_precision
+
+
+def _from_accelerate() -> Iterator[str]:
+    for variable, flag in _SET_BY_ACCELERATE.items():
+        if os.environ.get(variable, "no").lower() not in ("no", "false"):
+            yield f"accelerate's own setting ({variable}) has no effect; {flag} decides that."

@@ -1,9 +1,12 @@
 """docs/flags.md, generated from the settings: `python -m truetune.cli.reference`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 from truetune.cli import check
 from truetune.cli.entry import COMMANDS
+from truetune.settings import deepspeed, fsdp_config
+from truetune.settings.foreign import Fate, Mapped, NoEffect, Read
 from truetune.settings.options import options_of
 from truetune.settings.parser import Parser, explain, title_of
 
@@ -21,13 +24,29 @@ values that are chosen for a run.
 
 def reference() -> str:
     sections = (line for command in COMMANDS.values() for line in _section(command.PARSER))
-    return "\n".join([_OPENING, *sections]).rstrip()
+    files = [*_keys_of("--deepspeed", deepspeed.KEYS), *_keys_of("--fsdp_config", fsdp_config.KEYS)]
+    return "\n".join([_OPENING, *sections, *files]).rstrip()
+
+
+def _keys_of(flag: str, fates: Mapping[str, Fate]) -> Iterator[str]:
+    yield from (f"## Keys of a `{flag}` file", "", "| Key | Fate |", "| --- | --- |")
+    for fate, keys in groupby(fates, fates.__getitem__):
+        yield f"| {', '.join(f'`{key}`' for key in keys)} | {_told(fate)} |"
+    yield ""
+
+
+def _told(fate: Fate) -> str:
+    if isinstance(fate, Mapped):
+        return f"Sets `--{fate.name}`"
+    if isinstance(fate, Read):
+        return fate.meaning[0].upper() + fate.meaning[1:]
+    return f"{'No effect' if isinstance(fate, NoEffect) else 'Refused unless off'}: {fate.reason}"
 
 
 def _section(parser: Parser) -> Iterator[str]:
     yield from (f"## `{parser.command}`", "", parser.description, "")
     if parser is check.PARSER:
-        yield from ("It takes the flags of `train`, and needs no `--output_dir`.", "")
+        yield from ("It takes the flags of `train`.", "")
         return
     for group in parser.groups:
         if len(parser.groups) > 1:

@@ -38,14 +38,16 @@ def micro_batches(
     """
     if size < 1:
         raise ValueError(f"A micro-batch needs room for at least one item, not {size}.")
-    ordered = sorted(items, key=_lengths, reverse=True)
-    groups = [list(group) for _, group in groupby(ordered, _lengths)] if same_length else [ordered]
+    ordered = sorted(items, key=lengths_of, reverse=True)
+    groups = (
+        [list(group) for _, group in groupby(ordered, lengths_of)] if same_length else [ordered]
+    )
     for group in groups:
         for start in range(0, len(group), size):
             yield group[start : start + size]
 
 
-def _lengths(item: Item) -> tuple[int, int]:
+def lengths_of(item: Item) -> tuple[int, int]:
     return len(item.input_ids), 1 if isinstance(item.labels, int) else len(item.labels)
 
 

@@ -8,13 +8,13 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from truetune.data.files import read_records
 from truetune.data.records import Record, column_key, quoted
 from truetune.errors import InputError
 
-Kind = Literal["text", "pairs", "labelled"]
+Kind = Literal["text", "pairs", "labelled", "chat"]
 
 # Each role has tiers of usual names. The first tier with a match decides; two in it are ambiguous.
 _Tiers = Sequence[Sequence[str]]
@@ -30,7 +30,8 @@ _TARGETS: _Tiers = (
 _CONTEXTS: _Tiers = (("input", "context"),)
 _TEXTS: _Tiers = (("text",), ("sentence", "content", "review", "document"))
 _LABELS: _Tiers = (("label", "labels"), ("class", "sentiment"))
-_USUAL_NAMES = {
+_MESSAGES = "messages"
+_USUAL_NAMES = {_MESSAGES} | {
     name
     for tiers in (_PROMPTS, _TARGETS, _CONTEXTS, _TEXTS, _LABELS)
     for tier in tiers
@@ -55,6 +56,12 @@ class Columns:
     label_column: str | None = None
     # The "input" of instruction/input/output. It follows the prompt, and may be empty or absent.
     context_column: str | None = None
+    messages_column: str | None = None
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +71,7 @@ class Example:
     prompt: str
     target: str
     place: str
+    turns: tuple[Turn, ...] = ()  # of a conversation, which has no prompt or target
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,7 @@ def read_examples(
     kind: Kind = (
         "pairs" if columns.target_column else "labelled" if columns.label_column else "text"
     )
+    kind = "chat" if columns.messages_column else kind
     return Examples(kind, columns, items, len(records) - len(items), str(path))
 
 
@@ -116,6 +125,8 @@ class _Header:
     present: Sequence[str]
 
     def resolve(self, flags: Columns) -> Columns:
+        if flags.messages_column or (flags == Columns() and _MESSAGES in self.present):
+            return Columns(messages_column=self._named(_MESSAGES, "the conversations"))
         prompt = self._named(flags.prompt_column, "--prompt_column")
         target = self._named(flags.target_column, "--target_column")
         text = self._named(flags.text_column, "--text_column")
@@ -193,6 +204,8 @@ class _Header:
 
 
 def _example(record: Record, columns: Columns) -> Example:
+    if columns.messages_column:
+        return Example("", "", record.place, _turns(record.fields.get(columns.messages_column)))
     if columns.target_column:
         prompt = _filled(record, columns.prompt_column)
         if (context := _cell(record, columns.context_column)).strip():
@@ -202,6 +215,20 @@ def _example(record: Record, columns: Columns) -> Example:
     if not columns.label_column:
         return Example("", text, record.place)
     return Example(text, _label(_filled(record, columns.label_column)), record.place)
+
+
+def _turns(messages: object) -> tuple[Turn, ...]:
+    if not isinstance(messages, list) or not all(
+        isinstance(each, dict) and all(isinstance(each.get(key), str) for key in Turn._fields)
+        for each in messages
+    ):
+        raise _BadRecordError(f'"{_MESSAGES}" is not a list of "role" and "content". Correct it')
+    turns = tuple(Turn(each["role"].strip().lower(), each["content"]) for each in messages)
+    if not any(turn.role == "assistant" and turn.content.strip() for turn in turns):
+        raise _BadRecordError('no turn has the role "assistant" and some content. Add one')
+    if any(_SURROGATE.search(turn.role + turn.content) for turn in turns):
+        raise _BadRecordError("a turn holds half of a Unicode character. Remove it")
+    return turns
 
 
 def _label(cell: str) -> str:

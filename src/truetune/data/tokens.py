@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, overload
 
+from truetune.data.chats import ChatLayout
 from truetune.data.columns import Example, Examples
 from truetune.data.layouts import (
     IGNORED,
@@ -20,7 +21,16 @@ from truetune.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-__all__ = ["IGNORED", "Item", "Task", "Tokenized", "encode_prompt", "label_names", "tokenize"]
+__all__ = [
+    "IGNORED",
+    "Item",
+    "Task",
+    "Tokenized",
+    "encode_prompt",
+    "label_names",
+    "made_up_item",
+    "tokenize",
+]
 
 Task = Literal["causal_lm", "seq2seq", "classification"]
 
@@ -64,6 +74,8 @@ def tokenize(
     if task == "classification":
         labels = label_names(examples) if labels is None else labels
         made = _classification_items(examples, tokenizer, max_length, labels)
+    elif examples.kind == "chat":
+        made = map(ChatLayout(tokenizer, max_length).item, examples.items)
     elif task == "seq2seq":
         made = _seq2seq_items(examples, tokenizer, max_length)
     else:
@@ -94,6 +106,15 @@ def encode_prompt(
         return EncoderLayout(tokenizer, max_length).input_ids(plain_ids(tokenizer, [prompt])[0])
     text = prompt if plain_text else _with_separator(prompt)
     return CausalLayout(tokenizer, max_length).prompt_ids(plain_ids(tokenizer, [text])[0])
+
+
+def made_up_item(tokenizer: "PreTrainedTokenizerBase", task: str) -> Item:
+    """A short record that owes nothing to the data."""
+    ids = 2 * tokenizer("one two three")["input_ids"][-4:]
+    if task == "classification":
+        return Item(ids, 0, 1)
+    labels = [IGNORED, *ids[1:]] if task == "causal_lm" else ids
+    return Item(ids, labels, len(labels) - labels.count(IGNORED))
 
 
 def label_names(examples: Examples) -> list[str]:

@@ -45,6 +45,15 @@ def caller() -> tuple[str, str]:
     return (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
 
 
+def is_called_from(package: str) -> bool:
+    """Whether `package` lies between here and the nearest code that is not torch's."""
+    for frame in _frames():
+        name = f"{frame.f_globals.get('__name__')}."
+        if name.startswith(package) or not name.startswith(_PLUMBING):
+            return name.startswith(package)
+    return False
+
+
 def located(problem: str, operator: str | None, model: nn.Module, recurs: bool = True) -> Cause:
     """A cause at the innermost module of `model` and the line of user's code now running."""
     names = {id(module): name for name, module in model.named_modules()}

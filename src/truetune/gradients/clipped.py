@@ -1,7 +1,7 @@
 """The clipped sum of per-example gradients: by the trace where it holds, else by the loop."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from truetune.gradients.clipping import ExampleGradients
 from truetune.gradients.comparing import against_the_loop, is_due, magnitude, settings_of
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.doubts import state_that_settles
+from truetune.gradients.gathered import OutOfStep, is_sharded
 from truetune.gradients.passes import (
     Batch,
     LossesOf,
@@ -25,6 +26,8 @@ from truetune.gradients.passes import (
     trainable,
 )
 from truetune.gradients.state import MayHaveLearned, ModelState
+
+Take = Callable[[ExampleGradients], None]
 
 CANCELLATION = Cause("an example's gradient nearly cancels, so its norm is inexact", recurs=False)
 _CHANGES_AFTER_A_READ = Cause("the model changes after values reached Python", recurs=False)
@@ -69,6 +72,8 @@ def backward_clipped(
         raise ValueError(f"max_norm must be above 0, not {max_norm}.")
     check_model(model)
     check_batch(batch)
+    if is_sharded(model):
+        raise PrivacyError("backward_clipped takes a model that is not sharded.")
     with torch.inference_mode(False):
         state = ModelState(model, doubts_attributes=True)
         try:
@@ -84,22 +89,51 @@ def _by_either_path(
     if size_of(batch) == 0:
         nothing = next(iter(gradient_totals(model).values())).new_zeros(0)
         return Clipped(nothing, nothing.clone(), "trace")
+
+    def take(gradients: ExampleGradients) -> None:
+        gradients.add_clipped(gradient_totals(model), max_norm)
+
+    by_loop = functools.partial(clip_by_loop, model, losses_of, batch, max_norm)
+    return _by_trace_or(by_loop, model, losses_of, batch, take, state)
+
+
+def clip_in_parts(model: nn.Module, losses_of: LossesOf, batch: Batch, take: Take) -> Clipped:
+    """For a sharded model: `take` is given the examples' gradients, all at once or one by one.
+
+    What was taken cannot be taken back, so any error must end the job.
+    """
+    check_model(model)
+    state = ModelState(model, doubts_attributes=True)
+    by_loop = functools.partial(_each_alone, model, losses_of, batch, take, state)
+    return _by_trace_or(by_loop, model, losses_of, batch, take, state)
+
+
+def _by_trace_or(
+    by_loop: Callable[[str], Clipped],
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    take: Take,
+    state: ModelState,
+) -> Clipped:
     known = _EXPERIENCE.setdefault(model, {})
     experience = known.setdefault(_set_up(model, losses_of, batch), _Experience())
     outcome = experience.lasting_cause or _by_trace(
-        model, losses_of, batch, max_norm, experience, state
+        model, losses_of, batch, take, experience, state
     )
     if isinstance(outcome, Clipped):
         return outcome
-    result = clip_by_loop(model, losses_of, batch, max_norm, str(outcome))
+    result = by_loop(str(outcome))
     experience.lasting_cause = outcome if outcome.recurs else None
     return result
 
 
-def gradient_totals(model: nn.Module) -> dict[str, Tensor]:
+def gradient_totals(model: nn.Module, only: Container[str] | None = None) -> dict[str, Tensor]:
     """Every trainable weight's `.grad`: zeros where there was none, so that noise finds them."""
     totals = {}
     for name, parameter in trainable(model).items():
+        if only is not None and name not in only:
+            continue
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         elif parameter.grad.is_sparse:
@@ -112,7 +146,7 @@ def _by_trace(
     model: nn.Module,
     losses_of: LossesOf,
     batch: Batch,
-    max_norm: float,
+    take: Take,
     experience: _Experience,
     state: ModelState,
 ) -> Clipped | Cause:
@@ -128,7 +162,7 @@ def _by_trace(
         gradients = None if traced.cause else ExampleGradients(traced)
     except MayHaveLearned as doubt:  # only the loop can settle it
         return doubt.read or _CHANGES_AFTER_A_READ
-    except (PrivacyError, LossShapeError):
+    except (PrivacyError, LossShapeError, OutOfStep):
         raise
     except Exception as error:  # if the fault is the model's, the loop raises it again
         state.restore()
@@ -137,7 +171,7 @@ def _by_trace(
     if gradients is None or not gradients.norms_are_tight:
         state.restore()
         return traced.cause or CANCELLATION
-    gradients.add_clipped(gradient_totals(model), max_norm)
+    take(gradients)
     return Clipped(traced.losses, gradients.norms, "trace", metrics=traced.metrics)
 
 
@@ -154,14 +188,23 @@ def clip_by_loop(
     model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, reason: str
 ) -> Clipped:
     """The definition itself: one pass an example. Nothing reaches `.grad` until all succeed."""
+
+    def all_or_nothing(state: ModelState) -> Clipped:
+        sums = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
+        take = functools.partial(ExampleGradients.add_clipped, totals=sums, max_norm=max_norm)
+        result = _each_alone(model, losses_of, batch, take, state, reason)
+        for name, total in gradient_totals(model).items():
+            total += sums.pop(name)
+        return result
+
     state = ModelState(model, doubts_attributes=True)
     try:
         try:
-            return _each_alone(model, losses_of, batch, max_norm, reason, state)
+            return all_or_nothing(state)
         except MayHaveLearned as doubt:
             settling = state_that_settles(doubt, model, losses_of, batch)
         try:
-            return _each_alone(model, losses_of, batch, max_norm, reason, settling)
+            return all_or_nothing(settling)
         except BaseException:
             settling.restore(kept_data_too=True)
             raise
@@ -176,26 +219,18 @@ def clip_by_loop(
 
 
 def _each_alone(
-    model: nn.Module,
-    losses_of: LossesOf,
-    batch: Batch,
-    max_norm: float,
-    reason: str,
-    state: ModelState,
+    model: nn.Module, losses_of: LossesOf, batch: Batch, take: Take, state: ModelState, reason: str
 ) -> Clipped:
-    sums = {name: torch.zeros_like(parameter) for name, parameter in trainable(model).items()}
     losses, norms, metrics = [], [], []
     for example in range(size_of(batch)):
         state.restore()  # every example meets the same model
         alone = run_pass(model, losses_of, pick(batch, [example]), state)
         gradients = ExampleGradients(alone)
-        gradients.add_clipped(sums, max_norm)
+        take(gradients)
         losses.append(alone.losses)
         norms.append(gradients.norms)
         metrics.append(alone.metrics)
     joined = {name: torch.cat([each[name] for each in metrics]) for name in metrics[0]}
-    for name, total in gradient_totals(model).items():
-        total += sums.pop(name)
     return Clipped(torch.cat(losses), torch.cat(norms), "loop", reason, joined)
 
 

@@ -43,9 +43,13 @@ class ExampleGradients:
             for term in self._terms.get(name, ()):
                 term.add_to(total, weights)
 
+    def move_to(self, total: Tensor, name: str, weights: Tensor) -> None:
+        """`add_to`, freeing the parameter's terms."""
+        self.add_to(total, name, weights)
+        self._terms.pop(name, None)
+
     def add_clipped(self, totals: Mapping[str, Tensor], max_norm: float) -> None:
-        """Add the clipped sum to `totals`, freeing each parameter's terms once they are used."""
+        """Add the clipped sum to `totals`. It can be done only once."""
         factors = clip_factors(self.norms, max_norm)
         for name in list(self._terms):
-            self.add_to(totals[name], name, factors)
-            del self._terms[name]
+            self.move_to(totals[name], name, factors)

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.gathered import in_the_graph, is_sharded
+from truetune.gradients.norms import squared_norms
 from truetune.gradients.passes import Batch, LossesOf, Pass, pick, run_pass, size_of
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
+from truetune.gradients.terms import Terms, written_out
 
 _KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
 _PROJECTIONS = 4
@@ -97,6 +100,30 @@ def samples_of(finished: Pass, positions: Sequence[int]) -> list[Sample]:
     return samples
 
 
+def plain_sample(model: nn.Module, losses_of: LossesOf, batch: Batch) -> tuple[Sample, Tensor]:
+    """The gradient of the batch's summed loss by a plain pass, and each example's loss."""
+    if not is_sharded(model):
+        finished = rehearse(model, losses_of, batch, pooled=True)
+        return samples_of(finished, [0])[0], finished.losses
+    # No rank has room for the whole gradient, so each weight's is sketched as it arrives.
+    sketches, squares = {}, {}
+
+    def sketch(name: str, terms: Terms) -> Terms:
+        sketches[name] = _sketch(name, written_out(terms)[0])
+        squares[name] = float(squared_norms(terms)[0])
+        return ()
+
+    with rehearsal(model) as state:
+        finished = run_pass(model, losses_of, batch, state, pooled=True, keep=sketch)
+    norm = math.sqrt(sum(squares.values()))
+    for name, weight in finished.parameters.items():
+        if name not in sketches or not math.isfinite(norm):
+            sketches[name] = _sketch(name, torch.zeros_like(weight))
+    ordered = {name: sketches[name] for name in finished.parameters}
+    loss, half = float(finished.losses.sum()), finished.trace.used_half_precision
+    return Sample(loss, norm, ordered, frozenset(squares), half), finished.losses
+
+
 def _sketch(name: str, gradient: Tensor) -> Tensor:
     """A linear function of `gradient` with the same norm, on average."""
     gradient = torch.view_as_real(gradient).flatten() if gradient.is_complex() else gradient
@@ -150,7 +177,7 @@ def _relative(found: Tensor, expected: Tensor, floor: float) -> float:
 def rehearsal(model: nn.Module) -> Iterator[ModelState]:
     """Passes in here have no randomness, and leave the model and torch's generators alone."""
     state = ModelState(model)
-    devices = {weight.device for weight in model.parameters() if weight.device.type == "cuda"}
+    devices = {weight.device for weight in in_the_graph(model).values() if weight.is_cuda}
     try:
         with torch.random.fork_rng(devices), WithoutRandomness():
             yield state
@@ -185,11 +212,15 @@ def settings_of(model: nn.Module) -> tuple[object, ...]:
     )
 
 
-def trial_orders(count: int) -> tuple[list[int], list[list[int]]]:
-    """A few examples to run alone, and two batches that hold them at other sizes and positions."""
-    last = count - 1
-    alone = sorted({0, count // 2, last})
-    return alone, [[*range(1, count), 0], [last, 0] if count > 2 else [0, 1, 0]]
+def spread_through(examples: Sequence[int]) -> list[int]:
+    """The few to run alone: the first, the middle one and the last."""
+    return list(dict.fromkeys([examples[0], examples[len(examples) // 2], examples[-1]]))
+
+
+def trial_orders(count: int, few: Sequence[int]) -> list[tuple[int, ...]]:
+    """Two batches that hold some of `few`, at other sizes and positions."""
+    pair = (few[-1], few[0])
+    return [(*range(1, count), 0), pair if count != 2 else (*pair, few[-1])]
 
 
 def against_the_loop(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause | Difference:
@@ -197,14 +228,14 @@ def against_the_loop(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cau
 
     No mark sees a batch's size or an example's position in it, so only this comparison does.
     """
-    alone, orders = trial_orders(size_of(batch))
+    alone = spread_through(range(size_of(batch)))
     found, wanted = [], []
-    for order in orders:
+    for order in trial_orders(size_of(batch), alone):
         traced = rehearse(model, losses_of, pick(batch, order))
         if traced.cause is not None:
             return traced.cause
         present = [example for example in alone if example in order]
         found += samples_of(traced, [order.index(example) for example in present])
         wanted += present
-    looped = {e: samples_of(rehearse(model, losses_of, pick(batch, [e])), [0])[0] for e in alone}
+    looped = {e: plain_sample(model, losses_of, pick(batch, [e]))[0] for e in alone}
     return difference(found, [looped[example] for example in wanted])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import describe
+from truetune.gradients.gathered import is_sharded
 
 # These average gradients over ranks or run on threads of their own, before any could be clipped.
 _PARALLEL = {"DataParallel", "DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel"}
@@ -16,7 +17,9 @@ def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for name, module in model.named_modules():
-        if any(base.__name__ in _PARALLEL for base in type(module).__mro__):
+        if any(base.__name__ in _PARALLEL for base in type(module).__mro__) and not is_sharded(
+            model
+        ):
             raise PrivacyError(
                 f"{describe(name, module)} combines gradients across devices before they could be "
                 "clipped. Pass the model itself, on one process."

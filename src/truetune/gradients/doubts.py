@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
 from truetune.gradients.comparing import rehearsal
+from truetune.gradients.gathered import OutOfStep
 from truetune.gradients.passes import Batch, LossesOf, pick, run_pass, size_of
 from truetune.gradients.state import (
     ABSENT,
@@ -84,7 +85,7 @@ def _made_up_example(
         example = {name: torch.full_like(values[:1], constant) for name, values in batch.items()}
         try:
             return example, _in_a_row(model, losses_of, example)[1]
-        except PrivacyError:
+        except (PrivacyError, OutOfStep):
             raise
         except Exception:  # the model may well reject such an example
             continue

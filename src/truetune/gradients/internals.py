@@ -60,6 +60,10 @@ def decomposed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def writes_arguments(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
 def returned_types(op: OpOverload) -> list[str]:
     return [str(result.type) for result in op._schema.returns]
 

@@ -14,6 +14,7 @@ from truetune.errors import PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
+from truetune.gradients.gathered import OutOfStep, in_the_graph, is_sharded
 from truetune.gradients.marks import Mark, Mixed, rows
 from truetune.gradients.python_side import PythonSide
 from truetune.gradients.state import ModelState
@@ -22,6 +23,7 @@ from truetune.gradients.trace import Trace
 
 Batch = Mapping[str, Tensor]
 LossesOf = Callable[[Any, Any], Any]
+Keep = Callable[[str, Terms], Terms]
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -33,12 +35,13 @@ class Pass:
 
     def __init__(self, model: nn.Module, examples: int, state: ModelState) -> None:
         self.model, self.examples, self.state = model, examples, state
-        self.parameters = trainable(model)
+        self.parameters = in_the_graph(model)
         self.trace = Trace(model, state, examples)
         self.python_side = PythonSide(self.trace)
         self.gradients: dict[str, Terms] = {}
         self.losses = torch.empty(0)
         self.metrics: dict[str, Tensor] = {}
+        self.keep: Keep = lambda name, terms: terms  # what is kept of a gradient as it arrives
         self._nodes: set[Any] = set()
         self._exits = ExitStack()
         self._used_stale_data = False
@@ -50,7 +53,7 @@ class Pass:
         return self.trace.cause
 
     def __enter__(self) -> Self:
-        self.parameters = trainable(self.model)
+        self.parameters = in_the_graph(self.model)
         with ExitStack() as exits:
             for name, parameter in self.parameters.items():
                 node = get_gradient_edge(parameter).node
@@ -77,7 +80,9 @@ class Pass:
         """Backpropagate one loss an example, unless they are unproved already."""
         with internals.without_function_modes():
             self._check_losses(losses)
-            if self.cause is not None or not losses.requires_grad:
+            # The other ranks of a sharded model wait for this one in their backward pass.
+            is_needless = self.cause is not None and not is_sharded(self.model)
+            if is_needless or not losses.requires_grad:
                 return
             self._intercept_other_leaves(losses)
             seed = self.own(torch.ones_like(losses))
@@ -137,7 +142,7 @@ class Pass:
         self._stray_backward |= not self.trace.in_backward
         if gradients[0] is not None and self.cause is None:
             with internals.without_function_modes(), internals.without_dispatch_modes():
-                terms = self._terms(name, gradients[0])
+                terms = self.keep(name, self._terms(name, gradients[0]))
                 self.gradients[name] = added(self.gradients.get(name, ()), terms)
         return (None,)
 
@@ -194,24 +199,38 @@ def pick(batch: Batch, examples: Iterable[int]) -> dict[str, Tensor]:
 
 
 def run_pass(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, state: ModelState, pooled: bool = False
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    state: ModelState,
+    pooled: bool = False,
+    keep: Keep | None = None,
 ) -> Pass:
     """The pass for one batch. `pooled` takes the batch as one example: a plain backward pass."""
     count = size_of(batch)
     current = Pass(model, 1 if pooled else count, state)
+    current.keep = keep or current.keep
     try:
         with torch.enable_grad(), current:
             owned = {name: current.own(tensor) for name, tensor in batch.items()}
             losses, metrics = _losses_and_metrics(losses_of(model, owned), count)
             current.distrust_reads()
             current.backward(losses)
-    except BaseException:
+    except BaseException as error:
+        if is_sharded(model) and isinstance(error, Exception):
+            raise OutOfStep(f"{type(error).__name__}: {error}") from error
         state.restore()
         raise
     current.finish()
     current.losses = losses.detach().clone()
     current.metrics = {name: values.detach().clone() for name, values in metrics.items()}
     return current
+
+
+def idle_pass(model: nn.Module, losses_of: LossesOf, filler: Batch) -> None:
+    """Keeps the other ranks of a sharded model company, and leaves nothing behind."""
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        run_pass(model, losses_of, filler, ModelState(model), keep=lambda name, terms: ())
 
 
 def _losses_and_metrics(result: Any, count: int) -> tuple[Tensor, Mapping[str, Tensor]]:

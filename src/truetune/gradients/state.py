@@ -56,6 +56,8 @@ class ModelState:
         self._by_storage: dict[int, list[int]] = {}
         for _, module, table, entries in self._tables:
             for value in entries.values():
+                if hasattr(value, "device_mesh"):  # a shard: passes only ever see copies of it
+                    continue
                 if isinstance(value, Tensor) and not (table is vars(module) and _is_data(value)):
                     self._data[id(value)] = value, value.data if has_strides(value) else value
                     self._by_storage.setdefault(id(holder_of(value)), []).append(id(value))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from truetune.gradients import audited, deferred, internals
 from truetune.gradients.calls import Call, Operand, facts_of
-from truetune.gradients.causes import Cause, caller, located
+from truetune.gradients.causes import Cause, caller, is_called_from, located
 from truetune.gradients.deferred import Deferred, Unproved
 from truetune.gradients.marks import STALE, Mark, Mixed, Rows, merge, rows
 from truetune.gradients.norms import full_precision
@@ -213,7 +213,8 @@ class Trace(internals.TorchDispatchMode):
                 mark = merge(mark, self.ownership.read_size(tensor))
             self.ownership.overwrite(tensor, mark, replaces)
         for output, mark in fresh:
-            if call.facts.allocates:
+            # FSDP2's buffers are filled by collectives, with nothing but weights.
+            if call.facts.allocates and not is_called_from("torch.distributed.fsdp."):
                 self.ownership.assign_unwritten(output, mark)
             elif mark is not None:
                 self._assign(call, output, mark)

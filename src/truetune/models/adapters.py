@@ -24,12 +24,16 @@ def add_adapters(
     if targets != _EVERY_LINEAR:
         _require_layers(model, targets, "--lora_target_modules")
     _require_layers(model, kept, "--lora_modules_to_save")
+    for name in lora.lora_target_parameters or ():
+        if not any(f".{path}".endswith(f".{name}") for path, _ in model.named_parameters()):
+            raise InputError(f'--lora_target_parameters: the model has no weight named "{name}".')
     config = peft.LoraConfig(
         task_type=_PEFT_TASKS[task],
         r=lora.lora_r,
         lora_alpha=lora.lora_alpha,
         lora_dropout=lora.lora_dropout,
         target_modules=targets[0] if targets == _EVERY_LINEAR else list(targets),
+        target_parameters=list(lora.lora_target_parameters or ()) or None,
         modules_to_save=_trained_in_full(model, task, kept, new_weights) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

@@ -5,15 +5,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import peft
+from safetensors.torch import save_file
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
+from truetune.gradients.gathered import is_sharded
+from truetune.gradients.passes import trainable
 from truetune.models.losses import unwrapped
 from truetune.models.tasks import TASK_NAMES
+from truetune.ranks.layout import whole
+from truetune.storage import read_versioned, write_atomically
 
-USAGE_FILE = "truetune.json"
+USAGE_FILE, _USAGE_VERSION = "truetune.json", 1
+_FILE_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -21,24 +28,74 @@ class Usage:
     """What it takes to put a prompt to the model as training did."""
 
     task: Task
-    kind: str  # of the records: "text", "pairs" or "labelled"
+    kind: str  # of the records: "text", "pairs", "labelled" or "chat"
     max_length: int
     labels: tuple[str, ...] | None = None
+    base_in_4bit: bool = False  # the adapters were trained on weights rounded to NF4
 
 
-def export(model: nn.Module, tokenizer: PreTrainedTokenizerBase, usage: Usage, to: Path) -> None:
-    """Write the weights (only the adapters, with LoRA), the tokenizer and `usage` into `to`."""
+def export(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, usage: Usage, to: Path | None
+) -> None:
+    """Write the weights (only the adapters, with LoRA), the tokenizer and `usage` into `to`.
+
+    If the model is sharded, the other ranks call this too, with None.
+    """
     inner = unwrapped(model)
     if isinstance(model, peft.PeftModel):
-        # "auto" would ask the Hub whether the vocabulary has grown. It never has.
-        model.save_pretrained(str(to), save_embedding_layers=False)
-        (to / "README.md").unlink(missing_ok=True)  # peft's blank form would replace the user's
+        _export_adapters(model, to)
     else:
         if usage.task != "classification":  # many published fine-tunes were saved with it off
             inner.config.get_text_config().use_cache = inner.generation_config.use_cache = True
-        inner.save_pretrained(to)
+        if is_sharded(model):
+            _export_in_parts(inner, to)
+        elif to is not None:
+            inner.save_pretrained(to)
+    if to is None:
+        return
     tokenizer.save_pretrained(to)
-    (to / USAGE_FILE).write_text(json.dumps(asdict(usage), indent=2) + "\n", encoding="utf-8")
+    stored = {"format_version": _USAGE_VERSION, **asdict(usage)}
+    write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
+
+
+def _export_adapters(model: peft.PeftModel, to: Path | None) -> None:
+    trained = {name: whole(weight).cpu() for name, weight in trainable(model).items()}
+    if to is not None:
+        # "auto" would ask the Hub whether the vocabulary has grown. It never has.
+        weights = model.state_dict() | trained
+        model.save_pretrained(str(to), save_embedding_layers=False, state_dict=weights)
+        (to / "README.md").unlink(missing_ok=True)  # peft's blank form would replace the user's
+
+
+def _export_in_parts(model: PreTrainedModel, to: Path | None) -> None:
+    """The first rank holds one file's weights at a time. Tied weights are written once."""
+    first_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if name in first_names}
+    files: list[list[str]] = [[]]
+    for name in tensors:
+        if sum(tensors[other].nbytes for other in files[-1]) >= _FILE_BYTES:
+            files.append([])
+        files[-1].append(name)
+    places: dict[str, str] = {}
+    for number, names in enumerate(files, 1):
+        gathered = ((name, whole(tensors[name])) for name in names)
+        part = {name: tensor.cpu().contiguous() for name, tensor in gathered if to is not None}
+        file = (
+            f"model-{number:05}-of-{len(files):05}.safetensors" if files[1:] else SAFE_WEIGHTS_NAME
+        )
+        places |= dict.fromkeys(names, file)
+        if to is not None:
+            save_file(part, to / file, {"format": "pt"})
+    if to is None:
+        return
+    if files[1:]:
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        write_atomically(to / SAFE_WEIGHTS_INDEX_NAME, json.dumps(index, indent=2))
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(to)
+    if model.can_generate():
+        model.generation_config.save_pretrained(to)
 
 
 def read_usage(folder: Path) -> Usage | None:
@@ -46,11 +103,17 @@ def read_usage(folder: Path) -> Usage | None:
     path = folder / USAGE_FILE
     if not path.is_file():
         return None
+    stored = read_versioned(path, _USAGE_VERSION)
     try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
         labels = tuple(stored["labels"]) if stored["labels"] else None
         if stored["task"] not in TASK_NAMES:
             raise ValueError(f"unknown task {stored['task']}")
-        return Usage(stored["task"], stored["kind"], int(stored["max_length"]), labels)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return Usage(
+            stored["task"],
+            stored["kind"],
+            int(stored["max_length"]),
+            labels,
+            bool(stored["base_in_4bit"]),
+        )
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or train again.") from error

@@ -2,29 +2,22 @@
 
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from truetune.data.chats import ChatLayout
 from truetune.data.tokens import encode_prompt
 from truetune.errors import InputError
-from truetune.models.export import Usage, read_usage
+from truetune.models.export import Usage
 from truetune.models.load import (
     choose_device,
-    is_adapter_folder,
-    load_config,
-    load_model,
-    load_tokenizer,
     position_limit,
-    refusing,
 )
 from truetune.models.losses import TaskLosses
-from truetune.models.setup import fit_generation
-from truetune.models.tasks import saved_task
+from truetune.models.saved import Saved
 from truetune.settings.generate import GenerateSettings
 
 
@@ -37,22 +30,8 @@ class SavedModel:
     @classmethod
     def load(cls, name: str, use_cpu: bool = False) -> "SavedModel":
         """A folder that training wrote, adapters included, or any model that transformers loads."""
-        base = _base_of(name) if is_adapter_folder(name) else name
-        config, usage = load_config(base), read_usage(Path(name))
-        task = usage.task if usage else saved_task(config)
-        if task is None:
-            raise InputError(f"{name} neither writes text nor classifies it. Train it first.")
-        has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer = load_tokenizer(name if has_tokenizer else base)
-        model: Any = load_model(base, config, task, usage.labels if usage else None).model
-        if task != "classification":
-            fit_generation(model, tokenizer)
-        limit = position_limit(model, config) or sys.maxsize
-        usage = usage or Usage(task, "text", min(limit, tokenizer.model_max_length))
-        if base != name:
-            with refusing(f"The adapters in {name}"):
-                model = peft.PeftModel.from_pretrained(model, name)
-        return cls(model.to(choose_device(use_cpu)).eval(), tokenizer, usage)
+        saved = Saved.read(name)
+        return cls(saved.model.to(choose_device(use_cpu)), saved.tokenizer, saved.usage)
 
     def cuts(self, prompt: str) -> bool:
         return len(self._encode(prompt, sys.maxsize)) > len(self._encode(prompt))
@@ -83,6 +62,8 @@ class SavedModel:
     def _encode(self, prompt: str, max_length: int | None = None) -> list[int]:
         usage, plain = self.usage, self.usage.kind == "text"
         length = max_length or usage.max_length
+        if usage.kind == "chat":
+            return ChatLayout(self.tokenizer, length).prompt_ids(prompt)
         return encode_prompt(prompt, self.tokenizer, usage.task, length, plain_text=plain)
 
     def _inputs(self, prompt: str) -> dict[str, Tensor]:
@@ -90,8 +71,3 @@ class SavedModel:
             raise InputError("The prompt makes no tokens. Give --prompt some text.")
         ids = torch.tensor([encoded], device=self.model.device)
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-
-
-def _base_of(adapters: str) -> str:
-    with refusing(f"The adapters in {adapters}"):
-        return str(peft.PeftConfig.from_pretrained(adapters).base_model_name_or_path)

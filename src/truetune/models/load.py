@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from truetune.data.tokens import Task
 from truetune.errors import InputError
 
-_AUTO_CLASSES = {
-    "causal_lm": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "classification": "AutoModelForSequenceClassification",
+_CLASSES_BY_CONFIG = {
+    "causal_lm": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
 }
 
 
@@ -66,8 +66,12 @@ def load_model(
     task: Task,
     labels: Sequence[str] | None = None,
     attention: str | None = None,
+    unread: dict[str, torch.Tensor] | None = None,
 ) -> Loaded:
-    """The model for `task`, in fp32 on the CPU. A classifier gets one output for each label."""
+    """The model for `task`, in fp32 on the CPU. A classifier gets one output for each label.
+
+    `unread` stands in for the model's files.
+    """
     config = copy.deepcopy(config)
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
     if labels is not None:
@@ -75,12 +79,25 @@ def load_model(
         config.label2id = {label: index for index, label in enumerate(labels)}
         config.problem_type = "single_label_classification"
         options["ignore_mismatched_sizes"] = True  # an old head with other classes is replaced
+    options |= {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    model_class = getattr(transformers, _CLASSES_BY_CONFIG[task])[type(config)]
+    if model_class.config_class is config.sub_configs.get("text_config"):
+        options["config"] = config.get_text_config()
     with refusing(f"The weights of {name}"):
-        model, report = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, **options
-        )
+        if unread is None:
+            model, report = model_class.from_pretrained(name, **options)
+        else:
+            model, report = model_class.from_pretrained(None, state_dict=unread, **options)
+            _add_what_files_give(model, name)
     resized = [entry[0] for entry in report["mismatched_keys"]]
     return Loaded(model, tuple(sorted({*report["missing_keys"], *resized})))
+
+
+def _add_what_files_give(model: PreTrainedModel, name: str) -> None:
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate():
+        with suppress(OSError):  # the model has no such file
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
 
 
 def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:

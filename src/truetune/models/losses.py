@@ -6,6 +6,7 @@ data, and the model is never given labels, with which it would take a mean over 
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truetune.data.tokens import IGNORED, Task
+from truetune.models.balancing import balancing_losses, router_logits_of
+from truetune.models.placing import gathering
+from truetune.models.quantised import dequantising_again
+from truetune.settings.groups import Precision
 
 Batch = Mapping[str, Tensor]
 
@@ -24,16 +29,28 @@ class TaskLosses:
     """`losses_of(model, batch)`: each example's cross-entropy, averaged over its own targets."""
 
     task: Task
-    bf16: bool = False
+    precision: Precision = "fp32"
+    balancing_weight: float = 0.0  # of the router's loss, in a mixture of experts
+    quantised: bool = False
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.of_logits(self.logits(model, batch), batch)
+        if not self.balancing_weight:
+            return self.of_logits(self.logits(model, batch), batch)
+        with router_logits_of(unwrapped(model)) as router_logits:
+            losses = self.of_logits(self.logits(model, batch), batch)
+        top_k = unwrapped(model).config.get_text_config().num_experts_per_tok
+        balancing = balancing_losses(router_logits, batch["attention_mask"], top_k)
+        return losses + self.balancing_weight * balancing
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         """[examples, positions, vocabulary], or [examples, classes] for a classifier."""
-        device = batch["input_ids"].device.type
-        with torch.autocast(device, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
-            return _LOGITS[self.task](model, batch)
+        saving = dequantising_again() if self.quantised else nullcontext()
+        with self.autocast(batch["input_ids"].device), saving:
+            return gathering(model, lambda: _LOGITS[self.task](model, batch))
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        return torch.autocast(device.type, dtype, self.precision != "fp32", cache_enabled=False)
 
     def of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
         labels = batch["labels"]

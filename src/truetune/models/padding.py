@@ -17,10 +17,12 @@ from truetune.models.losses import TaskLosses, unwrapped
 _TOLERANCE = 1e-4  # relative; fp32 rounding stays well below it
 
 
-def depends_on_padding(model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task) -> bool:
+def depends_on_padding(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task, device: torch.device
+) -> bool:
     """Decided from the model alone, never from the data."""
     rope = getattr(unwrapped(model).config.get_text_config(), "rope_parameters", None)
-    return _rescales_with_length(rope) or _padding_moves_logits(model, tokenizer, task)
+    return _rescales_with_length(rope) or _padding_moves_logits(model, tokenizer, task, device)
 
 
 def _rescales_with_length(rope: Any) -> bool:
@@ -32,9 +34,10 @@ def _rescales_with_length(rope: Any) -> bool:
 
 
 @torch.no_grad()
-def _padding_moves_logits(model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task) -> bool:
-    ids = torch.tensor([tokenizer("one two three four")["input_ids"][-6:]])
-    ids = ids.to(next(model.parameters()).device)
+def _padding_moves_logits(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task, device: torch.device
+) -> bool:
+    ids = torch.tensor([tokenizer("one two three four")["input_ids"][-6:]], device=device)
     alone = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     fill = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "labels": IGNORED}
     padded = {key: F.pad(value, (0, 2), value=fill[key]) for key, value in alone.items()}

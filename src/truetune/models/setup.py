@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     GenerationConfig,
     PreTrainedConfig,
@@ -14,17 +14,22 @@ from transformers import (
 from truetune.data.tokens import Task
 from truetune.errors import InputError
 from truetune.models.adapters import add_adapters
+from truetune.models.balancing import balancing_weight
 from truetune.models.load import (
-    choose_device,
     is_adapter_folder,
     load_config,
     load_model,
     load_tokenizer,
+    refusing,
     without_dropout,
 )
-from truetune.models.losses import pools_last_token
+from truetune.models.losses import TaskLosses, pools_last_token
+from truetune.models.placing import place
+from truetune.models.quantised import quantise
 from truetune.models.tasks import task_of
-from truetune.settings.groups import LoraSettings, ModelSettings
+from truetune.models.unread import unread_weights
+from truetune.ranks.layout import Layout
+from truetune.settings.train import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Blueprint:
         if is_adapter_folder(name):
             raise InputError(
                 f"{name} holds LoRA adapters, not a whole model. Give its base model, or merge the "
-                "two with peft's merge_and_unload() and give the result."
+                "two with `truetune export` and give the result."
             )
         config = load_config(name)
         if getattr(config, "quantization_config", None):
@@ -53,35 +58,48 @@ class Blueprint:
 def set_up_model(
     blueprint: Blueprint,
     labels: Sequence[str] | None,
-    settings: ModelSettings,
-    lora: LoraSettings,
+    settings: TrainSettings,
+    layout: Layout,
     say: Callable[[str], None],
-) -> nn.Module:
-    """Load, add adapters, checkpoint, move. Build the optimizer only from what this returns."""
-    config = without_dropout(blueprint.config) if settings.disable_dropout else blueprint.config
-    loaded = load_model(
-        blueprint.name, config, blueprint.task, labels, settings.attn_implementation
-    )
+) -> tuple[nn.Module, TaskLosses]:
+    """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
+    asked, task, sharding = settings.model, blueprint.task, settings.spread.sharding
+    config = without_dropout(blueprint.config) if asked.disable_dropout else blueprint.config
+    unread = _unread(blueprint.name, say) if sharding or asked.load_in_4bit else None
+    loaded = load_model(blueprint.name, config, task, labels, asked.attn_implementation, unread)
     if loaded.new_weights:
         say(f"New weights, which start from random values: {_some(loaded.new_weights)}.")
-    _fit_to_tokenizer(loaded.model, blueprint)
-    _drop_router_loss(loaded.model, say)
+    fit_to_tokenizer(loaded.model, blueprint.tokenizer, task)
+    balancing = balancing_weight(loaded.model, asked.router_aux_loss_coef)
     model: nn.Module = loaded.model
-    if lora.use_peft:
-        model = add_adapters(loaded.model, blueprint.task, lora, loaded.new_weights)
-    if settings.gradient_checkpointing:
+    if settings.lora.use_peft:
+        model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
+    if asked.load_in_4bit:
+        quantise(model)
+    if asked.gradient_checkpointing:
         _checkpoint(loaded.model)
-    return model.to(choose_device(settings.use_cpu)).train()
+    place(model, layout, sharding)
+    return model.train(), TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
 
 
-def _fit_to_tokenizer(model: PreTrainedModel, blueprint: Blueprint) -> None:
+def _unread(name: str, say: Callable[[str], None]) -> dict[str, Tensor] | None:
+    with refusing(f"The weights of {name}"):
+        weights = unread_weights(name)
+    if weights is None:
+        say(f"{name} has no safetensors files, so each rank has to load all of it first.")
+    return weights
+
+
+def fit_to_tokenizer(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, task: Task
+) -> None:
     """Tell the model its pad token, for plain transformers to use on the saved copy.
 
     This comes after loading: an embedding built with a pad id never trains that row.
     """
-    tokenizer, config = blueprint.tokenizer, model.config.get_text_config()
-    if blueprint.task != "classification":
-        fit_generation(model, tokenizer)
+    config = model.config.get_text_config()
+    if task != "classification":
+        _fit_generation(model, tokenizer)
     elif pools_last_token(model):
         # If every text ends in the pad token, transformers would pool one place early. With no
         # pad id it pools the true last token, as we do, and refuses padded batches.
@@ -89,7 +107,7 @@ def _fit_to_tokenizer(model: PreTrainedModel, blueprint: Blueprint) -> None:
         config.pad_token_id = None if ends_in_pad else tokenizer.pad_token_id
 
 
-def fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+def _fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make generation pad as the tokenizer does, and stop at the token that ends our targets."""
     try:
         model.generation_config.validate(strict=True)
@@ -100,13 +118,6 @@ def fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -
     stops = [stops] if isinstance(stops, int) else list(stops or ())
     if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in stops:
         model.generation_config.eos_token_id = [*stops, tokenizer.eos_token_id]
-
-
-def _drop_router_loss(model: PreTrainedModel, say: Callable[[str], None]) -> None:
-    config = model.config.get_text_config()
-    if getattr(config, "output_router_logits", False):
-        config.output_router_logits = False
-        say("The router's balancing loss is left out, because it is a statistic of a whole batch.")
 
 
 def _checkpoint(model: PreTrainedModel) -> None:

@@ -14,7 +14,7 @@ TASK_NAMES: dict[Task, str] = {
 
 
 def task_of(config: PreTrainedConfig, kind: str, name: str) -> Task:
-    """The task for records of this kind ("text", "pairs" or "labelled"), or a refusal."""
+    """The task for records of this kind (a `Kind`), or a refusal."""
     if kind == "labelled":
         if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise InputError(
@@ -28,9 +28,10 @@ def task_of(config: PreTrainedConfig, kind: str, name: str) -> Task:
             f"{name} ({config.model_type}) does not write text. To train it as a classifier, give "
             "--text_column and --label_column; otherwise choose a model such as GPT-2 or T5."
         )
-    if task == "seq2seq" and kind == "text":
+    if task == "seq2seq" and kind != "pairs":
+        held = "conversations" if kind == "chat" else "plain text"
         raise InputError(
-            f"{name} is an encoder-decoder and needs pairs, but the records are plain text. "
+            f"{name} is an encoder-decoder and needs pairs, but the records are {held}. "
             "Give --prompt_column and --target_column."
         )
     return task

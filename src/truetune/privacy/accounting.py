@@ -96,17 +96,21 @@ def epsilon_of_phases(phases: Sequence[Phase], delta: float) -> float:
     return _epsilon_at(whole_run, delta - _reserved_delta(steps))
 
 
-def noise_for(target_epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
+def noise_for(
+    target_epsilon: float, sample_rate: float, steps: int, delta: float, spent: Sequence[Phase] = ()
+) -> float:
     """A noise multiplier, close to the least, for which `epsilon_of` is within the target.
 
-    It has five significant digits, so the printed value is the one that was accounted.
+    It has five significant digits, so the printed value is the one that was accounted. The target
+    also covers the steps that were `spent` before.
     """
     if not 0 < target_epsilon < math.inf:
         raise InputError(f"The target epsilon must be above 0 and finite, not {target_epsilon}.")
 
     @functools.cache
     def overspend(noise: float) -> float:
-        return epsilon_of(noise, sample_rate, steps, delta) / target_epsilon - 1
+        phases = [*spent, Phase(noise, sample_rate, steps)]
+        return epsilon_of_phases(phases, delta) / target_epsilon - 1
 
     too_little, enough = _bracket(overspend)
     if too_little < enough:

@@ -5,6 +5,7 @@ import hmac
 import json
 import operator
 import secrets
+from collections.abc import Callable
 from typing import NoReturn, Self
 
 import numpy as np
@@ -46,6 +47,11 @@ class SecretKey:
     def fresh(cls) -> Self:
         """256 bits from the operating system."""
         return cls(secrets.token_bytes(32), is_insecure=False)
+
+    @classmethod
+    def shared(cls, from_first_rank: Callable[[bytes], bytes]) -> Self:
+        """One fresh key for all ranks, so that they draw one batch and add one noise."""
+        return cls(from_first_rank(secrets.token_bytes(32)), is_insecure=False)
 
     @classmethod
     def insecure(cls, seed: int) -> Self:

@@ -4,13 +4,16 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER
+from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER, epsilon_of_phases
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
+from truetune.storage import read_versioned, write_atomically
 
 FILE_NAME = "privacy.json"
 FORMAT_VERSION = 1
@@ -34,7 +37,7 @@ _NUMBERS = ("delta", "noise_multiplier", "sample_rate", "steps", "max_grad_norm"
 def write_statement(
     folder: str | os.PathLike[str],
     mechanism: Mechanism,
-    steps_taken: int,
+    ledger: Ledger,
     *,
     insecure_seed: bool,
     notes: Sequence[str] = (),
@@ -44,17 +47,19 @@ def write_statement(
     A run with no guarantee has `"private": false` and a null epsilon, so that no reader can take a
     number from it for a promise.
     """
-    epsilon = mechanism.epsilon(steps_taken)
-    flaws = _flaws(mechanism, epsilon, insecure_seed)
+    epsilon = epsilon_of_phases(ledger.phases, mechanism.delta)
+    noise = min((p.noise_multiplier for p in ledger.phases), default=mechanism.noise_multiplier)
+    flaws = _flaws(noise, epsilon, insecure_seed)
     statement = {
         "format_version": FORMAT_VERSION,
         "private": not flaws,
         "guarantee": _guarantee(epsilon, mechanism.delta, flaws),
         "epsilon": None if flaws else epsilon,
         "delta": mechanism.delta,
-        "noise_multiplier": mechanism.noise_multiplier,
+        "noise_multiplier": noise,
         "sample_rate": mechanism.sample_rate,
-        "steps": steps_taken,
+        "steps": ledger.steps,
+        "phases": [asdict(phase) for phase in ledger.phases],
         "max_grad_norm": mechanism.max_grad_norm,
         "unit": "record",
         "records": mechanism.records,
@@ -68,30 +73,25 @@ def write_statement(
     }
     if insecure_seed and math.isfinite(epsilon):
         statement["epsilon_if_the_seed_were_secret"] = epsilon
-    _write_atomically(Path(folder) / FILE_NAME, json.dumps(statement, indent=2, allow_nan=False))
+    write_atomically(Path(folder) / FILE_NAME, json.dumps(statement, indent=2, allow_nan=False))
     return statement
 
 
 def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """The contents of `folder`/privacy.json, checked to hold what epsilon is computed from."""
     path = Path(folder) / FILE_NAME
-    try:
-        statement = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{path} does not exist. Name the folder of a private run.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Restore the original.") from None
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name the folder of a private run.")
+    statement = read_versioned(path, FORMAT_VERSION)
     problem = _problem_with(statement)
     if problem:
         raise InputError(f"{path}: {problem}")
     return statement
 
 
-def _flaws(mechanism: Mechanism, epsilon: float, insecure_seed: bool) -> list[str]:
+def _flaws(noise: float, epsilon: float, insecure_seed: bool) -> list[str]:
     flaws = []
-    if mechanism.noise_multiplier == 0 and epsilon > 0:
+    if noise == 0 and epsilon > 0:
         flaws.append("no noise was added")
     elif math.isinf(epsilon):
         flaws.append(f"the noise multiplier was below {MIN_NOISE_MULTIPLIER}")
@@ -108,13 +108,6 @@ def _guarantee(epsilon: float, delta: float, flaws: Sequence[str]) -> str:
 
 
 def _problem_with(statement: Any) -> str | None:
-    if not isinstance(statement, dict) or "format_version" not in statement:
-        return "this is not a truetune privacy statement. Name the folder of a private run."
-    if statement["format_version"] != FORMAT_VERSION:
-        return (
-            f"it has format version {statement['format_version']}, and this truetune reads "
-            f"version {FORMAT_VERSION}. Upgrade truetune."
-        )
     if not isinstance(statement.get("private"), bool):
         return '"private" must be true or false. Restore the original.'
     for field in (*_NUMBERS, "epsilon") if statement["private"] else _NUMBERS:
@@ -122,16 +115,3 @@ def _problem_with(statement: Any) -> str | None:
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             return f'"{field}" must be a number, 0 or more. Restore the original.'
     return None
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

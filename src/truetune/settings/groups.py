@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  # `option` returns a dataclass field
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,7 @@ from truetune.settings.options import (
     option,
 )
 
+Precision = Literal["fp32", "bf16", "fp16"]
 OptimizerName = Literal["adamw_torch", "adamw_torch_fused", "adamw", "adamw_hf", "sgd", "adafactor"]
 ScheduleName = Literal[
     "constant",
@@ -50,6 +52,17 @@ class ModelSettings(Group):
         "A model's name on the Hugging Face Hub, or its folder.", aliases=("model_name",)
     )
     bf16: bool = option("Compute in bfloat16. Weights, norms and noise stay in fp32.", False)
+    fp16: bool = option("Compute in float16, with loss scaling. Weights stay in fp32.", False)
+    tf32: bool = option("Let a GPU round fp32 products to TF32. Clipping never does.", False)
+    load_in_4bit: bool = option(
+        "Hold frozen linear layers and experts as bitsandbytes NF4. Needs --use_peft.", False
+    )
+    router_aux_loss_coef: float | None = option(
+        "The weight of a mixture of experts' balancing loss. By default the model's own, if its "
+        "config sets output_router_logits, and otherwise 0.",
+        None,
+        limit=NOT_NEGATIVE,
+    )
     gradient_checkpointing: bool = option(
         "Recompute activations in the backward pass, to save memory.",
         False,
@@ -60,6 +73,14 @@ class ModelSettings(Group):
         "The attention back end; by default the one that transformers picks.", None
     )
     use_cpu: bool = option("Stay on the CPU even if there is a GPU.", False, aliases=("no_cuda",))
+
+    @property
+    def precision(self) -> Precision:
+        return "bf16" if self.bf16 else "fp16" if self.fp16 else "fp32"
+
+    def check_together(self) -> None:
+        if self.bf16 and self.fp16:
+            raise InputError("Give --bf16 or --fp16, not both.")
 
 
 @dataclass(frozen=True)
@@ -77,6 +98,9 @@ class LoraSettings(Group):
     lora_target_modules: tuple[str, ...] = option(
         "The layers that get adapters.", ("all-linear",), aliases=("target_modules",)
     )
+    lora_target_parameters: tuple[str, ...] | None = option(
+        "Weights that get adapters though they are no layer, such as experts.gate_up_proj.", None
+    )
     lora_modules_to_save: tuple[str, ...] | None = option(
         "Layers trained in full beside the adapters. A classifier's head always is.", None
     )
@@ -87,7 +111,8 @@ class DataSettings(Group):
     """Data."""
 
     data_path: Path = option(
-        "The training records: CSV, JSON or JSON Lines, gzipped or not.", aliases=("train_file",)
+        "The training records: CSV, JSON or JSON Lines, gzipped or not.",
+        aliases=("train_file", "dataset_name"),
     )
     eval_data_path: Path | None = option(
         "Held-out records, evaluated before and after training.", None, aliases=("validation_file",)
@@ -123,7 +148,9 @@ class StepSettings(Group):
     """Batches and steps."""
 
     global_batch_size: int | None = option(
-        "Examples in a step (their expected number, in a private run).", None, limit=POSITIVE
+        "Examples in a step, over all ranks (their expected number, in a private run).",
+        None,
+        limit=POSITIVE,
     )
     per_device_train_batch_size: int | None = option(
         "Examples in a forward pass. Lower it to save memory.",
@@ -132,7 +159,7 @@ class StepSettings(Group):
         limit=POSITIVE,
     )
     gradient_accumulation_steps: int | None = option(
-        "Forward passes in a step.", None, limit=POSITIVE
+        "Forward passes in a step, on each rank.", None, limit=POSITIVE
     )
     num_train_epochs: float | None = option("Passes over the data.", None, limit=POSITIVE)
     max_steps: int | None = option("Steps to take, in place of epochs.", None, limit=_STEPS)
@@ -146,13 +173,21 @@ class StepSettings(Group):
     def fixed_steps(self) -> int | None:
         return None if self.max_steps == -1 else self.max_steps
 
-    def check_together(self) -> None:
+    def check_on(self, ranks: int, sources: Mapping[str, str]) -> None:
+        """`sources` tells where the values came from that no flag gave."""
         total, size = self.global_batch_size, self.per_device_train_batch_size
         passes = self.gradient_accumulation_steps
-        if total and size and passes and total != size * passes:
+        if total and size and passes and total != size * passes * ranks:
+            names = (
+                "global_batch_size",
+                "per_device_train_batch_size",
+                "gradient_accumulation_steps",
+            )
+            of_total, of_size, of_passes = (sources.get(name, f"--{name}") for name in names)
+            times = f" times {ranks} ranks" if ranks > 1 else ""
             raise InputError(
-                f"--global_batch_size is {total}, but --per_device_train_batch_size {size} times "
-                f"--gradient_accumulation_steps {passes} is {size * passes}. Give two of the three."
+                f"{of_total} is {total}, but {of_size} {size} times {of_passes} {passes}{times} "
+                f"is {size * passes * ranks}. Give two of the three."
             )
 
 
@@ -230,7 +265,7 @@ class PrivacySettings(Group):
 class OutputSettings(Group):
     """Output, evaluation and logging."""
 
-    output_dir: Path = option("The folder for the trained model.")
+    output_dir: Path = option("The folder for the trained model.", Path("trainer_output"))
     overwrite_output_dir: bool = option(
         "Replace the model in a folder that is not empty. Other files are kept.", False
     )
@@ -249,6 +284,11 @@ class OutputSettings(Group):
     per_device_eval_batch_size: int | None = option(
         "Examples in a forward pass of evaluation; by default as in training.", None, limit=POSITIVE
     )
+    predict_with_generate: bool = option(
+        "At each evaluation, also write the model's answers to run/predictions.jsonl.", False
+    )
+    generation_max_length: int = option("The most tokens in such an answer.", 128, limit=POSITIVE)
+    generation_num_beams: int = option("Beams for those answers.", 1, limit=POSITIVE)
     logging_steps: float | None = option(
         "Steps between lines of the log; below 1, a share of the run. By default 0.02.",
         None,
@@ -259,3 +299,39 @@ class OutputSettings(Group):
     @property
     def evaluates(self) -> str:
         return self.eval_strategy or ("steps" if self.eval_steps else "no")
+
+
+@dataclass(frozen=True)
+class CheckpointSettings(Group):
+    """Checkpoints."""
+
+    save_strategy: Literal["no", "steps", "epoch"] | None = option(
+        "When to save a checkpoint; by default steps if --save_steps is given, and otherwise no. "
+        "SIGTERM always saves one.",
+        None,
+    )
+    save_steps: float | None = option(
+        "Steps between checkpoints; below 1, a share of the run. By default 500.",
+        None,
+        limit=_INTERVAL,
+    )
+    save_total_limit: int | None = option("Keep only this many checkpoints.", None, limit=POSITIVE)
+    resume_from_checkpoint: str | None = option(
+        "A checkpoint's folder. Alone, or as `latest`: the newest in --output_dir, if any.",
+        None,
+        bare="latest",
+    )
+
+    @property
+    def saves(self) -> str:
+        return self.save_strategy or ("steps" if self.save_steps else "no")
+
+    @property
+    def resumes_latest(self) -> bool:
+        return str(self.resume_from_checkpoint).lower() in ("latest", "true")
+
+    @property
+    def named_checkpoint(self) -> Path | None:
+        name = self.resume_from_checkpoint
+        is_switch = self.resumes_latest or str(name).lower() == "false"
+        return None if name is None or is_switch else Path(name).expanduser()

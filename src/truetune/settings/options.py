@@ -25,10 +25,19 @@ SEED = Limit("from 0 to 2^63 - 1", lambda value: 0 <= value < 2**63)
 
 
 def option(
-    help: str, default: Any = MISSING, *, aliases: tuple[str, ...] = (), limit: Limit | None = None
+    help: str,
+    default: Any = MISSING,
+    *,
+    aliases: tuple[str, ...] = (),
+    limit: Limit | None = None,
+    bare: str | None = None,
 ) -> Any:
-    """A field that is also a flag. With no default the flag is required."""
-    return field(default=default, metadata={"help": help, "aliases": aliases, "limit": limit})
+    """A field that is also a flag. With no default the flag is required.
+
+    `bare` is what the flag means when no value follows it.
+    """
+    metadata = {"help": help, "aliases": aliases, "limit": limit, "bare": bare}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Option:
     help: str
     aliases: tuple[str, ...]
     limit: Limit | None
+    bare: str | None
 
     @property
     def required(self) -> bool:

@@ -3,7 +3,7 @@
 import argparse
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -23,6 +23,8 @@ class Given:
 
     values: Mapping[str, Any]
     remarks: tuple[str, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)  # of values that no flag gave
+    arguments: tuple[str, ...] = ()  # as typed
 
     def build(self, group: type[G]) -> G:
         options = options_of(group)
@@ -67,10 +69,22 @@ class Parser:
         if len(files) > 1:
             raise InputError(f"Give one YAML file, not {len(files)}: {', '.join(files)}.")
         typed = self._typed(self._flag_entries(flags), "--")
-        if not files:
-            return typed
-        filed = self._typed(config_file.read_config(Path(files[0])), f"{files[0]}: ")
-        return Given({**filed.values, **typed.values}, filed.remarks + typed.remarks)
+        filed = Given({})
+        if files:
+            filed = self._typed(config_file.read_config(Path(files[0])), f"{files[0]}: ")
+        sources = {name: f"{files[0]}: {name}" for name in filed.values if name not in typed.values}
+        values, remarks = {**filed.values, **typed.values}, filed.remarks + typed.remarks
+        return Given(values, remarks, sources, tuple(arguments))
+
+    def value_of(self, name: str, words: Sequence[str], where: str) -> Any:
+        """A checked value for the option `name`, from words that `where` holds."""
+        option = self._by_spelling[name]
+        value = value_of(option, words, where)
+        try:
+            option.check(value)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        return value
 
     def _split(self, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         """Take YAML files out first, or `--bf16 run.yaml` would read the file's name as a value."""
@@ -81,7 +95,8 @@ class Parser:
             if argument.startswith("--") and " " not in argument.partition("=")[0]:
                 name, equals, value = argument[2:].partition("=")
                 name = name.replace("-", "_")
-                kind = bool if name == "help" else self._option(name, "--").kind
+                option = None if name == "help" else self._option(name, "--")
+                kind = bool if option is None or option.bare else option.kind
                 flags.append(f"--{name}{equals}{value}")
                 is_value = not equals and kind not in (bool, tuple)
                 continue
@@ -164,4 +179,6 @@ def _shape_of(option: Option) -> dict[str, Any]:
     }
     if option.kind is bool:
         return shape | {"nargs": "?", "const": "True"}
+    if option.bare:
+        return shape | {"nargs": "*"}
     return shape | {"nargs": "+"} if option.kind is tuple else shape

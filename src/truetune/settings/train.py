@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from truetune.errors import InputError
+from truetune.settings.deepspeed import with_deepspeed
+from truetune.settings.fsdp_config import with_fsdp_config
 from truetune.settings.groups import (
+    CheckpointSettings,
     DataSettings,
     LoraSettings,
     ModelSettings,
@@ -14,7 +17,8 @@ from truetune.settings.groups import (
     StepSettings,
 )
 from truetune.settings.options import Group, options_of
-from truetune.settings.parser import Given
+from truetune.settings.parser import Given, Parser
+from truetune.settings.spread import SpreadSettings
 
 GROUPS: tuple[type[Group], ...] = (
     ModelSettings,
@@ -24,19 +28,19 @@ GROUPS: tuple[type[Group], ...] = (
     StepSettings,
     OptimizerSettings,
     LoraSettings,
+    CheckpointSettings,
+    SpreadSettings,
 )
 
 # Flags that Hugging Face users bring, where "did you mean" would mislead.
 REFUSED = {
     name: reason
     for names, reason in {
-        ("fp16",): "use --bf16, or leave it out for fp32",
-        ("load_in_4bit", "load_in_8bit"): "weights are held in fp32",
-        ("fsdp", "fsdp_config", "deepspeed", "num_processes"): "a run uses one process",
-        ("save_strategy", "save_steps", "save_total_limit", "resume_from_checkpoint"): (
-            "the model is saved once, at the end of the run"
+        ("load_in_8bit",): "use --load_in_4bit",
+        ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "use_bnb_nested_quant"): (
+            "--load_in_4bit is always NF4, with fp32 scales"
         ),
-        ("dataset_name",): "save the records to a file and pass --data_path",
+        ("local_rank",): "start the ranks with --num_processes or torchrun",
         ("trust_remote_code",): "only architectures that transformers ships are loaded",
         ("report_to",): "the log is written to run/log.jsonl in the output folder",
     }.items()
@@ -53,14 +57,19 @@ class TrainSettings:
     steps: StepSettings
     optimizer: OptimizerSettings
     lora: LoraSettings
+    checkpoints: CheckpointSettings
+    spread: SpreadSettings
 
     def __post_init__(self) -> None:
+        if self.model.load_in_4bit and not self.lora.use_peft:
+            raise InputError("4-bit weights cannot be trained. Add --use_peft to --load_in_4bit.")
         if self.output.evaluates != "no" and self.data.eval_data_path is None:
             flag = "--eval_strategy" if self.output.eval_strategy else "--eval_steps"
             raise InputError(f"{flag} needs records to evaluate on. Add --eval_data_path.")
 
     @classmethod
-    def of(cls, given: Given) -> "TrainSettings":
+    def of(cls, given: Given, ranks: int = 1) -> "TrainSettings":
+        given.build(StepSettings).check_on(ranks, given.sources)
         return cls(
             model=given.build(ModelSettings),
             data=given.build(DataSettings),
@@ -69,7 +78,16 @@ class TrainSettings:
             steps=given.build(StepSettings),
             optimizer=given.build(OptimizerSettings),
             lora=given.build(LoraSettings),
+            checkpoints=given.build(CheckpointSettings),
+            spread=given.build(SpreadSettings),
         )
+
+
+def with_files(given: Given, parser: Parser) -> Given:
+    """The options, with those that `--fsdp_config` and `--deepspeed` stand for."""
+    if "fsdp_config" in given.values:
+        given = with_fsdp_config(given, parser)
+    return with_deepspeed(given, parser) if "deepspeed" in given.values else given
 
 
 def without_effect(settings: TrainSettings, given: Given) -> list[str]:
@@ -91,6 +109,13 @@ def _unread(settings: TrainSettings) -> Iterator[tuple[list[str], str]]:
     if settings.steps.fixed_steps:
         yield ["num_train_epochs"], "beside --max_steps"
     if settings.data.eval_data_path is None:
-        yield ["per_device_eval_batch_size", "max_eval_samples"], "without --eval_data_path"
+        names = ["per_device_eval_batch_size", "max_eval_samples", "predict_with_generate"]
+        yield names, "without --eval_data_path"
+    if not settings.output.predict_with_generate:
+        yield ["generation_max_length", "generation_num_beams"], "without --predict_with_generate"
+    if settings.checkpoints.saves != "steps":
+        yield ["save_steps"], f"with --save_strategy {settings.checkpoints.saves}"
+    if settings.spread.sharding is None:
+        yield ["fsdp_transformer_layer_cls_to_wrap"], "unless the model is sharded"
     if settings.output.evaluates != "steps":
         yield ["eval_steps"], f"with --eval_strategy {settings.output.evaluates}"

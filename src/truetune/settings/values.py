@@ -29,6 +29,7 @@ _CONVERTERS: dict[type, tuple[Callable[[str], Any], str]] = {
 
 def value_of(option: Option, words: Sequence[str], where: str) -> Any:
     """The value that `words` spell. `where` names the flag or key in a refusal."""
+    words = words or ([option.bare] if option.bare else [])
     if option.kind is tuple and words:
         return _listed(words)
     if len(words) != 1:

@@ -1,26 +1,36 @@
 """Settings and defaults, resolved into the plan, the recipe and the cadence of one run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from truetune.privacy.accounting import default_delta
+from truetune.errors import PrivacyError
+from truetune.privacy.accounting import default_delta, noise_for
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
+from truetune.ranks.group import Ranks
 from truetune.settings.groups import (
+    CheckpointSettings,
     OptimizerSettings,
     OutputSettings,
     PrivacySettings,
     StepSettings,
 )
 from truetune.training import defaults
-from truetune.training.monitor import Cadence
+from truetune.training.cadence import Cadence, Interval
 from truetune.training.optimizer import Recipe
 from truetune.training.plan import Plan, PoissonPlan, ShuffledPlan, count_of, share_of
+from truetune.training.resuming import Start
 
 
 def choose_plan(
-    steps: StepSettings, privacy: PrivacySettings, records: int, say: Callable[[str], None]
+    steps: StepSettings,
+    privacy: PrivacySettings,
+    records: int,
+    ranks: Ranks,
+    start: Start,
+    say: Callable[[str], None],
 ) -> Plan:
-    asked, _ = defaults.batch_sizes(steps, records, privacy.enabled)
+    asked, _ = defaults.batch_sizes(steps, records, privacy.enabled, ranks.count)
     if asked > records:
         say(
             f"The batch asked for ({asked:,}) is larger than the data ({records:,} records), "
@@ -33,8 +43,29 @@ def choose_plan(
         return ShuffledPlan(records, size, count, steps.seed)
     count = steps.fixed_steps or PoissonPlan.steps_in(epochs, records, size)
     seed = privacy.insecure_privacy_seed
-    key = SecretKey.fresh() if seed is None else SecretKey.insecure(seed)
-    return PoissonPlan(_mechanism(privacy, records, size, count), key)
+    key = SecretKey.shared(ranks.of_first) if seed is None else SecretKey.insecure(seed)
+    mechanism = _mechanism(privacy, records, size, count)
+    plan = PoissonPlan(mechanism, key, min(start.step, count), start.spent)
+    if privacy.target_epsilon and start.spent.steps and not key.is_insecure:
+        plan = _within_target(plan, privacy.target_epsilon, say)
+    # Machines may round differently, and all must add the same noise.
+    return replace(plan, mechanism=ranks.of_first(plan.mechanism))
+
+
+def _within_target(plan: PoissonPlan, target: float, say: Callable[[str], None]) -> PoissonPlan:
+    """Steps that were stored and are now taken again count twice, so the rest need more noise."""
+    if plan.epsilon_after(plan.steps) <= target:
+        return plan
+    spent, mechanism = plan.epsilon_after(plan.start), plan.mechanism
+    if spent > 0.999 * target:
+        raise PrivacyError(
+            f"The {plan.spent.steps} steps whose results were stored have spent epsilon "
+            f"{spent:.3f}, which leaves nothing of {target:g}. Raise --target_epsilon."
+        )
+    left = plan.steps - plan.start
+    noise = noise_for(target, mechanism.sample_rate, left, mechanism.delta, plan.spent.phases)
+    say(f"The ledger holds {plan.spent.steps} steps, so the rest get a noise of {noise:g}.")
+    return replace(plan, mechanism=replace(mechanism, noise_multiplier=noise))
 
 
 def _mechanism(privacy: PrivacySettings, records: int, size: int, steps: int) -> Mechanism:
@@ -75,10 +106,11 @@ def choose_recipe(settings: OptimizerSettings, plan: Plan, adaptive_rate: float)
     )
 
 
-def choose_cadence(output: OutputSettings, steps: int) -> Cadence:
+def choose_cadence(output: OutputSettings, saving: CheckpointSettings, steps: int) -> Cadence:
     evaluate_every = count_of(output.eval_steps or output.logging_steps or 0.1, steps)
     return Cadence(
         log_every=count_of(output.logging_steps or 0.02, steps),
-        evaluate_every=evaluate_every if output.evaluates == "steps" else None,
-        evaluate_each_epoch=output.evaluates == "epoch",
+        evaluates=Interval(output.evaluates, evaluate_every),
+        saves=Interval(saving.saves, count_of(saving.save_steps or 500, steps)),
+        checkpoints_kept=saving.save_total_limit,
     )

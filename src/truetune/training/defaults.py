@@ -16,15 +16,19 @@ _TRAINER_MICRO_BATCH = 8  # what a Hugging Face script means by accumulation ste
 _LARGE_MODEL = 500_000_000
 
 
-def batch_sizes(steps: StepSettings, records: int, private: bool) -> tuple[int, int]:
-    """Examples in a step, and in a forward pass."""
+def batch_sizes(
+    steps: StepSettings, records: int, private: bool, ranks: int = 1
+) -> tuple[int, int]:
+    """Examples in a step over all ranks, and in one rank's forward pass."""
     total, micro = steps.global_batch_size, steps.per_device_train_batch_size
     passes = steps.gradient_accumulation_steps
     if total is None and (micro or passes):
         micro = micro or _TRAINER_MICRO_BATCH
-        return micro * (passes or 1), micro
+        return micro * (passes or 1) * ranks, micro
     total = total or min(records, _private_batch_size(records) if private else MICRO_BATCH)
-    return total, min(total, micro or (math.ceil(total / passes) if passes else MICRO_BATCH))
+    return total, min(
+        total, micro or (math.ceil(total / passes / ranks) if passes else MICRO_BATCH)
+    )
 
 
 def _private_batch_size(records: int) -> int:

@@ -1,6 +1,8 @@
 """The output folder: what may be released at its top, and what may not under run/."""
 
+import io
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +11,13 @@ from typing import TextIO
 
 from truetune.errors import InputError
 from truetune.models.export import USAGE_FILE
+from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+from truetune.ranks.group import Ranks
+from truetune.training.checkpoints import checkpoints_in, discard
 
+_LOG = "log.jsonl"
+_WHOLE_LINE = re.compile(r'\{"step": (\d+),.*\}\n')
 _MARKER = "NOT_FOR_RELEASE.txt"
 _WARNING = """\
 This folder is not for release.
@@ -62,20 +69,44 @@ def _check_replaceable(folder: Path, overwrite: bool, model: Path) -> None:
         raise InputError(f"{folder} holds the model to be trained. Choose another --output_dir.")
     if not overwrite and any(folder.iterdir()):
         raise InputError(
-            f"{folder} is not empty. Choose another --output_dir, or pass --overwrite_output_dir."
+            f"{folder} is not empty. Choose another --output_dir, or pass "
+            "--overwrite_output_dir. If it holds a checkpoint, --resume_from_checkpoint goes on."
         )
     if (folder / "run").exists() and not (folder / "run").is_dir():
         raise InputError(f"{folder / 'run'} is a file, where the log's folder goes. Move it.")
 
 
-def open_log(folder: Path) -> TextIO:
-    run = folder / "run"
+def run_folder(folder: Path) -> Path:
+    return folder / "run"
+
+
+def open_log(folder: Path, ranks: Ranks, resumed_after: int | None) -> TextIO:
+    """A collective. Only the first rank writes. A resumed run keeps the lines up to its step."""
+    run = run_folder(folder)
     try:
-        run.mkdir(parents=True, exist_ok=True)
-        (run / _MARKER).write_text(_WARNING, encoding="utf-8")
-        return (run / "log.jsonl").open("w", encoding="utf-8")
+        if ranks.is_first:
+            _prepare_run_folder(run, resumed_after)
+        ranks.wait()
+        if ranks.most(not (run / _MARKER).exists()):  # checkpoints would lose some of their shards
+            raise InputError(f"--output_dir: not every node sees {folder}. Use a shared folder.")
+        return (run / _LOG).open("a", encoding="utf-8") if ranks.is_first else io.StringIO()
     except OSError as error:
         raise InputError(f"--output_dir: {run} cannot be written: {error.strerror}.") from error
+
+
+def _prepare_run_folder(run: Path, resumed_after: int | None) -> None:
+    run.mkdir(parents=True, exist_ok=True)
+    (run / _MARKER).write_text(_WARNING, encoding="utf-8")
+    kept = []
+    if resumed_after is None:  # another run's state must never be taken for this one's
+        for checkpoint in checkpoints_in(run):
+            discard(checkpoint)
+        (run / LEDGER_FILE).unlink(missing_ok=True)
+    elif resumed_after and (run / _LOG).exists():
+        lines = (run / _LOG).read_text(encoding="utf-8", errors="replace").splitlines(True)
+        steps = ((_WHOLE_LINE.fullmatch(line), line) for line in lines)
+        kept = [line for step, line in steps if step and int(step[1]) <= resumed_after]
+    (run / _LOG).write_text("".join(kept), encoding="utf-8")
 
 
 @contextmanager
@@ -83,7 +114,7 @@ def replacing_model(folder: Path) -> Iterator[Path]:
     """A folder to write the new model to. The old one is untouched until the new one is whole."""
     staging = folder / "run" / ".unfinished"
     shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
+    staging.mkdir(parents=True)
     try:
         yield staging
         for pattern in _OLD_MODEL:

@@ -10,10 +10,15 @@ from torch import Tensor, nn
 from truetune.errors import TrainingError
 from truetune.gradients import backward_clipped
 from truetune.gradients.clipped import gradient_totals
-from truetune.gradients.passes import trainable
+from truetune.gradients.passes import Batch, trainable
 from truetune.privacy.noise import add_noise
+from truetune.ranks.group import Ranks
+from truetune.ranks.layout import Layout, own_part
+from truetune.ranks.reducing import add_over_replicas, norm_of
 from truetune.training.feed import MicroBatch
 from truetune.training.plan import PoissonPlan, Step
+from truetune.training.scaling import OVERFLOW, LossScale
+from truetune.training.sharded import ShardedClipping
 
 LossesOf = Callable[..., Tensor]
 
@@ -30,6 +35,10 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(self.total + other.total, self.weight + other.weight)
 
+    def over(self, ranks: Ranks) -> "Tally":
+        total, weight = ranks.sums(self.total, self.weight)
+        return Tally(total, round(weight))
+
     @property
     def mean(self) -> float | None:
         return self.total / self.weight if self.weight else None
@@ -39,29 +48,47 @@ class Gradients(Protocol):
     def accumulate(self, batch: MicroBatch) -> None:
         """Add the micro-batch's share to each `.grad`."""
 
-    def finish(self, step: Step) -> Tally:
-        """Leave the step's gradient in each `.grad`, and give the step's loss."""
+    def finish(self, step: Step) -> Tally | None:
+        """Leave the step's gradient in each `.grad`, and give its loss. None: take it again."""
 
 
 class PlainGradients:
     """The gradient of the mean loss over all the step's targets."""
 
-    def __init__(self, model: nn.Module, losses_of: LossesOf) -> None:
+    def __init__(
+        self, model: nn.Module, losses_of: LossesOf, layout: Layout, scale: LossScale
+    ) -> None:
         self._model, self._losses_of, self._tally = model, losses_of, Tally()
+        self._layout, self._scale = layout, scale
 
     def accumulate(self, batch: MicroBatch) -> None:
         total = (self._losses_of(self._model, batch.tensors) * batch.target_counts).sum()
-        total.backward()
+        (total * self._scale.value).backward()
         self._tally += Tally(total.item(), int(batch.target_counts.sum()))
 
-    def finish(self, step: Step) -> Tally:
-        tally, self._tally = self._tally, Tally()
+    def finish(self, step: Step) -> Tally | None:
+        tally, self._tally, scale = self._tally.over(self._layout.ranks), Tally(), self._scale
         if not math.isfinite(tally.total):
-            raise TrainingError(f"The loss is {tally.total} at step {step.number}. {_WAY_OUT}")
-        for weight in trainable(self._model).values():
-            if weight.grad is not None:
-                weight.grad.div_(tally.weight)
+            remedy = OVERFLOW if scale.adapts else _WAY_OUT
+            raise TrainingError(f"The loss is {tally.total} at step {step.number}. {remedy}")
+        sums = self._used_on_any_rank()
+        add_over_replicas(sums, self._layout)
+        if scale.adapts and not math.isfinite(norm_of(sums, self._layout)):
+            self._model.zero_grad()
+            if not scale.lower():
+                raise TrainingError(f"Step {step.number} has no finite gradient. {OVERFLOW}")
+            return None
+        for total in sums.values():
+            own_part(total).div_(tally.weight * scale.value)
+        scale.note_steady_step()
         return tally
+
+    def _used_on_any_rank(self) -> dict[str, Tensor]:
+        """A weight that no rank used keeps no gradient, so the optimizer leaves it alone."""
+        weights = trainable(self._model)
+        uses = self._layout.ranks.sums(*(weight.grad is not None for weight in weights.values()))
+        used = {name for name, count in zip(weights, uses, strict=True) if count}
+        return gradient_totals(self._model, used)
 
 
 class PrivateGradients:
@@ -71,34 +98,78 @@ class PrivateGradients:
     """
 
     def __init__(
-        self, model: nn.Module, losses_of: LossesOf, plan: PoissonPlan, say: Callable[[str], None]
+        self,
+        model: nn.Module,
+        losses_of: LossesOf,
+        plan: PoissonPlan,
+        layout: Layout,
+        scale: float,
+        filler: Batch,
+        say: Callable[[str], None],
     ) -> None:
-        self._model, self._losses_of, self._tally = model, losses_of, Tally()
+        self._model, self._layout, self._scale, self._tally = model, layout, scale, Tally()
         self._mechanism, self._key, self._say = plan.mechanism, plan.key, say
-        self._reasons_told: set[str | None] = set()
+        self._losses_of = lambda model, batch: losses_of(model, batch) * scale
+        self._max_norm = plan.mechanism.max_grad_norm * scale
+        self._sharded = None
+        if layout.shards is not None:
+            self._sharded = ShardedClipping(model, self._losses_of, layout, filler, self._max_norm)
+        self._told: set[str] = set()
+        self._to_tell: set[str] = set()
 
     def accumulate(self, batch: MicroBatch) -> None:
-        max_norm = self._mechanism.max_grad_norm
-        clipped = backward_clipped(self._model, self._losses_of, batch.tensors, max_norm)
-        finite = clipped.losses[clipped.losses.isfinite()]
+        if batch.is_filler:  # sharded ranks are kept in step pass by pass
+            return
+        if self._sharded:
+            clipped = self._sharded.add(batch.tensors)
+        else:
+            clipped = backward_clipped(self._model, self._losses_of, batch.tensors, self._max_norm)
+        finite = clipped.losses[clipped.losses.isfinite()] / self._scale
         self._tally += Tally(finite.sum().item(), len(finite))
-        looped = clipped.method == "loop" and len(clipped.losses) > 1
-        if looped and clipped.reason not in self._reasons_told:
-            self._reasons_told.add(clipped.reason)
-            self._say(f"Taking one example at a time, which is exact but slower: {clipped.reason}")
+        if clipped.method == "loop" and len(clipped.losses) > 1:
+            self._to_tell.add(
+                f"Taking one example at a time, which is exact but slower: {clipped.reason}"
+            )
+        if not clipped.norms.isfinite().all():
+            remedy = _WAY_OUT if self._scale == 1 else OVERFLOW
+            self._to_tell.add(f"Some gradients are not finite, and count as zero. {remedy}")
 
     def finish(self, step: Step) -> Tally:
+        if self._sharded:
+            self._sharded.wait_for_the_others()
         # A weight that no example used gets noise too, or its standing still would give that away.
         sums = gradient_totals(self._model)
-        add_noise(sums, self._mechanism.noise_std, self._key, step.number)
-        for noisy_sum in sums.values():
-            noisy_sum.div_(self._mechanism.expected_batch_size)
-        tally, self._tally = self._tally, Tally()
+        add_over_replicas(sums, self._layout)
+        # Noise follows the coordinate, so each gets it once, and the same in every copy.
+        parts = {name: own_part(total) for name, total in sums.items()}
+        offsets = {name: self._layout.first_coordinate(total) for name, total in sums.items()}
+        add_noise(
+            parts, self._mechanism.noise_std * self._scale, self._key, step.number, offsets=offsets
+        )
+        for noisy_sum in parts.values():
+            noisy_sum.div_(self._mechanism.expected_batch_size * self._scale)
+        self._tell_once()
+        tally, self._tally = self._tally.over(self._layout.ranks), Tally()
         return tally
 
+    def _tell_once(self) -> None:
+        ranks = self._layout.ranks
+        if ranks.most(len(self._to_tell - self._told)):
+            for line in sorted(set().union(*ranks.gathered(self._to_tell)) - self._told):
+                self._told.add(line)
+                self._say(line)
 
-def require_finite_weights(model: nn.Module) -> None:
+
+def clip_whole_gradient(model: nn.Module, layout: Layout, max_norm: float) -> None:
+    """As torch's `clip_grad_norm_`, over all shards."""
+    gradients = {name: w.grad for name, w in trainable(model).items() if w.grad is not None}
+    factor = max_norm / (norm_of(gradients, layout) + 1e-6)
+    for gradient in gradients.values() if factor < 1 else ():
+        own_part(gradient).mul_(factor)
+
+
+def require_finite_weights(model: nn.Module, ranks: Ranks) -> None:
     """Reads only the weights that would be released, so in a private run it costs no epsilon."""
-    for name, weight in trainable(model).items():
-        if not weight.isfinite().all():
-            raise TrainingError(f"Training left {name} with values that are not finite. {_WAY_OUT}")
+    broken = [name for name, w in trainable(model).items() if not own_part(w).isfinite().all()]
+    for names in filter(None, ranks.gathered(broken)):
+        raise TrainingError(f"Training left {names[0]} with values that are not finite. {_WAY_OUT}")

@@ -5,15 +5,11 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import TextIO
 
-from torch import nn
-
-from truetune.models.losses import TaskLosses
-from truetune.training.evaluation import evaluate
-from truetune.training.feed import Feed
+from truetune.training.cadence import Cadence
+from truetune.training.evaluation import HeldOut
 from truetune.training.gradients import Tally
 from truetune.training.plan import Plan, Step
 from truetune.training.terminal import Terminal
@@ -23,34 +19,20 @@ Entry = dict[str, float | None]
 _ALWAYS_LOGGED = ("step", "epoch", "loss", "learning_rate", "eval_loss", "epsilon")
 
 
-@dataclass(frozen=True)
-class Cadence:
-    """When to log and evaluate, besides the start and the end."""
-
-    log_every: int
-    evaluate_every: int | None
-    evaluate_each_epoch: bool
-
-    def evaluates_after(self, step: Step) -> bool:
-        if self.evaluate_every:
-            return step.number % self.evaluate_every == 0
-        return self.evaluate_each_epoch and step.ends_epoch
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    model: nn.Module
-    losses_of: TaskLosses
-    feed: Feed
-
-
 class Monitor:
     def __init__(
-        self, plan: Plan, cadence: Cadence, held_out: HeldOut | None, log: TextIO, screen: Terminal
+        self,
+        plan: Plan,
+        cadence: Cadence,
+        held_out: HeldOut | None,
+        log: TextIO,
+        screen: Terminal,
+        start: int,
     ) -> None:
         self._plan, self._cadence, self._held_out = plan, cadence, held_out
         self._log, self._screen, self._progress = log, screen, screen.progress()
-        self._bar = self._progress.add_task("training", total=plan.steps)
+        self._bar = self._progress.add_task("training", total=plan.steps, completed=start)
+        self._start = start
         self._unlogged = Tally()
         self._tokens, self._seconds, self._resumed = 0, 0.0, time.perf_counter()
         self.entries: list[Entry] = []
@@ -60,7 +42,7 @@ class Monitor:
         if self._screen.has_bar:
             self._progress.start()
         try:
-            if self._held_out:
+            if self._held_out and not self._start:
                 self._write(0, self._evaluate(self._held_out, 0))
             self._resumed = time.perf_counter()
             yield
@@ -74,7 +56,7 @@ class Monitor:
         self._tokens += tokens
         self._unlogged += loss
         is_last = step.number == self._plan.steps
-        held_out = self._held_out if is_last or self._cadence.evaluates_after(step) else None
+        held_out = self._held_out if is_last or self._cadence.evaluates.ends_with(step) else None
         is_logged = is_last or held_out or step.number % self._cadence.log_every == 0
         entry: Entry = {"loss": self._unlogged.mean, "learning_rate": learning_rate}
         if self._screen.has_bar:
@@ -89,7 +71,8 @@ class Monitor:
         self._resumed = time.perf_counter()
 
     def _status(self, taken: int, loss: float | None) -> str:
-        left = timedelta(seconds=round(self._seconds / taken * (self._plan.steps - taken)))
+        each = self._seconds / (taken - self._start)
+        left = timedelta(seconds=round(each * (self._plan.steps - taken)))
         parts = [
             "no loss" if loss is None else f"loss {loss:.3f}",
             f"{self._tokens / self._seconds:,.0f} tokens/s",
@@ -103,7 +86,7 @@ class Monitor:
         if held_out is None:
             return {}
         with self._counting("evaluating", len(held_out.feed)) as advance:
-            scores = evaluate(held_out.model, held_out.losses_of, held_out.feed, advance)
+            scores = held_out.scores(advance)
         shown = ", ".join(f"{k.removeprefix('eval_')} {v:.4g}" for k, v in scores.items())
         when = f"after step {taken}" if taken else "before training"
         self._screen.say(f"Held out, {when}: {shown}")

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import distribute_tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers.optimization import Adafactor, get_scheduler
 
+from truetune.gradients.gathered import is_sharded
 from truetune.gradients.passes import trainable
+from truetune.ranks.layout import own_part, whole
 
 _NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
@@ -34,15 +37,39 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(groups, rate)
     if recipe.optimizer == "adafactor":
-        return Adafactor(groups, rate, scale_parameter=False, relative_step=False)
+        return (_ShardedAdafactor if is_sharded(model) else Adafactor)(
+            groups, rate, scale_parameter=False, relative_step=False
+        )
     fused = all(weight.device.type in ("cpu", "cuda") for weight in model.parameters())
     return torch.optim.AdamW(groups, rate, recipe.betas, recipe.adam_epsilon, fused=fused)
 
 
-def build_schedule(optimizer: Optimizer, recipe: Recipe, steps: int) -> LRScheduler:
+def build_schedule(optimizer: Optimizer, recipe: Recipe, steps: int, taken: int = 0) -> LRScheduler:
     # transformers' plain "constant" drops a warm-up without a word.
     name = "constant_with_warmup" if recipe.schedule == "constant" else recipe.schedule
-    return get_scheduler(name, optimizer, recipe.warmup_steps, steps)
+    schedule = get_scheduler(name, optimizer, recipe.warmup_steps, steps)
+    assert isinstance(schedule, LambdaLR)  # a function of the step alone, so it stores nothing
+    return LambdaLR(optimizer, schedule.lr_lambdas, last_epoch=taken - 1) if taken else schedule
+
+
+class _ShardedAdafactor(Adafactor):
+    """Adafactor needs a matrix's rows and columns whole, so weights are gathered one at a time.
+
+    Its state is small, and every rank keeps all of it.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                gathered = whole(weight).clone()
+                gathered.grad = whole(weight.grad)
+                alone = Adafactor([group | {"params": [gathered]}])
+                alone.state[gathered] = self.state[weight]
+                alone.step()
+                layout = weight.device_mesh, weight.placements
+                ours = distribute_tensor(gathered, *layout, src_data_rank=None)
+                own_part(weight).copy_(own_part(ours))
 
 
 def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

@@ -8,6 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
+from truetune.privacy.accounting import epsilon_of_phases
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.privacy.sampling import poisson_draw
@@ -77,6 +79,8 @@ class PoissonPlan:
 
     mechanism: Mechanism
     key: SecretKey = field(repr=False)
+    start: int = 0  # the steps that a checkpoint brought
+    spent: Ledger = field(default_factory=Ledger)  # before this process began
 
     @staticmethod
     def steps_in(epochs: float, records: int, batch_size: int) -> int:
@@ -107,7 +111,10 @@ class PoissonPlan:
         return taken * self.batch_size / self.mechanism.records
 
     def epsilon_after(self, taken: int) -> float:
-        return self.mechanism.epsilon(taken)
+        return epsilon_of_phases(self.ledger_after(taken).phases, self.mechanism.delta)
+
+    def ledger_after(self, taken: int) -> Ledger:
+        return self.spent.plus(self.mechanism.phase(taken - self.start))
 
 
 def count_of(count_or_share: float, steps: int) -> int:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from truetune.gradients.passes import trainable
+from truetune.models.quantised import count_weights
 from truetune.models.tasks import TASK_NAMES
-from truetune.privacy.mechanism import Mechanism
+from truetune.ranks.layout import Layout
 from truetune.settings.groups import PrivacySettings
+from truetune.settings.spread import Sharding
 from truetune.settings.train import TrainSettings
 from truetune.training.plan import PoissonPlan
 from truetune.training.prepare import Run
@@ -18,7 +20,7 @@ Row = tuple[str, str]
 def summary(run: Run, settings: TrainSettings) -> list[str]:
     rows = [*_model_rows(run, settings), *_step_rows(run, settings)]
     if isinstance(run.plan, PoissonPlan):
-        rows += _privacy_rows(run.plan.mechanism, settings.privacy)
+        rows += _privacy_rows(run.plan, settings.privacy)
     else:
         rows.append(("privacy", "none; --target_epsilon turns it on"))
     return [f"  {name:<15}{value}" for name, value in rows] + list(_cautions(run))
@@ -30,16 +32,29 @@ def _marked(text: str, *given: object) -> str:
 
 def _model_rows(run: Run, settings: TrainSettings) -> Iterator[Row]:
     trained = sum(weight.numel() for weight in trainable(run.model).values())
-    total = sum(weight.numel() for weight in run.model.parameters())
+    total, quantised = count_weights(run.model)
     how = f"LoRA of rank {settings.lora.lora_r}, " if settings.lora.use_peft else ""
-    precision = "bf16" if run.losses_of.bf16 else "fp32"
+    precision = run.precision
     yield "model", f"{settings.model.model_name_or_path}, {TASK_NAMES[run.usage.task]}"
     yield "trained", f"{how}{trained:,} of {total:,} weights, in {precision} on {run.train.device}"
+    if settings.model.load_in_4bit:
+        yield "in 4 bits", f"{quantised / total:.1%} of the weights"
+    if run.losses_of.balancing_weight:
+        yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
+    if run.layout.ranks.count > 1 or run.layout.shards:
+        yield "ranks", _spread(run.layout, settings.spread.sharding)
     named = {role.removesuffix("_column"): name for role, name in asdict(run.columns).items()}
     yield "columns", ", ".join(f'{role} "{name}"' for role, name in named.items() if name)
     if run.usage.labels:
         yield "labels", _marked(", ".join(run.usage.labels), settings.data.labels)
     yield "max length", _marked(f"{run.usage.max_length} tokens", settings.data.max_length)
+
+
+def _spread(layout: Layout, sharding: Sharding | None) -> str:
+    if sharding is None:
+        return f"{layout.ranks.count}, each with a copy of the model"
+    offloaded = ", offloaded to the CPU" if sharding.offloads else ""
+    return f"{layout.ranks.count}, with the model sharded over {layout.shard_count}{offloaded}"
 
 
 def _step_rows(run: Run, settings: TrainSettings) -> Iterator[Row]:
@@ -60,12 +75,13 @@ def _step_rows(run: Run, settings: TrainSettings) -> Iterator[Row]:
     yield "schedule", _marked(recipe.schedule, optimizer.lr_scheduler_type) + warmup
 
 
-def _privacy_rows(mechanism: Mechanism, privacy: PrivacySettings) -> Iterator[Row]:
+def _privacy_rows(plan: PoissonPlan, privacy: PrivacySettings) -> Iterator[Row]:
+    mechanism, epsilon = plan.mechanism, plan.epsilon_after(plan.steps)
     norm = f"{mechanism.max_grad_norm:g} an example"
     yield "clipping norm", _marked(norm, privacy.per_example_max_grad_norm)
     yield "noise", _marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
     yield "delta", _marked(f"{mechanism.delta:g}", privacy.target_delta)
-    yield "epsilon", f"{mechanism.epsilon():.3f}, with the number of records treated as public"
+    yield "epsilon", f"{epsilon:.3f}, with the number of records treated as public"
 
 
 def _cautions(run: Run) -> Iterator[str]:
@@ -75,7 +91,7 @@ def _cautions(run: Run) -> Iterator[str]:
     yield from run.privacy_notes
     if run.plan.key.is_insecure:
         yield "This run is NOT PRIVATE: whoever knows --insecure_privacy_seed can undo the noise."
-    elif math.isinf(mechanism.epsilon()):
+    elif math.isinf(run.plan.epsilon_after(run.plan.steps)):
         yield "This run is NOT PRIVATE: it adds too little noise for any epsilon to hold."
     elif mechanism.delta * mechanism.records >= 1:
         yield "Delta is 1 / records or more, which allows whole records to leak. Lower it."

@@ -13,6 +13,11 @@ class Terminal:
         self._console = console or Console()
         self.has_bar = bar and self._console.is_terminal and not self._console.is_dumb_terminal
 
+    @classmethod
+    def silent(cls) -> "Terminal":
+        """For every rank but the first."""
+        return cls(Console(quiet=True), bar=False)
+
     def say(self, text: str) -> None:
         self._console.out(printable(text, self._console.encoding), highlight=False)
 

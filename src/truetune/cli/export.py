@@ -1,0 +1,24 @@
+"""`truetune export`."""
+
+from truetune.cli.output import quiet_libraries, remark, show
+from truetune.settings.export import ExportSettings
+from truetune.settings.parser import Given, Parser
+
+PARSER = Parser(
+    "truetune export",
+    "Write a run's model to a folder fit for release, with any adapters merged in.",
+    [ExportSettings],
+    positional="model_name_or_path",
+)
+
+
+def run(given: Given) -> None:
+    settings = given.build(ExportSettings)
+    for line in given.remarks:
+        remark(line)
+
+    from truetune.training.releasing import release
+
+    with quiet_libraries():
+        release(settings)
+    show(f"Saved to {settings.output_dir}.")

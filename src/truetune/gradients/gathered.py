@@ -1,0 +1,32 @@
+"""The weights of a model that FSDP2 has sharded.
+
+Autograd never sees the shards: it accumulates into whole weights that FSDP2 fills for each pass.
+Gradients are taken there, before FSDP2 could add up those of different ranks' examples.
+"""
+
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from truetune.errors import TrainingError
+
+_GATHERED: WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = WeakKeyDictionary()
+
+
+class OutOfStep(TrainingError):
+    """A pass failed half way through its collectives, so no rank can take another."""
+
+
+def declare_gathered(model: nn.Module, weights: dict[str, nn.Parameter]) -> None:
+    """The caller keeps the ranks in step: each must take as many passes as the others."""
+    _GATHERED[model] = weights
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return model in _GATHERED
+
+
+def in_the_graph(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The trainable weights, as autograd meets them."""
+    weights = _GATHERED.get(model) or dict(model.named_parameters())
+    return {name: weight for name, weight in weights.items() if weight.requires_grad}

@@ -1,0 +1,144 @@
+"""Frozen weights held as bitsandbytes NF4: linear layers and fused experts alike.
+
+A weight is stored as one uint8 tensor with a row for each block of 64 values: 32 bytes of codes,
+then the block's fp32 scale. So codes and scales are sharded together, and each rank can quantise
+its own blocks.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
+
+from truetune.errors import InputError
+from truetune.models.unread import Unread, rows_of
+
+_BLOCK, _CODE_BYTES, _SCALE_BYTES = 64, 32, 4
+_RECIPE = "_truetune_dequantise"
+
+
+def bitsandbytes() -> ModuleType:
+    try:
+        from bitsandbytes import functional
+    except ImportError as error:
+        raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes.") from error
+    return functional
+
+
+def quantisable(model: Any) -> Iterator[tuple[nn.Module, str]]:
+    """As in transformers, the output layer, tied weights and those kept in fp32 are left out."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    spared = {"original_module", "lm_head", *(getattr(model, "_keep_in_fp32_modules", None) or ())}
+    output_layer = model.get_output_embeddings()
+    for path, module in list(model.named_modules()):
+        parts = path.split(".")
+        for name, weight in list(module.named_parameters(recurse=False)):
+            is_linear = isinstance(module, nn.Linear | Conv1D) and name == "weight"
+            is_experts = weight.ndim == 3 and "experts" in parts
+            is_free = (
+                not weight.requires_grad and uses[id(weight)] == 1 and module is not output_layer
+            )
+            if (is_linear or is_experts) and is_free and spared.isdisjoint(parts):
+                yield module, name
+
+
+def quantise(model: nn.Module) -> None:
+    """Nothing is read yet: each weight becomes an unread tensor of its blocks."""
+    for module, name in quantisable(model):
+        weight = getattr(module, name)
+        setattr(
+            module, name, nn.Parameter(torch.empty(0), requires_grad=False)
+        )  # torch writes to it
+        parametrize.register_parametrization(module, name, _Nf4(weight.shape), unsafe=True)
+        stored: Any = module.parametrizations
+        stored[name].original = nn.Parameter(_blocks_of(weight), requires_grad=False)
+    for wrapper in model.modules():
+        if isinstance(wrapper, ParamWrapper) and parametrize.is_parametrized(
+            wrapper.get_base_layer(), wrapper.parameter_name
+        ):
+            # peft 0.22 fails to take its own step off again, and would add the adapter once more
+            # with every forward pass.
+            vars(wrapper)["_remove_parametrizations"] = partial(_keep_only_nf4, wrapper)
+
+
+def _keep_only_nf4(wrapper: Any) -> None:
+    del wrapper.get_base_layer().parametrizations[wrapper.parameter_name][1:]
+
+
+def round_as_quantised(model: nn.Module) -> None:
+    """Give plain weights the values that they had in 4 bits."""
+    for module, name in quantisable(model):
+        weight = getattr(module, name)
+        weight.data = _Nf4(weight.shape)(rows_of(_blocks_of(weight))).clone()
+
+
+def count_weights(model: nn.Module) -> tuple[int, int]:
+    """How many values the model has, and how many of them are held in 4 bits."""
+    quantised = sum(each.shape.numel() for each in model.modules() if isinstance(each, _Nf4))
+    plain = sum(weight.numel() for weight in model.parameters() if weight.is_floating_point())
+    return plain + quantised, quantised
+
+
+def _blocks_of(weight: Tensor) -> Unread:
+    count, width = -(-weight.numel() // _BLOCK), weight.shape[1:].numel()
+
+    def read(rows: slice) -> Tensor:
+        first, end, _ = rows.indices(count)
+        if first >= end:
+            return torch.empty(0, _CODE_BYTES + _SCALE_BYTES, dtype=torch.uint8)
+        start, stop = first * _BLOCK, end * _BLOCK
+        values = rows_of(weight, slice(start // width, -(-stop // width))).flatten()
+        values = values[start % width :][: stop - start].float()
+        values = F.pad(values, (0, stop - start - len(values))).view(-1, _BLOCK)
+        codes, state = bitsandbytes().quantize_4bit(values, blocksize=_BLOCK, quant_type="nf4")
+        scales = state.absmax.view(torch.uint8).view(-1, _SCALE_BYTES)
+        return torch.cat([codes.view(-1, _CODE_BYTES), scales], 1)
+
+    like = torch.empty(count, _CODE_BYTES + _SCALE_BYTES, dtype=torch.uint8, device="meta")
+    return Unread(like, read)
+
+
+class _Nf4(nn.Module):
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, blocks: Tensor) -> Tensor:
+        device = blocks.device.type
+        casts = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if casts else torch.float32
+        values = _dequantised(blocks, dtype)
+        setattr(values.untyped_storage(), _RECIPE, lambda: _dequantised(blocks, dtype))
+        return values.flatten()[: self.shape.numel()].view(self.shape)
+
+
+def _dequantised(blocks: Tensor, dtype: torch.dtype) -> Tensor:
+    codes = blocks[:, :_CODE_BYTES].reshape(-1, 1)
+    scales = blocks[:, _CODE_BYTES:].flatten().clone().view(torch.float32)
+    shape = torch.Size((len(blocks), _BLOCK))
+    state = bitsandbytes().QuantState(
+        scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype
+    )
+    return bitsandbytes().dequantize_4bit(codes, state)
+
+
+def dequantising_again() -> AbstractContextManager[None]:
+    """Autograd would keep every weight in full for the backward pass. In here it keeps a recipe."""
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        recipe = getattr(tensor.untyped_storage(), _RECIPE, None)
+        if recipe is None:
+            return tensor.detach().detach
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda: recipe().as_strided(*view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())

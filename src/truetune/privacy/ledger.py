@@ -1,0 +1,46 @@
+"""The steps whose results were ever stored. It is written first, so it is never behind."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from truetune.errors import InputError
+from truetune.privacy.accounting import Phase
+from truetune.storage import read_versioned, write_atomically
+
+FILE_NAME = "ledger.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Ledger:
+    phases: tuple[Phase, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        return sum(phase.steps for phase in self.phases)
+
+    def plus(self, phase: Phase) -> "Ledger":
+        earlier, steps = list(self.phases), phase.steps
+        settings = phase.noise_multiplier, phase.sample_rate
+        if earlier and (earlier[-1].noise_multiplier, earlier[-1].sample_rate) == settings:
+            steps += earlier.pop().steps
+        return Ledger((*earlier, Phase(*settings, steps))) if steps else self
+
+    def write(self, folder: Path) -> None:
+        stored = {"format_version": FORMAT_VERSION, "phases": [asdict(p) for p in self.phases]}
+        write_atomically(folder / FILE_NAME, json.dumps(stored, indent=2))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Ledger":
+        """Empty if the folder has none."""
+        if not (path := folder / FILE_NAME).exists():
+            return cls()
+        return cls.of(read_versioned(path, FORMAT_VERSION).get("phases"), path)
+
+    @classmethod
+    def of(cls, phases: object, path: Path) -> "Ledger":
+        try:
+            return cls(tuple(Phase(**phase) for phase in phases))  # type: ignore[attr-defined]
+        except (TypeError, InputError) as error:
+            raise InputError(f'{path}: "phases" is damaged. Restore the original.') from error

@@ -1,0 +1,92 @@
+"""`--num_processes`: start the ranks on this machine, and end them all when one fails.
+
+torchrun starts the same ranks. This launcher adds only a quiet exit with the failed rank's status.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from truetune.errors import InputError, TrainingError
+
+STORE_VARIABLE = "TRUETUNE_STORE"
+_LIFELINE_VARIABLE = "TRUETUNE_LAUNCHED"
+STOPPED = 128 + signal.SIGTERM
+
+
+def launched_ranks() -> int | None:
+    """How many ranks a launcher started, if this process is one of them."""
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+def must_launch(asked: int | None) -> bool:
+    running = launched_ranks()
+    if asked and running and asked != running:
+        raise InputError(
+            f"--num_processes is {asked}, but the launcher started {running}. Leave the flag out."
+        )
+    return running is None and (asked or 1) > 1
+
+
+def launch(command: Sequence[str], count: int) -> int:
+    """Run `command` as `count` ranks, and give the job's exit status."""
+    with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
+        ranks = [_start(command, rank, count, Path(folder) / "store") for rank in range(count)]
+        previous = signal.signal(signal.SIGTERM, lambda *_: _pass_on_sigterm(ranks))
+        try:
+            return _first_failure(ranks)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            for process in ranks:
+                process.kill()
+                process.communicate()
+
+
+def _pass_on_sigterm(ranks: list[subprocess.Popen[bytes]]) -> None:
+    for process in ranks:
+        process.terminate()
+
+
+def _start(command: Sequence[str], rank: int, count: int, store: Path) -> subprocess.Popen[bytes]:
+    threads = max(1, (os.cpu_count() or 1) // count)
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    values = {"OMP_NUM_THREADS": threads, **os.environ, **place, STORE_VARIABLE: store}
+    environment = {name: str(value) for name, value in values.items()} | {_LIFELINE_VARIABLE: "1"}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
+
+
+def _first_failure(ranks: list[subprocess.Popen[bytes]]) -> int:
+    while True:
+        statuses = [process.poll() for process in ranks]
+        for rank, status in enumerate(statuses):
+            if status == -signal.SIGTERM:  # before its first step, a rank has nothing to save
+                return STOPPED
+            if status is not None and status < 0:
+                raise TrainingError(_killed(rank, signal.Signals(-status)))
+            if status not in (None, 0, STOPPED):
+                return status or 1
+        if None not in statuses:
+            return statuses[0] or 0
+        time.sleep(0.05)
+
+
+def _killed(rank: int, by: signal.Signals) -> str:
+    hint = " That is how the system ends a process that runs out of memory."
+    return f"Rank {rank} was killed by {by.name}.{hint if by == signal.SIGKILL else ''}"
+
+
+def end_with_the_launcher() -> None:
+    """The launcher holds our standard input open for as long as it lives."""
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    if _LIFELINE_VARIABLE in os.environ:
+        threading.Thread(target=watch, daemon=True).start()

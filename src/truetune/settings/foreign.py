@@ -1,0 +1,155 @@
+"""Translate another tool's JSON file into our options, by a table with a fate for each key."""
+
+import difflib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.settings.parser import Given, Parser
+
+_MOST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Becomes the option `name`. `convert` may answer None for "not set", or raise ValueError."""
+
+    name: str
+    convert: Callable[[Any], Any] = lambda value: value
+
+
+@dataclass(frozen=True)
+class Read:
+    """Read together with other keys, as `meaning` says."""
+
+    meaning: str
+
+
+@dataclass(frozen=True)
+class NoEffect:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Unless it is switched off."""
+
+    reason: str
+
+
+Fate = Mapped | Read | NoEffect | Refused
+
+
+def each_of(keys: str, fate: Fate, within: str = "") -> dict[str, Fate]:
+    return {within + key: fate for key in keys.split()}
+
+
+def choice_of(choices: Mapping[Any, Any]) -> Callable[[Any], Any]:
+    by_spelling = {str(key).lower(): value for key, value in choices.items()}
+
+    def convert(value: Any) -> Any:
+        if str(value).lower() not in by_spelling:
+            raise ValueError(f"choose from {', '.join(map(json.dumps, choices))}")
+        return by_spelling[str(value).lower()]
+
+    return convert
+
+
+class ForeignFile:
+    """A file's keys, as dotted paths, merged one by one into the options that the flags gave."""
+
+    def __init__(self, path: Path, fates: Mapping[str, Fate], given: Given, parser: Parser) -> None:
+        self.path, self._fates, self._parser = path, fates, parser
+        self.keys = dict(self._flattened(_read_object(path), ""))
+        self.values, self._arguments = dict(given.values), given.arguments
+        self._sources, self._remarks = dict(given.sources), list(given.remarks)
+
+    def set(self, name: str, value: Any, key: str) -> None:
+        """Refuses a value that differs from a flag's or another key's, naming both."""
+        source = f"{self.path}: {key}"
+        words = [str(each) for each in (value if isinstance(value, list) else [value])]
+        value = self._parser.value_of(name, words, source)
+        if self.values.setdefault(name, value) != value:
+            other = self._sources.get(name, f"--{name}")
+            raise InputError(
+                f"{source} gives {name} {_shown(value)}, but {other} gives "
+                f"{_shown(self.values[name])}. Make them agree, or remove one."
+            )
+        self._sources.setdefault(name, source)
+
+    def converted(self, key: str, convert: Callable[[Any], Any], default: Any = None) -> Any:
+        try:
+            return convert(self.keys[key]) if key in self.keys else default
+        except (ValueError, TypeError) as error:
+            value = json.dumps(self.keys[key])
+            raise InputError(f"{self.path}: {key} cannot be {value}: {error}.") from None
+
+    def say(self, remark: str) -> None:
+        self._remarks.append(f"{self.path}: {remark}")
+
+    def translated(self) -> Given:
+        idle: dict[str, list[str]] = {}
+        for key, value in self.keys.items():
+            fate = self._fates.get(key) or self._refuse_unknown(key)
+            if isinstance(fate, Refused) and not _is_off(value):
+                raise InputError(f"{self.path}: {key} is not supported: {fate.reason}.")
+            if isinstance(fate, NoEffect):
+                idle.setdefault(fate.reason, []).append(key)
+            if isinstance(fate, Mapped) and (new := self.converted(key, fate.convert)) is not None:
+                self.set(fate.name, new, key)
+        for reason, keys in idle.items():
+            self.say(f"no effect, since {reason}: {', '.join(keys)}.")
+        return Given(self.values, tuple(self._remarks), self._sources, self._arguments)
+
+    def _flattened(self, block: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        """Leaves out "auto" and null, which both mean that the flags decide."""
+        for name, value in block.items():
+            key = prefix + name
+            opens = any(known.startswith(f"{key}.") for known in self._fates)
+            if isinstance(value, dict) and opens:
+                yield from self._flattened(value, f"{key}.")
+            elif value is not None and str(value).strip().lower() != "auto":
+                yield key, value
+
+    def _refuse_unknown(self, key: str) -> Fate:
+        nearest = difflib.get_close_matches(key, self._fates, n=1, cutoff=0.8)
+        remedy = f"Did you mean {nearest[0]}?" if nearest else "Remove it."
+        raise InputError(f"{self.path}: {key} is not a key that truetune knows. {remedy}")
+
+
+def _is_off(value: Any) -> bool:
+    if isinstance(value, dict):
+        return not value or not value.get("enabled", True)
+    return not value or str(value).lower() in ("false", "none")
+
+
+def _shown(value: Any) -> str:
+    return " ".join(value) if isinstance(value, tuple) else str(value)
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        names = [name for name, _ in pairs]
+        if len(set(names)) < len(names):
+            twin = next(name for name in names if names.count(name) > 1)
+            raise InputError(f'{path}: "{twin}" is given twice. Remove one.')
+        return dict(pairs)
+
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise InputError(f"{path} is over 1 MiB, too large for a file of options.")
+        found = json.loads(content, object_pairs_hook=without_twins)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    except (UnicodeDecodeError, RecursionError):
+        raise InputError(f"{path} is not a JSON file of options. Save it as UTF-8.") from None
+    if not isinstance(found, dict):
+        raise InputError(f"{path} must hold one JSON object, in curly brackets.")
+    return found

@@ -1,0 +1,70 @@
+"""`--fsdp_config FILE`, as our options."""
+
+from truetune.errors import InputError
+from truetune.settings.foreign import (
+    Fate,
+    ForeignFile,
+    Mapped,
+    NoEffect,
+    Read,
+    Refused,
+    choice_of,
+    each_of,
+)
+from truetune.settings.parser import Given, Parser
+from truetune.settings.spread import fsdp_words, strategy_in
+
+_NAMES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
+_STRATEGY = choice_of(
+    {True: "full_shard", False: "shard_grad_op"} | dict(zip(_NAMES, _NAMES, strict=True))
+)
+_SWITCH = choice_of({True: True, False: False})
+
+KEYS: dict[str, Fate] = {
+    "transformer_layer_cls_to_wrap": Mapped("fsdp_transformer_layer_cls_to_wrap"),
+    "activation_checkpointing": Mapped("gradient_checkpointing", lambda on: _SWITCH(on) or None),
+    **each_of("reshard_after_forward sharding_strategy", Read("the strategy, as --fsdp names it")),
+    **each_of("cpu_offload offload_params", Read("offloads weights and optimizer state")),
+    **each_of(
+        "backward_prefetch backward_prefetch_policy forward_prefetch limit_all_gathers",
+        NoEffect("FSDP2 manages its own buffers and traffic"),
+    ),
+    **each_of("version use_orig_params", NoEffect("FSDP2 is always used")),
+    **each_of(
+        "cpu_ram_efficient_loading sync_module_states",
+        NoEffect("each rank always reads its own shard"),
+    ),
+    **each_of(
+        "auto_wrap_policy min_num_params", NoEffect("the model's blocks are always the units")
+    ),
+    "state_dict_type": NoEffect("checkpoints are always sharded, and the final model whole"),
+    **each_of("xla xla_fsdp_v2 xla_fsdp_grad_ckpt xla_fsdp_settings", Refused("XLA is not used")),
+}
+
+
+def with_fsdp_config(given: Given, parser: Parser) -> Given:
+    file = ForeignFile(given.values["fsdp_config"], KEYS, given, parser)
+    file.keys = {key.removeprefix("fsdp_"): value for key, value in file.keys.items()}
+    words = fsdp_words(file.values.get("fsdp")) or {"auto_wrap"}
+    for key in ("reshard_after_forward", "sharding_strategy"):
+        wanted, chosen = file.converted(key, _STRATEGY), strategy_in(words)
+        if wanted and chosen and chosen not in (wanted, _WITHIN_NODES.get(wanted)):
+            _conflict(file, key, chosen)
+        words |= {wanted} if wanted and not chosen else set()
+    for key in ("cpu_offload", "offload_params"):
+        offloads = file.converted(key, _SWITCH)
+        if offloads is False and "offload" in words:
+            _conflict(file, key, "offload")
+        words |= {"offload"} if offloads else set()
+    file.values["fsdp"] = tuple(sorted(words))
+    return file.translated()
+
+
+_WITHIN_NODES = {"full_shard": "hybrid_shard", "shard_grad_op": "hybrid_shard_zero2"}
+
+
+def _conflict(file: ForeignFile, key: str, word: str) -> None:
+    raise InputError(
+        f"{file.path}: {key} is {file.keys[key]}, but --fsdp says {word}. "
+        "Make them agree, or remove one."
+    )

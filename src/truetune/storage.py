@@ -1,0 +1,49 @@
+"""Small files that are written whole or not at all, and carry the version of their format."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Once this returns, the file outlasts a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        rename_durably(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def rename_durably(old: Path, new: Path) -> None:
+    old.replace(new)
+    if os.name == "posix":
+        folder = os.open(new.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore the original.") from None
+    if not isinstance(stored, dict) or "format_version" not in stored:
+        raise InputError(f"{path} was not written by truetune. Restore the original.")
+    if stored["format_version"] != version:
+        raise InputError(
+            f"{path} has format version {stored['format_version']}, and this truetune reads "
+            f"version {version}. Upgrade truetune."
+        )
+    return stored

@@ -1,0 +1,172 @@
+"""`run/checkpoint-N`: trainable weights and optimizer state by name, for any number of ranks."""
+
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from truetune.errors import InputError, TrainingError
+from truetune.gradients.passes import trainable
+from truetune.privacy.ledger import Ledger
+from truetune.ranks.group import Ranks
+from truetune.ranks.layout import own_part
+from truetune.storage import read_versioned, rename_durably, write_atomically
+
+FORMAT_VERSION = 1
+_PROGRESS_FILE = "progress.json"
+_NAME = re.compile(r"checkpoint-(\d+)")
+_UNFINISHED, _DISCARDED = ".unfinished-checkpoint", ".discarded-checkpoint"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The schedule and the position in the data both follow from `step`."""
+
+    step: int
+    loss_scale: dict[str, float]
+    must_match: dict[str, Any]  # settings that a resumed run may not change
+    may_differ: dict[str, Any]
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Progress":
+        if not (path := checkpoint / _PROGRESS_FILE).is_file():
+            raise InputError(
+                f"{checkpoint} is not a truetune checkpoint. Name a folder such as "
+                "OUTPUT_DIR/run/checkpoint-500, or `latest`."
+            )
+        stored = read_versioned(path, FORMAT_VERSION)
+        kinds = {"step": int, "loss_scale": dict, "must_match": dict, "may_differ": dict}
+        for name, kind in kinds.items():
+            if type(stored.get(name)) is not kind:
+                raise InputError(f'{path}: "{name}" is damaged. Resume from another checkpoint.')
+        return cls(**{name: stored[name] for name in kinds})
+
+
+def checkpoints_in(run_folder: Path) -> list[Path]:
+    """Oldest first."""
+    named = ((_NAME.fullmatch(path.name), path) for path in run_folder.glob("checkpoint-*"))
+    return [path for _, path in sorted((int(name[1]), path) for name, path in named if name)]
+
+
+def discard(checkpoint: Path) -> None:
+    """Renamed first, so that half of one is never taken for a checkpoint."""
+    aside = checkpoint.with_name(_DISCARDED)
+    shutil.rmtree(aside, ignore_errors=True)
+    checkpoint.rename(aside)
+    shutil.rmtree(aside)
+
+
+def save(
+    run_folder: Path,
+    model: nn.Module,
+    optimizer: Optimizer,
+    progress: Progress,
+    ledger: Ledger | None,
+    ranks: Ranks,
+) -> Path:
+    """A collective. The checkpoint gets its name only when it is whole."""
+    staging, final = run_folder / _UNFINISHED, run_folder / f"checkpoint-{progress.step}"
+    try:
+        if ranks.is_first:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            if ledger is not None:
+                ledger.write(run_folder)
+                ledger.write(staging)
+        ranks.wait()
+        with _quietly():
+            dcp.save(_weights(model) | _slots(model, optimizer), checkpoint_id=staging)
+        if ranks.is_first:
+            stored = {"format_version": FORMAT_VERSION, **asdict(progress)}
+            write_atomically(staging / _PROGRESS_FILE, json.dumps(stored, indent=2))
+            if final.exists():
+                discard(final)
+            rename_durably(staging, final)
+    except (OSError, dcp.CheckpointException) as error:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise TrainingError(
+            f"{final} could not be written: {_cause(error)}. Earlier checkpoints are whole; make "
+            "room on the disk, then pass --resume_from_checkpoint."
+        ) from error
+    return final
+
+
+def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer) -> None:
+    """A collective. Each rank reads its own part."""
+    weights = _weights(model)
+    try:
+        stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+        _require_same_weights(checkpoint, weights, stored)
+        slots = _empty_slots(model, optimizer, stored)
+        with _quietly():
+            dcp.load(weights | slots, checkpoint_id=checkpoint)
+    except InputError:
+        raise
+    except (Exception, dcp.CheckpointException) as error:  # a damaged pickle may raise anything
+        raise InputError(
+            f"{checkpoint} cannot be read: {_cause(error)}. Resume from another checkpoint."
+        ) from error
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    return {f"model/{name}": weight.detach() for name, weight in trainable(model).items()}
+
+
+def _slots(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    return {
+        f"optimizer/{name}/{slot}": torch.as_tensor(value)
+        for name, weight in trainable(model).items()
+        for slot, value in optimizer.state.get(weight, {}).items()
+    }
+
+
+def _empty_slots(
+    model: nn.Module, optimizer: Optimizer, stored: dict[str, Any]
+) -> dict[str, Tensor]:
+    """Give the optimizer the tensors that the checkpoint will fill."""
+    weights, slots = trainable(model), {}
+    for key, entry in stored.items():
+        if key.startswith("optimizer/"):
+            _, name, slot = key.split("/")
+            weight, device = weights[name], own_part(weights[name]).device
+            if isinstance(optimizer, torch.optim.AdamW) and slot != "step":
+                slots[key] = torch.zeros_like(weight)  # sharded as the weight is
+            else:
+                slots[key] = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)
+            optimizer.state[weight][slot] = slots[key]
+    return slots
+
+
+def _require_same_weights(
+    checkpoint: Path, ours: dict[str, Tensor], stored: dict[str, Any]
+) -> None:
+    theirs = {key: entry.size for key, entry in stored.items() if key.startswith("model/")}
+    for key in sorted(ours.keys() | theirs.keys()):
+        if key not in ours or theirs.get(key) != ours[key].shape:
+            raise InputError(
+                f"{checkpoint} trained other weights than this run would, such as "
+                f"{key.removeprefix('model/')}. Give the model and LoRA flags that it had."
+            )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninit")
+        yield
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return getattr(error, "strerror", None) or " ".join(str(error).split())[:200]

@@ -1,0 +1,91 @@
+"""Where a run starts, and whether it is the run that the checkpoint belongs to."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from truetune.data.tokens import Item
+from truetune.errors import InputError, PrivacyError
+from truetune.models.export import USAGE_FILE
+from truetune.privacy.ledger import Ledger
+from truetune.settings.train import TrainSettings
+from truetune.training.checkpoints import Progress, checkpoints_in
+from truetune.training.folder import run_folder
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None = None
+    progress: Progress | None = None
+    spent: Ledger = field(default_factory=Ledger)  # may hold steps that came after the checkpoint
+    continues_folder: bool = False  # the output folder holds this very run
+
+    @property
+    def step(self) -> int:
+        return self.progress.step if self.progress else 0
+
+    @classmethod
+    def find(cls, settings: TrainSettings) -> "Start":
+        own, checkpoint = (
+            run_folder(settings.output.output_dir),
+            settings.checkpoints.named_checkpoint,
+        )
+        if checkpoint is None and not (settings.checkpoints.resumes_latest and own.is_dir()):
+            return cls()
+        checkpoint = checkpoint or next(reversed(checkpoints_in(own)), None)
+        if checkpoint is None:  # killed before its first one, unless a finished model is there
+            is_finished = (settings.output.output_dir / USAGE_FILE).exists()
+            return cls() if is_finished else cls(spent=Ledger.read(own), continues_folder=True)
+        progress, home = Progress.read(checkpoint), checkpoint.resolve().parent
+        spent = max(Ledger.read(home), Ledger.read(checkpoint), key=lambda ledger: ledger.steps)
+        return cls(checkpoint, progress, spent, continues_folder=home == own.resolve())
+
+    def require_same_run(self, ours: Progress, say: Callable[[str], None]) -> None:
+        is_private, theirs = ours.must_match["privacy"] != "off", self.progress
+        if theirs is None:
+            return
+        for name, value in ours.must_match.items():
+            if (old := theirs.must_match.get(name)) != value:
+                raise (PrivacyError if is_private else InputError)(
+                    f"{self.checkpoint} cannot be resumed with other {name}: it had {old}, and "
+                    f"this run has {value}. Give the same, or start a new run."
+                )
+        if is_private and self.spent.steps < self.step:
+            raise PrivacyError(
+                f"{self.checkpoint} has lost its ledger, so the privacy spent is not known. "
+                "Restore ledger.json."
+            )
+        if self.step > ours.step:
+            raise InputError(
+                f"{self.checkpoint} is past this run's last step, {ours.step}. "
+                "Raise --max_steps or --num_train_epochs."
+            )
+        for name, value in ours.may_differ.items():
+            if (old := theirs.may_differ.get(name)) != value:
+                say(f"The checkpoint had {name} {old}; from here on it is {value}.")
+        say(f"Resuming after step {self.step}, from {self.checkpoint}.")
+
+
+def fingerprint(items: Sequence[Item]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(repr((item.input_ids, item.labels)).encode())
+    return f"{len(items)} with the hash {digest.hexdigest()[:16]}"
+
+
+def binding_settings(
+    settings: TrainSettings, items: Sequence[Item], batch_size: int
+) -> dict[str, Any]:
+    privacy = settings.privacy
+    seeded = privacy.insecure_privacy_seed is not None
+    return {
+        "privacy": "off" if not privacy.enabled else "an insecure seed" if seeded else "on",
+        "records": fingerprint(items),
+        "examples in a step (--global_batch_size)": batch_size,
+        "--seed": settings.steps.seed,
+        "--optim": settings.optimizer.optim.partition("_")[0],
+        "--load_in_4bit": settings.model.load_in_4bit,
+        "--lora_alpha": settings.lora.lora_alpha if settings.lora.use_peft else None,
+    }

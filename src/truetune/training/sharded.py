@@ -1,0 +1,75 @@
+"""Clipped sums into sharded gradients, with the ranks kept in step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from truetune.gradients.clipped import Clipped, clip_in_parts, gradient_totals
+from truetune.gradients.clipping import ExampleGradients, clip_factors
+from truetune.gradients.passes import Batch, LossesOf, idle_pass, pick, size_of
+from truetune.ranks.layout import Layout
+from truetune.ranks.lockstep import Lockstep
+from truetune.ranks.reducing import add_into_shards
+
+
+class InStep:
+    """`losses_of`, for code that may call it more often on one rank than on another."""
+
+    def __init__(
+        self, model: nn.Module, losses_of: LossesOf, layout: Layout, filler: Batch
+    ) -> None:
+        self._losses_of = losses_of
+        self.lockstep = Lockstep(layout.ranks, lambda: idle_pass(model, losses_of, filler))
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
+        self.lockstep.before_pass()
+        return self._losses_of(model, batch) * batch.get("weight", 1)
+
+
+@contextmanager
+def in_step(
+    model: nn.Module, losses_of: LossesOf, layout: Layout, filler: Batch
+) -> Iterator[LossesOf]:
+    """For trials, whose gradients are not kept."""
+    if layout.shards is None:
+        yield losses_of
+        return
+    stepping = InStep(model, losses_of, layout, filler)
+    yield stepping
+    stepping.lockstep.wait_for_the_others()
+
+
+class ShardedClipping:
+    def __init__(
+        self, model: nn.Module, losses_of: LossesOf, layout: Layout, filler: Batch, max_norm: float
+    ) -> None:
+        self._model, self._layout, self._max_norm = model, layout, max_norm
+        self._losses_of = InStep(model, losses_of, layout, filler)
+        # A lone example's gradient is written out whole. Beside a weightless twin it stays as
+        # factors, which matters only if most of the model is trained.
+        self._needs_twin = all(weight.requires_grad for weight in model.parameters())
+
+    def add(self, batch: Batch) -> Clipped:
+        """Ranks may call this different numbers of times in a step."""
+        count = size_of(batch)
+        batch = pick(batch, [0, 0]) if count == 1 and self._needs_twin else batch
+        weight = torch.arange(size_of(batch), device=batch["input_ids"].device) < count
+        clipped = clip_in_parts(
+            self._model, self._losses_of, {**batch, "weight": weight}, self._take
+        )
+        return Clipped(
+            clipped.losses[:count], clipped.norms[:count], clipped.method, clipped.reason
+        )
+
+    def wait_for_the_others(self) -> None:
+        self._losses_of.lockstep.wait_for_the_others(lambda: self._reduce(lambda *_: None))
+
+    def _take(self, gradients: ExampleGradients) -> None:
+        factors = clip_factors(gradients.norms, self._max_norm)
+        self._losses_of.lockstep.before_reduce()
+        self._reduce(lambda total, name: gradients.move_to(total, name, factors))
+
+    def _reduce(self, write: Callable[[Tensor, str], None]) -> None:
+        add_into_shards(gradient_totals(self._model), self._layout, write)

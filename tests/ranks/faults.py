@@ -1,0 +1,71 @@
+"""What tests do to a rank before its command starts. Each takes the rank's number."""
+
+import errno
+import os
+import runpy
+import signal
+from pathlib import Path
+
+import torch
+from torch.distributed.checkpoint import filesystem
+
+from truetune.models import losses
+from truetune.training.keeping import Keeper
+
+
+def _after_step(number, act):
+    usual = Keeper.after_step
+
+    def after_step(self, step):
+        if step.number == number:
+            act()
+        usual(self, step)
+
+    Keeper.after_step = after_step
+
+
+def is_told_to_stop(rank):
+    if rank == 1:
+        _after_step(2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def dies(rank):
+    if rank == 1:
+        _after_step(2, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def runs_out_of_memory(rank):
+    def fail():
+        raise torch.OutOfMemoryError
+
+    if rank == 1:
+        _after_step(2, fail)
+
+
+def fills_the_disk(rank):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if rank == 1:
+        _after_step(2, lambda: setattr(filesystem, "_write_item", fail))
+
+
+def cannot_be_traced(rank):
+    usual = losses._LOGITS["causal_lm"]
+
+    def logits(model, batch):
+        assert batch["input_ids"].min().item() >= 0
+        return usual(model, batch)
+
+    if rank == 1:
+        losses._LOGITS["causal_lm"] = logits
+
+
+def writes_small_files(rank):
+    from truetune.models import export
+
+    export._FILE_BYTES = 4000
+
+
+def runs_the_flan_example(rank):
+    return runpy.run_path(Path(__file__).parents[2] / "examples/jobs/flan_t5_zero3.py")["main"]

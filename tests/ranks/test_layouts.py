@@ -1,0 +1,102 @@
+"""What the matrix does not vary: hybrid sharding, secret noise, evaluation and precision."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.models.tiny import RECORDS
+from tests.ranks import faults
+from tests.ranks.crew import assert_same_weights, run
+from truetune.cli import main
+
+STEPS = "--max_steps 2 --global_batch_size 5 --optim sgd --learning_rate 0.3"
+SEEDED = "--noise_multiplier 0.005 --insecure_privacy_seed 1 --per_example_max_grad_norm 1"
+EXAMPLES = Path(__file__).parents[2] / "examples" / "jobs"
+
+
+@pytest.fixture
+def beside_one_process(flags_for, tmp_path):
+    def compare(model, flags, spread, count, tolerance=1e-5, **options):
+        command = ["train", *flags_for(model, flags)]
+        said = run([*command, *spread.split()], count, **options)
+        assert main([*command, "--output_dir", str(tmp_path / "plain")]) == 0
+        assert_same_weights(tmp_path / "out", tmp_path / "plain", tolerance)
+        return said
+
+    return compare
+
+
+def log_in(folder):
+    return [json.loads(line) for line in (folder / "run/log.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("privacy", ["", SEEDED], ids=["ordinary", "private"])
+def test_shards_within_a_node_and_copies_across_nodes(beside_one_process, privacy):
+    flags = f"{STEPS} {privacy} --save_steps 2"
+    said = beside_one_process("gpt2", flags, "--fsdp hybrid_shard", 4, on_a_node=2)
+    assert "4, with the model sharded over 2" in said
+
+
+def test_a_classifier_gets_the_same_new_head_and_is_saved_in_several_files(
+    beside_one_process, tmp_path
+):
+    spread = "--fsdp shard_grad_op"
+    beside_one_process("llama_classifier", STEPS, spread, 2, before=faults.writes_small_files)
+    assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
+
+
+@pytest.mark.parametrize("layout", ["", "--fsdp"], ids=["replicated", "sharded"])
+def test_secret_noise_is_added_once_and_ranks_split_one_draw(layout, flags_for, workshop, tmp_path):
+    flags = (
+        "--max_steps 1 --global_batch_size 10 --optim sgd --learning_rate 1 --noise_multiplier 3"
+    )
+    run(["train", *flags_for("gpt2_unused", f"{flags} {layout}")], 2)
+    before, after = (
+        load_file(f / "model.safetensors")
+        for f in (workshop.model("gpt2_unused"), tmp_path / "out")
+    )
+    noise = torch.cat([(after[k] - before[k]).flatten() for k in after if "crossattention" in k])
+    assert noise.std().item() == pytest.approx(3 * 0.1 / 10, rel=0.1)
+    assert len(noise.unique()) > 0.99 * len(noise)
+
+
+@pytest.mark.parametrize("model", ["t5", "gpt2"])
+def test_sharded_evaluation_counts_and_answers_each_record_once(
+    model, beside_one_process, workshop, tmp_path
+):
+    held_out = f"--eval_data_path {workshop.data_for(model)} --per_device_eval_batch_size 3"
+    flags = f"{STEPS} {held_out} --predict_with_generate --generation_max_length 12"
+    flags += " --logging_steps 2"
+    beside_one_process(model, flags, "--fsdp", 3)
+    ours, plain = tmp_path / "out", tmp_path / "plain"
+    for found, expected in zip(log_in(ours), log_in(plain), strict=True):
+        assert found["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
+    answers = [
+        (folder / "run/predictions.jsonl").read_text().splitlines() for folder in (ours, plain)
+    ]
+    assert answers[0] == answers[1]
+    assert len(answers[0]) == RECORDS
+
+
+@pytest.mark.parametrize("flags", ["--fp16", f"--bf16 {SEEDED}"])
+def test_half_precision_is_the_same_when_sharded(flags, beside_one_process):
+    beside_one_process("llama", f"{STEPS} {flags} --batch_size 1", "--fsdp", 2, tolerance=2e-3)
+
+
+def test_flan_t5_runs_a_zero3_file_with_a_second_model_in_its_metric(
+    flags_for, workshop, tmp_path, monkeypatch
+):
+    flags = flags_for("t5", f"--max_steps 2 --optim sgd --eval_data_path {workshop.data_for('t5')}")
+    flags += ["--generation_max_length", "6", "--learning_rate", "0.3", "--global_batch_size", "8"]
+    judge = {"JUDGE": str(workshop.model("bert"))}
+    zero3 = ["--deepspeed", EXAMPLES / "zero3_offload.json"]
+    said = run([*flags, *zero3], 2, before=faults.runs_the_flan_example, environment=judge)
+    assert "sharded over 2, offloaded" in said
+    assert main(["train", *flags, "--output_dir", str(tmp_path / "plain")]) == 0
+    assert_same_weights(tmp_path / "out", tmp_path / "plain")
+    last = log_in(tmp_path / "out")[-1]
+    assert 0 <= last["eval_rougeL"] <= last["eval_rouge1"] <= 1
+    assert -1 <= last["eval_likeness"] <= 1
