@@ -54,6 +54,11 @@ def test_a_model_with_no_template_gets_chatml_and_learns_to_stop(item_of):
     assert item.input_ids.count(VOCABULARY["<s>"]) == 1
 
 
+def test_tokens_do_not_depend_on_the_day(item_of):
+    dated = "{{ 'w7' if strftime_now('%Y') == '2025' else 'w8' }} " + SPACED
+    assert item_of(["w2", "w3"], dated).input_ids[0] == VOCABULARY["w7"]
+
+
 def test_a_long_opening_gives_way_to_the_answer(item_of):
     item = item_of(["w2 " * 30, "w3 w4"], max_length=8)
     assert (supervised(item), len(item.input_ids), item.truncated) == ("w3 w4 </s>", 8, True)

@@ -50,6 +50,16 @@ def _t5():
     return tf.T5ForConditionalGeneration(config)
 
 
+def _switch():
+    """Each expert is a module of its own, which runs only if a token is routed to it."""
+    size = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_experts": 16}
+    layers = {"num_layers": 2, "num_decoder_layers": 1, "num_sparse_encoder_layers": 2}
+    steady = {"dropout_rate": 0.0, "router_jitter_noise": 0.0}
+    tokens = {**_TOKENS, "pad_token_id": PAD, "decoder_start_token_id": PAD}
+    config = tf.SwitchTransformersConfig(**size, **layers, **steady, **tokens)
+    return tf.SwitchTransformersForConditionalGeneration(config)
+
+
 def _bert():
     """As published: with no pooler and no classification head."""
     return tf.BertForMaskedLM(tf.BertConfig(**_ENCODER, attention_probs_dropout_prob=0.0))
@@ -76,6 +86,7 @@ MODELS = {
     ),
     "mixtral": (_mixtral, "<s> $A", False, "pairs"),
     "t5": (_t5, "$A </s>", True, "pairs"),
+    "switch": (_switch, "$A </s>", True, "pairs"),
     "bert": (_bert, "<s> $A </s>", True, "labelled"),
     # Its head is a block of layers.
     "roberta": (

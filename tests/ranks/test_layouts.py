@@ -40,6 +40,11 @@ def test_shards_within_a_node_and_copies_across_nodes(beside_one_process, privac
     assert "4, with the model sharded over 2" in said
 
 
+@pytest.mark.parametrize("model", ["switch", "gpt2_unused"])
+def test_weights_may_be_used_on_some_ranks_or_on_none(model, beside_one_process):
+    beside_one_process(model, f"{STEPS} --weight_decay 0.1", "--fsdp", 2)
+
+
 def test_a_classifier_gets_the_same_new_head_and_is_saved_in_several_files(
     beside_one_process, tmp_path
 ):

@@ -56,6 +56,30 @@ def test_steps_that_were_stored_and_are_taken_again_count_twice(train, tmp_path)
     assert again["epsilon"] == epsilon_of_phases([Phase(1, 0.4, 4), Phase(2, 0.4, 2)], 1e-5)
 
 
+def test_a_checkpoint_from_a_backup_drops_no_ledger(train, tmp_path):
+    train("--noise_multiplier 1")
+    backup = shutil.copytree(tmp_path / "out/run/checkpoint-2", tmp_path / "backup/checkpoint-2")
+    back = f"--resume_from_checkpoint {backup} --overwrite_output_dir"
+    train(f"--noise_multiplier 1 {back}")
+    assert statement_in(tmp_path / "out")["steps"] == 4 + 2
+    train("--noise_multiplier 9 --overwrite_output_dir")
+    train(f"--noise_multiplier 9 {back}")
+    phases = statement_in(tmp_path / "out")["phases"]
+    assert [(phase["noise_multiplier"], phase["steps"]) for phase in phases] == [(1, 2), (9, 6)]
+
+
+def test_going_back_sets_the_later_checkpoints_aside(train, tmp_path):
+    train("")
+    train(f"--resume_from_checkpoint {tmp_path}/out/run/checkpoint-1 --max_steps 2")
+    assert "Resuming after step 2" in train("--resume_from_checkpoint")
+    assert (tmp_path / "out/run/abandoned-checkpoint-4").is_dir()
+
+
+def test_a_folder_that_we_never_wrote_to_is_not_resumed_in(train, tmp_path):
+    (tmp_path / "out/run").mkdir(parents=True)
+    assert "is not empty" in train("--resume_from_checkpoint", status=2)
+
+
 def test_a_target_is_kept_by_more_noise_or_by_a_refusal(train, tmp_path):
     train("--target_epsilon 3")
     without_steps_after_the_second(tmp_path / "out")

@@ -1,9 +1,12 @@
 """The steps taken so far, kept as Opacus's accountants keep them."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
+from itertools import starmap
 from typing import Any
 
 from truetune.privacy.accounting import Phase, epsilon_of_phases
+from truetune.privacy.ledger import Ledger
 
 History = list[tuple[float, float, int]]  # noise multiplier, sample rate, steps
 
@@ -33,16 +36,5 @@ class Accountant:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Never forgets a step: going back to a checkpoint does not undo what was seen since."""
         loaded = [(float(noise), float(rate), int(n)) for noise, rate, n in state["history"]]
-        if _starts_with(loaded, self.history):
-            self.history = loaded
-        elif not _starts_with(self.history, loaded):
-            self.history = loaded + self.history
-
-
-def _starts_with(whole: History, start: History) -> bool:
-    if not start:
-        return True
-    *done, (noise, rate, steps) = start
-    if len(whole) < len(start) or whole[: len(done)] != done:
-        return False
-    return whole[len(done)][:2] == (noise, rate) and whole[len(done)][2] >= steps
+        theirs, ours = (Ledger(tuple(starmap(Phase, each))) for each in (loaded, self.history))
+        self.history = [astuple(phase) for phase in theirs.joined(ours).phases]

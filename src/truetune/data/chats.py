@@ -1,7 +1,9 @@
 """Conversations, through the chat template, with loss on the assistant's turns alone."""
 
+import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 from truetune.data.columns import Example, Turn
 from truetune.data.layouts import IGNORED, Item
@@ -18,6 +20,8 @@ _CHATML = (
     "{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+# Some templates print the date, and a record's tokens must not change at midnight.
+_NOW, _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""), datetime(2025, 1, 1)
 _STAND_IN = "\ue000turn\ue001"  # private-use characters
 
 
@@ -28,6 +32,8 @@ class ChatLayout:
             starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
             tokenizer.chat_template = "{{ bos_token }}" * starts + _CHATML
         self._tokenizer, self._max_length = tokenizer, max_length
+        template = tokenizer.get_chat_template()
+        self._template = _NOW.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
         added = tokenizer.added_tokens_decoder.items()
         self._special = {*tokenizer.all_special_ids, *(k for k, token in added if token.special)}
         self._special.discard(tokenizer.unk_token_id)
@@ -82,7 +88,8 @@ class ChatLayout:
 
     def _rendered(self, turns: Sequence[Turn], place: str, **options: bool) -> str:
         messages = [turn._asdict() for turn in turns]
+        given: dict[str, Any] = {"tokenize": False, "chat_template": self._template, **options}
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))  # type: ignore[arg-type]
+            return str(self._tokenizer.apply_chat_template(messages, **given))
         except Exception as error:  # a template raises what it likes
             raise InputError(f"{place}: the model's chat template refuses it: {error}") from error

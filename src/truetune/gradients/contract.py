@@ -16,10 +16,8 @@ _PARALLEL = {"DataParallel", "DistributedDataParallel", "FSDPModule", "FullyShar
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    for name, module in model.named_modules():
-        if any(base.__name__ in _PARALLEL for base in type(module).__mro__) and not is_sharded(
-            model
-        ):
+    for name, module in () if is_sharded(model) else model.named_modules():
+        if any(base.__name__ in _PARALLEL for base in type(module).__mro__):
             raise PrivacyError(
                 f"{describe(name, module)} combines gradients across devices before they could be "
                 "clipped. Pass the model itself, on one process."

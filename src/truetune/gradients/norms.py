@@ -1,7 +1,7 @@
 """Each example's gradient norm, from Gram matrices or written-out gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -26,7 +26,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     try:
         for switch, _ in reduced:
             switch.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
+        casts = torch.is_autocast_enabled(device.type)  # entering it is slow, and seldom needed
+        with torch.autocast(device.type, enabled=False) if casts else nullcontext():
             yield
     finally:
         for switch, precision in reduced:

@@ -42,7 +42,7 @@ def gathering(model: nn.Module, use: Callable[[], T]) -> T:
     return result
 
 
-def place(model: nn.Module, layout: Layout, sharding: Sharding | None) -> None:
+def place(model: nn.Module, layout: Layout, sharding: Sharding | None, is_private: bool) -> None:
     """Reads whatever is unread, one unit at a time, and of each only this rank's rows."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -64,6 +64,8 @@ def place(model: nn.Module, layout: Layout, sharding: Sharding | None) -> None:
         )
         sharded.set_gradient_divide_factor(1)  # a step divides once, when it is complete
         sharded.set_force_sum_reduction_for_comms(True)
+        # Ranks may use different experts. A private run's gradients never pass through FSDP2.
+        sharded.set_reduce_scatter_unused_params(not is_private)
     vars(model)[_ROOT] = root
     declare_gathered(model, _gathered_weights(root))
 

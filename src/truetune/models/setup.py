@@ -78,7 +78,7 @@ def set_up_model(
         quantise(model)
     if asked.gradient_checkpointing:
         _checkpoint(loaded.model)
-    place(model, layout, sharding)
+    place(model, layout, sharding, settings.privacy.enabled)
     return model.train(), TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
 
 

@@ -1,7 +1,7 @@
 """The steps whose results were ever stored. It is written first, so it is never behind."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from truetune.errors import InputError
@@ -26,6 +26,20 @@ class Ledger:
         if earlier and (earlier[-1].noise_multiplier, earlier[-1].sample_rate) == settings:
             steps += earlier.pop().steps
         return Ledger((*earlier, Phase(*settings, steps))) if steps else self
+
+    def joined(self, other: "Ledger") -> "Ledger":
+        """Covers both: the longer, if it goes on from the shorter, and else one after the other."""
+        if self._starts_with(other):
+            return self
+        return other if other._starts_with(self) else Ledger(self.phases + other.phases)
+
+    def _starts_with(self, start: "Ledger") -> bool:
+        count = len(start.phases)
+        if count == 0 or count > len(self.phases):
+            return count == 0
+        ours, theirs = self.phases[count - 1], start.phases[-1]
+        goes_on = ours.steps >= theirs.steps and replace(ours, steps=theirs.steps) == theirs
+        return goes_on and self.phases[: count - 1] == start.phases[:-1]
 
     def write(self, folder: Path) -> None:
         stored = {"format_version": FORMAT_VERSION, "phases": [asdict(p) for p in self.phases]}

@@ -66,6 +66,16 @@ def discard(checkpoint: Path) -> None:
     shutil.rmtree(aside)
 
 
+def set_aside_after(step: int, run_folder: Path) -> None:
+    """A run that goes back to `step` must not later resume from the ones that it left behind."""
+    for checkpoint in checkpoints_in(run_folder):
+        if int(checkpoint.name.rpartition("-")[2]) > step:
+            aside = checkpoint.with_name(f"abandoned-{checkpoint.name}")
+            if aside.exists():
+                discard(aside)
+            checkpoint.rename(aside)
+
+
 def save(
     run_folder: Path,
     model: nn.Module,

@@ -12,9 +12,10 @@ from typing import TextIO
 from truetune.errors import InputError
 from truetune.models.export import USAGE_FILE
 from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.ranks.group import Ranks
-from truetune.training.checkpoints import checkpoints_in, discard
+from truetune.training.checkpoints import checkpoints_in, discard, set_aside_after
 
 _LOG = "log.jsonl"
 _WHOLE_LINE = re.compile(r'\{"step": (\d+),.*\}\n')
@@ -80,29 +81,38 @@ def run_folder(folder: Path) -> Path:
     return folder / "run"
 
 
-def open_log(folder: Path, ranks: Ranks, resumed_after: int | None) -> TextIO:
+def is_ours(run: Path) -> bool:
+    return (run / _MARKER).exists()
+
+
+def open_log(folder: Path, ranks: Ranks, resumed_after: int | None, spent: Ledger) -> TextIO:
     """A collective. Only the first rank writes. A resumed run keeps the lines up to its step."""
     run = run_folder(folder)
     try:
         if ranks.is_first:
-            _prepare_run_folder(run, resumed_after)
+            _prepare_run_folder(run, resumed_after, spent)
         ranks.wait()
-        if ranks.most(not (run / _MARKER).exists()):  # checkpoints would lose some of their shards
+        if ranks.most(not is_ours(run)):  # checkpoints would lose some of their shards
             raise InputError(f"--output_dir: not every node sees {folder}. Use a shared folder.")
         return (run / _LOG).open("a", encoding="utf-8") if ranks.is_first else io.StringIO()
     except OSError as error:
         raise InputError(f"--output_dir: {run} cannot be written: {error.strerror}.") from error
 
 
-def _prepare_run_folder(run: Path, resumed_after: int | None) -> None:
+def _prepare_run_folder(run: Path, resumed_after: int | None, spent: Ledger) -> None:
     run.mkdir(parents=True, exist_ok=True)
     (run / _MARKER).write_text(_WARNING, encoding="utf-8")
     kept = []
     if resumed_after is None:  # another run's state must never be taken for this one's
         for checkpoint in checkpoints_in(run):
             discard(checkpoint)
+    else:
+        set_aside_after(resumed_after, run)
+    if spent.steps:
+        spent.write(run)
+    else:
         (run / LEDGER_FILE).unlink(missing_ok=True)
-    elif resumed_after and (run / _LOG).exists():
+    if resumed_after and (run / _LOG).exists():
         lines = (run / _LOG).read_text(encoding="utf-8", errors="replace").splitlines(True)
         steps = ((_WHOLE_LINE.fullmatch(line), line) for line in lines)
         kept = [line for step, line in steps if step and int(step[1]) <= resumed_after]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from truetune.errors import TrainingError
 from truetune.gradients import backward_clipped
 from truetune.gradients.clipped import gradient_totals
+from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.passes import Batch, trainable
 from truetune.privacy.noise import add_noise
 from truetune.ranks.group import Ranks
@@ -60,10 +62,14 @@ class PlainGradients:
     ) -> None:
         self._model, self._losses_of, self._tally = model, losses_of, Tally()
         self._layout, self._scale = layout, scale
+        self._used: set[str] = set()
 
     def accumulate(self, batch: MicroBatch) -> None:
         total = (self._losses_of(self._model, batch.tensors) * batch.target_counts).sum()
-        (total * self._scale.value).backward()
+        with ExitStack() as hooks:  # FSDP2 gives zeros to the unused, so `.grad` does not tell
+            for name, weight in in_the_graph(self._model).items():
+                hooks.enter_context(weight.register_hook(lambda _, n=name: self._used.add(n)))
+            (total * self._scale.value).backward()
         self._tally += Tally(total.item(), int(batch.target_counts.sum()))
 
     def finish(self, step: Step) -> Tally | None:
@@ -84,10 +90,18 @@ class PlainGradients:
         return tally
 
     def _used_on_any_rank(self) -> dict[str, Tensor]:
-        """A weight that no rank used keeps no gradient, so the optimizer leaves it alone."""
+        """A weight that no rank used keeps no gradient, so the optimizer leaves it alone.
+
+        An expert always counts as used. Padding is routed too, so its use would depend on how the
+        step was cut up.
+        """
         weights = trainable(self._model)
-        uses = self._layout.ranks.sums(*(weight.grad is not None for weight in weights.values()))
-        used = {name for name, count in zip(weights, uses, strict=True) if count}
+        uses = self._layout.ranks.sums(
+            *(name in self._used or ".experts." in name for name in weights)
+        )
+        used, self._used = {name for name, count in zip(weights, uses, strict=True) if count}, set()
+        for name in weights.keys() - used:
+            weights[name].grad = None
         return gradient_totals(self._model, used)
 
 

@@ -44,10 +44,9 @@ def train(run: Run, terminal: Terminal, compute_metrics: Metrics | None = None) 
         checkpoints.load(run.start.checkpoint, run.model, optimizer)
     held_out = HeldOut(run, run.held_out, compute_metrics) if run.held_out else None
     keeper, ranks = Keeper(run, optimizer, scale, terminal.say), run.layout.ranks
+    resumed_after = run.start.step if run.start.continues_folder else None
     with keeper.catching_sigterm():
-        with open_log(
-            run.folder, ranks, run.start.step if run.start.continues_folder else None
-        ) as log:
+        with open_log(run.folder, ranks, resumed_after, run.start.spent) as log:
             monitor = Monitor(run.plan, run.cadence, held_out, log, terminal, run.start.step)
             with monitor.watching():
                 _take_steps(run, _gradients_for(run, scale, terminal), optimizer, monitor, keeper)

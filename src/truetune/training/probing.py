@@ -28,7 +28,7 @@ def loss_scale_for(run: Run) -> LossScale:
 def _is_finite_at(scale: float, run: Run) -> bool:
     with seeded(0):
         loss = run.losses_of(run.model, run.train.filler().tensors).sum()
-        (loss * scale / run.layout.ranks.count).backward()
+        (loss * scale).backward()
     gradients = {name: w.grad for name, w in trainable(run.model).items() if w.grad is not None}
     add_over_replicas(gradients, run.layout)
     norm = norm_of(gradients, run.layout)

@@ -12,7 +12,7 @@ from truetune.models.export import USAGE_FILE
 from truetune.privacy.ledger import Ledger
 from truetune.settings.train import TrainSettings
 from truetune.training.checkpoints import Progress, checkpoints_in
-from truetune.training.folder import run_folder
+from truetune.training.folder import is_ours, run_folder
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Start:
             run_folder(settings.output.output_dir),
             settings.checkpoints.named_checkpoint,
         )
-        if checkpoint is None and not (settings.checkpoints.resumes_latest and own.is_dir()):
+        if checkpoint is None and not (settings.checkpoints.resumes_latest and is_ours(own)):
             return cls()
         checkpoint = checkpoint or next(reversed(checkpoints_in(own)), None)
         if checkpoint is None:  # killed before its first one, unless a finished model is there
             is_finished = (settings.output.output_dir / USAGE_FILE).exists()
             return cls() if is_finished else cls(spent=Ledger.read(own), continues_folder=True)
         progress, home = Progress.read(checkpoint), checkpoint.resolve().parent
-        spent = max(Ledger.read(home), Ledger.read(checkpoint), key=lambda ledger: ledger.steps)
+        spent = Ledger.read(checkpoint).joined(Ledger.read(home)).joined(Ledger.read(own))
         return cls(checkpoint, progress, spent, continues_folder=home == own.resolve())
 
     def require_same_run(self, ours: Progress, say: Callable[[str], None]) -> None:
