@@ -1,19 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
+
+# Compiling every installed file takes longer than compiling those that are imported.
+export PIP_COMPILE := 0
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(RUNNABLE): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python scripts/install_torch.py
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(INSTALLED): $(RUNNABLE)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/python examples/demo/demo.py
 
 test: $(INSTALLED)

@@ -53,12 +53,12 @@ def main() -> None:
     train, held_out, model = FOLDER / "train.csv", FOLDER / "held_out.csv", FOLDER / "model"
     FOLDER.mkdir(parents=True, exist_ok=True)
     write_bookings(train, 20_000, seed=0)
-    write_bookings(held_out, 16, seed=1)
+    write_bookings(held_out, 8, seed=1)
     command = shlex.split(
         f"train --model_name_or_path {MODEL} --data_path {train.as_posix()} "
         f"--eval_data_path {held_out.as_posix()} --prompt_column booking --target_column reminder "
-        "--target_epsilon 8 --use_peft --lora_r 4 --learning_rate 5e-3 --disable_dropout "
-        "--global_batch_size 24 --per_device_train_batch_size 40 --max_steps 14 "
+        "--target_epsilon 8 --use_peft --lora_r 4 --learning_rate 6e-3 --disable_dropout "
+        "--global_batch_size 16 --per_device_train_batch_size 32 --max_steps 12 "
         f"--output_dir {model.as_posix()} --overwrite_output_dir"
     )
     print(f"Made-up bookings, from a model-written template, are in {FOLDER}.\n")
