@@ -15,7 +15,7 @@ from tests.training.by_hand import (
 
 TASKS = ["gpt2", "llama", "t5", "bert", "llama_classifier"]
 WAYS = ["", "--gradient_checkpointing", "--use_peft", "--use_peft --gradient_checkpointing"]
-CASES = [(name, way) for name in TASKS for way in WAYS] + [("mixtral", "")]
+CASES = [(name, way) for name in TASKS for way in WAYS] + [("mixtral", "--router_aux_loss_coef 0")]
 SGD = "--optim sgd --learning_rate 0.1 --lr_scheduler_type constant"
 SHORT_WINDOWS = "--per_device_train_batch_size 3 --gradient_accumulation_steps 2 --max_steps 3"
 

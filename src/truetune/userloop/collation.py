@@ -110,7 +110,7 @@ class Collator:
 
 
 def _filled(leaf: Tensor, axis: int, rows: list[Tensor], on_left: bool) -> Tensor | None:
-    """`leaf` with each row replaced, if all that lies around the rows is one padding value."""
+    """`leaf` with each row replaced, and one padding value around them. None if they do not fit."""
     if any(row.dtype != leaf.dtype or row.ndim != leaf.ndim for row in rows):
         return None
     if len({row.shape for row in rows}) == 1 and rows[0].numel() * len(rows) == leaf.numel():
@@ -126,7 +126,11 @@ def _filled(leaf: Tensor, axis: int, rows: list[Tensor], on_left: bool) -> Tenso
         ]
         place[axis] = slice(number, number + 1)
         filled[tuple(place)], is_padding[tuple(place)] = row, False
-    return filled if len(leaf[is_padding].unique()) <= 1 else None
+    values, counts = leaf[is_padding].unique(return_counts=True)
+    if len(values) <= 1:
+        return filled
+    # Shifted labels spill one token into the padding. It is wiped, so it can carry no data.
+    return filled.masked_fill(is_padding, values[counts.argmax()]) if filled.equal(leaf) else None
 
 
 def _doubled_axis(one: Any, two: Any) -> int | None:
