@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from truetune.errors import InputError
+from truetune.settings.data import DataSettings
 from truetune.settings.deepspeed import with_deepspeed
 from truetune.settings.fsdp_config import with_fsdp_config
 from truetune.settings.groups import (
     CheckpointSettings,
-    DataSettings,
     LoraSettings,
     ModelSettings,
     OptimizerSettings,
@@ -63,7 +63,7 @@ class TrainSettings:
     def __post_init__(self) -> None:
         if self.model.load_in_4bit and not self.lora.use_peft:
             raise InputError("4-bit weights cannot be trained. Add --use_peft to --load_in_4bit.")
-        if self.output.evaluates != "no" and self.data.eval_data_path is None:
+        if self.output.evaluates != "no" and not self.data.holds_out:
             flag = "--eval_strategy" if self.output.eval_strategy else "--eval_steps"
             raise InputError(f"{flag} needs records to evaluate on. Add --eval_data_path.")
 
@@ -108,7 +108,7 @@ def _unread(settings: TrainSettings) -> Iterator[tuple[list[str], str]]:
         yield ["adam_beta1", "adam_beta2", "adam_epsilon"], f"on {settings.optimizer.optim}"
     if settings.steps.fixed_steps:
         yield ["num_train_epochs"], "beside --max_steps"
-    if settings.data.eval_data_path is None:
+    if not settings.data.holds_out:
         names = ["per_device_eval_batch_size", "max_eval_samples", "predict_with_generate"]
         yield names, "without --eval_data_path"
     if not settings.output.predict_with_generate:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from truetune.data.batches import collate, lengths_of, micro_batches
+from truetune.data.store import Items
 from truetune.data.tokens import Item
 from truetune.ranks.layout import Layout
 
@@ -24,7 +25,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Feed:
-    items: Sequence[Item]
+    items: Items
     micro_batch_size: int
     pad_token_id: int
     same_length: bool  # for models whose answer changes with padding

@@ -1,6 +1,5 @@
 """Everything that comes before the first step. Bad input is found here, and nothing is written."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -8,7 +7,8 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from truetune.data.columns import Columns
-from truetune.data.tokens import Item, made_up_item
+from truetune.data.store import Items
+from truetune.data.tokens import made_up_item
 from truetune.errors import InputError
 from truetune.models.answering import Answering
 from truetune.models.export import Usage
@@ -34,8 +34,6 @@ from truetune.training.records import (
     Records,
     Say,
     choose_max_length,
-    labels_from_data,
-    tokens_of,
 )
 from truetune.training.resuming import Start, binding_settings
 from truetune.training.seeding import seeded
@@ -77,16 +75,16 @@ def prepare(
     if will_write:
         check_usable(output.output_dir, output.overwrite_output_dir or start.continues_folder, name)
     records = Records.read(settings.data)
-    blueprint = Blueprint.read(name, records.train.kind)
+    blueprint = Blueprint.read(name, records.kind)
     labels, reads_labels = settings.data.labels, False
     if blueprint.task == "classification" and labels is None:
-        labels, reads_labels = labels_from_data(records.train, blueprint.config), True
+        labels, reads_labels = records.labels(blueprint.config), True
     layout = Layout.of(ranks, settings.spread.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(blueprint, labels, settings, layout, say)
     limit, usual = position_limit(model, blueprint.config), blueprint.tokenizer.model_max_length
     max_length = choose_max_length(settings.data.max_length, limit, usual, say)
-    usage = Usage(blueprint.task, records.train.kind, max_length, labels, losses_of.quantised)
+    usage = Usage(blueprint.task, records.kind, max_length, labels, losses_of.quantised)
     train, held_out = _feeds(settings, records, blueprint, model, usage, layout, say)
     plan = choose_plan(settings.steps, settings.privacy, len(train), ranks, start, say)
     recipe = _recipe(settings, model, usage, plan)
@@ -101,7 +99,7 @@ def prepare(
         model=model,
         tokenizer=blueprint.tokenizer,
         usage=usage,
-        columns=records.train.columns,
+        columns=records.columns,
         losses_of=losses_of,
         precision=settings.model.precision,
         train=train,
@@ -127,7 +125,7 @@ def _feeds(
     layout: Layout,
     say: Say,
 ) -> tuple[Feed, Feed | None]:
-    items = tokens_of(records.train, blueprint, usage.max_length, usage.labels, say)
+    items, held_out = records.tokens(blueprint, usage.max_length, usage.labels, say)
     tokenizer, ranks = blueprint.tokenizer, layout.ranks
     _, size = defaults.batch_sizes(
         settings.steps, len(items), settings.privacy.enabled, ranks.count
@@ -138,9 +136,9 @@ def _feeds(
         say("Padding changes this model's answers, so each forward pass holds one length.")
     filler, decodes = made_up_item(tokenizer, usage.task), usage.task == "seq2seq"
     train = Feed(items, size, tokenizer.pad_token_id, same_length, decodes, layout, filler)
-    if records.held_out is None:
+    if held_out is None:
         return train, None
-    items = tokens_of(records.held_out, blueprint, usage.max_length, usage.labels, say)
+    items = held_out
     size = settings.output.per_device_eval_batch_size or size
     _require_embeddings(items, blueprint, model)
     return train, replace(train, items=items, micro_batch_size=size)
@@ -165,9 +163,9 @@ def _answering(settings: TrainSettings, usage: Usage) -> Answering | None:
     return Answering(output.generation_max_length, output.generation_num_beams)
 
 
-def _require_embeddings(items: Sequence[Item], blueprint: Blueprint, model: nn.Module) -> None:
+def _require_embeddings(items: Items, blueprint: Blueprint, model: nn.Module) -> None:
     rows = len(unwrapped(model).get_input_embeddings().weight)
-    highest = max(blueprint.tokenizer.pad_token_id, max(max(item.input_ids) for item in items))
+    highest = max(blueprint.tokenizer.pad_token_id, items.highest_token)
     if highest >= rows:
         raise InputError(
             f"The tokenizer of {blueprint.name} gives token {highest}, but the model has only "

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
-from truetune.data.columns import Columns, Examples, read_examples
-from truetune.data.tokens import Item, label_names, tokenize
+from truetune.data.columns import Columns, Examples, Kind, read_examples
+from truetune.data.store import Items
+from truetune.data.tokens import label_names, tokenize
 from truetune.errors import InputError
 from truetune.models.setup import Blueprint
 from truetune.models.tasks import is_classifier
-from truetune.settings.groups import DataSettings
+from truetune.settings.data import DataSettings
 from truetune.training import defaults
 
 Say = Callable[[str], None]
@@ -40,6 +41,25 @@ class Records:
             return cls(train, None)
         held_out = read_examples(data.eval_data_path, train.columns, data.skip_bad_records)
         return cls(train, _evenly_spaced(held_out, data.max_eval_samples))
+
+    @property
+    def kind(self) -> Kind:
+        return self.train.kind
+
+    @property
+    def columns(self) -> Columns:
+        return self.train.columns
+
+    def labels(self, config: PreTrainedConfig) -> tuple[str, ...]:
+        return labels_from_data(self.train, config)
+
+    def tokens(
+        self, blueprint: Blueprint, max_length: int, labels: Sequence[str] | None, say: Say
+    ) -> tuple[Items, Items | None]:
+        """To train on, and held out."""
+        how = blueprint, max_length, labels, say
+        train = tokens_of(self.train, *how)
+        return train, tokens_of(self.held_out, *how) if self.held_out else None
 
 
 def _evenly_spaced(examples: Examples, most: int | None) -> Examples:
@@ -76,7 +96,7 @@ def tokens_of(
     max_length: int,
     labels: Sequence[str] | None,
     say: Say,
-) -> Sequence[Item]:
+) -> Items:
     tokenized = tokenize(examples, blueprint.tokenizer, blueprint.task, max_length, labels)
     losses = {
         "skipped as broken": examples.skipped,
@@ -85,4 +105,4 @@ def tokens_of(
     }
     counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)
     say(f"{examples.source}: {len(tokenized.items):,} records{counts}.")
-    return tokenized.items
+    return Items.of(tokenized.items)

@@ -1,12 +1,11 @@
 """Where a run starts, and whether it is the run that the checkpoint belongs to."""
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from truetune.data.tokens import Item
+from truetune.data.store import Items
 from truetune.errors import InputError, PrivacyError
 from truetune.models.export import USAGE_FILE
 from truetune.privacy.ledger import Ledger
@@ -68,21 +67,12 @@ class Start:
         say(f"Resuming after step {self.step}, from {self.checkpoint}.")
 
 
-def fingerprint(items: Sequence[Item]) -> str:
-    digest = hashlib.sha256()
-    for item in items:
-        digest.update(repr((item.input_ids, item.labels)).encode())
-    return f"{len(items)} with the hash {digest.hexdigest()[:16]}"
-
-
-def binding_settings(
-    settings: TrainSettings, items: Sequence[Item], batch_size: int
-) -> dict[str, Any]:
+def binding_settings(settings: TrainSettings, items: Items, batch_size: int) -> dict[str, Any]:
     privacy = settings.privacy
     seeded = privacy.insecure_privacy_seed is not None
     return {
         "privacy": "off" if not privacy.enabled else "an insecure seed" if seeded else "on",
-        "records": fingerprint(items),
+        "records": f"{len(items)} with the hash {items.fingerprint}",
         "examples in a step (--global_batch_size)": batch_size,
         "--seed": settings.steps.seed,
         "--optim": settings.optimizer.optim.partition("_")[0],
