@@ -1,0 +1,171 @@
+"""A chart as inline SVG, with the same facts in words and figures beside it.
+
+Places are percentages of the plot, so the curves stretch with the window and the text does not.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+from typing import NamedTuple
+
+from truetune.reporting.axes import Axis, share_axis, step_axis, value_axis
+from truetune.reporting.curves import Chart, Curve, Point, is_drawable
+from truetune.reporting.markup import escaped
+
+_COLUMNS = 400  # a longer curve is averaged, which bounds the size of the page
+_MOST_DOTS = 40
+
+
+class _Column(NamedTuple):
+    step: float
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class _Plot:
+    steps: Axis
+    values: Axis
+
+    def x(self, step: float) -> str:
+        return f"{100 * self.steps.share(step):.2f}"
+
+    def y(self, value: float) -> str:
+        return f"{100 - 100 * self.values.share(value):.2f}"
+
+    def path(self, points: Sequence[tuple[float, float]]) -> str:
+        return "M" + " ".join(f"{self.x(step)},{self.y(value)}" for step, value in points)
+
+
+def figure(chart: Chart, last_step: float) -> str:
+    notes = "".join(f'<p class="note">{escaped(note)}</p>' for note in _notes(chart))
+    caption = f"<figcaption><h3>{escaped(chart.title)}</h3></figcaption>"
+    return f"<figure>{caption}{_picture(chart, last_step)}{_table(chart)}{notes}</figure>"
+
+
+def _picture(chart: Chart, last_step: float) -> str:
+    values = [point.value for curve in chart.curves for point in curve.points]
+    if not values:
+        return ""
+    vertical = share_axis() if chart.is_share else value_axis(values, chart.from_zero)
+    plot = _Plot(step_axis(last_step), vertical)
+    quantity = chart.quantity + (", logarithmic scale" if vertical.is_logarithmic else "")
+    curves = "".join(_curve(curve, plot) for curve in chart.curves)
+    return (
+        f'<p class="quantity">{escaped(quantity)}</p><div class="plot">'
+        f'<svg role="img" aria-label="{escaped(_in_words(chart))}">{"".join(_axes(plot))}{curves}'
+        "</svg></div>"
+    )
+
+
+def _axes(plot: _Plot) -> Iterator[str]:
+    for value, label in plot.values.ticks.items():
+        y = f"{plot.y(value)}%"
+        yield f'<line class="grid" x1="0" x2="100%" y1="{y}" y2="{y}"/>'
+        yield f'<text class="y" x="-8" y="{y}">{label}</text>'
+    for step, label in plot.steps.ticks.items():
+        x = f"{plot.x(step)}%"
+        yield f'<line class="grid" x1="{x}" x2="{x}" y1="0" y2="100%"/>'
+        yield f'<text class="x" x="{x}" y="100%" dy="18">{label}</text>'
+    yield '<text class="label" x="50%" y="100%" dy="36">step</text>'
+
+
+def _curve(curve: Curve, plot: _Plot) -> str:
+    stretches = _stretches(curve)
+    lines = [stretch for stretch in stretches if len(stretch) > 1]
+    shapes = [_band(stretch, plot) for stretch in stretches] if _is_averaged(curve) else []
+    for line in lines:
+        shapes.append(f'<path class="line" d="{plot.path([(c.step, c.mean) for c in line])}"/>')
+    has_dots = len(curve.points) <= _MOST_DOTS
+    dots = "".join(
+        f'<circle cx="{plot.x(column.step)}%" cy="{plot.y(column.mean)}%" r="3">'
+        f"<title>{curve.shown(column.mean)} at step {column.step:,.0f}</title></circle>"
+        for stretch in stretches
+        if has_dots or len(stretch) == 1  # a line of one point would not show
+        for column in stretch
+    )
+    return (
+        f'<g class="{_style(curve)}" data-key="{escaped(curve.key)}">'
+        f'<svg viewBox="0 0 100 100" preserveAspectRatio="none">{"".join(shapes)}</svg>{dots}</g>'
+    )
+
+
+def _band(stretch: Sequence[_Column], plot: _Plot) -> str:
+    """From the lowest value to the highest, so that averaging hides no spike."""
+    outline = [(c.step, c.high) for c in stretch] + [(c.step, c.low) for c in reversed(stretch)]
+    return f'<path class="band" d="{plot.path(outline)}Z"/>'
+
+
+def _is_averaged(curve: Curve) -> bool:
+    return len(curve.readings) > _COLUMNS
+
+
+def _stretches(curve: Curve) -> list[list[_Column]]:
+    """The parts of the curve between its gaps."""
+    count = len(curve.readings)
+    parts = min(count, _COLUMNS)
+    columns = [
+        _column(curve.readings[part * count // parts : (part + 1) * count // parts])
+        for part in range(parts)
+    ]
+    runs = groupby(columns, lambda column: column is None)
+    return [[column for column in run if column] for is_gap, run in runs if not is_gap]
+
+
+def _column(readings: Sequence[tuple[float, float | None]]) -> _Column | None:
+    points = [(step, v) for step, v in readings if v is not None and is_drawable(v)]
+    if not points:
+        return None
+    steps, values = zip(*points, strict=True)
+    return _Column(fmean(steps), fmean(values), min(values), max(values))
+
+
+def _style(curve: Curve) -> str:
+    return "held-out" if curve.is_held_out else "training"
+
+
+def _landmarks(curve: Curve) -> list[Point | None]:
+    """First, lowest, highest and last."""
+    lowest, highest = (
+        pick(curve.points, key=lambda point: point.value, default=None) for pick in (min, max)
+    )
+    return [curve.measured[0], lowest, highest, curve.measured[-1]]
+
+
+def _table(chart: Chart) -> str:
+    """It is the legend too."""
+    heads = "".join(f'<th scope="col">{h}</th>' for h in ("First", "Lowest", "Highest", "Last"))
+    rows = "".join(
+        f'<tr><th scope="row"><span class="key {_style(curve)}"></span>{curve.name}</th>'
+        f"{''.join(_cell(curve, point) for point in _landmarks(curve))}</tr>"
+        for curve in chart.curves
+    )
+    return f"<table><thead><tr><td></td>{heads}</tr></thead><tbody>{rows}</tbody></table>"
+
+
+def _cell(curve: Curve, point: Point | None) -> str:
+    if point is None:
+        return "<td>none</td>"
+    return f"<td>{curve.shown(point.value)} <small>step {point.step:,.0f}</small></td>"
+
+
+def _in_words(chart: Chart) -> str:
+    def at(curve: Curve, point: Point) -> str:
+        return f"{curve.shown(point.value)} at step {point.step:,.0f}"
+
+    courses = [
+        f"{curve.name}: {at(curve, curve.measured[0])}"
+        + (f", to {at(curve, curve.measured[-1])}." if len(curve.measured) > 1 else ".")
+        for curve in chart.curves
+    ]
+    return " ".join([f"{chart.title} by step.", *courses])
+
+
+def _notes(chart: Chart) -> Iterator[str]:
+    if any(_is_averaged(curve) and curve.points for curve in chart.curves):
+        yield "The line averages neighbouring values, and the band spans them."
+    for curve in chart.curves:
+        if count := len(curve.measured) - len(curve.points):
+            yield f"{curve.name}: {count:,} of {len(curve.measured):,} values not finite, not drawn."

@@ -1,0 +1,118 @@
+"""`report.html`: one file that runs no script and fetches nothing."""
+
+import base64
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from truetune.reporting.curves import Chart, Log, charts_of
+from truetune.reporting.drawing import figure
+from truetune.reporting.markup import escaped
+from truetune.storage import write_atomically
+
+_HEADLINES = {"loss": "Last training loss", "eval_loss": "Last held-out loss", "epsilon": "Epsilon"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    target: str
+    answer: str
+
+
+def write_report(
+    path: Path,
+    *,
+    title: str,
+    log: Log,
+    settings: Sequence[tuple[str, str]],
+    samples: Sequence[Sample],
+    guarantee: str | None,
+) -> None:
+    """Every string is shown as text, whatever it holds. An ordinary run has no `guarantee`."""
+    charts = charts_of(log)
+    last_step = _last(log, "step") or 0
+    parts = [
+        f'<h1 dir="auto">{escaped(title)}</h1>',
+        _caution(guarantee, bool(samples)),
+        f'<dl class="headline">{_terms(_headlines(log, charts))}</dl>',
+        _section("Curves", _figures(charts, last_step)),
+        _section("Sample outputs", _samples(samples)) if samples else "",
+        _section("Settings", f'<dl class="settings card">{_terms(settings)}</dl>')
+        if settings
+        else "",
+    ]
+    body = "\n".join(filter(None, parts))
+    page = f'<html lang="en">\n{_head(title)}\n<body><main>\n{body}\n</main></body></html>'
+    write_atomically(path, f"<!DOCTYPE html>\n{page}")
+
+
+def _head(title: str) -> str:
+    """The policy allows the one style sheet, by its hash, and nothing else."""
+    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    return (
+        '<head><meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{escaped(title)}</title>\n<style>{style}</style></head>"
+    )
+
+
+def _caution(guarantee: str | None, has_samples: bool) -> str:
+    quotes = " The samples quote records word for word." if has_samples else ""
+    if guarantee is None:
+        paragraphs = [f"This run was trained without differential privacy.{quotes}"]
+    else:
+        paragraphs = [
+            "<strong>Not for release.</strong> The figures on this page are not covered by "
+            f"epsilon: they were measured on the data with no noise added.{quotes}",
+            f"The model itself: {escaped(guarantee)}",
+        ]
+    return f'<div class="caution" role="note">{"".join(f"<p>{p}</p>" for p in paragraphs)}</div>'
+
+
+def _last(log: Log, key: str) -> float | None:
+    return max((value for entry in log if (value := entry.get(key)) is not None), default=None)
+
+
+def _headlines(log: Log, charts: Sequence[Chart]) -> Iterator[tuple[str, str]]:
+    yield "Steps", f"{_last(log, 'step') or 0:,.0f}"
+    if (epochs := _last(log, "epoch")) is not None:
+        yield "Epochs", f"{epochs:,.4g}"
+    for curve in (curve for chart in charts for curve in chart.curves):
+        if curve.key in _HEADLINES:
+            yield _HEADLINES[curve.key], curve.shown(curve.measured[-1].value)
+
+
+def _section(heading: str, content: str) -> str:
+    return f"<section><h2>{heading}</h2>\n{content}</section>"
+
+
+def _figures(charts: Sequence[Chart], last_step: float) -> str:
+    if not charts:
+        return "<p>Nothing was measured.</p>"
+    figures = "\n".join(figure(chart, last_step) for chart in charts)
+    return f'<div class="charts">{figures}</div>'
+
+
+def _samples(samples: Sequence[Sample]) -> str:
+    cards = (
+        _terms([("Prompt", each.prompt), ("Target", each.target), ("Model's answer", each.answer)])
+        for each in samples
+    )
+    items = "\n".join(f'<li class="card"><dl>{card}</dl></li>' for card in cards)
+    return f'<ol class="samples">{items}</ol>'
+
+
+def _terms(pairs: Iterable[tuple[str, str]]) -> str:
+    return "".join(f"<div><dt>{escaped(name)}</dt>{_value(text)}</div>" for name, text in pairs)
+
+
+def _value(text: str) -> str:
+    return (
+        f'<dd dir="auto">{escaped(text)}</dd>' if text.strip() else '<dd class="empty">empty</dd>'
+    )
