@@ -8,10 +8,11 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
+from truetune.data.conversations import Turn, turns_of
 from truetune.data.files import read_records
-from truetune.data.records import Record, column_key, quoted
+from truetune.data.records import BadRecordError, Record, column_key, quoted
 from truetune.errors import InputError
 
 Kind = Literal["text", "pairs", "labelled", "chat"]
@@ -59,11 +60,6 @@ class Columns:
     messages_column: str | None = None
 
 
-class Turn(NamedTuple):
-    role: str
-    content: str
-
-
 @dataclass(frozen=True, slots=True)
 class Example:
     """Plain text has no prompt; labelled text is the prompt, with its label as the target."""
@@ -72,6 +68,8 @@ class Example:
     target: str
     place: str
     turns: tuple[Turn, ...] = ()  # of a conversation, which has no prompt or target
+    tools: list[dict[str, Any]] | None = None
+    template_options: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -88,10 +86,6 @@ class Examples:
         return len(self.items)
 
 
-class _BadRecordError(Exception):
-    """One record cannot be used, though the others may be."""
-
-
 def read_examples(
     path: str | os.PathLike[str], columns: Columns, skip_bad_records: bool = False
 ) -> Examples:
@@ -104,7 +98,7 @@ def read_examples(
     for record in records:
         try:
             items.append(_example(record, columns))
-        except _BadRecordError as fault:
+        except BadRecordError as fault:
             if not skip_bad_records:
                 raise InputError(f"{record.place}: {fault}, or pass --skip_bad_records.") from None
             first_fault = first_fault or f"{record.place}: {fault}."
@@ -218,16 +212,11 @@ def _example(record: Record, columns: Columns) -> Example:
 
 
 def _turns(messages: object) -> tuple[Turn, ...]:
-    if not isinstance(messages, list) or not all(
-        isinstance(each, dict) and all(isinstance(each.get(key), str) for key in Turn._fields)
-        for each in messages
-    ):
-        raise _BadRecordError(f'"{_MESSAGES}" is not a list of "role" and "content". Correct it')
-    turns = tuple(Turn(each["role"].strip().lower(), each["content"]) for each in messages)
+    turns = turns_of(messages, _MESSAGES)
     if not any(turn.role == "assistant" and turn.content.strip() for turn in turns):
-        raise _BadRecordError('no turn has the role "assistant" and some content. Add one')
+        raise BadRecordError('no turn has the role "assistant" and some content. Add one')
     if any(_SURROGATE.search(turn.role + turn.content) for turn in turns):
-        raise _BadRecordError("a turn holds half of a Unicode character. Remove it")
+        raise BadRecordError("a turn holds half of a Unicode character. Remove it")
     return turns
 
 
@@ -243,7 +232,7 @@ def _filled(record: Record, column: str | None) -> str:
     text = _cell(record, column)
     if not text.strip():
         state = "empty" if column in record.fields else "missing"
-        raise _BadRecordError(f'column "{column}" is {state}. Fill it in')
+        raise BadRecordError(f'column "{column}" is {state}. Fill it in')
     return text
 
 
@@ -253,9 +242,9 @@ def _cell(record: Record, column: str | None) -> str:
         return ""
     if isinstance(value, list | dict):
         what = "a list" if isinstance(value, list) else "an object"
-        raise _BadRecordError(f'column "{column}" holds {what}. Make it a string')
+        raise BadRecordError(f'column "{column}" holds {what}. Make it a string')
     if not isinstance(value, str):
         return str(value).lower()  # numbers and true/false, as JSON spells them
     if _SURROGATE.search(value):
-        raise _BadRecordError(f'column "{column}" holds half of a Unicode character. Remove it')
+        raise BadRecordError(f'column "{column}" holds half of a Unicode character. Remove it')
     return value

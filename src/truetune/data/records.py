@@ -11,6 +11,20 @@ from truetune.errors import InputError
 MAX_RECORD_CHARACTERS = 4_000_000
 MAX_NESTING = 32
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class BadRecordError(Exception):
+    """One record cannot be used, though the others may be. The message has no full stop."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unusable:
+    """A cell that has no text, such as Excel's #N/A. It is an error only in a column in use."""
+
+    what: str
+    remedy: str
+
 
 @dataclass(frozen=True, slots=True)
 class Record:
@@ -46,3 +60,32 @@ def quoted(text: str) -> str:
     """A user's text for a message: short, on one line, and free of terminal control codes."""
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:60])
     return f'"{shown}{"..." if len(text) > 60 else ""}"'
+
+
+def check_nested(value: object, what: str) -> None:
+    """Refuses a list or object that is too deep, too long, or not what JSON could hold."""
+    size, level = 0, [value]
+    for _ in range(MAX_NESTING + 1):
+        below: list[object] = []
+        for each in level:
+            if isinstance(each, str):
+                size += len(each)
+                check_whole_characters(each, what)
+            elif isinstance(each, dict):
+                below += [*each, *each.values()]
+            elif isinstance(each, list | tuple):
+                below += each
+            elif isinstance(each, Unusable):
+                raise BadRecordError(f"{what} holds {each.what}. {each.remedy}")
+            elif not (each is None or isinstance(each, int | float)):
+                raise BadRecordError(f"{what} holds a {type(each).__name__}. Make it JSON")
+        if size > MAX_RECORD_CHARACTERS:
+            raise BadRecordError(f"{what} is over {MAX_RECORD_CHARACTERS:,} characters. Split it")
+        if not (level := below):
+            return
+    raise BadRecordError(f"{what} is nested more than {MAX_NESTING} deep. Flatten it")
+
+
+def check_whole_characters(text: str, what: str) -> None:
+    if not text.isascii() and _SURROGATE.search(text):
+        raise BadRecordError(f"{what} holds half of a Unicode character. Remove it")
