@@ -1,10 +1,13 @@
 """Tiny models and records, built on first use. No test reaches the network."""
 
 import os
+import tempfile
 
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+_DATASETS_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
 
 
 @pytest.fixture(scope="session")

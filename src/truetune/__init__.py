@@ -7,15 +7,37 @@ from truetune.errors import PrivacyError
 
 if TYPE_CHECKING:
     from truetune.checking.check import check
+    from truetune.compat.trainer.arguments import (
+        Seq2SeqTrainingArguments,
+        SFTConfig,
+        TrainingArguments,
+    )
+    from truetune.compat.trainer.trainer import Seq2SeqTrainer, SFTTrainer, Trainer
     from truetune.gradients import backward_clipped
 
-__all__ = ["PrivacyError", "backward_clipped", "check"]
+__all__ = [
+    "PrivacyError",
+    "SFTConfig",
+    "SFTTrainer",
+    "Seq2SeqTrainer",
+    "Seq2SeqTrainingArguments",
+    "Trainer",
+    "TrainingArguments",
+    "backward_clipped",
+    "check",
+]
 
 # Loaded on first use, so that `truetune --help` does not import torch.
-_HOME_OF = {"backward_clipped": "truetune.gradients", "check": "truetune.checking.check"}
+_NAMES_IN = {
+    "gradients": ("backward_clipped",),
+    "checking.check": ("check",),
+    "compat.trainer.arguments": ("TrainingArguments", "Seq2SeqTrainingArguments", "SFTConfig"),
+    "compat.trainer.trainer": ("Trainer", "Seq2SeqTrainer", "SFTTrainer"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOME_OF:
-        raise AttributeError(f"module 'truetune' has no attribute {name!r}")
-    return getattr(import_module(_HOME_OF[name]), name)
+    for module, names in _NAMES_IN.items():
+        if name in names:
+            return getattr(import_module(f"truetune.{module}"), name)
+    raise AttributeError(f"module 'truetune' has no attribute {name!r}")

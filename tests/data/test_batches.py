@@ -3,7 +3,8 @@ import random
 import pytest
 import torch
 
-from truetune.data.batches import collate, micro_batches
+from truetune.data.batches import collate, cut, longest_first
+from truetune.data.store import Items
 from truetune.data.tokens import Item
 
 
@@ -25,6 +26,12 @@ def test_class_ids_are_one_number_an_item():
 def random_items(count=60):
     lengths = random.Random(0)
     return [Item([n] * lengths.randint(1, 4), [n] * lengths.randint(1, 2), 1) for n in range(count)]
+
+
+def micro_batches(items, size, same_length=False):
+    lengths = Items.of(items).lengths
+    order = longest_first(range(len(items)), lengths)
+    return [[items[k] for k in order[span]] for span in cut(lengths[order], size, same_length)]
 
 
 @pytest.mark.parametrize("same_length", [False, True])

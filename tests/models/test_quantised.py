@@ -20,7 +20,9 @@ def rounded(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     for name, weight in model.named_parameters():
         if "_proj" in name:
-            weight.data = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4"))
+            # bitsandbytes' AVX-512 kernel is wrong for rows that are not whole blocks.
+            blocks = quantize_4bit(weight.data.view(-1, 64), quant_type="nf4")
+            weight.data = dequantize_4bit(*blocks).view_as(weight)
     return model
 
 

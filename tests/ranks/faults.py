@@ -14,14 +14,14 @@ from truetune.training.keeping import Keeper
 
 
 def _after_step(number, act):
-    usual = Keeper.after_step
+    usual = Keeper.stop_if_told
 
     def after_step(self, step):
         if step.number == number:
             act()
         usual(self, step)
 
-    Keeper.after_step = after_step
+    Keeper.stop_if_told = after_step
 
 
 def is_told_to_stop(rank):

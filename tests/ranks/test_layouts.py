@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.models.tiny import RECORDS
+from tests.models.tiny import RECORDS, records
 from tests.ranks import faults
 from tests.ranks.crew import assert_same_weights, run
 from truetune.cli import main
@@ -91,17 +91,21 @@ def test_half_precision_is_the_same_when_sharded(flags, beside_one_process):
     beside_one_process("llama", f"{STEPS} {flags} --batch_size 1", "--fsdp", 2, tolerance=2e-3)
 
 
-def test_flan_t5_runs_a_zero3_file_with_a_second_model_in_its_metric(
-    flags_for, workshop, tmp_path, monkeypatch
-):
-    flags = flags_for("t5", f"--max_steps 2 --optim sgd --eval_data_path {workshop.data_for('t5')}")
-    flags += ["--generation_max_length", "6", "--learning_rate", "0.3", "--global_batch_size", "8"]
-    judge = {"JUDGE": str(workshop.model("bert"))}
-    zero3 = ["--deepspeed", EXAMPLES / "zero3_offload.json"]
-    said = run([*flags, *zero3], 2, before=faults.runs_the_flan_example, environment=judge)
+@pytest.mark.parametrize("privacy", ["", "--noise_multiplier 0.005 --insecure_privacy_seed 1"])
+def test_flan_t5_runs_a_zero3_file_with_a_second_model_in_its_metric(workshop, tmp_path, privacy):
+    rows = [",".join(record.values()) for record in records("pairs")]
+    (data := tmp_path / "pairs.csv").write_text("\n".join(["mr,ref", *rows]))
+    flags = f"--model {workshop.model('t5')} --judge {workshop.model('bert')} --train {data} "
+    flags += f"--dev {data} --max_steps 2 --optim sgd --learning_rate 0.3 --global_batch_size 5 "
+    flags += f"--generation_max_length 6 --per_device_eval_batch_size 4 --use_cpu {privacy}"
+    zero3 = ["--deepspeed", EXAMPLES / "zero3_offload.json", "--output_dir", tmp_path / "out"]
+    said = run([*flags.split(), *zero3], 2, before=faults.runs_the_flan_example)
     assert "sharded over 2, offloaded" in said
-    assert main(["train", *flags, "--output_dir", str(tmp_path / "plain")]) == 0
+    faults.runs_the_flan_example(0)([*flags.split(), "--output_dir", str(tmp_path / "plain")])
     assert_same_weights(tmp_path / "out", tmp_path / "plain")
-    last = log_in(tmp_path / "out")[-1]
-    assert 0 <= last["eval_rougeL"] <= last["eval_rouge1"] <= 1
-    assert -1 <= last["eval_likeness"] <= 1
+    ours, plain = (
+        json.loads((tmp_path / name / "run/eval_results.json").read_text())
+        for name in ("out", "plain")
+    )
+    for name in ("eval_loss", "eval_rouge1", "eval_likeness"):
+        assert ours[name] == pytest.approx(plain[name], abs=1e-5)

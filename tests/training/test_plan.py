@@ -17,7 +17,7 @@ from truetune.training.terminal import Terminal
 
 
 def test_each_epoch_visits_each_record_once_in_a_new_order():
-    steps = list(ShuffledPlan(records=10, batch_size=4, steps=6, seed=0).steps_from())
+    steps = list(ShuffledPlan(records=10, batch_size=4, steps=6, seed=0, order_seed=0).steps_from())
     first, second = ([r for step in half for r in step.records] for half in (steps[:3], steps[3:]))
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
@@ -25,7 +25,7 @@ def test_each_epoch_visits_each_record_once_in_a_new_order():
 
 
 def test_a_plan_can_be_entered_at_any_step():
-    plan = ShuffledPlan(records=10, batch_size=4, steps=8, seed=0)
+    plan = ShuffledPlan(records=10, batch_size=4, steps=8, seed=0, order_seed=0)
     assert list(plan.steps_from(4)) == list(plan.steps_from())[4:]
 
 

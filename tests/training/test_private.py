@@ -138,7 +138,7 @@ class Poisoned:
 def test_a_non_finite_example_counts_as_zero(prepared):
     flags = f"{SGD} --noise_multiplier 0 --max_steps 1 --global_batch_size 10"
     run, rest = prepared("gpt2", flags), prepared("gpt2", flags)
-    token = run.train.items[0].input_ids[0]
+    token = run.train.source.items[0].input_ids[0]
     found = update_of(replace(run, losses_of=Poisoned(run.losses_of, token)))
     assert math.isfinite(log_of(run)[0]["loss"])
     weights = list(rest.model.parameters())

@@ -67,7 +67,12 @@ def _inquire_unpadded(
 
 
 def findings_for(
-    model: nn.Module, losses_of: LossesOf, collate: Collate, sizes: Sequence[int], thorough: bool
+    model: nn.Module,
+    losses_of: LossesOf,
+    collate: Collate,
+    sizes: Sequence[int],
+    thorough: bool,
+    summed: bool = True,
 ) -> tuple[Findings, str | None]:
     """What the trials show, and the refusal that follows from it, if any."""
 
@@ -77,12 +82,12 @@ def findings_for(
             return _traced(model, losses_of, batch, trial.watched)
         batch = batch if trial.row is None else pick(batch, [trial.row])
         sample, losses = plain_sample(model, losses_of, batch)
-        return Seen([sample], [losses.cpu()])
+        return Seen([sample], [losses.cpu()] if summed else [])
 
     check_model(model)
     attributes = Attributes(model)
     try:
-        findings = answer(inquire(sizes, unproved=None, summed=True, thorough=thorough), run)
+        findings = answer(inquire(sizes, unproved=None, summed=summed, thorough=thorough), run)
     finally:
         changed = attributes.put_back()
     return findings, refusal(findings, changed)

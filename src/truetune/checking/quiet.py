@@ -5,14 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import Tensor, nn
 
 from truetune.gradients.comparing import Sample
+from truetune.settings.text import listed
 
 _IGNORED_LABEL = -100
-_MOST_NAMED = 3
-
-
-def listed(names: Sequence[object]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(str, names[:_MOST_NAMED])) + more
 
 
 def adapter_problems(model: nn.Module) -> Iterator[str]:

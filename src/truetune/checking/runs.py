@@ -6,13 +6,13 @@ from dataclasses import replace
 from truetune.checking.check import findings_for, report_of
 from truetune.checking.inquiry import Findings
 from truetune.checking.report import Report
-from truetune.data.batches import collate
 from truetune.errors import PrivacyError
 from truetune.gradients.passes import Batch
-from truetune.training.prepare import Run
+from truetune.models.own_loss import OwnLoss
+from truetune.models.padding import ONE_LENGTH
+from truetune.training.run import Run
 from truetune.training.sharded import in_step
 
-_ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
 # Where in the records, ordered by length, the examples come from: unequal, but quick to run.
 _QUANTILES = (0.0, 0.25, 0.5)
 
@@ -23,7 +23,7 @@ def check_run(run: Run) -> Report:
     except PrivacyError as error:
         return Report((str(error),))
     report = report_of(run.model, findings, refused)
-    return replace(report, notes=(*report.notes, _ONE_LENGTH)) if findings.padding else report
+    return replace(report, notes=(*report.notes, ONE_LENGTH)) if findings.padding else report
 
 
 def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
@@ -39,20 +39,19 @@ def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
     may_pad = findings.trace_holds or (findings.padding is None and findings.repeatable)
     if not run.layout.ranks.most(not may_pad) or run.train.same_length:
         return run
-    say(_ONE_LENGTH if findings.padding else "Each forward pass holds one length, to be safe.")
+    say(ONE_LENGTH if findings.padding else "Each forward pass holds one length, to be safe.")
     return replace(run, train=replace(run.train, same_length=True))
 
 
 def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
     feed = run.train
-    by_length = sorted(feed.items, key=lambda item: len(item.input_ids) + item.target_count)
-    items = [by_length[int(quantile * len(by_length))] for quantile in _QUANTILES]
+    by_length = feed.source.lengths.sum(1).argsort(kind="stable")
+    few = feed.source.specimens([int(by_length[int(q * len(feed))]) for q in _QUANTILES])
 
     def collated(examples: Sequence[int]) -> Batch:
-        tensors = collate([items[example] for example in examples], feed.pad_token_id)
-        return {name: tensor.to(feed.device) for name, tensor in tensors.items()}
+        return few.collate(examples).on(feed.device).tensors
 
-    shapes = [(len(item.input_ids), item.target_count) for item in items]
-    sizes = [sorted(shapes).index(shape) for shape in shapes]
+    sizes = [sorted(few.shapes).index(shape) for shape in few.shapes]
+    summed = not isinstance(run.losses_of, OwnLoss)  # which may weight examples in any way
     with in_step(run.model, run.losses_of, run.layout, feed.filler().tensors) as losses_of:
-        return findings_for(run.model, losses_of, collated, sizes, thorough)
+        return findings_for(run.model, losses_of, collated, sizes, thorough, summed)

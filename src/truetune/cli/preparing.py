@@ -13,7 +13,7 @@ from truetune.settings.parser import Given, Parser
 from truetune.settings.train import TrainSettings, with_files, without_effect
 
 if TYPE_CHECKING:
-    from truetune.training.prepare import Run
+    from truetune.training.run import Run
     from truetune.training.terminal import Terminal
 
 _SET_BY_ACCELERATE = {
@@ -62,7 +62,7 @@ def prepared_run(
         try:
             matmul.fp32_precision = "tf32" if settings.model.tf32 else usual_precision
             prepared = prepare(settings, terminal.say, will_write, ranks)
-            for line in summary(prepared, settings):
+            for line in summary(prepared):
                 terminal.say(line)
             yield prepared, terminal
         except (torch.OutOfMemoryError, MemoryError) as error:

@@ -1,9 +1,11 @@
 """From a step's items to padded micro-batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from truetune.data.layouts import IGNORED, Item
@@ -28,27 +30,20 @@ def collate(items: Sequence[Item], pad_token_id: int) -> dict[str, Tensor]:
     }
 
 
-def micro_batches(
-    items: Iterable[Item], size: int, same_length: bool = False
-) -> Iterator[list[Item]]:
-    """Each item exactly once, in lists of at most `size` items of similar length.
+def longest_first(records: Sequence[int], lengths: NDArray[np.int32]) -> NDArray[np.int64]:
+    """So that a lack of memory shows at once. `lengths` has two columns, and a row a record."""
+    chosen = np.asarray(records, np.int64)
+    return chosen[np.lexsort(-lengths[chosen].T[::-1])]
 
-    The longest come first, so that a lack of memory shows at once. With `same_length` no item is
-    ever padded, for models whose output depends on the padded length.
+
+def cut(lengths: NDArray[np.int32], size: int, same_length: bool = False) -> list[slice]:
+    """Micro-batches of at most `size`, for records of these lengths in this order.
+
+    With `same_length` none is ever padded, for models whose output depends on the padded length.
     """
-    if size < 1:
-        raise ValueError(f"A micro-batch needs room for at least one item, not {size}.")
-    ordered = sorted(items, key=lengths_of, reverse=True)
-    groups = (
-        [list(group) for _, group in groupby(ordered, lengths_of)] if same_length else [ordered]
-    )
-    for group in groups:
-        for start in range(0, len(group), size):
-            yield group[start : start + size]
-
-
-def lengths_of(item: Item) -> tuple[int, int]:
-    return len(item.input_ids), 1 if isinstance(item.labels, int) else len(item.labels)
+    changes = np.flatnonzero(np.diff(lengths, axis=0).any(1)) + 1 if same_length else ()
+    runs = pairwise([0, *changes, len(lengths)])
+    return [slice(k, min(k + size, end)) for start, end in runs for k in range(start, end, size)]
 
 
 def _padded(rows: Sequence[list[int]], filler: int) -> Tensor:

@@ -5,7 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = [
@@ -20,6 +24,7 @@ __all__ = [
 without_function_modes = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes = _disable_current_modes
+dispatch_modes = _get_current_dispatch_mode_stack
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 

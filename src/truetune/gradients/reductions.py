@@ -7,7 +7,7 @@ number; the examples' own are what is backpropagated.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -43,6 +43,20 @@ def writes_in_place(func: Callable[..., Any]) -> bool:
     name = getattr(func, "__name__", "")
     augmented = name in ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__")
     return augmented or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def for_each_example(loss_of_batch: Callable[[], Tensor], batch: Mapping[str, Tensor]) -> Tensor:
+    """Inside a pass, the loss that each example of `batch` would get alone. Outside, the batch's.
+
+    Where that cannot be told, each gets the batch's loss, whose mark sends the pass to the loop.
+    """
+    trace = next((m for m in internals.dispatch_modes() if isinstance(m, Trace)), None)
+    if trace is None:
+        return loss_of_batch()
+    with AloneValues(trace) as mode:
+        loss = loss_of_batch()
+    own = mode.alone_values(loss)
+    return loss.expand(len(next(iter(batch.values())))) if own is None else own
 
 
 class AloneValues(PythonSide):

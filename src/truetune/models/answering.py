@@ -14,8 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from truetune.data.tokens import IGNORED, Item
 from truetune.gradients.gathered import is_sharded
 from truetune.models.load import position_limit
-from truetune.models.losses import TaskLosses, unwrapped
-from truetune.models.placing import gathering
+from truetune.models.losses import Computing, TaskLosses, unwrapped
 from truetune.ranks.group import Ranks
 from truetune.ranks.lockstep import Lockstep
 
@@ -42,28 +41,28 @@ def answers_to(
 ) -> list[str]:
     """A collective, if the model is sharded."""
     continues, inner, device = losses_of.task == "causal_lm", unwrapped(model), ranks.device
-    prompts = [_prompt_of(item) if continues else item.input_ids for item in items]
+    prompts = [prompt_of(item) if continues else item.input_ids for item in items]
     side = "left" if continues else "right"
     ids = _padded(prompts, tokenizer.pad_token_id, side).to(device)
     mask = _padded([[1] * len(prompt) for prompt in prompts], 0, side).to(device)
     given = ids.size(1) if continues else 1
     room = (position_limit(inner, inner.config) or sys.maxsize) - given
 
-    def write() -> Any:
-        return inner.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=max(1, min(answering.max_new_tokens, room)),
-            num_beams=answering.num_beams,
-            do_sample=False,
-            synced_gpus=False,
-        )
-
-    with losses_of.autocast(device):
-        written = gathering(
-            model, partial(_in_step, write, inner, ranks) if is_sharded(model) else write
-        )
+    options: dict[str, Any] = {
+        "max_new_tokens": max(1, min(answering.max_new_tokens, room)),
+        "do_sample": False,
+    }
+    options |= {"input_ids": ids, "attention_mask": mask, "num_beams": answering.num_beams}
+    written = generated(model, options, losses_of.computing, ranks)
     return list(tokenizer.batch_decode(written[:, given:], skip_special_tokens=True))
+
+
+def generated(model: Any, options: dict[str, Any], computing: Computing, ranks: Ranks) -> Tensor:
+    """`model.generate(**options)`. A collective, if the model is sharded."""
+    write = partial(model.generate, **options | {"synced_gpus": False})
+    if is_sharded(model):
+        return computing.of(model, partial(_in_step, write, unwrapped(model), ranks))
+    return computing.of(model, write)
 
 
 def _in_step(write: Callable[[], Tensor], model: Any, ranks: Ranks) -> Tensor:
@@ -87,7 +86,7 @@ def _in_step(write: Callable[[], Tensor], model: Any, ranks: Ranks) -> Tensor:
     return written
 
 
-def _prompt_of(item: Item) -> list[int]:
+def prompt_of(item: Item) -> list[int]:
     assert isinstance(item.labels, list)
     return item.input_ids[: len(list(takewhile(lambda label: label == IGNORED, item.labels)))]
 

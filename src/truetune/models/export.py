@@ -3,18 +3,18 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import peft
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
 from truetune.gradients.gathered import is_sharded
 from truetune.gradients.passes import trainable
-from truetune.models.losses import unwrapped
 from truetune.models.tasks import TASK_NAMES
 from truetune.ranks.layout import whole
 from truetune.storage import read_versioned, write_atomically
@@ -34,40 +34,57 @@ class Usage:
     base_in_4bit: bool = False  # the adapters were trained on weights rounded to NF4
 
 
-def export(
-    model: nn.Module, tokenizer: PreTrainedTokenizerBase, usage: Usage, to: Path | None
-) -> None:
+def export(model: nn.Module, tokenizer: Any, usage: Usage | None, to: Path | None) -> None:
     """Write the weights (only the adapters, with LoRA), the tokenizer and `usage` into `to`.
 
     If the model is sharded, the other ranks call this too, with None.
     """
-    inner = unwrapped(model)
     if isinstance(model, peft.PeftModel):
         _export_adapters(model, to)
     else:
-        if usage.task != "classification":  # many published fine-tunes were saved with it off
-            inner.config.get_text_config().use_cache = inner.generation_config.use_cache = True
-        if is_sharded(model):
-            _export_in_parts(inner, to)
-        elif to is not None:
-            inner.save_pretrained(to)
-    if to is None:
-        return
-    tokenizer.save_pretrained(to)
-    stored = {"format_version": _USAGE_VERSION, **asdict(usage)}
-    write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
+        _export_whole(model, to)
+    if to is not None and tokenizer is not None:
+        tokenizer.save_pretrained(to)
+    if to is not None and usage is not None:
+        stored = {"format_version": _USAGE_VERSION, **asdict(usage)}
+        write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
+
+
+def _export_whole(model: nn.Module, to: Path | None) -> None:
+    if isinstance(model, PreTrainedModel) and model.can_generate():
+        # Many published fine-tunes were saved with it off.
+        model.config.get_text_config().use_cache = model.generation_config.use_cache = True
+    if is_sharded(model):
+        _export_in_parts(model, to)
+    elif to is not None and isinstance(model, PreTrainedModel):
+        model.save_pretrained(to)
+    elif to is not None:
+        save_model(model, str(to / SAFE_WEIGHTS_NAME), {"format": "pt"})
 
 
 def _export_adapters(model: peft.PeftModel, to: Path | None) -> None:
-    trained = {name: whole(weight).cpu() for name, weight in trainable(model).items()}
+    # Rows that a user added to the vocabulary are in no base model, so they must be saved too.
+    tables = _grown_tables(model.get_base_model())
+    saved = trainable(model) | {n: w for n, w in model.named_parameters() if w in tables}
+    gathered = {name: whole(weight).cpu() for name, weight in saved.items()}
     if to is not None:
-        # "auto" would ask the Hub whether the vocabulary has grown. It never has.
-        weights = model.state_dict() | trained
-        model.save_pretrained(str(to), save_embedding_layers=False, state_dict=weights)
+        weights = model.state_dict() | gathered
+        model.save_pretrained(str(to), save_embedding_layers=bool(tables), state_dict=weights)
         (to / "README.md").unlink(missing_ok=True)  # peft's blank form would replace the user's
 
 
-def _export_in_parts(model: PreTrainedModel, to: Path | None) -> None:
+def _grown_tables(model: Any) -> set[nn.Parameter]:
+    try:  # the model was loaded from these files, so the Hub need not be asked
+        stored = AutoConfig.from_pretrained(model.name_or_path, local_files_only=True)
+        if stored.get_text_config().vocab_size == model.config.get_text_config().vocab_size:
+            return set()
+    except (OSError, ValueError, AttributeError):
+        return set()
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return {weight for layer in layers if layer is not None for weight in layer.parameters()}
+
+
+def _export_in_parts(model: nn.Module, to: Path | None) -> None:
     """The first rank holds one file's weights at a time. Tied weights are written once."""
     first_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name in first_names}
@@ -92,6 +109,8 @@ def _export_in_parts(model: PreTrainedModel, to: Path | None) -> None:
         size = sum(tensor.nbytes for tensor in tensors.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
         write_atomically(to / SAFE_WEIGHTS_INDEX_NAME, json.dumps(index, indent=2))
+    if not isinstance(model, PreTrainedModel):
+        return
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(to)
     if model.can_generate():

@@ -13,12 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
-
-_CLASSES_BY_CONFIG = {
-    "causal_lm": "MODEL_FOR_CAUSAL_LM_MAPPING",
-    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
-    "classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
-}
+from truetune.models.tasks import CLASSES_BY_CONFIG
 
 
 @dataclass(frozen=True)
@@ -80,7 +75,7 @@ def load_model(
         config.problem_type = "single_label_classification"
         options["ignore_mismatched_sizes"] = True  # an old head with other classes is replaced
     options |= {"config": config, "dtype": torch.float32, "output_loading_info": True}
-    model_class = getattr(transformers, _CLASSES_BY_CONFIG[task])[type(config)]
+    model_class = getattr(transformers, CLASSES_BY_CONFIG[task])[type(config)]
     if model_class.config_class is config.sub_configs.get("text_config"):
         options["config"] = config.get_text_config()
     with refusing(f"The weights of {name}"):

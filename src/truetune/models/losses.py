@@ -5,10 +5,10 @@ data, and the model is never given labels, with which it would take a mean over 
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import peft
 import torch
@@ -16,12 +16,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truetune.data.tokens import IGNORED, Task
+from truetune.gradients.passes import Batch
 from truetune.models.balancing import balancing_losses, router_logits_of
-from truetune.models.placing import gathering
+from truetune.models.placing import device_of, gathering
 from truetune.models.quantised import dequantising_again
 from truetune.settings.groups import Precision
 
-Batch = Mapping[str, Tensor]
+T = TypeVar("T")
+
+# Beside labels, all that a batch may hold for the loss to be computed here.
+INPUTS = ("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids")
+
+
+@dataclass(frozen=True)
+class Computing:
+    """How a model is run."""
+
+    precision: Precision = "fp32"
+    quantised: bool = False
+
+    def of(self, model: nn.Module, use: Callable[[], T]) -> T:
+        """A collective, if the model is sharded."""
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        device = device_of(model).type
+        casting = torch.autocast(device, dtype, self.precision != "fp32", cache_enabled=False)
+        with casting, dequantising_again() if self.quantised else nullcontext():
+            return gathering(model, use)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +62,13 @@ class TaskLosses:
         balancing = balancing_losses(router_logits, batch["attention_mask"], top_k)
         return losses + self.balancing_weight * balancing
 
+    @property
+    def computing(self) -> Computing:
+        return Computing(self.precision, self.quantised)
+
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         """[examples, positions, vocabulary], or [examples, classes] for a classifier."""
-        saving = dequantising_again() if self.quantised else nullcontext()
-        with self.autocast(batch["input_ids"].device), saving:
-            return gathering(model, lambda: _LOGITS[self.task](model, batch))
-
-    def autocast(self, device: torch.device) -> torch.autocast:
-        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
-        return torch.autocast(device.type, dtype, self.precision != "fp32", cache_enabled=False)
+        return self.computing.of(model, lambda: _LOGITS[self.task](model, batch))
 
     def of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
         labels = batch["labels"]
@@ -74,7 +92,7 @@ def pools_last_token(model: nn.Module) -> bool:
 
 
 def _inputs(batch: Batch) -> dict[str, Tensor]:
-    return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+    return {name: batch[name] for name in INPUTS if name in batch}
 
 
 def _next_token_logits(model: nn.Module, batch: Batch) -> Tensor:
@@ -82,8 +100,10 @@ def _next_token_logits(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def _decoder_logits(model: nn.Module, batch: Batch) -> Tensor:
-    decoder_input_ids = _decoder_inputs(unwrapped(model), batch["labels"])
-    return model(**_inputs(batch), decoder_input_ids=decoder_input_ids, use_cache=False).logits
+    inputs = _inputs(batch)
+    if "decoder_input_ids" not in inputs:
+        inputs["decoder_input_ids"] = _decoder_inputs(unwrapped(model), batch["labels"])
+    return model(**inputs, use_cache=False).logits
 
 
 def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from truetune.data.tokens import IGNORED, Task
 from truetune.models.losses import TaskLosses, unwrapped
 
+ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
 _TOLERANCE = 1e-4  # relative; fp32 rounding stays well below it
 
 
@@ -21,16 +22,21 @@ def depends_on_padding(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task, device: torch.device
 ) -> bool:
     """Decided from the model alone, never from the data."""
-    rope = getattr(unwrapped(model).config.get_text_config(), "rope_parameters", None)
-    return _rescales_with_length(rope) or _padding_moves_logits(model, tokenizer, task, device)
+    rescales = rescales_with_length(unwrapped(model).config)
+    return rescales or _padding_moves_logits(model, tokenizer, task, device)
 
 
-def _rescales_with_length(rope: Any) -> bool:
-    """These change only past a long length, which the short probe below would not reach."""
+def rescales_with_length(config: Any) -> bool:
+    """Such positions change only past a long length, which a short probe would not reach."""
+    is_known = isinstance(config, PreTrainedConfig)
+    return is_known and _rescales(getattr(config.get_text_config(), "rope_parameters", None))
+
+
+def _rescales(rope: Any) -> bool:
     if not isinstance(rope, dict):
         return False
     kind = str(rope.get("rope_type"))
-    return "dynamic" in kind or kind == "longrope" or any(map(_rescales_with_length, rope.values()))
+    return "dynamic" in kind or kind == "longrope" or any(map(_rescales, rope.values()))
 
 
 @torch.no_grad()

@@ -22,12 +22,18 @@ _ROOT = "_truetune_root"
 class _Root(nn.Module):
     """FSDP2 acts in `forward`. Through this one, any use of the model is a forward pass."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.device = model, device
 
     def forward(self, use: Callable[[], T]) -> T:
         return use()
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where it computes, which is not where offloaded weights lie."""
+    root = vars(model).get(_ROOT)
+    return next(model.parameters()).device if root is None else root.device
 
 
 def gathering(model: nn.Module, use: Callable[[], T]) -> T:
@@ -55,7 +61,7 @@ def place(model: nn.Module, layout: Layout, sharding: Sharding | None, is_privat
     _require_shardable(model)
     pins = layout.ranks.device.type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=pins) if sharding.offloads else OffloadPolicy()
-    root = _Root(model)
+    root = _Root(model, layout.ranks.device)
     for unit in (*_units(model, sharding.unit_classes), root):
         _read_own_rows(unit, layout)
         frees = sharding.frees_after_forward and unit is not root

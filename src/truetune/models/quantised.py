@@ -124,7 +124,7 @@ class _Nf4(nn.Module):
 def _dequantised(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     codes = blocks[:, :_CODE_BYTES].reshape(-1, 1)
     scales = blocks[:, _CODE_BYTES:].flatten().clone().view(torch.float32)
-    shape = torch.Size((len(blocks), _BLOCK))
+    shape = torch.Size((len(blocks), _BLOCK))  # the AVX-512 kernel is wrong for other rows
     state = bitsandbytes().QuantState(
         scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype
     )

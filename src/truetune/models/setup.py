@@ -16,6 +16,7 @@ from truetune.errors import InputError
 from truetune.models.adapters import add_adapters
 from truetune.models.balancing import balancing_weight
 from truetune.models.load import (
+    Loaded,
     is_adapter_folder,
     load_config,
     load_model,
@@ -23,13 +24,14 @@ from truetune.models.load import (
     refusing,
     without_dropout,
 )
-from truetune.models.losses import TaskLosses, pools_last_token
+from truetune.models.losses import TaskLosses, pools_last_token, unwrapped
 from truetune.models.placing import place
 from truetune.models.quantised import quantise
 from truetune.models.tasks import task_of
 from truetune.models.unread import unread_weights
 from truetune.ranks.layout import Layout
-from truetune.settings.train import TrainSettings
+from truetune.settings.text import listed
+from truetune.settings.train import RunSettings
 
 
 @dataclass(frozen=True)
@@ -58,28 +60,46 @@ class Blueprint:
 def set_up_model(
     blueprint: Blueprint,
     labels: Sequence[str] | None,
-    settings: TrainSettings,
+    settings: RunSettings,
     layout: Layout,
     say: Callable[[str], None],
 ) -> tuple[nn.Module, TaskLosses]:
     """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
-    asked, task, sharding = settings.model, blueprint.task, settings.spread.sharding
-    config = without_dropout(blueprint.config) if asked.disable_dropout else blueprint.config
-    unread = _unread(blueprint.name, say) if sharding or asked.load_in_4bit else None
-    loaded = load_model(blueprint.name, config, task, labels, asked.attn_implementation, unread)
-    if loaded.new_weights:
-        say(f"New weights, which start from random values: {_some(loaded.new_weights)}.")
-    fit_to_tokenizer(loaded.model, blueprint.tokenizer, task)
+    asked, task = settings.model, blueprint.task
+    loaded = load_for(blueprint, labels, settings, say)
     balancing = balancing_weight(loaded.model, asked.router_aux_loss_coef)
     model: nn.Module = loaded.model
     if settings.lora.use_peft:
         model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
-    if asked.load_in_4bit:
-        quantise(model)
-    if asked.gradient_checkpointing:
-        _checkpoint(loaded.model)
-    place(model, layout, sharding, settings.privacy.enabled)
+    make_ready(model, settings, layout)
     return model.train(), TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
+
+
+def load_for(
+    blueprint: Blueprint,
+    labels: Sequence[str] | None,
+    settings: RunSettings,
+    say: Callable[[str], None],
+) -> Loaded:
+    """Weights that will be sharded or quantised stay in their files until `make_ready`."""
+    asked, task = settings.model, blueprint.task
+    config = without_dropout(blueprint.config) if asked.disable_dropout else blueprint.config
+    in_parts = settings.spread.sharding or asked.load_in_4bit
+    unread = _unread(blueprint.name, say) if in_parts else None
+    loaded = load_model(blueprint.name, config, task, labels, asked.attn_implementation, unread)
+    if loaded.new_weights:
+        say(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
+    fit_to_tokenizer(loaded.model, blueprint.tokenizer, task)
+    return loaded
+
+
+def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
+    """What follows the adapters."""
+    if settings.model.load_in_4bit:
+        quantise(model)
+    if settings.model.gradient_checkpointing:
+        _checkpoint(unwrapped(model))
+    place(model, layout, settings.spread.sharding, settings.privacy.enabled)
 
 
 def _unread(name: str, say: Callable[[str], None]) -> dict[str, Tensor] | None:
@@ -121,13 +141,8 @@ def _fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
 
 
 def _checkpoint(model: PreTrainedModel) -> None:
-    if not model.supports_gradient_checkpointing:
+    if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"{type(model).__name__} does not support --gradient_checkpointing.")
     model.activation_checkpointing_enable({"use_reentrant": False})
     # Only the reentrant kind needs this hook, which back-propagates through frozen layers.
     model.disable_input_require_grads()
-
-
-def _some(names: Sequence[str], shown: int = 4) -> str:
-    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest

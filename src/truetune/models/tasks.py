@@ -2,10 +2,16 @@
 
 import transformers
 from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
 
+CLASSES_BY_CONFIG: dict[Task, str] = {
+    "causal_lm": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+}
 TASK_NAMES: dict[Task, str] = {
     "causal_lm": "causal language model",
     "seq2seq": "sequence to sequence",
@@ -40,6 +46,22 @@ def task_of(config: PreTrainedConfig, kind: str, name: str) -> Task:
 def saved_task(config: PreTrainedConfig) -> Task | None:
     """The task that a saved model was built for, if it is one of ours."""
     return "classification" if is_classifier(config) else _writing_task(config)
+
+
+def stock_task(model: object) -> Task | None:
+    """The task of a model whose class is the one that transformers builds for it."""
+    config = getattr(model, "config", None)
+    for task, classes in CLASSES_BY_CONFIG.items():
+        mapping = getattr(transformers, classes)
+        if type(config) in mapping and mapping[type(config)] is type(model):
+            return task
+    return None
+
+
+def predicts_next_token(model: object) -> bool:
+    """Whether it is a causal language model, or derives from one."""
+    names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    return any(kind.__name__ in names for kind in type(model).__mro__)
 
 
 def is_classifier(config: PreTrainedConfig) -> bool:

@@ -1,5 +1,6 @@
 """This process's place among the ranks. One process alone is the same, with nobody to tell."""
 
+import atexit
 import os
 import re
 import time
@@ -53,7 +54,8 @@ class Ranks:
 
     def _reduced(self, numbers: Any, operation: Any) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        if self.count > 1:
+        if self.count > 1:  # a script's own group may serve GPUs alone
+            values = values if "gloo" in dist.get_backend() else values.to(self.device)
             dist.all_reduce(values, operation)
         return values.tolist()
 
@@ -61,27 +63,41 @@ class Ranks:
 @contextmanager
 def joined(use_cpu: bool, needs_group: bool = False) -> Iterator[Ranks]:
     """Join the ranks that a launcher started, or a group that the caller has made."""
-    device, count = _device(use_cpu), launched_ranks() or 1
+    device, count = device_for(use_cpu), launched_ranks() or 1
     if dist.is_initialized() or (count == 1 and not needs_group):
         yield _ranks(device)
         return
-    rank = int(os.environ.get("RANK", 0))
-    store = _store(rank, count)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    store = _start_group(device, count)
     try:
         yield _ranks(device)
     except Stopped:
         raise
     except Exception as error:
         if count > 1:  # the group stays up, so that the others do not fail before we have spoken
-            _report_once(error, store, rank)
+            _report_once(error, store, dist.get_rank())
         raise
     finally:
         if count == 1:
             dist.destroy_process_group()
     if count > 1:
         dist.destroy_process_group()
+
+
+def join(use_cpu: bool, needs_group: bool = False) -> Ranks:
+    """`joined`, for as long as the process lives."""
+    device, count = device_for(use_cpu), launched_ranks() or 1
+    if not dist.is_initialized() and (count > 1 or needs_group):
+        _start_group(device, count)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return _ranks(device)
+
+
+def _start_group(device: torch.device, count: int) -> dist.Store:
+    rank = int(os.environ.get("RANK", 0))
+    store = _store(rank, count)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    return store
 
 
 def _store(rank: int, count: int) -> dist.Store:
@@ -99,7 +115,7 @@ def _ranks(device: torch.device) -> Ranks:
     return Ranks(dist.get_rank(), count, int(os.environ.get("LOCAL_WORLD_SIZE", count)), device)
 
 
-def _device(use_cpu: bool) -> torch.device:
+def device_for(use_cpu: bool) -> torch.device:
     if use_cpu or not torch.cuda.is_available():
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))

@@ -108,7 +108,7 @@ KEYS: dict[str, Fate] = {
 
 
 def with_deepspeed(given: Given, parser: Parser) -> Given:
-    file = ForeignFile(given.values["deepspeed"], KEYS, given, parser)
+    file = ForeignFile("deepspeed", KEYS, given, parser)
     _layout(file)
     betas = file.converted(f"{_OPTIMIZER}betas", _pair, ())
     for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=False):

@@ -61,9 +61,17 @@ def choice_of(choices: Mapping[Any, Any]) -> Callable[[Any], Any]:
 class ForeignFile:
     """A file's keys, as dotted paths, merged one by one into the options that the flags gave."""
 
-    def __init__(self, path: Path, fates: Mapping[str, Fate], given: Given, parser: Parser) -> None:
-        self.path, self._fates, self._parser = path, fates, parser
-        self.keys = dict(self._flattened(_read_object(path), ""))
+    def __init__(self, flag: str, fates: Mapping[str, Fate], given: Given, parser: Parser) -> None:
+        """The flag names the file. From Python, it may hold the file's object instead."""
+        named = given.values[flag]
+        self.path, self._fates, self._parser = (
+            flag if isinstance(named, dict) else named,
+            fates,
+            parser,
+        )
+        self.keys = dict(
+            self._flattened(named if isinstance(named, dict) else _read_object(named), "")
+        )
         self.values, self._arguments = dict(given.values), given.arguments
         self._sources, self._remarks = dict(given.sources), list(given.remarks)
 

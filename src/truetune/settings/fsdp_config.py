@@ -43,7 +43,7 @@ KEYS: dict[str, Fate] = {
 
 
 def with_fsdp_config(given: Given, parser: Parser) -> Given:
-    file = ForeignFile(given.values["fsdp_config"], KEYS, given, parser)
+    file = ForeignFile("fsdp_config", KEYS, given, parser)
     file.keys = {key.removeprefix("fsdp_"): value for key, value in file.keys.items()}
     words = fsdp_words(file.values.get("fsdp")) or {"auto_wrap"}
     for key in ("reshard_after_forward", "sharding_strategy"):

@@ -131,6 +131,17 @@ class StepSettings(Group):
         42,
         limit=SEED,
     )
+    data_seed: int | None = option("Seeds the order of records instead.", None, limit=SEED)
+    train_sampling_strategy: Literal["random", "sequential"] = option(
+        "The order of records in an ordinary run.", "random"
+    )
+    dataloader_drop_last: bool = option("Leave out an epoch's last step if it is short.", False)
+
+    @property
+    def order_seed(self) -> int | None:
+        if self.train_sampling_strategy == "sequential":
+            return None
+        return self.seed if self.data_seed is None else self.data_seed
 
     @property
     def fixed_steps(self) -> int | None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self, get_type_hints
 
-from truetune.errors import InputError
+from truetune.errors import InputError, PrivacyError
 from truetune.settings.data import DataSettings
 from truetune.settings.deepspeed import with_deepspeed
 from truetune.settings.fsdp_config import with_fsdp_config
@@ -49,9 +50,10 @@ REFUSED = {
 
 
 @dataclass(frozen=True)
-class TrainSettings:
+class RunSettings:
+    """All but where the records come from."""
+
     model: ModelSettings
-    data: DataSettings
     output: OutputSettings
     privacy: PrivacySettings
     steps: StepSettings
@@ -63,24 +65,27 @@ class TrainSettings:
     def __post_init__(self) -> None:
         if self.model.load_in_4bit and not self.lora.use_peft:
             raise InputError("4-bit weights cannot be trained. Add --use_peft to --load_in_4bit.")
+        if self.privacy.enabled and self.steps.order_seed is None:
+            raise PrivacyError(
+                "Epsilon holds only if each step draws its records at random. "
+                "Leave out --train_sampling_strategy sequential."
+            )
+
+    @classmethod
+    def of(cls, given: Given, ranks: int = 1) -> Self:
+        given.build(StepSettings).check_on(ranks, given.sources)
+        return cls(**{name: given.build(group) for name, group in get_type_hints(cls).items()})
+
+
+@dataclass(frozen=True)
+class TrainSettings(RunSettings):
+    data: DataSettings
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.output.evaluates != "no" and not self.data.holds_out:
             flag = "--eval_strategy" if self.output.eval_strategy else "--eval_steps"
             raise InputError(f"{flag} needs records to evaluate on. Add --eval_data_path.")
-
-    @classmethod
-    def of(cls, given: Given, ranks: int = 1) -> "TrainSettings":
-        given.build(StepSettings).check_on(ranks, given.sources)
-        return cls(
-            model=given.build(ModelSettings),
-            data=given.build(DataSettings),
-            output=given.build(OutputSettings),
-            privacy=given.build(PrivacySettings),
-            steps=given.build(StepSettings),
-            optimizer=given.build(OptimizerSettings),
-            lora=given.build(LoraSettings),
-            checkpoints=given.build(CheckpointSettings),
-            spread=given.build(SpreadSettings),
-        )
 
 
 def with_files(given: Given, parser: Parser) -> Given:
@@ -90,7 +95,7 @@ def with_files(given: Given, parser: Parser) -> Given:
     return with_deepspeed(given, parser) if "deepspeed" in given.values else given
 
 
-def without_effect(settings: TrainSettings, given: Given) -> list[str]:
+def without_effect(settings: RunSettings, given: Given) -> list[str]:
     """One sentence for each option that the user gave and this run will not read."""
     return [
         f"--{name} has no effect {reason}."
@@ -100,7 +105,7 @@ def without_effect(settings: TrainSettings, given: Given) -> list[str]:
     ]
 
 
-def _unread(settings: TrainSettings) -> Iterator[tuple[list[str], str]]:
+def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
     if not settings.lora.use_peft:
         names = [option.name for option in options_of(LoraSettings) if option.name != "use_peft"]
         yield names, "without --use_peft"
@@ -108,7 +113,11 @@ def _unread(settings: TrainSettings) -> Iterator[tuple[list[str], str]]:
         yield ["adam_beta1", "adam_beta2", "adam_epsilon"], f"on {settings.optimizer.optim}"
     if settings.steps.fixed_steps:
         yield ["num_train_epochs"], "beside --max_steps"
-    if not settings.data.holds_out:
+    if settings.privacy.enabled:
+        yield ["data_seed", "dataloader_drop_last"], "in a private run, which draws its own batches"
+    elif settings.steps.order_seed is None:
+        yield ["data_seed"], "on records in sequential order"
+    if isinstance(settings, TrainSettings) and not settings.data.holds_out:
         names = ["per_device_eval_batch_size", "max_eval_samples", "predict_with_generate"]
         yield names, "without --eval_data_path"
     if not settings.output.predict_with_generate:

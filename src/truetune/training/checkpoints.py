@@ -6,7 +6,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers.optimization import Adafactor
 
 from truetune.errors import InputError, TrainingError
 from truetune.gradients.passes import trainable
@@ -36,6 +37,7 @@ class Progress:
     loss_scale: dict[str, float]
     must_match: dict[str, Any]  # settings that a resumed run may not change
     may_differ: dict[str, Any]
+    supervisor: dict[str, Any] = field(default_factory=dict)  # its own state
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Progress":
@@ -45,7 +47,7 @@ class Progress:
                 "OUTPUT_DIR/run/checkpoint-500, or `latest`."
             )
         stored = read_versioned(path, FORMAT_VERSION)
-        kinds = {"step": int, "loss_scale": dict, "must_match": dict, "may_differ": dict}
+        kinds = {each.name: dict for each in fields(cls)} | {"step": int}
         for name, kind in kinds.items():
             if type(stored.get(name)) is not kind:
                 raise InputError(f'{path}: "{name}" is damaged. Resume from another checkpoint.')
@@ -95,7 +97,8 @@ def save(
                 ledger.write(staging)
         ranks.wait()
         with _quietly():
-            dcp.save(_weights(model) | _slots(model, optimizer), checkpoint_id=staging)
+            tensors = _weights(model) | _buffers(model) | _slots(model, optimizer)
+            dcp.save(tensors, checkpoint_id=staging)
         if ranks.is_first:
             stored = {"format_version": FORMAT_VERSION, **asdict(progress)}
             write_atomically(staging / _PROGRESS_FILE, json.dumps(stored, indent=2))
@@ -111,15 +114,15 @@ def save(
     return final
 
 
-def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer) -> None:
+def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
     """A collective. Each rank reads its own part."""
     weights = _weights(model)
     try:
         stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
         _require_same_weights(checkpoint, weights, stored)
-        slots = _empty_slots(model, optimizer, stored)
+        slots = _empty_slots(model, optimizer, stored) if optimizer else {}
         with _quietly():
-            dcp.load(weights | slots, checkpoint_id=checkpoint)
+            dcp.load(weights | _buffers(model) | slots, checkpoint_id=checkpoint)
     except InputError:
         raise
     except (Exception, dcp.CheckpointException) as error:  # a damaged pickle may raise anything
@@ -132,11 +135,18 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return {f"model/{name}": weight.detach() for name, weight in trainable(model).items()}
 
 
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Such as BatchNorm's statistics, which an ordinary run learns too."""
+    persistent = model.state_dict().keys()
+    return {f"buffer/{name}": each for name, each in model.named_buffers() if name in persistent}
+
+
 def _slots(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     return {
         f"optimizer/{name}/{slot}": torch.as_tensor(value)
         for name, weight in trainable(model).items()
         for slot, value in optimizer.state.get(weight, {}).items()
+        if value is not None
     }
 
 
@@ -149,7 +159,11 @@ def _empty_slots(
         if key.startswith("optimizer/"):
             _, name, slot = key.split("/")
             weight, device = weights[name], own_part(weights[name]).device
-            if isinstance(optimizer, torch.optim.AdamW) and slot != "step":
+            if (
+                entry.size == weight.shape
+                and slot != "step"
+                and not isinstance(optimizer, Adafactor)
+            ):
                 slots[key] = torch.zeros_like(weight)  # sharded as the weight is
             else:
                 slots[key] = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)

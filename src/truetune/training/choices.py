@@ -39,8 +39,9 @@ def choose_plan(
     size = min(asked, records)
     epochs = steps.num_train_epochs or defaults.epochs(records, size, privacy.enabled)
     if not privacy.enabled:
-        count = steps.fixed_steps or ShuffledPlan.steps_in(epochs, records, size)
-        return ShuffledPlan(records, size, count, steps.seed)
+        order = steps.seed, steps.order_seed, steps.dataloader_drop_last
+        shuffled = ShuffledPlan(records, size, steps.fixed_steps or 0, *order)
+        return shuffled if steps.fixed_steps else shuffled.lasting(epochs)
     count = steps.fixed_steps or PoissonPlan.steps_in(epochs, records, size)
     seed = privacy.insecure_privacy_seed
     key = SecretKey.shared(ranks.of_first) if seed is None else SecretKey.insecure(seed)

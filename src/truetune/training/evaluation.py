@@ -2,42 +2,77 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
-from truetune.models.answering import answers_to, target_of
+from truetune.data.tokens import Item
+from truetune.models.answering import Answering, answers_to, prompt_of, target_of
+from truetune.models.losses import TaskLosses
+from truetune.reporting.page import Sample
 from truetune.storage import write_atomically
-from truetune.training.feed import Feed
+from truetune.training.feed import Feed, Tokens
 from truetune.training.folder import run_folder
-from truetune.training.prepare import Run
+from truetune.training.run import Run
 
-# Given the model's answers and the records' targets, in the file's order. It runs on one rank.
-Metrics = Callable[[list[str], list[str]], Mapping[str, float]]
+_SAMPLES, _TOKENS_IN_A_SAMPLE = 4, 48
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
 
 
 @dataclass(frozen=True)
 class HeldOut:
+    """For records that truetune tokenised."""
+
     run: Run
     feed: Feed
-    compute_metrics: Metrics | None = None
 
-    @torch.no_grad()
     def scores(self, advance: Callable[[int], None]) -> dict[str, float]:
         """`eval_loss`, with `eval_accuracy` for a classifier and `eval_perplexity` otherwise.
 
         `advance` is told roughly how many more records are done.
         """
-        model, was_training = self.run.model, self.run.model.training
-        model.eval()
-        try:
-            return self._of_losses(advance) | self._of_answers()
-        finally:
-            model.train(was_training)
+        with evaluating(self.run.model):
+            if self.run.settings.output.predict_with_generate:
+                self._write_answers()
+            return self._of_losses(advance)
+
+    def samples(self) -> list[Sample]:
+        """What the model makes of a few records, evenly spaced."""
+        records = sorted({k * len(self.feed) // _SAMPLES for k in range(_SAMPLES)})
+        with evaluating(self.run.model):
+            answers = self._answers(records, Answering(_TOKENS_IN_A_SAMPLE, num_beams=1))
+        items = (self._tokens.items[record] for record in records)
+        return [
+            Sample(self._prompt(item), self._target(item), answer)
+            for item, answer in zip(items, answers, strict=True)
+        ]
+
+    @property
+    def _losses(self) -> TaskLosses:
+        assert isinstance(self.run.losses_of, TaskLosses)
+        return self.run.losses_of
+
+    @property
+    def _tokens(self) -> Tokens:
+        assert isinstance(self.feed.source, Tokens)
+        return self.feed.source
 
     def _of_losses(self, advance: Callable[[int], None]) -> dict[str, float]:
-        model, losses_of, ranks = self.run.model, self.run.losses_of, self.run.layout.ranks
+        model, losses_of, ranks = self.run.model, self._losses, self.run.layout.ranks
         classifies = losses_of.task == "classification"
         total = targets = correct = 0.0
         for batch in self.feed.micro_batches(range(len(self.feed))):
@@ -55,26 +90,41 @@ class HeldOut:
             return {"eval_loss": loss, "eval_accuracy": correct / targets}
         return {"eval_loss": loss, "eval_perplexity": math.inf if loss > 700 else math.exp(loss)}
 
-    def _of_answers(self) -> dict[str, float]:
-        run, feed, ranks = self.run, self.feed, self.run.layout.ranks
-        if run.answering is None:
-            return {}
-        ours: dict[int, str] = {}
-        for records in feed.shares_of(range(len(feed))):
-            items = [feed.items[record] for record in records] or [feed.filler_item]
-            written = answers_to(
-                items, run.model, run.tokenizer, run.losses_of, run.answering, ranks
-            )
-            ours |= zip(records, written, strict=False)  # a filler's answer has no record
-        found = {record: text for part in ranks.gathered(ours) for record, text in part.items()}
-        scores = self._scored([found[k] for k in range(len(feed))]) if ranks.is_first else {}
-        return ranks.of_first(scores)
+    def _write_answers(self) -> None:
+        output = self.run.settings.output
+        answering = Answering(output.generation_max_length, output.generation_num_beams)
+        answers = self._answers(range(len(self.feed)), answering)
+        if self.run.layout.ranks.is_first:
+            pairs = zip(answers, map(self._target, self._tokens.items), strict=True)
+            lines = (json.dumps({"answer": answer, "target": target}) for answer, target in pairs)
+            write_atomically(run_folder(self.run.folder) / "predictions.jsonl", "\n".join(lines))
 
-    def _scored(self, answers: list[str]) -> dict[str, float]:
-        targets = [target_of(item, self.run.tokenizer) for item in self.feed.items]
-        lines = (
-            json.dumps({"answer": a, "target": t}) for a, t in zip(answers, targets, strict=True)
-        )
-        write_atomically(run_folder(self.run.folder) / "predictions.jsonl", "\n".join(lines))
-        scores = self.compute_metrics(answers, targets) if self.compute_metrics else {}
-        return {f"eval_{name}": float(score) for name, score in scores.items()}
+    def _answers(self, records: Sequence[int], answering: Answering) -> list[str]:
+        run, tokens, ranks = self.run, self._tokens, self.run.layout.ranks
+        ours: dict[int, str] = {}
+        for share in self.feed.shares_of(records):
+            if self._losses.task == "classification":
+                batch = next(tokens.batches(share, self.feed.same_length)).on(ranks.device)
+                classes = self._losses.logits(run.model, batch.tensors).argmax(1).tolist()
+                written = [self._class_name(each) for each in classes]
+            else:
+                items = [tokens.items[record] for record in share] or [tokens.filler_item]
+                written = answers_to(
+                    items, run.model, run.tokenizer, self._losses, answering, ranks
+                )
+            ours |= zip(share, written, strict=False)  # a filler's answer has no record
+        found = {record: text for part in ranks.gathered(ours) for record, text in part.items()}
+        return [found[record] for record in records]
+
+    def _prompt(self, item: Item) -> str:
+        ids = prompt_of(item) if self._losses.task == "causal_lm" else item.input_ids
+        return str(self.run.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _target(self, item: Item) -> str:
+        if isinstance(item.labels, int):
+            return self._class_name(item.labels)
+        return target_of(item, self.run.tokenizer)
+
+    def _class_name(self, index: int) -> str:
+        assert self.run.usage
+        return (self.run.usage.labels or ())[index]

@@ -1,12 +1,15 @@
-"""Tokenised records, served to this rank as micro-batches on its device."""
+"""Records, served to this rank as micro-batches on its device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.data.batches import collate, lengths_of, micro_batches
+from truetune.data.batches import collate, cut, longest_first
 from truetune.data.store import Items
 from truetune.data.tokens import Item
 from truetune.ranks.layout import Layout
@@ -14,7 +17,7 @@ from truetune.ranks.layout import Layout
 
 @dataclass(frozen=True)
 class MicroBatch:
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Any]
     target_counts: Tensor  # [examples]; 0 for a filler
     records: Sequence[int]
 
@@ -22,19 +25,76 @@ class MicroBatch:
     def is_filler(self) -> bool:
         return not self.records
 
+    def on(self, device: torch.device) -> "MicroBatch":
+        return MicroBatch(_moved(self.tensors, device), self.target_counts.to(device), self.records)
+
+
+@dataclass(frozen=True)
+class Specimens:
+    """A few examples that can be put in a batch in any order, for a check."""
+
+    collate: Callable[[Sequence[int]], MicroBatch]
+    shapes: list[tuple[int, ...]]  # unpadded
+
+
+class Source(Protocol):
+    """Where records come from, and how they become tensors."""
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        """[records, 2]: tokens of the input and of the labels, or 0 where they are not known."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def makes_up_its_filler(self) -> bool: ...
+
+    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
+        """One batch, or in a private run several. For no records, a filler."""
+
+    def specimens(self, records: Sequence[int]) -> Specimens: ...
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Records that truetune tokenised itself."""
+
+    items: Items
+    pad_token_id: int
+    filler_item: Item
+    makes_up_its_filler = True
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return self.items.lengths
+
+    @property
+    def fingerprint(self) -> str:
+        return self.items.fingerprint
+
+    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
+        yield self._batch_of(records)
+
+    def specimens(self, records: Sequence[int]) -> Specimens:
+        shapes = [tuple(self.lengths[record].tolist()) for record in records]
+        return Specimens(lambda chosen: self._batch_of([records[k] for k in chosen]), shapes)
+
+    def _batch_of(self, records: Sequence[int]) -> MicroBatch:
+        items = [self.items[record] for record in records]
+        counts = torch.tensor([item.target_count for item in items] or [0])
+        return MicroBatch(collate(items or [self.filler_item], self.pad_token_id), counts, records)
+
 
 @dataclass(frozen=True)
 class Feed:
-    items: Items
+    source: Source
     micro_batch_size: int
-    pad_token_id: int
     same_length: bool  # for models whose answer changes with padding
-    has_decoder_input: bool
     layout: Layout
-    filler_item: Item  # made up
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.source.lengths)
 
     @property
     def device(self) -> torch.device:
@@ -45,35 +105,29 @@ class Feed:
 
         Sharded ranks all get the same number, so some may be empty.
         """
-        ranks = self.layout.ranks
-        by_length = sorted(records, key=lambda record: lengths_of(self.items[record]), reverse=True)
-        everyones = [self._cut(by_length[rank :: ranks.count]) for rank in range(ranks.count)]
-        ours = everyones[ranks.rank]
-        missing = 0 if self.layout.shards is None else max(map(len, everyones)) - len(ours)
-        return ours + [[] for _ in range(missing)]
+        ranks, ordered = self.layout.ranks, longest_first(records, self.source.lengths)
+        ours = self._cut(ordered[ranks.rank :: ranks.count])
+        if self.layout.shards is None:
+            return ours
+        most = max(len(self._cut(ordered[rank :: ranks.count])) for rank in range(ranks.count))
+        return ours + [[] for _ in range(most - len(ours))]
 
-    def _cut(self, records: list[int]) -> list[list[int]]:
-        items = [self.items[record] for record in records]
-        batches = micro_batches(items, self.micro_batch_size, self.same_length)
-        waiting = iter(records)  # sorted already, so the batches keep their order
-        return [[next(waiting) for _ in batch] for batch in batches]
+    def _cut(self, records: NDArray[np.int64]) -> list[list[int]]:
+        spans = cut(self.source.lengths[records], self.micro_batch_size, self.same_length)
+        return [records[span].tolist() for span in spans]
 
     def micro_batches(self, records: Sequence[int]) -> Iterator[MicroBatch]:
-        return map(self._batch_of, self.shares_of(records))
+        for share in self.shares_of(records):
+            for batch in self.source.batches(share, self.same_length):
+                yield batch.on(self.device)
 
     def filler(self) -> MicroBatch:
-        return self._batch_of([])
+        return next(self.source.batches([], self.same_length)).on(self.device)
 
-    def _batch_of(self, records: list[int]) -> MicroBatch:
-        items = [self.items[record] for record in records]
-        tensors = collate(items or [self.filler_item], self.pad_token_id)
-        counts = torch.tensor([item.target_count for item in items] or [0], device=self.device)
-        return MicroBatch(
-            {k: tensor.to(self.device) for k, tensor in tensors.items()}, counts, records
-        )
 
-    def tokens_in(self, records: Sequence[int]) -> int:
-        """How many tokens the model reads for these records, padding left out."""
-        chosen = [self.items[index] for index in records]
-        decoded = sum(item.target_count for item in chosen) if self.has_decoder_input else 0
-        return sum(len(item.input_ids) for item in chosen) + decoded
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _moved(each, device) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_moved(each, device) for each in value)
+    return value.to(device) if isinstance(value, Tensor) else value

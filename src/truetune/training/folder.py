@@ -15,9 +15,9 @@ from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.ranks.group import Ranks
-from truetune.training.checkpoints import checkpoints_in, discard, set_aside_after
+from truetune.training.checkpoints import set_aside_after
 
-_LOG = "log.jsonl"
+LOG_FILE = "log.jsonl"
 _WHOLE_LINE = re.compile(r'\{"step": (\d+),.*\}\n')
 _MARKER = "NOT_FOR_RELEASE.txt"
 _WARNING = """\
@@ -94,7 +94,7 @@ def open_log(folder: Path, ranks: Ranks, resumed_after: int | None, spent: Ledge
         ranks.wait()
         if ranks.most(not is_ours(run)):  # checkpoints would lose some of their shards
             raise InputError(f"--output_dir: not every node sees {folder}. Use a shared folder.")
-        return (run / _LOG).open("a", encoding="utf-8") if ranks.is_first else io.StringIO()
+        return (run / LOG_FILE).open("a", encoding="utf-8") if ranks.is_first else io.StringIO()
     except OSError as error:
         raise InputError(f"--output_dir: {run} cannot be written: {error.strerror}.") from error
 
@@ -103,20 +103,16 @@ def _prepare_run_folder(run: Path, resumed_after: int | None, spent: Ledger) -> 
     run.mkdir(parents=True, exist_ok=True)
     (run / _MARKER).write_text(_WARNING, encoding="utf-8")
     kept = []
-    if resumed_after is None:  # another run's state must never be taken for this one's
-        for checkpoint in checkpoints_in(run):
-            discard(checkpoint)
-    else:
-        set_aside_after(resumed_after, run)
+    set_aside_after(resumed_after or 0, run)  # another run's must never be taken for this one's
     if spent.steps:
         spent.write(run)
     else:
         (run / LEDGER_FILE).unlink(missing_ok=True)
-    if resumed_after and (run / _LOG).exists():
-        lines = (run / _LOG).read_text(encoding="utf-8", errors="replace").splitlines(True)
+    if resumed_after and (run / LOG_FILE).exists():
+        lines = (run / LOG_FILE).read_text(encoding="utf-8", errors="replace").splitlines(True)
         steps = ((_WHOLE_LINE.fullmatch(line), line) for line in lines)
         kept = [line for step, line in steps if step and int(step[1]) <= resumed_after]
-    (run / _LOG).write_text("".join(kept), encoding="utf-8")
+    (run / LOG_FILE).write_text("".join(kept), encoding="utf-8")
 
 
 @contextmanager

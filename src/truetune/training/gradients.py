@@ -1,9 +1,10 @@
 """How a step's examples become its gradient: the one place where private runs differ."""
 
 import math
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from truetune.errors import TrainingError
 from truetune.gradients import backward_clipped
 from truetune.gradients.clipped import gradient_totals
 from truetune.gradients.gathered import in_the_graph
-from truetune.gradients.passes import Batch, trainable
+from truetune.gradients.passes import Batch, LossesOf, trainable
 from truetune.privacy.noise import add_noise
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout, own_part
@@ -22,8 +23,6 @@ from truetune.training.plan import PoissonPlan, Step
 from truetune.training.scaling import OVERFLOW, LossScale
 from truetune.training.sharded import ShardedClipping
 
-LossesOf = Callable[..., Tensor]
-
 _WAY_OUT = "Lower --learning_rate, add a warm-up, or check the model's weights."
 
 
@@ -32,14 +31,14 @@ class Tally:
     """A weighted mean of losses, kept as two sums so that tallies add."""
 
     total: float = 0.0
-    weight: int = 0
+    weight: float = 0
+    clipped: float = 0  # how many of a private run's examples
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.total + other.total, self.weight + other.weight)
+        return Tally(*map(operator.add, astuple(self), astuple(other)))
 
     def over(self, ranks: Ranks) -> "Tally":
-        total, weight = ranks.sums(self.total, self.weight)
-        return Tally(total, round(weight))
+        return Tally(*ranks.sums(*astuple(self)))
 
     @property
     def mean(self) -> float | None:
@@ -65,7 +64,8 @@ class PlainGradients:
         self._used: set[str] = set()
 
     def accumulate(self, batch: MicroBatch) -> None:
-        total = (self._losses_of(self._model, batch.tensors) * batch.target_counts).sum()
+        losses, counts = self._losses_of(self._model, batch.tensors), batch.target_counts
+        total = (losses.where(counts > 0, 0) * counts).sum()  # a mean of no targets is NaN
         with ExitStack() as hooks:  # FSDP2 gives zeros to the unused, so `.grad` does not tell
             for name, weight in in_the_graph(self._model).items():
                 hooks.enter_context(weight.register_hook(lambda _, n=name: self._used.add(n)))
@@ -85,7 +85,7 @@ class PlainGradients:
                 raise TrainingError(f"Step {step.number} has no finite gradient. {OVERFLOW}")
             return None
         for total in sums.values():
-            own_part(total).div_(tally.weight * scale.value)
+            own_part(total).div_(max(tally.weight, 1) * scale.value)
         scale.note_steady_step()
         return tally
 
@@ -139,7 +139,8 @@ class PrivateGradients:
         else:
             clipped = backward_clipped(self._model, self._losses_of, batch.tensors, self._max_norm)
         finite = clipped.losses[clipped.losses.isfinite()] / self._scale
-        self._tally += Tally(finite.sum().item(), len(finite))
+        too_long = int(((clipped.norms > self._max_norm) & clipped.losses.isfinite()).sum())
+        self._tally += Tally(finite.sum().item(), len(finite), too_long)
         if clipped.method == "loop" and len(clipped.losses) > 1:
             self._to_tell.add(
                 f"Taking one example at a time, which is exact but slower: {clipped.reason}"
@@ -174,12 +175,18 @@ class PrivateGradients:
                 self._say(line)
 
 
-def clip_whole_gradient(model: nn.Module, layout: Layout, max_norm: float) -> None:
+def clip_whole_gradient(model: nn.Module, layout: Layout, max_norm: float) -> float:
     """As torch's `clip_grad_norm_`, over all shards."""
-    gradients = {name: w.grad for name, w in trainable(model).items() if w.grad is not None}
-    factor = max_norm / (norm_of(gradients, layout) + 1e-6)
+    gradients = existing_gradients(model)
+    norm = norm_of(gradients, layout)
+    factor = max_norm / (norm + 1e-6)
     for gradient in gradients.values() if factor < 1 else ():
         own_part(gradient).mul_(factor)
+    return norm
+
+
+def existing_gradients(model: nn.Module) -> dict[str, Tensor]:
+    return {name: w.grad for name, w in trainable(model).items() if w.grad is not None}
 
 
 def require_finite_weights(model: nn.Module, ranks: Ranks) -> None:

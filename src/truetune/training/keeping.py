@@ -1,10 +1,12 @@
-"""When a run stores its state: on schedule, and when it is told to stop."""
+"""Stores a run's state: when its supervisor asks, and when it is told to stop."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -12,8 +14,7 @@ from truetune.errors import Stopped
 from truetune.training import checkpoints
 from truetune.training.folder import run_folder
 from truetune.training.plan import PoissonPlan, Step
-from truetune.training.prepare import Run
-from truetune.training.records import Say
+from truetune.training.run import Run, Say
 from truetune.training.scaling import LossScale
 
 
@@ -21,6 +22,9 @@ class Keeper:
     def __init__(self, run: Run, optimizer: Optimizer, scale: LossScale, say: Say) -> None:
         self._run, self._optimizer, self._scale, self._say = run, optimizer, scale, say
         self._was_told_to_stop = False
+        self._saved_after: int | None = None
+        self.best: Path | None = None  # outlasts the limit on checkpoints
+        self.supervisors_state: Callable[[], dict[str, Any]] = dict
 
     @contextmanager
     def catching_sigterm(self) -> Iterator[None]:
@@ -36,25 +40,30 @@ class Keeper:
     def _on_sigterm(self, *_: object) -> None:
         self._was_told_to_stop = True
 
-    def after_step(self, step: Step) -> None:
+    def stop_if_told(self, step: Step) -> None:
         """A collective. Raises Stopped, on every rank, if any one was sent SIGTERM."""
-        run = self._run
-        is_last = step.number == run.plan.steps
-        stops = run.layout.ranks.most(self._was_told_to_stop) and not is_last
-        if stops or run.cadence.saves_after(step, is_last):
-            self._save(step.number)
-        if stops:
-            run.layout.ranks.wait()  # a launcher may end the others once one has exited
+        ranks = self._run.layout.ranks
+        if ranks.most(self._was_told_to_stop) and step.number < self._run.plan.steps:
+            if self._saved_after != step.number:
+                self.save(step.number)
+            ranks.wait()  # a launcher may end the others once one has exited
             self._say(f"Stopped after step {step.number}. To go on, add --resume_from_checkpoint.")
             raise Stopped
 
-    def _save(self, taken: int) -> None:
-        run, folder = self._run, run_folder(self._run.folder)
-        progress = replace(run.identity, step=taken, loss_scale=self._scale.state())
+    def path_after(self, taken: int) -> Path:
+        return run_folder(self._run.folder) / f"checkpoint-{taken}"
+
+    def save(self, taken: int) -> None:
+        """A collective."""
+        run, folder, ranks = self._run, run_folder(self._run.folder), self._run.layout.ranks
+        state = {"loss_scale": self._scale.state(), "supervisor": self.supervisors_state()}
+        progress = replace(run.identity, step=taken, **state)
         ledger = run.plan.ledger_after(taken) if isinstance(run.plan, PoissonPlan) else None
-        ranks = run.layout.ranks
         newest = checkpoints.save(folder, run.model, self._optimizer, progress, ledger, ranks)
+        self._saved_after = taken
         if ranks.is_first and (limit := run.cadence.checkpoints_kept):
-            others = [path for path in checkpoints.checkpoints_in(folder) if path != newest]
-            for old in others[: max(len(others) + 1 - limit, 0)]:
+            stored = checkpoints.checkpoints_in(folder)
+            spare = [path for path in stored if path not in (newest, self.best)]
+            for old in spare[: max(len(stored) - limit, 0)]:
                 checkpoints.discard(old)
+        ranks.wait()

@@ -33,7 +33,7 @@ class Recipe:
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
-    groups, rate = _decay_groups(model, recipe.weight_decay), recipe.learning_rate
+    groups, rate = decay_groups(model, recipe.weight_decay), recipe.learning_rate
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(groups, rate)
     if recipe.optimizer == "adafactor":
@@ -72,7 +72,7 @@ class _ShardedAdafactor(Adafactor):
                 own_part(weight).copy_(own_part(ours))
 
 
-def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     decayed: list[nn.Parameter] = []
     spared: list[nn.Parameter] = []
     for name, weight in trainable(model).items():

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from truetune.privacy.accounting import epsilon_of_phases
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.privacy.sampling import poisson_draw
+
+_epsilon_of = lru_cache(maxsize=4)(epsilon_of_phases)  # the bar and the log both ask
 
 
 @dataclass(frozen=True)
@@ -47,21 +52,30 @@ class ShuffledPlan:
     batch_size: int
     steps: int
     seed: int
+    order_seed: int | None  # None: in the order of the data
+    drops_last: bool = False  # if it is short
 
-    @staticmethod
-    def steps_in(epochs: float, records: int, batch_size: int) -> int:
-        return math.ceil(_as_typed(epochs) * math.ceil(records / batch_size))
+    def lasting(self, epochs: float) -> "ShuffledPlan":
+        return replace(self, steps=math.ceil(_as_typed(epochs) * self._steps_an_epoch))
 
     @property
     def _steps_an_epoch(self) -> int:
-        return self.steps_in(1, self.records, self.batch_size)
+        whole, rest = divmod(self.records, self.batch_size)
+        return whole + (rest > 0 and not self.drops_last)
+
+    def _order(self, epoch: int) -> Tensor:
+        """The one that Hugging Face's Trainer takes with this seed."""
+        if self.order_seed is None:
+            return torch.arange(self.records, device="cpu")
+        generator = torch.Generator().manual_seed(self.order_seed + epoch)
+        return torch.randperm(self.records, generator=generator, device="cpu")
 
     def steps_from(self, taken: int = 0) -> Iterator[Step]:
         order = None
         for index in range(taken, self.steps):
             epoch, place = divmod(index, self._steps_an_epoch)
             if order is None or place == 0:
-                order = np.random.default_rng([self.seed, epoch]).permutation(self.records)
+                order = self._order(epoch)
             chosen = order[place * self.batch_size : (place + 1) * self.batch_size]
             seed = np.random.SeedSequence([self.seed, epoch, place + 1]).generate_state(1)[0]
             yield Step(index + 1, chosen.tolist(), place + 1 == self._steps_an_epoch, int(seed))
@@ -111,7 +125,7 @@ class PoissonPlan:
         return taken * self.batch_size / self.mechanism.records
 
     def epsilon_after(self, taken: int) -> float:
-        return epsilon_of_phases(self.ledger_after(taken).phases, self.mechanism.delta)
+        return _epsilon_of(self.ledger_after(taken).phases, self.mechanism.delta)
 
     def ledger_after(self, taken: int) -> Ledger:
         return self.spent.plus(self.mechanism.phase(taken - self.start))

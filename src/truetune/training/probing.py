@@ -3,9 +3,9 @@
 import math
 
 from truetune.errors import InputError
-from truetune.gradients.passes import trainable
 from truetune.ranks.reducing import add_over_replicas, norm_of
-from truetune.training.prepare import Run
+from truetune.training.gradients import existing_gradients
+from truetune.training.run import Run
 from truetune.training.scaling import FIRST_SCALE, OVERFLOW, LossScale
 from truetune.training.seeding import seeded
 
@@ -14,8 +14,10 @@ _HEADROOM = 16  # for records whose gradient is larger than the made-up example'
 
 def loss_scale_for(run: Run) -> LossScale:
     """A collective. Refuses a model that overflows at any scale."""
-    if run.precision != "fp16":
+    if run.settings.model.precision != "fp16":
         return LossScale()
+    if run.is_private and not run.train.source.makes_up_its_filler:
+        return LossScale(FIRST_SCALE / _HEADROOM)
     scale = LossScale(FIRST_SCALE * _HEADROOM, adapts=True)
     while not _is_finite_at(scale.value, run):
         if not scale.lower():
@@ -29,7 +31,7 @@ def _is_finite_at(scale: float, run: Run) -> bool:
     with seeded(0):
         loss = run.losses_of(run.model, run.train.filler().tensors).sum()
         (loss * scale).backward()
-    gradients = {name: w.grad for name, w in trainable(run.model).items() if w.grad is not None}
+    gradients = existing_gradients(run.model)
     add_over_replicas(gradients, run.layout)
     norm = norm_of(gradients, run.layout)
     run.model.zero_grad()

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from truetune.data.store import Items
 from truetune.errors import InputError, PrivacyError
 from truetune.models.export import USAGE_FILE
 from truetune.privacy.ledger import Ledger
-from truetune.settings.train import TrainSettings
+from truetune.settings.train import RunSettings
 from truetune.training.checkpoints import Progress, checkpoints_in
 from truetune.training.folder import is_ours, run_folder
 
@@ -26,7 +25,7 @@ class Start:
         return self.progress.step if self.progress else 0
 
     @classmethod
-    def find(cls, settings: TrainSettings) -> "Start":
+    def find(cls, settings: RunSettings) -> "Start":
         own, checkpoint = (
             run_folder(settings.output.output_dir),
             settings.checkpoints.named_checkpoint,
@@ -67,14 +66,16 @@ class Start:
         say(f"Resuming after step {self.step}, from {self.checkpoint}.")
 
 
-def binding_settings(settings: TrainSettings, items: Items, batch_size: int) -> dict[str, Any]:
-    privacy = settings.privacy
+def binding_settings(settings: RunSettings, records: str, batch_size: int) -> dict[str, Any]:
+    privacy, steps = settings.privacy, settings.steps
     seeded = privacy.insecure_privacy_seed is not None
+    order = f"seed {steps.order_seed}" + ", short steps left out" * steps.dataloader_drop_last
     return {
         "privacy": "off" if not privacy.enabled else "an insecure seed" if seeded else "on",
-        "records": f"{len(items)} with the hash {items.fingerprint}",
+        "records": records,
         "examples in a step (--global_batch_size)": batch_size,
-        "--seed": settings.steps.seed,
+        "--seed": steps.seed,
+        "order of records": None if privacy.enabled else order,
         "--optim": settings.optimizer.optim.partition("_")[0],
         "--load_in_4bit": settings.model.load_in_4bit,
         "--lora_alpha": settings.lora.lora_alpha if settings.lora.use_peft else None,

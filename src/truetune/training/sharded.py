@@ -13,6 +13,8 @@ from truetune.ranks.layout import Layout
 from truetune.ranks.lockstep import Lockstep
 from truetune.ranks.reducing import add_into_shards
 
+_WEIGHT = "weight of the example"
+
 
 class InStep:
     """`losses_of`, for code that may call it more often on one rank than on another."""
@@ -25,7 +27,8 @@ class InStep:
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         self.lockstep.before_pass()
-        return self._losses_of(model, batch) * batch.get("weight", 1)
+        inputs = {name: tensor for name, tensor in batch.items() if name != _WEIGHT}
+        return self._losses_of(model, inputs) * batch.get(_WEIGHT, 1)
 
 
 @contextmanager
@@ -55,9 +58,9 @@ class ShardedClipping:
         """Ranks may call this different numbers of times in a step."""
         count = size_of(batch)
         batch = pick(batch, [0, 0]) if count == 1 and self._needs_twin else batch
-        weight = torch.arange(size_of(batch), device=batch["input_ids"].device) < count
+        weight = torch.arange(size_of(batch), device=self._layout.ranks.device) < count
         clipped = clip_in_parts(
-            self._model, self._losses_of, {**batch, "weight": weight}, self._take
+            self._model, self._losses_of, {**batch, _WEIGHT: weight}, self._take
         )
         return Clipped(
             clipped.losses[:count], clipped.norms[:count], clipped.method, clipped.reason

@@ -1,0 +1,201 @@
+"""Argument objects with Hugging Face's and TRL's fields, which change nothing in the process."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+import transformers
+
+from truetune.errors import InputError
+from truetune.ranks.group import device_for, join
+from truetune.ranks.launch import launched_ranks
+from truetune.settings.arguments import OURS
+
+# transformers would act on these at once: patch every later model, or refuse a CPU.
+_HIDDEN_FROM_TRANSFORMERS = ("deepspeed", "fsdp", "tf32", "bf16", "torch_compile")
+_LIBRARIES = ("transformers.", "trl.", "truetune.")
+
+
+@dataclass(repr=False)
+class TrainingArguments(transformers.Seq2SeqTrainingArguments):
+    """The fields of `TrainingArguments`, `Seq2SeqTrainingArguments` and `SFTConfig`, and ours."""
+
+    target_epsilon: float | None = None
+    noise_multiplier: float | None = None
+    target_delta: float | None = None
+    per_example_max_grad_norm: float | None = None
+    insecure_privacy_seed: int | None = None
+    global_batch_size: int | None = None
+    load_in_4bit: bool = False
+
+    # Spellings of earlier releases.
+    evaluation_strategy: str | None = None
+    warmup_ratio: float | None = None
+    overwrite_output_dir: bool | None = None
+    logging_dir: str | None = None
+    group_by_length: bool = False
+    no_cuda: bool = False
+    save_safetensors: bool = True
+    fsdp_transformer_layer_cls_to_wrap: str | None = None
+    max_seq_length: int | None = None
+
+    # TRL's.
+    model_init_kwargs: dict[str, Any] | None = None
+    trust_remote_code: bool = False
+    router_aux_loss_coef: float | None = None
+    chat_template_path: str | None = None
+    dataset_text_field: str = "text"
+    dataset_kwargs: dict[str, Any] | None = None
+    dataset_num_proc: int | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    max_length: int | None = 1024
+    truncation_mode: str = "keep_start"
+    shuffle_dataset: bool = False
+    packing: bool = False
+    packing_strategy: str = "bfd"
+    eval_packing: bool | None = None
+    padding_free: bool = False
+    pad_to_multiple_of: int | None = None
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool = False
+    loss_type: str = "nll"
+    activation_offloading: bool = False
+
+    def __post_init__(self) -> None:
+        self._take_old_spelling("evaluation_strategy", "eval_strategy", unless="no")
+        self._take_old_spelling("max_seq_length", "max_length", unless=1024)
+        if self.activation_checkpointing is None:
+            self.activation_checkpointing = self.gradient_checkpointing
+        self.use_cpu |= self.no_cuda
+        self.distributed_state = None
+        hidden = {name: getattr(self, name) for name in _HIDDEN_FROM_TRANSFORMERS}
+        vars(self).update(dict.fromkeys(hidden))
+        try:
+            super().__post_init__()
+        finally:
+            vars(self).update(hidden)
+
+    def _take_old_spelling(self, old: str, new: str, unless: object) -> None:
+        if (value := getattr(self, old)) is None:
+            return
+        if getattr(self, new) not in (unless, value):
+            raise InputError(f"{old} is the old name of {new}, and they differ. Give one.")
+        setattr(self, new, value)
+
+    @property
+    def _setup_devices(self) -> torch.device:
+        return device_for(self.use_cpu)
+
+    @property
+    def n_gpu(self) -> int:
+        return int(self.device.type == "cuda")
+
+    @property
+    def world_size(self) -> int:
+        return launched_ranks() or 1
+
+    @property
+    def process_index(self) -> int:
+        return int(os.environ.get("RANK", 0)) if launched_ranks() else 0
+
+    @property
+    def local_process_index(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", 0)) if launched_ranks() else 0
+
+    @contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
+        if self.world_size == 1:
+            yield
+            return
+        ranks = join(self.use_cpu)
+        goes_first = (self.local_process_index if local else self.process_index) == 0
+        if not goes_first:
+            ranks.wait()
+        try:
+            yield
+        finally:
+            if goes_first:
+                ranks.wait()
+
+
+Seq2SeqTrainingArguments = TrainingArguments
+
+
+@dataclass(repr=False)
+class SFTConfig(TrainingArguments):
+    """With TRL's defaults."""
+
+    learning_rate: float = 2e-5
+    logging_steps: float = 10
+    bf16: bool | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.bf16 = not self.fp16 if self.bf16 is None else self.bf16
+        if self.gradient_checkpointing is None and self.activation_checkpointing is None:
+            self.activation_checkpointing = True
+        super().__post_init__()
+
+
+def is_for_sft(arguments: Any) -> bool:
+    return any(kind.__name__ == "SFTConfig" for kind in type(arguments).__mro__)
+
+
+def field_of(arguments: Any, name: str) -> Any:
+    """For a field that only some argument objects have."""
+    return getattr(arguments, name, DEFAULTS[name])
+
+
+def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
+    """Those that differ from `DEFAULTS`. A script's own fields are its own business."""
+    if not isinstance(arguments, transformers.TrainingArguments):
+        raise InputError(f"args must be a TrainingArguments, not a {type(arguments).__name__}.")
+    if getattr(arguments, "hf_deepspeed_config", None):
+        raise InputError(
+            "transformers' TrainingArguments has handed this process to DeepSpeed. Import "
+            "TrainingArguments from truetune, which reads the same file."
+        )
+    defaults = _library_defaults(type(arguments)) | DEFAULTS
+    values = {name: _plain(getattr(arguments, name, usual)) for name, usual in defaults.items()}
+    if arguments.use_cpu:  # transformers has switched it off
+        del values["dataloader_pin_memory"]
+    changed = {name: value for name, value in values.items() if _differs(name, value, defaults)}
+    for name, value in extra.items():
+        if name not in OURS:
+            raise TypeError(f"Trainer() got an unexpected keyword argument {name!r}")
+        if value is not None and changed.setdefault(name, value) != value:
+            raise InputError(f"{name} is {value} here and {changed[name]} in args. Give it once.")
+    return changed
+
+
+def _differs(name: str, value: Any, defaults: dict[str, Any]) -> bool:
+    usual = _plain(defaults[name])
+    if value == usual or (name == "pad_to_multiple_of" and value == "auto"):
+        return False
+    is_a_number = type(value) in (int, float)  # a noise of 0 is not "unset"
+    return bool(value or usual or is_a_number)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    is_untouched = is_dataclass(value) and type(value).__name__ == "AcceleratorConfig"
+    return None if is_untouched and value == type(value)() else value
+
+
+def _library_defaults(kind: type) -> dict[str, Any]:
+    library = next(base for base in kind.__mro__ if base.__module__.startswith(_LIBRARIES))
+    return {each.name: _default_of(each) for each in fields(library) if each.init}
+
+
+def _default_of(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+DEFAULTS = _library_defaults(TrainingArguments)

@@ -1,0 +1,95 @@
+"""What `evaluate` and `predict` take from one batch, as transformers' trainers take it."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import GenerationConfig
+
+from truetune.compat.trainer.arguments import field_of
+from truetune.data.tokens import IGNORED
+from truetune.errors import InputError
+from truetune.models.answering import generated
+from truetune.models.losses import unwrapped
+from truetune.models.own_loss import OwnLoss, without_cache
+from truetune.training.run import Subject
+
+_NOT_FOR_GENERATION = ("decoder_input_ids", "decoder_attention_mask")
+
+
+@dataclass(frozen=True)
+class Predictor:
+    subject: Subject
+    arguments: Any
+    label_names: Sequence[str]
+    preprocess: Callable[[Any, Any], Any] | None
+    ignore_keys: Sequence[str] | None
+    generation: Mapping[str, Any]
+    keeps_outputs: bool
+
+    def __call__(self, batch: dict[str, Any]) -> tuple[Tensor | None, Any]:
+        """The loss, and (predictions, labels, inputs, losses) for the metrics."""
+        model, own = self.subject.model, self.subject.losses_of
+        assert isinstance(own, OwnLoss)
+        labels = [batch.get(name) for name in self.label_names]
+        has_labels = bool(labels) and all(each is not None for each in labels)
+        generates = field_of(self.arguments, "predict_with_generate")
+        loss, outputs = own.with_outputs(model, batch) if has_labels else (None, None)
+        if not self.keeps_outputs:
+            return loss, ()
+        if generates:
+            predicted = self._generated(batch, own)
+        else:
+            if not has_labels:
+                outputs = own.computing.of(model, lambda: model(**without_cache(model, batch)))
+            predicted = self._logits(outputs, has_labels)
+        targets = (labels[0] if len(labels) == 1 else tuple(labels)) if has_labels else None
+        if self.preprocess:
+            predicted = self.preprocess(predicted, targets)
+        included = self.arguments.include_for_metrics
+        inputs = batch.get(getattr(model, "main_input_name", "input_ids"))
+        rows = len(inputs) if isinstance(inputs, Tensor) else len(next(iter(batch.values())))
+        losses = loss.expand(rows) if loss is not None and "loss" in included else None
+        return loss, (predicted, targets, inputs if "inputs" in included else None, losses)
+
+    def _logits(self, outputs: Any, starts_with_loss: bool) -> Any:
+        if isinstance(outputs, Mapping):
+            config = getattr(self.subject.model, "config", None)
+            usual = getattr(config, "keys_to_ignore_at_inference", ())
+            ignored = {"loss", "past_key_values", *(self.ignore_keys or usual)}
+            outputs = tuple(value for name, value in outputs.items() if name not in ignored)
+        elif isinstance(outputs, tuple) and starts_with_loss and outputs[0].ndim == 0:
+            outputs = outputs[1:]
+        return outputs[0] if isinstance(outputs, tuple) and len(outputs) == 1 else outputs
+
+    def _generated(self, batch: dict[str, Any], own: OwnLoss) -> Tensor:
+        model, inner = self.subject.model, unwrapped(self.subject.model)
+        if not hasattr(inner, "generation_config"):
+            raise InputError("predict_with_generate needs a model that writes text.")
+        left_out = (*self.label_names, *_NOT_FOR_GENERATION)
+        inputs = {name: value for name, value in batch.items() if name not in left_out}
+        inputs |= self._generation_options()
+        return generated(model, inputs, own.computing, self.subject.layout.ranks)
+
+    def decodable(self, predictions: Any) -> Any:
+        """Generated tokens, with the pad token where -100 filled the shorter batches."""
+        is_tokens = isinstance(predictions, np.ndarray) and predictions.dtype.kind == "i"
+        if not (is_tokens and field_of(self.arguments, "predict_with_generate")):
+            return predictions
+        pad = getattr(self.subject.tokenizer, "pad_token_id", None)
+        pad = unwrapped(self.subject.model).generation_config.pad_token_id if pad is None else pad
+        return np.where(predictions == IGNORED, pad or 0, predictions)
+
+    def _generation_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if config := field_of(self.arguments, "generation_config"):
+            is_object = isinstance(config, GenerationConfig)
+            config = config if is_object else GenerationConfig.from_pretrained(config)
+            options["generation_config"] = copy.deepcopy(config)
+        if "max_new_tokens" not in self.generation:
+            options["max_length"] = field_of(self.arguments, "generation_max_length")
+        options["num_beams"] = field_of(self.arguments, "generation_num_beams")
+        return {k: v for k, v in (options | dict(self.generation)).items() if v is not None}

@@ -1,0 +1,49 @@
+"""What a script may ask of transformers' Trainer, and truetune could not honour."""
+
+from typing import Any
+
+import transformers
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from truetune.errors import InputError
+from truetune.settings.train import RunSettings
+
+_WAYS_OUT = {
+    "dataloader": "truetune draws the batches; use data_collator",
+    "sampler": "truetune draws the batches, as epsilon depends on how",
+    "optimizer": "pass optimizers or optimizer_cls_and_kwargs",
+    "scheduler": "pass optimizers",
+}
+
+
+def refuse_overrides(subclass: type, ours: type) -> None:
+    """A method that is never called would be ignored without a word."""
+    for kind in subclass.__mro__[: subclass.__mro__.index(ours)]:
+        for name in vars(kind).keys() - vars(ours).keys():
+            if not name.startswith("__") and callable(getattr(transformers.Trainer, name, None)):
+                usual = "override compute_loss or evaluate, or use a callback"
+                way_out = next((way for word, way in _WAYS_OUT.items() if word in name), usual)
+                raise InputError(f"{kind.__name__}.{name} would never be called: {way_out}.")
+
+
+def require_own_optimizer_fits(
+    trainer: Any, settings: RunSettings, adds_adapters: bool, model: Any
+) -> None:
+    optimizer, schedule = trainer.given_optimizers
+    if optimizer is None:
+        if schedule is not None:
+            raise InputError("optimizers holds a schedule but not its optimizer. Give both.")
+        return
+    if trainer.optimizer_cls_and_kwargs:
+        raise InputError("Give optimizers or optimizer_cls_and_kwargs, not both.")
+    if settings.spread.sharding or adds_adapters or not isinstance(model, nn.Module):
+        raise InputError(
+            "The weights that will be trained do not exist yet, so optimizers cannot hold them. "
+            "Pass optimizer_cls_and_kwargs."
+        )
+    weights = set(model.parameters())
+    if any(weight not in weights for group in optimizer.param_groups for weight in group["params"]):
+        raise InputError("The optimizer holds weights that are not the model's. Add them to it.")
+    if isinstance(schedule, ReduceLROnPlateau):
+        raise InputError("The schedule must depend on the step alone, unlike ReduceLROnPlateau.")

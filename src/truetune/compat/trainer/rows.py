@@ -1,0 +1,92 @@
+"""A script's data set, read by index."""
+
+import inspect
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from truetune.errors import InputError
+from truetune.models.losses import unwrapped
+
+
+@dataclass(frozen=True)
+class Rows:
+    dataset: Any
+    name: str  # of the argument, for messages
+    kept: frozenset[str] | None = None  # the columns; None for all
+
+    @classmethod
+    def of(cls, dataset: Any, name: str) -> "Rows":
+        if dataset is None:
+            raise InputError(f"{name} is missing. Pass it to Trainer.")
+        if isinstance(dataset, Mapping):
+            raise InputError(f"{name} holds several splits: {', '.join(dataset)}. Pass one.")
+        is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+        if is_stream or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+            raise InputError(
+                f"{name} cannot be read by index, which planning and sampling steps needs. Load "
+                "it without streaming, or store it with datasets.Dataset.from_generator."
+            )
+        if len(dataset) == 0:
+            raise InputError(f"{name} is empty.")
+        return cls(dataset, name)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __call__(self, records: Sequence[int]) -> list[Any]:
+        if hasattr(self.dataset, "__getitems__"):
+            rows = self.dataset.__getitems__(list(records))
+        else:
+            rows = [self.dataset[record] for record in records]
+        return [self._trimmed(row) for row in rows]
+
+    @property
+    def first(self) -> Any:
+        return self([0])[0]
+
+    def for_model(self, model: nn.Module, label_names: Sequence[str]) -> "Rows":
+        """Without the columns that the model's `forward` does not name."""
+        taken = inspect.signature(unwrapped(model).forward).parameters
+        kept = Rows(
+            self.dataset, self.name, frozenset({*taken, *label_names, "label", "label_ids"})
+        )
+        if isinstance(kept.first, Mapping) and not kept.first:
+            raise InputError(
+                f"No column of {self.name} ({', '.join(self.first)}) is an argument of the model. "
+                "Tokenise it, or pass remove_unused_columns=False and a data_collator that does."
+            )
+        return kept
+
+    def lengths(self) -> NDArray[np.int32]:
+        """Of the input ids and labels, where they can be had without running the script's code."""
+        lengths = np.zeros((len(self), 2), np.int32)
+        for place, column in enumerate(("input_ids", "labels")):
+            lengths[:, place] = self._lengths_in(column)
+        return lengths
+
+    def _lengths_in(self, column: str) -> Any:
+        if isinstance(self.dataset, list):
+            cells: Any = (
+                row.get(column) if isinstance(row, Mapping) else None for row in self.dataset
+            )
+            return [len(cell) if np.ndim(cell) else 0 for cell in cells]
+        is_stored = column in getattr(self.dataset, "column_names", ())
+        if not is_stored or self.dataset.format["type"] == "custom":
+            return 0
+        if not np.ndim(self.dataset[0].get(column)):
+            return 0
+        import pyarrow.compute
+
+        parts = self.dataset.with_format("arrow", [column]).iter(10_000)
+        return np.concatenate([pyarrow.compute.list_value_length(part[column]) for part in parts])
+
+    def _trimmed(self, row: Any) -> Any:
+        if self.kept is None or not isinstance(row, Mapping):
+            return row
+        return {name: value for name, value in row.items() if name in self.kept}

@@ -1,0 +1,61 @@
+"""One call of `train`, as a run."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from truetune.compat.trainer.rows import Rows
+from truetune.compat.trainer.workbench import Workbench
+from truetune.errors import InputError, PrivacyError
+from truetune.training.folder import check_usable, run_folder
+from truetune.training.plan import PoissonPlan
+from truetune.training.resuming import Start
+from truetune.training.run import Run, planned
+from truetune.training.summary import described
+
+_CHOSEN_BY_METRIC = (
+    "Which step's weights were kept was decided on the evaluation data, which epsilon does not "
+    "protect."
+)
+
+
+def run_for(trainer: Any, workbench: Workbench, resume: Any, earlier: Run | None) -> Run:
+    """A collective. `earlier` is the last run on the same model, whose epsilon is spent."""
+    settings, arguments = workbench.settings, trainer.args
+    folder = settings.output.output_dir
+    checkpoints = replace(settings.checkpoints, resume_from_checkpoint=_checkpoint(resume))
+    settings = replace(settings, checkpoints=checkpoints)
+    _require_held_out(trainer, settings.privacy.enabled)
+    start = Start.find(settings)
+    may_replace = getattr(arguments, "overwrite_output_dir", None) is not False
+    if resume and not (start.checkpoint or start.continues_folder):
+        may_replace = False  # a finished model is there, and the script did not mean to start over
+    check_usable(folder, may_replace or start.continues_folder, settings.model.model_name_or_path)
+    if earlier and isinstance(plan := earlier.plan, PoissonPlan) and not start.checkpoint:
+        start = replace(start, spent=plan.ledger_after(plan.steps).joined(start.spent))
+    subject, feed = workbench.for_training(Rows.of(trainer.train_dataset, "train_dataset"))
+    run = planned(subject, feed, settings, start, workbench.say)
+    notes = (_CHOSEN_BY_METRIC,) if run.is_private and arguments.metric_for_best_model else ()
+    return replace(run, privacy_notes=notes, described=described(run))
+
+
+def _checkpoint(resume: Any) -> str | None:
+    """Scripts name `output_dir/checkpoint-N`, where transformers would have put it."""
+    if isinstance(resume, bool) or resume is None:
+        return "latest" if resume else None
+    path = Path(resume).expanduser()
+    inside = run_folder(path.parent) / path.name
+    return str(inside if inside.is_dir() and not path.exists() else path)
+
+
+def _require_held_out(trainer: Any, is_private: bool) -> None:
+    arguments, held_out = trainer.args, trainer.eval_dataset
+    if held_out is None and (arguments.eval_strategy != "no" or arguments.eval_on_start):
+        raise InputError("eval_strategy and eval_on_start need records. Pass eval_dataset.")
+    parts = held_out.values() if isinstance(held_out, dict) else [held_out]
+    is_the_same = any(part is trainer.train_dataset for part in parts)
+    if is_private and is_the_same and arguments.metric_for_best_model:
+        raise PrivacyError(
+            "eval_dataset is train_dataset, so the choice of the best model would read the private "
+            "records without noise. Hold other records out."
+        )

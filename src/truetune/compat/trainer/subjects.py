@@ -1,0 +1,170 @@
+"""From Trainer's `model`, a name or any module, to one that is ready to train."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+from truetune.compat.trainer.arguments import field_of, is_for_sft
+from truetune.compat.trainer.rows import Rows
+from truetune.errors import InputError
+from truetune.gradients.gathered import is_sharded
+from truetune.gradients.passes import trainable
+from truetune.models.balancing import balancing_weight
+from truetune.models.export import Usage
+from truetune.models.load import load_tokenizer, position_limit
+from truetune.models.losses import Computing, unwrapped
+from truetune.models.own_loss import OwnLoss
+from truetune.models.setup import Blueprint, fit_to_tokenizer, load_for, make_ready
+from truetune.models.tasks import is_classifier, predicts_next_token, stock_task
+from truetune.ranks.group import Ranks
+from truetune.ranks.layout import Layout
+from truetune.settings.train import RunSettings
+from truetune.training import defaults
+from truetune.training.run import Say, Subject
+from truetune.training.seeding import seeded
+
+
+def subject_of(
+    trainer: Any,
+    model: Any,
+    tokenizer: Any,
+    peft_config: peft.PeftConfig | None,
+    settings: RunSettings,
+    layout: Layout,
+    say: Say,
+) -> tuple[Subject, float]:
+    """A collective. Also gives the weight of a router's balancing loss."""
+    arguments, asked, is_given = trainer.args, settings.model, isinstance(model, nn.Module)
+    with seeded(settings.steps.seed):
+        if not is_given:
+            data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
+            rows = None if data is None or isinstance(data, Mapping) else Rows.of(data, "the data")
+            model, its_own = _loaded_by_name(settings, arguments, rows, say)
+            tokenizer = its_own if tokenizer is None else tokenizer
+        if peft_config is not None:
+            model = peft.get_peft_model(model, peft_config)
+    inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments)
+    if is_given:
+        _hold_in_full_precision(model, settings, say)
+        _copy_from_the_first_rank(model, layout.ranks)
+    usage, balancing = _usage_of(model, tokenizer, asked.load_in_4bit), 0.0
+    if usage and usage.task == "causal_lm":
+        coefficient = asked.router_aux_loss_coef
+        if coefficient is None and is_for_sft(arguments):  # TRL always adds the loss
+            coefficient = getattr(inner.config.get_text_config(), "router_aux_loss_coef", None)
+        balancing = balancing_weight(inner, coefficient)
+    elif asked.router_aux_loss_coef is not None:
+        raise InputError("router_aux_loss_coef is for transformers' causal language models.")
+    if usage and usage.task != "classification" and field_of(arguments, "eos_token"):
+        fit_to_tokenizer(inner, tokenizer, usage.task)
+    make_ready(model, settings, layout)
+    computing = Computing(asked.precision, asked.load_in_4bit)
+    own = OwnLoss(_loss_of(trainer), computing, predicts_next_token(inner))
+    return Subject(model, tokenizer, usage, own, layout), balancing
+
+
+def _loss_of(trainer: Any) -> Callable[..., Any]:
+    """Older scripts' `compute_loss` has no `num_items_in_batch`."""
+    parameters = inspect.signature(trainer.compute_loss).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    def compute_loss(model: nn.Module, inputs: Any, **options: Any) -> Any:
+        taken = {name: value for name, value in options.items() if takes_all or name in parameters}
+        return trainer.compute_loss(model, inputs, **taken)
+
+    return compute_loss
+
+
+def _loaded_by_name(
+    settings: RunSettings, arguments: Any, rows: Rows | None, say: Say
+) -> tuple[nn.Module, Any]:
+    """A classifier if the records have one label each, and else a model that writes text."""
+    first = rows.first if rows and isinstance(rows.first, Mapping) else {}
+    column = next((k for k in ("label", "labels") if k in first and not np.ndim(first[k])), None)
+    blueprint = Blueprint.read(settings.model.model_name_or_path, "labelled" if column else "pairs")
+    labels = _labels(blueprint, arguments, rows, column) if rows and column else None
+    return load_for(blueprint, labels, settings, say).model, blueprint.tokenizer
+
+
+def _labels(blueprint: Blueprint, arguments: Any, rows: Rows, column: str) -> Sequence[str] | None:
+    """Never from the records themselves, which epsilon would not cover."""
+    if count := (field_of(arguments, "model_init_kwargs") or {}).get("num_labels"):
+        return [f"LABEL_{index}" for index in range(count)]
+    names = getattr(getattr(rows.dataset, "features", {}).get(column), "names", None)
+    if not names and not is_classifier(blueprint.config):
+        raise InputError(
+            f'How many classes are there in "{column}"? Make it a datasets.ClassLabel, or give '
+            'model_init_kwargs={"num_labels": N}.'
+        )
+    return names
+
+
+def _hold_in_full_precision(model: nn.Module, settings: RunSettings, say: Say) -> None:
+    """Frozen weights may stay as they are where autocast or peft bridges the difference."""
+    if is_sharded(model):
+        raise InputError("An earlier Trainer has sharded this model. Save it, and load it again.")
+    halves = {
+        n: w for n, w in model.named_parameters() if w.dtype in (torch.float16, torch.bfloat16)
+    }
+    if not halves.keys() & trainable(model).keys():
+        return
+    say("Weights that are trained are held in fp32; bf16=True computes in half precision.")
+    for weight in halves.values():
+        if weight.requires_grad or settings.model.precision == "fp32":
+            weight.data = weight.data.float()
+
+
+def _copy_from_the_first_rank(model: nn.Module, ranks: Ranks) -> None:
+    """A script may have made new weights on each rank without a seed."""
+    for tensor in (*model.parameters(), *model.buffers()) if ranks.count > 1 else ():
+        if tensor.is_floating_point():
+            values = tensor.detach().contiguous()
+            dist.broadcast(values, 0)
+            tensor.detach().copy_(values)
+
+
+def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> Usage | None:
+    """For a model that is just what transformers builds for one of our tasks."""
+    inner = unwrapped(model)
+    adds_tokens = isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning
+    if (task := stock_task(inner)) is None or adds_tokens:
+        return None
+    limit = position_limit(inner, inner.config) or sys.maxsize
+    length = min(limit, getattr(tokenizer, "model_max_length", defaults.MAX_LENGTH))
+    if task != "classification":
+        return Usage(task, "text" if task == "causal_lm" else "pairs", length, None, quantised)
+    labels = tuple(str(label) for _, label in sorted(inner.config.id2label.items()))
+    is_usual = len(labels) > 1 and inner.config.problem_type != "multi_label_classification"
+    return Usage(task, "labelled", length, labels, quantised) if is_usual else None
+
+
+def _tokenizer_for(model: nn.Module, given: Any, arguments: Any) -> Any:
+    """The script's own, or the model's if SFTTrainer would load it; changed as the fields say."""
+    tokenizer, name = given, getattr(model, "name_or_path", "")
+    if tokenizer is None and name and stock_task(unwrapped(model)) == "causal_lm":
+        with suppress(InputError):  # said later, if one is needed
+            tokenizer = load_tokenizer(name)
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        return tokenizer
+    for role in ("eos_token", "pad_token"):
+        if (token := field_of(arguments, role)) is not None:
+            if token not in tokenizer.get_vocab():
+                raise InputError(f'{role} "{token}" is not in the tokenizer\'s vocabulary.')
+            setattr(tokenizer, role, token)
+    if path := field_of(arguments, "chat_template_path"):
+        if not Path(path).is_file():
+            raise InputError(f"chat_template_path: {path} is not a file that holds a template.")
+        tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
+    if tokenizer.pad_token is None and stock_task(unwrapped(model)) == "causal_lm":
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer

@@ -1,0 +1,166 @@
+"""Text and conversations as SFTTrainer tokenises them."""
+
+import json
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from truetune.compat.trainer.arguments import field_of
+from truetune.compat.trainer.rows import Rows
+from truetune.data.chats import rendered_chat
+from truetune.data.store import Items
+from truetune.data.tokens import IGNORED, Item
+from truetune.errors import InputError
+from truetune.training.run import Say
+
+Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
+
+_ROWS_AT_A_TIME = 1000
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+@dataclass(frozen=True)
+class Texts:
+    tokenizer: Any
+    arguments: Any
+    formatting_func: Callable[[Any], Any] | None
+    max_length: int
+
+    def items_of(self, rows: Rows, say: Say) -> Items:
+        cut = 0
+
+        def fitted() -> Iterator[Item]:
+            nonlocal cut
+            for ids, supervised in self._each(rows):
+                if item := self._item(ids, supervised):
+                    cut += len(ids) > self.max_length
+                    yield item
+
+        items = Items.of(fitted())
+        if not len(items):
+            raise InputError(f"No record of {rows.name} keeps a target. Raise max_length.")
+        counts = {f"cut to {self.max_length} tokens": cut}
+        counts["left out for having no target"] = len(rows) - len(items)
+        told = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+        say(f"{rows.name}: {len(items):,} records{told}.")
+        return items
+
+    def _each(self, rows: Rows) -> Iterator[Encoded]:
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            records = range(start, min(start + _ROWS_AT_A_TIME, len(rows)))
+            for record, row in zip(records, rows(records), strict=True):
+                yield self.encoded(row, f"{rows.name}[{record}]")
+
+    def _item(self, ids: list[int], supervised: list[bool]) -> Item | None:
+        keeps_end = field_of(self.arguments, "truncation_mode") == "keep_end"
+        kept = slice(-self.max_length, None) if keeps_end else slice(self.max_length)
+        pairs = zip(ids[kept][1:], supervised[kept][1:], strict=True)
+        labels = [IGNORED, *(token if counts else IGNORED for token, counts in pairs)]
+        count = len(labels) - labels.count(IGNORED)
+        return Item(ids[kept], labels, count) if count else None
+
+    def encoded(self, row: Mapping[str, Any], place: str) -> Encoded:
+        column = field_of(self.arguments, "dataset_text_field")
+        if "input_ids" in row:
+            return self._as_given(row, place)
+        if self.formatting_func:
+            return self._plain("", _text(self.formatting_func(row), "formatting_func", place))
+        if "prompt" in row and "completion" in row:
+            if isinstance(row["prompt"], list):
+                return self._chat(row["prompt"], row["completion"], row, place)
+            return self._plain(*(_text(row[k], f'"{k}"', place) for k in ("prompt", "completion")))
+        if turns := row.get("messages") or row.get("conversations"):
+            return self._chat([], turns, row, place)
+        if column not in row:
+            raise InputError(
+                f'{place} has no "{column}", "messages", or "prompt" and "completion". Its columns '
+                f"are {', '.join(row)}. Set dataset_text_field, or pass formatting_func."
+            )
+        return self._plain("", _text(row[column], f'"{column}"', place))
+
+    def _as_given(self, row: Mapping[str, Any], place: str) -> Encoded:
+        ids = [int(token) for token in row["input_ids"]]
+        masks = [row[name] for name in ("assistant_masks", "attention_mask") if name in row]
+        is_asked = field_of(self.arguments, "completion_only_loss") or "completion" in row
+        if "completion_mask" in row and self._masks_prompts and is_asked:
+            masks.append(row["completion_mask"])
+        if "labels" in row:
+            masks = [[label != IGNORED for label in row["labels"]]]
+            pairs = zip(row["labels"], ids, strict=False)
+            if len(masks[0]) != len(ids) or any(label not in (IGNORED, t) for label, t in pairs):
+                raise InputError(f"{place}: the labels are not its tokens. Pass a data_collator.")
+        supervised = [all(bits) for _, *bits in zip(ids, *masks, strict=True)]
+        real = [k for k, bit in enumerate(row.get("attention_mask", [1] * len(ids))) if bit]
+        return [ids[k] for k in real], [supervised[k] for k in real]
+
+    @property
+    def _masks_prompts(self) -> bool:
+        return field_of(self.arguments, "completion_only_loss") is not False
+
+    def _plain(self, prompt: str, completion: str) -> Encoded:
+        if field_of(self.arguments, "assistant_only_loss"):
+            raise InputError("assistant_only_loss needs conversations, and the records are text.")
+        if self.formatting_func and field_of(self.arguments, "completion_only_loss"):
+            raise InputError(
+                "completion_only_loss cannot tell the prompt in formatting_func's text."
+            )
+        stop = self.tokenizer.eos_token or ""
+        text = prompt + completion + stop * (not completion.endswith(stop))
+        ids = self._ids(text)
+        return ids, self._after(self._ids(prompt) if prompt else [], ids)
+
+    def _ids(self, text: str) -> list[int]:
+        """A text that spells out its start or stop token does not get another."""
+        ids = self.tokenizer(text, verbose=False)["input_ids"]
+        start, stop = self.tokenizer.bos_token, self.tokenizer.eos_token
+        if start and text.startswith(start) and ids[:2] == 2 * [self.tokenizer.bos_token_id]:
+            ids = ids[1:]
+        if stop and text.endswith(stop) and ids[-2:] == 2 * [self.tokenizer.eos_token_id]:
+            ids = ids[:-1]
+        return ids
+
+    def _chat(self, prompt: Any, answer: Any, row: Mapping[str, Any], place: str) -> Encoded:
+        tools = json.loads(tools) if isinstance(tools := row.get("tools"), str) else tools
+        options = {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
+        turns = [_turn(turn) for turn in (*prompt, *answer)]
+        if field_of(self.arguments, "assistant_only_loss"):
+            ids, supervised = rendered_chat(self.tokenizer, turns, place, **options)
+        else:
+            ids = self._templated(turns, place, options)
+            supervised = [True] * len(ids)
+        if not prompt:
+            return ids, supervised
+        options["add_generation_prompt"] = True
+        follows = self._after(self._templated(turns[: len(prompt)], place, options), ids)
+        return ids, [first and second for first, second in zip(supervised, follows, strict=True)]
+
+    def _templated(self, turns: list[Any], place: str, options: dict[str, Any]) -> list[int]:
+        try:
+            return self.tokenizer.apply_chat_template(turns, return_dict=False, **options)
+        except Exception as error:  # a template raises what it likes
+            raise InputError(f"{place}: the model's chat template refuses it: {error}") from error
+
+    def _after(self, prompt: list[int], ids: list[int]) -> list[bool]:
+        """A token that straddles the prompt's end counts as the answer's."""
+        agreeing = takewhile(bool, map(operator.eq, prompt, ids))
+        shared = sum(agreeing) if self._masks_prompts else 0
+        return [place >= shared for place in range(len(ids))]
+
+
+def is_conversation(row: Mapping[str, Any]) -> bool:
+    return any(isinstance(row.get(name), list) for name in ("messages", "conversations", "prompt"))
+
+
+def _turn(turn: Mapping[str, Any]) -> dict[str, Any]:
+    if "from" in turn:  # ShareGPT
+        return {"role": _ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+    # A table gives every turn the keys that any turn has.
+    return {key: value for key, value in turn.items() if value is not None or key == "content"}
+
+
+def _text(value: Any, what: str, place: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{place}: {what} must give one string, not {type(value).__name__}.")
+    return value

@@ -1,0 +1,295 @@
+"""The class itself: it translates calls, and holds no training logic."""
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import peft
+from torch import nn
+from transformers import EvalPrediction, TrainerCallback, TrainerControl, TrainerState
+from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
+from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
+from transformers.utils import find_labels
+
+from truetune.checking.runs import cleared_for_training
+from truetune.compat.trainer.arguments import (
+    DEFAULTS,
+    TrainingArguments,
+    changed_fields,
+    field_of,
+)
+from truetune.compat.trainer.callbacks import Callbacks
+from truetune.compat.trainer.loading import implied_options
+from truetune.compat.trainer.predictor import Predictor
+from truetune.compat.trainer.refusals import refuse_overrides, require_own_optimizer_fits
+from truetune.compat.trainer.rows import Rows
+from truetune.compat.trainer.runs import run_for
+from truetune.compat.trainer.subjects import subject_of
+from truetune.compat.trainer.workbench import Workbench
+from truetune.errors import InputError
+from truetune.models.losses import unwrapped
+from truetune.models.own_loss import usual_loss
+from truetune.ranks.group import join
+from truetune.ranks.launch import launched_ranks
+from truetune.ranks.layout import Layout
+from truetune.settings.arguments import settings_of
+from truetune.storage import write_atomically
+from truetune.training.evaluation import evaluating
+from truetune.training.folder import check_usable, run_folder
+from truetune.training.loop import train
+from truetune.training.outputs import save_model
+from truetune.training.predicting import predictions_for
+from truetune.training.seeding import seeded
+from truetune.training.summary import summary
+from truetune.training.terminal import Terminal
+
+
+class Trainer:
+    """Takes the arguments of `Trainer`, `Seq2SeqTrainer` and `SFTTrainer`.
+
+    `ours` are truetune's fields of `TrainingArguments`, such as `target_epsilon`, for scripts whose
+    `args` come from another library. With several ranks, all must make the same calls.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | str | None = None,
+        args: Any = None,
+        data_collator: Callable[[list[Any]], Any] | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        model_init: Callable[[], nn.Module] | None = None,
+        compute_loss_func: Callable[..., Any] | None = None,
+        compute_metrics: Callable[[EvalPrediction], Mapping[str, Any]] | None = None,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable[[Any, Any], Any] | None = None,
+        peft_config: peft.PeftConfig | None = None,
+        formatting_func: Callable[[Any], str] | None = None,
+        quantization_config: Any = None,
+        tokenizer: Any = None,
+        **ours: Any,
+    ) -> None:
+        refuse_overrides(type(self), Trainer)
+        self.args = args = TrainingArguments() if args is None else args
+        changed = changed_fields(args, ours)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.data_collator, self.formatting_func = data_collator, formatting_func
+        self.compute_loss_func, self.compute_metrics = compute_loss_func, compute_metrics
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
+        self.optimizer, self.lr_scheduler = self.given_optimizers = optimizers
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
+        if (model is None) == (model_init is None):
+            raise InputError("Give Trainer either model or model_init.")
+        with seeded(args.seed):
+            model = model_init() if model_init else model
+        remarks: list[str] = []
+        implied = implied_options(model, args, peft_config, quantization_config, remarks.append)
+        self._settings, more = settings_of(changed, DEFAULTS, implied, launched_ranks() or 1)
+        require_own_optimizer_fits(self, self._settings, peft_config is not None, model)
+        self._ranks = join(args.use_cpu, self._settings.spread.sharding is not None)
+        is_first = self._ranks.is_first
+        self._terminal = Terminal(bar=not args.disable_tqdm) if is_first else Terminal.silent()
+        for line in (*remarks, *more):
+            self._terminal.say(line)
+        layout = Layout.of(self._ranks, self._settings.spread.sharding)
+        processor = tokenizer if processing_class is None else processing_class
+        self._subject, self._balancing = subject_of(
+            self, model, processor, peft_config, self._settings, layout, self._terminal.say
+        )
+        self.model, self.processing_class = self._subject.model, self._subject.tokenizer
+        self.label_names = args.label_names or find_labels(type(unwrapped(self.model)))
+        self._latest: Callbacks | None = None
+        self._held_out: tuple[Any, Any] | None = None
+        self._start_callbacks(callbacks or ())
+
+    def _start_callbacks(self, given: Sequence[Any]) -> None:
+        callbacks = [DefaultFlowCallback, *get_reporting_integration_callbacks(self.args.report_to)]
+        self.callback_handler = CallbackHandler(
+            [*callbacks, *given], self.model, self.processing_class, *self.given_optimizers
+        )
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+                usual = run_folder(self._settings.output.output_dir) / "tensorboard"
+                callback.logging_dir = str(field_of(self.args, "logging_dir") or usual)
+        self.state = TrainerState(
+            is_world_process_zero=self.is_world_process_zero(),
+            is_local_process_zero=self.is_local_process_zero(),
+        )
+        self.control = self.callback_handler.on_init_end(self.args, self.state, TrainerControl())
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """The batch's mean loss. A subclass may compute its own."""
+        function, smoothing = self.compute_loss_func, self.args.label_smoothing_factor
+        loss, outputs = usual_loss(model, inputs, function, smoothing, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
+        """Also saves the model to `output_dir`, with `privacy.json` if the run is private."""
+        began, say = time.perf_counter(), self._terminal.say
+        resume = resume_from_checkpoint
+        resume = self.args.resume_from_checkpoint if resume is None else resume
+        run = run_for(self, self._workbench(), resume, self._latest.run if self._latest else None)
+        for line in summary(run):
+            say(line)
+        supervisor = Callbacks(cleared_for_training(run, say), self)
+        self._latest = supervisor
+        outcome = train(supervisor.run, self._terminal, supervisor)
+        if outcome.statement:
+            say(outcome.statement["guarantee"])
+            say("Epsilon does not cover losses and metrics, wherever they were shown or sent.")
+        assert supervisor.controls
+        loss, steps = supervisor.controls.monitor.mean_loss or 0.0, self.state.global_step
+        taken = steps - run.start.step
+        metrics = _speed("train", began, taken * run.plan.batch_size, taken) | {"train_loss": loss}
+        self.log(metrics)
+        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        return TrainOutput(steps, loss, metrics)
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **generation: Any,
+    ) -> dict[str, Any]:
+        """Each record counts once. A dict of data sets gives metrics for each."""
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        if isinstance(dataset, Mapping):
+            each = (
+                self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}", **generation)
+                for name, part in dataset.items()
+            )
+            return {name: value for metrics in each for name, value in metrics.items()}
+        rows, keeps = Rows.of(dataset, "eval_dataset"), self.compute_metrics is not None
+        metrics = self._predicted(rows, ignore_keys, metric_key_prefix, generation, keeps).metrics
+        self.log(metrics)
+        handler = self.callback_handler
+        self.control = handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "test",
+        **generation: Any,
+    ) -> PredictionOutput:
+        rows, handler = Rows.of(test_dataset, "test_dataset"), self.callback_handler
+        output = self._predicted(rows, ignore_keys, metric_key_prefix, generation, True)
+        self.control = handler.on_predict(self.args, self.state, self.control, output.metrics)
+        return output
+
+    def _predicted(
+        self, rows: Rows, ignore_keys: Any, prefix: str, generation: Any, keeps_outputs: bool
+    ) -> Any:
+        began, preprocess = time.perf_counter(), self.preprocess_logits_for_metrics
+        if self._held_out is None or self._held_out[0] is not rows.dataset:  # tokenised once
+            self._held_out = rows.dataset, self._workbench().for_evaluation(rows)
+        feed, keeps = self._held_out[1], keeps_outputs and not self.args.prediction_loss_only
+        predictor = Predictor(
+            self._subject, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
+        )
+        with evaluating(self.model):
+            found = predictions_for(feed, predictor)
+        predictions, labels, inputs, losses = found.outputs or (None,) * 4
+        predictions = predictor.decodable(predictions)
+        scores: dict[str, Any] = {}
+        if self.compute_metrics and labels is not None:
+            given = EvalPrediction(predictions, labels, inputs, losses)
+            scores = self._ranks.of_first(denumpify_detensorize(self.compute_metrics(given)))
+        scores = ({} if found.loss is None else {"loss": found.loss}) | scores
+        metrics = {f"{prefix}_{k.removeprefix(f'{prefix}_')}": v for k, v in scores.items()}
+        batches = -(-len(feed) // feed.micro_batch_size)
+        return PredictionOutput(
+            predictions, labels, metrics | _speed(prefix, began, len(feed), batches)
+        )
+
+    def save_model(self, output_dir: str | Path | None = None) -> None:
+        """After private training, `privacy.json` goes with the weights."""
+        folder = Path(output_dir or self._settings.output.output_dir).expanduser()
+        check_usable(folder, overwrite=True, model="")
+        latest = self._latest
+        taken = latest.controls.monitor.taken if latest and latest.controls else 0
+        save_model(latest.run if latest else self._subject, folder, taken)
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        logs["epoch"] = self.state.epoch
+        self.state.log_history.append({**logs, "step": self.state.global_step})
+        self.control = self.callback_handler.on_log(self.args, self.state, self.control, logs)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        for name, value in sorted(metrics.items()):
+            self._terminal.say(f"{split}  {name} = {value}")
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """To `run/`, since epsilon does not cover them."""
+        folder = run_folder(self._settings.output.output_dir)
+        for name in (split, "all")[: 1 + combined] if self._ranks.is_first else ():
+            path = folder / f"{name}_results.json"
+            old = json.loads(path.read_bytes()) if name == "all" and path.exists() else {}
+            write_atomically(path, json.dumps(old | dict(metrics), indent=2, sort_keys=True))
+
+    def save_state(self) -> None:
+        if self._ranks.is_first:
+            folder = run_folder(self._settings.output.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            self.state.save_to_json(str(folder / "trainer_state.json"))
+
+    def add_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self._ranks.is_first
+
+    def is_local_process_zero(self) -> bool:
+        return self._ranks.rank % self._ranks.on_a_node == 0
+
+    def _workbench(self) -> Workbench:
+        """Made anew, as scripts set attributes such as `data_collator` late."""
+        is_stock = type(self).compute_loss is Trainer.compute_loss and "compute_loss" not in vars(
+            self
+        )
+        is_stock &= not (self.compute_loss_func or self.args.label_smoothing_factor)
+        return Workbench(
+            self._subject,
+            self._settings,
+            self.args,
+            self.data_collator,
+            self.formatting_func,
+            self.label_names,
+            self._balancing,
+            is_stock,
+            self._terminal.say,
+        )
+
+
+Seq2SeqTrainer = SFTTrainer = Trainer
+
+
+def _speed(prefix: str, began: float, samples: int, steps: int) -> dict[str, float]:
+    seconds = time.perf_counter() - began
+    return {
+        f"{prefix}_runtime": seconds,
+        f"{prefix}_samples_per_second": samples / seconds,
+        f"{prefix}_steps_per_second": steps / seconds,
+    }

@@ -1,0 +1,162 @@
+"""A script's model and data sets, as the subject and the feeds that the loop takes."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from truetune.compat.trainer.arguments import field_of, is_for_sft
+from truetune.compat.trainer.rows import Rows
+from truetune.compat.trainer.texts import Texts, is_conversation
+from truetune.data.chats import give_template
+from truetune.errors import InputError
+from truetune.models.load import position_limit
+from truetune.models.losses import INPUTS, TaskLosses, unwrapped
+from truetune.models.own_loss import OwnLoss
+from truetune.models.padding import rescales_with_length
+from truetune.models.tasks import predicts_next_token
+from truetune.settings.train import RunSettings
+from truetune.training import defaults
+from truetune.training.collated import Collated, CollatedAlone
+from truetune.training.evaluation import evaluating
+from truetune.training.feed import Feed
+from truetune.training.prepare import feed_of, tokens_for
+from truetune.training.run import Say, Subject
+
+
+@dataclass(frozen=True)
+class Workbench:
+    subject: Subject  # with the script's own loss
+    settings: RunSettings
+    arguments: Any
+    collator: Callable[[list[Any]], Any] | None
+    formatting_func: Callable[[Any], Any] | None
+    label_names: list[str]
+    balancing_weight: float
+    has_stock_loss: bool  # the script leaves the loss to the model
+    say: Say
+
+    def for_training(self, rows: Rows) -> tuple[Subject, Feed]:
+        """A collective."""
+        subject, private = self.subject, self.settings.privacy.enabled
+        if self._is_for_texts(rows) and self.collator is None:
+            items = self._texts(rows).items_of(rows, self.say)
+            feed = feed_of(items, subject, self.settings, self.say)
+        else:
+            source = self._collated(rows)
+            if private:
+                pad = getattr(self._tokenizer, "pad_token_id", None)
+                pad = getattr(self._config, "pad_token_id", None) if pad is None else pad
+                decodes = getattr(self._config, "is_encoder_decoder", False)
+                source = CollatedAlone(**vars(source), pad_token_id=pad or 0, has_decoder=decodes)
+            ranks, count = subject.layout.ranks.count, len(source.lengths)
+            _, size = defaults.batch_sizes(self.settings.steps, count, private, ranks)
+            feed = Feed(source, size, private and self._feels_padding(), subject.layout)
+        if subject.usage and self._is_for_texts(rows) and is_conversation(rows.first):
+            subject = replace(subject, usage=replace(subject.usage, kind="chat"))
+        return replace(subject, losses_of=self._losses_for(feed)), feed
+
+    def for_evaluation(self, rows: Rows) -> Feed:
+        size, layout = self.arguments.per_device_eval_batch_size, self.subject.layout
+        if self._is_for_texts(rows) and self.collator is None:
+            items = self._texts(rows).items_of(rows, self.say)
+            return Feed(tokens_for(items, self.subject), size, self._feels_padding(), layout)
+        return Feed(self._collated(rows), size, False, layout)
+
+    @property
+    def _task(self) -> str | None:
+        return self.subject.usage.task if self.subject.usage else None
+
+    @property
+    def _config(self) -> Any:
+        return getattr(unwrapped(self.subject.model), "config", None)
+
+    @property
+    def _tokenizer(self) -> Any:
+        return getattr(self.subject.tokenizer, "tokenizer", self.subject.tokenizer)
+
+    def _feels_padding(self) -> bool:
+        return rescales_with_length(self._config)
+
+    def _is_for_texts(self, rows: Rows) -> bool:
+        """Whether SFTTrainer would tokenise these rows, or at least give them labels."""
+        first, options = rows.first, field_of(self.arguments, "dataset_kwargs") or {}
+        if self._task != "causal_lm" or not isinstance(first, Mapping):
+            return False
+        if options.get("skip_prepare_dataset"):
+            return False
+        if is_for_sft(self.arguments) or self.formatting_func:
+            return True
+        if "input_ids" in first:
+            return self.collator is None and "labels" not in first and "label" not in first
+        return self.collator is None or self.arguments.remove_unused_columns
+
+    def _texts(self, rows: Rows) -> Texts:
+        if self._tokenizer is None or self._tokenizer.pad_token_id is None:
+            raise InputError("Records of text need a tokenizer. Pass it as processing_class.")
+        if {"image", "images"} & rows.first.keys():
+            raise InputError(
+                f"{rows.name} holds images. Pass a data_collator that makes the model's inputs, "
+                'and dataset_kwargs={"skip_prepare_dataset": True}.'
+            )
+        if self.formatting_func and "input_ids" in rows.first:
+            self.say("formatting_func has no effect, since the records are tokenised already.")
+        length = field_of(self.arguments, "max_length") or sys.maxsize
+        length = min(length, position_limit(self.subject.model, self._config) or length)
+        if is_conversation(rows.first):
+            give_template(self._tokenizer)
+        return Texts(self._tokenizer, self.arguments, self.formatting_func, length)
+
+    def _collated(self, rows: Rows) -> Collated:
+        collator = self.collator or _usual_collator(self.subject.tokenizer)
+        shifts = predicts_next_token(unwrapped(self.subject.model))
+        if self._is_for_texts(rows):
+            items = self._texts(rows).items_of(rows, self.say)
+
+            def tokenised(records: Any) -> list[Any]:
+                chosen = (items[record] for record in records)
+                return [{"input_ids": item.input_ids, "labels": item.labels} for item in chosen]
+
+            return Collated(tokenised, collator, items.lengths, shifts)
+        if self.formatting_func:
+            raise InputError("formatting_func is for causal language models. Tokenise the records.")
+        if self.arguments.remove_unused_columns:
+            rows = rows.for_model(self.subject.model, self.label_names)
+        return Collated(rows, collator, rows.lengths(), shifts)
+
+    def _losses_for(self, feed: Feed) -> TaskLosses | OwnLoss:
+        """Ours, which is quicker and keeps a router's loss apart, where it equals the model's."""
+        own, usage = self.subject.losses_of, self.subject.usage
+        assert isinstance(own, OwnLoss)
+        if usage and usage.task != "classification" and self.has_stock_loss:
+            computing = own.computing
+            ours = TaskLosses(usage.task, computing.precision, 0.0, computing.quantised)
+            if self._gives_the_same(ours, own, feed):
+                return replace(ours, balancing_weight=self.balancing_weight)
+        if self.balancing_weight:
+            raise InputError(
+                "The router's balancing loss can be added only to the model's usual loss, on "
+                "tokens and labels. Pass router_aux_loss_coef=0."
+            )
+        return own
+
+    def _gives_the_same(self, ours: TaskLosses, own: OwnLoss, feed: Feed) -> bool:
+        model, ranks, batch = self.subject.model, self.subject.layout.ranks, feed.filler().tensors
+        is_plain = batch.keys() - set(INPUTS) == {"labels"} and "attention_mask" in batch
+        is_plain &= all(isinstance(each, Tensor) and each.ndim == 2 for each in batch.values())
+        if ranks.most(not is_plain):
+            return False
+        with evaluating(model):
+            found, expected = ours(model, batch).mean(), own(model, batch).nan_to_num(0)
+        tolerance = 1e-4 if own.computing.precision == "fp32" else 2e-2
+        return not ranks.most(not torch.allclose(found, expected, rtol=tolerance))
+
+
+def _usual_collator(processor: Any) -> Callable[[list[Any]], Any]:
+    pads = transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor
+    padding = transformers.DataCollatorWithPadding(processor)
+    return padding if isinstance(processor, pads) else transformers.default_data_collator

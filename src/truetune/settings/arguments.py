@@ -1,0 +1,175 @@
+"""The fields of Trainer's and TRL's argument objects, as our options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.settings.foreign import Fate, Mapped, NoEffect, Read, Refused, each_of
+from truetune.settings.parser import Given, Parser
+from truetune.settings.train import GROUPS, RunSettings, with_files, without_effect
+
+# What truetune adds. They may also be given to `Trainer` itself.
+OURS = (
+    "target_epsilon",
+    "noise_multiplier",
+    "target_delta",
+    "per_example_max_grad_norm",
+    "insecure_privacy_seed",
+    "global_batch_size",
+    "load_in_4bit",
+)
+_AS_THE_FLAG = """output_dir overwrite_output_dir per_device_train_batch_size num_train_epochs
+    gradient_accumulation_steps learning_rate warmup_steps warmup_ratio weight_decay adam_beta1
+    adam_beta2 adam_epsilon max_grad_norm bf16 fp16 tf32 gradient_checkpointing seed data_seed
+    dataloader_drop_last use_cpu disable_tqdm save_total_limit fsdp fsdp_config deepspeed
+    fsdp_transformer_layer_cls_to_wrap router_aux_loss_coef max_steps"""
+# Where Hugging Face's default is not ours, a script means theirs.
+_THEIR_DEFAULTS = ("learning_rate", "lr_scheduler_type", "max_grad_norm", "num_train_epochs")
+_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_PLAIN_ADAMW = ("paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit")
+_OTHER_SCHEDULES = ("cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay")
+_GROUPED = ("group_by_length", "batch_rebalance")
+
+_PADDING = NoEffect("each step's records are sorted by length and padded no more than needed")
+_TRAFFIC = NoEffect("truetune adds up gradients itself")
+
+FIELDS: dict[str, Fate] = {
+    **{name: Mapped(name) for name in (*OURS, *_AS_THE_FLAG.split())},
+    "activation_checkpointing": Mapped("gradient_checkpointing"),
+    "no_cuda": Mapped("use_cpu"),
+    "optim": Read("AdamW, SGD or Adafactor; a paged or 8-bit AdamW becomes the plain one"),
+    "lr_scheduler_type": Read("any that depends on the step alone"),
+    "train_sampling_strategy": Read("`random`, or `sequential` in an ordinary run"),
+    **each_of(
+        """lr_scheduler_kwargs label_smoothing_factor logging_strategy logging_steps
+        logging_first_step report_to run_name project trackio_space_id trackio_bucket_id
+        trackio_static_space_id eval_strategy evaluation_strategy eval_steps eval_delay
+        eval_on_start per_device_eval_batch_size prediction_loss_only include_for_metrics
+        save_strategy save_steps load_best_model_at_end metric_for_best_model greater_is_better
+        restore_callback_states_from_checkpoint resume_from_checkpoint remove_unused_columns
+        label_names predict_with_generate generation_max_length generation_num_beams
+        generation_config""",
+        Read("as in transformers"),
+    ),
+    "logging_dir": Read("TensorBoard's folder; by default run/tensorboard"),
+    **each_of("do_train do_eval do_predict", Read("left to the script, as in transformers")),
+    **each_of(
+        """dataset_text_field max_length max_seq_length truncation_mode completion_only_loss
+        assistant_only_loss eos_token pad_token""",
+        Read("as in TRL"),
+    ),
+    "dataset_kwargs": Read("`skip_prepare_dataset`, as in TRL"),
+    "chat_template_path": Read("a file that holds a template"),
+    "model_init_kwargs": Read(
+        "`attn_implementation`, `num_labels`, or 4-bit `quantization_config`"
+    ),
+    **each_of(
+        """group_by_length sortish_sampler length_column_name packing packing_strategy eval_packing
+        padding_free pad_to_multiple_of""",
+        _PADDING,
+    ),
+    **each_of(
+        "gradient_checkpointing_kwargs activation_checkpointing_kwargs",
+        NoEffect("checkpointing always covers whole blocks, and is not reentrant"),
+    ),
+    **each_of(
+        """dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers
+        dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order
+        dataset_num_proc""",
+        NoEffect("records are read in the training process"),
+    ),
+    **each_of(
+        """ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
+        ddp_backend ddp_timeout local_rank accelerator_config""",
+        _TRAFFIC,
+    ),
+    "average_tokens_across_devices": NoEffect("a step is always divided by all of its targets"),
+    **each_of(
+        """torch_compile torch_compile_backend torch_compile_mode use_liger_kernel
+        liger_kernel_config torch_empty_cache_steps activation_offloading""",
+        NoEffect("the model runs as it is written"),
+    ),
+    "use_cache": NoEffect("the key-value cache is off in training"),
+    "auto_find_batch_size": NoEffect("the size of a step never changes by itself"),
+    **each_of("bf16_full_eval fp16_full_eval", NoEffect("evaluation computes as training does")),
+    **each_of(
+        "eval_accumulation_steps eval_use_gather_object",
+        NoEffect("predictions always go to the CPU at once"),
+    ),
+    **each_of(
+        """log_on_each_node logging_nan_inf_filter include_num_input_tokens_seen log_level
+        log_level_replica skip_memory_metrics debug""",
+        NoEffect("the first rank writes one log"),
+    ),
+    **each_of(
+        "save_only_model save_on_each_node save_safetensors enable_jit_checkpoint",
+        NoEffect("a checkpoint is always whole and shared, and SIGTERM always saves one"),
+    ),
+    "ignore_data_skip": NoEffect("a resumed run goes straight to its place in the data"),
+    "shuffle_dataset": NoEffect("train_sampling_strategy decides the order"),
+    **each_of(
+        "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
+        NoEffect("nothing is uploaded"),
+    ),
+    "push_to_hub": Refused("upload the folder that `truetune export` writes"),
+    **each_of("optim_args optim_target_modules", Refused("pass optimizer_cls_and_kwargs")),
+    "neftune_noise_alpha": Refused("add the noise in a hook on the embeddings"),
+    "full_determinism": Refused("call transformers.enable_full_determinism yourself"),
+    "parallelism_config": Refused("only data parallelism is offered; use fsdp"),
+    **each_of("batch_eval_metrics eval_do_concat_batches", Refused("metrics get whole arrays")),
+    "loss_type": Refused("pass compute_loss_func"),
+    "trust_remote_code": Refused("load the model yourself, and pass it"),
+}
+
+
+def settings_of(
+    changed: Mapping[str, Any], defaults: Mapping[str, Any], implied: Mapping[str, Any], ranks: int
+) -> tuple[RunSettings, list[str]]:
+    """The settings, and remarks on them, from the fields that a script has `changed`.
+
+    `implied` holds options that follow from Trainer's other arguments, such as the model's name.
+    """
+    parser, values = Parser("Trainer", "", GROUPS), dict(implied)
+    remarks = _idle_fields(changed)
+    for name, value in _options(changed, remarks).items():
+        is_block = isinstance(value, dict)  # a DeepSpeed or FSDP file, given in place
+        values[name] = value if is_block else parser.value_of(name, _words(value), name)
+    given = with_files(Given(values, sources={name: name for name in values}), parser)
+    usual = [*_THEIR_DEFAULTS, *(() if "global_batch_size" in given.values else _BATCH)]
+    whole = Given({name: defaults[name] for name in usual} | dict(given.values), (), given.sources)
+    settings = RunSettings.of(whole, ranks)
+    unread = (line.replace("--", "") for line in without_effect(settings, given))
+    return settings, [*remarks, *given.remarks, *unread]
+
+
+def _idle_fields(changed: Mapping[str, Any]) -> list[str]:
+    idle: dict[str, list[str]] = {}
+    for name, value in changed.items():
+        fate = FIELDS.get(name, Refused("this version of truetune does not know it"))
+        if isinstance(fate, Refused):
+            raise InputError(f"{name}={value!r} is not supported: {fate.reason}.")
+        if isinstance(fate, NoEffect):
+            idle.setdefault(fate.reason, []).append(name)
+    return [f"No effect, since {reason}: {', '.join(names)}." for reason, names in idle.items()]
+
+
+def _options(changed: Mapping[str, Any], remarks: list[str]) -> dict[str, Any]:
+    fates = ((FIELDS[name], value) for name, value in changed.items())
+    options = {fate.name: value for fate, value in fates if isinstance(fate, Mapped)}
+    if options.get("max_grad_norm", 0) is None:
+        options["max_grad_norm"] = 0
+    if (optim := changed.get("optim")) in _PLAIN_ADAMW:
+        remarks.append(f"optim {optim} is taken as plain AdamW, with its state in fp32.")
+    elif optim:
+        options["optim"] = optim
+    if (order := changed.get("train_sampling_strategy")) in _GROUPED:
+        remarks.append(f"No effect, since {_PADDING.reason}: train_sampling_strategy.")
+    elif order:
+        options["train_sampling_strategy"] = order
+    if (schedule := changed.get("lr_scheduler_type")) and schedule not in _OTHER_SCHEDULES:
+        options["lr_scheduler_type"] = schedule
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _words(value: Any) -> list[str]:
+    return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]

@@ -1,0 +1,132 @@
+"""A user's own data set, through their own collator."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from truetune.data.tokens import IGNORED
+from truetune.errors import InputError, PrivacyError
+from truetune.models.own_loss import target_counts
+from truetune.training.feed import MicroBatch, Specimens
+
+Tensors = dict[str, Tensor]
+
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
+_PER_DECODED_TOKEN = ("labels", "decoder_input_ids", "decoder_attention_mask")
+
+
+@dataclass(frozen=True)
+class Collated:
+    """For ordinary runs and evaluation: the collator is given a whole micro-batch."""
+
+    rows: Callable[[Sequence[int]], list[Any]]
+    collator: Callable[[list[Any]], Any]
+    lengths: NDArray[np.int32]
+    shifts_labels: bool  # the first label of a causal model is never predicted
+    makes_up_its_filler = False  # it is the first record, with no weight
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.lengths.tobytes()).hexdigest()[:16]
+
+    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
+        yield self._weighted(self.collate(self.rows(records or [0])), records)
+
+    def specimens(self, records: Sequence[int]) -> Specimens:
+        raise NotImplementedError("Only a private run is checked.")
+
+    def collate(self, rows: list[Any]) -> dict[str, Any]:
+        batch = self.collator(rows)
+        if not isinstance(batch, Mapping) or not batch:
+            raise InputError(
+                f"data_collator must return a dict of the model's inputs, but gave {batch!r:.80}."
+            )
+        return dict(batch)
+
+    def _weighted(self, batch: dict[str, Any], records: Sequence[int]) -> MicroBatch:
+        counts = target_counts(batch, self.shifts_labels)
+        counts = torch.ones(len(records) or 1, dtype=torch.long) if counts is None else counts
+        return MicroBatch(batch, counts * bool(records), records)
+
+
+@dataclass(frozen=True)
+class CollatedAlone(Collated):
+    """For private runs: the collator sees one record at a time, so it cannot mix or shift them.
+
+    Tokens under an attention mask are then padded on the right. Any other tensors share a
+    micro-batch only if their shapes are equal.
+    """
+
+    pad_token_id: int = 0
+    has_decoder: bool = False
+
+    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
+        examples = self._alone(records or [0])
+        for group in self._groups(examples, same_length):
+            chosen = [records[k] for k in group] if records else []
+            yield self._weighted(self._joined([examples[k] for k in group]), chosen)
+
+    def specimens(self, records: Sequence[int]) -> Specimens:
+        examples = self._alone(records)
+        group = max(self._groups(examples, same_length=False), key=len)
+        few = [examples[group[k % len(group)]] for k in range(len(records))]
+
+        def collate(chosen: Sequence[int]) -> MicroBatch:
+            return self._weighted(self._joined([few[k] for k in chosen]), chosen)
+
+        return Specimens(collate, [tuple(t.numel() for t in each.values()) for each in few])
+
+    def _alone(self, records: Sequence[int]) -> list[Tensors]:
+        examples = [self.collate([row]) for row in self.rows(records)]
+        for name, value in (entry for example in examples for entry in example.items()):
+            if value is not None and not (isinstance(value, Tensor) and value.shape[:1] == (1,)):
+                got = (
+                    f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else "no tensor"
+                )
+                raise PrivacyError(
+                    f'For one record, data_collator gives {got} as "{name}". A private run needs '
+                    "tensors with one row a record, to tell whose data each value is."
+                )
+        return [{k: v for k, v in example.items() if v is not None} for example in examples]
+
+    def _groups(self, examples: list[Tensors], same_length: bool) -> list[list[int]]:
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for index, example in enumerate(examples):
+            padded = () if same_length else self._paddable(example)
+            forms = ((k, v.dtype, k in padded or v.shape) for k, v in example.items())
+            groups[frozenset(forms)].append(index)
+        return list(groups.values())
+
+    def _paddable(self, example: Tensors) -> set[str]:
+        """Nothing, if an input that we do not know may run along the tokens too."""
+        known = {*_PER_TOKEN, *(_PER_DECODED_TOKEN if self.has_decoder else ())}
+        tokens = example.get("input_ids", torch.empty(0)).shape
+        if len(tokens) != 2 or example.get("attention_mask", torch.empty(0)).shape != tokens:
+            return set()
+        if any(tokens[1] in v.shape[1:] for name, v in example.items() if name not in known):
+            return set()
+        return {
+            name
+            for name in known & example.keys()
+            if (example[name].ndim == 2 and not example[name].is_floating_point())
+            or name == "attention_mask"
+            if example[name].shape == tokens or (self.has_decoder and name in _PER_DECODED_TOKEN)
+        }
+
+    def _joined(self, examples: list[Tensors]) -> Tensors:
+        fillers = dict.fromkeys(("input_ids", "decoder_input_ids"), self.pad_token_id)
+        fillers["labels"] = IGNORED
+        return {
+            name: pad_sequence([each[name][0] for each in examples], True, fillers.get(name, 0))
+            if first.ndim > 1
+            else torch.cat([each[name] for each in examples])
+            for name, first in examples[0].items()
+        }

@@ -1,0 +1,67 @@
+"""A model's outputs for every record of a feed, once each and in order, on any number of ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truetune.data.tokens import IGNORED
+from truetune.errors import InputError
+from truetune.training.feed import Feed
+
+# Given a batch: its mean loss if it has labels, and any nest of tensors with a row an example.
+Predict = Callable[[dict[str, Any]], tuple[Tensor | None, Any]]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    loss: float | None  # the mean over all targets
+    outputs: Any  # the same nest, as arrays padded with -100
+
+
+def predictions_for(feed: Feed, predict: Predict) -> Predictions:
+    """A collective."""
+    ranks, parts, total, targets = feed.layout.ranks, [], 0.0, 0
+    for batch in feed.micro_batches(range(len(feed))):
+        loss, outputs = predict(batch.tensors)
+        if loss is not None and (count := int(batch.target_counts.sum())):
+            total, targets = total + loss.item() * count, targets + count
+        if not batch.is_filler:
+            parts.append((batch.records, _as_arrays(outputs, len(batch.records))))
+    total, weight = ranks.sums(total, targets)
+    everyones = [part for ranks_parts in ranks.gathered(parts) for part in ranks_parts]
+    return Predictions(total / weight if weight else None, _joined(everyones, len(feed)))
+
+
+def _as_arrays(outputs: Any, examples: int) -> Any:
+    if isinstance(outputs, Mapping):
+        return {name: _as_arrays(each, examples) for name, each in outputs.items()}
+    if isinstance(outputs, list | tuple):
+        return tuple(_as_arrays(each, examples) for each in outputs)
+    if not isinstance(outputs, Tensor):
+        return None
+    if outputs.shape[:1] != (examples,):
+        raise InputError(
+            f"For {examples} records an output or label has the shape {tuple(outputs.shape)}, not "
+            "a row for each. Leave it out with ignore_keys or preprocess_logits_for_metrics."
+        )
+    return (outputs.float() if outputs.dtype == torch.bfloat16 else outputs).numpy(force=True)
+
+
+def _joined(parts: Sequence[tuple[Sequence[int], Any]], records: int) -> Any:
+    first = parts[0][1]
+    if isinstance(first, dict | tuple):
+        keys = first if isinstance(first, dict) else range(len(first))
+        inner = [_joined([(rows, nest[key]) for rows, nest in parts], records) for key in keys]
+        return dict(zip(keys, inner, strict=True)) if isinstance(first, dict) else tuple(inner)
+    if first is None:
+        return None
+    widest = np.max([array.shape[1:] for _, array in parts], 0).astype(int)
+    whole = np.full((records, *widest), IGNORED if first.dtype.kind in "if" else 0, first.dtype)
+    for rows, array in parts:
+        place: Any = (list(rows), *map(slice, array.shape[1:]))
+        whole[place] = array
+    return whole

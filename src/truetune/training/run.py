@@ -1,0 +1,116 @@
+"""A run that is ready to start, wherever its model and records came from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from truetune.errors import InputError
+from truetune.models.export import Usage
+from truetune.models.losses import TaskLosses
+from truetune.models.own_loss import OwnLoss
+from truetune.models.quantised import count_weights
+from truetune.ranks.layout import Layout
+from truetune.settings.train import RunSettings
+from truetune.training import defaults
+from truetune.training.cadence import Cadence
+from truetune.training.checkpoints import Progress
+from truetune.training.choices import choose_cadence, choose_plan, choose_recipe
+from truetune.training.feed import Feed
+from truetune.training.optimizer import Recipe
+from truetune.training.plan import Plan, PoissonPlan
+from truetune.training.resuming import Start, binding_settings
+
+Say = Callable[[str], None]
+Row = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is trained, and what is saved with it."""
+
+    model: nn.Module
+    tokenizer: Any  # or a processor, or None
+    usage: Usage | None  # None for a model with a task of its own
+    losses_of: TaskLosses | OwnLoss
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Run(Subject):
+    settings: RunSettings
+    train: Feed
+    plan: Plan
+    recipe: Recipe
+    cadence: Cadence
+    start: Start
+    identity: Progress  # what its checkpoints say of it
+    held_out: Feed | None = None
+    privacy_notes: tuple[str, ...] = ()
+    described: tuple[Row, ...] = ()  # its settings, in words
+
+    @property
+    def folder(self) -> Path:
+        return self.settings.output.output_dir
+
+    @property
+    def is_private(self) -> bool:
+        return isinstance(self.plan, PoissonPlan)
+
+    def tokens_in(self, records: Sequence[int]) -> int:
+        """How many tokens the model reads for these records, padding left out."""
+        inputs, labels = self.train.source.lengths[list(records)].sum(0).tolist()
+        return int(inputs + labels * (self.usage is not None and self.usage.task == "seq2seq"))
+
+
+def planned(subject: Subject, train: Feed, settings: RunSettings, start: Start, say: Say) -> Run:
+    """A collective."""
+    ranks = subject.layout.ranks
+    plan = choose_plan(settings.steps, settings.privacy, len(train), ranks, start, say)
+    recipe = _recipe(settings, subject, plan)
+    identity = _identity(settings, train, plan, recipe)
+    if len({(str(other), step) for other, step in ranks.gathered((identity, start.step))}) > 1:
+        raise InputError(
+            "The ranks have different records, flags or checkpoints. Give every node the same "
+            "command and files, and an --output_dir that they share."
+        )
+    start.require_same_run(identity, say)
+    cadence = choose_cadence(settings.output, settings.checkpoints, plan.steps)
+    parts: dict[str, Any] = {
+        "plan": plan,
+        "recipe": recipe,
+        "cadence": cadence,
+        "identity": identity,
+    }
+    return Run(**vars(subject) | parts, settings=settings, train=train, start=start)
+
+
+def _identity(settings: RunSettings, train: Feed, plan: Plan, recipe: Recipe) -> Progress:
+    records = f"{len(train)} with the hash {train.source.fingerprint}"
+    must_match = binding_settings(settings, records, plan.batch_size)
+    may_differ = {k.replace("_", " "): str(value) for k, value in asdict(recipe).items()}
+    may_differ |= {"model": settings.model.model_name_or_path, "a last step of": str(plan.steps)}
+    if isinstance(plan, PoissonPlan):
+        may_differ["clipping norm"] = str(plan.mechanism.max_grad_norm)
+        may_differ["noise"] = str(plan.mechanism.noise_multiplier)
+    return Progress(plan.steps, {}, must_match, may_differ)
+
+
+def _recipe(settings: RunSettings, subject: Subject, plan: Plan) -> Recipe:
+    weights, _ = count_weights(subject.model)
+    private, lora = settings.privacy.enabled, settings.lora.use_peft
+    task = subject.usage.task if subject.usage else "classification"
+    rate = defaults.adaptive_learning_rate(task, private, lora, weights)
+    recipe = choose_recipe(settings.optimizer, plan, rate)
+    if recipe.warmup_steps and plan.steps == 1:
+        raise InputError("A warm-up starts from a rate of 0, so a run of one step would not learn.")
+    if recipe.schedule == "polynomial" and (
+        recipe.learning_rate <= 1e-7 or recipe.warmup_steps >= plan.steps
+    ):
+        raise InputError(
+            "The polynomial schedule needs a learning rate above 1e-7, where it ends, "
+            "and a warm-up shorter than the run."
+        )
+    return recipe

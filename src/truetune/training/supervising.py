@@ -1,0 +1,72 @@
+"""What happens between the steps: by default, logs, evaluations and checkpoints on a cadence."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from truetune.reporting.page import Sample
+from truetune.training.evaluation import HeldOut
+from truetune.training.keeping import Keeper
+from truetune.training.monitor import Entry, Monitor
+from truetune.training.optimizer import build_optimizer, build_schedule
+from truetune.training.plan import Step
+from truetune.training.run import Run
+
+
+@dataclass(frozen=True)
+class Controls:
+    optimizer: Optimizer
+    schedule: LRScheduler
+    monitor: Monitor
+    keeper: Keeper
+
+
+class Supervisor:
+    """Every method is a collective. Trainer's callbacks take its place."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def optimizer(self) -> Optimizer:
+        return build_optimizer(self.run.model, self.run.recipe)
+
+    def schedule(self, optimizer: Optimizer) -> LRScheduler:
+        return build_schedule(optimizer, self.run.recipe, self.run.plan.steps, self.run.start.step)
+
+    @contextmanager
+    def supervising(self, controls: Controls) -> Iterator[None]:
+        if self.run.held_out and not self.run.start.step:
+            controls.monitor.write(self._scores(controls.monitor))
+        yield
+
+    def before_step(self, step: Step) -> None:
+        """Nothing is due."""
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        yield
+
+    def after_step(self, step: Step, controls: Controls) -> bool:
+        """Whether to go on."""
+        cadence, monitor = self.run.cadence, controls.monitor
+        is_last = step.number == self.run.plan.steps
+        evaluates = self.run.held_out and (is_last or cadence.evaluates.ends_with(step))
+        if is_last or evaluates or step.number % cadence.log_every == 0:
+            monitor.write(monitor.training_figures() | (self._scores(monitor) if evaluates else {}))
+        if cadence.saves_after(step, is_last):
+            controls.keeper.save(step.number)
+        return True
+
+    def samples(self) -> Sequence[Sample]:
+        """For the report."""
+        return HeldOut(self.run, self.run.held_out or self.run.train).samples()
+
+    def _scores(self, monitor: Monitor) -> Entry:
+        assert self.run.held_out
+        with monitor.counting("evaluating", len(self.run.held_out)) as advance:
+            scores = HeldOut(self.run, self.run.held_out).scores(advance)
+        monitor.show_scores(scores)
+        return dict(scores)

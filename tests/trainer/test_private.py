@@ -1,0 +1,168 @@
+"""Whatever gives the loss, a private step is the clipped sum of what each record gives alone."""
+
+import copy
+import json
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import truetune
+from tests.training.by_hand import assert_same_update, flat, trained_weights
+
+NORM = 0.5
+ONE_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0}
+ONE_STEP |= {"noise_multiplier": 0, "per_example_max_grad_norm": NORM, "global_batch_size": 10}
+
+
+def by_definition(model, loss_of, examples):
+    model, total = copy.deepcopy(model).train(), 0
+    for example in examples:
+        gradients = torch.autograd.grad(
+            loss_of(model, dict(example)), trained_weights(model), materialize_grads=True
+        )
+        gradient = torch.cat([each.flatten() for each in gradients])
+        total += gradient * min(1, NORM / gradient.norm())
+    return -total / len(examples)
+
+
+def models_own(model, batch):
+    return model(**batch).loss
+
+
+def assert_follows_the_definition(trainer, loss_of, capsys, collator=None):
+    collator = collator or trainer.data_collator
+    rows = [{k: v for k, v in row.items() if k != "text"} for row in trainer.train_dataset]
+    expected = by_definition(trainer.model, loss_of, [collator([row]) for row in rows])
+    before = flat(trainer.model)
+    trainer.train()
+    assert_same_update(flat(trainer.model) - before, expected)
+    assert "one example at a time" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "mixtral"])
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+def test_stock_models_with_a_collator_that_pads_on_the_left(parts, arguments, capsys, name, tuning):
+    given = parts(name)
+    given["processing_class"].padding_side = "left"
+    twin = copy.deepcopy(given["model"].config)
+    if tuning == "lora":
+        given["peft_config"] = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    trainer = truetune.Trainer(args=arguments(**ONE_STEP), **given)
+    routed = {"output_router_logits": True} if getattr(twin, "output_router_logits", 0) else {}
+    padding = given["data_collator"] or transformers.DataCollatorWithPadding(
+        trainer.processing_class
+    )
+    assert_follows_the_definition(
+        trainer, lambda model, batch: model(**batch, **routed).loss, capsys, padding
+    )
+
+
+def test_a_loss_function_is_told_each_records_own_number_of_targets(parts, arguments, capsys):
+    def loss_function(outputs, labels, num_items_in_batch):
+        logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return F.cross_entropy(logits * 2, targets, reduction="sum") / num_items_in_batch
+
+    def alone(model, batch):
+        labels = batch.pop("labels")
+        return loss_function(model(**batch), labels, labels.shape[1] - 1)
+
+    given = parts("llama") | {"compute_loss_func": loss_function}
+    assert_follows_the_definition(
+        truetune.Trainer(args=arguments(**ONE_STEP), **given), alone, capsys
+    )
+
+
+def test_a_subclass_with_an_older_compute_loss(parts, arguments, capsys):
+    class Squared(truetune.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False):
+            return model(**inputs).loss ** 2
+
+    trainer = Squared(args=arguments(**ONE_STEP), **parts("t5"))
+    assert_follows_the_definition(trainer, lambda *call: models_own(*call) ** 2, capsys)
+
+
+class Regressor(nn.Module):
+    def __init__(self, norm=nn.LayerNorm):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 5), norm(5), nn.Linear(5, 1))
+
+    def forward(self, points, labels):
+        guesses = self.layers(points.sum(1))[:, 0]
+        return {"loss": F.mse_loss(guesses, labels), "guesses": guesses}
+
+
+def point_sets(sizes):
+    torch.manual_seed(0)
+    return [{"points": torch.randn(size, 3), "labels": torch.randn(())} for size in sizes]
+
+
+def test_any_module_with_records_of_several_shapes(arguments, capsys, tmp_path):
+    data, collator = point_sets([1, 2] * 5), transformers.default_data_collator
+    trainer = truetune.Trainer(Regressor(), arguments(**ONE_STEP), collator, data)
+    assert_follows_the_definition(trainer, lambda model, batch: model(**batch)["loss"], capsys)
+    assert {"model.safetensors", "privacy.json"} <= {p.name for p in (tmp_path / "out").iterdir()}
+
+
+def test_a_module_that_mixes_examples_is_refused(arguments):
+    class Centred(nn.LayerNorm):
+        def forward(self, values):
+            return values - values.mean(0) + self.bias * self.weight
+
+    trainer = truetune.Trainer(Regressor(Centred), arguments(**ONE_STEP), None, point_sets([2] * 9))
+    with pytest.raises(truetune.PrivacyError, match="Examples influence one another"):
+        trainer.train()
+
+
+def test_a_collator_that_makes_two_rows_of_a_record_is_refused(arguments):
+    def twice(rows):
+        return transformers.default_data_collator(2 * rows)
+
+    trainer = truetune.Trainer(Regressor(), arguments(**ONE_STEP), twice, point_sets([2] * 9))
+    with pytest.raises(truetune.PrivacyError, match=r'shape \(2, 2, 3\) as "points"'):
+        trainer.train()
+
+
+def statement_in(folder):
+    return json.loads((folder / "privacy.json").read_text())
+
+
+def test_epsilon_can_be_added_beside_another_librarys_arguments(parts, arguments, tmp_path):
+    args = arguments(transformers.TrainingArguments)
+    trainer = truetune.Trainer(args=args, target_epsilon=3, **parts("bert"))
+    trainer.train()
+    trainer.save_model(tmp_path / "copy")
+    assert statement_in(tmp_path / "copy") == statement_in(tmp_path / "out")
+    assert 2.99 < statement_in(tmp_path / "copy")["epsilon"] <= 3
+    assert trainer.state.log_history[-2]["epsilon"] == statement_in(tmp_path / "out")["epsilon"]
+    with pytest.raises(truetune.PrivacyError, match="leaves nothing of 3"):
+        trainer.train()
+
+
+def test_training_twice_spends_twice(parts, arguments, tmp_path):
+    trainer = truetune.Trainer(args=arguments(noise_multiplier=1, max_steps=2), **parts("bert"))
+    trainer.train()
+    trainer.train()
+    assert statement_in(tmp_path / "out")["steps"] == 4
+
+
+def test_a_run_that_stops_early_is_charged_for_its_whole_plan(parts, arguments, tmp_path):
+    class Impatient(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 2
+
+    args = arguments(noise_multiplier=1, max_steps=9)
+    assert truetune.Trainer(args=args, callbacks=[Impatient], **parts("bert")).train()[0] == 2
+    assert statement_in(tmp_path / "out")["steps"] == 9
+    assert "saved after step 2" in statement_in(tmp_path / "out")["notes"][0]
+
+
+def test_the_best_model_may_not_be_chosen_on_the_private_records(parts, arguments):
+    given = parts("bert")
+    given["eval_dataset"] = given["train_dataset"]
+    args = arguments(noise_multiplier=1, eval_strategy="epoch", metric_for_best_model="loss")
+    with pytest.raises(truetune.PrivacyError, match="Hold other records out"):
+        truetune.Trainer(args=args, **given).train()
