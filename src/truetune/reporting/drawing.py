@@ -51,10 +51,10 @@ def _picture(chart: Chart, last_step: float) -> str:
         return ""
     vertical = share_axis() if chart.is_share else value_axis(values, chart.from_zero)
     plot = _Plot(step_axis(last_step), vertical)
-    quantity = chart.quantity + (", logarithmic scale" if vertical.is_logarithmic else "")
+    quantity = chart.quantity + (" (log scale)" if vertical.is_logarithmic else "")
     curves = "".join(_curve(curve, plot) for curve in chart.curves)
     return (
-        f'<p class="quantity">{escaped(quantity)}</p><div class="plot">'
+        f'<div class="plot"><p class="quantity">{escaped(quantity)}</p>'
         f'<svg role="img" aria-label="{escaped(_in_words(chart))}">{"".join(_axes(plot))}{curves}'
         "</svg></div>"
     )
@@ -168,4 +168,4 @@ def _notes(chart: Chart) -> Iterator[str]:
         yield "The line averages neighbouring values, and the band spans them."
     for curve in chart.curves:
         if count := len(curve.measured) - len(curve.points):
-            yield f"{curve.name}: {count:,} of {len(curve.measured):,} values not finite, not drawn."
+            yield f"{curve.name}: {count:,} of {len(curve.measured):,} values are not finite."

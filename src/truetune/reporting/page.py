@@ -12,7 +12,8 @@ from truetune.reporting.drawing import figure
 from truetune.reporting.markup import escaped
 from truetune.storage import write_atomically
 
-_HEADLINES = {"loss": "Last training loss", "eval_loss": "Last held-out loss", "epsilon": "Epsilon"}
+# Not epsilon: only the guarantee knows whether it holds.
+_HEADLINES = {"loss": "Last training loss", "eval_loss": "Last held-out loss"}
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,7 @@ def write_report(
         f'<dl class="headline">{_terms(_headlines(log, charts))}</dl>',
         _section("Curves", _figures(charts, last_step)),
         _section("Sample outputs", _samples(samples)) if samples else "",
-        _section("Settings", f'<dl class="settings card">{_terms(settings)}</dl>')
-        if settings
-        else "",
+        _section("Settings", _settings(settings)) if settings else "",
     ]
     body = "\n".join(filter(None, parts))
     page = f'<html lang="en">\n{_head(title)}\n<body><main>\n{body}\n</main></body></html>'
@@ -70,7 +69,7 @@ def _caution(guarantee: str | None, has_samples: bool) -> str:
         paragraphs = [
             "<strong>Not for release.</strong> The figures on this page are not covered by "
             f"epsilon: they were measured on the data with no noise added.{quotes}",
-            f"The model itself: {escaped(guarantee)}",
+            escaped(guarantee),
         ]
     return f'<div class="caution" role="note">{"".join(f"<p>{p}</p>" for p in paragraphs)}</div>'
 
@@ -106,6 +105,10 @@ def _samples(samples: Sequence[Sample]) -> str:
     )
     items = "\n".join(f'<li class="card"><dl>{card}</dl></li>' for card in cards)
     return f'<ol class="samples">{items}</ol>'
+
+
+def _settings(settings: Sequence[tuple[str, str]]) -> str:
+    return f'<dl class="settings card">{_terms(settings)}</dl>'
 
 
 def _terms(pairs: Iterable[tuple[str, str]]) -> str:
