@@ -21,22 +21,31 @@ def run(given: Given) -> None:
     settings = given.build(GenerateSettings)
     prompts = _prompts(settings.prompt)
 
-    from truetune.models.generate import SavedModel
+    from truetune.models.generate import Search, classify, cuts, encode, write
+    from truetune.models.load import choose_device
+    from truetune.models.saved import Saved
     from truetune.training.seeding import seeded
 
+    search = Search(
+        settings.max_new_tokens,
+        settings.num_beams,
+        settings.do_sample,
+        settings.temperature,
+        settings.top_p,
+    )
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
     with quiet_libraries(), seeded(seed):
-        saved = SavedModel.load(settings.model_name_or_path, settings.use_cpu)
+        saved = Saved.read(settings.model_name_or_path, choose_device(settings.use_cpu))
         classifies = saved.usage.task == "classification"
         for line in [*given.remarks, *_without_effect(given, classifies, settings.do_sample)]:
             remark(line)
         for prompt in prompts:
-            if saved.cuts(prompt):
+            if cuts(saved, prompt):
                 remark(f"The prompt is cut to fit {saved.usage.max_length} tokens.")
             if classifies:
-                show("{}\t{:.3f}".format(*saved.classify(prompt)))
+                show("{}\t{:.3f}".format(*classify(saved, prompt)))
             else:
-                show(saved.write(prompt, settings))
+                show(write(saved, [encode(saved, prompt)], search)[0].text)
 
 
 def _prompts(prompt: str | None) -> Iterable[str]:
