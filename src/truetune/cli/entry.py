@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from truetune.cli import check, epsilon, export, generate, train
+from truetune.cli import check, epsilon, evaluate, export, generate, train
 from truetune.cli.output import remark, show
 from truetune.errors import InputError, PrivacyError, RankError, Stopped, TrainingError
 from truetune.ranks.launch import STOPPED
@@ -13,6 +13,7 @@ from truetune.ranks.launch import STOPPED
 COMMANDS = {
     "train": train,
     "check": check,
+    "evaluate": evaluate,
     "generate": generate,
     "export": export,
     "epsilon": epsilon,

@@ -1,0 +1,59 @@
+"""`truetune evaluate`."""
+
+import json
+import math
+from collections.abc import Mapping
+
+from truetune.cli.output import quiet_libraries, remark, show
+from truetune.errors import TrainingError
+from truetune.scoring.predictions import check_destination, write_predictions
+from truetune.scoring.request import Request
+from truetune.settings.evaluate import WRITING_OPTIONS, EvaluateSettings
+from truetune.settings.parser import Given, Parser
+
+PARSER = Parser(
+    "truetune evaluate",
+    "Score a model on a file of records: loss, accuracy, F1, AUC, BLEU or ROUGE.",
+    [EvaluateSettings],
+    positional="model_name_or_path",
+)
+
+
+def run(given: Given) -> None:
+    settings = given.build(EvaluateSettings)
+    if settings.predictions_file:
+        check_destination(settings.predictions_file, settings.data_path)
+    request = Request.read(settings)
+    unread = [name for name in WRITING_OPTIONS if name in given.values and not request.generates]
+    for line in [*given.remarks, *(f"--{n} has no effect: no text is generated." for n in unread)]:
+        remark(line)
+
+    import torch
+
+    from truetune.scoring.evaluation import evaluate
+
+    try:
+        with quiet_libraries():
+            result = evaluate(request, remark)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise TrainingError(
+            "Out of memory. Lower --per_device_eval_batch_size, --max_length or --num_beams."
+        ) from error
+    show(_as_json(result.scores) if settings.json else _as_table(result.scores))
+    if settings.predictions_file:
+        write_predictions(settings.predictions_file, result.predictions)
+
+
+def _as_json(scores: Mapping[str, float | str | None]) -> str:
+    """JSON has no infinity."""
+    strict = {name: None if value == math.inf else value for name, value in scores.items()}
+    return json.dumps(strict, indent=2, allow_nan=False)
+
+
+def _as_table(scores: Mapping[str, float | str | None]) -> str:
+    def shown(value: float | str | None) -> str:
+        if isinstance(value, float):
+            return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
+        return "undefined" if value is None else str(value)
+
+    return "\n".join(f"{name:<17}{shown(value)}" for name, value in scores.items())

@@ -1,0 +1,116 @@
+"""Match the records' labels with a classifier's classes, and score what it predicts."""
+
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from truetune.data.columns import Example
+from truetune.errors import InputError
+
+Say = Callable[[str], None]
+
+_MOST_NAMED = 20
+
+
+def class_names(
+    config: PreTrainedConfig, records: Iterable[Example], given: Sequence[str] | None, model: str
+) -> list[str]:
+    """What the records call each class, in the model's order. An order is never guessed."""
+    own = [str(name) for _, name in sorted((config.id2label or {}).items())]
+    if len(own) < 2 or config.problem_type not in (None, "single_label_classification"):
+        raise InputError(
+            f"{model} predicts a number or several labels at once. Give a model that chooses "
+            "one class."
+        )
+    places: dict[str, str] = {}
+    for record in records:
+        places.setdefault(record.target, record.place)
+    names = _checked(given, own) if given else [_spelled(name, own, places) for name in own]
+    if len(set(names)) < len(names):
+        raise InputError(f"{model} gives two classes one name. Name each with --labels.")
+    for label, place in places.items():
+        if label in names:
+            continue
+        if given:
+            raise InputError(f'{place}: the label "{label}" is not among --labels. Correct either.')
+        numbers = [str(index) for index in range(len(own))]
+        example = f' (--labels {" ".join(numbers)}, if 0 means "{own[0]}")'
+        is_numbered = places.keys() <= set(numbers) and len(own) <= _MOST_NAMED
+        raise InputError(
+            f'{place}: the label "{label}" is not one of the model\'s classes: {_listed(own)}. '
+            "Say what the records call each class, in that order, with --labels"
+            f"{example if is_numbered else ''}."
+        )
+    return names
+
+
+def _spelled(name: str, own: Sequence[str], labels: Iterable[str]) -> str:
+    """The records' spelling, if it differs only by case or by transformers' `LABEL_`."""
+    same = (name.casefold(), name.removeprefix("LABEL_"))
+    matches = [label for label in labels if label.casefold() in same]
+    return matches[0] if len(matches) == 1 and matches[0] not in own else name
+
+
+def _checked(given: Sequence[str], own: Sequence[str]) -> list[str]:
+    if len(given) != len(own):
+        raise InputError(
+            f"--labels names {len(given)} classes, and the model has {len(own)}: {_listed(own)}. "
+            "Give a name for each, even if no record has it."
+        )
+    folded = [name.casefold() for name in own]
+    for name, theirs in zip(given, folded, strict=True):
+        if name.casefold() != theirs and name.casefold() in folded:
+            raise InputError(
+                f'--labels gives the name "{name}" to another class than the model does. '
+                f"Keep the model's order: {_listed(own)}."
+            )
+    return list(given)
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(shlex.quote, names[:_MOST_NAMED])) + more
+
+
+def f1_scores(
+    truth: Sequence[int], predicted: Sequence[int], names: Sequence[str], say: Say
+) -> dict[str, float | str | None]:
+    """A class that is neither in the records nor predicted has no F1, and is not averaged."""
+    from sklearn.metrics import f1_score  # type: ignore[import-untyped]
+
+    seen = sorted({*truth, *predicted})
+    each = dict(
+        zip(seen, f1_score(truth, predicted, labels=seen, average=None).tolist(), strict=True)
+    )
+    if unseen := [name for index, name in enumerate(names) if index not in each]:
+        say(f"F1 leaves out what is neither in the records nor predicted: {_listed(unseen)}.")
+    macro = {"f1_macro": sum(each.values()) / len(each)}
+    return (
+        {"f1": each.get(1), "positive_class": names[1], **macro} if len(names) == 2 else {**macro}
+    )
+
+
+def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], say: Say) -> float | None:
+    """Each class against the rest, averaged over the classes that the records have."""
+    from sklearn.metrics import roc_auc_score
+
+    present = sorted(set(truth))
+    if len(present) < 2:
+        say(f"AUC is undefined, as every record has the label {_listed([names[present[0]]])}.")
+        return None
+    if absent := [name for index, name in enumerate(names) if index not in present]:
+        say(f"AUC leaves out what no record has: {_listed(absent)}.")
+    areas = [
+        roc_auc_score([label == index for label in truth], _log_odds(logits, index).numpy())
+        for index in present
+    ]
+    return float(sum(areas) / len(areas))
+
+
+def _log_odds(logits: Tensor, index: int) -> Tensor:
+    """They rank as probabilities do, but confident ones do not all round to 1 and tie."""
+    others = torch.cat([logits[:, :index], logits[:, index + 1 :]], 1)
+    return logits[:, index].double() - others.double().logsumexp(1)

@@ -1,0 +1,96 @@
+"""Run a saved model over many records in batches, giving each what it would get alone."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from truetune.data.batches import collate
+from truetune.data.tokens import Item
+from truetune.errors import InputError
+from truetune.models.generate import Answer, Search, ignores_padding, room_after, write
+from truetune.models.losses import TaskLosses
+from truetune.models.padding import depends_on_padding
+from truetune.models.saved import Saved
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Results come back in the order of their inputs."""
+
+    saved: Saved
+    losses_of: TaskLosses
+    batch_size: int
+
+    def losses(self, items: Sequence[Item]) -> list[float]:
+        """Each item's mean over its own targets."""
+        found: dict[int, float] = {}
+        for indices, losses, _ in self._forward(items, keeps_logits=False):
+            found.update(zip(indices, losses, strict=True))
+        return [found[index] for index in range(len(items))]
+
+    def losses_and_logits(self, items: Sequence[Item]) -> tuple[list[float], Tensor]:
+        """For a classifier. The logits are [items, classes]."""
+        found: dict[int, tuple[float, Tensor]] = {}
+        for indices, losses, logits in self._forward(items, keeps_logits=True):
+            found.update(zip(indices, zip(losses, logits, strict=True), strict=True))
+        ordered = [found[index] for index in range(len(items))]
+        return [loss for loss, _ in ordered], torch.stack([row for _, row in ordered])
+
+    def answers(self, prompts: Sequence[list[int]], search: Search) -> list[Answer]:
+        saved, may_pad = self.saved, ignores_padding(self.saved)
+        by_length = {len(prompt): prompt for prompt in prompts}
+        rooms = {n: room_after(saved, ids, search.max_new_tokens) for n, ids in by_length.items()}
+        sizes = [(len(prompt),) for prompt in prompts]
+        kinds = [(rooms[len(prompt)],) for prompt in prompts] if may_pad else sizes
+        found: dict[int, Answer] = {}
+        for indices in _watched(_batches(sizes, kinds, self.batch_size), "writing"):
+            with self.losses_of.autocast(saved.model.device):
+                written = write(saved, [prompts[index] for index in indices], search)
+            found.update(zip(indices, written, strict=True))
+        return [found[index] for index in range(len(prompts))]
+
+    @torch.no_grad()
+    def _forward(
+        self, items: Sequence[Item], keeps_logits: bool
+    ) -> Iterator[tuple[list[int], list[float], Sequence[Tensor]]]:
+        model, tokenizer = self.saved.model, self.saved.tokenizer
+        sizes = [
+            (len(item.input_ids), 1 if isinstance(item.labels, int) else len(item.labels))
+            for item in items
+        ]
+        is_strict = depends_on_padding(model, tokenizer, self.losses_of.task, model.device)
+        kinds = sizes if is_strict else [()] * len(sizes)
+        for indices in _watched(_batches(sizes, kinds, self.batch_size), "scoring"):
+            padded = collate([items[index] for index in indices], tokenizer.pad_token_id)
+            batch = {name: tensor.to(model.device) for name, tensor in padded.items()}
+            logits = self.losses_of.logits(model, batch)
+            losses = self.losses_of.of_logits(logits, batch)
+            if not losses.isfinite().all():
+                raise InputError(
+                    f"{model.name_or_path} gives a loss that is not finite, so no score would "
+                    "mean anything. Its weights may have diverged; try an earlier model."
+                )
+            kept = logits.float().cpu().unbind() if keeps_logits else ()
+            del logits  # or two batches of them would be held at once
+            yield indices, losses.tolist(), kept
+
+
+def _batches(
+    sizes: Sequence[tuple[int, ...]], kinds: Sequence[tuple[int, ...]], most: int
+) -> list[list[int]]:
+    """Indices of one kind and similar size. The longest come first, so that memory fails early."""
+    ordered = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    groups = [list(group) for _, group in groupby(ordered, kinds.__getitem__)]
+    return [group[start : start + most] for group in groups for start in range(0, len(group), most)]
+
+
+def _watched(batches: list[list[int]], description: str) -> Iterable[list[int]]:
+    if not sys.stderr.isatty():
+        return batches
+    return track(batches, description, console=Console(stderr=True), transient=True)

@@ -1,0 +1,91 @@
+"""The file of predictions, as JSON Lines or CSV."""
+
+import csv
+import glob
+import io
+import json
+import os
+import re
+import tempfile
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.storage import write_atomically
+
+Row = Mapping[str, Any]
+
+_FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@]")
+_NUMBER = re.compile(r"-\d+(\.\d+)?")
+_SINGULAR = {"references": "reference", "probabilities": "probability"}
+
+
+def check_destination(path: Path, data: Path) -> None:
+    """Refuse a path that is part of the data, or that could not be written after the work."""
+    target = Path(os.path.realpath(path))
+    try:
+        if _is_among(target, data):
+            raise InputError(
+                f"--predictions_file {path} would write over the data in {data}, or into it. "
+                "Choose another path."
+            )
+        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+            raise InputError(f"--predictions_file {path} is not a writable file. Choose another.")
+        # The file is written beside its place first, under a longer name.
+        tempfile.NamedTemporaryFile(prefix=f".{target.name}.partial.", dir=target.parent).close()
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def write_predictions(path: Path, rows: Sequence[Row]) -> None:
+    is_table = path.suffix.lower() == ".csv"
+    text = _as_csv(rows) if is_table else "\n".join(map(json.dumps, rows))
+    try:
+        write_atomically(Path(os.path.realpath(path)), text)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def _is_among(target: Path, data: Path) -> bool:
+    """`data` may be a file, a folder or a pattern."""
+    sources = [data] if data.exists() else map(Path, glob.glob(str(data), recursive=True))
+    places = [place for place in (target, *target.parents) if place.exists()]
+    return any(source.exists() and source.samefile(place) for source in sources for place in places)
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"--predictions_file {path} cannot be written: {error.strerror}. "
+        "Choose a path in a folder that exists and that you may write to."
+    )
+
+
+def _as_csv(rows: Sequence[Row]) -> str:
+    flat = [_flattened(row) for row in rows]
+    names = list(dict.fromkeys(name for row in flat for name in row))
+    table = io.StringIO()
+    writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(names)
+    writer.writerows([_inert(row.get(name, "")) for name in names] for row in flat)
+    # Without the byte order mark, Excel takes the file for a legacy encoding.
+    return "\ufeff" + table.getvalue().removesuffix("\n")
+
+
+def _flattened(row: Row) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for name, value in row.items():
+        if name in _SINGULAR:
+            parts = value.items() if isinstance(value, dict) else enumerate(value, 1)
+            cells |= {f"{_SINGULAR[name]}_{key}": part for key, part in parts}
+        else:
+            cells[name] = value
+    return cells
+
+
+def _inert(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
+        return cell
+    return f"'{cell}" if _FORMULA.match(unicodedata.normalize("NFKC", cell)) else cell
