@@ -45,7 +45,12 @@ def test_a_model_a_file_and_an_epsilon_are_enough(flags_for, tmp_path, capsys):
     for name in ("batch size", "steps", "learning rate", "clipping norm", "noise", "delta"):
         assert any(line.strip().startswith(name) and "(chosen)" in line for line in lines), name
     assert "--lora_r has no effect without --use_peft." in lines
-    assert names_in(out / "run") == {"ledger.json", "log.jsonl", "NOT_FOR_RELEASE.txt"}
+    assert names_in(out / "run") == {
+        "ledger.json",
+        "log.jsonl",
+        "report.html",
+        "NOT_FOR_RELEASE.txt",
+    }
     stated = json.loads((out / "privacy.json").read_text())
     assert table(capsys, str(out))["epsilon"] == pytest.approx(stated["epsilon"], abs=1e-4)
     assert table(capsys, f"{out} --delta 1e-7")["epsilon"] > stated["epsilon"] + 0.5

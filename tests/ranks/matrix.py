@@ -1,6 +1,10 @@
-"""Every way to combine the options of a run. `python -m tests.ranks.matrix` runs them all."""
+"""Every way to combine the options of a run. `python -m tests.ranks.matrix` runs them all.
+
+Values after the command, such as `t5 sharded`, choose the cases that have them.
+"""
 
 import itertools
+import math
 import random
 import sys
 import tempfile
@@ -73,8 +77,12 @@ def error_of(workshop, case):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         workshop, errors = Workshop(Path(folder)), []
-        for case in EVERY_CASE:
-            errors.append(error_of(workshop, case))
+        for case in (case for case in EVERY_CASE if set(sys.argv[1:]) <= set(case)):
+            try:
+                errors.append(error_of(workshop, case))
+            except AssertionError as failure:
+                print(failure)
+                errors.append(math.inf)
             print(f"{errors[-1]:.0e}", *case, flush=True)
     print(f"{len(errors)} cases; the worst error is {max(errors):.0e}")
     return all(error <= TOLERANCE for error in errors)

@@ -77,6 +77,7 @@ def test_a_runs_adapters_are_scored_as_peft_loads_them(flags_for, workshop, eval
 def test_a_conversation_is_scored_on_the_assistants_turns(workshop, evaluated, data, tmp_path):
     folder = shutil.copytree(workshop.model("gpt2"), tmp_path / "chat")
     template = "{% for turn in messages %}<s>{{ turn.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}<s>{% endif %}"
     (folder / "chat_template.jinja").write_text(template)
     turns = zip(["user", "assistant"] * 2, ["w1 w2", "w3", "w4", "w5 w6"], strict=True)
     path = data([{"messages": [{"role": role, "content": text} for role, text in turns]}])

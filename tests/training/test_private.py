@@ -9,6 +9,7 @@ import pytest
 import torch
 from scipy import stats
 
+from tests.models.tiny import records_for
 from tests.training.by_hand import assert_same_update, log_of, update_of
 from truetune.gradients import backward_clipped
 from truetune.privacy.accounting import epsilon_of
@@ -172,9 +173,24 @@ def test_labels_read_from_the_data_are_declared(prepared, flags, noted):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "bert", "llama_classifier"])
-@pytest.mark.parametrize("way", ["", "--use_peft --gradient_checkpointing", "--bf16"])
+@pytest.mark.parametrize(
+    "way", ["", "--use_peft --load_in_4bit --gradient_checkpointing", "--bf16"]
+)
 def test_our_losses_are_carried_by_the_trace(prepared, name, way):
     run = prepared(name, way)
     (batch,) = run.train.micro_batches(range(10))
     clipped = backward_clipped(run.model, run.losses_of, batch.tensors, 0.1)
     assert clipped.method == "trace", clipped.reason
+
+
+@pytest.mark.parametrize("holds_out", [False, True])
+def test_the_report_shows_how_many_were_clipped_and_quotes_no_private_record(
+    prepared, workshop, holds_out
+):
+    held_out = f"--eval_data_path {workshop.data('pairs')}" * holds_out
+    run = prepared("t5", f"--noise_multiplier 1 --max_steps 1 --global_batch_size 10 {held_out}")
+    train(run, Terminal())
+    page = (run.folder / "run" / "report.html").read_text()
+    assert log_of(run)[-1]["clipped_share"] == 1
+    assert "clipped" in page
+    assert (records_for("t5")[0]["completion"] in page) == holds_out

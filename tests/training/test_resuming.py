@@ -128,7 +128,5 @@ def test_a_finished_model_with_no_checkpoint_is_not_trained_over(train):
 def test_a_new_run_in_the_folder_inherits_nothing(train, tmp_path):
     train("--noise_multiplier 1")
     train("--overwrite_output_dir --save_strategy no")
-    assert sorted(path.name for path in (tmp_path / "out/run").iterdir()) == [
-        "NOT_FOR_RELEASE.txt",
-        "log.jsonl",
-    ]
+    assert not [*tmp_path.glob("out/run/checkpoint-*"), *tmp_path.glob("out/run/ledger.json")]
+    assert (tmp_path / "out/run/abandoned-checkpoint-1").is_dir()

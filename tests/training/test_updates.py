@@ -129,9 +129,9 @@ def test_bf16_rounds_the_computation_and_keeps_fp32_weights(prepared, privacy):
 def test_checkpointing_recomputes_each_layer(prepared):
     run, calls = prepared("llama", "--max_steps 1 --use_peft --gradient_checkpointing"), []
     attention = run.model.get_submodule("base_model.model.model.layers.0.self_attn")
-    attention.register_forward_pre_hook(lambda *_: calls.append(1))
+    attention.register_forward_pre_hook(lambda *_: calls.append(attention.training))
     update_of(run)
-    assert len(calls) == 2
+    assert sum(calls) == 2
 
 
 def test_a_run_leaves_the_callers_generator_alone(prepared):

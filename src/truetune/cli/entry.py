@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from truetune.cli import check, epsilon, evaluate, export, generate, train
+from truetune.cli import check, epsilon, evaluate, export, generate, plan, train
 from truetune.cli.output import remark, show
 from truetune.errors import InputError, PrivacyError, RankError, Stopped, TrainingError
 from truetune.ranks.launch import STOPPED
 
 COMMANDS = {
     "train": train,
+    "plan": plan,
     "check": check,
     "evaluate": evaluate,
     "generate": generate,

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from truetune.cli import check
+from truetune.cli import check, plan
 from truetune.cli.entry import COMMANDS
-from truetune.settings import deepspeed, fsdp_config
+from truetune.settings import arguments, deepspeed, fsdp_config
 from truetune.settings.foreign import Fate, Mapped, NoEffect, Read
 from truetune.settings.options import options_of
 from truetune.settings.parser import Parser, explain, title_of
@@ -20,32 +20,37 @@ underscores, but a flag may not be shortened. Any flag may also be a `flag: valu
 file named on the command line, where flags win over the file. [Training](training.md) gives the
 values that are chosen for a run.
 """
+_FOREIGN = {
+    "Keys of a `--deepspeed` file": deepspeed.KEYS,
+    "Keys of a `--fsdp_config` file": fsdp_config.KEYS,
+    "Fields of `TrainingArguments`": arguments.FIELDS,
+}
 
 
 def reference() -> str:
     sections = (line for command in COMMANDS.values() for line in _section(command.PARSER))
-    files = [*_keys_of("--deepspeed", deepspeed.KEYS), *_keys_of("--fsdp_config", fsdp_config.KEYS)]
-    return "\n".join([_OPENING, *sections, *files]).rstrip()
+    foreign = (line for title, fates in _FOREIGN.items() for line in _table(title, fates))
+    return "\n".join([_OPENING, *sections, *foreign]).rstrip()
 
 
-def _keys_of(flag: str, fates: Mapping[str, Fate]) -> Iterator[str]:
-    yield from (f"## Keys of a `{flag}` file", "", "| Key | Fate |", "| --- | --- |")
-    for fate, keys in groupby(fates, fates.__getitem__):
-        yield f"| {', '.join(f'`{key}`' for key in keys)} | {_told(fate)} |"
+def _table(title: str, fates: Mapping[str, Fate]) -> Iterator[str]:
+    yield from (f"## {title}", "", "| Name | Fate |", "| --- | --- |")
+    for told, keys in groupby(fates, lambda key: _told(key, fates[key])):
+        yield f"| {', '.join(f'`{key}`' for key in keys)} | {told} |"
     yield ""
 
 
-def _told(fate: Fate) -> str:
+def _told(key: str, fate: Fate) -> str:
     if isinstance(fate, Mapped):
-        return f"Sets `--{fate.name}`"
+        return "Sets the flag of this name" if fate.name == key else f"Sets `--{fate.name}`"
     if isinstance(fate, Read):
         return fate.meaning[0].upper() + fate.meaning[1:]
-    return f"{'No effect' if isinstance(fate, NoEffect) else 'Refused unless off'}: {fate.reason}"
+    return f"{'No effect' if isinstance(fate, NoEffect) else 'Refused if set'}: {fate.reason}"
 
 
 def _section(parser: Parser) -> Iterator[str]:
     yield from (f"## `{parser.command}`", "", parser.description, "")
-    if parser is check.PARSER:
+    if parser in (check.PARSER, plan.PARSER):
         yield from ("It takes the flags of `train`.", "")
         return
     for group in parser.groups:

@@ -67,17 +67,10 @@ def load_model(
 
     `unread` stands in for the model's files.
     """
-    config = copy.deepcopy(config)
+    model_class, config = _class_and_config(config, task, labels)
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
-    if labels is not None:
-        config.id2label = dict(enumerate(labels))
-        config.label2id = {label: index for index, label in enumerate(labels)}
-        config.problem_type = "single_label_classification"
-        options["ignore_mismatched_sizes"] = True  # an old head with other classes is replaced
     options |= {"config": config, "dtype": torch.float32, "output_loading_info": True}
-    model_class = getattr(transformers, CLASSES_BY_CONFIG[task])[type(config)]
-    if model_class.config_class is config.sub_configs.get("text_config"):
-        options["config"] = config.get_text_config()
+    options["ignore_mismatched_sizes"] = labels is not None  # a head with other classes is replaced
     with refusing(f"The weights of {name}"):
         if unread is None:
             model, report = model_class.from_pretrained(name, **options)
@@ -86,6 +79,27 @@ def load_model(
             _add_what_files_give(model, name)
     resized = [entry[0] for entry in report["mismatched_keys"]]
     return Loaded(model, tuple(sorted({*report["missing_keys"], *resized})))
+
+
+def without_weights(
+    config: PreTrainedConfig, task: Task, labels: Sequence[str] | None
+) -> PreTrainedModel:
+    model_class, config = _class_and_config(config, task, labels)
+    with torch.device("meta"):
+        return model_class(config)
+
+
+def _class_and_config(
+    config: PreTrainedConfig, task: Task, labels: Sequence[str] | None
+) -> tuple[Any, PreTrainedConfig]:
+    config = copy.deepcopy(config)
+    if labels is not None:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+        config.problem_type = "single_label_classification"
+    model_class = getattr(transformers, CLASSES_BY_CONFIG[task])[type(config)]
+    is_text_alone = model_class.config_class is config.sub_configs.get("text_config")
+    return model_class, config.get_text_config() if is_text_alone else config
 
 
 def _add_what_files_give(model: PreTrainedModel, name: str) -> None:

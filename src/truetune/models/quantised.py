@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError
+from truetune.gradients import internals
 from truetune.models.unread import Unread, rows_of
 
 _BLOCK, _CODE_BYTES, _SCALE_BYTES = 64, 32, 4
@@ -135,7 +136,8 @@ def dequantising_again() -> AbstractContextManager[None]:
     """Autograd would keep every weight in full for the backward pass. In here it keeps a recipe."""
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        recipe = getattr(tensor.untyped_storage(), _RECIPE, None)
+        with internals.without_function_modes():  # the trace would take this for a read of data
+            recipe = getattr(tensor.untyped_storage(), _RECIPE, None)
         if recipe is None:
             return tensor.detach().detach
         view = tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -1,8 +1,10 @@
 """The order in which a model is made ready to train."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from transformers import (
     GenerationConfig,
@@ -23,6 +25,7 @@ from truetune.models.load import (
     load_tokenizer,
     refusing,
     without_dropout,
+    without_weights,
 )
 from truetune.models.losses import TaskLosses, pools_last_token, unwrapped
 from truetune.models.placing import place
@@ -66,11 +69,15 @@ def set_up_model(
 ) -> tuple[nn.Module, TaskLosses]:
     """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
     asked, task = settings.model, blueprint.task
-    loaded = load_for(blueprint, labels, settings, say)
+    if layout.ranks.are_imagined:
+        loaded = Loaded(without_weights(blueprint.config, task, labels), ())
+    else:
+        loaded = load_for(blueprint, labels, settings, say)
     balancing = balancing_weight(loaded.model, asked.router_aux_loss_coef)
     model: nn.Module = loaded.model
     if settings.lora.use_peft:
-        model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
+        with torch.device("meta") if layout.ranks.are_imagined else nullcontext():
+            model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
     make_ready(model, settings, layout)
     return model.train(), TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
 
@@ -99,7 +106,8 @@ def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
         quantise(model)
     if settings.model.gradient_checkpointing:
         _checkpoint(unwrapped(model))
-    place(model, layout, settings.spread.sharding, settings.privacy.enabled)
+    if not layout.ranks.are_imagined:
+        place(model, layout, settings.spread.sharding, settings.privacy.enabled)
 
 
 def _unread(name: str, say: Callable[[str], None]) -> dict[str, Tensor] | None:

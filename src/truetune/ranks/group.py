@@ -29,6 +29,7 @@ class Ranks:
     count: int = 1
     on_a_node: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    are_imagined: bool = False  # for a plan: no other process exists, and no weight is read
 
     @property
     def is_first(self) -> bool:
@@ -45,7 +46,7 @@ class Ranks:
 
     def gathered(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.count
-        if self.count > 1:
+        if self.count > 1 and not self.are_imagined:
             dist.all_gather_object(values, value)
         return values
 
@@ -54,7 +55,8 @@ class Ranks:
 
     def _reduced(self, numbers: Any, operation: Any) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        if self.count > 1:  # a script's own group may serve GPUs alone
+        if self.count > 1 and not self.are_imagined:
+            # A script's own group may serve GPUs alone.
             values = values if "gloo" in dist.get_backend() else values.to(self.device)
             dist.all_reduce(values, operation)
         return values.tolist()

@@ -20,6 +20,8 @@ class Layout:
 
     @classmethod
     def of(cls, ranks: Ranks, sharding: Sharding | None) -> "Layout":
+        if ranks.are_imagined:
+            return cls(ranks)
         if sharding is None:
             return cls(ranks, None, dist.group.WORLD if ranks.count > 1 else None)
         size = ranks.on_a_node if sharding.within_nodes else ranks.count

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -50,8 +51,8 @@ class Passes:
         kinds = [(rooms[len(prompt)],) for prompt in prompts] if may_pad else sizes
         found: dict[int, Answer] = {}
         for indices in _watched(_batches(sizes, kinds, self.batch_size), "writing"):
-            with self.losses_of.autocast(saved.model.device):
-                written = write(saved, [prompts[index] for index in indices], search)
+            writing = partial(write, saved, [prompts[index] for index in indices], search)
+            written = self.losses_of.computing.of(saved.model, writing)
             found.update(zip(indices, written, strict=True))
         return [found[index] for index in range(len(prompts))]
 

@@ -43,7 +43,7 @@ REFUSED = {
         ),
         ("local_rank",): "start the ranks with --num_processes or torchrun",
         ("trust_remote_code",): "only architectures that transformers ships are loaded",
-        ("report_to",): "the log is written to run/log.jsonl in the output folder",
+        ("report_to",): "the log is run/log.jsonl and run/report.html; truetune.Trainer takes this",
     }.items()
     for name in names
 }

@@ -63,7 +63,8 @@ def feed_of(items: Items, subject: Subject, settings: RunSettings, say: Say) -> 
     """A collective."""
     assert subject.usage
     source, ranks = tokens_for(items, subject), subject.layout.ranks
-    feels = depends_on_padding(subject.model, subject.tokenizer, subject.usage.task, ranks.device)
+    probed = subject.model, subject.tokenizer, subject.usage.task, ranks.device
+    feels = not ranks.are_imagined and depends_on_padding(*probed)
     if same_length := bool(ranks.most(feels)):
         say(ONE_LENGTH)
     private = settings.privacy.enabled

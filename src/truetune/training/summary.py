@@ -43,7 +43,7 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         yield "in 4 bits", f"{quantised / total:.1%} of the weights"
     if isinstance(run.losses_of, TaskLosses) and run.losses_of.balancing_weight:
         yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
-    if run.layout.ranks.count > 1 or run.layout.shards:
+    if run.layout.ranks.count > 1 or settings.spread.sharding:
         yield "ranks", _spread(run.layout, settings.spread.sharding)
 
 
@@ -51,7 +51,8 @@ def _spread(layout: Layout, sharding: Sharding | None) -> str:
     if sharding is None:
         return f"{layout.ranks.count}, each with a copy of the model"
     offloaded = ", offloaded to the CPU" if sharding.offloads else ""
-    return f"{layout.ranks.count}, with the model sharded over {layout.shard_count}{offloaded}"
+    over = layout.ranks.on_a_node if sharding.within_nodes else layout.ranks.count
+    return f"{layout.ranks.count}, with the model sharded over {over}{offloaded}"
 
 
 def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:

@@ -61,8 +61,9 @@ class Supervisor:
         return True
 
     def samples(self) -> Sequence[Sample]:
-        """For the report."""
-        return HeldOut(self.run, self.run.held_out or self.run.train).samples()
+        """For the report, which never quotes a private record."""
+        feed = self.run.held_out or (None if self.run.is_private else self.run.train)
+        return HeldOut(self.run, feed).samples() if feed else ()
 
     def _scores(self, monitor: Monitor) -> Entry:
         assert self.run.held_out
