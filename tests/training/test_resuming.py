@@ -125,6 +125,14 @@ def test_a_finished_model_with_no_checkpoint_is_not_trained_over(train):
     assert "is not empty" in train("--resume_from_checkpoint", status=2)
 
 
+def test_resuming_at_the_last_step_writes_the_checkpoints_model(train, tmp_path):
+    train("--noise_multiplier 1")
+    early = f"--resume_from_checkpoint {tmp_path}/out/run/checkpoint-2 --max_steps 2"
+    train(f"--noise_multiplier 1 {early} --output_dir {tmp_path}/early")
+    assert json.loads((tmp_path / "early/privacy.json").read_text())["steps"] >= 2
+    assert (tmp_path / "early/model.safetensors").is_file()
+
+
 def test_a_new_run_in_the_folder_inherits_nothing(train, tmp_path):
     train("--noise_multiplier 1")
     train("--overwrite_output_dir --save_strategy no")
