@@ -11,6 +11,7 @@ from torch import Tensor
 from truetune.gradients import internals
 from truetune.gradients.internals import OpOverload
 from truetune.gradients.marks import Mark
+from truetune.gradients.products import QUICKER
 
 
 def _names(text: str) -> frozenset[str]:
@@ -105,8 +106,8 @@ class Call:
         return self[name] if name in self.facts.defaults else None
 
     def run(self, /, **changes: Any) -> Any:
-        if not changes:
-            return self.op(*self.args, **self.kwargs)
+        if not changes and not self.kwargs:
+            return QUICKER.get(self.op, self.op)(*self.args)
         args = [changes.pop(n, old) for n, old in zip(self.facts.names, self.args, strict=False)]
         return self.op(*args, **self.kwargs | changes)
 

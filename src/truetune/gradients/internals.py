@@ -36,6 +36,10 @@ def tensor_without_data(cls: type, shape: Any, dtype: torch.dtype, device: torch
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
 def version_of(tensor: Tensor) -> int:
     """A count of the writes to `tensor` and its views."""
     return tensor._version

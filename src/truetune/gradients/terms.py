@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from truetune.gradients.products import add_product, products
+
 
 def precise(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -52,7 +54,7 @@ class Outer:
     right: Tensor  # [examples, rows, width]
 
     def written_out(self) -> Tensor:
-        return precise(self.left).mT @ precise(self.right)
+        return products(precise(self.left).mT, precise(self.right))
 
     def only(self, kept: Tensor) -> "Outer":
         return Outer(_zero_unless(kept, self.left), _zero_unless(kept, self.right))
@@ -63,7 +65,7 @@ class Outer:
             left = left * _each(weights.to(total.dtype), left)
         else:
             right = right * _each(weights.to(total.dtype), right)
-        total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        add_product(total, left.flatten(0, 1).T, right.flatten(0, 1))
 
     def smaller_written_out(self) -> bool:
         """The same test decides the cheaper norm: rows^2 (h + w) against rows h w."""

@@ -1,0 +1,106 @@
+"""fp32 matrix products on a CPU, by whichever of torch's two back ends is quicker on this one.
+
+torch sends them to MKL, which on AMD processors reaches half of what oneDNN does. Both compute in
+full fp32.
+"""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.gradients import internals
+
+aten = torch.ops.aten
+
+_LEAST_WORK = 1 << 21  # multiplications; below this, the call itself costs more
+_LEAST_GAIN = 1.25
+_BLOCK_ELEMENTS = 1 << 21
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`, for matrices and a vector. Autograd does not see it."""
+    if not _suits_onednn(left, right, bias):
+        return aten.mm.default(left, right) if bias is None else torch.addmm(bias, left, right)
+    is_dense = right.is_contiguous() or right.T.is_contiguous()
+    return internals.onednn_linear(left, (right if is_dense else right.contiguous()).T, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if not _suits_onednn(left, right, None):
+        total.addmm_(left, right)
+        return
+    rows = max(_BLOCK_ELEMENTS // total.shape[1], 1)  # oneDNN cannot add in place
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        part += product(factor, right)
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for two stacks of matrices."""
+    if not len(left) or not _suits_onednn(left[0], right[0], None):
+        return left @ right
+    result = left.new_empty(len(left), left.shape[1], right.shape[2])
+    for matrix, one, other in zip(result, left, right, strict=True):
+        matrix.copy_(product(one, other))
+    return result
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    is_a_row = bias.shape == right.shape[1:]
+    return product(left, right, bias) if is_a_row else aten.addmm.default(bias, left, right)
+
+
+# For calls without keywords.
+QUICKER: dict[Any, Callable[..., Tensor]] = {aten.mm.default: product, aten.addmm.default: _addmm}
+
+
+class QuickProducts(internals.TorchDispatchMode):
+    """For passes outside the trace, which takes the same short cut."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **kwargs) if kwargs else QUICKER.get(op, op)(*args)
+
+
+def gains_from_onednn(model: nn.Module) -> bool:
+    """Whether its products are large enough to pay for Python at every operator."""
+    is_wide = any(w.is_cpu and w.ndim > 1 and w.numel() >= 1 << 17 for w in model.parameters())
+    return is_wide and _onednn_is_quicker()
+
+
+def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
+    if not left.is_cpu or left.ndim != 2 or right.ndim != 2:
+        return False
+    if left.shape[1] != len(right) or left.numel() * right.shape[1] < _LEAST_WORK:
+        return False
+    operands = (left, right) if bias is None else (left, right, bias)
+    is_plain = all(
+        type(each) in (Tensor, nn.Parameter)
+        and (each.dtype, each.layout, each.is_cpu) == (torch.float32, torch.strided, True)
+        and not each.is_neg()
+        for each in operands
+    )
+    is_dense = bias is None or bias.is_contiguous()
+    return is_plain and is_dense and bool(torch.backends.mkldnn.enabled) and _onednn_is_quicker()
+
+
+@cache
+def _onednn_is_quicker() -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    with internals.without_dispatch_modes(), torch.autocast("cpu", enabled=False):
+        matrix = torch.ones(384, 384, dtype=torch.float32, device="cpu")
+        ways = (lambda: matrix @ matrix.T), (lambda: internals.onednn_linear(matrix, matrix, None))
+        rounds = [[_seconds_of(way) for way in ways] for _ in range(12)]
+    usual, onednn = map(min, zip(*rounds, strict=True))
+    return usual > _LEAST_GAIN * onednn
+
+
+def _seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
