@@ -1,9 +1,11 @@
+import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from truetune.data.batches import collate, cut, longest_first
+from truetune.data.batches import Room, collate, cut, longest_first
 from truetune.data.store import Items
 from truetune.data.tokens import Item
 
@@ -31,7 +33,9 @@ def random_items(count=60):
 def micro_batches(items, size, same_length=False):
     lengths = Items.of(items).lengths
     order = longest_first(range(len(items)), lengths)
-    return [[items[k] for k in order[span]] for span in cut(lengths[order], size, same_length)]
+    return [
+        [items[k] for k in order[span]] for span in cut(lengths[order], Room(size), same_length)
+    ]
 
 
 @pytest.mark.parametrize("same_length", [False, True])
@@ -41,7 +45,7 @@ def test_micro_batches_hold_each_item_once_longest_first(size, same_length):
     items = [item for batch in batches for item in batch]
     assert sorted(item.input_ids[0] for item in items) == list(range(60))
     assert all(1 <= len(batch) <= size for batch in batches)
-    lengths = [len(item.input_ids) for item in items]
+    lengths = [len(item.input_ids) + len(item.labels) for item in items]
     assert lengths == sorted(lengths, reverse=True)
 
 
@@ -58,3 +62,22 @@ def test_same_length_micro_batches_need_no_padding():
 @pytest.mark.parametrize("same_length", [False, True])
 def test_an_empty_step_has_no_micro_batches(same_length):
     assert list(micro_batches([], 4, same_length)) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_other_cuts_within_the_room_cost_less(seed):
+    lengths, room = np.random.default_rng(seed).integers(1, 20, (8, 2)), Room(4, 70, cost=9)
+
+    def cost_of(cuts):
+        parts = [lengths[first:last] for first, last in itertools.pairwise(cuts)]
+        padded = [len(part) * part.max(0).sum() for part in parts]
+        fits = max(map(len, parts)) <= room.examples and max(padded) <= room.tokens
+        return sum(padded) + room.cost * len(parts) if fits else np.inf
+
+    every = (inner for count in range(8) for inner in itertools.combinations(range(1, 8), count))
+    found = cost_of([0, *(span.stop for span in cut(lengths, room))])
+    assert found == min(cost_of([0, *inner, 8]) for inner in every) < np.inf
+
+
+def test_a_record_beyond_the_room_gets_a_pass_to_itself():
+    assert cut(np.array([[90], [5], [5]]), Room(8, 20, cost=99)) == [slice(0, 1), slice(1, 3)]

@@ -61,6 +61,12 @@ def cannot_be_traced(rank):
         losses._LOGITS["causal_lm"] = logits
 
 
+def recomputes(rank):
+    from truetune.gradients import output_layer
+
+    output_layer._MOST_KEPT_ELEMENTS = 0
+
+
 def writes_small_files(rank):
     from truetune.models import export
 

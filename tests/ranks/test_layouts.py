@@ -40,6 +40,15 @@ def test_shards_within_a_node_and_copies_across_nodes(beside_one_process, privac
     assert "4, with the model sharded over 2" in said
 
 
+@pytest.mark.parametrize(("model", "count"), [("mixtral", 2), ("gpt2_unused", 3)])
+def test_a_second_pass_reaches_the_shards_though_ranks_need_it_unequally(
+    model, count, beside_one_process
+):
+    spread = "--fsdp --gradient_checkpointing --clipping_memory 1e-5 --batch_size 2"
+    said = beside_one_process(model, f"{STEPS} {SEEDED}", spread, count, before=faults.recomputes)
+    assert "one example at a time" not in said
+
+
 @pytest.mark.parametrize("model", ["switch", "gpt2_unused"])
 def test_weights_may_be_used_on_some_ranks_or_on_none(model, beside_one_process):
     beside_one_process(model, f"{STEPS} --weight_decay 0.1", "--fsdp", 2)

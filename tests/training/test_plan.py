@@ -9,6 +9,7 @@ from rich.console import Console
 
 from tests.training.by_hand import batch_of, log_of, twin_of
 from truetune.errors import TrainingError
+from truetune.ranks.layout import Layout
 from truetune.settings.groups import StepSettings
 from truetune.training import defaults
 from truetune.training.loop import train
@@ -118,15 +119,17 @@ def test_users_text_is_shown_and_not_interpreted():
 @pytest.mark.parametrize(
     ("given", "records", "private", "sizes"),
     [
-        ({}, 1000, False, (16, 16)),
-        ({}, 1000, True, (128, 16)),
-        ({}, 42_061, True, (1024, 16)),
-        ({}, 5, True, (5, 5)),
-        ({"global_batch_size": 128}, 1000, True, (128, 16)),
+        ({}, 1000, False, (16, 32)),
+        ({}, 1000, True, (128, 32)),
+        ({}, 42_061, True, (1024, 32)),
+        ({}, 5, True, (5, 32)),
+        ({"global_batch_size": 128}, 1000, True, (128, 32)),
         ({"global_batch_size": 10, "gradient_accumulation_steps": 4}, 1000, False, (10, 3)),
         ({"per_device_train_batch_size": 4}, 1000, False, (4, 4)),
         ({"gradient_accumulation_steps": 4}, 1000, False, (32, 8)),
     ],
 )
 def test_batch_sizes(given, records, private, sizes):
-    assert defaults.batch_sizes(StepSettings(**given), records, private) == sizes
+    steps = StepSettings(**given)
+    assert defaults.batch_size(steps, records, private) == sizes[0]
+    assert defaults.room(steps, Layout()).examples == sizes[1]

@@ -12,6 +12,7 @@ from tests.training.by_hand import (
     twin_of,
     update_of,
 )
+from truetune.training import sizing
 
 TASKS = ["gpt2", "llama", "t5", "bert", "llama_classifier"]
 WAYS = ["", "--gradient_checkpointing", "--use_peft", "--use_peft --gradient_checkpointing"]
@@ -138,3 +139,15 @@ def test_a_run_leaves_the_callers_generator_alone(prepared):
     state = torch.get_rng_state()
     update_of(prepared("bert", "--max_steps 1"))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("privacy", ["", "--noise_multiplier 0.01 --insecure_privacy_seed 1"])
+@pytest.mark.parametrize(("free", "tokens"), [(10**9, 10 * 7), (10**4, 7)])
+def test_auto_takes_what_fits_and_changes_no_weight(
+    prepared, monkeypatch, capsys, privacy, free, tokens
+):
+    monkeypatch.setattr(sizing, "free_bytes", lambda *_: free)
+    flags = f"--optim sgd --max_steps 2 --global_batch_size 10 {privacy} --overwrite_output_dir"
+    found = update_of(prepared("llama", f"{flags} --per_device_train_batch_size auto"))
+    assert f"holds up to {tokens} tokens" in capsys.readouterr().out
+    assert_same_update(found, update_of(prepared("llama", flags)))

@@ -13,7 +13,7 @@ from truetune.checking.report import Report
 from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
-from truetune.gradients.comparing import plain_sample, rehearse, samples_of
+from truetune.gradients.comparing import plain_sample, rehearse, sampled
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.gathered import OutOfStep
 from truetune.gradients.passes import Batch, LossesOf, LossShapeError, pick, size_of, trainable
@@ -95,16 +95,16 @@ def findings_for(
 
 def _traced(model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequence[int]) -> Seen:
     try:
-        traced = rehearse(model, losses_of, batch)
+        traced, samples = sampled(model, losses_of, batch, watched)
         if traced.cause and (traced.cause.source or "").startswith("the backward pass"):
             # In this mode autograd remembers the forward line behind each backward operator.
             with torch.autograd.set_detect_anomaly(True, check_nan=False):
-                traced = rehearse(model, losses_of, batch)
+                traced, samples = sampled(model, losses_of, batch, watched)
     except (PrivacyError, LossShapeError, OutOfStep):
         raise
     except Exception as error:  # if the fault is the model's, a plain pass raises it again
         return Seen((), cause=Cause(f"the batch raised {type(error).__name__}: {error}"))
-    return Seen((), cause=traced.cause) if traced.cause else Seen(samples_of(traced, watched))
+    return Seen(samples, cause=traced.cause)
 
 
 def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Report:

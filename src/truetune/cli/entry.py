@@ -1,6 +1,7 @@
 """Find the command, run it, and turn its errors into one message and an exit status."""
 
 import difflib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -24,7 +25,14 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the process is ours
+        prefer_huge_pages()
     return status_of(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def prefer_huge_pages() -> None:
+    """Before torch is imported. A fresh tensor then costs one page fault for 2 MiB, not 512."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def status_of(command: Callable[[], int | None]) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
+from truetune.gradients.budget import Thrift
 from truetune.gradients.causes import Cause
-from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.clipping import ExampleGradients, clip_factors
 from truetune.gradients.comparing import against_the_loop, is_due, magnitude, settings_of
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.doubts import state_that_settles
@@ -29,7 +31,18 @@ from truetune.gradients.state import MayHaveLearned, ModelState
 
 Take = Callable[[ExampleGradients], None]
 
+
+@dataclass(frozen=True)
+class Taker:
+    """Where clipped gradients go."""
+
+    max_norm: float
+    take: Take
+    second_pass: Callable[[], AbstractContextManager[None]] = nullcontext  # is entered around one
+
+
 CANCELLATION = Cause("an example's gradient nearly cancels, so its norm is inexact", recurs=False)
+_COMES_IN_PARTS = Cause("a gradient comes in parts, which --clipping_memory has no room to join")
 _CHANGES_AFTER_A_READ = Cause("the model changes after values reached Python", recurs=False)
 
 
@@ -50,6 +63,7 @@ class _Experience:
 
     largest_verified: int = 1
     batches: int = 0
+    is_due: bool = False
     lasting_cause: Cause | None = None
 
 
@@ -94,18 +108,18 @@ def _by_either_path(
         gradients.add_clipped(gradient_totals(model), max_norm)
 
     by_loop = functools.partial(clip_by_loop, model, losses_of, batch, max_norm)
-    return _by_trace_or(by_loop, model, losses_of, batch, take, state)
+    return _by_trace_or(by_loop, model, losses_of, batch, Taker(max_norm, take), state)
 
 
-def clip_in_parts(model: nn.Module, losses_of: LossesOf, batch: Batch, take: Take) -> Clipped:
-    """For a sharded model: `take` is given the examples' gradients, all at once or one by one.
+def clip_in_parts(model: nn.Module, losses_of: LossesOf, batch: Batch, taker: Taker) -> Clipped:
+    """For a sharded model: `taker` is given the examples' gradients, all at once or one by one.
 
     What was taken cannot be taken back, so any error must end the job.
     """
     check_model(model)
     state = ModelState(model, doubts_attributes=True)
-    by_loop = functools.partial(_each_alone, model, losses_of, batch, take, state)
-    return _by_trace_or(by_loop, model, losses_of, batch, take, state)
+    by_loop = functools.partial(_each_alone, model, losses_of, batch, taker.take, state)
+    return _by_trace_or(by_loop, model, losses_of, batch, taker, state)
 
 
 def _by_trace_or(
@@ -113,13 +127,13 @@ def _by_trace_or(
     model: nn.Module,
     losses_of: LossesOf,
     batch: Batch,
-    take: Take,
+    taker: Taker,
     state: ModelState,
 ) -> Clipped:
     known = _EXPERIENCE.setdefault(model, {})
     experience = known.setdefault(_set_up(model, losses_of, batch), _Experience())
     outcome = experience.lasting_cause or _by_trace(
-        model, losses_of, batch, take, experience, state
+        model, losses_of, batch, taker, experience, state
     )
     if isinstance(outcome, Clipped):
         return outcome
@@ -146,20 +160,22 @@ def _by_trace(
     model: nn.Module,
     losses_of: LossesOf,
     batch: Batch,
-    take: Take,
+    taker: Taker,
     experience: _Experience,
     state: ModelState,
 ) -> Clipped | Cause:
     try:
         experience.batches += 1
-        if is_due(experience.batches):
-            experience.largest_verified = 1
-        if size_of(batch) > experience.largest_verified:
+        experience.is_due |= is_due(experience.batches)
+        if size_of(batch) > (1 if experience.is_due else experience.largest_verified):
             if cause := _disagreement(model, losses_of, batch):
                 return cause
-            experience.largest_verified = size_of(batch)
-        traced = run_pass(model, losses_of, batch, state)
-        gradients = None if traced.cause else ExampleGradients(traced)
+            experience.is_due = False
+            experience.largest_verified = max(size_of(batch), experience.largest_verified)
+        thrift = Thrift(model)
+        traced = run_pass(model, losses_of, batch, state, keep=thrift)
+        cause = traced.cause or (_COMES_IN_PARTS if thrift.lost_a_norm else None)
+        gradients = None if cause else ExampleGradients(traced, thrift.dropped.values())
     except MayHaveLearned as doubt:  # only the loop can settle it
         return doubt.read or _CHANGES_AFTER_A_READ
     except (PrivacyError, LossShapeError, OutOfStep):
@@ -170,8 +186,12 @@ def _by_trace(
         return Cause(f"the batch raised {type(error).__name__}: {error}", recurs=lasting)
     if gradients is None or not gradients.norms_are_tight:
         state.restore()
-        return traced.cause or CANCELLATION
-    take(gradients)
+        return cause or CANCELLATION
+    taker.take(gradients)
+    if thrift.dropped:
+        with taker.second_pass():
+            factors = clip_factors(gradients.norms, taker.max_norm)
+            thrift.add_dropped(losses_of, batch, factors, state)
     return Clipped(traced.losses, gradients.norms, "trace", metrics=traced.metrics)
 
 

@@ -1,6 +1,6 @@
 """From every example's gradient to their clipped sum."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -20,20 +20,21 @@ def clip_factors(norms: Tensor, max_norm: float) -> Tensor:
 class ExampleGradients:
     """The gradients that a pass found, and an upper bound on each example's norm."""
 
-    def __init__(self, finished: Pass) -> None:
+    def __init__(self, finished: Pass, dropped: Iterable[Tensor] = ()) -> None:
+        """`dropped` holds the squared norms of gradients that the pass did not keep."""
         self.parameters = finished.parameters
         self._device = next(iter(self.parameters.values())).device
         self._terms, finished.gradients = finished.gradients, {}
-        squares = torch.zeros(2, finished.examples, device=self._device)
+        squares = sum(dropped, torch.zeros(2, finished.examples, device=self._device))
         with torch.no_grad(), full_precision(self._device):
             for name, terms in self._terms.items():
                 if terms:
                     self._terms[name] = in_cheapest_form(terms)
                     squares = squares + squared_norms(self._terms[name]).to(self._device)
         self.norms = squares[0].sqrt()
-        self.norms_are_tight = not (squares[1] > _MOST_SLACK * squares[0]).any()
-        finite = self.norms.isfinite()
-        if not finite.all():  # a weight of zero is not enough: zero times NaN is NaN
+        finite, tight = self.norms.isfinite(), ~(squares[1] > _MOST_SLACK * squares[0])
+        all_finite, self.norms_are_tight = torch.stack([finite, tight]).all(1).tolist()
+        if not all_finite:  # a weight of zero is not enough: zero times NaN is NaN
             for name, terms in self._terms.items():
                 self._terms[name] = tuple(term.only(finite) for term in terms)
 

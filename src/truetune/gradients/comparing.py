@@ -2,21 +2,21 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from truetune.gradients.budget import has_budget, measured
 from truetune.gradients.causes import Cause
-from truetune.gradients.clipping import ExampleGradients
 from truetune.gradients.gathered import in_the_graph, is_sharded
-from truetune.gradients.norms import squared_norms
+from truetune.gradients.norms import full_precision
 from truetune.gradients.passes import Batch, LossesOf, Pass, pick, run_pass, size_of
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
-from truetune.gradients.terms import Terms, written_out
+from truetune.gradients.terms import Terms
 
 _KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
 _PROJECTIONS = 4
@@ -82,46 +82,64 @@ class Difference:
         )
 
 
+class _Sketcher:
+    """Takes each weight's gradients, and keeps a sketch of those at a few positions."""
+
+    def __init__(self, positions: Sequence[int], weights: Mapping[str, Tensor]) -> None:
+        self._positions, self._weights = positions, weights
+        self._squares = torch.zeros(len(positions), dtype=torch.float64)
+        self._sketches: dict[str, list[Tensor]] = {}
+
+    def __call__(self, name: str, terms: Terms) -> Terms:
+        if terms:
+            terms, squares = measured(terms, self._weights[name].device)
+            self._squares += squares[0].cpu()[list(self._positions)]
+        self._sketches[name] = [self._sketch_at(name, terms, k) for k in self._positions]
+        return ()
+
+    def _sketch_at(self, name: str, terms: Terms, position: int) -> Tensor:
+        """By the same arithmetic that gives the clipped sum."""
+        gradient = torch.zeros_like(self._weights[name])
+        with torch.no_grad(), full_precision(gradient.device):
+            for term in terms:
+                term.of(position).add_to(gradient, torch.ones(1, device=gradient.device))
+        return _sketch(name, gradient)
+
+    def samples(self, finished: Pass) -> list[Sample]:
+        reached = frozenset(finished.gradients)
+        for name in self._weights.keys() - self._sketches.keys():
+            self(name, finished.gradients.pop(name, ()))
+        samples, half = [], finished.trace.used_half_precision
+        for k, position in enumerate(self._positions):
+            norm = float(self._squares[k].sqrt())
+            sketches = {name: self._sketches[name][k] for name in self._weights}
+            if not math.isfinite(norm):
+                sketches = {name: torch.zeros_like(each) for name, each in sketches.items()}
+            loss = finished.losses.sum() if finished.trace.alone else finished.losses[position]
+            samples.append(Sample(float(loss), norm, sketches, reached, half))
+        return samples
+
+
 def samples_of(finished: Pass, positions: Sequence[int]) -> list[Sample]:
-    """The examples at these positions, by the same arithmetic that gives the clipped sum."""
-    reached = frozenset(finished.gradients)
-    gradients, samples = ExampleGradients(finished), []
-    for position in positions:
-        weights = torch.zeros_like(gradients.norms)
-        weights[position] = 1
-        sketches = {}
-        for name, parameter in gradients.parameters.items():
-            gradient = torch.zeros_like(parameter)
-            gradients.add_to(gradient, name, weights)
-            sketches[name] = _sketch(name, gradient)
-        loss = finished.losses.sum() if finished.trace.alone else finished.losses[position]
-        norm, half = float(gradients.norms[position]), finished.trace.used_half_precision
-        samples.append(Sample(float(loss), norm, sketches, reached, half))
-    return samples
+    return _Sketcher(positions, finished.parameters).samples(finished)
+
+
+def sampled(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, positions: Sequence[int] | None
+) -> tuple[Pass, list[Sample]]:
+    """Rehearse the batch: traced, for the examples at `positions`, or with None as a plain pass."""
+    sketcher = _Sketcher([0] if positions is None else positions, in_the_graph(model))
+    # Where memory is short, each gradient is sketched as it arrives.
+    keep = sketcher if is_sharded(model) or has_budget(model) else None
+    with rehearsal(model) as state:
+        finished = run_pass(model, losses_of, batch, state, positions is None, keep)
+    return finished, [] if finished.cause else sketcher.samples(finished)
 
 
 def plain_sample(model: nn.Module, losses_of: LossesOf, batch: Batch) -> tuple[Sample, Tensor]:
     """The gradient of the batch's summed loss by a plain pass, and each example's loss."""
-    if not is_sharded(model):
-        finished = rehearse(model, losses_of, batch, pooled=True)
-        return samples_of(finished, [0])[0], finished.losses
-    # No rank has room for the whole gradient, so each weight's is sketched as it arrives.
-    sketches, squares = {}, {}
-
-    def sketch(name: str, terms: Terms) -> Terms:
-        sketches[name] = _sketch(name, written_out(terms)[0])
-        squares[name] = float(squared_norms(terms)[0])
-        return ()
-
-    with rehearsal(model) as state:
-        finished = run_pass(model, losses_of, batch, state, pooled=True, keep=sketch)
-    norm = math.sqrt(sum(squares.values()))
-    for name, weight in finished.parameters.items():
-        if name not in sketches or not math.isfinite(norm):
-            sketches[name] = _sketch(name, torch.zeros_like(weight))
-    ordered = {name: sketches[name] for name in finished.parameters}
-    loss, half = float(finished.losses.sum()), finished.trace.used_half_precision
-    return Sample(loss, norm, ordered, frozenset(squares), half), finished.losses
+    finished, (sample,) = sampled(model, losses_of, batch, None)
+    return sample, finished.losses
 
 
 def _sketch(name: str, gradient: Tensor) -> Tensor:
@@ -231,11 +249,12 @@ def against_the_loop(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cau
     alone = spread_through(range(size_of(batch)))
     found, wanted = [], []
     for order in trial_orders(size_of(batch), alone):
-        traced = rehearse(model, losses_of, pick(batch, order))
+        present = [example for example in alone if example in order]
+        positions = [order.index(example) for example in present]
+        traced, samples = sampled(model, losses_of, pick(batch, order), positions)
         if traced.cause is not None:
             return traced.cause
-        present = [example for example in alone if example in order]
-        found += samples_of(traced, [order.index(example) for example in present])
+        found += samples
         wanted += present
     looped = {e: plain_sample(model, losses_of, pick(batch, [e]))[0] for e in alone}
     return difference(found, [looped[example] for example in wanted])

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.gradients.terms import Dense, Lookup, Outer, Stacked, Terms, precise, written_out
+from truetune.gradients.products import product, products
+from truetune.gradients.terms import (
+    Dense,
+    Lookup,
+    Outer,
+    Stacked,
+    Streamed,
+    Terms,
+    precise,
+    written_out,
+)
 
 # Gram terms can cancel, leaving a sum that is mostly rounding. This many roundings of each term
 # are added to the squared norm, so that it is never too small: 2^-20 of each term in fp32.
@@ -46,7 +56,9 @@ def in_cheapest_form(terms: Terms) -> Terms:
     if lookups:
         ids, values = _join([t.ids for t in lookups]), _join([t.values for t in lookups])
         joined.append(Lookup(ids, values, lookups[0].height))
-    others = [term for term in terms if isinstance(term, Dense | Stacked)]
+    others = [term for term in terms if not isinstance(term, Outer | Lookup)]
+    if len(others) == 1 and isinstance(others[0], Streamed) and not outers:
+        return (*others, *joined)  # an output layer, perhaps tied to the embeddings
     if others or any(term.smaller_written_out() for term in joined):
         return (Dense(written_out((*joined, *others))),)
     return tuple(joined)
@@ -65,21 +77,26 @@ def squared_norms(terms: Terms) -> Tensor:
     if isinstance(first, Stacked):
         return torch.stack([squared_norms((part,)) for part in first.parts]).sum(0)
     if isinstance(first, Dense):
-        squares = _sum_of_squares(first.written_out())
+        squares = sum_of_squares(first.written_out())
         return torch.stack([squares, torch.zeros_like(squares)])
     factored = [term for term in terms if isinstance(term, Outer | Lookup)]
     sums, sizes = [], []
     for one, other in combinations_with_replacement(factored, 2):
-        products = _gram_terms(one, other)
+        parts = _gram_terms(one, other)
         times = 1 if one is other else 2
-        sums.append(times * products.sum((1, 2)))
-        sizes.append(times * products.abs_().sum((1, 2)))
+        sums.append(times * parts.sum((1, 2)))
+        sizes.append(times * parts.abs_().sum((1, 2)))
+    if isinstance(first, Streamed):
+        each = _streamed_terms(first, next((t for t in terms if isinstance(t, Lookup)), None))
+        sums.append(torch.stack([parts.sum() for parts in each]))
+        sizes.append(torch.stack([parts.abs_().sum() for parts in each]))
     total = torch.stack(sums).sum(0)
     slack = _ROUNDINGS * torch.finfo(total.dtype).eps * torch.stack(sizes).sum(0)
     return torch.stack([total.clamp(min=0) + slack, slack])
 
 
-def _sum_of_squares(gradients: Tensor) -> Tensor:
+def sum_of_squares(gradients: Tensor) -> Tensor:
+    """For each slice along axis 0."""
     order = sorted(range(1, gradients.ndim), key=gradients.stride().__getitem__, reverse=True)
     flat = gradients.permute(0, *order).reshape(len(gradients), -1)
     whole = flat.shape[1] // _RUN * _RUN
@@ -102,6 +119,26 @@ def _gram_terms(one: Outer | Lookup, other: Outer | Lookup) -> Tensor:
     return _gram(values, values).mul_(other.ids[:, :, None] == other.ids[:, None])
 
 
+def _streamed_terms(one: Streamed, tied: Lookup | None) -> list[Tensor]:
+    """For each example, terms whose sum is |one|^2 + 2 <one, tied>."""
+    grams = [one.right.new_zeros(len(one.right[rows]), len(one.right[rows])) for rows in one.rows]
+    ids = one.owners.new_zeros(len(one.owners), 0) if tied is None else tied.ids[one.owners]
+    at_ids = one.right.new_zeros(ids.shape)  # the left factor, where the lookups add their rows
+    for span, block in one.left():
+        for gram, rows in zip(grams, one.rows, strict=True):
+            gram += product(block[rows], block[rows].T)
+        places = (ids - span.start).clamp(0, block.shape[1] - 1)
+        at_ids = block.gather(1, places).where(places + span.start == ids, at_ids)
+    found = []
+    for example, (gram, rows) in enumerate(zip(grams, one.rows, strict=True)):
+        right = one.right[rows]
+        found.append(gram.mul_(product(right, right.T)))
+        if tied is not None:
+            across = product(right, tied.values[example].to(right.dtype).T)
+            found[-1] = torch.cat([gram, 2 * at_ids[rows] * across], 1)
+    return found
+
+
 def _gram(first: Tensor, second: Tensor) -> Tensor:
     upcast = precise(first)
-    return upcast @ (upcast if second is first else second.to(upcast.dtype)).mT
+    return products(upcast, (upcast if second is first else second.to(upcast.dtype)).mT)

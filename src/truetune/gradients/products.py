@@ -6,6 +6,7 @@ full fp32.
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -66,10 +67,10 @@ class QuickProducts(internals.TorchDispatchMode):
         return op(*args, **kwargs) if kwargs else QUICKER.get(op, op)(*args)
 
 
-def gains_from_onednn(model: nn.Module) -> bool:
-    """Whether its products are large enough to pay for Python at every operator."""
+def quick_products(model: nn.Module) -> AbstractContextManager[object]:
+    """`QuickProducts`, if the model's are large enough to pay for Python at every operator."""
     is_wide = any(w.is_cpu and w.ndim > 1 and w.numel() >= 1 << 17 for w in model.parameters())
-    return is_wide and _onednn_is_quicker()
+    return QuickProducts() if is_wide and _onednn_is_quicker() else nullcontext()
 
 
 def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:

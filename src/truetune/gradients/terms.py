@@ -1,15 +1,18 @@
 """Every example's gradient of one tensor, written out or kept as factors.
 
-Each form can write itself out, drop examples, and add its weighted sum to a gradient. Axis 0 of
-every field is the example; all arithmetic is in fp32 or better.
+Each form can write itself out, pick or drop examples, and add its weighted sum to a gradient. All
+arithmetic is in fp32 or better.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from truetune.gradients.products import add_product, products
+from truetune.gradients.products import add_product, product, products
 
 
 def precise(tensor: Tensor) -> Tensor:
@@ -22,6 +25,8 @@ def _each(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _zero_unless(kept: Tensor, tensor: Tensor) -> Tensor:
+    if kept.is_cpu and kept.all():  # elsewhere, asking would cost more than copying
+        return tensor
     return torch.where(_each(kept, tensor), tensor, 0)
 
 
@@ -29,8 +34,15 @@ def _zero_unless(kept: Tensor, tensor: Tensor) -> Tensor:
 class Dense:
     gradients: Tensor  # [examples, *shape]
 
+    @property
+    def nbytes(self) -> int:
+        return self.gradients.nbytes
+
     def written_out(self) -> Tensor:
         return precise(self.gradients)
+
+    def of(self, example: int) -> "Dense":
+        return Dense(self.gradients[example, None])
 
     def only(self, kept: Tensor) -> "Dense":
         return Dense(_zero_unless(kept, self.gradients))
@@ -53,8 +65,15 @@ class Outer:
     left: Tensor  # [examples, rows, height]
     right: Tensor  # [examples, rows, width]
 
+    @property
+    def nbytes(self) -> int:
+        return self.left.nbytes + self.right.nbytes
+
     def written_out(self) -> Tensor:
         return products(precise(self.left).mT, precise(self.right))
+
+    def of(self, example: int) -> "Outer":
+        return Outer(self.left[example, None], self.right[example, None])
 
     def only(self, kept: Tensor) -> "Outer":
         return Outer(_zero_unless(kept, self.left), _zero_unless(kept, self.right))
@@ -80,6 +99,13 @@ class Lookup:
     ids: Tensor  # [examples, rows], int64
     values: Tensor  # [examples, rows, *rest]
     height: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def of(self, example: int) -> "Lookup":
+        return Lookup(self.ids[example, None], self.values[example, None], self.height)
 
     def written_out(self) -> Tensor:
         examples, _, *rest = self.values.shape
@@ -107,6 +133,13 @@ class Stacked:
 
     parts: tuple[Dense | Outer, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def of(self, example: int) -> "Stacked":
+        return Stacked(tuple(part.of(example) for part in self.parts))
+
     def written_out(self) -> Tensor:
         return torch.stack([part.written_out() for part in self.parts], 1)
 
@@ -118,7 +151,56 @@ class Stacked:
             part.add_to(matrix, weights)
 
 
-Term = Dense | Outer | Lookup | Stacked
+@dataclass(frozen=True, eq=False)
+class Streamed:
+    """An `Outer` without padding, whose left factor is too large to hold and comes in spans."""
+
+    left: Callable[[], Iterator[tuple[slice, Tensor]]]  # columns, as [rows, span]
+    right: Tensor  # [rows, width]
+    owners: Tensor  # [rows], ascending
+    examples: int
+    height: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.right.nbytes
+
+    @cached_property
+    def rows(self) -> list[slice]:
+        """Of each example."""
+        ends = self.owners.bincount(minlength=self.examples).cumsum(0).tolist()
+        return [slice(start, end) for start, end in pairwise([0, *ends])]
+
+    def written_out(self) -> Tensor:
+        whole = self.right.new_empty(self.examples, self.height, self.right.shape[1])
+        for span, block in self.left():
+            for gradient, rows in zip(whole, self.rows, strict=True):
+                gradient[span] = product(block[rows].T, self.right[rows])
+        return whole
+
+    def of(self, example: int) -> "Streamed":
+        rows = self.rows[example]
+
+        def left() -> Iterator[tuple[slice, Tensor]]:
+            return ((span, block[rows]) for span, block in self.left())
+
+        return Streamed(left, self.right[rows], self.owners[rows] * 0, 1, self.height)
+
+    def only(self, kept: Tensor) -> "Streamed":
+        kept = kept.to(self.owners.device)[self.owners]
+
+        def left() -> Iterator[tuple[slice, Tensor]]:
+            return ((span, _zero_unless(kept, block)) for span, block in self.left())
+
+        return replace(self, left=left, right=_zero_unless(kept, self.right))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        right = self.right.to(total.dtype) * weights.to(total)[self.owners, None]
+        for span, block in self.left():
+            add_product(total[span], block.T.to(total.dtype), right)
+
+
+Term = Dense | Outer | Lookup | Stacked | Streamed
 Terms = tuple[Term, ...]  # a sum: a weight that is used twice has two
 
 

@@ -5,9 +5,10 @@ data, and the model is never given labels, with which it would take a mean over 
 """
 
 import inspect
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import peft
@@ -17,12 +18,15 @@ from torch import Tensor, nn
 
 from truetune.data.tokens import IGNORED, Task
 from truetune.gradients.passes import Batch
+from truetune.gradients.terms import precise
 from truetune.models.balancing import balancing_losses, router_logits_of
+from truetune.models.head import Head
 from truetune.models.placing import device_of, gathering
 from truetune.models.quantised import dequantising_again
 from truetune.settings.groups import Precision
 
 T = TypeVar("T")
+_MAGNIFIED = 20
 
 # Beside labels, all that a batch may hold for the loss to be computed here.
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids")
@@ -52,15 +56,23 @@ class TaskLosses:
     precision: Precision = "fp32"
     balancing_weight: float = 0.0  # of the router's loss, in a mixture of experts
     quantised: bool = False
+    head: Head | None = None  # known to equal the model's own
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         if not self.balancing_weight:
-            return self.of_logits(self.logits(model, batch), batch)
+            return self.cross_entropies(model, batch)
         with router_logits_of(unwrapped(model)) as router_logits:
-            losses = self.of_logits(self.logits(model, batch), batch)
+            losses = self.cross_entropies(model, batch)
         top_k = unwrapped(model).config.get_text_config().num_experts_per_tok
         balancing = balancing_losses(router_logits, batch["attention_mask"], top_k)
         return losses + self.balancing_weight * balancing
+
+    def cross_entropies(self, model: nn.Module, batch: Batch) -> Tensor:
+        if (head := self.head) is None:
+            return self.of_logits(self.logits(model, batch), batch)
+        labels, forward = self._targets(batch), partial(_LOGITS[self.task], model, batch)
+        each = self.computing.of(model, partial(head.losses, unwrapped(model), forward, labels))
+        return _means(each, labels)
 
     @property
     def computing(self) -> Computing:
@@ -71,14 +83,53 @@ class TaskLosses:
         return self.computing.of(model, lambda: _LOGITS[self.task](model, batch))
 
     def of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
-        labels = batch["labels"]
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        labels, logits = self._targets(batch), precise(logits)
         if self.task == "classification":
             return F.cross_entropy(logits, labels, reduction="none")
-        if self.task == "causal_lm":  # Shifting the logits instead would copy them.
-            labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
         each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        return each.view(labels.shape).sum(1) / (labels != IGNORED).sum(1).clamp(min=1)
+        return _means(each.view(labels.shape), labels)
+
+    def _targets(self, batch: Batch) -> Tensor:
+        if self.task == "causal_lm":  # Shifting the logits instead would copy them.
+            return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        return batch["labels"]
+
+
+def _means(each: Tensor, labels: Tensor) -> Tensor:
+    return each.sum(1) / (labels != IGNORED).sum(1).clamp(min=1)
+
+
+def with_head(losses_of: TaskLosses, model: nn.Module) -> TaskLosses:
+    """A collective. With a `head` if, on made-up tokens, that gives the model's own losses."""
+    inner = unwrapped(model)
+    if losses_of.task == "classification" or (head := Head.guessed(inner)) is None:
+        return losses_of
+    ids = torch.arange(4, 10, device=device_of(model))[None]
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    ways = [replace(losses_of, head=way) for way in (None, head)]
+
+    def magnify(_: nn.Module, given: tuple[Tensor]) -> Tensor:
+        return given[0] * _MAGNIFIED  # to bring out what acts only on large logits
+
+    try:
+        with evaluating(model), inner.get_output_embeddings().register_forward_pre_hook(magnify):
+            expected, found = (way.cross_entropies(model, batch) for way in ways)
+    except (RuntimeError, ValueError, IndexError):  # it calls its output layer in another way
+        return losses_of
+    tolerance = 1e-4 if losses_of.precision == "fp32" else 2e-2
+    return ways[1] if torch.allclose(found, expected, rtol=tolerance, atol=0) else losses_of
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
 
 
 def unwrapped(model: nn.Module) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from truetune.data.tokens import IGNORED, Task
-from truetune.models.losses import TaskLosses, unwrapped
+from truetune.models.losses import TaskLosses, evaluating, unwrapped
 
 ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
 _TOLERANCE = 1e-4  # relative; fp32 rounding stays well below it
@@ -39,7 +39,6 @@ def _rescales(rope: Any) -> bool:
     return "dynamic" in kind or kind == "longrope" or any(map(_rescales, rope.values()))
 
 
-@torch.no_grad()
 def _padding_moves_logits(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task, device: torch.device
 ) -> bool:
@@ -47,9 +46,7 @@ def _padding_moves_logits(
     alone = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     fill = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "labels": IGNORED}
     padded = {key: F.pad(value, (0, 2), value=fill[key]) for key, value in alone.items()}
-    was_training = model.training
-    model.eval()
-    expected, found = (TaskLosses(task).logits(model, batch) for batch in (alone, padded))
-    model.train(was_training)
+    with evaluating(model):
+        expected, found = (TaskLosses(task).logits(model, batch) for batch in (alone, padded))
     difference = (found[:, : expected.size(1)] - expected).abs().max()
     return bool(difference > _TOLERANCE * expected.abs().max())

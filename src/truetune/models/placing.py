@@ -1,7 +1,8 @@
 """Put a model's weights where they are held: whole on the device, or sharded by FSDP2."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -48,6 +49,15 @@ def gathering(model: nn.Module, use: Callable[[], T]) -> T:
     return result
 
 
+@contextmanager
+def reducing_gradients(model: nn.Module) -> Iterator[None]:
+    """For a private pass that leaves clipped sums in `.grad`, where some ranks may have none."""
+    root = vars(model)[_ROOT]
+    root.set_reduce_scatter_unused_params(True)
+    yield
+    root.set_reduce_scatter_unused_params(False)
+
+
 def place(model: nn.Module, layout: Layout, sharding: Sharding | None, is_private: bool) -> None:
     """Reads whatever is unread, one unit at a time, and of each only this rank's rows."""
     for module in model.modules():
@@ -70,7 +80,7 @@ def place(model: nn.Module, layout: Layout, sharding: Sharding | None, is_privat
         )
         sharded.set_gradient_divide_factor(1)  # a step divides once, when it is complete
         sharded.set_force_sum_reduction_for_comms(True)
-        # Ranks may use different experts. A private run's gradients never pass through FSDP2.
+        # Ranks may use different experts. A private pass leaves FSDP2 no gradient to add up.
         sharded.set_reduce_scatter_unused_params(not is_private)
     vars(model)[_ROOT] = root
     declare_gathered(model, _gathered_weights(root))

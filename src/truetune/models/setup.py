@@ -15,6 +15,7 @@ from transformers import (
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
+from truetune.gradients.budget import set_budget
 from truetune.models.adapters import add_adapters
 from truetune.models.balancing import balancing_weight
 from truetune.models.load import (
@@ -27,7 +28,7 @@ from truetune.models.load import (
     without_dropout,
     without_weights,
 )
-from truetune.models.losses import TaskLosses, pools_last_token, unwrapped
+from truetune.models.losses import TaskLosses, pools_last_token, unwrapped, with_head
 from truetune.models.placing import place
 from truetune.models.quantised import quantise
 from truetune.models.tasks import task_of
@@ -35,6 +36,8 @@ from truetune.models.unread import unread_weights
 from truetune.ranks.layout import Layout
 from truetune.settings.text import listed
 from truetune.settings.train import RunSettings
+
+_LEAST_CLIPPING_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ def set_up_model(
         with torch.device("meta") if layout.ranks.are_imagined else nullcontext():
             model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
     make_ready(model, settings, layout)
-    return model.train(), TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
+    losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
+    return model.train(), losses_of if layout.ranks.are_imagined else with_head(losses_of, model)
 
 
 def load_for(
@@ -108,6 +112,18 @@ def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
         _checkpoint(unwrapped(model))
     if not layout.ranks.are_imagined:
         place(model, layout, settings.spread.sharding, settings.privacy.enabled)
+    set_budget(model, _clipping_bytes(model, settings, layout))
+
+
+def _clipping_bytes(model: nn.Module, settings: RunSettings, layout: Layout) -> float | None:
+    """Without checkpointing, kept gradients only take the room that activations give up."""
+    if (asked := settings.privacy.clipping_memory) is not None:
+        return asked * 2**30
+    if not (settings.privacy.enabled and settings.model.gradient_checkpointing):
+        return None
+    # A trained weight also has a gradient, and two slots in AdamW.
+    held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in model.parameters())
+    return max(held / layout.shard_count / 10, _LEAST_CLIPPING_BYTES)
 
 
 def _unread(name: str, say: Callable[[str], None]) -> dict[str, Tensor] | None:

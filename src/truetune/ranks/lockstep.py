@@ -4,7 +4,8 @@ Every pass gathers weights, so all ranks must take it. Before each, the ranks sa
 next and all do the most urgent thing: one that wanted something else takes an idle pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 
 from truetune.ranks.group import Ranks
@@ -13,15 +14,32 @@ from truetune.ranks.group import Ranks
 class _Wish(IntEnum):
     NOTHING = 0
     REDUCE = 1
-    PASS = 2
+    REDUCING_PASS = 2
+    PASS = 3
 
 
 class Lockstep:
-    def __init__(self, ranks: Ranks, idle_pass: Callable[[], None]) -> None:
-        self._ranks, self._idle_pass = ranks, idle_pass
+    def __init__(
+        self,
+        ranks: Ranks,
+        idle_pass: Callable[[], None],
+        reducing: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """Within `reducing`, a pass adds up gradients over the ranks as it goes."""
+        self._ranks, self._idle_pass, self._reducing = ranks, idle_pass, reducing
+        self._has_agreed = False
 
     def before_pass(self) -> None:
-        self._ranks.most(_Wish.PASS)
+        if not self._has_agreed:
+            self._ranks.most(_Wish.PASS)
+
+    @contextmanager
+    def reducing_pass(self) -> Iterator[None]:
+        self._agree(_Wish.REDUCING_PASS)
+        self._has_agreed = True
+        with self._reducing():
+            yield
+        self._has_agreed = False
 
     def before_reduce(self) -> None:
         self._agree(_Wish.REDUCE)
@@ -32,6 +50,7 @@ class Lockstep:
             idle_reduce()
 
     def _agree(self, wish: _Wish) -> int:
-        while (agreed := self._ranks.most(wish)) == _Wish.PASS:
-            self._idle_pass()
+        while (agreed := self._ranks.most(wish)) > max(wish, _Wish.REDUCE):
+            with self._reducing() if agreed == _Wish.REDUCING_PASS else nullcontext():
+                self._idle_pass()
         return agreed

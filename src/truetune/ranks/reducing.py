@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from truetune.gradients.norms import sum_of_squares
 from truetune.ranks.layout import Layout, own_part
 
 _BUCKET_ELEMENTS = 1 << 22
@@ -69,7 +70,7 @@ def add_into_shards(
 def norm_of(tensors: Mapping[str, Tensor], layout: Layout) -> float:
     """The norm of all `tensors` together, once every copy of the model holds the same."""
     parts = (own_part(tensor) for tensor in tensors.values())
-    norms = [torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts]
-    squares = torch.stack(norms).square().sum().item() if norms else 0.0
+    each = [sum_of_squares(part[None]) for part in parts if part.numel()]
+    squares = torch.cat(each).double().sum().item() if each else 0.0
     copies = layout.ranks.count // layout.shard_count
     return (layout.ranks.sums(squares)[0] / copies) ** 0.5

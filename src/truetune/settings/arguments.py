@@ -14,6 +14,7 @@ OURS = (
     "noise_multiplier",
     "target_delta",
     "per_example_max_grad_norm",
+    "clipping_memory",
     "insecure_privacy_seed",
     "global_batch_size",
     "load_in_4bit",

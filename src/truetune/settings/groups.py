@@ -3,15 +3,17 @@
 # ruff: noqa: RUF009  # `option` returns a dataclass field
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
 from truetune.errors import InputError
 from truetune.settings.options import (
+    AUTO,
     BELOW_ONE,
     NOT_NEGATIVE,
     POSITIVE,
+    POSITIVE_OR_AUTO,
     PROBABILITY,
     SEED,
     UP_TO_ONE,
@@ -116,10 +118,10 @@ class StepSettings(Group):
         limit=POSITIVE,
     )
     per_device_train_batch_size: int | None = option(
-        "Examples in a forward pass. Lower it to save memory.",
+        "The most examples in a forward pass. Lower it to save memory; `auto` measures what fits.",
         None,
         aliases=("batch_size",),
-        limit=POSITIVE,
+        limit=POSITIVE_OR_AUTO,
     )
     gradient_accumulation_steps: int | None = option(
         "Forward passes in a step, on each rank.", None, limit=POSITIVE
@@ -146,6 +148,13 @@ class StepSettings(Group):
     @property
     def fixed_steps(self) -> int | None:
         return None if self.max_steps == -1 else self.max_steps
+
+    def check_together(self) -> None:
+        if self.per_device_train_batch_size is AUTO and self.gradient_accumulation_steps:
+            raise InputError(
+                "With --per_device_train_batch_size auto, --gradient_accumulation_steps would let "
+                "the machine decide the size of a step. Give --global_batch_size instead."
+            )
 
     def check_on(self, ranks: int, sources: Mapping[str, str]) -> None:
         """`sources` tells where the values came from that no flag gave."""
@@ -214,6 +223,13 @@ class PrivacySettings(Group):
     per_example_max_grad_norm: float | None = option(
         "Clip each example's gradient to this norm; by default 0.1.", None, limit=POSITIVE
     )
+    clipping_memory: float | None = option(
+        "GiB that a rank may spend on keeping examples' gradients; beyond it, a second pass is "
+        "taken. By default unlimited, or with --gradient_checkpointing a tenth of what the weights "
+        "and the optimizer take.",
+        None,
+        limit=NOT_NEGATIVE,
+    )
     insecure_privacy_seed: int | None = option(
         "For tests only: fixes sampling and noise, which voids the guarantee.", None, limit=SEED
     )
@@ -227,7 +243,7 @@ class PrivacySettings(Group):
             raise InputError(
                 "Give --target_epsilon or --noise_multiplier, not both: each decides the other."
             )
-        for name in ("target_delta", "per_example_max_grad_norm", "insecure_privacy_seed"):
+        for name in (each.name for each in fields(self)):
             if not self.enabled and getattr(self, name) is not None:
                 raise InputError(
                     f"--{name} is for private runs, and this run would not be private. "

@@ -15,6 +15,15 @@ class Limit:
     allows: Callable[[float], bool]
 
 
+class _Auto(int):
+    """As a number it is 0, which reads as "not given" wherever a size is worked out."""
+
+    def __repr__(self) -> str:
+        return "auto"
+
+
+AUTO = _Auto()
+POSITIVE_OR_AUTO = Limit("above 0, or auto", lambda value: value > 0 or value is AUTO)
 POSITIVE = Limit("above 0", lambda value: value > 0)
 NOT_NEGATIVE = Limit("0 or more", lambda value: value >= 0)
 BELOW_ONE = Limit("at least 0 and below 1", lambda value: 0 <= value < 1)

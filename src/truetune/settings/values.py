@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.settings.options import Option
+from truetune.settings.options import AUTO, POSITIVE_OR_AUTO, Option
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "0"), False
@@ -34,6 +34,8 @@ def value_of(option: Option, words: Sequence[str], where: str) -> Any:
         return _listed(words)
     if len(words) != 1:
         raise InputError(f"{where} takes one value, not {len(words)}.")
+    if option.limit is POSITIVE_OR_AUTO and words[0].lower() == "auto":
+        return AUTO
     convert, expected = _CONVERTERS[option.kind]
     try:
         return convert(words[0])

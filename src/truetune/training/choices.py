@@ -30,7 +30,7 @@ def choose_plan(
     start: Start,
     say: Callable[[str], None],
 ) -> Plan:
-    asked, _ = defaults.batch_sizes(steps, records, privacy.enabled, ranks.count)
+    asked = defaults.batch_size(steps, records, privacy.enabled, ranks.count)
     if asked > records:
         say(
             f"The batch asked for ({asked:,}) is larger than the data ({records:,} records), "

@@ -5,30 +5,40 @@ public. None looks at what the records hold.
 """
 
 import math
+from dataclasses import replace
 
+from truetune.data.batches import Room
 from truetune.data.tokens import Task
+from truetune.ranks.layout import Layout
 from truetune.settings.groups import StepSettings
 
 CLIPPING_NORM = 0.1  # below nearly every example's norm, so that none is drowned by needless noise
 MAX_LENGTH = 1024
-MICRO_BATCH = 16
+_ON_A_CPU = Room(examples=32, tokens=2048, cost=128)
+_ON_A_GPU = Room(examples=64, tokens=8192, cost=2048)
 _TRAINER_MICRO_BATCH = 8  # what a Hugging Face script means by accumulation steps alone
 _LARGE_MODEL = 500_000_000
 
 
-def batch_sizes(
-    steps: StepSettings, records: int, private: bool, ranks: int = 1
-) -> tuple[int, int]:
-    """Examples in a step over all ranks, and in one rank's forward pass."""
-    total, micro = steps.global_batch_size, steps.per_device_train_batch_size
-    passes = steps.gradient_accumulation_steps
-    if total is None and (micro or passes):
-        micro = micro or _TRAINER_MICRO_BATCH
-        return micro * (passes or 1) * ranks, micro
-    total = total or min(records, _private_batch_size(records) if private else MICRO_BATCH)
-    return total, min(
-        total, micro or (math.ceil(total / passes / ranks) if passes else MICRO_BATCH)
+def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1) -> int:
+    """Examples in a step, over all ranks."""
+    micro, passes = steps.per_device_train_batch_size, steps.gradient_accumulation_steps
+    if steps.global_batch_size is None and (micro or passes):
+        return (micro or _TRAINER_MICRO_BATCH) * (passes or 1) * ranks
+    return steps.global_batch_size or min(records, _private_batch_size(records) if private else 16)
+
+
+def room(steps: StepSettings, layout: Layout) -> Room:
+    """For a forward pass. A size that the user gives limits its examples; else tokens do."""
+    usual = _ON_A_CPU if layout.ranks.device.type == "cpu" else _ON_A_GPU
+    if layout.shard_count > 1:  # each pass gathers every weight
+        usual = replace(usual, cost=usual.tokens)
+    total, passes = steps.global_batch_size, steps.gradient_accumulation_steps
+    implied = passes and (
+        -(-total // (passes * layout.ranks.count)) if total else _TRAINER_MICRO_BATCH
     )
+    examples = steps.per_device_train_batch_size or implied
+    return replace(usual, examples=examples, tokens=None) if examples else usual
 
 
 def _private_batch_size(records: int) -> int:

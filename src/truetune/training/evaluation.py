@@ -2,16 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import nn
-
 from truetune.data.tokens import Item
+from truetune.gradients.products import quick_products
 from truetune.models.answering import Answering, answers_to, prompt_of, target_of
-from truetune.models.losses import TaskLosses
+from truetune.models.losses import TaskLosses, evaluating
 from truetune.reporting.page import Sample
 from truetune.storage import write_atomically
 from truetune.training.feed import Feed, Tokens
@@ -19,18 +16,6 @@ from truetune.training.folder import run_folder
 from truetune.training.run import Run
 
 _SAMPLES, _TOKENS_IN_A_SAMPLE = 4, 48
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, was_training in modes:
-            module.training = was_training
 
 
 @dataclass(frozen=True)
@@ -76,13 +61,16 @@ class HeldOut:
         classifies = losses_of.task == "classification"
         total = targets = correct = 0.0
         for batch in self.feed.micro_batches(range(len(self.feed))):
-            logits = losses_of.logits(model, batch.tensors)
-            if batch.is_filler:
-                continue
-            total += (losses_of.of_logits(logits, batch.tensors) * batch.target_counts).sum().item()
-            targets += int(batch.target_counts.sum())
-            if classifies:
-                correct += int((logits.argmax(1) == batch.tensors["labels"]).sum())
+            tensors, counts = batch.tensors, batch.target_counts
+            with quick_products(model):
+                if classifies:
+                    losses = losses_of.of_logits(
+                        logits := losses_of.logits(model, tensors), tensors
+                    )
+                    correct += int(((logits.argmax(1) == tensors["labels"]) * counts).sum())
+                else:
+                    losses = losses_of.cross_entropies(model, tensors)
+            total, targets = total + float((losses * counts).sum()), targets + int(counts.sum())
             advance(len(batch.records) * ranks.count)
         total, targets, correct = ranks.sums(total, targets, correct)
         loss = total / targets

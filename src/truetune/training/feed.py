@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.data.batches import collate, cut, longest_first
+from truetune.data.batches import Room, collate, cut, longest_first
 from truetune.data.store import Items
 from truetune.data.tokens import Item
 from truetune.ranks.layout import Layout
@@ -89,9 +89,10 @@ class Tokens:
 @dataclass(frozen=True)
 class Feed:
     source: Source
-    micro_batch_size: int
+    room: Room
     same_length: bool  # for models whose answer changes with padding
     layout: Layout
+    has_decoder: bool = False  # which reads the labels as tokens of its own
 
     def __len__(self) -> int:
         return len(self.source.lengths)
@@ -100,12 +101,20 @@ class Feed:
     def device(self) -> torch.device:
         return self.layout.ranks.device
 
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        """[records, 1 or 2]: the tokens that the model reads."""
+        return self.source.lengths[:, : 1 + self.has_decoder]
+
+    def tokens_in(self, records: Sequence[int]) -> int:
+        return int(self.lengths[list(records)].sum())
+
     def shares_of(self, records: Sequence[int]) -> list[list[int]]:
         """This rank's micro-batches. Over all ranks, they hold each of `records` once.
 
         Sharded ranks all get the same number, so some may be empty.
         """
-        ranks, ordered = self.layout.ranks, longest_first(records, self.source.lengths)
+        ranks, ordered = self.layout.ranks, longest_first(records, self.lengths)
         ours = self._cut(ordered[ranks.rank :: ranks.count])
         if self.layout.shards is None:
             return ours
@@ -113,8 +122,9 @@ class Feed:
         return ours + [[] for _ in range(most - len(ours))]
 
     def _cut(self, records: NDArray[np.int64]) -> list[list[int]]:
-        spans = cut(self.source.lengths[records], self.micro_batch_size, self.same_length)
-        return [records[span].tolist() for span in spans]
+        """The fullest first, as the trace is compared with the loop on each new largest."""
+        spans = cut(self.lengths[records], self.room, self.same_length)
+        return sorted((records[span].tolist() for span in spans), key=len, reverse=True)
 
     def micro_batches(self, records: Sequence[int]) -> Iterator[MicroBatch]:
         for share in self.shares_of(records):

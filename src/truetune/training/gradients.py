@@ -3,17 +3,18 @@
 import math
 import operator
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from truetune.errors import TrainingError
 from truetune.gradients import backward_clipped
 from truetune.gradients.clipped import gradient_totals
 from truetune.gradients.gathered import in_the_graph
-from truetune.gradients.passes import Batch, LossesOf, trainable
+from truetune.gradients.passes import Batch, LossesOf, nodes_behind, trainable
 from truetune.privacy.noise import add_noise
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout, own_part
@@ -33,16 +34,30 @@ class Tally:
     total: float = 0.0
     weight: float = 0
     clipped: float = 0  # how many of a private run's examples
+    not_finite: float = 0
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*map(operator.add, astuple(self), astuple(other)))
 
-    def over(self, ranks: Ranks) -> "Tally":
-        return Tally(*ranks.sums(*astuple(self)))
-
     @property
     def mean(self) -> float | None:
         return self.total / self.weight if self.weight else None
+
+
+class _Sums:
+    """A step's tally, kept on the device so that no micro-batch waits for it."""
+
+    def __init__(self) -> None:
+        self._parts: list[Tensor] = []
+
+    def add(self, *figures: Tensor) -> None:
+        self._parts.append(torch.stack([figure.detach().double() for figure in figures]))
+
+    def take(self, ranks: Ranks) -> Tally:
+        """A collective."""
+        parts, self._parts = self._parts, []
+        ours = Tally(*torch.stack(parts).sum(0).tolist()) if parts else Tally()
+        return Tally(*ranks.sums(*astuple(ours)))
 
 
 class Gradients(Protocol):
@@ -57,23 +72,29 @@ class PlainGradients:
     """The gradient of the mean loss over all the step's targets."""
 
     def __init__(
-        self, model: nn.Module, losses_of: LossesOf, layout: Layout, scale: LossScale
+        self,
+        model: nn.Module,
+        losses_of: LossesOf,
+        layout: Layout,
+        scale: LossScale,
+        products: AbstractContextManager[object],
     ) -> None:
-        self._model, self._losses_of, self._tally = model, losses_of, Tally()
-        self._layout, self._scale = layout, scale
-        self._used: set[str] = set()
+        self._model, self._losses_of, self._sums = model, losses_of, _Sums()
+        self._layout, self._scale, self._products = layout, scale, products
+        self._used: set[Tensor | None] = set()
 
     def accumulate(self, batch: MicroBatch) -> None:
-        losses, counts = self._losses_of(self._model, batch.tensors), batch.target_counts
-        total = (losses.where(counts > 0, 0) * counts).sum()  # a mean of no targets is NaN
-        with ExitStack() as hooks:  # FSDP2 gives zeros to the unused, so `.grad` does not tell
-            for name, weight in in_the_graph(self._model).items():
-                hooks.enter_context(weight.register_hook(lambda _, n=name: self._used.add(n)))
+        counts = batch.target_counts
+        with self._products:
+            losses = self._losses_of(self._model, batch.tensors)
+            total = (losses.where(counts > 0, 0) * counts).sum()  # a mean of no targets is NaN
+            if self._layout.shards is not None:  # FSDP2 gives zeros to the unused
+                self._used |= {getattr(node, "variable", None) for node in nodes_behind(total)}
             (total * self._scale.value).backward()
-        self._tally += Tally(total.item(), int(batch.target_counts.sum()))
+        self._sums.add(total, counts.sum())
 
     def finish(self, step: Step) -> Tally | None:
-        tally, self._tally, scale = self._tally.over(self._layout.ranks), Tally(), self._scale
+        tally, scale = self._sums.take(self._layout.ranks), self._scale
         if not math.isfinite(tally.total):
             remedy = OVERFLOW if scale.adapts else _WAY_OUT
             raise TrainingError(f"The loss is {tally.total} at step {step.number}. {remedy}")
@@ -96,9 +117,11 @@ class PlainGradients:
         step was cut up.
         """
         weights = trainable(self._model)
-        uses = self._layout.ranks.sums(
-            *(name in self._used or ".experts." in name for name in weights)
-        )
+        if self._layout.shards is None:
+            ours = existing_gradients(self._model).keys()
+        else:
+            ours = {n: w for n, w in in_the_graph(self._model).items() if w in self._used}.keys()
+        uses = self._layout.ranks.sums(*(name in ours or ".experts." in name for name in weights))
         used, self._used = {name for name, count in zip(weights, uses, strict=True) if count}, set()
         for name in weights.keys() - used:
             weights[name].grad = None
@@ -121,7 +144,7 @@ class PrivateGradients:
         filler: Batch,
         say: Callable[[str], None],
     ) -> None:
-        self._model, self._layout, self._scale, self._tally = model, layout, scale, Tally()
+        self._model, self._layout, self._scale, self._sums = model, layout, scale, _Sums()
         self._mechanism, self._key, self._say = plan.mechanism, plan.key, say
         self._losses_of = lambda model, batch: losses_of(model, batch) * scale
         self._max_norm = plan.mechanism.max_grad_norm * scale
@@ -138,16 +161,14 @@ class PrivateGradients:
             clipped = self._sharded.add(batch.tensors)
         else:
             clipped = backward_clipped(self._model, self._losses_of, batch.tensors, self._max_norm)
-        finite = clipped.losses[clipped.losses.isfinite()] / self._scale
-        too_long = int(((clipped.norms > self._max_norm) & clipped.losses.isfinite()).sum())
-        self._tally += Tally(finite.sum().item(), len(finite), too_long)
+        finite, is_clipped = clipped.losses.isfinite(), clipped.norms > self._max_norm
+        total = clipped.losses.where(finite, 0).sum() / self._scale
+        lost = (~clipped.norms.isfinite()).sum()
+        self._sums.add(total, finite.sum(), (is_clipped & finite).sum(), lost)
         if clipped.method == "loop" and len(clipped.losses) > 1:
             self._to_tell.add(
                 f"Taking one example at a time, which is exact but slower: {clipped.reason}"
             )
-        if not clipped.norms.isfinite().all():
-            remedy = _WAY_OUT if self._scale == 1 else OVERFLOW
-            self._to_tell.add(f"Some gradients are not finite, and count as zero. {remedy}")
 
     def finish(self, step: Step) -> Tally:
         if self._sharded:
@@ -163,8 +184,11 @@ class PrivateGradients:
         )
         for noisy_sum in parts.values():
             noisy_sum.div_(self._mechanism.expected_batch_size * self._scale)
+        tally = self._sums.take(self._layout.ranks)
+        if tally.not_finite:
+            remedy = _WAY_OUT if self._scale == 1 else OVERFLOW
+            self._to_tell.add(f"Some gradients are not finite, and count as zero. {remedy}")
         self._tell_once()
-        tally, self._tally = self._tally.over(self._layout.ranks), Tally()
         return tally
 
     def _tell_once(self) -> None:

@@ -1,8 +1,11 @@
 """The training loop. There is one, and private runs differ only in their plan and gradients."""
 
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
+from truetune.gradients.products import quick_products
+from truetune.settings.options import AUTO
 from truetune.training import checkpoints
 from truetune.training.folder import open_log
 from truetune.training.gradients import (
@@ -19,6 +22,7 @@ from truetune.training.probing import loss_scale_for
 from truetune.training.run import Run
 from truetune.training.scaling import LossScale
 from truetune.training.seeding import seeded
+from truetune.training.sizing import room_that_fits
 from truetune.training.supervising import Controls, Supervisor
 from truetune.training.terminal import Terminal
 
@@ -36,6 +40,10 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
     schedule, keeper = supervisor.schedule(optimizer), Keeper(run, optimizer, scale, terminal.say)
     if start.checkpoint:
         checkpoints.load(start.checkpoint, run.model, optimizer)
+    if run.settings.steps.per_device_train_batch_size is AUTO:
+        room = room_that_fits(run, _gradients_for(run, replace(scale), Terminal.silent()))
+        terminal.say(f"A forward pass holds up to {room.tokens:,} tokens.")
+        run = replace(run, train=replace(run.train, room=room))
     resumed_after = start.step if start.continues_folder else None
     with keeper.catching_sigterm():
         with open_log(run.folder, run.layout.ranks, resumed_after, start.spent) as log:
@@ -66,7 +74,7 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
                 optimizer.step()
             schedule.step()
             run.model.zero_grad()
-        monitor.after_step(step, loss, run.tokens_in(step.records), dict(figures))
+        monitor.after_step(step, loss, run.train.tokens_in(step.records), dict(figures))
         if not supervisor.after_step(step, controls):
             break
         controls.keeper.stop_if_told(step)
@@ -74,7 +82,9 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
 
 def _gradients_for(run: Run, scale: LossScale, terminal: Terminal) -> Gradients:
     if not isinstance(run.plan, PoissonPlan):
-        return PlainGradients(run.model, run.losses_of, run.layout, scale)
+        is_fp32 = run.settings.model.precision == "fp32"
+        products = quick_products(run.model) if is_fp32 else nullcontext()
+        return PlainGradients(run.model, run.losses_of, run.layout, scale, products)
     filler = run.train.filler().tensors
     return PrivateGradients(
         run.model, run.losses_of, run.plan, run.layout, scale.value, filler, terminal.say

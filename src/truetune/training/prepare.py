@@ -51,9 +51,10 @@ def prepare(
     train = feed_of(items, subject, settings, say)
     run = planned(subject, train, settings, start, say)
     if held_out is not None:
-        size = output.per_device_eval_batch_size or train.micro_batch_size
+        size = output.per_device_eval_batch_size
+        room = replace(train.room, examples=size, tokens=None) if size else train.room
         source = tokens_for(held_out, subject)
-        run = replace(run, held_out=replace(train, source=source, micro_batch_size=size))
+        run = replace(run, held_out=replace(train, source=source, room=room))
     notes = (LABELS_NOTE,) if reads_labels and run.is_private else ()
     rows = described(run, _data_rows(records, usage, settings))
     return replace(run, privacy_notes=notes, described=rows)
@@ -67,9 +68,8 @@ def feed_of(items: Items, subject: Subject, settings: RunSettings, say: Say) -> 
     feels = not ranks.are_imagined and depends_on_padding(*probed)
     if same_length := bool(ranks.most(feels)):
         say(ONE_LENGTH)
-    private = settings.privacy.enabled
-    _, size = defaults.batch_sizes(settings.steps, len(items), private, ranks.count)
-    return Feed(source, size, same_length, subject.layout)
+    room = defaults.room(settings.steps, subject.layout)
+    return Feed(source, room, same_length, subject.layout, subject.usage.task == "seq2seq")
 
 
 def tokens_for(items: Items, subject: Subject) -> Tokens:

@@ -1,6 +1,6 @@
 """A run that is ready to start, wherever its model and records came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -58,11 +58,6 @@ class Run(Subject):
     @property
     def is_private(self) -> bool:
         return isinstance(self.plan, PoissonPlan)
-
-    def tokens_in(self, records: Sequence[int]) -> int:
-        """How many tokens the model reads for these records, padding left out."""
-        inputs, labels = self.train.source.lengths[list(records)].sum(0).tolist()
-        return int(inputs + labels * (self.usage is not None and self.usage.task == "seq2seq"))
 
 
 def planned(subject: Subject, train: Feed, settings: RunSettings, start: Start, say: Say) -> Run:

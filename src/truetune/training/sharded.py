@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from truetune.gradients.clipped import Clipped, clip_in_parts, gradient_totals
+from truetune.gradients.budget import has_budget
+from truetune.gradients.clipped import Clipped, Taker, clip_in_parts, gradient_totals
 from truetune.gradients.clipping import ExampleGradients, clip_factors
 from truetune.gradients.passes import Batch, LossesOf, idle_pass, pick, size_of
+from truetune.models.placing import reducing_gradients
 from truetune.ranks.layout import Layout
 from truetune.ranks.lockstep import Lockstep
 from truetune.ranks.reducing import add_into_shards
@@ -23,7 +25,11 @@ class InStep:
         self, model: nn.Module, losses_of: LossesOf, layout: Layout, filler: Batch
     ) -> None:
         self._losses_of = losses_of
-        self.lockstep = Lockstep(layout.ranks, lambda: idle_pass(model, losses_of, filler))
+        self.lockstep = Lockstep(
+            layout.ranks,
+            lambda: idle_pass(model, losses_of, filler),
+            lambda: reducing_gradients(model),
+        )
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         self.lockstep.before_pass()
@@ -52,16 +58,16 @@ class ShardedClipping:
         self._losses_of = InStep(model, losses_of, layout, filler)
         # A lone example's gradient is written out whole. Beside a weightless twin it stays as
         # factors, which matters only if most of the model is trained.
-        self._needs_twin = all(weight.requires_grad for weight in model.parameters())
+        is_all_trained = all(weight.requires_grad for weight in model.parameters())
+        self._needs_twin = is_all_trained and not has_budget(model)
 
     def add(self, batch: Batch) -> Clipped:
         """Ranks may call this different numbers of times in a step."""
         count = size_of(batch)
         batch = pick(batch, [0, 0]) if count == 1 and self._needs_twin else batch
         weight = torch.arange(size_of(batch), device=self._layout.ranks.device) < count
-        clipped = clip_in_parts(
-            self._model, self._losses_of, {**batch, _WEIGHT: weight}, self._take
-        )
+        taker = Taker(self._max_norm, self._take, self._losses_of.lockstep.reducing_pass)
+        clipped = clip_in_parts(self._model, self._losses_of, {**batch, _WEIGHT: weight}, taker)
         return Clipped(
             clipped.losses[:count], clipped.norms[:count], clipped.method, clipped.reason
         )

@@ -9,6 +9,7 @@ from truetune.models.quantised import count_weights
 from truetune.models.tasks import TASK_NAMES
 from truetune.ranks.layout import Layout
 from truetune.settings.groups import PrivacySettings
+from truetune.settings.options import AUTO
 from truetune.settings.spread import Sharding
 from truetune.settings.train import RunSettings
 from truetune.training.plan import PoissonPlan
@@ -63,7 +64,10 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         steps.per_device_train_batch_size,
         steps.gradient_accumulation_steps,
     )
-    yield "batch size", f"{size}, up to {run.train.micro_batch_size} in a forward pass"
+    room = run.train.room
+    limit = f"{room.examples} examples or {room.tokens:,} tokens" if room.tokens else room.examples
+    limit = "what fits" if steps.per_device_train_batch_size is AUTO else limit
+    yield "batch size", f"{size}, up to {limit} in a forward pass"
     length = f"{plan.steps:,}, or {plan.epochs_after(plan.steps):.3g} epochs"
     yield "steps", marked(length, steps.fixed_steps, steps.num_train_epochs)
     clipping = f", step clipped to {recipe.max_grad_norm:g}" if recipe.max_grad_norm else ""

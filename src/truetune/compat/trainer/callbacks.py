@@ -176,7 +176,7 @@ class Callbacks(Supervisor):
         state.is_world_process_zero = old.is_world_process_zero
         state.is_local_process_zero = old.is_local_process_zero
         state.global_step, state.epoch = run.start.step, run.plan.epochs_after(run.start.step)
-        state.max_steps, state.train_batch_size = run.plan.steps, run.train.micro_batch_size
+        state.max_steps, state.train_batch_size = run.plan.steps, run.train.room.examples
         state.num_train_epochs = math.ceil(run.plan.epochs_after(run.plan.steps))
         state.compute_steps(self._arguments, run.plan.steps)
         if state.best_model_checkpoint and run.start.checkpoint:  # the folder may have moved

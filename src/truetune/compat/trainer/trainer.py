@@ -30,14 +30,13 @@ from truetune.compat.trainer.runs import run_for
 from truetune.compat.trainer.subjects import subject_of
 from truetune.compat.trainer.workbench import Workbench
 from truetune.errors import InputError
-from truetune.models.losses import unwrapped
+from truetune.models.losses import evaluating, unwrapped
 from truetune.models.own_loss import usual_loss
 from truetune.ranks.group import join
 from truetune.ranks.launch import launched_ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.arguments import settings_of
 from truetune.storage import write_atomically
-from truetune.training.evaluation import evaluating
 from truetune.training.folder import check_usable, run_folder
 from truetune.training.loop import train
 from truetune.training.outputs import save_model
@@ -213,7 +212,7 @@ class Trainer:
             scores = self._ranks.of_first(denumpify_detensorize(self.compute_metrics(given)))
         scores = ({} if found.loss is None else {"loss": found.loss}) | scores
         metrics = {f"{prefix}_{k.removeprefix(f'{prefix}_')}": v for k, v in scores.items()}
-        batches = -(-len(feed) // feed.micro_batch_size)
+        batches = -(-len(feed) // feed.room.examples)
         return PredictionOutput(
             predictions, labels, metrics | _speed(prefix, began, len(feed), batches)
         )

@@ -12,20 +12,26 @@ from torch import Tensor
 from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.texts import Texts, is_conversation
+from truetune.data.batches import Room
 from truetune.data.chats import give_template
 from truetune.errors import InputError
 from truetune.models.load import position_limit
-from truetune.models.losses import INPUTS, TaskLosses, unwrapped
+from truetune.models.losses import INPUTS, TaskLosses, evaluating, unwrapped, with_head
 from truetune.models.own_loss import OwnLoss
 from truetune.models.padding import rescales_with_length
 from truetune.models.tasks import predicts_next_token
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
 from truetune.training.collated import Collated, CollatedAlone
-from truetune.training.evaluation import evaluating
 from truetune.training.feed import Feed
 from truetune.training.prepare import feed_of, tokens_for
 from truetune.training.run import Say, Subject
+
+_ONLY_PAD = (
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForLanguageModeling,
+)
 
 
 @dataclass(frozen=True)
@@ -53,15 +59,17 @@ class Workbench:
                 pad = getattr(self._config, "pad_token_id", None) if pad is None else pad
                 decodes = getattr(self._config, "is_encoder_decoder", False)
                 source = CollatedAlone(**vars(source), pad_token_id=pad or 0, has_decoder=decodes)
-            ranks, count = subject.layout.ranks.count, len(source.lengths)
-            _, size = defaults.batch_sizes(self.settings.steps, count, private, ranks)
-            feed = Feed(source, size, private and self._feels_padding(), subject.layout)
+            room = defaults.room(self.settings.steps, subject.layout)
+            if not (private or self._keeps_examples_apart):  # so its batches must stay whole
+                room = replace(room, cost=None)
+            same_length = private and self._feels_padding()
+            feed = Feed(source, room, same_length, subject.layout, self._task == "seq2seq")
         if subject.usage and self._is_for_texts(rows) and is_conversation(rows.first):
             subject = replace(subject, usage=replace(subject.usage, kind="chat"))
         return replace(subject, losses_of=self._losses_for(feed)), feed
 
     def for_evaluation(self, rows: Rows) -> Feed:
-        size, layout = self.arguments.per_device_eval_batch_size, self.subject.layout
+        size, layout = Room(self.arguments.per_device_eval_batch_size), self.subject.layout
         if self._is_for_texts(rows) and self.collator is None:
             items = self._texts(rows).items_of(rows, self.say)
             return Feed(tokens_for(items, self.subject), size, self._feels_padding(), layout)
@@ -70,6 +78,11 @@ class Workbench:
     @property
     def _task(self) -> str | None:
         return self.subject.usage.task if self.subject.usage else None
+
+    @property
+    def _keeps_examples_apart(self) -> bool:
+        is_usual = self.collator is None or type(self.collator) in _ONLY_PAD
+        return is_usual and self.has_stock_loss and self._task is not None
 
     @property
     def _config(self) -> Any:
@@ -136,7 +149,8 @@ class Workbench:
             computing = own.computing
             ours = TaskLosses(usage.task, computing.precision, 0.0, computing.quantised)
             if self._gives_the_same(ours, own, feed):
-                return replace(ours, balancing_weight=self.balancing_weight)
+                ours = replace(ours, balancing_weight=self.balancing_weight)
+                return with_head(ours, self.subject.model)
         if self.balancing_weight:
             raise InputError(
                 "The router's balancing loss can be added only to the model's usual loss, on "

@@ -1,0 +1,72 @@
+"""`--per_device_train_batch_size auto`: measure passes of growing size, and stop short of full."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+import torch
+
+from truetune.data.batches import Room
+from truetune.gradients.passes import trainable
+from truetune.ranks.layout import own_part
+from truetune.training.gradients import Gradients
+from truetune.training.plan import Step
+from truetune.training.run import Run
+
+_SHARE_USED = 0.8  # allocators waste some
+_MOST_EXAMPLES = 256
+
+
+def room_that_fits(run: Run, gradients: Gradients) -> Room:
+    """A collective. `gradients` is used up, and what it computes is thrown away."""
+    feed, ranks = run.train, run.layout.ranks
+    longest = int(feed.lengths.sum(1).argmax())
+    length = max(int(feed.lengths.max(0).sum()), 1)
+    optimizer_state = 2 * sum(own_part(weight).nbytes for weight in trainable(run.model).values())
+    free = _SHARE_USED * free_bytes(feed.device, ranks.on_a_node) - optimizer_state
+    wanted = -(-run.plan.batch_size // ranks.count)
+    if feed.device.type == "cpu" and feed.room.tokens:  # larger passes are no quicker there
+        wanted = min(wanted, -(-feed.room.tokens // length))
+
+    def one_pass(size: int) -> None:
+        for batch in feed.source.batches([longest] * size, feed.same_length):
+            gradients.accumulate(batch.on(feed.device))
+        gradients.finish(Step(0, [], ends_epoch=False, dropout_seed=0))
+        run.model.zero_grad()
+
+    size = 1
+    while True:  # twice the examples never take more than twice the memory
+        fitting = -ranks.most(-int(size * free / peak_bytes(one_pass, size, feed.device)))
+        if fitting < 2 * size or fitting >= wanted:
+            tokens = length * max(min(fitting, wanted), 1)
+            return replace(feed.room, examples=_MOST_EXAMPLES, tokens=tokens)
+        size *= 2
+
+
+def free_bytes(device: torch.device, ranks_on_the_node: int) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - ranks_on_the_node * psutil.Process().memory_info().rss)
+    return free / ranks_on_the_node
+
+
+def peak_bytes(work: Callable[[int], None], size: int, device: torch.device) -> int:
+    """The most that `work(size)` holds in tensors, beyond what was held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work(size)
+        return max(torch.cuda.max_memory_allocated(device) - before, 1)
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work(size)
+    assert profile.kineto_results
+    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
+    in_order = sorted(events, key=lambda event: event.start_ns())
+    return max(1, *accumulate(event.nbytes() for event in in_order))

@@ -1,0 +1,57 @@
+"""The output layer is fused with the loss only where that gives the model's own loss."""
+
+import pytest
+import torch
+import transformers as tf
+
+from truetune.models.losses import TaskLosses, with_head
+
+SIZE = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2, "eos_token_id": 1, "bos_token_id": 1}
+
+
+def bart():
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    model = tf.BartForConditionalGeneration(tf.BartConfig(vocab_size=40, d_model=16, **sizes))
+    model.final_logits_bias.normal_()
+    return model
+
+
+class Squashed(tf.LlamaForCausalLM):
+    def forward(self, **inputs):
+        outputs = super().forward(**inputs)
+        outputs.logits = outputs.logits.clamp(-2, 2)
+        return outputs
+
+
+@pytest.mark.parametrize(
+    ("build", "task", "is_fused"),
+    [
+        (
+            lambda: tf.Gemma2ForCausalLM(tf.Gemma2Config(**SIZE, final_logit_softcapping=0.2)),
+            "causal_lm",
+            True,
+        ),
+        (
+            lambda: tf.GraniteForCausalLM(tf.GraniteConfig(**SIZE, logits_scaling=0.1)),
+            "causal_lm",
+            True,
+        ),
+        (lambda: tf.PhiForCausalLM(tf.PhiConfig(**SIZE)), "causal_lm", True),
+        (bart, "seq2seq", True),
+        (lambda: Squashed(tf.LlamaConfig(**SIZE)), "causal_lm", False),
+    ],
+)
+def test_scales_caps_and_biases_are_kept(build, task, is_fused):
+    torch.manual_seed(0)
+    model, ids = build().eval(), torch.randint(3, 40, (1, 9))
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    losses_of = with_head(TaskLosses(task), model)
+    assert (losses_of.head is not None) == is_fused
+    if is_fused:
+        torch.testing.assert_close(losses_of(model, batch)[0], model(**batch).loss)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "mixtral"])
+def test_runs_use_it(prepared, name):
+    assert prepared(name).losses_of.head is not None
