@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import NamedTuple
 
 from truetune.data.conversations import Turn
@@ -63,7 +62,7 @@ class AnswerFinder:
             limit = marks[own[-1] + 1].position if own[-1] + 1 < len(marks) else len(text)
             start = self._start(turns, text, before, max(before, closed), first)
             closing = self._after([_QUESTION, turn], False) if turn.calls else self._closing
-            closed = said + len(commonprefix([closing, text[said:limit]]).rstrip())
+            closed = said + len(_shared(closing, text[said:limit]).rstrip())
             if turn.is_learnt:
                 yield Answer(start, said, closed, limit, bool(turn.calls))
 
@@ -90,12 +89,15 @@ class AnswerFinder:
     ) -> int:
         prompt, header = self._generation_prompt
         if header.strip() and (found := text.find(header, earliest, first.position)) >= 0:
-            return found + len(commonprefix([prompt, text[found : first.position]]))
+            shared = _shared(prompt, text[found : first.position])
+            return found + len(shared.removesuffix("<"))  # <think> and <tool_call> begin alike
+        if not prompt.strip() and first.kind == _OPENS and not turns[first.turn].details:
+            return first.position  # nothing says where a header would end, and only words follow
         # With no header, as in Mistral's, the turn starts once the one before it is closed.
-        if first.turn and (opening := self._opening(turns, first.turn).rstrip()):
-            if text.startswith(opening, before, first.position):
-                start = before + len(opening)
-                return first.position if text[start : first.position].isspace() else start
+        opening = self._opening(turns, first.turn).rstrip() if first.turn else ""
+        if opening and text.startswith(opening, before, first.position):
+            start = before + len(opening)
+            return first.position if text[start : first.position].isspace() else start
         if first.kind == _OPENS:
             return first.position
         raise _lost(first.turn)
@@ -130,9 +132,15 @@ class AnswerFinder:
         """The prompt, and the part of it that earlier turns have too: not an opened <think>."""
         question = _marked(_QUESTION, 0, False)
         longer = self.render([question, _ANSWER, _QUESTION, _ANSWER], False)
-        header = commonprefix([self._after_question, _MARK.split(longer)[-1]])
-        shared = len(commonprefix([self._after_question, self._after([_QUESTION], False)]))
+        header = _shared(self._after_question, _MARK.split(longer)[-1])
+        shared = len(_shared(self._after_question, self._after([_QUESTION], False)))
         return self._after_question[shared:], header[shared:]
+
+
+def _shared(one: str, other: str) -> str:
+    """The start that two texts have in common."""
+    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return one[: next(differences, len(other))]
 
 
 def _marked(turn: Turn, number: int, opens: bool) -> Turn:

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from truetune.data.answers import Answer, AnswerFinder
-from truetune.data.columns import Example
 from truetune.data.conversations import Turn, tools_of, turns_of
+from truetune.data.examples import Example
 from truetune.data.layouts import IGNORED, Item
 from truetune.data.records import BadRecordError
 from truetune.errors import InputError
@@ -151,7 +151,9 @@ class _Template:
             cut_short = starts[closed - 1] < answer.closed < ends[closed - 1]
             if cut_short and closed > said + 1 and self._is_special(ids[closed - 2]):
                 return closed - 1
-            return closed
+            # Some models end a call by opening its result.
+            is_open = not any(map(self._is_special, ids[said:closed]))
+            return closed + (is_open and any(map(self._is_special, ids[closed : closed + 1])))
         for place in range(said, bisect_right(ends, answer.limit)):
             if self._is_special(ids[place]):
                 return place + 1

@@ -1,18 +1,12 @@
-"""From records to examples: which columns hold the text, and whether each record fills them."""
+"""Which columns hold the text: those that flags name, or those with the usual names."""
 
 import difflib
-import math
-import os
-import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from decimal import Decimal
 from typing import Any, Literal
 
-from truetune.data.conversations import Turn, turns_of
-from truetune.data.files import read_records
-from truetune.data.records import BadRecordError, Record, column_key, quoted
+from truetune.data.conversations import holds_turns
+from truetune.data.records import column_key, quoted
 from truetune.errors import InputError
 
 Kind = Literal["text", "pairs", "labelled", "chat"]
@@ -31,10 +25,10 @@ _TARGETS: _Tiers = (
 _CONTEXTS: _Tiers = (("input", "context"),)
 _TEXTS: _Tiers = (("text",), ("sentence", "content", "review", "document"))
 _LABELS: _Tiers = (("label", "labels"), ("class", "sentiment"))
-_MESSAGES = "messages"
-_USUAL_NAMES = {_MESSAGES} | {
+_MESSAGES: _Tiers = (("messages",), ("conversations", "conversation"))
+_USUAL_NAMES = {
     name
-    for tiers in (_PROMPTS, _TARGETS, _CONTEXTS, _TEXTS, _LABELS)
+    for tiers in (_PROMPTS, _TARGETS, _CONTEXTS, _TEXTS, _LABELS, _MESSAGES)
     for tier in tiers
     for name in tier
 }
@@ -42,9 +36,6 @@ _WAYS_TO_NAME = (
     "Pass --prompt_column and --target_column, or --text_column and --label_column, "
     "or --text_column alone for plain text."
 )
-# Not 007 or 1E5, which are more likely codes.
-_NUMBER = re.compile(r"-?(?!0\d)\d{1,18}(\.\d{1,18})?([eE][+-]\d{1,2})?")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -58,57 +49,30 @@ class Columns:
     # The "input" of instruction/input/output. It follows the prompt, and may be empty or absent.
     context_column: str | None = None
     messages_column: str | None = None
+    # Turns that follow those of `messages_column`, which are then a prompt and are not learnt.
+    completion_column: str | None = None
+
+    @property
+    def kind(self) -> Kind:
+        if self.messages_column:
+            return "chat"
+        return "pairs" if self.target_column else "labelled" if self.label_column else "text"
+
+    @property
+    def expected(self) -> set[str]:
+        """The names by which a header is told from a title above it."""
+        return {column_key(name) for name in asdict(self).values() if name} or _USUAL_NAMES
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
-    """Plain text has no prompt; labelled text is the prompt, with its label as the target."""
-
-    prompt: str
-    target: str
-    place: str
-    turns: tuple[Turn, ...] = ()  # of a conversation, which has no prompt or target
-    tools: list[dict[str, Any]] | None = None
-    template_options: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
-class Examples:
-    """A file's examples. Passing `columns` for another file reads that one the same way."""
-
-    kind: Kind
-    columns: Columns
-    items: Sequence[Example]
-    skipped: int = 0
-    source: str = "the data"
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-
-def read_examples(
-    path: str | os.PathLike[str], columns: Columns, skip_bad_records: bool = False
-) -> Examples:
-    """An example for each record. One with an unusable cell is an error, or skipped and counted."""
-    named = [name for name in asdict(columns).values() if name is not None]
-    records = read_records(path, expected=named or _USUAL_NAMES)
-    present = list(dict.fromkeys(key for record in records for key in record.fields))
-    columns = _Header(str(path), present).resolve(columns)
-    items, first_fault = [], None
-    for record in records:
-        try:
-            items.append(_example(record, columns))
-        except BadRecordError as fault:
-            if not skip_bad_records:
-                raise InputError(f"{record.place}: {fault}, or pass --skip_bad_records.") from None
-            first_fault = first_fault or f"{record.place}: {fault}."
-    if not items:
-        raise InputError(f"No record is usable. The first is {first_fault}")
-    kind: Kind = (
-        "pairs" if columns.target_column else "labelled" if columns.label_column else "text"
-    )
-    kind = "chat" if columns.messages_column else kind
-    return Examples(kind, columns, items, len(records) - len(items), str(path))
+def choose_columns(flags: Columns, sample: Mapping[str, object], source: str) -> Columns:
+    """`sample` has a cell of each column. The result, given as flags, chooses the same again."""
+    header = _Header(source, list(sample))
+    turns = header.conversations(flags, sample)
+    columns = turns or header.resolve(flags)
+    pair = columns.prompt_column, columns.target_column
+    if all(name and holds_turns(sample[name]) for name in pair):
+        return Columns(messages_column=pair[0], completion_column=pair[1])
+    return columns
 
 
 @dataclass(frozen=True)
@@ -118,9 +82,18 @@ class _Header:
     source: str
     present: Sequence[str]
 
+    def conversations(self, flags: Columns, sample: Mapping[str, object]) -> Columns | None:
+        if flags.messages_column:
+            return Columns(
+                messages_column=self._named(flags.messages_column, "--messages_column"),
+                completion_column=self._named(flags.completion_column, "--target_column"),
+            )
+        name = self._usual(_MESSAGES, "--messages_column") if flags == Columns() else None
+        # A "conversation" is as often the transcript of one, or its number.
+        is_meant = name and (name != "conversation" or holds_turns(sample[name]))
+        return Columns(messages_column=name) if is_meant else None
+
     def resolve(self, flags: Columns) -> Columns:
-        if flags.messages_column or (flags == Columns() and _MESSAGES in self.present):
-            return Columns(messages_column=self._named(_MESSAGES, "the conversations"))
         prompt = self._named(flags.prompt_column, "--prompt_column")
         target = self._named(flags.target_column, "--target_column")
         text = self._named(flags.text_column, "--text_column")
@@ -197,54 +170,10 @@ class _Header:
         return InputError(f"{self.source}: {cause}. Its columns are {names}{more}. {remedy}")
 
 
-def _example(record: Record, columns: Columns) -> Example:
-    if columns.messages_column:
-        return Example("", "", record.place, _turns(record.fields.get(columns.messages_column)))
-    if columns.target_column:
-        prompt = _filled(record, columns.prompt_column)
-        if (context := _cell(record, columns.context_column)).strip():
-            prompt = f"{prompt}\n\n{context}"
-        return Example(prompt, _filled(record, columns.target_column), record.place)
-    text = _filled(record, columns.text_column)
-    if not columns.label_column:
-        return Example("", text, record.place)
-    return Example(text, _label(_filled(record, columns.label_column)), record.place)
+def __getattr__(name: str) -> Any:
+    """Examples are made in modules that import this one, and are offered here beside `Columns`."""
+    if name in ("Example", "Examples", "read_examples"):
+        from truetune.data import reading
 
-
-def _turns(messages: object) -> tuple[Turn, ...]:
-    turns = turns_of(messages, _MESSAGES)
-    if not any(turn.role == "assistant" and turn.content.strip() for turn in turns):
-        raise BadRecordError('no turn has the role "assistant" and some content. Add one')
-    if any(_SURROGATE.search(turn.role + turn.content) for turn in turns):
-        raise BadRecordError("a turn holds half of a Unicode character. Remove it")
-    return turns
-
-
-def _label(cell: str) -> str:
-    """One spelling for a whole number, which pandas and spreadsheets also save as 1.0 or 1E+00."""
-    label = unicodedata.normalize("NFC", cell.strip())
-    if _NUMBER.fullmatch(label) and (number := Decimal(label)) == int(number):
-        return str(int(number))
-    return label
-
-
-def _filled(record: Record, column: str | None) -> str:
-    text = _cell(record, column)
-    if not text.strip():
-        state = "empty" if column in record.fields else "missing"
-        raise BadRecordError(f'column "{column}" is {state}. Fill it in')
-    return text
-
-
-def _cell(record: Record, column: str | None) -> str:
-    value = record.fields.get(column) if column else None
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, list | dict):
-        what = "a list" if isinstance(value, list) else "an object"
-        raise BadRecordError(f'column "{column}" holds {what}. Make it a string')
-    if not isinstance(value, str):
-        return str(value).lower()  # numbers and true/false, as JSON spells them
-    if _SURROGATE.search(value):
-        raise BadRecordError(f'column "{column}" holds half of a Unicode character. Remove it')
-    return value
+        return getattr(reading, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

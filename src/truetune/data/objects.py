@@ -11,6 +11,7 @@ from truetune.data.records import (
     Record,
     check_distinct,
     column_key,
+    quoted,
     too_long,
 )
 from truetune.errors import InputError
@@ -23,17 +24,20 @@ class _Members(list[tuple[str, Any]]):
     """An object as it was written, so that a repeated key is seen and not overwritten."""
 
 
-def json_records(text: str, source: str) -> list[Record]:
+def json_records(pieces: Iterator[str], source: str) -> Iterator[Record]:
     """One record for each object, with the line on which it starts."""
-    return list(_Scanner(text, source).records())
+    return _Scanner(pieces, source).records()
 
 
 class _Scanner:
-    """Walks the outer punctuation itself, to know each record's line; `json` parses the rest."""
+    """Walks the outer punctuation itself, to know each record's line; `json` parses the rest.
 
-    def __init__(self, text: str, source: str) -> None:
-        self._text, self._source = text, source
-        self._position, self._line = 0, 1
+    It holds enough text ahead of its position for the longest record that is allowed.
+    """
+
+    def __init__(self, pieces: Iterator[str], source: str) -> None:
+        self._pieces, self._source = pieces, source
+        self._text, self._position, self._line, self._has_all = "", 0, 1, False
         self._decoder = json.JSONDecoder(object_pairs_hook=_Members)
         self._advance(0)
 
@@ -68,10 +72,7 @@ class _Scanner:
         try:
             value, end = self._decoder.raw_decode(self._text, self._position)
         except json.JSONDecodeError as error:
-            raise InputError(
-                f"{place}: this is not valid JSON ({error.msg.removesuffix(' at')} at line "
-                f"{error.lineno}, column {error.colno}). Mend or remove the record."
-            ) from None
+            raise self._invalid(error, place) from None
         except RecursionError:
             raise _too_deep(place) from None
         except ValueError:  # Python refuses integers of thousands of digits
@@ -82,9 +83,21 @@ class _Scanner:
             raise InputError(
                 f'{place}: a record must be an object with named fields, like {{"text": "..."}}.'
             )
-        check_distinct((name for name, _ in value), place)
+        fields = {column_key(name): _plain(field, place, 2) for name, field in value}
+        if len(fields) < len(value):
+            check_distinct((name for name, _ in value), place)
         self._advance(end)
-        return Record({column_key(name): _plain(field, place, 2) for name, field in value}, place)
+        return Record(fields, place)
+
+    def _invalid(self, error: json.JSONDecodeError, place: str) -> InputError:
+        runs_on = error.msg.startswith("Unterminated") and not self._has_all
+        if runs_on or error.pos - self._position > MAX_RECORD_CHARACTERS:
+            return too_long(place)
+        line = self._line + self._text.count("\n", self._position, error.pos)
+        return InputError(
+            f"{place}: this is not valid JSON ({error.msg.removesuffix(' at')} at line {line}, "
+            f"before {quoted(self._text[error.pos : error.pos + 20])}). Mend or remove the record."
+        )
 
     def _take(self, punctuation: str) -> bool:
         found = self._text.startswith(punctuation, self._position)
@@ -94,10 +107,16 @@ class _Scanner:
 
     def _advance(self, position: int) -> None:
         """Moves to `position`, and past any space after it."""
-        if space := _SPACE.match(self._text, position):
-            position = space.end()
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
+        while True:
+            if space := _SPACE.match(self._text, position):
+                position = space.end()
+            self._line += self._text.count("\n", self._position, position)
+            self._position = position
+            if self._has_all or len(self._text) - position > MAX_RECORD_CHARACTERS + 100:
+                return
+            piece = next(self._pieces, None)
+            self._text, self._has_all = self._text[position:] + (piece or ""), piece is None
+            self._position = position = 0
 
     def _place(self) -> str:
         return f"{self._source}, line {self._line}"
@@ -109,7 +128,10 @@ def _plain(value: Any, place: str, depth: int) -> Any:
     if depth > MAX_NESTING:
         raise _too_deep(place)
     if isinstance(value, _Members):
-        return {name: _plain(member, place, depth + 1) for name, member in value}
+        members = {name: _plain(member, place, depth + 1) for name, member in value}
+        if len(members) < len(value):
+            check_distinct((name for name, _ in value), place)
+        return members
     return [_plain(element, place, depth + 1) for element in value]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ class Record:
 
     fields: dict[str, Any]
     place: str
+    classes: Mapping[str, tuple[str, ...]] | None = None  # by column, if the file declares them
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,14 +1,41 @@
 """Many items, held as a few flat arrays."""
 
 import hashlib
+import io
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truetune.data.layouts import Item
+
+_TOKENS_AT_A_TIME = 1 << 18
+
+
+def write_items(items: Iterable[Item], write: Callable[[bytes], object]) -> dict[str, Any]:
+    """Writes the tokens, then three sizes an item. Returns what `Items.within` needs besides."""
+    digest, tokens, sizes, highest = hashlib.sha256(), array("i"), array("i"), 0
+
+    def flush(numbers: "array[int]") -> None:
+        digest.update(numbers)
+        write(numbers.tobytes())
+        del numbers[:]
+
+    for item in items:
+        is_class = isinstance(item.labels, int)
+        labels = [item.labels] if isinstance(item.labels, int) else item.labels
+        tokens.fromlist(item.input_ids + labels)
+        sizes.extend((len(item.input_ids), 0 if is_class else len(labels), item.target_count))
+        highest = max(highest, *item.input_ids)
+        if len(tokens) >= _TOKENS_AT_A_TIME:
+            flush(tokens)
+    count = len(sizes) // 3
+    flush(tokens)
+    flush(sizes)
+    return {"count": count, "highest_token": highest, "fingerprint": digest.hexdigest()[:16]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,19 +51,19 @@ class Items:
 
     @classmethod
     def of(cls, items: Iterable[Item]) -> "Items":
-        tokens, starts, sizes, highest = array("i"), array("q"), array("i"), 0
-        for item in items:
-            is_class = isinstance(item.labels, int)
-            labels = [item.labels] if isinstance(item.labels, int) else item.labels
-            starts.append(len(tokens))
-            tokens.extend(item.input_ids + labels)
-            sizes.extend((len(item.input_ids), 0 if is_class else len(labels), item.target_count))
-            highest = max(highest, *item.input_ids)
-        digest = hashlib.sha256(sizes)
-        digest.update(tokens)
-        table = np.asarray(sizes).reshape(-1, 3)
-        arrays = np.asarray(tokens), np.asarray(starts), table[:, :2], table[:, 2]
-        return cls(*arrays, highest, digest.hexdigest()[:16])
+        memory = io.BytesIO()
+        facts = write_items(items, memory.write)
+        return cls.within(memory.getvalue(), facts)
+
+    @classmethod
+    def within(cls, written: bytes | memoryview, facts: dict[str, Any]) -> "Items":
+        """Views of what `write_items` wrote. If that is a mapped file, its tokens stay on disk."""
+        numbers = np.frombuffer(written, np.int32)
+        end = len(numbers) - 3 * facts["count"]
+        table = numbers[end:].reshape(-1, 3)
+        sizes = table[:, 0].astype(np.int64) + np.maximum(table[:, 1], 1)
+        arrays = numbers[:end], np.cumsum(sizes) - sizes, table[:, :2], table[:, 2]
+        return cls(*arrays, facts["highest_token"], facts["fingerprint"])
 
     def __len__(self) -> int:
         return len(self._starts)

@@ -1,12 +1,12 @@
 """From examples to token ids and labels. A record's tokens depend on that record alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, overload
 
 from truetune.data.chats import ChatLayout
-from truetune.data.columns import Example, Examples
+from truetune.data.examples import Example, Examples
 from truetune.data.layouts import (
     IGNORED,
     CausalLayout,
@@ -15,7 +15,7 @@ from truetune.data.layouts import (
     Seq2SeqLayout,
     plain_ids,
 )
-from truetune.data.records import quoted
+from truetune.data.records import BadRecordError, quoted
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,9 +24,11 @@ if TYPE_CHECKING:
 __all__ = [
     "IGNORED",
     "Item",
+    "Losses",
     "Task",
     "Tokenized",
     "encode_prompt",
+    "item_stream",
     "label_names",
     "made_up_item",
     "tokenize",
@@ -37,7 +39,16 @@ Task = Literal["causal_lm", "seq2seq", "classification"]
 # Ends a causal model's prompt. Every pretrained model knows it as a boundary, it costs one token,
 # and byte-level tokenizers do not merge it with the word that follows.
 SEPARATOR = "\n"
-_EXAMPLES_AT_A_TIME = 1000
+_EXAMPLES_AT_A_TIME, _CHARACTERS_AT_A_TIME = 1000, 1 << 19
+
+
+@dataclass
+class Losses:
+    """Counts of the records that did not become items whole."""
+
+    truncated: int = 0
+    dropped: int = 0  # for having no target
+    refused: int = 0  # by the chat template, and skipped on request
 
 
 @dataclass(frozen=True)
@@ -70,24 +81,42 @@ def tokenize(
 
     `labels` gives a classifier's label names in class order; by default, `label_names(examples)`.
     """
+    losses = Losses()
+    items = list(item_stream(examples, tokenizer, task, max_length, labels, losses))
+    return Tokenized(items, losses.truncated, losses.dropped + losses.refused)
+
+
+def item_stream(
+    examples: Examples,
+    tokenizer: "PreTrainedTokenizerBase",
+    task: str,
+    max_length: int,
+    labels: Sequence[str] | None,
+    losses: Losses,
+) -> Iterator[Item]:
+    """The same items one at a time. `losses` is complete once they have all been taken."""
     _check_task(examples, task)
     if task == "classification":
         labels = label_names(examples) if labels is None else labels
         made = _classification_items(examples, tokenizer, max_length, labels)
     elif examples.kind == "chat":
-        made = map(ChatLayout(tokenizer, max_length).item, examples.items)
+        made = _chat_items(examples, tokenizer, max_length, losses)
     elif task == "seq2seq":
         made = _seq2seq_items(examples, tokenizer, max_length)
     else:
         made = _causal_items(examples, tokenizer, max_length)
-    items = [item for item in made if item is not None]
-    if not items:
+    is_empty = True
+    for item in made:
+        if item is None:
+            losses.dropped += 1
+            continue
+        is_empty, losses.truncated = False, losses.truncated + item.truncated
+        yield item
+    if is_empty:
         raise InputError(
             f"{examples.source}: no record keeps a target, as this tokenizer makes no tokens of "
             "their text. Check the columns, and that the tokenizer suits the language."
         )
-    truncated = sum(item.truncated for item in items)
-    return Tokenized(items, truncated, dropped=len(examples.items) - len(items))
 
 
 def encode_prompt(
@@ -120,16 +149,19 @@ def made_up_item(tokenizer: "PreTrainedTokenizerBase", task: str) -> Item:
 def label_names(examples: Examples) -> list[str]:
     """The distinct labels: in numeric order if all are numbers, else in alphabetical order.
 
-    They are read from the data, so a private run must treat them as public, and say so.
+    They are read from the data, so a private run must treat them as public, and say so. Classes
+    that the file declares keep its order.
     """
     _check_task(examples, "classification")
+    if examples.classes:
+        return list(examples.classes)
     spellings: dict[str, str] = {}
-    for example in examples.items:
-        first = spellings.setdefault(example.target.casefold(), example.target)
-        if first != example.target:
+    for label, place in _first_places(examples).items():
+        first = spellings.setdefault(label.casefold(), label)
+        if first != label:
             raise InputError(
-                f"{example.place}: the label {quoted(example.target)} is spelled {quoted(first)} "
-                "earlier. Use one spelling."
+                f"{place}: the label {quoted(label)} is spelled {quoted(first)} earlier. "
+                "Use one spelling."
             )
     names = [spellings[folded] for folded in sorted(spellings)]
     if len(names) < 2:
@@ -138,6 +170,13 @@ def label_names(examples: Examples) -> list[str]:
             "A classifier needs at least two; check --label_column."
         )
     return sorted(names, key=float) if all(map(_is_number, names)) else names
+
+
+def _first_places(examples: Examples) -> dict[str, str]:
+    places = dict(examples.label_places)
+    for example in () if places else examples.items:
+        places.setdefault(example.target, example.place)
+    return places
 
 
 def _is_number(text: str) -> bool:
@@ -155,10 +194,11 @@ def _check_task(examples: Examples, task: str) -> None:
             f"{examples.source}: a classifier needs text and labels. "
             "Pass --text_column and --label_column."
         )
-    if task == "seq2seq" and examples.kind == "text":
+    if task == "seq2seq" and examples.kind in ("text", "chat"):
         raise InputError(
             f"{examples.source}: an encoder-decoder model needs prompts and targets, not plain "
-            "text. Pass --prompt_column and --target_column, or use a causal language model."
+            "text or conversations. Pass --prompt_column and --target_column, or use a causal "
+            "language model."
         )
 
 
@@ -166,16 +206,40 @@ def _with_separator(prompt: str) -> str:
     return prompt if not prompt or prompt.endswith(SEPARATOR) else prompt + SEPARATOR
 
 
-def _chunks(examples: Examples) -> Iterator[Sequence[Example]]:
-    for start in range(0, len(examples.items), _EXAMPLES_AT_A_TIME):
-        yield examples.items[start : start + _EXAMPLES_AT_A_TIME]
+def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    chunk, size = [], 0
+    for example in examples:
+        chunk.append(example)
+        size += len(example.prompt) + len(example.target)
+        if len(chunk) == _EXAMPLES_AT_A_TIME or size > _CHARACTERS_AT_A_TIME:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _chat_items(
+    examples: Examples, tokenizer: "PreTrainedTokenizerBase", max_length: int, losses: Losses
+) -> Iterator[Item | None]:
+    layout, first_fault, is_empty = ChatLayout(tokenizer, max_length), None, True
+    for example in examples.items:
+        try:
+            yield layout.item(example)
+            is_empty = False
+        except BadRecordError as fault:
+            if not examples.skips_bad_records:
+                raise InputError(f"{example.place}: {fault}, or pass --skip_bad_records.") from None
+            first_fault = first_fault or f"{example.place}: {fault}."
+            losses.refused += 1
+    if is_empty and first_fault:
+        raise InputError(f"No record is usable. The first is {first_fault}")
 
 
 def _causal_items(
     examples: Examples, tokenizer: "PreTrainedTokenizerBase", max_length: int
 ) -> Iterator[Item | None]:
     layout = CausalLayout(tokenizer, max_length)
-    for chunk in _chunks(examples):
+    for chunk in _chunks(examples.items):
         # Tokenised apart, so that no token straddles the boundary and the mask is a position.
         prompts = plain_ids(tokenizer, [_with_separator(example.prompt) for example in chunk])
         targets = plain_ids(tokenizer, [example.target for example in chunk])
@@ -186,7 +250,7 @@ def _seq2seq_items(
     examples: Examples, tokenizer: "PreTrainedTokenizerBase", max_length: int
 ) -> Iterator[Item | None]:
     layout = Seq2SeqLayout(tokenizer, max_length)
-    for chunk in _chunks(examples):
+    for chunk in _chunks(examples.items):
         prompts = plain_ids(tokenizer, [example.prompt for example in chunk])
         targets = plain_ids(tokenizer, [example.target for example in chunk], as_target=True)
         yield from map(layout.item, prompts, targets)
@@ -197,7 +261,7 @@ def _classification_items(
 ) -> Iterator[Item | None]:
     layout = EncoderLayout(tokenizer, max_length)
     class_ids = {name: class_id for class_id, name in enumerate(labels)}
-    for chunk in _chunks(examples):
+    for chunk in _chunks(examples.items):
         texts = plain_ids(tokenizer, [example.prompt for example in chunk])
         for example, text in zip(chunk, texts, strict=True):
             if example.target not in class_ids:

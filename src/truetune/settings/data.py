@@ -4,9 +4,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from truetune.errors import InputError
-from truetune.settings.options import POSITIVE, Group, Limit, option
+from truetune.settings.options import POSITIVE, PROBABILITY, Group, Limit, option
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,31 @@ class DataSettings(Group):
     """Data."""
 
     data_path: Path = option(
-        "The training records: CSV, JSON or JSON Lines, gzipped or not.",
+        "The training records: a CSV, TSV, JSON, JSON Lines, Parquet, Excel or text file, a "
+        "folder, a quoted pattern, or a data set's name on the Hub.",
         aliases=("train_file", "dataset_name"),
     )
     eval_data_path: Path | None = option(
         "Held-out records, evaluated before and after training.", None, aliases=("validation_file",)
+    )
+    eval_fraction: float | None = option(
+        "Hold out about this share of the training records, each by a hash of its prompt.",
+        None,
+        limit=PROBABILITY,
+    )
+    dataset_config_name: str | None = option(
+        "The data set's configuration.", None, aliases=("dataset_config",)
+    )
+    dataset_train_split: str | None = option("The split to train on; by default train.", None)
+    dataset_test_split: str | None = option(
+        "The split to hold out: of --eval_data_path if it is given, else of --data_path.", None
+    )
+    sheet_name: str | None = option("The sheet of a workbook that has several.", None)
+    eval_sheet_name: str | None = option(
+        "The held-out sheet: of --eval_data_path if it is given, else of --data_path.", None
+    )
+    sample_by: Literal["line", "paragraph", "document"] | None = option(
+        "What one record of a text file is; by default a line.", None
     )
     prompt_column: str | None = option("The column that the model is given.", None)
     target_column: str | None = option("The column that the model learns to write.", None)
@@ -26,6 +47,7 @@ class DataSettings(Group):
         "The column of plain text, or of text to classify.", None, aliases=("dataset_text_field",)
     )
     label_column: str | None = option("The column of classes.", None)
+    messages_column: str | None = option("The column of conversations.", None)
     labels: tuple[str, ...] | None = option(
         "A classifier's classes, in order; by default they are read from the data.", None
     )
@@ -39,12 +61,28 @@ class DataSettings(Group):
         "Evaluate on this many records, evenly spaced through the file.", None, limit=POSITIVE
     )
     skip_bad_records: bool = option("Count and skip broken records instead of stopping.", False)
+    data_cache: bool = option("Keep the tokens of large data on disk for the next run.", True)
+    data_cache_dir: Path | None = option(
+        "Cache tokens here, even for small data; by default ~/.cache/truetune.", None
+    )
 
     @property
     def holds_out(self) -> bool:
-        return self.eval_data_path is not None
+        return self.eval_fraction is not None or bool(self._named_held_out)
+
+    @property
+    def _named_held_out(self) -> list[str]:
+        names = ("eval_data_path", "dataset_test_split", "eval_sheet_name")
+        return [name for name in names if getattr(self, name) is not None]
 
     def check_together(self) -> None:
+        if self.eval_fraction is not None and (others := self._named_held_out):
+            raise InputError(f"--eval_fraction and --{others[0]} both hold records out. Give one.")
+        if self.data_cache_dir and not self.data_cache:
+            raise InputError("--data_cache_dir is not used with --data_cache False. Give one.")
+        columns = (self.prompt_column, self.target_column, self.text_column, self.label_column)
+        if self.messages_column and any(columns):
+            raise InputError("--messages_column holds the whole record. Remove the other columns.")
         labels = self.labels
         if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
             raise InputError("--labels needs two or more classes, each named once.")

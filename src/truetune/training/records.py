@@ -1,13 +1,18 @@
 """From the user's files to feeds of tokens, saying what was skipped, cut or read from the data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
-from truetune.data.columns import Columns, Examples, Kind, read_examples
+from truetune.data.cache import Cache, usual_folder
+from truetune.data.columns import Columns, Kind
+from truetune.data.corpus import Corpus, Part
+from truetune.data.examples import Examples
+from truetune.data.keys import stamps
+from truetune.data.sources import Found, Source, find
 from truetune.data.store import Items
-from truetune.data.tokens import label_names, tokenize
+from truetune.data.tokens import label_names
 from truetune.errors import InputError
 from truetune.models.setup import Blueprint
 from truetune.models.tasks import is_classifier
@@ -20,54 +25,115 @@ LABELS_NOTE = (
     "The set of labels was read from the training data and is released with the model. "
     "Epsilon does not cover it; give --labels to keep it independent of the data."
 )
+# Less is tokenised in seconds, which is not worth a lasting copy of private records.
+LEAST_CACHED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class Records:
-    train: Examples
-    held_out: Examples | None
+    train: Corpus
+    held_out: Corpus | None  # the same as `train`, with --eval_fraction
+    max_eval_samples: int | None
 
     @classmethod
     def read(cls, data: DataSettings) -> "Records":
-        """The held-out file is read by the same columns as the training file."""
-        named = Columns(data.prompt_column, data.target_column, data.text_column, data.label_column)
-        train = read_examples(data.data_path, named, data.skip_bad_records)
-        if data.labels and train.kind != "labelled":
+        """The held-out records are read by the same columns as the training records."""
+        found, found_held_out = _find(data)
+        named = Columns(
+            data.prompt_column,
+            data.target_column,
+            data.text_column,
+            data.label_column,
+            messages_column=data.messages_column,
+        )
+        train = _corpus(found, named, data)
+        if data.labels and train.examples.kind != "labelled":
             raise InputError(
                 "--labels is for classifiers, and these records have no label column. "
                 "Add --label_column, or remove it."
             )
-        if data.eval_data_path is None:
-            return cls(train, None)
-        held_out = read_examples(data.eval_data_path, train.columns, data.skip_bad_records)
-        return cls(train, _evenly_spaced(held_out, data.max_eval_samples))
+        if data.eval_fraction:
+            _require_both_sides(train, data.eval_fraction)
+            return cls(train, train, data.max_eval_samples)
+        held_out = _corpus(found_held_out, train.examples.columns, data) if found_held_out else None
+        return cls(train, held_out, data.max_eval_samples)
 
     @property
     def kind(self) -> Kind:
-        return self.train.kind
+        return self.train.examples.kind
 
     @property
     def columns(self) -> Columns:
-        return self.train.columns
+        return self.train.examples.columns
 
     def labels(self, config: PreTrainedConfig) -> tuple[str, ...]:
-        return labels_from_data(self.train, config)
+        return labels_from_data(self.train.examples, config)
 
     def tokens(
         self, blueprint: Blueprint, max_length: int, labels: Sequence[str] | None, say: Say
     ) -> tuple[Items, Items | None]:
         """To train on, and held out."""
         how = blueprint, max_length, labels, say
-        train = tokens_of(self.train, *how)
-        return train, tokens_of(self.held_out, *how) if self.held_out else None
+        train, held_out = _tokens_of(self.train, Part(), *how), None
+        if self.held_out:
+            held_out = _tokens_of(self.held_out, Part(True, self.max_eval_samples), *how)
+        corpora = filter(None, (self.train, self.held_out))
+        for remark in dict.fromkeys(line for corpus in corpora for line in _remarks(corpus)):
+            say(remark)
+        return train, held_out
 
 
-def _evenly_spaced(examples: Examples, most: int | None) -> Examples:
-    """Files are often sorted, so their first records would be a poor sample."""
-    count = len(examples.items)
-    if most is None or most >= count:
-        return examples
-    return replace(examples, items=[examples.items[i * count // most] for i in range(most)])
+def _find(data: DataSettings) -> tuple[Found, Found | None]:
+    source = Source(
+        data.data_path,
+        split=data.dataset_train_split,
+        config=data.dataset_config_name,
+        sheet=data.sheet_name,
+        sample_by=data.sample_by,
+    )
+    train = find(source)
+    if not data.holds_out or data.eval_fraction:
+        return train, None
+    path = data.eval_data_path or data.data_path
+    config = source.config if path == data.data_path else None
+    other = replace(source, path=path, split=data.dataset_test_split, config=config)
+    held_out = find(replace(other, held_out=True, sheet=data.eval_sheet_name))
+    ours, theirs = ({file.resolve() for file in each.files} for each in (train, held_out))
+    if ours != theirs and (shared := ours & theirs):
+        raise InputError(
+            f"{min(shared)} is among both the training and the held-out files. Move it, or name "
+            "the training files with a quoted pattern."
+        )
+    return train, held_out
+
+
+def _corpus(found: Found, columns: Columns, data: DataSettings) -> Corpus:
+    is_large = sum(size for size, _ in stamps(found.files)) >= LEAST_CACHED_BYTES
+    folder = data.data_cache_dir or (usual_folder() if is_large and data.data_cache else None)
+    cache = Cache(folder) if folder else None
+    return Corpus(found, columns, data.skip_bad_records, data.eval_fraction, cache)
+
+
+def _require_both_sides(corpus: Corpus, fraction: float) -> None:
+    count, held_out = corpus.survey.count, corpus.survey.held_out
+    if held_out in (0, count):
+        raise InputError(
+            f"{corpus.found.name}: --eval_fraction {fraction:g} holds out {held_out:,} of "
+            f"{count:,} records, as each prompt is drawn by itself. Change it, or give "
+            "--eval_data_path."
+        )
+
+
+def _remarks(corpus: Corpus) -> Iterator[str]:
+    if left_out := corpus.found.left_out:
+        yield f"Files in other formats were not read: {len(left_out):,}, such as {left_out[0]}."
+    if corpus.cache_fault:
+        yield f"{corpus.cache_fault}, so the tokens are held in memory. See --data_cache_dir."
+    if corpus.cache:
+        yield (
+            f"The records are cached as tokens in {corpus.cache.folder}, for your account alone. "
+            "Guard it like the data, or pass --data_cache False."
+        )
 
 
 def labels_from_data(examples: Examples, config: PreTrainedConfig) -> tuple[str, ...]:
@@ -90,19 +156,21 @@ def choose_max_length(asked: int | None, limit: int | None, usual: int, say: Say
     return limit
 
 
-def tokens_of(
-    examples: Examples,
+def _tokens_of(
+    corpus: Corpus,
+    part: Part,
     blueprint: Blueprint,
     max_length: int,
     labels: Sequence[str] | None,
     say: Say,
 ) -> Items:
-    tokenized = tokenize(examples, blueprint.tokenizer, blueprint.task, max_length, labels)
+    items, lost = corpus.tokens(part, blueprint.tokenizer, blueprint.task, max_length, labels)
+    is_carved_out = part.held_out and corpus.survey.held_out > 0
     losses = {
-        "skipped as broken": examples.skipped,
-        "left out for having no target": tokenized.dropped,
-        f"cut to {max_length} tokens": tokenized.truncated,
+        "skipped as broken": lost.refused + (0 if is_carved_out else corpus.survey.skipped),
+        "left out for having no target": lost.dropped,
+        f"cut to {max_length} tokens": lost.truncated,
     }
     counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)
-    say(f"{examples.source}: {len(tokenized.items):,} records{counts}.")
-    return Items.of(tokenized.items)
+    say(f"{corpus.found.name}: {len(items):,} records{' held out' * is_carved_out}{counts}.")
+    return items
