@@ -6,7 +6,8 @@ import pytest
 import transformers
 
 from tests.models.tiny import VOCABULARY
-from truetune.data.columns import Columns, read_examples
+from truetune.data.columns import Columns
+from truetune.data.reading import read_examples
 from truetune.data.tokens import IGNORED, tokenize
 from truetune.errors import InputError
 

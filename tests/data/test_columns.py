@@ -1,9 +1,11 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
-from truetune.data.columns import Columns, read_examples
+from truetune.data.columns import Columns
+from truetune.data.reading import read_examples
 from truetune.errors import InputError
 
 
@@ -12,7 +14,8 @@ def read(tmp_path):
     def write_and_read(records, columns=None, **options):
         path = tmp_path / "d.jsonl"
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        return read_examples(path, columns or Columns(), **options)
+        examples = read_examples(path, columns or Columns(), **options)
+        return replace(examples, items=list(examples.items))
 
     return write_and_read
 

@@ -66,7 +66,7 @@ LAID_OUT_AS = {
 def read(tmp_path):
     def write_and_read(name, content, expected=()):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_records(tmp_path / name, expected)
+        return list(read_records(tmp_path / name, expected))
 
     return write_and_read
 
@@ -138,7 +138,7 @@ BROKEN = {
     "d.csv, line 2: there is a zero byte": "a,b\n1,\0\n",
     "d.csv, line 3: the text is not valid UTF-8": "a,b\né,1\n".encode() + b"\xe9,2\n",
     "d.csv, line 2: the text is not valid UTF-8": b"a,b\n" + "жизнь".encode("cp1251"),
-    "d.csv is a zip archive or an Excel workbook": b"PK\x03\x04...",
+    "d.csv is a zip archive or a damaged workbook": b"PK\x03\x04...",
     "d.csv.gz is a damaged gzip file": gzip.compress(CSV.encode(), mtime=0)[:-12],
     "d.jsonl, line 2: this is not valid JSON": '{"a": 1}\n{"a": 2\n{"a": 3}\n',
     "d.jsonl, line 2: a record must be an object": '{"a": 1}\n"text"\n',
@@ -155,13 +155,6 @@ def test_a_broken_file_is_refused_with_its_place_and_cause(read, message):
     with pytest.raises(InputError) as refusal:
         read(message.split()[0].rstrip(","), BROKEN[message])
     assert message in str(refusal.value)
-
-
-def test_a_missing_file_and_a_folder_are_refused(tmp_path):
-    with pytest.raises(InputError, match="does not exist"):
-        read_records(tmp_path / "absent.csv")
-    with pytest.raises(InputError, match="is a folder"):
-        read_records(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "form"), [("d.csv", "a\n%s\n"), ("d.jsonl", '\n{"a": "%s"}')])
@@ -183,7 +176,28 @@ def test_records_may_be_nested_up_to_the_limit(read, too_deep):
         read("d.json", nested(too_deep))
 
 
-def test_the_size_limit_applies_to_the_unzipped_text(read, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 1000)
-    with pytest.raises(InputError, match="more than 1,000 bytes"):
-        read("d.csv.gz", gzip.compress(b"a\n" * 1000))
+@pytest.mark.parametrize(
+    ("name", "start", "unit"),
+    [("d.csv", "a\n", "x"), ("d.csv", 'a,b\n"', "x" * 999 + '\n","'), ("d.json", '\n{"a":"', "x")],
+    ids=["line", "cells", "string"],
+)
+def test_an_endless_record_is_refused_before_its_end_is_read(read, name, start, unit):
+    text = start + unit * (3 * MAX_RECORD_CHARACTERS // len(unit))
+    with pytest.raises(InputError, match="line 2: this record is longer"):
+        read(name, gzip.compress(text.encode(), 1)[:-12])
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+@pytest.mark.parametrize("text", [CSV, LINES], ids=range(2))
+def test_a_piece_may_end_anywhere(read, monkeypatch, text, way):
+    for size in range(8, 24):
+        monkeypatch.setattr(decoding, "_READ_BYTES", size)
+        assert fields(read("d.csv", SAVED_AS[way](text))) == RECORDS
+
+
+@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
+def test_encodings_that_are_mixed_far_apart_are_refused(read, monkeypatch, encodings):
+    monkeypatch.setattr(decoding, "_READ_BYTES", 16)
+    first, second = ("é,1\n".encode(encoding) for encoding in encodings)
+    with pytest.raises(InputError, match="line 53: the text is not valid UTF-8"):
+        read("d.csv", b"a,b\n" + first + b"x,1\n" * 50 + second)

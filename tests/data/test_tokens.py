@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
-from truetune.data.columns import Columns, Example, Examples
+from truetune.data.columns import Columns
+from truetune.data.examples import Example, Examples
 from truetune.data.tokens import encode_prompt, label_names, tokenize
 from truetune.errors import InputError
 
