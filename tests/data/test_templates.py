@@ -84,6 +84,12 @@ def test_a_user_who_writes_the_assistants_header_is_not_learnt(tokenizer):
     assert learnt(tokenizer, *found) == ["Yes<|im_end|>"]
 
 
+def test_a_call_is_learnt_whole_where_the_prompt_would_open_a_thought(tokenizer):
+    template = CHATML.replace("assistant\n{% endif", "assistant\n<careful>{% endif")
+    found = rendered_chat(tokenizer, [CHAT[1], CALL], "here", chat_template=template)
+    assert learnt(tokenizer, *found) == [f"<call>{WRITTEN}</call><|im_end|>"]
+
+
 def test_renderings_do_not_grow_with_the_number_of_turns(tokenizer):
     class Counting(type(tokenizer)):
         def apply_chat_template(self, *arguments, **options):

@@ -18,6 +18,7 @@ Render = Callable[[Sequence[Turn], bool], str]  # the flag asks for the generati
 
 # Letters and digits, which no filter of a template escapes or trims.
 _MARK = re.compile(r"q7zmark(\d+)([a-z]\d*)z7q")
+_HALF_A_TAG = re.compile(r"<[^<>]*\Z")  # <think> and <tool_call> begin alike
 _OPENS, _CLOSES, _CALL = "o", "e", "c"
 _QUESTION, _ANSWER = Turn("user", "Question"), Turn("assistant", "Answer")
 _WAY_OUT = "Use a model whose template can show it, or remove it"
@@ -90,7 +91,7 @@ class AnswerFinder:
         prompt, header = self._generation_prompt
         if header.strip() and (found := text.find(header, earliest, first.position)) >= 0:
             shared = _shared(prompt, text[found : first.position])
-            return found + len(shared.removesuffix("<"))  # <think> and <tool_call> begin alike
+            return found + len(_HALF_A_TAG.sub("", shared))
         if not prompt.strip() and first.kind == _OPENS and not turns[first.turn].details:
             return first.position  # nothing says where a header would end, and only words follow
         # With no header, as in Mistral's, the turn starts once the one before it is closed.
