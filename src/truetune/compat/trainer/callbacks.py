@@ -38,6 +38,17 @@ class Callbacks(Supervisor):
         self._handler = trainer.callback_handler
         self._is_in_an_epoch = False
         self.controls: Controls | None = None
+        self._frozen = [
+            module
+            for module in run.model.modules()
+            if run.is_private and getattr(module, "track_running_stats", 0) and not module.training
+        ]
+
+    def set_training_mode(self) -> None:
+        """Dropout and checkpointing act only in it. A private run may not thaw a batch norm."""
+        self.run.model.train()
+        for module in self._frozen:
+            module.eval()
 
     def optimizer(self) -> Optimizer:
         if self._trainer.optimizer_cls_and_kwargs:
@@ -82,6 +93,7 @@ class Callbacks(Supervisor):
             self._tell("on_epoch_begin")
         self._is_in_an_epoch = True
         self._tell("on_step_begin")
+        self.set_training_mode()
 
     @contextmanager
     def updating(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 from torch import nn
 from transformers import EvalPrediction, TrainerCallback, TrainerControl, TrainerState
 from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
@@ -143,7 +144,9 @@ class Trainer:
         run = run_for(self, self._workbench(), resume, self._latest.run if self._latest else None)
         for line in summary(run):
             say(line)
-        supervisor = Callbacks(cleared_for_training(run, say), self)
+        supervisor = Callbacks(run, self)
+        supervisor.set_training_mode()
+        supervisor.run = cleared_for_training(run, say)
         self._latest = supervisor
         outcome = train(supervisor.run, self._terminal, supervisor)
         if outcome.statement:
@@ -202,7 +205,8 @@ class Trainer:
         predictor = Predictor(
             self._subject, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
         )
-        with evaluating(self.model):
+        self.model.eval()  # and stays so, for scripts that go on to call the model
+        with torch.no_grad():
             found = predictions_for(feed, predictor)
         predictions, labels, inputs, losses = found.outputs or (None,) * 4
         predictions = predictor.decodable(predictions)

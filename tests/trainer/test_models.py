@@ -1,0 +1,35 @@
+"""Models as scripts hand them over: in eval mode, with adapters, quantised, or by name."""
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import truetune
+from tests.models.tiny import records
+from tests.trainer.test_private import Regressor, point_sets
+from tests.training.by_hand import flat
+from truetune.errors import InputError
+
+
+@pytest.mark.parametrize("fields", [{}, {"noise_multiplier": 0}])
+def test_every_step_has_dropout_and_evaluate_turns_it_off(parts, arguments, fields):
+    given, modes = parts("gpt2_dropout"), []
+
+    class Watching(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            modes.append(all(module.training for module in model.modules()))
+            model.eval()
+
+    trainer = truetune.Trainer(args=arguments(max_steps=2, **fields), callbacks=[Watching], **given)
+    trainer.train()
+    trainer.model.train()
+    trainer.evaluate()
+    assert modes == [True, True] and not trainer.model.training
+
+
+def test_a_private_run_leaves_a_batch_norm_in_eval_mode(arguments):
+    model, args = Regressor(nn.BatchNorm1d).eval(), arguments(noise_multiplier=0, max_steps=1)
+    truetune.Trainer(model, args, None, point_sets([2] * 9)).train()
+    assert model.training and not model.layers[1].running_mean.any()
