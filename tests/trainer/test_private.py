@@ -3,6 +3,7 @@
 import copy
 import json
 
+import datasets
 import peft
 import pytest
 import torch
@@ -166,3 +167,16 @@ def test_the_best_model_may_not_be_chosen_on_the_private_records(parts, argument
     args = arguments(noise_multiplier=1, eval_strategy="epoch", metric_for_best_model="loss")
     with pytest.raises(truetune.PrivacyError, match="Hold other records out"):
         truetune.Trainer(args=args, **given).train()
+
+
+def test_a_data_sets_transform_sees_one_record_at_a_time(arguments, capsys):
+    def scaled(batch):
+        points = torch.tensor(batch["points"])
+        return {"points": points / points.abs().max(), "labels": batch["labels"]}
+
+    rows = [{k: v.tolist() for k, v in row.items()} for row in point_sets([2] * 10)]
+    data = datasets.Dataset.from_list(rows).with_transform(scaled)
+    trainer = truetune.Trainer(
+        Regressor(), arguments(**ONE_STEP), transformers.default_data_collator, data
+    )
+    assert_follows_the_definition(trainer, lambda model, batch: model(**batch)["loss"], capsys)

@@ -85,7 +85,8 @@ class CollatedAlone(Collated):
         return Specimens(collate, [tuple(t.numel() for t in each.values()) for each in few])
 
     def _alone(self, records: Sequence[int]) -> list[Tensors]:
-        examples = [self.collate([row]) for row in self.rows(records)]
+        # Read alone too: a data set's transform is given all the records that are asked for.
+        examples = [self.collate(self.rows([record])) for record in records]
         for name, value in (entry for example in examples for entry in example.items()):
             if value is not None and not (isinstance(value, Tensor) and value.shape[:1] == (1,)):
                 got = (

@@ -17,7 +17,6 @@ from truetune.training.run import Say
 
 Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
 
-_ROWS_AT_A_TIME = 1000
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -48,10 +47,9 @@ class Texts:
         return items
 
     def _each(self, rows: Rows) -> Iterator[Encoded]:
-        for start in range(0, len(rows), _ROWS_AT_A_TIME):
-            records = range(start, min(start + _ROWS_AT_A_TIME, len(rows)))
-            for record, row in zip(records, rows(records), strict=True):
-                yield self.encoded(row, f"{rows.name}[{record}]")
+        """One at a time, so that a data set's transform cannot mix records."""
+        for record in range(len(rows)):
+            yield self.encoded(rows([record])[0], f"{rows.name}[{record}]")
 
     def _item(self, ids: list[int], supervised: list[bool]) -> Item | None:
         keeps_end = field_of(self.arguments, "truncation_mode") == "keep_end"
