@@ -180,3 +180,19 @@ def test_a_data_sets_transform_sees_one_record_at_a_time(arguments, capsys):
         Regressor(), arguments(**ONE_STEP), transformers.default_data_collator, data
     )
     assert_follows_the_definition(trainer, lambda model, batch: model(**batch)["loss"], capsys)
+
+
+@pytest.mark.parametrize("long_ones", [(7, 8, 9), (4,)], ids=["seen", "never seen"])
+def test_rare_long_records_do_not_pad_a_model_that_feels_it(
+    workshop, arguments, capsys, monkeypatch, long_ones
+):
+    monkeypatch.setattr("truetune.training.collated._CANDIDATES", 4)
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(workshop.model("bert"))
+    ids = (list(range(5 + k, 9 + k + 5 * (k in long_ones))) for k in range(10))
+    answer = {"start_positions": 1, "end_positions": 2}
+    rows = [{"input_ids": each, "attention_mask": [1] * len(each), **answer} for each in ids]
+    data = torch.utils.data.Subset(rows, range(10))  # whose lengths are not known
+    trainer = truetune.Trainer(
+        model, arguments(**ONE_STEP), transformers.default_data_collator, data
+    )
+    assert_follows_the_definition(trainer, models_own, capsys)

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from truetune.training.feed import MicroBatch, Specimens
 
 Tensors = dict[str, Tensor]
 
+_CANDIDATES = 32  # records among which the check's examples are chosen
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
 _PER_DECODED_TOKEN = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
@@ -70,19 +72,39 @@ class CollatedAlone(Collated):
 
     def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
         examples = self._alone(records or [0])
-        for group in self._groups(examples, same_length):
+        paddable = (lambda _: set()) if same_length else self._checked_and_paddable
+        for group in _groups(examples, paddable):
             chosen = [records[k] for k in group] if records else []
             yield self._weighted(self._joined([examples[k] for k in group]), chosen)
 
     def specimens(self, records: Sequence[int]) -> Specimens:
-        examples = self._alone(records)
-        group = max(self._groups(examples, same_length=False), key=len)
-        few = [examples[group[k % len(group)]] for k in range(len(records))]
+        """Our own choice, since the check finds what padding does only among unequal examples."""
+        few = [self._unequal[k % len(self._unequal)] for k in range(len(records))]
 
         def collate(chosen: Sequence[int]) -> MicroBatch:
             return self._weighted(self._joined([few[k] for k in chosen]), chosen)
 
-        return Specimens(collate, [tuple(t.numel() for t in each.values()) for each in few])
+        return Specimens(collate, [_sizes(each) for each in few])
+
+    @cached_property
+    def _unequal(self) -> list[Tensors]:
+        """Three examples that can share a batch: short ones, of different sizes if possible."""
+        by_length = self.lengths.sum(1).argsort(kind="stable")
+        places = np.linspace(0, len(by_length) - 1, _CANDIDATES).astype(int)
+        examples = self._alone(by_length[np.unique(places)].tolist())
+        group = max(_groups(examples, self._paddable), key=len)
+        by_size = {_sizes(examples[k]): examples[k] for k in group}
+        few = sorted(by_size, key=sum)
+        if len(few) < 3:  # equal examples must still be different ones, to show their influence
+            others = (examples[k] for k in group if examples[k] is not by_size[_sizes(examples[k])])
+            return [*by_size.values(), *others][:3]
+        return [by_size[few[k]] for k in (0, len(few) // 3, 2 * len(few) // 3)]
+
+    def _checked_and_paddable(self, example: Tensors) -> set[str]:
+        """An input is padded only if the check has seen it padded."""
+        few = self._unequal
+        checked = {name for name in few[0] if len({each[name].shape for each in few}) > 1}
+        return checked & self._paddable(example)
 
     def _alone(self, records: Sequence[int]) -> list[Tensors]:
         # Read alone too: a data set's transform is given all the records that are asked for.
@@ -97,14 +119,6 @@ class CollatedAlone(Collated):
                     "tensors with one row a record, to tell whose data each value is."
                 )
         return [{k: v for k, v in example.items() if v is not None} for example in examples]
-
-    def _groups(self, examples: list[Tensors], same_length: bool) -> list[list[int]]:
-        groups: dict[Hashable, list[int]] = defaultdict(list)
-        for index, example in enumerate(examples):
-            padded = () if same_length else self._paddable(example)
-            forms = ((k, v.dtype, k in padded or v.shape) for k, v in example.items())
-            groups[frozenset(forms)].append(index)
-        return list(groups.values())
 
     def _paddable(self, example: Tensors) -> set[str]:
         """Nothing, if an input that we do not know may run along the tokens too."""
@@ -131,3 +145,16 @@ class CollatedAlone(Collated):
             else torch.cat([each[name] for each in examples])
             for name, first in examples[0].items()
         }
+
+
+def _groups(examples: list[Tensors], paddable: Callable[[Tensors], set[str]]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, example in enumerate(examples):
+        padded = paddable(example)
+        forms = ((k, v.dtype, k in padded or v.shape) for k, v in example.items())
+        groups[frozenset(forms)].append(index)
+    return list(groups.values())
+
+
+def _sizes(example: Tensors) -> tuple[int, ...]:
+    return tuple(each.numel() for each in example.values())
