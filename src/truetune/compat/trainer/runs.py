@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from truetune.compat.trainer.history import History
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.workbench import Workbench
 from truetune.errors import InputError, PrivacyError
 from truetune.training.folder import check_usable, run_folder
-from truetune.training.plan import PoissonPlan
 from truetune.training.resuming import Start
 from truetune.training.run import Run, planned
 from truetune.training.summary import described
@@ -19,8 +19,8 @@ _CHOSEN_BY_METRIC = (
 )
 
 
-def run_for(trainer: Any, workbench: Workbench, resume: Any, earlier: Run | None) -> Run:
-    """A collective. `earlier` is the last run on the same model, whose epsilon is spent."""
+def run_for(trainer: Any, workbench: Workbench, resume: Any) -> Run:
+    """A collective. What earlier runs on the same model have spent counts too."""
     settings, arguments = workbench.settings, trainer.args
     folder = settings.output.output_dir
     checkpoints = replace(settings.checkpoints, resume_from_checkpoint=_checkpoint(resume))
@@ -31,12 +31,16 @@ def run_for(trainer: Any, workbench: Workbench, resume: Any, earlier: Run | None
     if resume and not (start.checkpoint or start.continues_folder):
         may_replace = False  # a finished model is there, and the script did not mean to start over
     check_usable(folder, may_replace or start.continues_folder, settings.model.model_name_or_path)
-    if earlier and isinstance(plan := earlier.plan, PoissonPlan) and not start.checkpoint:
-        start = replace(start, spent=plan.ledger_after(plan.steps).joined(start.spent))
+    history = History.of(workbench.subject.model)
+    if settings.privacy.enabled and not start.checkpoint:
+        start = replace(start, spent=history.spent.joined(start.spent))
     subject, feed = workbench.for_training(Rows.of(trainer.train_dataset, "train_dataset"))
     run = planned(subject, feed, settings, start, workbench.say)
-    notes = (_CHOSEN_BY_METRIC,) if run.is_private and arguments.metric_for_best_model else ()
-    return replace(run, privacy_notes=notes, described=described(run))
+    notes = history.notes_for(run)
+    for note in notes:
+        workbench.say(note)
+    notes += [_CHOSEN_BY_METRIC] * bool(run.is_private and arguments.metric_for_best_model)
+    return replace(run, privacy_notes=tuple(notes), described=described(run))
 
 
 def _checkpoint(resume: Any) -> str | None:

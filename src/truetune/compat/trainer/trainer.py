@@ -23,6 +23,7 @@ from truetune.compat.trainer.arguments import (
     field_of,
 )
 from truetune.compat.trainer.callbacks import Callbacks
+from truetune.compat.trainer.history import History
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.predictor import Predictor
 from truetune.compat.trainer.refusals import refuse_overrides, require_own_optimizer_fits
@@ -30,7 +31,7 @@ from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.runs import run_for
 from truetune.compat.trainer.subjects import subject_of
 from truetune.compat.trainer.workbench import Workbench
-from truetune.errors import InputError
+from truetune.errors import InputError, PrivacyError
 from truetune.models.losses import evaluating, unwrapped
 from truetune.models.own_loss import usual_loss
 from truetune.ranks.group import join
@@ -141,7 +142,7 @@ class Trainer:
         began, say = time.perf_counter(), self._terminal.say
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
-        run = run_for(self, self._workbench(), resume, self._latest.run if self._latest else None)
+        run = run_for(self, self._workbench(), resume)
         for line in summary(run):
             say(line)
         supervisor = Callbacks(run, self)
@@ -226,6 +227,11 @@ class Trainer:
         folder = Path(output_dir or self._settings.output.output_dir).expanduser()
         check_usable(folder, overwrite=True, model="")
         latest = self._latest
+        if latest and latest.run.is_private and latest.history != History.of(self.model):
+            raise PrivacyError(
+                "Another Trainer has trained this model since, so this one's epsilon does not "
+                "cover it. Call save_model on that one."
+            )
         taken = latest.controls.monitor.taken if latest and latest.controls else 0
         save_model(latest.run if latest else self._subject, folder, taken)
 

@@ -1,0 +1,57 @@
+"""privacy.json covers all that the weights beside it have been through."""
+
+import copy
+
+import pytest
+import transformers
+
+import truetune
+from tests.trainer.test_private import Regressor, point_sets, statement_in
+from truetune.errors import InputError
+
+
+@pytest.fixture
+def trainer_of(arguments):
+    def of(model, records=9, callbacks=None, **fields):
+        args, data = arguments(**{"max_steps": 2} | fields), point_sets([2] * records)
+        return truetune.Trainer(model, args, None, data, callbacks=callbacks)
+
+    return of
+
+
+def test_a_second_trainer_adds_to_the_first_ones_epsilon(trainer_of, tmp_path):
+    trainer_of(model := Regressor(), noise_multiplier=5).train()
+    trainer_of(copy.deepcopy(model), noise_multiplier=5, folder="second").train()
+    assert statement_in(tmp_path / "second")["steps"] == 4
+
+
+def test_no_statement_is_given_to_weights_that_another_trainer_changed(trainer_of):
+    (first := trainer_of(model := Regressor(), noise_multiplier=5)).train()
+    trainer_of(model, folder="second").train()
+    with pytest.raises(truetune.PrivacyError, match="Another Trainer"):
+        first.save_model()
+
+
+def test_a_model_that_saw_the_records_openly_gets_no_epsilon(trainer_of, tmp_path):
+    trainer_of(model := Regressor()).train()
+    with pytest.raises(truetune.PrivacyError, match="already trained without privacy"):
+        trainer_of(model, noise_multiplier=5).train()
+    trainer_of(model, records=8, noise_multiplier=5).train()
+    assert "on other records" in statement_in(tmp_path / "out")["notes"][0]
+
+
+@pytest.mark.parametrize(("stops_after", "charged"), [(0, 2), (1, 4)])
+def test_an_interrupted_run_is_charged_once_it_has_changed_the_model(
+    trainer_of, tmp_path, stops_after, charged
+):
+    class Interrupting(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == stops_after:
+                raise KeyboardInterrupt
+
+    trainer = trainer_of(Regressor(), callbacks=[Interrupting], noise_multiplier=5)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.remove_callback(Interrupting)
+    trainer.train()
+    assert statement_in(tmp_path / "out")["steps"] == charged
