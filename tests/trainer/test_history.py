@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 import transformers
 
 import truetune
@@ -55,3 +56,14 @@ def test_an_interrupted_run_is_charged_once_it_has_changed_the_model(
     trainer.remove_callback(Interrupting)
     trainer.train()
     assert statement_in(tmp_path / "out")["steps"] == charged
+
+
+def test_fields_that_are_set_late_count_or_are_refused(trainer_of, tmp_path):
+    trainer = trainer_of(Regressor())
+    trainer.args.noise_multiplier, trainer.args.max_steps = 5, 3
+    trainer.optimizer = optimizer = torch.optim.Adam(trainer.model.parameters())
+    trainer.train()
+    assert statement_in(tmp_path / "out")["steps"] == 3 and optimizer.state
+    trainer.model = Regressor()
+    with pytest.raises(InputError, match=r"trainer\.model was changed"):
+        trainer.save_model()

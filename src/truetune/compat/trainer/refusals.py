@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from truetune.errors import InputError
 from truetune.settings.train import RunSettings
+from truetune.training.run import Subject
 
 _WAYS_OUT = {
     "dataloader": "truetune draws the batches; use data_collator",
@@ -47,3 +48,16 @@ def require_own_optimizer_fits(
         raise InputError("The optimizer holds weights that are not the model's. Add them to it.")
     if isinstance(schedule, ReduceLROnPlateau):
         raise InputError("The schedule must depend on the step alone, unlike ReduceLROnPlateau.")
+
+
+def require_same_model(trainer: Any, subject: Subject, old: RunSettings, new: RunSettings) -> None:
+    """The model was made ready when the Trainer was made, and cannot be a second time."""
+    late = {
+        "trainer.model": trainer.model is not subject.model,
+        "trainer.processing_class": trainer.processing_class is not subject.tokenizer,
+        "Precision, quantisation or checkpointing": old.model != new.model,
+        "fsdp or deepspeed": old.spread != new.spread,
+        "Privacy": bool(old.spread.sharding) and old.privacy.enabled != new.privacy.enabled,
+    }
+    for what in filter(late.get, late):
+        raise InputError(f"{what} was changed after the Trainer was made. Make a new Trainer.")

@@ -1,8 +1,10 @@
 """The class itself: it translates calls, and holds no training logic."""
 
 import json
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,11 @@ from truetune.compat.trainer.callbacks import Callbacks
 from truetune.compat.trainer.history import History
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.predictor import Predictor
-from truetune.compat.trainer.refusals import refuse_overrides, require_own_optimizer_fits
+from truetune.compat.trainer.refusals import (
+    refuse_overrides,
+    require_own_optimizer_fits,
+    require_same_model,
+)
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.runs import run_for
 from truetune.compat.trainer.subjects import subject_of
@@ -79,7 +85,7 @@ class Trainer:
     ) -> None:
         refuse_overrides(type(self), Trainer)
         self.args = args = TrainingArguments() if args is None else args
-        changed = changed_fields(args, ours)
+        self._ours, self._changed = ours, changed_fields(args, ours)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.data_collator, self.formatting_func = data_collator, formatting_func
         self.compute_loss_func, self.compute_metrics = compute_loss_func, compute_metrics
@@ -92,7 +98,10 @@ class Trainer:
             model = model_init() if model_init else model
         remarks: list[str] = []
         implied = implied_options(model, args, peft_config, quantization_config, remarks.append)
-        self._settings, more = settings_of(changed, DEFAULTS, implied, launched_ranks() or 1)
+        self._settings_of = partial(
+            settings_of, defaults=DEFAULTS, implied=implied, ranks=launched_ranks() or 1
+        )
+        self._settings, more = self._settings_of(self._changed)
         require_own_optimizer_fits(self, self._settings, peft_config is not None, model)
         self._ranks = join(args.use_cpu, self._settings.spread.sharding is not None)
         is_first = self._ranks.is_first
@@ -140,6 +149,7 @@ class Trainer:
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Also saves the model to `output_dir`, with `privacy.json` if the run is private."""
         began, say = time.perf_counter(), self._terminal.say
+        self._take_late_changes()
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
         run = run_for(self, self._workbench(), resume)
@@ -200,8 +210,10 @@ class Trainer:
         self, rows: Rows, ignore_keys: Any, prefix: str, generation: Any, keeps_outputs: bool
     ) -> Any:
         began, preprocess = time.perf_counter(), self.preprocess_logits_for_metrics
-        if self._held_out is None or self._held_out[0] is not rows.dataset:  # tokenised once
-            self._held_out = rows.dataset, self._workbench().for_evaluation(rows)
+        self._take_late_changes()
+        source = rows.dataset, self.data_collator
+        if self._held_out is None or not all(map(operator.is_, self._held_out[0], source)):
+            self._held_out = source, self._workbench().for_evaluation(rows)  # tokenised once
         feed, keeps = self._held_out[1], keeps_outputs and not self.args.prediction_loss_only
         predictor = Predictor(
             self._subject, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
@@ -224,6 +236,7 @@ class Trainer:
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """After private training, `privacy.json` goes with the weights."""
+        self._take_late_changes()
         folder = Path(output_dir or self._settings.output.output_dir).expanduser()
         check_usable(folder, overwrite=True, model="")
         latest = self._latest
@@ -272,6 +285,24 @@ class Trainer:
 
     def is_local_process_zero(self) -> bool:
         return self._ranks.rank % self._ranks.on_a_node == 0
+
+    def _take_late_changes(self) -> None:
+        """Scripts set `trainer.args.target_epsilon` or `trainer.optimizer` after it is made."""
+        changed = changed_fields(self.args, self._ours)
+        settings, remarks = self._settings, list[str]()
+        if changed != self._changed:
+            settings, remarks = self._settings_of(changed)
+            self._held_out = None
+        require_same_model(self, self._subject, self._settings, settings)
+        self._changed, self._settings = changed, settings
+        for line in remarks:
+            self._terminal.say(line)
+        handler, pair = self.callback_handler, (self.optimizer, self.lr_scheduler)
+        if pair != (handler.optimizer, handler.lr_scheduler):
+            is_old = self.lr_scheduler is handler.lr_scheduler  # and so is the old optimizer's
+            self.given_optimizers = self.optimizer, None if is_old else self.lr_scheduler
+            require_own_optimizer_fits(self, settings, False, self.model)
+            handler.optimizer, handler.lr_scheduler = pair
 
     def _workbench(self) -> Workbench:
         """Made anew, as scripts set attributes such as `data_collator` late."""
