@@ -33,3 +33,13 @@ def test_a_private_run_leaves_a_batch_norm_in_eval_mode(arguments):
     model, args = Regressor(nn.BatchNorm1d).eval(), arguments(noise_multiplier=0, max_steps=1)
     truetune.Trainer(model, args, None, point_sets([2] * 9)).train()
     assert model.training and not model.layers[1].running_mean.any()
+
+
+def test_a_learned_prompt_trains_on_text(workshop, arguments):
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    trainer = truetune.SFTTrainer(
+        str(workshop.model("llama")), arguments(max_steps=1), peft_config=prompt
+    )
+    trainer.train_dataset, before = records("text"), flat(trainer.model)
+    trainer.train()
+    assert (flat(trainer.model) != before).all()

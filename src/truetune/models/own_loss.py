@@ -83,6 +83,13 @@ def without_cache(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]
     return {**inputs, "use_cache": False} if takes else dict(inputs)
 
 
+def skips_first_label(model: nn.Module) -> bool:
+    """A causal model does, unless a learned prompt stands before the first token."""
+    config = getattr(model, "active_peft_config", None)
+    has_prompt = config and config.is_prompt_learning and config.peft_type != "PREFIX_TUNING"
+    return predicts_next_token(unwrapped(model)) and not has_prompt
+
+
 def target_counts(batch: Mapping[str, Any], shifts_labels: bool) -> Tensor | None:
     """[rows]: the labels that count. None if the batch has no tensor of labels."""
     labels = batch.get("labels")

@@ -23,7 +23,7 @@ from truetune.models.balancing import balancing_weight
 from truetune.models.export import Usage
 from truetune.models.load import load_tokenizer, position_limit
 from truetune.models.losses import Computing, unwrapped
-from truetune.models.own_loss import OwnLoss
+from truetune.models.own_loss import OwnLoss, skips_first_label
 from truetune.models.setup import Blueprint, fit_to_tokenizer, load_for, make_ready
 from truetune.models.tasks import is_classifier, predicts_next_token, stock_task
 from truetune.ranks.group import Ranks
@@ -69,7 +69,7 @@ def subject_of(
         fit_to_tokenizer(inner, tokenizer, usage.task)
     make_ready(model, settings, layout)
     computing = Computing(asked.precision, asked.load_in_4bit)
-    own = OwnLoss(_loss_of(trainer), computing, predicts_next_token(inner))
+    own = OwnLoss(_loss_of(trainer), computing, skips_first_label(model))
     return Subject(model, tokenizer, usage, own, layout), balancing
 
 
@@ -151,7 +151,8 @@ def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> Usage | None
 def _tokenizer_for(model: nn.Module, given: Any, arguments: Any) -> Any:
     """The script's own, or the model's if SFTTrainer would load it; changed as the fields say."""
     tokenizer, name = given, getattr(model, "name_or_path", "")
-    if tokenizer is None and name and stock_task(unwrapped(model)) == "causal_lm":
+    is_causal = predicts_next_token(unwrapped(model))
+    if tokenizer is None and name and is_causal:
         with suppress(InputError):  # said later, if one is needed
             tokenizer = load_tokenizer(name)
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
@@ -165,6 +166,6 @@ def _tokenizer_for(model: nn.Module, given: Any, arguments: Any) -> Any:
         if not Path(path).is_file():
             raise InputError(f"chat_template_path: {path} is not a file that holds a template.")
         tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
-    if tokenizer.pad_token is None and stock_task(unwrapped(model)) == "causal_lm":
+    if tokenizer.pad_token is None and is_causal:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.texts import Texts, is_conversation
-from truetune.data.batches import Room
+from truetune.data.batches import Room, collate
 from truetune.data.chats import give_template
 from truetune.errors import InputError
 from truetune.models.load import position_limit
 from truetune.models.losses import INPUTS, TaskLosses, evaluating, unwrapped, with_head
-from truetune.models.own_loss import OwnLoss
+from truetune.models.own_loss import OwnLoss, skips_first_label
 from truetune.models.padding import rescales_with_length
 from truetune.models.tasks import predicts_next_token
 from truetune.settings.train import RunSettings
@@ -49,7 +50,7 @@ class Workbench:
     def for_training(self, rows: Rows) -> tuple[Subject, Feed]:
         """A collective."""
         subject, private = self.subject, self.settings.privacy.enabled
-        if self._is_for_texts(rows) and self.collator is None:
+        if self._is_for_texts(rows) and self.collator is None and self.subject.usage:
             items = self._texts(rows).items_of(rows, self.say)
             feed = feed_of(items, subject, self.settings, self.say)
         else:
@@ -70,19 +71,22 @@ class Workbench:
 
     def for_evaluation(self, rows: Rows) -> Feed:
         size, layout = Room(self.arguments.per_device_eval_batch_size), self.subject.layout
-        if self._is_for_texts(rows) and self.collator is None:
+        if self._is_for_texts(rows) and self.collator is None and self.subject.usage:
             items = self._texts(rows).items_of(rows, self.say)
             return Feed(tokens_for(items, self.subject), size, self._feels_padding(), layout)
         return Feed(self._collated(rows), size, False, layout)
 
     @property
-    def _task(self) -> str | None:
-        return self.subject.usage.task if self.subject.usage else None
+    def _is_causal(self) -> bool:
+        if self.subject.usage:
+            return self.subject.usage.task == "causal_lm"
+        inner = unwrapped(self.subject.model)  # under a learned prompt, or of the script's class
+        return predicts_next_token(inner) or type(inner).__name__.endswith("ForCausalLM")
 
     @property
     def _keeps_examples_apart(self) -> bool:
         is_usual = self.collator is None or type(self.collator) in _ONLY_PAD
-        return is_usual and self.has_stock_loss and self._task is not None
+        return is_usual and self.has_stock_loss and self.subject.usage is not None
 
     @property
     def _config(self) -> Any:
@@ -98,7 +102,7 @@ class Workbench:
     def _is_for_texts(self, rows: Rows) -> bool:
         """Whether SFTTrainer would tokenise these rows, or at least give them labels."""
         first, options = rows.first, field_of(self.arguments, "dataset_kwargs") or {}
-        if self._task != "causal_lm" or not isinstance(first, Mapping):
+        if not self._is_causal or not isinstance(first, Mapping):
             return False
         if options.get("skip_prepare_dataset"):
             return False
@@ -126,9 +130,12 @@ class Workbench:
 
     def _collated(self, rows: Rows) -> Collated:
         collator = self.collator or _usual_collator(self.subject.tokenizer)
-        shifts = predicts_next_token(unwrapped(self.subject.model))
+        shifts = skips_first_label(self.subject.model)
         if self._is_for_texts(rows):
             items = self._texts(rows).items_of(rows, self.say)
+            if self.collator is None:
+                pad = partial(collate, pad_token_id=self._tokenizer.pad_token_id)
+                return Collated(lambda some: [items[k] for k in some], pad, items.lengths, shifts)
 
             def tokenised(records: Any) -> list[Any]:
                 chosen = (items[record] for record in records)
