@@ -179,3 +179,9 @@ def test_a_model_loaded_in_bf16_is_trained_in_fp32(parts, arguments):
     given = parts("llama")
     trainer = truetune.Trainer(args=arguments(), **given | {"model": given["model"].bfloat16()})
     assert {weight.dtype for weight in trainer.model.parameters()} == {torch.float32}
+
+
+def test_predict_gives_each_unlabelled_record_its_row(parts, arguments):
+    trainer = truetune.Trainer(args=arguments(), **parts("gpt2") | {"data_collator": None})
+    output = trainer.predict([{"input_ids": [5, 6]}, {"input_ids": [7]}])
+    assert len(output.predictions) == 2 and output.label_ids is None

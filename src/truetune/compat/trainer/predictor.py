@@ -60,7 +60,7 @@ class Predictor:
             config = getattr(self.subject.model, "config", None)
             usual = getattr(config, "keys_to_ignore_at_inference", ())
             ignored = {"loss", "past_key_values", *(self.ignore_keys or usual)}
-            outputs = tuple(value for name, value in outputs.items() if name not in ignored)
+            outputs = tuple(v for k, v in outputs.items() if k not in ignored and v is not None)
         elif isinstance(outputs, tuple) and starts_with_loss and outputs[0].ndim == 0:
             outputs = outputs[1:]
         return outputs[0] if isinstance(outputs, tuple) and len(outputs) == 1 else outputs

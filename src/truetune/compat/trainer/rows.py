@@ -47,6 +47,11 @@ class Rows:
         return [self._trimmed(row) for row in rows]
 
     @property
+    def is_for_predict(self) -> bool:
+        """Then each record needs a row of outputs, and none is given labels that it lacks."""
+        return self.name == "test_dataset"
+
+    @property
     def first(self) -> Any:
         return self([0])[0]
 

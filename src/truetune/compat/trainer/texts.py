@@ -32,10 +32,15 @@ class Texts:
 
         def fitted() -> Iterator[Item]:
             nonlocal cut
-            for ids, supervised in self._each(rows):
+            for record, (ids, supervised) in enumerate(self._each(rows)):
                 if item := self._item(ids, supervised):
                     cut += len(ids) > self.max_length
                     yield item
+                elif rows.is_for_predict:
+                    raise InputError(
+                        f"{rows.name}[{record}] keeps no target, so it would get no prediction. "
+                        "Raise max_length, or leave the record out."
+                    )
 
         items = Items.of(fitted())
         if not len(items):

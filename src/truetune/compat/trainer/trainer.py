@@ -211,7 +211,7 @@ class Trainer:
     ) -> Any:
         began, preprocess = time.perf_counter(), self.preprocess_logits_for_metrics
         self._take_late_changes()
-        source = rows.dataset, self.data_collator
+        source = rows.dataset, rows.name, self.data_collator
         if self._held_out is None or not all(map(operator.is_, self._held_out[0], source)):
             self._held_out = source, self._workbench().for_evaluation(rows)  # tokenised once
         feed, keeps = self._held_out[1], keeps_outputs and not self.args.prediction_loss_only

@@ -109,7 +109,8 @@ class Workbench:
         if is_for_sft(self.arguments) or self.formatting_func:
             return True
         if "input_ids" in first:
-            return self.collator is None and "labels" not in first and "label" not in first
+            lacks_labels = "labels" not in first and "label" not in first
+            return self.collator is None and lacks_labels and not rows.is_for_predict
         return self.collator is None or self.arguments.remove_unused_columns
 
     def _texts(self, rows: Rows) -> Texts:
