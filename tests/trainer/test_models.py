@@ -43,3 +43,15 @@ def test_a_learned_prompt_trains_on_text(workshop, arguments):
     trainer.train_dataset, before = records("text"), flat(trainer.model)
     trainer.train()
     assert (flat(trainer.model) != before).all()
+
+
+@pytest.mark.parametrize(("name", "task"), [("bert", None), ("roberta", "SEQ_CLS")])
+def test_a_regressor_by_name_loads_back_with_its_new_layers(workshop, arguments, name, task):
+    path, ids = str(workshop.model(name)), torch.tensor([[5, 6, 7]])
+    args = arguments(max_steps=1, model_init_kwargs={"num_labels": 1})
+    data = [{"input_ids": [5, 6 + k], "label": k / 3} for k in range(4)]
+    trainer = truetune.Trainer(path, args, None, data, peft_config=peft.LoraConfig(task_type=task))
+    trainer.train()
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(path, num_labels=1)
+    loaded = peft.PeftModel.from_pretrained(base, args.output_dir)
+    torch.testing.assert_close(loaded(ids).logits, trainer.model.eval()(ids).logits)

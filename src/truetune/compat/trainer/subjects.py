@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ def subject_of(
         if not is_given:
             data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
             rows = None if data is None or isinstance(data, Mapping) else Rows.of(data, "the data")
-            model, its_own = _loaded_by_name(settings, arguments, rows, say)
+            (model, new_weights), its_own = _loaded_by_name(settings, arguments, rows, say)
+            peft_config = peft_config and _saving(peft_config, new_weights)
             tokenizer = its_own if tokenizer is None else tokenizer
         if peft_config is not None:
             model = peft.get_peft_model(model, peft_config)
@@ -87,13 +89,26 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
 
 def _loaded_by_name(
     settings: RunSettings, arguments: Any, rows: Rows | None, say: Say
-) -> tuple[nn.Module, Any]:
+) -> tuple[tuple[nn.Module, Sequence[str]], Any]:
     """A classifier if the records have one label each, and else a model that writes text."""
     first = rows.first if rows and isinstance(rows.first, Mapping) else {}
     column = next((k for k in ("label", "labels") if k in first and not np.ndim(first[k])), None)
     blueprint = Blueprint.read(settings.model.model_name_or_path, "labelled" if column else "pairs")
     labels = _labels(blueprint, arguments, rows, column) if rows and column else None
-    return load_for(blueprint, labels, settings, say).model, blueprint.tokenizer
+    loaded = load_for(blueprint, labels, settings, say)
+    if labels and len(labels) == 1:
+        loaded.model.config.problem_type = "regression"
+    return (loaded.model, loaded.new_weights), blueprint.tokenizer
+
+
+def _saving(config: Any, new_weights: Sequence[str]) -> Any:
+    """New layers must be saved, or whoever loads the adapters would get other random values."""
+    if not new_weights or not hasattr(config, "modules_to_save"):
+        return config
+    layers = {*(config.modules_to_save or ()), *(name.rpartition(".")[0] for name in new_weights)}
+    if config.task_type == "SEQ_CLS":  # peft saves the head, and cannot load a layer inside it
+        layers = {name for name in layers if not name.startswith(("classifier.", "score."))}
+    return replace(config, modules_to_save=sorted(layers))
 
 
 def _labels(blueprint: Blueprint, arguments: Any, rows: Rows, column: str) -> Sequence[str] | None:
