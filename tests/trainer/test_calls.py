@@ -185,3 +185,9 @@ def test_predict_gives_each_unlabelled_record_its_row(parts, arguments):
     trainer = truetune.Trainer(args=arguments(), **parts("gpt2") | {"data_collator": None})
     output = trainer.predict([{"input_ids": [5, 6]}, {"input_ids": [7]}])
     assert len(output.predictions) == 2 and output.label_ids is None
+
+
+def test_records_without_names_need_a_collator(arguments):
+    data = torch.utils.data.TensorDataset(torch.ones(4, 2, 3), torch.ones(4))
+    with pytest.raises(InputError, match=r"train_dataset\[0\] is a tuple"):
+        truetune.Trainer(Regressor(), arguments(), None, data).train()

@@ -55,3 +55,14 @@ def test_a_regressor_by_name_loads_back_with_its_new_layers(workshop, arguments,
     base = transformers.AutoModelForSequenceClassification.from_pretrained(path, num_labels=1)
     loaded = peft.PeftModel.from_pretrained(base, args.output_dir)
     torch.testing.assert_close(loaded(ids).logits, trainer.model.eval()(ids).logits)
+
+
+def test_a_model_that_bitsandbytes_quantised_needs_adapters(parts, arguments):
+    given, four_bits = parts("llama"), transformers.BitsAndBytesConfig(load_in_4bit=True)
+    given["model"] = transformers.AutoModelForCausalLM.from_pretrained(
+        given["model"].name_or_path, quantization_config=four_bits, device_map="cpu"
+    )
+    with pytest.raises(InputError, match="Pass peft_config"):
+        truetune.Trainer(args=arguments(), **given).train()
+    trainer = truetune.Trainer(args=arguments(), peft_config=peft.LoraConfig(), **given)
+    assert trainer.evaluate()["eval_loss"] > (trainer.train(), trainer.evaluate())[1]["eval_loss"]

@@ -61,3 +61,13 @@ def require_same_model(trainer: Any, subject: Subject, old: RunSettings, new: Ru
     }
     for what in filter(late.get, late):
         raise InputError(f"{what} was changed after the Trainer was made. Make a new Trainer.")
+
+
+def require_trainable(model: nn.Module) -> None:
+    if getattr(model, "is_quantized", False) and not getattr(model, "peft_config", None):
+        raise InputError("A quantised model's own weights cannot be trained. Pass peft_config.")
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError(
+            "Every weight of the model is frozen. Load adapters with is_trainable=True, or set "
+            "requires_grad on the weights to train."
+        )

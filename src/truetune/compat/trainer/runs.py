@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.compat.trainer.history import History
+from truetune.compat.trainer.refusals import require_trainable
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.workbench import Workbench
 from truetune.errors import InputError, PrivacyError
@@ -26,6 +27,7 @@ def run_for(trainer: Any, workbench: Workbench, resume: Any) -> Run:
     checkpoints = replace(settings.checkpoints, resume_from_checkpoint=_checkpoint(resume))
     settings = replace(settings, checkpoints=checkpoints)
     _require_held_out(trainer, settings.privacy.enabled)
+    require_trainable(workbench.subject.model)
     start = Start.find(settings)
     may_replace = getattr(arguments, "overwrite_output_dir", None) is not False
     if resume and not (start.checkpoint or start.continues_folder):

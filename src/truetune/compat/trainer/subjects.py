@@ -59,6 +59,9 @@ def subject_of(
     if is_given:
         _hold_in_full_precision(model, settings, say)
         _copy_from_the_first_rank(model, layout.ranks)
+        for module in model.modules():  # in eval mode, bitsandbytes would repack it for good
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                vars(module)["support_avx512bf16_for_cpu"] = False
     usage, balancing = _usage_of(model, tokenizer, asked.load_in_4bit), 0.0
     if usage and usage.task == "causal_lm":
         coefficient = asked.router_aux_loss_coef

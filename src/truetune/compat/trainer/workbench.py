@@ -145,6 +145,11 @@ class Workbench:
             return Collated(tokenised, collator, items.lengths, shifts)
         if self.formatting_func:
             raise InputError("formatting_func is for causal language models. Tokenise the records.")
+        if self.collator is None and isinstance(rows.first, tuple | list | Tensor | str):
+            raise InputError(
+                f"{rows.name}[0] is a {type(rows.first).__name__}, so its values have no names. "
+                "Pass a data_collator that returns a dict of the model's inputs."
+            )
         if self.arguments.remove_unused_columns:
             rows = rows.for_model(self.subject.model, self.label_names)
         return Collated(rows, collator, rows.lengths(), shifts)
