@@ -196,3 +196,16 @@ def test_rare_long_records_do_not_pad_a_model_that_feels_it(
         model, arguments(**ONE_STEP), transformers.default_data_collator, data
     )
     assert_follows_the_definition(trainer, models_own, capsys)
+
+
+def test_a_loss_on_text_that_counts_padding_gets_none(parts, arguments):
+    def over_all_positions(outputs, labels=None, num_items_in_batch=None):
+        return outputs.logits.square().mean()
+
+    model, ids = parts("llama")["model"], [[5 + k] * (3 if k < 8 else k) for k in range(10)]
+    alone = [{"input_ids": torch.tensor([each])} for each in ids]
+    expected = by_definition(model, lambda m, batch: over_all_positions(m(**batch)), alone)
+    before, data = flat(model), [{"input_ids": each} for each in ids]
+    args = arguments(**ONE_STEP)
+    truetune.Trainer(model, args, None, data, compute_loss_func=over_all_positions).train()
+    assert_same_update(flat(model) - before, expected)

@@ -50,7 +50,9 @@ class Workbench:
     def for_training(self, rows: Rows) -> tuple[Subject, Feed]:
         """A collective."""
         subject, private = self.subject, self.settings.privacy.enabled
-        if self._is_for_texts(rows) and self.collator is None and self.subject.usage:
+        # Our own feed pads if the model allows, which says nothing of a script's loss.
+        may_be_ours = subject.usage and (self.has_stock_loss or not private)
+        if self._is_for_texts(rows) and self.collator is None and may_be_ours:
             items = self._texts(rows).items_of(rows, self.say)
             feed = feed_of(items, subject, self.settings, self.say)
         else:
