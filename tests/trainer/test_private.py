@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 
 import datasets
 import peft
@@ -209,3 +210,17 @@ def test_a_loss_on_text_that_counts_padding_gets_none(parts, arguments):
     args = arguments(**ONE_STEP)
     truetune.Trainer(model, args, None, data, compute_loss_func=over_all_positions).train()
     assert_same_update(flat(model) - before, expected)
+
+
+def test_a_scripts_seed_does_not_decide_a_private_steps_augmentation(arguments):
+    def jittered(rows):
+        batch = transformers.default_data_collator(rows)
+        return batch | {"points": batch["points"] + random.random()}
+
+    def trained():
+        data, model = point_sets([2] * 10), Regressor()
+        transformers.set_seed(0)
+        truetune.Trainer(model, arguments(**ONE_STEP), jittered, data).train()
+        return flat(model)
+
+    assert not torch.allclose(trained(), trained())

@@ -1,8 +1,10 @@
 """A user's own data set, through their own collator."""
 
 import hashlib
+import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -108,7 +110,8 @@ class CollatedAlone(Collated):
 
     def _alone(self, records: Sequence[int]) -> list[Tensors]:
         # Read alone too: a data set's transform is given all the records that are asked for.
-        examples = [self.collate(self.rows([record])) for record in records]
+        with _following_torchs_seed():
+            examples = [self.collate(self.rows([record])) for record in records]
         for name, value in (entry for example in examples for entry in example.items()):
             if value is not None and not (isinstance(value, Tensor) and value.shape[:1] == (1,)):
                 got = (
@@ -158,3 +161,20 @@ def _groups(examples: list[Tensors], paddable: Callable[[Tensors], set[str]]) ->
 
 def _sizes(example: Tensors) -> tuple[int, ...]:
     return tuple(each.numel() for each in example.values())
+
+
+@contextmanager
+def _following_torchs_seed() -> Iterator[None]:
+    """In a private step it is secret.
+
+    Under a script's known seed, one more record would shift the others' augmentation knowably.
+    """
+    pythons, numpys = random.getstate(), np.random.get_state()  # noqa: NPY002
+    seed = int(torch.randint(2**32, ()))
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)  # noqa: NPY002
