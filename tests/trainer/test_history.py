@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import truetune
+from tests.trainer.scripts import curve
 from tests.trainer.test_private import Regressor, point_sets, statement_in
 from truetune.errors import InputError
 
@@ -67,3 +68,12 @@ def test_fields_that_are_set_late_count_or_are_refused(trainer_of, tmp_path):
     trainer.model = Regressor()
     with pytest.raises(InputError, match=r"trainer\.model was changed"):
         trainer.save_model()
+
+
+def test_a_scripts_schedule_goes_back_to_the_checkpoint(trainer_of, tmp_path):
+    trainer = trainer_of(Regressor(), max_steps=4, save_strategy="steps", save_steps=1)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.04)
+    trainer.lr_scheduler = transformers.get_linear_schedule_with_warmup(trainer.optimizer, 0, 4)
+    trainer.train()
+    trainer.train(resume_from_checkpoint=tmp_path / "out" / "checkpoint-2")
+    assert curve(trainer.state.log_history, "learning_rate") == [0.04, 0.03, 0.02, 0.01]

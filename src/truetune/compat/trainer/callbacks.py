@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import TrainerControl, TrainerState, get_scheduler
 from transformers.trainer_callback import ExportableState
 
@@ -66,6 +66,10 @@ class Callbacks(Supervisor):
             return super().schedule(optimizer)
         warmup, steps = self.run.recipe.warmup_steps, self.run.plan.steps
         schedule = schedule or get_scheduler(kind, optimizer, warmup, steps, dict(options or {}))
+        if self.run.start.step and schedule.last_epoch > self.run.start.step:
+            if not isinstance(schedule, LambdaLR):
+                raise InputError("The schedule is past the checkpoint. Make new optimizers.")
+            schedule.last_epoch = self.run.start.step - 1  # it was interrupted later than that
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(self.run.start.step - schedule.last_epoch if self.run.start.step else 0):
