@@ -191,3 +191,8 @@ def test_records_without_names_need_a_collator(arguments):
     data = torch.utils.data.TensorDataset(torch.ones(4, 2, 3), torch.ones(4))
     with pytest.raises(InputError, match=r"train_dataset\[0\] is a tuple"):
         truetune.Trainer(Regressor(), arguments(), None, data).train()
+
+
+def test_a_method_that_is_not_offered_names_the_way_out(arguments):
+    with pytest.raises(AttributeError, match="has no push_to_hub: upload output_dir"):
+        truetune.Trainer(Regressor(), arguments()).push_to_hub()

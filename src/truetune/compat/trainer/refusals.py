@@ -16,6 +16,19 @@ _WAYS_OUT = {
     "optimizer": "pass optimizers or optimizer_cls_and_kwargs",
     "scheduler": "pass optimizers",
 }
+_INSTEAD = _WAYS_OUT | {
+    "hub": "upload output_dir yourself, without its run/ folder",
+    "model_card": "write README.md yourself, since epsilon does not cover the losses in a card",
+    "tokenizer": "use processing_class",
+    "accelerator": "use trainer.model, is_world_process_zero() and torch.distributed",
+    "hyperparameter": "make one Trainer for each trial; epsilon does not cover the search",
+}
+
+
+def absence_of(name: str) -> str:
+    """The message for an attribute that our Trainer lacks."""
+    way_out = next((way for word, way in _INSTEAD.items() if word in name), "see docs/trainer.md")
+    return f"truetune's Trainer has no {name}: {way_out}."
 
 
 def refuse_overrides(subclass: type, ours: type) -> None:

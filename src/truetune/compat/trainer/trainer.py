@@ -29,6 +29,7 @@ from truetune.compat.trainer.history import History
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.predictor import Predictor
 from truetune.compat.trainer.refusals import (
+    absence_of,
     refuse_overrides,
     require_own_optimizer_fits,
     require_same_model,
@@ -285,6 +286,9 @@ class Trainer:
 
     def is_local_process_zero(self) -> bool:
         return self._ranks.rank % self._ranks.on_a_node == 0
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(absence_of(name))
 
     def _take_late_changes(self) -> None:
         """Scripts set `trainer.args.target_epsilon` or `trainer.optimizer` after it is made."""
