@@ -1,6 +1,7 @@
 """A user's own data set, through their own collator."""
 
 import hashlib
+import operator
 import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -100,7 +101,10 @@ class CollatedAlone(Collated):
         if len(few) < 3:  # equal examples must still be different ones, to show their influence
             others = (examples[k] for k in group if examples[k] is not by_size[_sizes(examples[k])])
             return [*by_size.values(), *others][:3]
-        return [by_size[few[k]] for k in (0, len(few) // 3, 2 * len(few) // 3)]
+        first, second = few[0], few.pop(len(few) // 3)
+        rest = few[len(few) // 2 :] + few[1 : len(few) // 2]
+        third = max(rest, key=lambda sizes: sum(map(operator.ne, sizes, first)))  # in most inputs
+        return [by_size[sizes] for sizes in (first, second, third)]
 
     def _checked_and_paddable(self, example: Tensors) -> set[str]:
         """An input is padded only if the check has seen it padded."""
