@@ -196,3 +196,11 @@ def test_records_without_names_need_a_collator(arguments):
 def test_a_method_that_is_not_offered_names_the_way_out(arguments):
     with pytest.raises(AttributeError, match="has no push_to_hub: upload output_dir"):
         truetune.Trainer(Regressor(), arguments()).push_to_hub()
+
+
+def test_model_init_does_not_silently_go_on_from_the_last_run(arguments):
+    data = point_sets([2] * 4)
+    trainer = truetune.Trainer(None, arguments(max_steps=1), None, data, model_init=Regressor)
+    trainer.train()
+    with pytest.raises(InputError, match="make a new Trainer"):
+        trainer.train()

@@ -34,6 +34,8 @@ def run_for(trainer: Any, workbench: Workbench, resume: Any) -> Run:
         may_replace = False  # a finished model is there, and the script did not mean to start over
     check_usable(folder, may_replace or start.continues_folder, settings.model.model_name_or_path)
     history = History.of(workbench.subject.model)
+    if trainer.model_init and trainer.state.global_step and not start.checkpoint:
+        raise InputError("model_init is called once. For a fresh model, make a new Trainer.")
     if settings.privacy.enabled and not start.checkpoint:
         start = replace(start, spent=history.spent.joined(start.spent))
     subject, feed = workbench.for_training(Rows.of(trainer.train_dataset, "train_dataset"))

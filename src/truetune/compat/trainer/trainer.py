@@ -95,6 +95,7 @@ class Trainer:
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         if (model is None) == (model_init is None):
             raise InputError("Give Trainer either model or model_init.")
+        self.model_init = model_init
         with seeded(args.seed):
             model = model_init() if model_init else model
         remarks: list[str] = []
