@@ -184,7 +184,8 @@ def test_a_model_loaded_in_bf16_is_trained_in_fp32(parts, arguments):
 def test_predict_gives_each_unlabelled_record_its_row(parts, arguments):
     trainer = truetune.Trainer(args=arguments(), **parts("gpt2") | {"data_collator": None})
     output = trainer.predict([{"input_ids": [5, 6]}, {"input_ids": [7]}])
-    assert len(output.predictions) == 2 and output.label_ids is None
+    assert len(output.predictions) == 2
+    assert output.label_ids is None
 
 
 def test_records_without_names_need_a_collator(arguments):

@@ -64,7 +64,8 @@ def test_fields_that_are_set_late_count_or_are_refused(trainer_of, tmp_path):
     trainer.args.noise_multiplier, trainer.args.max_steps = 5, 3
     trainer.optimizer = optimizer = torch.optim.Adam(trainer.model.parameters())
     trainer.train()
-    assert statement_in(tmp_path / "out")["steps"] == 3 and optimizer.state
+    assert statement_in(tmp_path / "out")["steps"] == 3
+    assert optimizer.state
     trainer.model = Regressor()
     with pytest.raises(InputError, match=r"trainer\.model was changed"):
         trainer.save_model()

@@ -26,13 +26,15 @@ def test_every_step_has_dropout_and_evaluate_turns_it_off(parts, arguments, fiel
     trainer.train()
     trainer.model.train()
     trainer.evaluate()
-    assert modes == [True, True] and not trainer.model.training
+    assert modes == [True, True]
+    assert not trainer.model.training
 
 
 def test_a_private_run_leaves_a_batch_norm_in_eval_mode(arguments):
     model, args = Regressor(nn.BatchNorm1d).eval(), arguments(noise_multiplier=0, max_steps=1)
     truetune.Trainer(model, args, None, point_sets([2] * 9)).train()
-    assert model.training and not model.layers[1].running_mean.any()
+    assert model.training
+    assert not model.layers[1].running_mean.any()
 
 
 def test_a_learned_prompt_trains_on_text(workshop, arguments):

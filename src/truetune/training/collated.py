@@ -173,12 +173,12 @@ def _following_torchs_seed() -> Iterator[None]:
 
     Under a script's known seed, one more record would shift the others' augmentation knowably.
     """
-    pythons, numpys = random.getstate(), np.random.get_state()  # noqa: NPY002
+    pythons, numpys = random.getstate(), np.random.get_state()
     seed = int(torch.randint(2**32, ()))
     random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
+    np.random.seed(seed)
     try:
         yield
     finally:
         random.setstate(pythons)
-        np.random.set_state(numpys)  # noqa: NPY002
+        np.random.set_state(numpys)
