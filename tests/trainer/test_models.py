@@ -68,3 +68,9 @@ def test_a_model_that_bitsandbytes_quantised_needs_adapters(parts, arguments):
         truetune.Trainer(args=arguments(), **given).train()
     trainer = truetune.Trainer(args=arguments(), peft_config=peft.LoraConfig(), **given)
     assert trainer.evaluate()["eval_loss"] > (trainer.train(), trainer.evaluate())[1]["eval_loss"]
+
+
+def test_a_learned_prefixs_cache_is_not_a_prediction(parts, arguments):
+    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    trainer = truetune.Trainer(args=arguments(), peft_config=prefix, **parts("llama"))
+    assert trainer.predict(trainer.eval_dataset).predictions.ndim == 3

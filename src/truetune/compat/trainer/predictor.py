@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import Cache, GenerationConfig
 
 from truetune.compat.trainer.arguments import field_of
 from truetune.data.tokens import IGNORED
@@ -60,7 +60,8 @@ class Predictor:
             config = getattr(self.subject.model, "config", None)
             usual = getattr(config, "keys_to_ignore_at_inference", ())
             ignored = {"loss", "past_key_values", *(self.ignore_keys or usual)}
-            outputs = tuple(v for k, v in outputs.items() if k not in ignored and v is not None)
+            kept = (value for name, value in outputs.items() if name not in ignored)
+            outputs = tuple(value for value in kept if not isinstance(value, Cache))
         elif isinstance(outputs, tuple) and starts_with_loss and outputs[0].ndim == 0:
             outputs = outputs[1:]
         return outputs[0] if isinstance(outputs, tuple) and len(outputs) == 1 else outputs
