@@ -40,7 +40,7 @@ class Callbacks(Supervisor):
         self._is_in_an_epoch = False
         self.controls: Controls | None = None
         self._earlier = self.history = History.of(run.model)
-        self._frozen = [
+        self.frozen = [
             module
             for module in run.model.modules()
             if run.is_private and getattr(module, "track_running_stats", 0) and not module.training
@@ -49,7 +49,7 @@ class Callbacks(Supervisor):
     def set_training_mode(self) -> None:
         """Dropout and checkpointing act only in it. A private run may not thaw a batch norm."""
         self.run.model.train()
-        for module in self._frozen:
+        for module in self.frozen:
             module.eval()
 
     def optimizer(self) -> Optimizer:

@@ -159,6 +159,8 @@ class Trainer:
             say(line)
         supervisor = Callbacks(run, self)
         supervisor.set_training_mode()
+        if supervisor.frozen:
+            say("Batch norms stay in eval mode, since epsilon would not cover their statistics.")
         supervisor.run = cleared_for_training(run, say)
         self._latest = supervisor
         outcome = train(supervisor.run, self._terminal, supervisor)
