@@ -43,7 +43,8 @@ class Callbacks(Supervisor):
         self.frozen = [
             module
             for module in run.model.modules()
-            if run.is_private and getattr(module, "track_running_stats", 0) and not module.training
+            if run.is_private and getattr(module, "track_running_stats", False)
+            if not module.training
         ]
 
     def set_training_mode(self) -> None:
