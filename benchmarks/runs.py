@@ -207,10 +207,11 @@ def chart(results):
             width, label = round(unit * min(share, 3.6)), f"{share:.2f}" if time else "Opacus fails"
             parts.append(f'<rect x="{left}" y="{y}" width="{width}" height="11" fill="{colour}"/>')
             parts.append(f'<text x="{left + width + 4}" y="{y + 10}">{label}</text>')
+    font = 'font-family="sans-serif" font-size="12"'
     size = f'width="700" height="{60 + 46 * len(results)}"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>',
             f'<rect {size} fill="white"/>',
             f'<text x="{left}" y="18" font-weight="bold">Time for an epoch; less is better</text>',
             *parts,

@@ -6,8 +6,8 @@ import tempfile
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
-_DATASETS_CACHE = tempfile.TemporaryDirectory()
-os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+_CACHES = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = os.environ["XDG_CACHE_HOME"] = _CACHES.name
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from truetune.checking.check import findings_for, report_of
 from truetune.checking.inquiry import Findings
 from truetune.checking.report import Report
@@ -45,8 +47,10 @@ def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
 
 def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
     feed = run.train
-    by_length = feed.source.lengths.sum(1).argsort(kind="stable")
-    few = feed.source.specimens([int(by_length[int(q * len(feed))]) for q in _QUANTILES])
+    totals = feed.lengths.sum(1)
+    _, choices = np.unique(totals, return_index=True)  # one record of each length, shortest first
+    choices = choices if len(choices) > len(_QUANTILES) else totals.argsort(kind="stable")
+    few = feed.source.specimens([int(choices[int(q * len(choices))]) for q in _QUANTILES])
 
     def collated(examples: Sequence[int]) -> Batch:
         return few.collate(examples).on(feed.device).tensors

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from truetune.data.conversations import holds_turns
 from truetune.data.records import column_key, quoted
@@ -168,12 +168,3 @@ class _Header:
         names = ", ".join(map(quoted, self.present[:30])) or "none"
         more = f" and {len(self.present) - 30} more" if len(self.present) > 30 else ""
         return InputError(f"{self.source}: {cause}. Its columns are {names}{more}. {remedy}")
-
-
-def __getattr__(name: str) -> Any:
-    """Examples are made in modules that import this one, and are offered here beside `Columns`."""
-    if name in ("Example", "Examples", "read_examples"):
-        from truetune.data import reading
-
-        return getattr(reading, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from truetune.data.columns import Example
+from truetune.data.examples import Example
 from truetune.errors import InputError
 
 Say = Callable[[str], None]

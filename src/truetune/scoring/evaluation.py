@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from truetune.data.columns import Example
+from truetune.data.examples import Example
 from truetune.data.tokens import Item, tokenize
 from truetune.errors import InputError
 from truetune.models.generate import Search, cuts, encode

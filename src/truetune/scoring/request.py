@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TypeVar
 
-from truetune.data.columns import Columns, Example, Examples, read_examples
+from truetune.data.columns import Columns
+from truetune.data.examples import Example, Examples
+from truetune.data.reading import read_examples
 from truetune.errors import InputError
 from truetune.settings.evaluate import EvaluateSettings
 

@@ -85,7 +85,9 @@ class TrainSettings(RunSettings):
         super().__post_init__()
         if self.output.evaluates != "no" and not self.data.holds_out:
             flag = "--eval_strategy" if self.output.eval_strategy else "--eval_steps"
-            raise InputError(f"{flag} needs records to evaluate on. Add --eval_data_path.")
+            raise InputError(
+                f"{flag} needs records to evaluate on. Add --eval_data_path or --eval_fraction."
+            )
 
 
 def with_files(given: Given, parser: Parser) -> Given:
@@ -119,7 +121,7 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
         yield ["data_seed"], "on records in sequential order"
     if isinstance(settings, TrainSettings) and not settings.data.holds_out:
         names = ["per_device_eval_batch_size", "max_eval_samples", "predict_with_generate"]
-        yield names, "without --eval_data_path"
+        yield names, "without held-out records"
     if not settings.output.predict_with_generate:
         yield ["generation_max_length", "generation_num_beams"], "without --predict_with_generate"
     if settings.checkpoints.saves != "steps":

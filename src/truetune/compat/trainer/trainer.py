@@ -39,7 +39,7 @@ from truetune.compat.trainer.runs import run_for
 from truetune.compat.trainer.subjects import subject_of
 from truetune.compat.trainer.workbench import Workbench
 from truetune.errors import InputError, PrivacyError
-from truetune.models.losses import evaluating, unwrapped
+from truetune.models.losses import unwrapped
 from truetune.models.own_loss import usual_loss
 from truetune.ranks.group import join
 from truetune.ranks.launch import launched_ranks

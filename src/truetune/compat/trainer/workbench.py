@@ -57,16 +57,16 @@ class Workbench:
             feed = feed_of(items, subject, self.settings, self.say)
         else:
             source = self._collated(rows)
+            decodes = getattr(self._config, "is_encoder_decoder", False)
             if private:
                 pad = getattr(self._tokenizer, "pad_token_id", None)
                 pad = getattr(self._config, "pad_token_id", None) if pad is None else pad
-                decodes = getattr(self._config, "is_encoder_decoder", False)
                 source = CollatedAlone(**vars(source), pad_token_id=pad or 0, has_decoder=decodes)
             room = defaults.room(self.settings.steps, subject.layout)
             if not (private or self._keeps_examples_apart):  # so its batches must stay whole
                 room = replace(room, cost=None)
             same_length = private and self._feels_padding()
-            feed = Feed(source, room, same_length, subject.layout, self._task == "seq2seq")
+            feed = Feed(source, room, same_length, subject.layout, decodes)
         if subject.usage and self._is_for_texts(rows) and is_conversation(rows.first):
             subject = replace(subject, usage=replace(subject.usage, kind="chat"))
         return replace(subject, losses_of=self._losses_for(feed)), feed
