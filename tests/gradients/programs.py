@@ -1,10 +1,12 @@
 """Small programs that between them call every operator with a rule. See perturbing.py."""
 
+import bitsandbytes
 import torch
 import torch.nn.functional as F
 import transformers.integrations.moe  # noqa: F401  (registers its operators)
 
 from tests.gradients.perturbing import SIZE
+from tests.gradients.stand_ins import ATTENTION
 
 aten = torch.ops.aten
 EVERYONE = torch.arange(SIZE)
@@ -45,6 +47,26 @@ def written(tensor, index, values):
 
 def experts_by_fallback(rows, weights):
     return torch.ops.transformers.grouped_mm_fallback(rows, weights, ENDS)
+
+
+def times_4_bit_weight(rows):
+    """In rows of 64, since the AVX-512 kernel is wrong for others."""
+    weight = torch.arange(SIZE * 64.0).view(SIZE, 64).sin()
+    codes, state = bitsandbytes.functional.quantize_4bit(weight, quant_type="nf4")
+    return bitsandbytes.matmul_4bit(rows.repeat(1, 1, 64 // SIZE), codes, state)
+
+
+def in_8_bits(rows, threshold=0.0):
+    return torch.ops.bitsandbytes.int8_vectorwise_quant(own(rows).half(), threshold)[:2]
+
+
+def times_8_bit_weight(rows, weight):
+    (rows, row_scales), (weight, scales) = in_8_bits(rows), in_8_bits(weight)
+    return torch.ops.bitsandbytes.int8_scaled_mm(rows, weight, row_scales, scales)
+
+
+def gates(states, count):
+    return torch.cat([states * (1 + gate) for gate in range(count)], 1)
 
 
 # With the examples on axis 0 these keep them apart, and the trace must see it.
@@ -201,6 +223,21 @@ APART = {
     "repeating": lambda x2: (own(x2).repeat(2, 1), x2.repeat(2, 1, 3)),
     "reordering": lambda x3: (x3.flip(1), x3.roll((1, 2), (1, 2))),
     "windows and diagonals": lambda x3: (x3.unfold(1, 2, 1), x3.diagonal(0, 1, 2), x3.diag_embed()),
+    "4-bit weights": lambda x3: times_4_bit_weight(x3),
+    "8-bit weights": lambda x2, w2: times_8_bit_weight(x2, w2),
+    # The rest have no CPU kernel, and run on those in stand_ins.py.
+    "flash attention": lambda x4, y4, z4: ATTENTION["flash"](x4, y4[:, :2], z4[:, :2], None, 0.3),
+    "efficient attention": lambda x4, y4, z4, p4: ATTENTION["efficient"](x4, y4, z4, p4, 0.3),
+    "cuDNN attention": lambda x4, y4, z4, p4: ATTENTION["cudnn"](x4, y4, z4, own(p4), 0.3),
+    "fused RMS norm": lambda x3, w1: aten._fused_rms_norm(x3, [SIZE], w1, 1e-5)[0],
+    "cuDNN batch norm": lambda x3, w1, b1: aten.cudnn_batch_norm(
+        x3, w1, b1, b1, b1.exp(), False, 0.1, 1e-5
+    )[0],
+    "cuDNN grid sampling": lambda x4, p4: aten.cudnn_grid_sampler(x4, p4[..., :2]),
+    "recurrent cells": lambda x2, y2, z2, w1: (
+        aten._thnn_fused_lstm_cell(gates(x2, 4), gates(y2, 4), z2, w1.repeat(4), w1.repeat(4)),
+        aten._thnn_fused_gru_cell(gates(x2, 3), gates(y2, 3), z2, w1.repeat(3), w1.repeat(3))[0],
+    ),
 }
 
 # Further arguments of the same operators, most of which do mix examples.
@@ -212,6 +249,11 @@ OTHERS = {
         own(p3[..., :1]), m2.float(), None, 0
     ),
     "batch statistics": lambda x3, w1, b1: F.batch_norm(x3, None, None, w1, b1, training=True),
+    "cuDNN batch statistics": lambda x3, w1, b1: aten.cudnn_batch_norm(
+        x3, w1, b1, None, None, True, 0.1, 1e-5
+    )[0],
+    "cuDNN attention with a shared mask": lambda x4, w2: ATTENTION["cudnn"](x4, x4, x4, w2),
+    "8-bit outliers": lambda x2: in_8_bits(x2, threshold=1.5),
     "group norm of another size": lambda x3: aten.native_group_norm(
         own(x3), None, None, 2, SIZE, 2 * SIZE, 1, 1e-5
     ),

@@ -5,22 +5,18 @@ import torch
 
 from tests.gradients.perturbing import calls_of, faults_of, marks_in_the_ordinary_layout
 from tests.gradients.programs import APART, OTHERS
-from truetune.gradients.calls import overloads
+from tests.gradients.stand_ins import cuda_kernels
 from truetune.gradients.marks import Rows
 from truetune.gradients.rules.registry import RULES, Rule, rule_for
 from truetune.gradients.sums import SUMS
 
 PROGRAMS = APART | OTHERS
 
-# These have no CPU kernel, so no test runs their rules.
-CUDA_ONLY = set(
-    overloads(
-        """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
-        _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
-        _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
-        _fused_rms_norm _fused_rms_norm_backward"""
-    )
-)
+
+@pytest.fixture(scope="module", autouse=True)
+def _cuda_operators_run_here():
+    with cuda_kernels():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +54,9 @@ def test_every_registered_name_is_an_overload():
     assert [name for name in [*RULES, *SUMS] if not exists(name)] == []
 
 
-def test_every_rule_that_runs_on_a_cpu_has_a_case():
+def test_every_rule_has_a_case():
     called = {str(call.op) for program in PROGRAMS.values() for call in calls_of(program)}
-    assert set(RULES) - called == CUDA_ONLY
+    assert set(RULES) - called == set()
 
 
 WRONG_RULES = {
@@ -70,6 +66,14 @@ WRONG_RULES = {
     "aten.index.Tensor": ("reorder examples", lambda call, operand, output: 0),
     "aten.index_add.default": ("write rows by data", lambda call, operand, output: operand.axis),
     "aten.isin.Tensor_Tensor": ("unique values assumed", lambda call, operand, output: 0),
+    "aten._scaled_dot_product_cudnn_attention_backward.default": (
+        "cuDNN attention",
+        lambda call, operand, output: operand.axis,
+    ),
+    "bitsandbytes.int8_vectorwise_quant.default": (
+        "8-bit outliers",
+        lambda call, operand, output: 0 if operand.axis == 0 else None,
+    ),
 }
 
 

@@ -1,15 +1,18 @@
 """A mode in which random operators give constants, so that two runs can be compared.
 
-Unlike `model.eval()`, it leaves on whatever else a model does only in training.
+Unlike `model.eval()`, it leaves on whatever else a model does only in training. It also
+turns off TF32, whose rounding changes with the batch size by more than a comparison allows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truetune.gradients import internals
-from truetune.gradients.calls import Call
+from truetune.gradients.calls import Call, facts_of, overloads
 
 _FILLS = {
     f"aten.{name}"
@@ -18,25 +21,58 @@ _FILLS = {
         *("normal_", "exponential_", "log_normal_", "cauchy_"),
     )
 }
+_CUDNN_RECURRENT = frozenset(overloads("_cudnn_rnn _cudnn_rnn_backward"))
+_MAY_USE_TF32 = _CUDNN_RECURRENT | frozenset(
+    overloads("mm addmm addmm_ bmm baddbmm baddbmm_ convolution convolution_backward")
+)
 
 
 class WithoutRandomness(internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            not isinstance(op, internals.OpOverload)
-            or torch.Tag.nondeterministic_seeded not in op.tags
-        ):
+        if not isinstance(op, internals.OpOverload):
             return op(*args, **kwargs or {})
-        with internals.without_function_modes():
-            return _steady(Call(op, args, kwargs or {}))
+        with _without_tf32() if facts_of(op).name in _MAY_USE_TF32 else nullcontext():
+            if torch.Tag.nondeterministic_seeded not in op.tags and not _dropout_argument(op):
+                return op(*args, **kwargs or {})
+            with internals.without_function_modes():
+                return _steady(Call(op, args, kwargs or {}))
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """For one operator only: torch's older `allow_tf32` cannot be read while these differ."""
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    reduced = [switch for switch in switches if switch.fp32_precision == "tf32"]
+    try:
+        for switch in reduced:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch in reduced:
+            switch.fp32_precision = "tf32"
+
+
+def _dropout_argument(op: internals.OpOverload) -> dict[str, float]:
+    """The argument that turns off an operator's own dropout.
+
+    Backward operators need it too. They carry no tag, and autograd hands them the rate that the
+    model asked for, not the one that the forward operator ran with.
+    """
+    facts = facts_of(op)
+    if "dropout_p" in facts.names:
+        return {"dropout_p": 0.0}
+    if facts.name in _CUDNN_RECURRENT:
+        return {"dropout": 0.0}
+    return {"scale": 1.0} if facts.name == "aten.native_dropout_backward.default" else {}
 
 
 def _steady(call: Call) -> Any:
     family = str(call.op.overloadpacket)
-    if call.get("dropout_p"):
-        return call.run(dropout_p=0.0)
+    if turned_off := _dropout_argument(call.op):
+        return call.run(**turned_off)
     if family == "aten.native_dropout" and (call["train"] is False or call["p"] == 1):
         return call.run()
     if family == "aten.rrelu_with_noise":
@@ -44,7 +80,7 @@ def _steady(call: Call) -> Any:
         return call.run(lower=slope, upper=slope)
     result = call.run()
     if family == "aten.native_dropout":
-        return call["input"] / (1 - call["p"]), result[1].fill_(True)
+        return result[0].copy_(call["input"]), result[1].fill_(True)
     if family in ("aten.bernoulli", "aten.bernoulli_"):
         return _expected_draw(result, call["p"] if call.get("p") is not None else call["self"])
     if family in _FILLS:

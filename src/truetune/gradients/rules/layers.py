@@ -1,11 +1,16 @@
 """Rules for the fused operators behind torch.nn layers."""
 
+import numpy as np
 from torch import Tensor
 
 from truetune.gradients.calls import Call
+from truetune.gradients.marks import NOBODY, Rows
 from truetune.gradients.rules.registry import Marked, rule
 
 _ACTIVATIONS = {"self", "input", "grad_out", "grad_output", "target", "mean", "rstd"}
+# For an output that owes nothing to the operand. Calling it mixed would not do: checkpointing
+# reads the shape of all that autograd saves, and the shape of a mixed tensor counts as data.
+_NOBODYS = Rows(None, np.int32(NOBODY).tobytes())
 
 
 def _both_ways(names: str) -> str:
@@ -26,7 +31,7 @@ def embedding(call: Call, operand: Marked, output: Tensor) -> int | None:
         _upsample_nearest_exact2d _upsample_nearest_exact3d
         _upsample_bilinear2d_aa _upsample_bicubic2d_aa
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-        replication_pad3d grid_sampler_2d grid_sampler_3d"""
+        replication_pad3d grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"""
     )
 )
 def each_image_alone(call: Call, operand: Marked, output: Tensor) -> int | None:
@@ -67,26 +72,72 @@ def layer_norm_input_gradient(call: Call, operand: Marked, output: Tensor) -> in
     return layer_norm(call, operand, output) if operand.output == 0 else None
 
 
-@rule("native_batch_norm native_batch_norm_backward")
-def batch_norm(call: Call, operand: Marked, output: Tensor) -> int | None:
+@rule("native_batch_norm cudnn_batch_norm")
+def batch_norm(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
     """Channels stay apart, which is all that instance norm needs; frozen, every element does."""
-    if operand.axis == (0 if operand.tensor.ndim == 1 else 1):
-        return 0 if output.ndim == 1 else 1
-    training = call.get("training") or call.get("train")
-    return None if training or output.ndim == 1 else operand.axis
+    if operand.output == 3:  # cuDNN's scratch space
+        return None
+    if _is_channel_axis(operand):
+        return _channel_axis(output)
+    if call["training"]:
+        return None
+    # On a GPU the other outputs are the running statistics, handed on to the backward pass.
+    return operand.axis if operand.output == 0 else _NOBODYS
+
+
+@rule("native_batch_norm_backward cudnn_batch_norm_backward")
+def batch_norm_gradient(call: Call, operand: Marked, output: Tensor) -> int | None:
+    if operand.name == "reserveSpace":
+        return None
+    if _is_channel_axis(operand):
+        return _channel_axis(output)
+    is_frozen = call.get("train") is False  # cuDNN's has no such argument, and always trains
+    return operand.axis if is_frozen and operand.output == 0 else None
+
+
+def _channel_axis(tensor: Tensor) -> int:
+    return 0 if tensor.ndim == 1 else 1
+
+
+def _is_channel_axis(operand: Marked) -> bool:
+    return operand.axis == _channel_axis(operand.tensor)
+
+
+_ATTENTION = """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
+
+
+@rule(_ATTENTION)
+def attention(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
+    """After the result and its logsumexp come dropout's seeds, and perhaps a mask for debugging."""
+    if operand.output < 2 or output.ndim == 4:
+        return _batch_of_heads(call, operand)
+    return None if output.is_floating_point() else _NOBODYS
+
+
+@rule(" ".join(f"{name}_backward" for name in _ATTENTION.split()))
+def attention_gradient(call: Call, operand: Marked, output: Tensor) -> int | None:
+    # Cumulative lengths cut the rows into sequences of their own, whatever axis 0 says.
+    is_packed = any(
+        lengths is not None and lengths.numel()
+        for lengths in (call.get("cum_seq_q"), call.get("cum_seq_k"))
+    )
+    return None if is_packed or output.ndim != 4 else _batch_of_heads(call, operand)
+
+
+def _batch_of_heads(call: Call, operand: Marked) -> int | None:
+    """Operands are [batch, heads, ...]; a mask with fewer axes is broadcast over the batch."""
+    full_rank = operand.tensor.ndim == 4 or operand.name == "logsumexp"
+    return 0 if call["query"].ndim == 4 and full_rank and operand.axis == 0 else None
 
 
 @rule(
-    _both_ways(
-        """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-        _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
-    ),
-    ignores="philox_seed philox_offset",
+    """_thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl
+    _thnn_fused_gru_cell _thnn_fused_gru_cell_backward"""
 )
-def attention(call: Call, operand: Marked, output: Tensor) -> int | None:
-    """Operands are [batch, heads, ...]; a mask with fewer axes is broadcast over the batch."""
-    full_rank = operand.tensor.ndim == 4 or operand.name == "logsumexp"
-    return 0 if full_rank and operand.axis == 0 else None
+def recurrent_cell(call: Call, operand: Marked, output: Tensor) -> int | None:
+    """A GPU's step of a recurrent layer without cuDNN. Only biases have no batch axis."""
+    return 0 if operand.tensor.ndim == output.ndim == 2 and operand.axis == 0 else None
 
 
 @rule(
