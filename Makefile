@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/.installed
 export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test
+.PHONY: install demo test gpu-check
 
 install: $(INSTALLED)
 
@@ -31,3 +31,9 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+gpu-check: $(INSTALLED)
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f'gpu-check needs an NVIDIA GPU, and torch {torch.__version__} finds none.')"
+	TRUETUNE_TEST_DEVICE=cuda $(BIN)/pytest -q -rfEs tests/gpu
+	$(BIN)/python -m benchmarks.runs --quick
