@@ -60,8 +60,10 @@ def test_other_architectures(device, name):
 
 @pytest.mark.parametrize(("kind", "name"), KERNELS)
 def test_each_attention_kernel_in_bf16_under_checkpointing(device, kind, name):
+    case = for_kernel(kind, name, device, checkpointing=True)
+    gradients = zoo.example_gradients(*case)
     with attention_by(kind, device):
-        assert_clips_as_the_plain_loop(for_kernel(kind, name, device, checkpointing=True), HALF)
+        assert_clips_as_the_plain_loop(case, HALF, gradients=gradients)
 
 
 @pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn", "math"])

@@ -1,6 +1,6 @@
 """Models on a device, with a chosen attention kernel, against the plain loop."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import peft
 import pytest
@@ -20,7 +20,6 @@ _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "math": SDPBackend.MATH,
 }
 
 
@@ -84,19 +83,26 @@ class Operators(TorchDispatchMode):
 @contextmanager
 def attention_by(kind, device):
     """Fails unless that kernel's backward operator really runs in here."""
-    is_stood_in = device.type == "cpu" and kind != "math"
-    with cuda_kernels(kind) if is_stood_in else sdpa_kernel(_BACKENDS[kind]):
-        if device.type == "cuda":
-            _require_kernel(kind, device)
-        with nullcontext() if kind == "math" else Operators() as operators:
+    if kind == "math":
+        with sdpa_kernel(SDPBackend.MATH):
             yield
-    assert kind == "math" or f"{ATTENTION_OPERATORS[kind]}_backward" in operators.names
+        return
+    if device.type == "cuda":
+        _require_kernel(kind, device)
+        # An example with no padding has no mask, and may then suit another kernel than its batch.
+        choice = sdpa_kernel([_BACKENDS[kind], SDPBackend.MATH], set_priority=True)
+    else:
+        choice = cuda_kernels(kind)
+    with choice, Operators() as operators:
+        yield
+    assert f"{ATTENTION_OPERATORS[kind]}_backward" in operators.names, f"{kind} attention never ran"
 
 
 def _require_kernel(kind, device):
     heads = torch.ones(2, 2, 8, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
     try:
-        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        with sdpa_kernel(_BACKENDS[kind]):
+            torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
     except RuntimeError as error:
         if "No available kernel" not in str(error) and "No viable backend" not in str(error):
             raise
@@ -112,7 +118,7 @@ def assert_clips_as_the_plain_loop(case, tolerance=FULL, method="trace", gradien
     result = backward_clipped(*case, max_norm)
     assert result.method == method, result.reason
     expected = zoo.clipped_sum(gradients, max_norm)
-    assert zoo.relative_error(zoo.flat_grad(case.model), expected) < tolerance
+    _assert_close(zoo.flat_grad(case.model), expected, tolerance)
     torch.testing.assert_close(result.norms, norms, rtol=tolerance, atol=0)
     return result
 
@@ -127,8 +133,13 @@ def assert_exact_with_dropout(case, tolerance=FULL):
     torch.manual_seed(1)
     cause, gradients, _ = by_raw_trace(*case)
     assert cause is None, str(cause)
-    assert zoo.relative_error(gradients, without) > 2 * tolerance
+    assert zoo.relative_error(gradients, without) > 2 * tolerance, "dropout changed nothing"
     torch.manual_seed(1)
     case.model.zero_grad()
     case.losses_of(case.model, case.batch)[1].backward()  # the same batch, so the same masks
-    assert zoo.relative_error(gradients[1], zoo.flat_grad(case.model)) < tolerance
+    _assert_close(gradients[1], zoo.flat_grad(case.model), tolerance)
+
+
+def _assert_close(found, expected, tolerance):
+    error = zoo.relative_error(found, expected)
+    assert error < tolerance, f"off by {error:.2g}, relative"

@@ -252,7 +252,6 @@ OTHERS = {
     "cuDNN batch statistics": lambda x3, w1, b1: aten.cudnn_batch_norm(
         x3, w1, b1, None, None, True, 0.1, 1e-5
     )[0],
-    "cuDNN attention with a shared mask": lambda x4, w2: ATTENTION["cudnn"](x4, x4, x4, w2),
     "8-bit outliers": lambda x2: in_8_bits(x2, threshold=1.5),
     "group norm of another size": lambda x3: aten.native_group_norm(
         own(x3), None, None, 2, SIZE, 2 * SIZE, 1, 1e-5

@@ -42,6 +42,10 @@ def _flash(query, key, value, mask=None, rate=0.0, is_causal=False, scale=None, 
 def _efficient(
     query, key, value, mask=None, rate=0.0, is_causal=False, scale=None, enable_gqa=False
 ):
+    if enable_gqa:  # this kernel has no grouped heads
+        math = aten._scaled_dot_product_attention_math
+        mask = _additive(mask, query)
+        return math(query, key, value, mask, rate, is_causal, scale=scale, enable_gqa=True)[0]
     if mask is not None:
         mask = _aligned(_additive(mask, query))[..., : mask.shape[-1]]
         mask = mask.expand(*query.shape[:3], key.shape[2])

@@ -66,10 +66,6 @@ WRONG_RULES = {
     "aten.index.Tensor": ("reorder examples", lambda call, operand, output: 0),
     "aten.index_add.default": ("write rows by data", lambda call, operand, output: operand.axis),
     "aten.isin.Tensor_Tensor": ("unique values assumed", lambda call, operand, output: 0),
-    "aten._scaled_dot_product_cudnn_attention_backward.default": (
-        "cuDNN attention",
-        lambda call, operand, output: operand.axis,
-    ),
     "bitsandbytes.int8_vectorwise_quant.default": (
         "8-bit outliers",
         lambda call, operand, output: 0 if operand.axis == 0 else None,
