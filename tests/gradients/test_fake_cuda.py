@@ -166,7 +166,6 @@ def test_dropout_rms_norm_and_convolution_mark_every_output(trace):
     assert marks(trace, outputs) == [OWN] * 7 + [MIXED]
 
 
-@pytest.mark.xfail(reason="the registry keeps a mark on outputs that are nobody's", strict=True)
 def test_frozen_batch_norm_without_cudnn_defers_its_weights(trace):
     """A GPU takes this way in bf16."""
     images, weight = data(trace, EXAMPLES, 3, 4, 4), shared(3)

@@ -31,14 +31,12 @@ def test_attention_under_checkpointing_gives_the_gradients_of_torchs_own(kind, n
     assert_equal_to_loop(gradients, norms, expected, 1e-5)
 
 
-@pytest.mark.xfail(reason="the loop puts an axis on the mark of a seed", strict=True)
 def test_t5_runs_one_example_alone():
     model, losses_of, batch = zoo.build("t5")
     with attention_by("efficient", CPU):
         assert_traced_exactly(model, losses_of, {name: rows[:1] for name, rows in batch.items()})
 
 
-@pytest.mark.xfail(reason="nothing defers the sum for a fused cell's biases", strict=True)
 @pytest.mark.parametrize(("kind", "layer"), [("lstm", nn.LSTMCell), ("gru", nn.GRUCell)])
 def test_fused_recurrent_cells_are_traced(kind, layer):
     def losses_of(cell, batch):

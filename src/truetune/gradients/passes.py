@@ -88,7 +88,9 @@ class Pass:
             seed = self.own(torch.ones_like(losses))
         self.trace.in_backward = True
         try:
-            with torch.autocast(losses.device.type, enabled=False):
+            # Nodes on a GPU would run on another thread, beside those on the CPU.
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, torch.autocast(losses.device.type, enabled=False):
                 torch.autograd.backward(losses, seed, retain_graph=retain_graph)
         finally:
             self.trace.in_backward = False

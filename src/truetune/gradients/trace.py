@@ -234,7 +234,8 @@ class Trace(internals.TorchDispatchMode):
             mark = None
             for operand in operands:
                 mark = merge(mark, operand.mark)
-            return mark
+            # No rule has placed an operand's axis, and the output may not even have it.
+            return rows(None, [0]) if isinstance(mark, Rows) else mark
         if call.op in (aten.sort.default, aten.histc.default) and self._routes(operands):
             return _after_routing(call, operands[0])
         mark = mark_of(call, operands, output, index)

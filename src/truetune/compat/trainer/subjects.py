@@ -146,7 +146,7 @@ def _copy_from_the_first_rank(model: nn.Module, ranks: Ranks) -> None:
     """A script may have made new weights on each rank without a seed."""
     for tensor in (*model.parameters(), *model.buffers()) if ranks.count > 1 else ():
         if tensor.is_floating_point():
-            values = tensor.detach().contiguous()
+            values = tensor.detach().to(ranks.device).contiguous()  # NCCL sends nothing else
             dist.broadcast(values, 0)
             tensor.detach().copy_(values)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from truetune.gradients.calls import Call, Operand, overloads
 from truetune.gradients.internals import OpOverload
-from truetune.gradients.marks import Mark, Mixed, Rows, merge, sole_owner
+from truetune.gradients.marks import Mark, Mixed, Rows, merge, rows, sole_owner
 
 ACROSS = Mixed("works across examples")
 NO_RULE = Mixed("has no ownership rule")
@@ -117,7 +117,7 @@ def _placed(
         return mark if mark.axis is None else ACROSS
     if isinstance(answer, int):
         answer = mark if mark.axis in (None, answer) else mark.along(answer)
-    if answer.axis is None:
-        return answer
+    if answer.axis is None:  # in its one form, which for nobody's is no mark at all
+        return rows(None, answer.owners, answer.selected)
     fits = 0 <= answer.axis < output.ndim and output.shape[answer.axis] == answer.length
     return answer if fits else ACROSS

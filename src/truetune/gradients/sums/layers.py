@@ -92,3 +92,18 @@ def frozen_batch_norm_gradient(call: Call, batch: Batch) -> tuple[Any, ...] | No
 
     over = set(range(values.ndim)) - {1}
     return None if call["train"] else _norm_gradients(call, batch, over, normalised)
+
+
+@defers("_thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward")
+def recurrent_bias_gradient(call: Call, batch: Batch) -> tuple[Any, ...] | None:
+    """The outputs are the gates' gradients, the state's, and then each of the first, summed."""
+    owners = batch.owners(call, grad_hy=0, grad_cy=0, cx=0, cy=0, workspace=0)
+    if owners is None or not call["has_bias"]:
+        return None
+    outputs = call.run(has_bias=False)
+    count = len(outputs) // 2
+    biases = [
+        Deferred((Dense(batch.summed(owners, gates, 0, {0}).squeeze(1)),), gates.shape[1:], gates)
+        for gates in outputs[:count]
+    ]
+    return *outputs[: count + 1], *biases

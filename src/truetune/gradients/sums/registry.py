@@ -59,7 +59,7 @@ class Batch:
         """Rows `values` [rows, *more, *rest], added to a table at `ids` [rows, *more]."""
         self.ownership.freeze(values)
         rest = values.shape[ids.ndim :]
-        ids, grouped = self.grouped(owners, ids.long() % height, values)
+        ids, grouped = self.grouped(owners, ids.to(values.device).long() % height, values)
         ids = ids.reshape(self.examples, -1)
         term = Lookup(ids, grouped.reshape(*ids.shape, *rest), height)
         return Deferred((term,), (height, *rest), values)
