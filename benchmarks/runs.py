@@ -22,6 +22,7 @@ HEADER = (
     "| workload | trained | private, s | ordinary, s | private / Trainer | private / its best "
     "batching | ordinary / Trainer | Opacus / private | share of peak: private, ordinary, Trainer |"
 )
+_WARM_UP = 4  # private steps; the first eight passes bring comparisons with the loop
 OPACUS = ("Opacus hooks", "Opacus ghost", "Opacus ew", "Opacus functorch")
 OTHERS = ("Trainer", "grouped", "padding-free", *OPACUS)
 
@@ -42,7 +43,9 @@ class Job:
         step, micro = self.workload.step, self.workload.micro
         flags = f"--model_name {self.workload.model} --data_path {self.folder}/records.jsonl "
         flags += f"--global_batch_size {step} --per_device_train_batch_size {micro} "
-        flags += f"--max_steps {2 * self.steps} --use_peft {self.lora} --bf16 {self.bf16} "
+        flags += (
+            f"--max_steps {_WARM_UP + 2 * self.steps} --use_peft {self.lora} --bf16 {self.bf16} "
+        )
         return f"{flags} {self.workload.flags}".split()
 
 
@@ -101,7 +104,7 @@ def fair_seed(job):
 
     lengths = [len(item.input_ids) + item.target_count for item in job.items]
     for seed in itertools.count():
-        key, steps = SecretKey.insecure(seed), range(job.steps + 1, 2 * job.steps + 1)
+        key, steps = SecretKey.insecure(seed), range(_WARM_UP + 1, _WARM_UP + job.steps + 1)
         drawn = [k for s in steps for k in poisson_draw(key, s, len(lengths), 1 / job.steps)]
         share = sum(lengths[k] for k in drawn) / sum(lengths)
         if len(drawn) == len(lengths) and 1 <= share <= 1.01:
@@ -111,10 +114,11 @@ def fair_seed(job):
 
 def seconds_of(job, workers):
     private = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)}"
-    for name, flags in (("private", private), ("ordinary", "")):
-        workers[name].start(partial(ours, job, f"{flags} --output_dir {job.folder / name}"))
-        for _ in range(job.steps - 1):  # so that the timed steps are one whole epoch
-            workers[name].step()
+    # The ordinary run's timed steps must be one whole epoch.
+    for name, flags, untimed in (("private", private, _WARM_UP), ("ordinary", "", job.steps)):
+        first = workers[name].start(partial(ours, job, f"{flags} --output_dir {job.folder / name}"))
+        warm_up = " + ".join(f"{workers[name].step():.1f}" for _ in range(untimed - 1))
+        print(f"  {name} loads and warms up in {first:.1f} + {warm_up} s", file=sys.stderr)
     for name in OTHERS:
         workers[name].start(partial(peer, name, job))
     seconds = dict.fromkeys(workers, 0.0)

@@ -1,108 +1,100 @@
-"""Time a whole training step and read peak memory, ordinary and private, side by side.
+"""A private step beside a plain PyTorch step, on the same padded batch.
 
-    .venv/bin/python benchmarks/step.py
+    .venv/bin/python -m benchmarks.step
 
-A step is forward, backward, clipping, noise and AdamW. Each way has a process of its own, with a
-cap on its memory, and the processes take turns, so that a busy moment hits all of them alike.
+A step is forward, backward, clipping, noise and AdamW. Both compute every logit; the second ratio
+gives the plain step truetune's matmul back end too, which leaves the cost of privacy alone.
 """
 
 import argparse
-import multiprocessing
-import resource
+import itertools
 import statistics
-import sys
 import time
+from contextlib import nullcontext
+from functools import partial
 
-from ways import WAYS, load, padded_batches
+import peft
+import torch
+import transformers
 
-GIB = 1 << 30
+from truetune import backward_clipped
+from truetune.gradients.clipped import gradient_totals
+from truetune.gradients.products import quick_products
+from truetune.models.losses import TaskLosses
+from truetune.privacy.noise import add_noise
+from truetune.privacy.randomness import SecretKey
 
-
-def serve(connection, way, model, tuning, options):
-    """Take one step for each request, and answer with its seconds and the peak memory so far."""
-    cap = int(options.memory_cap_gib * GIB)
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
-    try:
-        batches = padded_batches(options.micro_batches, options.examples, options.tokens)
-        step = WAYS[way](*load(model, tuning), batches)
-        while connection.recv():
-            start = time.perf_counter()
-            step()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            connection.send(
-                (time.perf_counter() - start, peak * (1 if sys.platform == "darwin" else 1024))
-            )
-    except Exception as error:
-        connection.send(f"{type(error).__name__}: {' '.join(str(error).split())[:70]}")
-
-
-class Worker:
-    def __init__(self, *arguments):
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, *arguments), daemon=True)
-        self.process.start()
-        theirs.close()
-        self.seconds, self.peak, self.failure = [], 0, None
-        self.step()  # warms up; for truetune it includes the comparison with the loop
-        self.seconds.clear()
-
-    def step(self):
-        if self.failure:
-            return
-        try:
-            self.connection.send(True)
-            answer = self.connection.recv()
-        except (EOFError, OSError):
-            answer = "the process died"
-        if isinstance(answer, str):
-            self.failure = answer
-        else:
-            self.seconds.append(answer[0])
-            self.peak = answer[1]
-
-    def stop(self):
-        self.process.terminate()
-        self.process.join()
+MODELS = {
+    "distilbert/distilgpt2": ("causal_lm", transformers.AutoModelForCausalLM),
+    "google-t5/t5-small": ("seq2seq", transformers.AutoModelForSeq2SeqLM),
+    "distilbert/distilbert-base-uncased": (
+        "classification",
+        transformers.AutoModelForSequenceClassification,
+    ),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("causal_lm", transformers.AutoModelForCausalLM),
+}
 
 
-def compare(model, tuning, options):
-    workers = {way: Worker(way, model, tuning, options) for way in options.ways}
-    for _ in range(options.rounds):
-        for worker in workers.values():
-            worker.step()
-    reference = workers[options.ways[0]].seconds
-    for way, worker in workers.items():
-        worker.stop()
-        if worker.failure:
-            cells = f"fails: {worker.failure} | | "
-        else:
-            ratio = statistics.median(a / b for a, b in zip(worker.seconds, reference, strict=True))
-            cells = (
-                f"{statistics.median(worker.seconds):.2f} | {ratio:.2f} | {worker.peak / GIB:.2f}"
-            )
-        print(f"| {model.split('/')[-1]} | {tuning} | {way} | {cells} |", flush=True)
+def padded_batch(task, examples, tokens):
+    """Random tokens, between three quarters of `tokens` and all of them, padded on the right."""
+    ids = torch.randint(5, 30_000, (examples, tokens))
+    mask = torch.arange(tokens) < torch.randint(tokens * 3 // 4, tokens + 1, (examples, 1))
+    labels = ids[:, 0] % 2 if task == "classification" else ids.masked_fill(~mask, -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def plain(model, losses_of, batch, products):
+    with products:
+        losses_of(model, batch).mean().backward()
+
+
+def private(model, losses_of, batch):
+    result = backward_clipped(model, losses_of, batch, 1.0)
+    assert result.method == "trace", result.reason
+    totals = gradient_totals(model)
+    add_noise(totals, 1.0, SecretKey.fresh(), 1)
+    for total in totals.values():
+        total.div_(len(result.losses))
+
+
+def compare(name, lora, options):
+    task, auto = MODELS[name]
+    model = auto.from_pretrained(name, dtype=torch.float32)
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    given = model.train(), TaskLosses(task), padded_batch(task, options.examples, options.tokens)
+    optimizer = torch.optim.AdamW(
+        [w for w in model.parameters() if w.requires_grad], 1e-6, fused=True
+    )
+
+    def seconds_of(way):
+        began = time.perf_counter()
+        way(*given)
+        optimizer.step()
+        optimizer.zero_grad()
+        return time.perf_counter() - began
+
+    ways = private, *(partial(plain, products=p) for p in (nullcontext(), quick_products(model)))
+    seconds_of(private)  # holds the comparison with the loop
+    rounds = [[seconds_of(way) for way in ways] for _ in range(options.rounds)]
+    ratios = [statistics.median(each[0] / each[k] for each in rounds) for k in (1, 2)]
+    figures = (f"{figure:.2f}" for figure in (statistics.median(r[0] for r in rounds), *ratios))
+    print(
+        "|", " | ".join([name.split("/")[1], "LoRA" if lora else "full", *figures]), "|", flush=True
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--models", nargs="+", default=["distilbert/distilgpt2", "google-t5/t5-small"]
-    )
-    parser.add_argument("--tunings", nargs="+", default=["full", "lora"], choices=["full", "lora"])
-    parser.add_argument(
-        "--ways", nargs="+", default=list(WAYS), choices=WAYS, help="ratios are to the first"
-    )
-    parser.add_argument("--micro_batches", type=int, default=2)
-    parser.add_argument("--examples", type=int, default=16, help="in a micro-batch")
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--memory_cap_gib", type=float, default=12)
+    parser.add_argument("--examples", type=int, default=16)
+    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print("| model | trained | way | seconds | ratio | peak GiB |\n" + "| --- " * 6 + "|")
-    for model in options.models:
-        for tuning in options.tunings:
-            compare(model, tuning, options)
+    torch.manual_seed(0)
+    print("| model | trained | private, s | / plain | / plain on the same back end |")
+    print("| --- " * 5 + "|")
+    for name, lora in itertools.product(MODELS, (False, True)):
+        compare(name, lora, options)
 
 
 if __name__ == "__main__":

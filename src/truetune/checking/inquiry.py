@@ -13,12 +13,12 @@ from torch import Tensor
 from truetune.gradients.causes import Cause
 from truetune.gradients.comparing import (
     Difference,
-    Sample,
     difference,
     spread_through,
     tolerance_for,
     trial_orders,
 )
+from truetune.gradients.sketches import Sample
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from truetune.gradients.comparing import Sample
+from truetune.gradients.sketches import Sample
 from truetune.settings.text import listed
 
 _IGNORED_LABEL = -100

@@ -1,25 +1,21 @@
 """Compare the gradients of two passes without holding either in full."""
 
 import math
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from truetune.gradients.budget import has_budget, measured
+from truetune.gradients.budget import has_budget
 from truetune.gradients.causes import Cause
 from truetune.gradients.gathered import in_the_graph, is_sharded
-from truetune.gradients.norms import full_precision
 from truetune.gradients.passes import Batch, LossesOf, Pass, pick, run_pass, size_of
+from truetune.gradients.sketches import Sample, Sketcher
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
-from truetune.gradients.terms import Terms
 
-_KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
-_PROJECTIONS = 4
 # A parameter's error is relative to its gradient, or to this share of the whole if that is more.
 _SMALLEST_SHARE = 0.01
 _COMPARED_AGAIN_AT = {8**power for power in range(1, 10)}
@@ -35,25 +31,6 @@ class Tolerance:
 # layer's gradient by a part in a hundred.
 FULL_PRECISION = Tolerance(loss=1e-4, gradient=2e-2)
 HALF_PRECISION = Tolerance(loss=5e-2, gradient=0.3)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One example's loss, gradient norm and gradients, as one pass gave them."""
-
-    loss: float
-    norm: float
-    sketches: dict[str, Tensor]
-    reached: frozenset[str]  # the parameters that the backward pass came to
-    half_precision: bool
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss + self.norm)
-
-    @property
-    def counts_as_zero(self) -> bool:
-        return not 0 < self.norm < math.inf
 
 
 @dataclass(frozen=True)
@@ -82,53 +59,15 @@ class Difference:
         )
 
 
-class _Sketcher:
-    """Takes each weight's gradients, and keeps a sketch of those at a few positions."""
-
-    def __init__(self, positions: Sequence[int], weights: Mapping[str, Tensor]) -> None:
-        self._positions, self._weights = positions, weights
-        self._squares = torch.zeros(len(positions), dtype=torch.float64)
-        self._sketches: dict[str, list[Tensor]] = {}
-
-    def __call__(self, name: str, terms: Terms) -> Terms:
-        if terms:
-            terms, squares = measured(terms, self._weights[name].device)
-            self._squares += squares[0].cpu()[list(self._positions)]
-        self._sketches[name] = [self._sketch_at(name, terms, k) for k in self._positions]
-        return ()
-
-    def _sketch_at(self, name: str, terms: Terms, position: int) -> Tensor:
-        """By the same arithmetic that gives the clipped sum."""
-        gradient = torch.zeros_like(self._weights[name])
-        with torch.no_grad(), full_precision(gradient.device):
-            for term in terms:
-                term.of(position).add_to(gradient, torch.ones(1, device=gradient.device))
-        return _sketch(name, gradient)
-
-    def samples(self, finished: Pass) -> list[Sample]:
-        reached = frozenset(finished.gradients)
-        for name in self._weights.keys() - self._sketches.keys():
-            self(name, finished.gradients.pop(name, ()))
-        samples, half = [], finished.trace.used_half_precision
-        for k, position in enumerate(self._positions):
-            norm = float(self._squares[k].sqrt())
-            sketches = {name: self._sketches[name][k] for name in self._weights}
-            if not math.isfinite(norm):
-                sketches = {name: torch.zeros_like(each) for name, each in sketches.items()}
-            loss = finished.losses.sum() if finished.trace.alone else finished.losses[position]
-            samples.append(Sample(float(loss), norm, sketches, reached, half))
-        return samples
-
-
 def samples_of(finished: Pass, positions: Sequence[int]) -> list[Sample]:
-    return _Sketcher(positions, finished.parameters).samples(finished)
+    return Sketcher(positions, finished.parameters).samples(finished)
 
 
 def sampled(
     model: nn.Module, losses_of: LossesOf, batch: Batch, positions: Sequence[int] | None
 ) -> tuple[Pass, list[Sample]]:
     """Rehearse the batch: traced, for the examples at `positions`, or with None as a plain pass."""
-    sketcher = _Sketcher([0] if positions is None else positions, in_the_graph(model))
+    sketcher = Sketcher([0] if positions is None else positions, in_the_graph(model))
     # Where memory is short, each gradient is sketched as it arrives.
     keep = sketcher if is_sharded(model) or has_budget(model) else None
     with rehearsal(model) as state:
@@ -140,17 +79,6 @@ def plain_sample(model: nn.Module, losses_of: LossesOf, batch: Batch) -> tuple[S
     """The gradient of the batch's summed loss by a plain pass, and each example's loss."""
     finished, (sample,) = sampled(model, losses_of, batch, None)
     return sample, finished.losses
-
-
-def _sketch(name: str, gradient: Tensor) -> Tensor:
-    """A linear function of `gradient` with the same norm, on average."""
-    gradient = torch.view_as_real(gradient).flatten() if gradient.is_complex() else gradient
-    if gradient.numel() > _KEPT_WHOLE and gradient.squeeze().ndim > 1:
-        matrix = gradient.squeeze().flatten(1)
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        directions = torch.randn(matrix.shape[1], _PROJECTIONS, generator=generator)
-        gradient = matrix @ directions.to(matrix) / _PROJECTIONS**0.5
-    return gradient.flatten().cpu().double()
 
 
 def tolerance_for(samples: Sequence[Sample]) -> Tolerance:

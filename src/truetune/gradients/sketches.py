@@ -1,0 +1,100 @@
+"""A few examples' gradients, reduced to what it takes to compare them."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from truetune.gradients.budget import measured
+from truetune.gradients.norms import full_precision
+from truetune.gradients.passes import Pass
+from truetune.gradients.terms import Dense, Lookup, Outer, Streamed, Term, Terms
+
+_KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
+_PROJECTIONS = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One example's loss, gradient norm and gradients, as one pass gave them."""
+
+    loss: float
+    norm: float
+    sketches: dict[str, Tensor]
+    reached: frozenset[str]  # the parameters that the backward pass came to
+    half_precision: bool
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss + self.norm)
+
+    @property
+    def counts_as_zero(self) -> bool:
+        return not 0 < self.norm < math.inf
+
+
+class Sketcher:
+    """Takes each weight's gradients, and keeps a sketch of those at a few positions."""
+
+    def __init__(self, positions: Sequence[int], weights: Mapping[str, Tensor]) -> None:
+        self._positions, self._weights = positions, weights
+        self._squares = torch.zeros(len(positions), dtype=torch.float64)
+        self._sketches: dict[str, list[Tensor]] = {}
+
+    def __call__(self, name: str, terms: Terms) -> Terms:
+        if terms:
+            terms, squares = measured(terms, self._weights[name].device)
+            self._squares += squares[0].cpu()[list(self._positions)]
+        self._sketches[name] = [self._sketch_at(name, terms, k) for k in self._positions]
+        return ()
+
+    def _sketch_at(self, name: str, terms: Terms, position: int) -> Tensor:
+        """A linear function of the gradient with the same norm, on average."""
+        weight, own = self._weights[name], [term.of(position) for term in terms]
+        shape, one = weight.shape, torch.ones(1, device=weight.device)
+        with torch.no_grad(), full_precision(weight.device):
+            if (
+                weight.numel() > _KEPT_WHOLE
+                and weight.squeeze().ndim > 1
+                and not weight.is_complex()
+            ):
+                directions = _directions(name, weight)
+                own = [_projected(term, directions) for term in own]
+                shape = torch.Size((weight.numel() // len(directions), _PROJECTIONS))
+            total = weight.new_zeros(shape)
+            for term in own:
+                term.add_to(total, one)
+        return (torch.view_as_real(total) if total.is_complex() else total).flatten().cpu().double()
+
+    def samples(self, finished: Pass) -> list[Sample]:
+        reached = frozenset(finished.gradients)
+        for name in self._weights.keys() - self._sketches.keys():
+            self(name, finished.gradients.pop(name, ()))
+        samples, half = [], finished.trace.used_half_precision
+        for k, position in enumerate(self._positions):
+            norm = float(self._squares[k].sqrt())
+            sketches = {name: self._sketches[name][k] for name in self._weights}
+            if not math.isfinite(norm):
+                sketches = {name: torch.zeros_like(each) for name, each in sketches.items()}
+            loss = finished.losses.sum() if finished.trace.alone else finished.losses[position]
+            samples.append(Sample(float(loss), norm, sketches, reached, half))
+        return samples
+
+
+def _directions(name: str, weight: Tensor) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    width = weight.numel() // len(weight.squeeze())
+    directions = torch.randn(width, _PROJECTIONS, generator=generator, device="cpu")
+    return directions.to(weight) / _PROJECTIONS**0.5
+
+
+def _projected(term: Term, directions: Tensor) -> Term:
+    """One example's gradient times `directions`. Factors stay factors."""
+    if isinstance(term, Outer | Streamed):
+        return replace(term, right=term.right.to(directions) @ directions)
+    if isinstance(term, Lookup) and term.values.shape[2:] == directions.shape[:1]:
+        return replace(term, values=term.values.to(directions) @ directions)
+    return Dense(term.written_out().to(directions).reshape(1, -1, len(directions)) @ directions)
