@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from truetune.gradients.norms import full_precision, in_cheapest_form, squared_norms
+from truetune.gradients.norms import Grams, full_precision, in_cheapest_form, squared_norms
 from truetune.gradients.passes import Pass
 
 # Beyond this share of a squared norm, the slack for rounding would visibly over-clip an example.
@@ -26,11 +26,12 @@ class ExampleGradients:
         self._device = next(iter(self.parameters.values())).device
         self._terms, finished.gradients = finished.gradients, {}
         squares = sum(dropped, torch.zeros(2, finished.examples, device=self._device))
+        grams = Grams()
         with torch.no_grad(), full_precision(self._device):
             for name, terms in self._terms.items():
                 if terms:
                     self._terms[name] = in_cheapest_form(terms)
-                    squares = squares + squared_norms(self._terms[name]).to(self._device)
+                    squares = squares + squared_norms(self._terms[name], grams).to(self._device)
         self.norms = squares[0].sqrt()
         finite, tight = self.norms.isfinite(), ~(squares[1] > _MOST_SLACK * squares[0])
         all_finite, self.norms_are_tight = torch.stack([finite, tight]).all(1).tolist()

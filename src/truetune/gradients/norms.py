@@ -1,5 +1,6 @@
 """Each example's gradient norm, from Gram matrices or written-out gradients."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import combinations_with_replacement
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truetune.gradients.layouts import View
 from truetune.gradients.products import product, products
 from truetune.gradients.terms import (
     Dense,
@@ -68,7 +70,30 @@ def _join(factors: list[Tensor]) -> Tensor:
     return factors[0] if len(factors) == 1 else torch.cat(factors, 1)
 
 
-def squared_norms(terms: Terms) -> Tensor:
+class Grams:
+    """Remembers the last few Gram matrices, as neighbouring weights often share their input."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
+
+    def of(self, first: Tensor, second: Tensor) -> Tensor:
+        """[examples, rows, rows]. Not to be written to."""
+        known = (gram for factor, gram in self._recent if _is_the_same(factor, first))
+        if first is not second or (gram := next(known, None)) is None:
+            upcast = precise(first)
+            gram = products(upcast, (upcast if second is first else second.to(upcast.dtype)).mT)
+        if first is second:
+            self._recent.append((first, gram))
+        return gram
+
+
+def _is_the_same(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage() and (
+        (first.dtype, View.of(first)) == (second.dtype, View.of(second))
+    )
+
+
+def squared_norms(terms: Terms, grams: Grams | None = None) -> Tensor:
     """[2, examples]: an upper bound on each squared norm, and how much of it is slack.
 
     `terms` are in their cheapest form.
@@ -82,7 +107,7 @@ def squared_norms(terms: Terms) -> Tensor:
     factored = [term for term in terms if isinstance(term, Outer | Lookup)]
     sums, sizes = [], []
     for one, other in combinations_with_replacement(factored, 2):
-        parts = _gram_terms(one, other)
+        parts = _gram_terms(one, other, grams or Grams())
         times = 1 if one is other else 2
         sums.append(times * parts.sum((1, 2)))
         sizes.append(times * parts.abs_().sum((1, 2)))
@@ -107,16 +132,16 @@ def sum_of_squares(gradients: Tensor) -> Tensor:
     return squares
 
 
-def _gram_terms(one: Outer | Lookup, other: Outer | Lookup) -> Tensor:
+def _gram_terms(one: Outer | Lookup, other: Outer | Lookup, grams: Grams) -> Tensor:
     """[examples, rows, rows], whose sum is the inner product of the two gradients."""
     if isinstance(other, Outer):
         assert isinstance(one, Outer)
-        return _gram(one.left, other.left).mul_(_gram(one.right, other.right))
+        return grams.of(one.left, other.left) * grams.of(one.right, other.right)
     values = other.values.reshape(*other.ids.shape, -1)
     if isinstance(one, Outer):
         columns = other.ids[:, None].expand(-1, one.left.shape[1], -1)
-        return _gram(one.right, values).mul_(one.left.gather(2, columns))
-    return _gram(values, values).mul_(other.ids[:, :, None] == other.ids[:, None])
+        return grams.of(one.right, values) * one.left.gather(2, columns)
+    return grams.of(values, values).mul(other.ids[:, :, None] == other.ids[:, None])
 
 
 def _streamed_terms(one: Streamed, tied: Lookup | None) -> list[Tensor]:
@@ -137,8 +162,3 @@ def _streamed_terms(one: Streamed, tied: Lookup | None) -> list[Tensor]:
             across = product(right, tied.values[example].to(right.dtype).T)
             found[-1] = torch.cat([gram, 2 * at_ids[rows] * across], 1)
     return found
-
-
-def _gram(first: Tensor, second: Tensor) -> Tensor:
-    upcast = precise(first)
-    return products(upcast, (upcast if second is first else second.to(upcast.dtype)).mT)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import Phase, check_delta, epsilon_of_phases, noise_for
+from truetune.privacy.accounting import Phase, check_delta, noise_for
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,3 @@ class Mechanism:
         return Phase(
             self.noise_multiplier, self.sample_rate, self.steps if steps is None else steps
         )
-
-    def epsilon(self, steps: int | None = None) -> float:
-        """An upper bound on epsilon after `steps`. Calls share one cached single-step PLD."""
-        return epsilon_of_phases([self.phase(steps)], self.delta)
