@@ -47,7 +47,7 @@ def fills_the_disk(rank):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if rank == 1:
-        _after_step(2, lambda: setattr(filesystem, "_write_item", fail))
+        _after_step(1, lambda: setattr(filesystem, "_write_item", fail))
 
 
 def cannot_be_traced(rank):

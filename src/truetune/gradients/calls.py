@@ -1,6 +1,6 @@
 """One operator call, with its arguments by name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -46,10 +46,12 @@ class Operand(NamedTuple):
     mark: Mark
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Facts:
     """What an operator's schema and tags say, looked up once."""
 
+    op: OpOverload
+    entry_point: Callable[..., Any]
     name: str
     names: tuple[str, ...]
     defaults: dict[str, Any]
@@ -62,6 +64,11 @@ class Facts:
     reveals_values: bool  # to Python, as a number or as a shape
     is_batch_norm: bool
 
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs:
+            return self.entry_point(*args, **kwargs)
+        return QUICKER.get(self.op, self.entry_point)(*args)
+
 
 @cache
 def facts_of(op: OpOverload) -> Facts:
@@ -70,6 +77,8 @@ def facts_of(op: OpOverload) -> Facts:
     unread |= {"self"} if family in _IGNORE_SELF else set()
     dynamic = torch.Tag.dynamic_output_shape in op.tags and family not in _SHAPE_HAS_A_RULE
     return Facts(
+        op=op,
+        entry_point=internals.entry_point(op),
         name=str(op),
         names=tuple(argument.name for argument in arguments),
         defaults={argument.name: argument.default_value for argument in arguments},
@@ -93,11 +102,19 @@ def _gives_numbers(op: OpOverload) -> bool:
 
 
 class Call:
-    __slots__ = ("args", "facts", "given", "kwargs", "op")
+    __slots__ = ("_tensors", "args", "facts", "given", "kwargs", "op")
 
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs, self.facts = op, args, kwargs, facts_of(op)
         self.given = dict(zip(self.facts.names, args, strict=False), **kwargs)
+        self._tensors: list[tuple[str, int, Tensor]] = []
+        for name, value in self.given.items():
+            if isinstance(value, Tensor):
+                self._tensors.append((name, 0, value))
+            elif isinstance(value, (list, tuple)):
+                self._tensors += [
+                    (name, k, t) for k, t in enumerate(value) if isinstance(t, Tensor)
+                ]
 
     def __getitem__(self, name: str) -> Any:
         return self.given[name] if name in self.given else self.facts.defaults[name]
@@ -106,20 +123,18 @@ class Call:
         return self[name] if name in self.facts.defaults else None
 
     def run(self, /, **changes: Any) -> Any:
-        if not changes and not self.kwargs:
-            return QUICKER.get(self.op, self.op)(*self.args)
+        if not changes:
+            return self.facts.run(self.args, self.kwargs)
         args = [changes.pop(n, old) for n, old in zip(self.facts.names, self.args, strict=False)]
         return self.op(*args, **self.kwargs | changes)
 
-    def tensors(self) -> Iterator[tuple[str, int, Tensor]]:
+    def tensors(self) -> list[tuple[str, int, Tensor]]:
         """Every tensor argument, keywords and lists included."""
-        for name, value in self.given.items():
-            if isinstance(value, Tensor):
-                yield name, 0, value
-            elif isinstance(value, (list, tuple)):
-                for position, item in enumerate(value):
-                    if isinstance(item, Tensor):
-                        yield name, position, item
+        return self._tensors
+
+    @property
+    def device(self) -> torch.device:
+        return self._tensors[0][2].device
 
     def written(self) -> list[tuple[str, Tensor]]:
         names = self.facts.written

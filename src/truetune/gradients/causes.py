@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 
@@ -54,9 +54,10 @@ def is_called_from(package: str) -> bool:
     return False
 
 
-def located(problem: str, operator: str | None, model: nn.Module, recurs: bool = True) -> Cause:
-    """A cause at the innermost module of `model` and the line of user's code now running."""
-    names = {id(module): name for name, module in model.named_modules()}
+def located(
+    problem: str, operator: str | None, names: Mapping[int, str], recurs: bool = True
+) -> Cause:
+    """A cause at the innermost module in `names`, by id, and the user's line now running."""
     selves = (
         frame.f_locals.get("self") for frame in _frames() if "self" in frame.f_code.co_varnames
     )

@@ -1,5 +1,6 @@
 """The placeholder that autograd carries in place of a sum over examples, and its arithmetic."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from truetune.gradients import internals
 from truetune.gradients.calls import Call, overloads
 from truetune.gradients.grouping import by_example, unowned_rows_are_zero
 from truetune.gradients.marks import Rows
+from truetune.gradients.norms import full_precision
 from truetune.gradients.terms import Dense, Lookup, Outer, Stacked, Term, Terms, added, written_out
 
 # Past this, one tensor's written-out gradients risk the machine; the loop needs one at a time.
@@ -78,7 +80,10 @@ def apply(call: Call, examples: int) -> Any:
         raise Unproved("writes in place to or from a sum over examples")
     shortcut = _SHORTCUTS.get(call.facts.name)
     result = shortcut(call) if shortcut else None
-    return _share_by_share(call, examples) if result is None else result
+    if result is not None:
+        return result
+    with full_precision(call.device):
+        return _share_by_share(call, examples)
 
 
 def _share_by_share(call: Call, examples: int) -> Any:
@@ -115,6 +120,7 @@ def _restack(results: Sequence[Any]) -> Any:
 
 
 # A shortcut keeps factors as factors, or answers None if any argument is not what it expects.
+# It must multiply nothing, as it runs outside `full_precision`.
 Shortcut = Callable[[Call], Deferred | None]
 _SHORTCUTS: dict[str, Shortcut] = {}
 
@@ -129,7 +135,8 @@ def _shortcut(names: str) -> Callable[[Shortcut], Shortcut]:
 
 @_shortcut("detach alias clone")
 def _unchanged(call: Call) -> Deferred:
-    return Deferred(call["self"].terms, call["self"].shape, call["self"])
+    source = call["self"]
+    return Deferred(source.terms, source.shape, source)
 
 
 @_shortcut("_to_copy")
@@ -159,28 +166,90 @@ def _add(call: Call) -> Deferred | None:
 @_shortcut("view _unsafe_view")
 def _reshape(call: Call) -> Deferred | None:
     source = call["self"]
-    shape = torch.empty(source.shape, device="meta").view(call["size"]).shape
+    shape = tuple(call["size"])
+    if min(shape, default=0) < 0 or math.prod(shape) != source.numel():  # torch infers or refuses
+        shape = torch.empty(source.shape, device="meta").view(shape).shape
     if shape == source.shape:
         return _unchanged(call)
-    if not all(isinstance(term, Dense) for term in source.terms):
+    return _in_shape(source, shape)
+
+
+@_shortcut("squeeze.dim")
+def _squeeze(call: Call) -> Deferred | None:
+    source, axis = call["self"], call["dim"]
+    if not 0 <= axis < source.ndim or source.shape[axis] != 1:
         return None
-    gradients = written_out(source.terms)
+    return _in_shape(source, source.shape[:axis] + source.shape[axis + 1 :])
+
+
+def _in_shape(source: Deferred, shape: Sequence[int]) -> Deferred | None:
+    gradients = _if_dense(source)
+    if gradients is None:
+        return None
     return Deferred((Dense(gradients.reshape(len(gradients), *shape)),), shape, source)
 
 
-@_shortcut("t transpose.int permute")
+def _if_dense(source: Tensor) -> Tensor | None:
+    """[examples, *shape], for a placeholder that holds no factors."""
+    if isinstance(source, Deferred) and all(isinstance(term, Dense) for term in source.terms):
+        return written_out(source.terms)
+    return None
+
+
+@_shortcut("where.self")
+def _masked(call: Call) -> Deferred | None:
+    """The gradient of a bias under a mask that is the same for all examples."""
+    mask, source, other = call["condition"], call["self"], call["other"]
+    if isinstance(mask, Deferred) or isinstance(other, Deferred):
+        return None
+    if other.ndim or other.dtype != source.dtype or mask.ndim != source.ndim:
+        return None
+    fits = all(size in (1, full) for size, full in zip(mask.shape, source.shape, strict=True))
+    gradients = _if_dense(source) if fits else None
+    if gradients is None:
+        return None
+    return Deferred((Dense(torch.where(mask, gradients, other)),), source.shape, source)
+
+
+@_shortcut("embedding_dense_backward")
+def _at_shared_ids(call: Call) -> Deferred | None:
+    """The gradient of a table that all examples read alike, as they do one of positions."""
+    source, ids, height = call["grad_output"], call["indices"], call["num_weights"]
+    if isinstance(ids, Deferred) or call["scale_grad_by_freq"] or not source.numel():
+        return None
+    gradients = _if_dense(source) if source.shape[:-1] == ids.shape else None
+    if gradients is None:
+        return None
+    ids = ids.to(torch.int64, copy=True).reshape(-1)  # a copy, as the term outlives this call
+    values = gradients.reshape(len(gradients), len(ids), -1)
+    if call["padding_idx"] >= 0:
+        values = values.masked_fill((ids == call["padding_idx"])[:, None], 0)
+    lookup = Lookup(ids.expand(len(values), -1), values, height)
+    term = Dense(lookup.written_out()) if lookup.smaller_written_out() else lookup
+    return Deferred((term,), (height, source.shape[-1]), source)
+
+
+@_shortcut("t")
+def _transpose_matrix(call: Call) -> Deferred | None:
+    source = call["self"]
+    return _unchanged(call) if source.ndim < 2 else _with_axes(source, [1, 0])
+
+
+@_shortcut("transpose.int permute")
 def _reorder(call: Call) -> Deferred | None:
     source = call["self"]
     if source.ndim < 2:
         return _unchanged(call)
     order = [axis % source.ndim for axis in call.get("dims") or range(source.ndim)]
     if call.get("dims") is None:
-        first, second = (0, 1) if call.get("dim0") is None else (call["dim0"], call["dim1"])
+        first, second = call["dim0"], call["dim1"]
         order[first], order[second] = order[second], order[first]
-    terms = [_permuted(term, order) for term in source.terms]
-    if None in terms:
-        return None
-    return Deferred(tuple(filter(None, terms)), [source.shape[axis] for axis in order], source)
+    return _with_axes(source, order)
+
+
+def _with_axes(source: Deferred, order: list[int]) -> Deferred | None:
+    terms, shape = tuple(_permuted(term, order) for term in source.terms), source.shape
+    return None if None in terms else Deferred(terms, [shape[axis] for axis in order], source)
 
 
 def _permuted(term: Term, order: list[int]) -> Any:

@@ -16,9 +16,9 @@ def by_example(tensor: Tensor, owners: Owners, examples: int) -> Tensor:
     """
     plan = _plan(owners.tobytes(), examples)
     if plan == "blocks":
-        return tensor.unflatten(0, (examples, -1))
+        return torch.unflatten(tensor, 0, (examples, -1))
     if plan == "cycles":
-        return tensor.unflatten(0, (-1, examples)).transpose(0, 1)
+        return torch.unflatten(tensor, 0, (-1, examples)).transpose(0, 1)
     assert isinstance(plan, tuple)
     most, places = plan
     source, example, slot = torch.from_numpy(places).to(tensor.device)
@@ -44,5 +44,11 @@ def _plan(packed_owners: bytes, examples: int) -> str | tuple[int, np.ndarray]:
 
 def unowned_rows_are_zero(tensor: Tensor, owners: Owners) -> bool:
     """Whether leaving out the rows that nobody owns changes nothing."""
-    unowned = owners == NOBODY
-    return not unowned.any() or not tensor[torch.from_numpy(unowned).to(tensor.device)].any()
+    if _all_are_owned(owners.tobytes()):
+        return True
+    return not tensor[torch.from_numpy(owners == NOBODY).to(tensor.device)].any()
+
+
+@lru_cache(maxsize=256)
+def _all_are_owned(packed_owners: bytes) -> bool:
+    return NOBODY not in np.frombuffer(packed_owners, np.int32)

@@ -1,5 +1,7 @@
 """Every private torch API that the engine uses, so that an upgrade has one file to check."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,8 +9,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
-    _disable_current_modes,
     _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
 )
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -23,9 +26,19 @@ __all__ = [
 
 without_function_modes = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-without_dispatch_modes = _disable_current_modes
 dispatch_modes = _get_current_dispatch_mode_stack
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+@contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """Torch's own `_disable_current_modes` runs four imports each time."""
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
 
 
 def schema_arguments(op: OpOverload) -> list[Any]:
@@ -80,3 +93,14 @@ def returned_types(op: OpOverload) -> list[str]:
 def registries(module: torch.nn.Module) -> tuple[Any, Any, Any]:
     """The module's own parameters, buffers and children, in the tables that really hold them."""
     return module._parameters, module._buffers, module._modules
+
+
+def entry_point(op: OpOverload) -> Any:
+    """What calling `op` calls, without the Python frame in between."""
+    return op._op if type(op) is OpOverload else op
+
+
+def has_reduced_matmul_precision() -> bool:
+    """What `torch.backends` says of fp32 products, several times as quickly."""
+    read = torch._C._get_fp32_precision_getter
+    return not {read("cuda", "matmul"), read("mkldnn", "matmul")}.isdisjoint(("tf32", "bf16"))

@@ -32,8 +32,8 @@ class View(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "View":
-        offset = int(tensor.storage_offset())
-        return View(tensor.shape, tensor.stride(), offset, tensor.element_size())
+        fields = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.element_size()
+        return tuple.__new__(View, fields)  # View(...) would run Python, for every operand
 
 
 @lru_cache(maxsize=4096)

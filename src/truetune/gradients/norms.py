@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import combinations_with_replacement
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truetune.gradients import internals
 from truetune.gradients.layouts import View
 from truetune.gradients.products import product, products
 from truetune.gradients.terms import (
@@ -29,9 +30,15 @@ _ROUNDINGS = 8
 _RUN = 4096
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
     """Products of fp32 tensors really are fp32 in here: no autocast, TF32 or bf16 kernels."""
+    if internals.has_reduced_matmul_precision() or torch.is_autocast_enabled(device.type):
+        return _switched_to_full_precision(device)
+    return nullcontext()
+
+
+@contextmanager
+def _switched_to_full_precision(device: torch.device) -> Iterator[None]:
     backends = torch.backends
     switches: list[Any] = [backends.cuda.matmul, backends.mkldnn.matmul]  # type: ignore[attr-defined]
     reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]

@@ -20,6 +20,9 @@ _ATTRIBUTE = "_truetune_record"
 _UNWRITTEN = Mixed("reads memory that no traced operator wrote, as an outside kernel leaves it")
 _NOT_STRIDED = Mixed("makes a tensor that is not strided")
 
+# A storage's owners, and the shape, strides, offset and dtype with which a tensor sees them.
+Form = tuple[Layout | None, tuple[Any, ...]]
+
 
 @dataclass(slots=True)
 class _Record:
@@ -38,6 +41,10 @@ class _Record:
 def holder_of(tensor: Tensor) -> Any:
     """What all views of `tensor` share. Sparse and other opaque tensors have no storage."""
     return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
+
+
+def is_among(tensor: Tensor, holders: list[Any]) -> bool:
+    return id(holder_of(tensor)) in map(id, holders)
 
 
 def has_strides(tensor: Tensor) -> bool:
@@ -69,6 +76,34 @@ class Ownership:
         if record.untouched is not None and record.untouched.overlaps(tensor):
             return merge(_seen(record.content, tensor), record.untouched.mark)
         return _seen(record.content, tensor)
+
+    def form_of(self, tensor: Tensor, storages: list[Any]) -> Form | None:
+        """All that `read` depends on. Also adds the tensor's storage to `storages`.
+
+        None for a tensor that is mixed, stale, selected, partly unwritten or not strided.
+        """
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return None
+        storages.append(storage := tensor.untyped_storage())
+        record, content = getattr(storage, _ATTRIBUTE, None), None
+        if record is not None and record.stamp is self._stamp:
+            content = record.content
+            if record.untouched is not None or type(content) is Mixed:
+                return None
+            if content is not None and content.selected:
+                return None
+        elif record is not None and record.holds_data:
+            return None
+        return content, (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+    def adopt(self, tensor: Tensor, form: Form, storages: list[Any]) -> bool:
+        """Give a new tensor this form, unless it lies otherwise or in one of `storages`."""
+        content, geometry = form
+        if self.form_of(tensor, storages) != (None, geometry) or storages.count(storages[-1]) > 1:
+            return False
+        if content is not None:
+            setattr(storages[-1], _ATTRIBUTE, _Record(self._stamp, content))
+        return True
 
     def size_is_data(self, tensor: Tensor) -> bool:
         """Whether the shape itself may depend on the examples' values."""

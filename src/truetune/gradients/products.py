@@ -25,7 +25,7 @@ _BLOCK_ELEMENTS = 1 << 21
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, for matrices and a vector. Autograd does not see it."""
     if not _suits_onednn(left, right, bias):
-        return aten.mm.default(left, right) if bias is None else torch.addmm(bias, left, right)
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     return internals.onednn_linear(left, (right if is_dense else right.contiguous()).T, bias)
 
@@ -41,8 +41,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def products(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for two stacks of matrices."""
-    if not len(left) or not _suits_onednn(left[0], right[0], None):
-        return left @ right
+    count, height, inner = left.shape
+    is_small = not count or height * inner * right.shape[2] < _LEAST_WORK
+    if is_small or not _suits_onednn(left[0], right[0], None):
+        return torch.bmm(left, right)
     result = left.new_empty(len(left), left.shape[1], right.shape[2])
     for matrix, one, other in zip(result, left, right, strict=True):
         matrix.copy_(product(one, other))
@@ -76,7 +78,7 @@ def quick_products(model: nn.Module) -> AbstractContextManager[object]:
 def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
     if not left.is_cpu or left.ndim != 2 or right.ndim != 2:
         return False
-    if left.shape[1] != len(right) or left.numel() * right.shape[1] < _LEAST_WORK:
+    if left.shape[1] != right.shape[0] or left.numel() * right.shape[1] < _LEAST_WORK:
         return False
     operands = (left, right) if bias is None else (left, right, bias)
     is_plain = all(

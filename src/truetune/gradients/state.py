@@ -1,6 +1,7 @@
 """A model's parameters, buffers and attributes during a pass: what changed, and putting it back."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from truetune.gradients.layouts import View
 from truetune.gradients.ownership import forget, has_strides, holder_of, holds_data
 
 ABSENT = object()
+# Most of what a module holds; `isinstance` is slow to say that something is no tensor.
+_NO_TENSORS = frozenset({OrderedDict, dict, set, list, bool, int, float, str, type(None)})
 _COMPARABLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
 
@@ -47,18 +50,22 @@ class ModelState:
     def __init__(self, model: nn.Module, doubts_attributes: bool = False) -> None:
         self.met_stale_data = False
         self._doubts_attributes = doubts_attributes
+        modules = list(model.named_modules())
+        self.names = {id(module): owner for owner, module in modules}
         self._tables = [
-            (owner, module, table, dict(table.items()))
-            for owner, module in model.named_modules()
+            (owner, module, table, table.copy() if type(table) is dict else dict(table.items()))
+            for owner, module in modules
             for table in (*internals.registries(module), vars(module))
         ]
         self._data: dict[int, tuple[Tensor, Tensor]] = {}
         self._by_storage: dict[int, list[int]] = {}
         for _, module, table, entries in self._tables:
             for value in entries.values():
+                if type(value) in _NO_TENSORS or not isinstance(value, Tensor):
+                    continue
                 if hasattr(value, "device_mesh"):  # a shard: passes only ever see copies of it
                     continue
-                if isinstance(value, Tensor) and not (table is vars(module) and _is_data(value)):
+                if not (table is vars(module) and _is_data(value)):
                     self._data[id(value)] = value, value.data if has_strides(value) else value
                     self._by_storage.setdefault(id(holder_of(value)), []).append(id(value))
         self._saved: dict[int, Tensor] = {}
@@ -89,7 +96,7 @@ class ModelState:
     def refuse_if_learned(self) -> None:
         """Raise PrivacyError, with the model as it was, if data was written into it."""
         for owner, module, table, _ in self._tables:
-            for name, value in () if table is vars(module) else table.items():
+            for name, value in table.items() if table and table is not vars(module) else ():
                 if isinstance(value, Tensor) and _is_data(value):
                     self.restore()
                     raise PrivacyError(learned(Slot(owner, module, name, False)))

@@ -16,6 +16,8 @@ from truetune.gradients.products import add_product, product, products
 
 
 def precise(tensor: Tensor) -> Tensor:
+    if tensor.dtype is torch.float32:
+        return tensor
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -216,6 +218,8 @@ def written_out(terms: Terms) -> Tensor:
 
 def added(first: Terms, second: Terms) -> Terms:
     """The sum, with at most one written-out term."""
+    if not first and len(second) == 1:
+        return second
     dense = tuple(term for term in first + second if isinstance(term, Dense))
     factored = tuple(term for term in first + second if not isinstance(term, Dense))
     return factored + ((Dense(written_out(dense)),) if len(dense) > 1 else dense)

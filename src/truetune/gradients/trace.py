@@ -5,19 +5,20 @@ watching for data that is written into the model. With one example there is noth
 so every operator runs unchanged and only that watch remains: this is the loop.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truetune.gradients import audited, deferred, internals
-from truetune.gradients.calls import Call, Operand, facts_of
+from truetune.gradients import audited, deferred, internals, routing
+from truetune.gradients.calls import Call, Facts, Operand, facts_of
 from truetune.gradients.causes import Cause, caller, is_called_from, located
 from truetune.gradients.deferred import Deferred, Unproved
 from truetune.gradients.marks import STALE, Mark, Mixed, Rows, merge, rows
 from truetune.gradients.norms import full_precision
-from truetune.gradients.ownership import Ownership, holder_of
+from truetune.gradients.ownership import Ownership, holder_of, is_among
+from truetune.gradients.precedents import Precedents, is_decided_by_form
 from truetune.gradients.rules import mark_of
 from truetune.gradients.rules.indexing import masks_of_data
 from truetune.gradients.state import ModelState
@@ -42,6 +43,7 @@ class Trace(internals.TorchDispatchMode):
         self.only_validating = False
         self.used_half_precision = False
         self._batch = Batch(self.ownership, examples)
+        self._precedents = Precedents(self.ownership)
 
     @property
     def alone(self) -> bool:
@@ -75,25 +77,53 @@ class Trace(internals.TorchDispatchMode):
         self.read_stale_data |= any(isinstance(mark, Mixed) and mark.stale for mark in marks)
         if not self.alone and self.first_read is None:
             problem = "lets values of the batch reach Python, as a number or a shape"
-            self.first_read = origin or located(problem, operator, self.model)
+            self.first_read = origin or located(problem, operator, self.state.names)
         self.state.note_read(self.first_read)
         if self.first_read is not None and self.in_backward:
             self.give_up(self.first_read)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         with internals.without_function_modes():
             if not isinstance(op, internals.OpOverload):
-                return self._higher_order(op, args, kwargs or {})
+                return self._higher_order(op, args, kwargs)
             if Deferred in types:
-                return self._on_placeholders(Call(op, args, kwargs or {}))
+                return self._on_placeholders(Call(op, args, kwargs))
             facts = facts_of(op)
             if facts.is_composite:
                 # Inference mode skips autograd, and `reshape` or `to` would pass for views.
                 with self:
-                    return internals.decomposed(op, args, kwargs or {})
+                    return internals.decomposed(op, args, kwargs)
             if facts.is_view and getattr(args[0], "layout", torch.strided) is torch.strided:
-                return op(*args, **kwargs or {})
-            return self._on_tensors(Call(op, args, kwargs or {}))
+                return facts.entry_point(*args, **kwargs)
+            if not types and self.first_read is None and is_decided_by_form(facts):
+                return self._by_precedent(facts, args, kwargs)
+            return self._on_tensors(Call(op, args, kwargs))
+
+    def _by_precedent(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        precedents = self._precedents
+        inputs: list[Any] = []
+        forms = precedents.forms_of((*args, *kwargs.items()) if kwargs else args, inputs)
+        key = facts, forms, self.in_backward and self._defers_sums()
+        if (outputs := precedents.outputs.get(key)) is None:
+            cause = self.cause
+            result = self._on_tensors(Call(facts.op, args, kwargs))
+            if forms is not None and self.cause is cause:
+                precedents.note(key, result, inputs)
+            return result
+        result = self._run(facts, args, kwargs)
+        if not precedents.follow(outputs, result, inputs):
+            call = Call(facts.op, args, kwargs)
+            self._mark_results(call, self._operands(call), [], result)
+        return result
+
+    def _run(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return facts.run(args, kwargs)
+        except Exception:  # code that catches this learns something of the whole batch
+            operands = self._operands(Call(facts.op, args, kwargs))
+            self.on_read(facts.name, [operand.tensor for operand in operands])
+            raise
 
     def _on_tensors(self, call: Call) -> Any:
         operands, written = self._operands(call), call.written()
@@ -103,13 +133,11 @@ class Trace(internals.TorchDispatchMode):
                 self._give_up_at(call, "overwrites a tensor that a weight's gradient is made from")
         if operands and (answer := self._stand_in(call, operands)) is not TRUE_VALUE:
             return answer
-        result = self._deferred_sum(call) if operands and self.in_backward else None
+        result = self._deferred_sum(call) if operands and self._defers_sums() else None
+        if isinstance(result, Deferred) and not written:
+            return result
         if result is None:
-            try:
-                result = call.run()
-            except Exception:  # code that catches this learns something of the whole batch
-                self.on_read(call.facts.name, [operand.tensor for operand in operands])
-                raise
+            result = self._run(call.facts, call.args, call.kwargs)
         if operands or written or call.facts.allocates:
             self._mark_results(call, operands, written, result)
         return result
@@ -119,7 +147,7 @@ class Trace(internals.TorchDispatchMode):
         for name, position, tensor in call.tensors():
             if name in call.facts.unread:
                 mark = self.ownership.read_size(tensor) if call.facts.shaped_like_self else None
-            elif name == "self" and _undoes_a_sort(call):
+            elif name == "self" and routing.undoes_a_sort(call):
                 continue
             else:
                 mark = self.ownership.read(tensor)
@@ -132,7 +160,7 @@ class Trace(internals.TorchDispatchMode):
     def _stand_in(self, call: Call, operands: list[Operand]) -> Any:
         if call.facts.reveals_values:
             return self.on_read(call.facts.name, [operand.tensor for operand in operands])
-        if call.op is aten.index.Tensor and (masks := masks_of_data(call)):
+        if call.facts.name == "aten.index.Tensor" and (masks := masks_of_data(call)):
             marks = [self.ownership.read(mask) for mask in masks]
             if not all(isinstance(mark, Rows) and mark.axis is not None for mark in marks):
                 self.note_read(call.facts.name, marks)
@@ -141,15 +169,18 @@ class Trace(internals.TorchDispatchMode):
                 self._give_up_at(call, "selects fewer than two rows", recurs=False)
         return TRUE_VALUE
 
-    def _deferred_sum(self, call: Call) -> Any:
+    def _defers_sums(self) -> bool:
         # Checkpointing recomputes its forward pass inside the backward one, with gradients on.
-        if self.alone or self.cause is not None or torch.is_grad_enabled():
-            return None
+        if not self.in_backward or torch.is_grad_enabled():
+            return False
+        return self.cause is None and not self.alone
+
+    def _deferred_sum(self, call: Call) -> Any:
         defer = SUMS.get(call.facts.name)
         if defer is None:
             return None
         try:
-            with full_precision(next(call.tensors())[2].device):
+            with full_precision(call.device):
                 return defer(call, self._batch)
         except Unproved as problem:
             self._give_up_at(call, str(problem))
@@ -158,8 +189,7 @@ class Trace(internals.TorchDispatchMode):
     def _on_placeholders(self, call: Call) -> Any:
         try:
             if self.cause is None and self.in_backward and not self.alone:
-                with full_precision(next(call.tensors())[2].device):
-                    return deferred.apply(self._with_shares(call), self.examples)
+                return deferred.apply(self._with_shares(call), self.examples)
         except Unproved as problem:
             self._give_up_at(call, str(problem))
         arguments = internals.tree_map_only(Deferred, self._zeros, (call.args, call.kwargs))
@@ -174,6 +204,8 @@ class Trace(internals.TorchDispatchMode):
 
     def _with_shares(self, call: Call) -> Call:
         """The call with placeholders for its marked operands too, which only a join can have."""
+        if all(isinstance(tensor, Deferred) for _, _, tensor in call.tensors()):
+            return call
 
         def as_shares(tensor: Tensor) -> Tensor:
             mark = None if isinstance(tensor, Deferred) else self.ownership.read(tensor)
@@ -186,23 +218,20 @@ class Trace(internals.TorchDispatchMode):
                 raise Unproved("combines a sum over examples with their data")
             return deferred.from_rows(tensor, mark, self.examples)
 
-        if all(isinstance(tensor, Deferred) for _, _, tensor in call.tensors()):
-            return call
         return Call(call.op, *internals.tree_map_only(Tensor, as_shares, (call.args, call.kwargs)))
 
     def _mark_results(
         self, call: Call, operands: list[Operand], written: list[tuple[str, Tensor]], result: Any
     ) -> None:
-        outputs = [result] if isinstance(result, Tensor) else internals.tree_leaves(result)
         targets = [holder_of(tensor) for _, tensor in written]
         # All marks are worked out first, since rules read the marks of what is being overwritten.
         fresh = [
             (output, self._mark(call, operands, output, index))
-            for index, output in enumerate(outputs)
+            for index, output in enumerate(_outputs(result))
             if isinstance(output, Tensor)
             and not isinstance(output, Deferred)
             and output.numel()
-            and not any(holder_of(output) is target for target in targets)
+            and not (targets and is_among(output, targets))
         ]
         changed = [
             (name, tensor, self._mark(call, operands, tensor, 0)) for name, tensor in written
@@ -220,8 +249,7 @@ class Trace(internals.TorchDispatchMode):
                 self._assign(call, output, mark)
 
     def _assign(self, call: Call, output: Tensor, mark: Mark) -> None:
-        holder = holder_of(output)
-        if any(holder is holder_of(tensor) for _, _, tensor in call.tensors()):
+        if is_among(output, [holder_of(tensor) for _, _, tensor in call.tensors()]):
             self.ownership.overwrite(output, mark, replaces=False)  # an alias that is not declared
         else:
             self.ownership.assign(output, mark)
@@ -236,26 +264,23 @@ class Trace(internals.TorchDispatchMode):
                 mark = merge(mark, operand.mark)
             # No rule has placed an operand's axis, and the output may not even have it.
             return rows(None, [0]) if isinstance(mark, Rows) else mark
-        if call.op in (aten.sort.default, aten.histc.default) and self._routes(operands):
-            return _after_routing(call, operands[0])
+        if routing.routes_to_experts(call, operands[0]):
+            return routing.after_routing(call, operands[0])
         mark = mark_of(call, operands, output, index)
-        if isinstance(mark, Rows) and mark.selected and _indexes_selected_rows(call, operands[0]):
+        is_selected = isinstance(mark, Rows) and mark.selected
+        if is_selected and routing.indexes_selected_rows(call, operands[0]):
             mark = _BY_POSITION
         if self.first_read is not None and not self.in_backward:
             return merge(Mixed(self.first_read.problem, self.first_read), mark)
         if isinstance(mark, Mixed) and mark.cause is None:
-            return mark._replace(cause=located(mark.problem, call.facts.name, self.model))
+            return mark._replace(cause=located(mark.problem, call.facts.name, self.state.names))
         return mark
-
-    @staticmethod
-    def _routes(operands: list[Operand]) -> bool:
-        return isinstance(operands[0].mark, Rows) and caller() in audited.ROUTES_TO_EXPERTS
 
     def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that runs code of its own, such as flex attention, out of our sight."""
         result = op(*args, **kwargs)
         problem = "runs code that the trace cannot see"
-        mark: Mark = Mixed(problem, located(problem, str(op), self.model))
+        mark: Mark = Mixed(problem, located(problem, str(op), self.state.names))
         for tensor in internals.tree_leaves((args, kwargs)):
             mark = merge(mark, self.ownership.read(tensor)) if isinstance(tensor, Tensor) else mark
         internals.tree_map_only(Tensor, lambda output: self.ownership.assign(output, mark), result)
@@ -263,30 +288,11 @@ class Trace(internals.TorchDispatchMode):
 
     def _give_up_at(self, call: Call, problem: str, recurs: bool = True) -> None:
         if self.cause is None:
-            self.give_up(located(problem, call.facts.name, self.model, recurs))
+            self.give_up(located(problem, call.facts.name, self.state.names, recurs))
 
 
-def _undoes_a_sort(call: Call) -> bool:
-    """Such a call writes every row of a new tensor."""
-    if call.op is not aten.index_copy_.default or not call["self"].ndim:
-        return False
-    return len(call["index"].unique()) == call["self"].shape[call["dim"]]
-
-
-def _indexes_selected_rows(call: Call, first: Operand) -> bool:
-    mark = first.mark
-    if first.name != "self" or not isinstance(mark, Rows) or not mark.selected:
-        return False
-    if "index" in call.given:
-        return call["dim"] % first.tensor.ndim == mark.axis
-    indices = call.get("indices") or ()
-    return mark.axis is None or any(index is not None for index in indices[: mark.axis + 1])
-
-
-def _after_routing(call: Call, operand: Operand) -> Mark:
-    """Sorted rows keep their owners; the count of rows for each expert only routes them."""
-    assert isinstance(operand.mark, Rows)
-    if call.op is aten.histc.default:
-        return None
-    owners = np.broadcast_to(operand.mark.owners, operand.tensor.shape)
-    return rows(0, owners[call.run()[1].cpu().numpy()])
+def _outputs(result: Any) -> Sequence[Any]:
+    if isinstance(result, Tensor):
+        return (result,)
+    is_flat = type(result) is tuple and all(r is None or isinstance(r, Tensor) for r in result)
+    return result if is_flat else internals.tree_leaves(result)

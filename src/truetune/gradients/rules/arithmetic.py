@@ -18,6 +18,7 @@ from truetune.gradients.rules.registry import Marked, rule
     leaky_relu_backward mish_backward softplus_backward softshrink_backward
     empty_like zeros_like ones_like full_like rand_like randn_like""",
     tag=torch.Tag.pointwise,
+    by_form=True,
 )
 def elementwise(call: Call, operand: Marked, output: Tensor) -> int:
     return operand.axis + output.ndim - operand.tensor.ndim
@@ -40,10 +41,7 @@ def elementwise_loss(call: Call, operand: Marked, output: Tensor) -> int | None:
     return elementwise(call, operand, output)
 
 
-@rule(
-    "median.dim nanmedian.dim mode kthvalue",
-    tag=torch.Tag.reduction,
-)
+@rule("median.dim nanmedian.dim mode kthvalue", tag=torch.Tag.reduction, by_form=True)
 def reduction(call: Call, operand: Marked, output: Tensor) -> int | None:
     reduced = axes_of(call.get("dim"), operand.tensor.ndim)
     if operand.axis in reduced:
@@ -55,7 +53,8 @@ def reduction(call: Call, operand: Marked, output: Tensor) -> int | None:
 @rule(
     """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
     cumsum cumsum_ cumprod cumprod_ cummax cummin logcumsumexp sort sort.stable topk
-    glu glu_backward _fft_r2c _fft_c2r _fft_c2c linalg_cross"""
+    glu glu_backward _fft_r2c _fft_c2r _fft_c2c linalg_cross""",
+    by_form=True,
 )
 def along_other_axes(call: Call, operand: Marked, output: Tensor) -> int | None:
     return None if operand.axis in axes_of(call["dim"], operand.tensor.ndim) else operand.axis
@@ -75,7 +74,7 @@ def looked_up_in_its_own_list(call: Call, operand: Marked, output: Tensor) -> in
     )
 
 
-@rule("mm bmm addmm baddbmm addmm_ baddbmm_")
+@rule("mm bmm addmm baddbmm addmm_ baddbmm_", by_form=True)
 def matrix_product(call: Call, operand: Marked, output: Tensor) -> int | None:
     left, right = [name for name in call.facts.names if name not in ("beta", "alpha")][-2:]
     if operand.name not in (left, right):

@@ -61,7 +61,7 @@ def _is_batch_axis(call: Call, operand: Marked) -> bool:
     return operand.axis == 0 and call.get("N") in (None, len(operand.tensor))
 
 
-@rule("native_layer_norm _fused_rms_norm")
+@rule("native_layer_norm _fused_rms_norm", by_form=True)
 def layer_norm(call: Call, operand: Marked, output: Tensor) -> int | None:
     leading = call["input"].ndim - len(call["normalized_shape"])
     return operand.axis if operand.name in _ACTIVATIONS and operand.axis < leading else None
@@ -107,7 +107,7 @@ _ATTENTION = """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
 
 
-@rule(_ATTENTION)
+@rule(_ATTENTION, by_form=True)
 def attention(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
     """After the result and its logsumexp come dropout's seeds, and perhaps a mask for debugging."""
     if operand.output < 2 or output.ndim == 4:

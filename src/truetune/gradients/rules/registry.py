@@ -7,7 +7,7 @@ that the operand's examples land on, with a full mark if rows move, or with None
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,8 +20,7 @@ ACROSS = Mixed("works across examples")
 NO_RULE = Mixed("has no ownership rule")
 
 
-@dataclass(frozen=True, slots=True)
-class Marked:
+class Marked(NamedTuple):
     """An operand as a rule sees it."""
 
     name: str
@@ -49,6 +48,9 @@ class Rule:
     place: Place
     ignores: tuple[str, ...] = ()  # arguments that the result does not depend on
     places_whole: bool = False  # also asked about operands that one example owns whole
+    # It looks at marks, shapes, dtypes and non-tensor arguments, and never at a tensor's values or
+    # at any other state. Only then is its answer reused for a like call (see `precedents`).
+    by_form: bool = False
 
 
 RULES: dict[str, Rule] = {}
@@ -56,12 +58,17 @@ TAG_RULES: dict[torch.Tag, Rule] = {}
 
 
 def rule(
-    names: str, *, tag: torch.Tag | None = None, ignores: str = "", places_whole: bool = False
+    names: str,
+    *,
+    tag: torch.Tag | None = None,
+    ignores: str = "",
+    places_whole: bool = False,
+    by_form: bool = False,
 ) -> Callable[[AnyPlace], AnyPlace]:
     """Register a rule for the named overloads, and for every other that carries `tag`."""
 
     def register(place: AnyPlace) -> AnyPlace:
-        entry = Rule(place, tuple(ignores.split()), places_whole)
+        entry = Rule(place, tuple(ignores.split()), places_whole, by_form)
         for name in overloads(names):
             if name in RULES:
                 raise ValueError(f"{name} has two ownership rules")

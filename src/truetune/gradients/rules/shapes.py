@@ -17,7 +17,7 @@ def _spread(operand: Marked, output: Tensor, axis: int, where: slice | int) -> R
     return rows(axis, owners)
 
 
-@rule("cat", places_whole=True)
+@rule("cat", places_whole=True, by_form=True)
 def concatenate(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
     axis = call["dim"] % output.ndim
     if operand.rows.axis not in (axis, None):
@@ -27,7 +27,7 @@ def concatenate(call: Call, operand: Marked, output: Tensor) -> int | Rows | Non
     return _spread(operand, output, axis, slice(start, start + operand.tensor.shape[axis]))
 
 
-@rule("stack select_backward", places_whole=True)
+@rule("stack select_backward", places_whole=True, by_form=True)
 def new_axis(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
     axis = call["dim"] % output.ndim
     if operand.rows.axis is not None:
@@ -36,7 +36,7 @@ def new_axis(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
     return _spread(operand, output, axis, operand.position if index is None else index)
 
 
-@rule("slice_backward", places_whole=True)
+@rule("slice_backward", places_whole=True, by_form=True)
 def slice_gradient(call: Call, operand: Marked, output: Tensor) -> int | Rows | None:
     axis = call["dim"] % output.ndim
     if operand.rows.axis not in (axis, None) or operand.tensor.shape == output.shape:

@@ -12,7 +12,7 @@ from truetune.gradients.sums.registry import Batch, defers, is_index
 from truetune.gradients.terms import Dense, Stacked, added
 
 
-@defers("mm")
+@defers("mm", by_form=True)
 def matrix_gradient(call: Call, batch: Batch) -> Deferred | None:
     left, right = call["self"], call["mat2"]
     owners = batch.owners(call, self=1, mat2=0)
@@ -30,7 +30,7 @@ def vector_gradient(call: Call, batch: Batch) -> Deferred | None:
     return from_gradients(torch.einsum("erh,er->eh", matrix, vector))
 
 
-@defers("bmm")
+@defers("bmm", by_form=True)
 def batched_matrix_gradient(call: Call, batch: Batch) -> Deferred | None:
     left, right = call["self"], call["mat2"]
     owners = batch.owners(call, self=2, mat2=1)
@@ -66,7 +66,7 @@ def portable_expert_gradient(call: Call, batch: Batch) -> tuple[Tensor, Deferred
     )
 
 
-@defers("sum sum.dim_IntList")
+@defers("sum sum.dim_IntList", by_form=True)
 def broadcast_gradient(call: Call, batch: Batch) -> Deferred | None:
     values = call["self"]
     axis, over = batch.axis_of(values), axes_of(call.get("dim"), values.ndim)
@@ -81,7 +81,7 @@ def broadcast_gradient(call: Call, batch: Batch) -> Deferred | None:
     return Deferred((Dense(gradients),), gradients.shape[1:], values)
 
 
-@defers("add.Tensor")
+@defers("add.Tensor", by_form=True)
 def gradients_of_separate_calls(call: Call, batch: Batch) -> Deferred | None:
     """Autograd adds these up for a weight that was applied to one part of the batch at a time."""
     first, second = call["self"], call["other"]

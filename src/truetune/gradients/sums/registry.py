@@ -43,8 +43,7 @@ class Batch:
 
     def grouped(self, owners: Owners, *factors: Tensor) -> list[Tensor]:
         """Factors of a product, each [rows, ...], regrouped by example."""
-        floats = [factor for factor in factors if not is_index(factor)]
-        if not any(unowned_rows_are_zero(factor, owners) for factor in floats):
+        if not any(not is_index(each) and unowned_rows_are_zero(each, owners) for each in factors):
             raise Unproved("sums rows that no example's loss accounts for")
         return [by_example(factor, owners, self.examples) for factor in factors]
 
@@ -69,7 +68,7 @@ class Batch:
         dtype = torch.promote_types(values.dtype, torch.float32)
         if others := sorted(over - {axis}):
             values = values.sum(others, keepdim=True, dtype=dtype)
-        (grouped,) = self.grouped(owners, values.movedim(axis, 0))
+        (grouped,) = self.grouped(owners, values.movedim(axis, 0) if axis else values)
         return grouped.sum(1, dtype=dtype).unsqueeze(1 + axis)
 
 
@@ -79,13 +78,18 @@ def is_index(tensor: Tensor) -> bool:
 
 Sum = Callable[[Call, Batch], Any]
 SUMS: dict[str, Sum] = {}
+DECLINE_BY_FORM: set[str] = set()
 
 
-def defers(names: str) -> Callable[[Sum], Sum]:
+def defers(names: str, *, by_form: bool = False) -> Callable[[Sum], Sum]:
+    """`by_form`: whether it answers None never depends on a tensor's values (see `precedents`)."""
+
     def register(function: Sum) -> Sum:
         for name in overloads(names):
             if SUMS.setdefault(name, function) is not function:
                 raise ValueError(f"{name} is deferred in two ways")
+            if by_form:
+                DECLINE_BY_FORM.add(name)
         return function
 
     return register
