@@ -48,8 +48,8 @@ def memory(model):
     print(
         "| trained | checkpointing | ordinary, GiB | private, GiB | ratio |\n" + "| --- " * 5 + "|"
     )
-    for lora in (False, True):
-        for checkpoints in (False, True):
+    for checkpoints in (True, False):
+        for lora in (False, True):
             flags = "--global_batch_size 4 --batch_size 2 --max_steps 2 "
             flags += f"--use_peft {lora} --gradient_checkpointing {checkpoints} "
             ordinary, private = (trained(model, 4, 1100, flags + way)[1] for way in ("", PRIVATE))

@@ -1,7 +1,7 @@
 """Records, served to this rank as micro-batches on its device."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truetune.data.batches import Room, collate, cut, longest_first
 from truetune.data.store import Items
-from truetune.data.tokens import Item
+from truetune.data.tokens import IGNORED, Item
 from truetune.ranks.layout import Layout
 
 
@@ -77,13 +77,25 @@ class Tokens:
         yield self._batch_of(records)
 
     def specimens(self, records: Sequence[int]) -> Specimens:
-        shapes = [tuple(self.lengths[record].tolist()) for record in records]
-        return Specimens(lambda chosen: self._batch_of([records[k] for k in chosen]), shapes)
+        """Shortened, which makes the check quick, and to unequal lengths, which shows padding."""
+        few = (_shortened(self.items[record], 8 * k) for k, record in enumerate(records, 3))
+        short = replace(self, items=Items.of(few))
+        return Specimens(short._batch_of, list(map(tuple, short.lengths.tolist())))
 
     def _batch_of(self, records: Sequence[int]) -> MicroBatch:
         items = [self.items[record] for record in records]
         counts = torch.tensor([item.target_count for item in items] or [0])
         return MicroBatch(collate(items or [self.filler_item], self.pad_token_id), counts, records)
+
+
+def _shortened(item: Item, most: int) -> Item:
+    ids, labels = item.input_ids, item.labels
+    if isinstance(labels, int):
+        return replace(item, input_ids=ids[:-1][: most - 1] + ids[-1:])
+    end = max(place for place, label in enumerate(labels) if label != IGNORED) + 1
+    kept = slice(max(end - most, 0), end)  # a causal model's labels stay beside their tokens
+    ids = ids[kept] if len(ids) == len(labels) else ids[-most:]
+    return replace(item, input_ids=ids, labels=labels[kept])
 
 
 @dataclass(frozen=True)
