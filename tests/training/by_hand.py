@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tests.models.tiny import LABELS, PAD, START, STOP, VOCABULARY, records_for
 from truetune.models.losses import unwrapped
+from truetune.ranks.layout import whole
 from truetune.training.loop import train
 from truetune.training.terminal import Terminal
 
@@ -58,7 +59,7 @@ def trained_weights(model):
 
 
 def flat(model):
-    return parameters_to_vector(trained_weights(model)).detach().clone()
+    return parameters_to_vector(map(whole, trained_weights(model))).clone()
 
 
 def update_of(run):

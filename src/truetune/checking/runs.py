@@ -12,6 +12,7 @@ from truetune.errors import PrivacyError
 from truetune.gradients.passes import Batch
 from truetune.models.own_loss import OwnLoss
 from truetune.models.padding import ONE_LENGTH
+from truetune.training.people import require_padding_for_users
 from truetune.training.run import Run
 from truetune.training.sharded import in_step
 
@@ -41,6 +42,7 @@ def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
     may_pad = findings.trace_holds or (findings.padding is None and findings.repeatable)
     if not run.layout.ranks.most(not may_pad) or run.train.same_length:
         return run
+    require_padding_for_users(run.train)
     say(ONE_LENGTH if findings.padding else "Each forward pass holds one length, to be safe.")
     return replace(run, train=replace(run.train, same_length=True))
 
@@ -57,5 +59,5 @@ def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
 
     sizes = [sorted(few.shapes).index(shape) for shape in few.shapes]
     summed = not isinstance(run.losses_of, OwnLoss)  # which may weight examples in any way
-    with in_step(run.model, run.losses_of, run.layout, feed.filler().tensors) as losses_of:
+    with in_step(run.model, run.losses_of_a_unit, run.layout, feed.filler().tensors) as losses_of:
         return findings_for(run.model, losses_of, collated, sizes, thorough, summed)

@@ -1,6 +1,7 @@
 """`truetune epsilon`."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -20,7 +21,9 @@ def run(given: Given) -> None:
     settings = given.build(EpsilonSettings)
     for line in given.remarks:
         remark(line)
-    if settings.output_dir is not None:
+    if settings.output_dir is not None and settings.output_dir.is_file():
+        _of_shared_ledger(settings.output_dir, settings.target_delta)
+    elif settings.output_dir is not None:
         _of_finished_run(settings.output_dir, settings.target_delta)
     else:
         _of_planned_run(settings)
@@ -41,6 +44,23 @@ def _of_finished_run(folder: Path, delta: float | None) -> None:
         show(str(stated.get("guarantee", "NO PRIVACY GUARANTEE.")))
     for note in stated.get("notes") or ():
         show(str(note))
+
+
+def _of_shared_ledger(path: Path, delta: float | None) -> None:
+    from truetune.privacy.budget import Budget
+
+    budget = Budget.read(path)
+    budget = replace(budget, delta=delta or budget.delta)
+    show(f"epsilon           {_rounded_up(budget.spent)}")
+    show(f"delta             {budget.delta:g}")
+    show(f"budget            {budget.epsilon:g}")
+    for charge in budget.charges:
+        alone = replace(budget, charges=(charge,)).spent
+        show(f"alone             {_rounded_up(alone)}  {charge.output_dir}")
+
+
+def _rounded_up(epsilon: float) -> float:
+    return epsilon if math.isinf(epsilon) else math.ceil(epsilon * 10_000) / 10_000
 
 
 def _of_planned_run(settings: EpsilonSettings) -> None:
@@ -70,8 +90,7 @@ def _sample_rate(settings: EpsilonSettings) -> Fraction:
 
 
 def _show(epsilon: float, noise: float, sample_rate: float, steps: int, delta: float) -> None:
-    rounded_up = epsilon if math.isinf(epsilon) else math.ceil(epsilon * 10_000) / 10_000
-    show(f"epsilon           {rounded_up}")
+    show(f"epsilon           {_rounded_up(epsilon)}")
     show(f"delta             {delta:g}")
     show(f"noise_multiplier  {noise:g}")
     show(f"sample_rate       {sample_rate:g}")

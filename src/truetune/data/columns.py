@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from truetune.data.conversations import holds_turns
@@ -51,6 +51,7 @@ class Columns:
     messages_column: str | None = None
     # Turns that follow those of `messages_column`, which are then a prompt and are not learnt.
     completion_column: str | None = None
+    user_column: str | None = None
 
     @property
     def kind(self) -> Kind:
@@ -61,18 +62,20 @@ class Columns:
     @property
     def expected(self) -> set[str]:
         """The names by which a header is told from a title above it."""
-        return {column_key(name) for name in asdict(self).values() if name} or _USUAL_NAMES
+        named = asdict(replace(self, user_column=None)).values()
+        return {column_key(name) for name in named if name} or _USUAL_NAMES
 
 
 def choose_columns(flags: Columns, sample: Mapping[str, object], source: str) -> Columns:
     """`sample` has a cell of each column. The result, given as flags, chooses the same again."""
     header = _Header(source, list(sample))
-    turns = header.conversations(flags, sample)
-    columns = turns or header.resolve(flags)
+    user = header.named(flags.user_column, "--user_column")
+    flags = replace(flags, user_column=None)
+    columns = header.conversations(flags, sample) or header.resolve(flags)
     pair = columns.prompt_column, columns.target_column
     if all(name and holds_turns(sample[name]) for name in pair):
-        return Columns(messages_column=pair[0], completion_column=pair[1])
-    return columns
+        columns = Columns(messages_column=pair[0], completion_column=pair[1])
+    return replace(columns, user_column=user)
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,8 @@ class _Header:
     def conversations(self, flags: Columns, sample: Mapping[str, object]) -> Columns | None:
         if flags.messages_column:
             return Columns(
-                messages_column=self._named(flags.messages_column, "--messages_column"),
-                completion_column=self._named(flags.completion_column, "--target_column"),
+                messages_column=self.named(flags.messages_column, "--messages_column"),
+                completion_column=self.named(flags.completion_column, "--target_column"),
             )
         name = self._usual(_MESSAGES, "--messages_column") if flags == Columns() else None
         # A "conversation" is as often the transcript of one, or its number.
@@ -94,10 +97,10 @@ class _Header:
         return Columns(messages_column=name) if is_meant else None
 
     def resolve(self, flags: Columns) -> Columns:
-        prompt = self._named(flags.prompt_column, "--prompt_column")
-        target = self._named(flags.target_column, "--target_column")
-        text = self._named(flags.text_column, "--text_column")
-        label = self._named(flags.label_column, "--label_column")
+        prompt = self.named(flags.prompt_column, "--prompt_column")
+        target = self.named(flags.target_column, "--target_column")
+        text = self.named(flags.text_column, "--text_column")
+        label = self.named(flags.label_column, "--label_column")
         if (prompt or target) and (text or label):
             raise InputError(f"The column flags describe two kinds of data. {_WAYS_TO_NAME}")
         if (prompt and prompt == target) or (text and text == label):
@@ -138,7 +141,7 @@ class _Header:
         context = self._usual(_CONTEXTS, "--prompt_column", prompt, target)
         return Columns(prompt, target, context_column=context)
 
-    def _named(self, name: str | None, flag: str) -> str | None:
+    def named(self, name: str | None, flag: str) -> str | None:
         if name is None:
             return None
         if (key := column_key(name)) in self.present:

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
@@ -36,17 +36,18 @@ class Example:
     tools: list[dict[str, Any]] | None = None
     template_options: dict[str, Any] | None = None
     prompt_turns: int = 0  # how many turns come before the completion, or the last answer
+    user: int = 0  # a hash of their name; 0 without a user column
 
     def is_held_out(self, fraction: float) -> bool:
-        """Decided by what the model is given, and by nothing else.
+        """Decided by its user, or else by what the model is given, and by nothing else.
 
         So no record can move another between the sides, and a prompt's references stay together.
         """
+        if self.user:
+            return self.user < fraction * 2**64
         turns = self.turns[: self.prompt_turns] or self.turns
         spoken = json.dumps([turn[:2] for turn in turns]) if turns else ""
-        given = (spoken or self.prompt or self.target).strip()
-        digest = hashlib.blake2b(given.encode(), digest_size=8).digest()
-        return int.from_bytes(digest) < fraction * 2**64
+        return _hashed((spoken or self.prompt or self.target).strip()) < fraction * 2**64
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,18 @@ class Examples:
 
 def example_of(record: Record, columns: Columns) -> Example:
     """Raises BadRecordError if a cell that is needed cannot be used."""
+    example = _content_of(record, columns)
+    if columns.user_column is None:
+        return example
+    # One person under two spellings would be protected as two.
+    return replace(example, user=_hashed(label_of(_filled(record, columns.user_column)).casefold()))
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _content_of(record: Record, columns: Columns) -> Example:
     if columns.messages_column:
         return _conversation(record, columns.messages_column, columns.completion_column)
     if columns.target_column:

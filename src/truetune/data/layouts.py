@@ -23,6 +23,7 @@ class Item:
     labels: list[int] | int
     target_count: int
     truncated: bool = False
+    user: int = 0
 
 
 def plain_ids(

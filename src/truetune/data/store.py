@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,28 +14,31 @@ from numpy.typing import NDArray
 from truetune.data.layouts import Item
 
 _TOKENS_AT_A_TIME = 1 << 18
+_ROW = struct.Struct("=iiiQ8s")
+_TABLE = np.dtype([("lengths", "i4", 2), ("targets", "i4"), ("user", "u8"), ("digest", "u8")])
 
 
 def write_items(items: Iterable[Item], write: Callable[[bytes], object]) -> dict[str, Any]:
-    """Writes the tokens, then three sizes an item. Returns what `Items.within` needs besides."""
-    digest, tokens, sizes, highest = hashlib.sha256(), array("i"), array("i"), 0
+    """Writes the tokens, then a row an item. Returns what `Items.within` needs besides."""
+    digest, tokens, table, highest = hashlib.sha256(), array("i"), bytearray(), 0
 
-    def flush(numbers: "array[int]") -> None:
+    def flush(numbers: "array[int] | bytearray") -> None:
         digest.update(numbers)
-        write(numbers.tobytes())
+        write(bytes(numbers))
         del numbers[:]
 
     for item in items:
         is_class = isinstance(item.labels, int)
         labels = [item.labels] if isinstance(item.labels, int) else item.labels
-        tokens.fromlist(item.input_ids + labels)
-        sizes.extend((len(item.input_ids), 0 if is_class else len(labels), item.target_count))
+        tokens += (own := array("i", item.input_ids + labels))
+        sizes = len(item.input_ids), 0 if is_class else len(labels), item.target_count
+        table += _ROW.pack(*sizes, item.user, hashlib.blake2b(own, digest_size=8).digest())
         highest = max(highest, *item.input_ids)
         if len(tokens) >= _TOKENS_AT_A_TIME:
             flush(tokens)
-    count = len(sizes) // 3
+    count = len(table) // _ROW.size
     flush(tokens)
-    flush(sizes)
+    flush(table)
     return {"count": count, "highest_token": highest, "fingerprint": digest.hexdigest()[:16]}
 
 
@@ -46,6 +50,8 @@ class Items:
     _starts: NDArray[np.int64]
     lengths: NDArray[np.int32]  # [items, 2]: of the input ids and the labels; 0 for a class id
     target_counts: NDArray[np.int32]
+    users: NDArray[np.uint64]
+    _digests: NDArray[np.uint64]  # of each item's tokens
     highest_token: int
     fingerprint: str  # of the tokens, in their order
 
@@ -58,12 +64,19 @@ class Items:
     @classmethod
     def within(cls, written: bytes | memoryview, facts: dict[str, Any]) -> "Items":
         """Views of what `write_items` wrote. If that is a mapped file, its tokens stay on disk."""
-        numbers = np.frombuffer(written, np.int32)
-        end = len(numbers) - 3 * facts["count"]
-        table = numbers[end:].reshape(-1, 3)
-        sizes = table[:, 0].astype(np.int64) + np.maximum(table[:, 1], 1)
-        arrays = numbers[:end], np.cumsum(sizes) - sizes, table[:, :2], table[:, 2]
+        whole = np.frombuffer(written, np.uint8)
+        end = len(whole) - _ROW.size * facts["count"]
+        tokens, table = whole[:end].view(np.int32), whole[end:].view(_TABLE)
+        sizes = np.maximum(table["lengths"], 1).sum(1, dtype=np.int64)
+        columns = table["lengths"], table["targets"], table["user"], table["digest"]
+        arrays = tokens, np.cumsum(sizes) - sizes, *columns
         return cls(*arrays, facts["highest_token"], facts["fingerprint"])
+
+    @property
+    def repeats(self) -> NDArray[np.intp]:
+        """How often each item that occurs more than once does so."""
+        counts = np.unique(self._digests, return_counts=True)[1]
+        return counts[counts > 1]
 
     def __len__(self) -> int:
         return len(self._starts)

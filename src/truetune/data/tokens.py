@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import tee
 from typing import TYPE_CHECKING, Literal, overload
 
 from truetune.data.chats import ChatLayout
@@ -96,8 +97,10 @@ def item_stream(
 ) -> Iterator[Item]:
     """The same items one at a time. `losses` is complete once they have all been taken."""
     _check_task(examples, task)
-    if task == "classification":
-        labels = label_names(examples) if labels is None else labels
+    labels = label_names(examples) if task == "classification" and labels is None else labels
+    to_tokenise, originals = tee(examples.items)
+    examples = replace(examples, items=to_tokenise)
+    if labels is not None and task == "classification":
         made = _classification_items(examples, tokenizer, max_length, labels)
     elif examples.kind == "chat":
         made = _chat_items(examples, tokenizer, max_length, losses)
@@ -106,12 +109,13 @@ def item_stream(
     else:
         made = _causal_items(examples, tokenizer, max_length)
     is_empty = True
-    for item in made:
+    for item, example in zip(made, originals, strict=True):
         if item is None:
             losses.dropped += 1
             continue
         is_empty, losses.truncated = False, losses.truncated + item.truncated
-        yield item
+        yield replace(item, user=example.user) if example.user else item
+    losses.dropped -= losses.refused
     if is_empty:
         raise InputError(
             f"{examples.source}: no record keeps a target, as this tokenizer makes no tokens of "
@@ -231,6 +235,7 @@ def _chat_items(
                 raise InputError(f"{example.place}: {fault}, or pass --skip_bad_records.") from None
             first_fault = first_fault or f"{example.place}: {fault}."
             losses.refused += 1
+            yield None
     if is_empty and first_fault:
         raise InputError(f"No record is usable. The first is {first_fault}")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch import Tensor
 from truetune.gradients import internals
 from truetune.gradients.deferred import Deferred, from_gradients
 from truetune.gradients.gathered import is_sharded
-from truetune.gradients.marks import COMBINED, Mark, merge, rows
+from truetune.gradients.marks import COMBINED, merge, rows
 from truetune.gradients.output_layer import OutputLayer
 from truetune.gradients.products import product
 from truetune.gradients.terms import Streamed, precise
@@ -36,14 +37,15 @@ def token_losses(
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
 
 
-def _is_plainly_owned(trace: Trace, *operands: Tensor | None) -> bool:
+def _is_plainly_owned(
+    trace: Trace, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+) -> bool:
+    """Whether the examples own equal runs of rows, in order, and none has touched the layer."""
     with internals.without_function_modes():
+        operands = hidden, weight, bias, labels
         marks = [None if each is None else trace.ownership.read(each) for each in operands]
-    return marks == [_everyone(trace), None, None, _everyone(trace)]
-
-
-def _everyone(trace: Trace) -> Mark:
-    return rows(0, range(trace.examples))
+        everyone = rows(0, np.arange(trace.examples).repeat(max(len(labels) // trace.examples, 1)))
+    return marks == [everyone, None, None, everyone]
 
 
 @contextmanager
@@ -85,7 +87,7 @@ class _TokenLosses(torch.autograd.Function):
         with _unseen(gradient.device):
             scales = gradient[ctx.places][:, None]
             mark = merge(ctx.mark, trace.ownership.read(gradient)) if trace else None
-            keeps_apart = trace is not None and not trace.alone and mark == _everyone(trace)
+            keeps_apart = trace is not None and not trace.alone and mark == ctx.mark
             of_layer = (_by_example if keeps_apart else _summed)(ctx, scales)
             found = [_of_hidden(ctx, scales), *of_layer]
             for each in found if trace else ():
@@ -118,7 +120,8 @@ def _summed(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
 
 def _by_example(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
     layer, (wants_weight, wants_bias) = ctx.layer, ctx.needs_input_grad[1:3]
-    owners, examples, of_weight, of_bias = ctx.places[0], ctx.trace.examples, None, None
+    examples, of_weight, of_bias = ctx.trace.examples, None, None
+    owners = ctx.places[0] // (ctx.like[0][0] // examples)
     if wants_weight:
         if layer.recomputes and is_sharded(ctx.trace.model):  # FSDP2 is about to free them
             layer.weight = layer.weight.clone()

@@ -89,11 +89,22 @@ def epsilon_of_phases(phases: Sequence[Phase], delta: float) -> float:
         return 0.0
     if any(phase.noise_multiplier < MIN_NOISE_MULTIPLIER for phase in phases):
         return math.inf
+    return _epsilon_at(_whole_run(phases), delta - _reserved_delta(steps))
+
+
+def deltas_of_phases(phases: Sequence[Phase], epsilons: np.ndarray) -> np.ndarray:
+    """Upper bounds on delta at these ascending epsilons, for phases whose epsilon is finite."""
+    phases = [phase for phase in phases if phase.steps > 0 and phase.sample_rate > 0]
+    if not phases:
+        return np.zeros(len(epsilons))
+    deltas = np.asarray(_whole_run(phases).get_delta_for_epsilon(list(epsilons)))
+    return (deltas + _reserved_delta(sum(phase.steps for phase in phases))).clip(0, 1)
+
+
+def _whole_run(phases: Sequence[Phase]) -> PrivacyLossDistribution:
     interval = _grid_interval(phases)
-    whole_run = functools.reduce(
-        PrivacyLossDistribution.compose, (_phase_pld(phase, interval) for phase in phases)
-    )
-    return _epsilon_at(whole_run, delta - _reserved_delta(steps))
+    each = (_phase_pld(phase, interval) for phase in phases)
+    return functools.reduce(PrivacyLossDistribution.compose, each)
 
 
 def noise_for(

@@ -12,6 +12,7 @@ from typing import Any
 from truetune.errors import InputError
 from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER, epsilon_of_phases
 from truetune.privacy.ledger import Ledger
+from truetune.privacy.meaning import meaning_of
 from truetune.privacy.mechanism import Mechanism
 from truetune.storage import read_versioned, write_atomically
 
@@ -19,7 +20,7 @@ FILE_NAME = "privacy.json"
 FORMAT_VERSION = 1
 
 _TREATED_AS_PUBLIC = (
-    "the number of records, from which the sample rate and the divisor come",
+    "the number of {unit}s, from which the sample rate and the divisor come",
     "the data file's format and the names of its columns",
     "the pretrained model, its tokenizer and every setting of the run",
 )
@@ -28,9 +29,13 @@ _NOT_COVERED = (
     "the evaluation data and figures computed from it",
     "other runs on the same records, including those that chose the settings",
     "the data on which the model was pretrained",
-    "a person who appears in several records: epsilon is for one record",
     "attacks on the low bits of a floating-point noisy gradient",
 )
+_BEYOND_THE_UNIT = {
+    "record": "a person who appears in several records: epsilon is for one record",
+    "user": "a person who has several user names, or who appears in other users' records",
+}
+_LIBRARIES = ("truetune", "torch", "transformers", "peft", "dp-accounting", "cryptography")
 _NUMBERS = ("delta", "noise_multiplier", "sample_rate", "steps", "max_grad_norm")
 
 
@@ -41,6 +46,7 @@ def write_statement(
     *,
     insecure_seed: bool,
     notes: Sequence[str] = (),
+    unit: str = "record",
 ) -> dict[str, Any]:
     """Writes `folder`/privacy.json, whole or not at all, and returns what it holds.
 
@@ -53,7 +59,7 @@ def write_statement(
     statement = {
         "format_version": FORMAT_VERSION,
         "private": not flaws,
-        "guarantee": _guarantee(epsilon, mechanism.delta, flaws),
+        "guarantee": _guarantee(epsilon, mechanism.delta, flaws, unit),
         "epsilon": None if flaws else epsilon,
         "delta": mechanism.delta,
         "noise_multiplier": noise,
@@ -61,15 +67,17 @@ def write_statement(
         "steps": ledger.steps,
         "phases": [asdict(phase) for phase in ledger.phases],
         "max_grad_norm": mechanism.max_grad_norm,
-        "unit": "record",
-        "records": mechanism.records,
-        "adjacency": "add or remove one record",
+        "unit": unit,
+        f"{unit}s": mechanism.records,
+        "adjacency": f"add or remove one {unit}",
         "sampler": "Poisson",
         "accountant": f"privacy loss distributions, dp-accounting {version('dp-accounting')}",
         "insecure_seed": insecure_seed,
-        "treated_as_public": list(_TREATED_AS_PUBLIC),
-        "not_covered": list(_NOT_COVERED),
+        "treated_as_public": [each.format(unit=unit) for each in _TREATED_AS_PUBLIC],
+        "not_covered": [_BEYOND_THE_UNIT[unit], *_NOT_COVERED],
         "notes": list(notes),
+        **({} if flaws else meaning_of(ledger.phases, epsilon, unit)),
+        "versions": {name: version(name) for name in _LIBRARIES},
     }
     if insecure_seed and math.isfinite(epsilon):
         statement["epsilon_if_the_seed_were_secret"] = epsilon
@@ -100,11 +108,11 @@ def _flaws(noise: float, epsilon: float, insecure_seed: bool) -> list[str]:
     return flaws
 
 
-def _guarantee(epsilon: float, delta: float, flaws: Sequence[str]) -> str:
+def _guarantee(epsilon: float, delta: float, flaws: Sequence[str], unit: str) -> str:
     if flaws:
         return f"NO PRIVACY GUARANTEE: {' and '.join(flaws)}."
     rounded_up = math.ceil(epsilon * 1000) / 1000
-    return f"The weights are ({rounded_up}, {delta})-differentially private for one record."
+    return f"The weights are ({rounded_up}, {delta})-differentially private for one {unit}."
 
 
 def _problem_with(statement: Any) -> str | None:

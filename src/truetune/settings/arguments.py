@@ -14,6 +14,8 @@ OURS = (
     "noise_multiplier",
     "target_delta",
     "per_example_max_grad_norm",
+    "privacy_ledger",
+    "privacy_budget",
     "clipping_memory",
     "insecure_privacy_seed",
     "global_batch_size",

@@ -23,7 +23,7 @@ class DataSettings(Group):
         "Held-out records, evaluated before and after training.", None, aliases=("validation_file",)
     )
     eval_fraction: float | None = option(
-        "Hold out about this share of the training records, each by a hash of its prompt.",
+        "Hold out about this share of the training records, each by a hash of its user or prompt.",
         None,
         limit=PROBABILITY,
     )
@@ -48,6 +48,14 @@ class DataSettings(Group):
     )
     label_column: str | None = option("The column of classes.", None)
     messages_column: str | None = option("The column of conversations.", None)
+    user_column: str | None = option(
+        "The column that names each record's person. A private run then protects people.", None
+    )
+    max_records_per_user: int = option(
+        "How many of a user's records a step averages; they are drawn anew each time.",
+        4,
+        limit=POSITIVE,
+    )
     labels: tuple[str, ...] | None = option(
         "A classifier's classes, in order; by default they are read from the data.", None
     )

@@ -24,7 +24,7 @@ class EpsilonSettings(Group):
     """Accounting."""
 
     output_dir: Path | None = option(
-        "A private run's folder, whose guarantee is shown. The flag itself may be left out.", None
+        "A private run's folder, or a --privacy_ledger. The flag itself may be left out.", None
     )
     noise_multiplier: float | None = option(
         "Find the epsilon that this noise gives.", None, limit=NOT_NEGATIVE

@@ -223,6 +223,13 @@ class PrivacySettings(Group):
     per_example_max_grad_norm: float | None = option(
         "Clip each example's gradient to this norm; by default 0.1.", None, limit=POSITIVE
     )
+    privacy_ledger: Path | None = option(
+        "A file that adds up the runs on this data, and refuses one that would pass its budget.",
+        None,
+    )
+    privacy_budget: float | None = option(
+        "The epsilon that all runs in a new --privacy_ledger may spend.", None, limit=POSITIVE
+    )
     clipping_memory: float | None = option(
         "GiB that a rank may spend on keeping examples' gradients; beyond it, a second pass is "
         "taken. By default unlimited, or with --gradient_checkpointing a tenth of what the weights "
@@ -243,6 +250,10 @@ class PrivacySettings(Group):
             raise InputError(
                 "Give --target_epsilon or --noise_multiplier, not both: each decides the other."
             )
+        if self.privacy_budget and not self.privacy_ledger:
+            raise InputError("--privacy_budget needs a --privacy_ledger to keep it in.")
+        if self.privacy_ledger and self.insecure_privacy_seed is not None:
+            raise InputError("A run with --insecure_privacy_seed has no epsilon for the ledger.")
         for name in (each.name for each in fields(self)):
             if not self.enabled and getattr(self, name) is not None:
                 raise InputError(

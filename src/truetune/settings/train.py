@@ -62,6 +62,15 @@ class RunSettings:
     checkpoints: CheckpointSettings
     spread: SpreadSettings
 
+    @property
+    def protects_users(self) -> bool:
+        return False
+
+    @property
+    def unit(self) -> str:
+        """Of privacy."""
+        return "user" if self.protects_users else "record"
+
     def __post_init__(self) -> None:
         if self.model.load_in_4bit and not self.lora.use_peft:
             raise InputError("4-bit weights cannot be trained. Add --use_peft to --load_in_4bit.")
@@ -80,6 +89,10 @@ class RunSettings:
 @dataclass(frozen=True)
 class TrainSettings(RunSettings):
     data: DataSettings
+
+    @property
+    def protects_users(self) -> bool:
+        return self.privacy.enabled and self.data.user_column is not None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,6 +135,10 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
     if isinstance(settings, TrainSettings) and not settings.data.holds_out:
         names = ["per_device_eval_batch_size", "max_eval_samples", "predict_with_generate"]
         yield names, "without held-out records"
+    if isinstance(settings, TrainSettings) and not settings.protects_users:
+        yield ["max_records_per_user"], "unless the run is private and has a --user_column"
+        if not settings.data.eval_fraction:
+            yield ["user_column"], "in an ordinary run without --eval_fraction"
     if not settings.output.predict_with_generate:
         yield ["generation_max_length", "generation_num_beams"], "without --predict_with_generate"
     if settings.checkpoints.saves != "steps":

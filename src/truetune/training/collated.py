@@ -42,7 +42,7 @@ class Collated:
     def fingerprint(self) -> str:
         return hashlib.sha256(self.lengths.tobytes()).hexdigest()[:16]
 
-    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
+    def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         yield self._weighted(self.collate(self.rows(records or [0])), records)
 
     def specimens(self, records: Sequence[int]) -> Specimens:
@@ -73,7 +73,7 @@ class CollatedAlone(Collated):
     pad_token_id: int = 0
     has_decoder: bool = False
 
-    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
+    def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         examples = self._alone(records or [0])
         paddable = (lambda _: set()) if same_length else self._checked_and_paddable
         for group in _groups(examples, paddable):

@@ -92,7 +92,7 @@ class HeldOut:
         ours: dict[int, str] = {}
         for share in self.feed.shares_of(records):
             if self._losses.task == "classification":
-                batch = next(tokens.batches(share, self.feed.same_length)).on(ranks.device)
+                batch = tokens.batch_of(share).on(ranks.device)
                 classes = self._losses.logits(run.model, batch.tensors).argmax(1).tolist()
                 written = [self._class_name(each) for each in classes]
             else:

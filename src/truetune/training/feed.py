@@ -50,8 +50,11 @@ class Source(Protocol):
     @property
     def makes_up_its_filler(self) -> bool: ...
 
-    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
-        """One batch, or in a private run several. For no records, a filler."""
+    def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
+        """One batch, or in a private run several. For no records, a filler.
+
+        `seed` is the step's, and the same on every rank.
+        """
 
     def specimens(self, records: Sequence[int]) -> Specimens: ...
 
@@ -73,16 +76,16 @@ class Tokens:
     def fingerprint(self) -> str:
         return self.items.fingerprint
 
-    def batches(self, records: Sequence[int], same_length: bool) -> Iterator[MicroBatch]:
-        yield self._batch_of(records)
+    def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
+        yield self.batch_of(records)
 
     def specimens(self, records: Sequence[int]) -> Specimens:
         """Shortened, which makes the check quick, and to unequal lengths, which shows padding."""
         few = (_shortened(self.items[record], 8 * k) for k, record in enumerate(records, 3))
         short = replace(self, items=Items.of(few))
-        return Specimens(short._batch_of, list(map(tuple, short.lengths.tolist())))
+        return Specimens(short.batch_of, list(map(tuple, short.lengths.tolist())))
 
-    def _batch_of(self, records: Sequence[int]) -> MicroBatch:
+    def batch_of(self, records: Sequence[int]) -> MicroBatch:
         items = [self.items[record] for record in records]
         counts = torch.tensor([item.target_count for item in items] or [0])
         return MicroBatch(collate(items or [self.filler_item], self.pad_token_id), counts, records)
@@ -138,13 +141,13 @@ class Feed:
         spans = cut(self.lengths[records], self.room, self.same_length)
         return sorted((records[span].tolist() for span in spans), key=len, reverse=True)
 
-    def micro_batches(self, records: Sequence[int]) -> Iterator[MicroBatch]:
+    def micro_batches(self, records: Sequence[int], seed: int = 0) -> Iterator[MicroBatch]:
         for share in self.shares_of(records):
-            for batch in self.source.batches(share, self.same_length):
+            for batch in self.source.batches(share, self.same_length, seed):
                 yield batch.on(self.device)
 
     def filler(self) -> MicroBatch:
-        return next(self.source.batches([], self.same_length)).on(self.device)
+        return next(self.source.batches([], self.same_length, 0)).on(self.device)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

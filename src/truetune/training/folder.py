@@ -11,6 +11,7 @@ from typing import TextIO
 
 from truetune.errors import InputError
 from truetune.models.export import USAGE_FILE
+from truetune.privacy.card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
@@ -29,6 +30,7 @@ Delete it before you share the model in the folder above.
 
 # What an earlier model may have left that would be loaded with, or taken to describe, the new one.
 # The statement goes first, so that it never stands beside weights that it does not cover.
+_CLAIMS = (STATEMENT_FILE, CARD, BESIDE_ANOTHER)
 _OLD_MODEL = (
     STATEMENT_FILE,
     USAGE_FILE,
@@ -123,10 +125,14 @@ def replacing_model(folder: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
+        for card in filter(is_our_card, (folder / CARD, folder / BESIDE_ANOTHER)):
+            card.unlink()
+        if (staging / BESIDE_ANOTHER).exists() and not (folder / CARD).exists():
+            (staging / BESIDE_ANOTHER).rename(staging / CARD)
         for pattern in _OLD_MODEL:
             for old in folder.glob(pattern):
                 old.unlink()
-        for new in sorted(staging.iterdir(), key=lambda path: path.name == STATEMENT_FILE):
+        for new in sorted(staging.iterdir(), key=lambda path: path.name in _CLAIMS):
             if new.is_dir():
                 shutil.copytree(new, folder / new.name, dirs_exist_ok=True)
             else:

@@ -44,6 +44,8 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
         room = room_that_fits(run, _gradients_for(run, replace(scale), Terminal.silent()))
         terminal.say(f"A forward pass holds up to {room.tokens:,} tokens.")
         run = replace(run, train=replace(run.train, room=room))
+    if run.claim and run.layout.ranks.is_first:
+        run.claim.enter()  # the others wait for it in `open_log`
     resumed_after = start.step if start.continues_folder else None
     with keeper.catching_sigterm():
         with open_log(run.folder, run.layout.ranks, resumed_after, start.spent) as log:
@@ -64,8 +66,8 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
         with monitor.timing():
             run.model.zero_grad()  # of whatever else was tried on the model
             while loss is None:  # fp16 may need another try, at a lower scale
-                with seeded(step.dropout_seed ^ run.layout.ranks.rank):
-                    for batch in run.train.micro_batches(step.records):  # this rank's share
+                with seeded(step.seed ^ run.layout.ranks.rank):
+                    for batch in run.train.micro_batches(step.records, step.seed):  # our share
                         gradients.accumulate(batch)  # plain or clipped
                 loss = gradients.finish(step)  # reduce, noise, divide
             if most := run.recipe.max_grad_norm:
@@ -87,5 +89,5 @@ def _gradients_for(run: Run, scale: LossScale, terminal: Terminal) -> Gradients:
         return PlainGradients(run.model, run.losses_of, run.layout, scale, products)
     filler = run.train.filler().tensors
     return PrivateGradients(
-        run.model, run.losses_of, run.plan, run.layout, scale.value, filler, terminal.say
+        run.model, run.losses_of_a_unit, run.plan, run.layout, scale.value, filler, terminal.say
     )

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from truetune.errors import TrainingError
 from truetune.models.export import export
+from truetune.privacy.card import BESIDE_ANOTHER, write_card
 from truetune.privacy.statement import write_statement
 from truetune.reporting.page import Sample, write_report
 from truetune.training.folder import LOG_FILE, replacing_model, run_folder
@@ -45,7 +46,12 @@ def _state_privacy(run: Run, folder: Path, taken: int) -> dict[str, Any] | None:
     plan.ledger_after(taken).write(run_folder(run.folder))
     notes = [*run.privacy_notes, *[_STOPPED_EARLY.format(taken=taken)] * (taken < plan.steps)]
     ledger, insecure = plan.ledger_after(plan.steps), plan.key.is_insecure
-    return write_statement(folder, plan.mechanism, ledger, insecure_seed=insecure, notes=notes)
+    unit, name = run.settings.unit, run.settings.model.model_name_or_path
+    statement = write_statement(
+        folder, plan.mechanism, ledger, insecure_seed=insecure, notes=notes, unit=unit
+    )
+    write_card(folder / BESIDE_ANOTHER, statement, Path(name).name if Path(name).exists() else name)
+    return statement
 
 
 def save_report(run: Run, samples: Sequence[Sample], statement: dict[str, Any] | None) -> None:

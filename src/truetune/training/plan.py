@@ -25,7 +25,7 @@ class Step:
     number: int  # from 1
     records: Sequence[int]  # may be empty in a private run
     ends_epoch: bool
-    dropout_seed: int = field(repr=False)
+    seed: int = field(repr=False)  # for dropout, and the choice among a user's records
 
 
 class Plan(Protocol):

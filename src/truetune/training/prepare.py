@@ -18,6 +18,7 @@ from truetune.settings.train import RunSettings, TrainSettings
 from truetune.training import defaults
 from truetune.training.feed import Feed, Tokens
 from truetune.training.folder import check_usable
+from truetune.training.people import People, require_padding_for_users
 from truetune.training.records import LABELS_NOTE, Records, choose_max_length
 from truetune.training.resuming import Start
 from truetune.training.run import Row, Run, Say, Subject, planned
@@ -49,7 +50,7 @@ def prepare(
     subject = Subject(model, blueprint.tokenizer, usage, losses_of, layout)
     items, held_out = records.tokens(blueprint, max_length, labels, say)
     train = feed_of(items, subject, settings, say)
-    run = planned(subject, train, settings, start, say)
+    run = planned(subject, _by_unit(train, settings, say), settings, start, say)
     if held_out is not None:
         size = output.per_device_eval_batch_size
         room = replace(train.room, examples=size, tokens=None) if size else train.room
@@ -69,7 +70,29 @@ def feed_of(items: Items, subject: Subject, settings: RunSettings, say: Say) -> 
     if same_length := bool(ranks.most(feels)):
         say(ONE_LENGTH)
     room = defaults.room(settings.steps, subject.layout)
+    if settings.privacy.enabled and not settings.protects_users and len(repeats := items.repeats):
+        say(
+            f"{repeats.sum():,} records are exact copies of others, up to {repeats.max():,} of one. "
+            "Epsilon covers one copy, so a text that is repeated is protected less."
+        )
     return Feed(source, room, same_length, subject.layout, subject.usage.task == "seq2seq")
+
+
+def _by_unit(feed: Feed, settings: TrainSettings, say: Say) -> Feed:
+    if not settings.protects_users:
+        return feed
+    assert isinstance(feed.source, Tokens)
+    most = settings.data.max_records_per_user
+    room = (
+        feed.room
+        if feed.room.tokens
+        else replace(feed.room, examples=max(feed.room.examples // most, 1))
+    )
+    users = replace(feed, source=People(feed.source, most), room=room)
+    if feed.same_length:
+        require_padding_for_users(users)
+    say(f"{len(users):,} users, each with up to {most} records in a step. Batches count users.")
+    return users
 
 
 def tokens_for(items: Items, subject: Subject) -> Tokens:

@@ -19,7 +19,7 @@ _OPEN, _CLOSE = "[[", "]]"
 
 def records_shown(run: Run) -> Iterator[str]:
     """The first record, one of middling length, and the longest."""
-    tokens = run.train.source
+    tokens = getattr(run.train.source, "tokens", run.train.source)  # of users, too
     assert isinstance(tokens, Tokens)
     lengths, counts = tokens.lengths[:, 0], tokens.items.target_counts
     order = lengths.argsort(kind="stable")

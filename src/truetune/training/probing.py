@@ -29,7 +29,7 @@ def loss_scale_for(run: Run) -> LossScale:
 
 def _is_finite_at(scale: float, run: Run) -> bool:
     with seeded(0):
-        loss = run.losses_of(run.model, run.train.filler().tensors).sum()
+        loss = run.losses_of_a_unit(run.model, run.train.filler().tensors).sum()
         (loss * scale).backward()
     gradients = existing_gradients(run.model)
     add_over_replicas(gradients, run.layout)

@@ -45,6 +45,7 @@ class Records:
             data.text_column,
             data.label_column,
             messages_column=data.messages_column,
+            user_column=data.user_column,
         )
         train = _corpus(found, named, data)
         if data.labels and train.examples.kind != "labelled":
@@ -55,7 +56,8 @@ class Records:
         if data.eval_fraction:
             _require_both_sides(train, data.eval_fraction)
             return cls(train, train, data.max_eval_samples)
-        held_out = _corpus(found_held_out, train.examples.columns, data) if found_held_out else None
+        columns = replace(train.examples.columns, user_column=None)
+        held_out = _corpus(found_held_out, columns, data) if found_held_out else None
         return cls(train, held_out, data.max_eval_samples)
 
     @property

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from truetune.errors import InputError, TrainingError
 from truetune.models.export import export, read_usage
 from truetune.models.saved import Saved
+from truetune.privacy.card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.settings.export import ExportSettings
 from truetune.training.folder import check_usable, replacing_model, run_folder
@@ -30,6 +31,8 @@ def release(settings: ExportSettings) -> None:
             export(model, saved.tokenizer, replace(saved.usage, base_in_4bit=False), staging)
             if (source / STATEMENT_FILE).exists():
                 shutil.copy(source / STATEMENT_FILE, staging)
+            for card in filter(is_our_card, (source / CARD, source / BESIDE_ANOTHER)):
+                shutil.copy(card, staging / BESIDE_ANOTHER)
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"The model could not be saved to {folder}: {error}") from error
     with suppress(OSError):  # unless it holds the user's files

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from truetune.errors import InputError
+from truetune.gradients.passes import LossesOf
 from truetune.models.export import Usage
 from truetune.models.losses import TaskLosses
 from truetune.models.own_loss import OwnLoss
 from truetune.models.quantised import count_weights
+from truetune.privacy.budget import Charge, Claim
 from truetune.ranks.layout import Layout
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
@@ -20,6 +23,7 @@ from truetune.training.checkpoints import Progress
 from truetune.training.choices import choose_cadence, choose_plan, choose_recipe
 from truetune.training.feed import Feed
 from truetune.training.optimizer import Recipe
+from truetune.training.people import ByPerson
 from truetune.training.plan import Plan, PoissonPlan
 from truetune.training.resuming import Start, binding_settings
 
@@ -55,6 +59,21 @@ class Run(Subject):
     def folder(self) -> Path:
         return self.settings.output.output_dir
 
+    @cached_property
+    def losses_of_a_unit(self) -> LossesOf:
+        """For the batches of `train`."""
+        return ByPerson(self.losses_of) if self.settings.protects_users else self.losses_of
+
+    @property
+    def claim(self) -> Claim | None:
+        """On the budget that it shares with other runs."""
+        privacy, plan = self.settings.privacy, self.plan
+        if privacy.privacy_ledger is None or not isinstance(plan, PoissonPlan):
+            return None
+        charge = Charge(str(self.folder.resolve()), plan.ledger_after(plan.steps))
+        asked = privacy.privacy_ledger, privacy.privacy_budget, plan.mechanism.delta
+        return Claim(*asked, self.settings.unit, charge, self.start.continues_folder)
+
     @property
     def is_private(self) -> bool:
         return isinstance(self.plan, PoissonPlan)
@@ -79,7 +98,13 @@ def planned(subject: Subject, train: Feed, settings: RunSettings, start: Start, 
         "cadence": cadence,
         "identity": identity,
     }
-    return Run(**vars(subject) | parts, settings=settings, train=train, start=start)
+    run = Run(**vars(subject) | parts, settings=settings, train=train, start=start)
+    if run.claim:
+        after = run.claim.granted()
+        say(
+            f"With this run, {run.claim.path} holds epsilon {after.spent:.3f} of {after.epsilon:g}."
+        )
+    return run
 
 
 def _identity(settings: RunSettings, train: Feed, plan: Plan, recipe: Recipe) -> Progress:

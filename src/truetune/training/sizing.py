@@ -32,9 +32,9 @@ def room_that_fits(run: Run, gradients: Gradients) -> Room:
         wanted = min(wanted, -(-feed.room.tokens // length))
 
     def one_pass(size: int) -> None:
-        for batch in feed.source.batches([longest] * size, feed.same_length):
+        for batch in feed.source.batches([longest] * size, feed.same_length, 0):
             gradients.accumulate(batch.on(feed.device))
-        gradients.finish(Step(0, [], ends_epoch=False, dropout_seed=0))
+        gradients.finish(Step(0, [], ends_epoch=False, seed=0))
         run.model.zero_grad()
 
     size = 1

@@ -20,7 +20,7 @@ def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
     settings = run.settings
     rows = [*_model_rows(run, settings), *data_rows, *_step_rows(run, settings)]
     if isinstance(run.plan, PoissonPlan):
-        return (*rows, *_privacy_rows(run.plan, settings.privacy))
+        return (*rows, *_privacy_rows(run.plan, settings.privacy, settings.unit))
     return (*rows, ("privacy", "none; --target_epsilon turns it on"))
 
 
@@ -77,13 +77,13 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     yield "schedule", marked(recipe.schedule, optimizer.lr_scheduler_type) + warmup
 
 
-def _privacy_rows(plan: PoissonPlan, privacy: PrivacySettings) -> Iterator[Row]:
+def _privacy_rows(plan: PoissonPlan, privacy: PrivacySettings, unit: str) -> Iterator[Row]:
     mechanism, epsilon = plan.mechanism, plan.epsilon_after(plan.steps)
-    norm = f"{mechanism.max_grad_norm:g} an example"
+    norm = f"{mechanism.max_grad_norm:g} a {unit}"
     yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
     yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
     yield "delta", marked(f"{mechanism.delta:g}", privacy.target_delta)
-    yield "epsilon", f"{epsilon:.3f}, with the number of records treated as public"
+    yield "epsilon", f"{epsilon:.3f}, with the number of {unit}s treated as public"
 
 
 def _cautions(run: Run) -> Iterator[str]:

@@ -28,6 +28,8 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     noise_multiplier: float | None = None
     target_delta: float | None = None
     per_example_max_grad_norm: float | None = None
+    privacy_ledger: str | None = None
+    privacy_budget: float | None = None
     clipping_memory: float | None = None
     insecure_privacy_seed: int | None = None
     global_batch_size: int | None = None

@@ -1,0 +1,119 @@
+"""`--privacy_ledger`: what several runs have spent on the same data, and what they may."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from truetune.errors import InputError, PrivacyError
+from truetune.privacy.accounting import epsilon_of_phases
+from truetune.privacy.ledger import Ledger
+from truetune.storage import read_versioned, write_atomically
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Charge:
+    output_dir: str
+    ledger: Ledger  # its whole plan
+
+
+@dataclass(frozen=True)
+class Budget:
+    epsilon: float
+    delta: float
+    unit: str
+    charges: tuple[Charge, ...] = ()
+
+    @property
+    def spent(self) -> float:
+        phases = [phase for charge in self.charges for phase in charge.ledger.phases]
+        return epsilon_of_phases(phases, self.delta)
+
+    def plus(self, charge: Charge, resumes: bool) -> "Budget":
+        """A run that `resumes` its folder's last one pays only for what that had not planned."""
+        charges = list(self.charges)
+        own = [k for k, old in enumerate(charges) if old.output_dir == charge.output_dir]
+        if resumes and own:
+            charge = replace(charge, ledger=charges.pop(own[-1]).ledger.joined(charge.ledger))
+        return replace(self, charges=(*charges, charge))
+
+    @classmethod
+    def read(cls, path: Path) -> "Budget":
+        stored = read_versioned(path, FORMAT_VERSION)
+        try:
+            runs = ((run["output_dir"], Ledger.of(run["phases"], path)) for run in stored["runs"])
+            charges = tuple(Charge(str(folder), ledger) for folder, ledger in runs)
+            budget = cls(float(stored["budget"]), float(stored["delta"]), stored["unit"], charges)
+            if not (0 < budget.epsilon < math.inf and 0 < budget.delta < 1):
+                raise ValueError("the budget")
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{path} is damaged, or is no --privacy_ledger. Restore it."
+            ) from error
+        return budget
+
+    def write(self, path: Path) -> None:
+        runs = [
+            {"output_dir": each.output_dir, "phases": list(map(asdict, each.ledger.phases))}
+            for each in self.charges
+        ]
+        stored: dict[str, Any] = {"format_version": FORMAT_VERSION, "budget": self.epsilon}
+        stored |= {"delta": self.delta, "unit": self.unit, "runs": runs}
+        write_atomically(path, json.dumps(stored, indent=2))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One run's wish to spend from the budget in `path`."""
+
+    path: Path
+    budget: float | None  # needed to start a new file
+    delta: float
+    unit: str
+    charge: Charge
+    resumes: bool
+
+    def granted(self) -> Budget:
+        """The budget as it would be, or a refusal. Nothing is written."""
+        before = Budget.read(self.path) if self.path.exists() else self._new()
+        if self.budget not in (None, before.epsilon):
+            raise PrivacyError(
+                f"{self.path} has a budget of {before.epsilon:g}, not {self.budget:g}. "
+                "Leave out --privacy_budget."
+            )
+        if before.unit != self.unit:
+            raise PrivacyError(
+                f"{self.path} counts for one {before.unit}, and this run for one {self.unit}, so "
+                "they cannot be added. Give every run the same --user_column, or none."
+            )
+        after = before.plus(self.charge, self.resumes)
+        if (total := after.spent) > after.epsilon:
+            raise PrivacyError(
+                f"{self.path}: earlier runs have spent epsilon {before.spent:.3f}. This one would "
+                f"bring it to {total:.3f}, past the budget of {after.epsilon:g}. Lower "
+                "--target_epsilon, or add noise."
+            )
+        return after
+
+    def enter(self) -> Budget:
+        """Charges the whole plan before its first step. Runs that start at once take turns."""
+        path = self.path.resolve()  # one lock and one file, by whichever link it is named
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(f"{path.name}.lock")):
+                (after := self.granted()).write(path)
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be written: {error.strerror}.") from error
+        return after
+
+    def _new(self) -> Budget:
+        if self.budget is None:  # a mistyped name must not start again from nothing
+            raise InputError(
+                f"--privacy_ledger: {self.path} does not exist. To start it, add --privacy_budget."
+            )
+        return Budget(self.budget, self.delta, self.unit)

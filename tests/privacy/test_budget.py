@@ -1,0 +1,74 @@
+"""One ledger for several runs on the same data."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from opacus.accountants import PRVAccountant
+
+from tests.ranks.crew import Crew
+from truetune.cli import main
+from truetune.errors import InputError, PrivacyError
+from truetune.privacy.accounting import Phase
+from truetune.privacy.budget import Budget, Charge, Claim
+from truetune.privacy.ledger import Ledger
+
+
+def test_runs_at_once_are_all_counted_and_the_one_too_many_is_refused(flags_for, tmp_path, capsys):
+    ledger = tmp_path / "ledger.json"
+
+    def command(name, noise):
+        flags = f"--privacy_ledger {ledger} --privacy_budget 5 --noise_multiplier {noise} "
+        flags += f"--global_batch_size 5 --max_steps 3 --output_dir {tmp_path / name}"
+        return ["train", *flags_for("gpt2", flags)]
+
+    at_once = [Crew(command(name, noise), 1) for name, noise in (("a", 2), ("b", 3))]
+    assert [crew.statuses() for crew in at_once] == [[0], [0]]
+    assert main(command("c", 2.5)) == 0
+    second_opinion = PRVAccountant()
+    second_opinion.history = [(noise, 0.5, 3) for noise in (2, 3, 2.5)]
+    capsys.readouterr()
+    assert main(["epsilon", str(ledger)]) == 0
+    spent = float(capsys.readouterr().out.split()[1])
+    assert spent == pytest.approx(second_opinion.get_epsilon(1e-5), abs=0.02)
+
+    before = ledger.read_bytes()
+    assert main(command("d", 1.2)) == 2
+    assert "past the budget of 5" in capsys.readouterr().err
+    assert ledger.read_bytes() == before
+    assert not (tmp_path / "d").exists()
+
+
+def claim(path, steps=10, budget=9.0, unit="record", resumes=False):
+    return Claim(path, budget, 1e-5, unit, Charge("out", Ledger((Phase(2, 0.5, steps),))), resumes)
+
+
+def test_of_claims_that_race_for_the_last_of_a_budget_one_wins(tmp_path):
+    def wins(_):
+        try:
+            return bool(claim(tmp_path / "ledger.json", budget=4.5).enter())
+        except PrivacyError:
+            return False
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sum(pool.map(wins, range(6))) == 1
+
+
+def test_resuming_pays_only_for_more_steps_and_starting_again_pays_again(tmp_path):
+    path = tmp_path / "ledger.json"
+    for steps, resumes, total in ((10, False, 10), (8, True, 10), (12, True, 12), (5, False, 17)):
+        claim(path, steps, resumes=resumes).enter()
+        assert sum(charge.ledger.steps for charge in Budget.read(path).charges) == total
+
+
+def test_a_ledger_is_never_started_changed_or_mixed_by_accident(tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        claim(path := tmp_path / "ledger.json", budget=None).enter()
+    claim(path).enter()
+    with pytest.raises(PrivacyError, match="has a budget of 9, not 20"):
+        claim(path, budget=20).enter()
+    with pytest.raises(PrivacyError, match="cannot be added"):
+        claim(path, unit="user").enter()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"budget": "NaN"}))
+    with pytest.raises(InputError, match="damaged"):
+        claim(path, budget=None).enter()
