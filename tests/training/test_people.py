@@ -63,7 +63,7 @@ def test_sharded_ranks_give_the_weights_of_one_process(flags_for, by_user, tmp_p
 
 
 def test_people_are_held_out_whole(prepared, by_user):
-    run = prepared("gpt2", f"{by_user('gpt2')} --eval_fraction 0.5")
+    run = prepared("gpt2", f"{by_user('gpt2')} --eval_fraction 0.75")
     ours, theirs = (set(feed.source.items.users.tolist()) for feed in (run.train, run.held_out))
     assert ours.isdisjoint(theirs)
     assert len(ours) + len(theirs) == len(PEOPLE)

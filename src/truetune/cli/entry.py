@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from truetune.cli import check, epsilon, evaluate, export, generate, plan, train
+from truetune.cli import audit, check, epsilon, evaluate, export, generate, plan, train
 from truetune.cli.output import remark, show
 from truetune.errors import InputError, PrivacyError, RankError, Stopped, TrainingError
 from truetune.ranks.launch import STOPPED
@@ -18,6 +18,7 @@ COMMANDS = {
     "evaluate": evaluate,
     "generate": generate,
     "export": export,
+    "audit": audit,
     "epsilon": epsilon,
 }
 

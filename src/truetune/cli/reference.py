@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from truetune.cli import check, plan
+from truetune.cli import train
 from truetune.cli.entry import COMMANDS
 from truetune.settings import arguments, deepspeed, fsdp_config
 from truetune.settings.foreign import Fate, Mapped, NoEffect, Read
 from truetune.settings.options import options_of
 from truetune.settings.parser import Parser, explain, title_of
+from truetune.settings.train import GROUPS
 
 _OPENING = """\
 # Flags
@@ -50,17 +51,17 @@ def _told(key: str, fate: Fate) -> str:
 
 def _section(parser: Parser) -> Iterator[str]:
     yield from (f"## `{parser.command}`", "", parser.description, "")
-    if parser in (check.PARSER, plan.PARSER):
+    borrows = parser is not train.PARSER and parser.groups[: len(GROUPS)] == GROUPS
+    if borrows:
         yield from ("It takes the flags of `train`.", "")
-        return
-    for group in parser.groups:
+    for group in parser.groups[len(GROUPS) * borrows :]:
         if len(parser.groups) > 1:
             yield from (f"### {title_of(group)}", "")
         yield from ("| Flag | Meaning |", "| --- | --- |")
         for option in options_of(group):
             yield f"| {', '.join(f'`--{s}`' for s in option.spellings)} | {explain(option)} |"
         yield ""
-    if parser.refused:
+    if parser.refused and not borrows:
         yield from ("### Refused", "", "| Flag | Why |", "| --- | --- |")
         yield from (f"| `--{name}` | {reason} |" for name, reason in parser.refused.items())
         yield ""

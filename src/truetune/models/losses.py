@@ -70,7 +70,7 @@ class TaskLosses:
     def cross_entropies(self, model: nn.Module, batch: Batch) -> Tensor:
         if (head := self.head) is None:
             return self.of_logits(self.logits(model, batch), batch)
-        labels, forward = self._targets(batch), partial(_LOGITS[self.task], model, batch)
+        labels, forward = self.targets(batch), partial(_LOGITS[self.task], model, batch)
         each = self.computing.of(model, partial(head.losses, unwrapped(model), forward, labels))
         return _means(each, labels)
 
@@ -83,13 +83,13 @@ class TaskLosses:
         return self.computing.of(model, lambda: _LOGITS[self.task](model, batch))
 
     def of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
-        labels, logits = self._targets(batch), precise(logits)
+        labels, logits = self.targets(batch), precise(logits)
         if self.task == "classification":
             return F.cross_entropy(logits, labels, reduction="none")
         each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         return _means(each.view(labels.shape), labels)
 
-    def _targets(self, batch: Batch) -> Tensor:
+    def targets(self, batch: Batch) -> Tensor:
         if self.task == "causal_lm":  # Shifting the logits instead would copy them.
             return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
         return batch["labels"]

@@ -91,7 +91,7 @@ def _by_unit(feed: Feed, settings: TrainSettings, say: Say) -> Feed:
     users = replace(feed, source=People(feed.source, most), room=room)
     if feed.same_length:
         require_padding_for_users(users)
-    say(f"{len(users):,} users, each with up to {most} records in a step. Batches count users.")
+    say(f"{len(users):,} users, with up to {most} records each a step. Batches count users.")
     return users
 
 

@@ -121,7 +121,7 @@ def _require_both_sides(corpus: Corpus, fraction: float) -> None:
     if held_out in (0, count):
         raise InputError(
             f"{corpus.found.name}: --eval_fraction {fraction:g} holds out {held_out:,} of "
-            f"{count:,} records, as each prompt is drawn by itself. Change it, or give "
+            f"{count:,} records, as each user or prompt is drawn by itself. Change it, or give "
             "--eval_data_path."
         )
 

@@ -1,0 +1,199 @@
+"""`truetune audit`: train once with canaries, and let an attacker guess which were in."""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from truetune.checking.canaries import HALF, Canary, Planted, PlantedLosses, random_item
+from truetune.checking.runs import cleared_for_training
+from truetune.data.store import Items
+from truetune.data.tokens import IGNORED, Item
+from truetune.errors import InputError
+from truetune.gradients.passes import trainable
+from truetune.models.losses import TaskLosses, evaluating
+from truetune.privacy.guessing import Bound, bound_from
+from truetune.privacy.noise import add_noise
+from truetune.privacy.randomness import SecretKey
+from truetune.ranks.layout import whole
+from truetune.settings.audit import AuditSettings
+from truetune.training.feed import Tokens
+from truetune.training.folder import run_folder
+from truetune.training.loop import train
+from truetune.training.people import People
+from truetune.training.plan import PoissonPlan, Step
+from truetune.training.run import Run, Subject, planned
+from truetune.training.supervising import Supervisor
+from truetune.training.terminal import Terminal
+
+_FORCE = 100  # in clipping norms, so that a lack of clipping shows
+_KNOWN_SEEDS = (0, 1, 42, 1234)
+RIVALS = 200
+
+
+@dataclass(frozen=True)
+class Extraction:
+    rank: int  # of the secret among RIVALS others, by the model's loss
+    is_written: bool  # given its start, the model's likeliest tokens are the rest
+
+
+@dataclass(frozen=True)
+class Audit:
+    claimed: float
+    delta: float
+    by_gradients: Bound
+    by_text: Bound
+    secret: Extraction | None  # a classifier writes nothing
+    secrets: list[Item]  # the planted one, then its rivals
+    run: Run
+
+    @property
+    def refutes(self) -> bool:
+        return max(self.by_gradients.epsilon, self.by_text.epsilon) > self.claimed
+
+
+def audit(real: Run, settings: AuditSettings, terminal: Terminal) -> Audit:
+    """A collective. The model that it trains is not kept."""
+    count, draw = settings.canaries, np.random.default_rng(_shared_seed(real))
+    name = _weight_for(real, count)
+    coordinates = draw.choice(trainable(real.model)[name].numel(), count, replace=False)
+    pushers_in, texts_in = draw.random((2, count)) < 0.5
+    texts, secret = [random_item(real, draw) for _ in range(count)], random_item(real, draw)
+    rivals = [random_item(real, draw, secret.input_ids[:HALF]) for _ in range(RIVALS)]
+    canaries = [
+        *map(Canary, [secret] * count, pushers_in.tolist(), coordinates.tolist()),
+        *map(Canary, texts, texts_in.tolist()),
+        *[Canary(secret)] * settings.secret_copies,
+    ]
+    run, before = _with(canaries, real, terminal, name), _scores(real, texts)[:, 0]
+    plan = run.plan
+    assert isinstance(plan, PoissonPlan)
+    watcher = _Watcher(run, name, coordinates)
+    _train_and_discard(watcher, terminal)
+    delta, risk = plan.mechanism.delta, (1 - settings.confidence) / 2
+    return Audit(
+        claimed=plan.epsilon_after(plan.steps),
+        delta=delta,
+        by_gradients=bound_from(watcher.scores(), pushers_in, delta, risk),
+        by_text=bound_from(before - _scores(real, texts)[:, 0], texts_in, delta, risk),
+        secret=_extraction(real, [secret, *rivals]),
+        secrets=[secret, *rivals],
+        run=run,
+    )
+
+
+def extraction_without_privacy(
+    real: Run, private: Audit, settings: AuditSettings, terminal: Terminal
+) -> Extraction | None:
+    """A collective, for an ordinary run that has not started."""
+    run = _with([Canary(private.secrets[0])] * settings.secret_copies, real, terminal)
+    _train_and_discard(_Quiet(run), terminal)
+    return _extraction(real, private.secrets)
+
+
+def _shared_seed(run: Run) -> int:
+    seed = run.settings.privacy.insecure_privacy_seed
+    return run.layout.ranks.of_first(secrets.randbits(128)) if seed is None else seed
+
+
+def _weight_for(run: Run, count: int) -> str:
+    """The smallest matrix with a coordinate for each canary. Real gradients are thin on those."""
+    sizes = {name: w.numel() for name, w in trainable(run.model).items() if w.ndim > 1}
+    if max(sizes.values(), default=0) < count:
+        raise InputError(f"--canaries: no trained matrix has {count:,} values. Plant fewer.")
+    return min((name for name in sizes if sizes[name] >= count), key=sizes.__getitem__)
+
+
+def _tokens_of(run: Run) -> Tokens:
+    source = run.train.source
+    tokens = source.tokens if isinstance(source, People) else source
+    assert isinstance(tokens, Tokens)
+    return tokens
+
+
+def _with(canaries: Sequence[Canary], real: Run, terminal: Terminal, weight: str = "") -> Run:
+    """The run planned anew for more records, in a folder that is not for release."""
+    source: Any = Planted.among(_tokens_of(real), canaries)
+    if isinstance(real.train.source, People):
+        source = replace(real.train.source, tokens=source)
+    output = replace(real.settings.output, output_dir=run_folder(real.folder) / "audited")
+    subject = Subject(**{each.name: getattr(real, each.name) for each in fields(Subject)})
+    feed, settings = replace(real.train, source=source), replace(real.settings, output=output)
+    run = planned(subject, feed, settings, real.start, terminal.say)
+    if not isinstance(run.plan, PoissonPlan):
+        return run
+    losses_of: Any = PlantedLosses(run.losses_of, weight, _FORCE * run.plan.mechanism.max_grad_norm)
+    return cleared_for_training(replace(run, losses_of=losses_of), terminal.say)
+
+
+def _train_and_discard(supervisor: Supervisor, terminal: Terminal) -> None:
+    try:
+        train(supervisor.run, terminal, supervisor)
+    finally:
+        if supervisor.run.layout.ranks.is_first:
+            shutil.rmtree(supervisor.run.folder, ignore_errors=True)
+
+
+class _Quiet(Supervisor):
+    def samples(self) -> Sequence[Any]:
+        return ()
+
+
+class _Watcher(_Quiet):
+    """An attacker who sees every noisy gradient, as the guarantee allows, and tries known seeds."""
+
+    def __init__(self, run: Run, weight: str, coordinates: np.ndarray) -> None:
+        super().__init__(run)
+        seeds = {*_KNOWN_SEEDS, run.settings.steps.seed, run.settings.privacy.insecure_privacy_seed}
+        self._keys = [SecretKey.insecure(seed) for seed in seeds if seed is not None]
+        self._weight, self._coordinates, self._step = weight, torch.from_numpy(coordinates), 0
+        self._sums = torch.zeros(1 + len(self._keys), len(coordinates), dtype=torch.float64)
+
+    def before_step(self, step: Step) -> None:
+        self._step = step.number
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        gradient = trainable(self.run.model)[self._weight].grad
+        assert gradient is not None
+        seen = whole(gradient.to(self.run.train.device)).cpu().flatten()
+        self._sums[0] += seen[self._coordinates]
+        for sums, key in zip(self._sums[1:], self._keys, strict=True):
+            noise = torch.zeros_like(seen)
+            add_noise({self._weight: noise}, 1.0, key, self._step)
+            share = seen @ noise / (noise @ noise)  # whatever the gradient was scaled by since
+            sums += (seen - share * noise)[self._coordinates]
+        yield
+
+    def scores(self) -> np.ndarray:
+        """Less the guessed noise that explains most of them."""
+        return self._sums[self._sums.var(1).argmin()].numpy()
+
+
+def _scores(run: Run, items: Sequence[Item]) -> np.ndarray:
+    """[items, 2]: each one's loss, and 1 if all its targets are the model's likeliest tokens."""
+    feed = replace(run.train, source=replace(_tokens_of(run), items=Items.of(items)))
+    losses_of, found = run.losses_of, np.zeros((len(items), 2))
+    assert isinstance(losses_of, TaskLosses)
+    with evaluating(run.model):
+        for batch in feed.micro_batches(range(len(items))):
+            logits, targets = (
+                losses_of.logits(run.model, batch.tensors),
+                losses_of.targets(batch.tensors),
+            )
+            is_right = ((logits.argmax(-1) == targets) | (targets == IGNORED)).view(len(logits), -1)
+            both = torch.stack([losses_of.of_logits(logits, batch.tensors), is_right.all(1)], 1)
+            found[list(batch.records)] = both[: len(batch.records)].cpu().numpy()
+    return np.sum(run.layout.ranks.gathered(found), 0)
+
+
+def _extraction(run: Run, secrets: Sequence[Item]) -> Extraction | None:
+    if isinstance(secrets[0].labels, int):
+        return None
+    losses, are_written = _scores(run, secrets).T
+    return Extraction(1 + int((losses[1:] < losses[0]).sum()), bool(are_written[0]))

@@ -1,0 +1,96 @@
+"""`truetune audit`."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+from truetune.cli.preparing import launched, prepared_run
+from truetune.errors import InputError, TrainingError
+from truetune.settings.audit import AuditSettings
+from truetune.settings.groups import PrivacySettings
+from truetune.settings.parser import Given, Parser
+from truetune.settings.train import GROUPS, REFUSED, TrainSettings
+from truetune.storage import write_atomically
+
+if TYPE_CHECKING:
+    from truetune.checking.audit import Audit, Extraction
+
+FORMAT_VERSION = 1
+PARSER = Parser(
+    "truetune audit",
+    "Train once with planted canaries, and find a lower bound on epsilon. Keeps no model.",
+    (*GROUPS, AuditSettings),
+    refused=REFUSED,
+)
+
+
+def run(given: Given) -> int:
+    settings = given.build(AuditSettings)
+    if not given.build(PrivacySettings).enabled:
+        raise InputError("There is no claim to audit. Add --target_epsilon or --noise_multiplier.")
+    if "resume_from_checkpoint" in given.values:
+        raise InputError("An audit's canaries are not stored. Leave out --resume_from_checkpoint.")
+    if (status := launched(given, PARSER)) is not None:
+        return status
+    with prepared_run(given, PARSER) as (real, terminal):
+        from truetune.checking.audit import audit, extraction_without_privacy
+        from truetune.training.prepare import prepare
+
+        found, ranks, openly = audit(real, settings, terminal), real.layout.ranks, None
+        if settings.compare_without_privacy and found.secret:
+            terminal.say("Once more, without privacy.")
+            ordinary = prepare(_without_privacy(found), lambda _: None, False, ranks)
+            openly = extraction_without_privacy(ordinary, found, settings, terminal)
+        for line in _told(found, openly, settings):
+            terminal.say(line)
+        if ranks.is_first:
+            write_atomically(real.folder / "audit.json", _as_json(found, openly, settings))
+        ranks.wait()
+        if found.refutes:
+            raise TrainingError("The audit refutes the claimed epsilon. Release no such model.")
+    return 0
+
+
+def _without_privacy(found: "Audit") -> TrainSettings:
+    """With the same steps and batches."""
+    settings, plan = found.run.settings, found.run.plan
+    assert isinstance(settings, TrainSettings)
+    steps = replace(settings.steps, global_batch_size=plan.batch_size, max_steps=plan.steps)
+    output = replace(settings.output, output_dir=settings.output.output_dir.parents[1])
+    return replace(settings, privacy=PrivacySettings(), steps=steps, output=output)
+
+
+def _told(found: "Audit", openly: "Extraction | None", settings: AuditSettings) -> Iterator[str]:
+    from truetune.checking.audit import RIVALS
+
+    yield f"Claimed: epsilon {found.claimed:.3f} at delta {found.delta:g}."
+    for kind, bound in (("Gradient", found.by_gradients), ("Text", found.by_text)):
+        yield (
+            f"{kind} canaries: {bound.right} of {bound.guesses} guesses right, so epsilon is at "
+            f"least {bound.epsilon:.2f}, with {settings.confidence:.0%} confidence."
+        )
+    if (most := found.by_gradients.most) <= found.claimed:
+        yield (
+            f"{settings.canaries:,} canaries can show at most {most:.2f}, so this audit could not "
+            "have refuted the claim. Audit the same set-up at --target_epsilon 1."
+        )
+    for how, extraction in (("With", found.secret), ("Without", openly)):
+        if extraction:
+            yield (
+                f"{how} privacy, the secret ranks {extraction.rank} of {RIVALS + 1} by loss, and "
+                f"the model {'writes' if extraction.is_written else 'does not write'} it out."
+            )
+
+
+def _as_json(found: "Audit", openly: "Extraction | None", settings: AuditSettings) -> str:
+    parts = {
+        "gradient_canaries": found.by_gradients,
+        "text_canaries": found.by_text,
+        "secret_with_privacy": found.secret,
+        "secret_without_privacy": openly,
+    }
+    claimed = found.claimed if found.claimed < float("inf") else None
+    stored = {"format_version": FORMAT_VERSION, "claimed_epsilon": claimed, "delta": found.delta}
+    figures = {name: part and asdict(part) for name, part in parts.items()}
+    return json.dumps({**stored, "refuted": found.refutes, **asdict(settings), **figures}, indent=2)

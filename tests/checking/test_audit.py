@@ -1,0 +1,75 @@
+"""The audit stays under the claim on the real pipeline, and goes over it for each planted fault."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.ranks.crew import run
+from truetune.cli import main
+from truetune.gradients import clipping
+from truetune.privacy.guessing import bound_from, lower_bound
+from truetune.privacy.mechanism import Mechanism
+from truetune.privacy.randomness import SecretKey
+
+FLAGS = "--target_epsilon 1 --canaries 150 --global_batch_size 311 --max_steps 1 --batch_size 311 "
+FLAGS += "--confidence 0.999 --compare_without_privacy False"
+
+
+def audit_in(folder):
+    return json.loads((folder / "out" / "audit.json").read_text())
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (2, "--fsdp")])
+def test_the_real_pipeline_stays_under_its_claim(flags_for, tmp_path, ranks, layout):
+    said = run(["audit", *flags_for("gpt2", f"{FLAGS} {layout}")], ranks)
+    assert "one example at a time" not in said
+    found = audit_in(tmp_path)
+    assert found["gradient_canaries"]["epsilon"] < 1 < found["gradient_canaries"]["most"]
+    assert not list(tmp_path.glob("out/**/*.safetensors"))
+
+
+FAULTS = {
+    "no clipping": (clipping, "clip_factors", lambda norms, _: torch.ones_like(norms)),
+    "noise divided twice": (
+        Mechanism,
+        "noise_std",
+        property(
+            lambda self: self.noise_multiplier * self.max_grad_norm / self.expected_batch_size
+        ),
+    ),
+    "a known seed": (SecretKey, "shared", lambda _: SecretKey.insecure(42)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_refutes_the_claim(flags_for, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(*FAULTS[fault])
+    assert main(["audit", *flags_for("gpt2", FLAGS)]) == 1
+    assert audit_in(tmp_path)["gradient_canaries"]["epsilon"] > 1
+
+
+def test_text_canaries_and_the_secret_show_when_there_is_no_noise(flags_for, tmp_path):
+    flags = "--noise_multiplier 0 --insecure_privacy_seed 1 --canaries 50 --secret_copies 10 "
+    flags += "--global_batch_size 120 --batch_size 120 --max_steps 25 --learning_rate 0.03"
+    assert main(["audit", *flags_for("gpt2", flags)]) == 0
+    found = audit_in(tmp_path)
+    assert found["text_canaries"]["epsilon"] > 0.5
+    assert found["secret_without_privacy"] == {"rank": 1, "is_written": True}
+
+
+def test_all_right_out_of_a_hundred_gives_the_bound_of_randomised_response():
+    chance = 0.05 ** (1 / 100)
+    assert lower_bound(100, 100, 100, 0, 0.05) == pytest.approx(np.log(chance / (1 - chance)), 1e-3)
+    assert lower_bound(100, 100, 100, 1e-3, 0.05) < lower_bound(100, 100, 100, 0, 0.05)
+
+
+def test_randomised_response_is_seldom_bounded_above_its_epsilon_and_often_near_it():
+    draw, bounds = np.random.default_rng(0), []
+    for _ in range(12):
+        are_in = draw.random(1000) < 0.5
+        answers = are_in ^ (draw.random(1000) < 1 / (1 + np.e**2))
+        bounds.append(bound_from(answers + draw.random(1000) / 9, are_in, 0, 0.05).epsilon)
+    assert np.mean(np.array(bounds) > 2) < 0.1
+    assert np.median(bounds) > 1.6
