@@ -13,7 +13,7 @@ from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.passes import Batch, LossesOf
-from truetune.training.feed import MicroBatch, Tokens
+from truetune.training.feed import MicroBatch, Specimens, Tokens
 from truetune.training.run import Run
 
 HALF = 4  # tokens in a made-up prompt, and in its target
@@ -50,6 +50,9 @@ class Planted(Tokens):
         own = (replace(canary.item, user=k) for k, canary in enumerate(canaries, 1))
         items = Items.of(chain(real.items, own))
         return cls(items, real.pad_token_id, real.filler_item, canaries)
+
+    def specimens(self, records: Sequence[int]) -> Specimens:
+        return Tokens.specimens(replace(self, canaries=()), records)
 
     def batch_of(self, records: Sequence[int]) -> MicroBatch:
         batch, first = super().batch_of(records), len(self.items) - len(self.canaries)
