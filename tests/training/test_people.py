@@ -79,4 +79,4 @@ def test_a_record_without_a_person_and_a_model_that_feels_padding_are_refused(pr
 def test_copies_are_pointed_out_when_the_unit_is_the_record(prepared, tmp_path, capsys):
     (path := tmp_path / "copies.csv").write_text("text\nw1\nw2\nw1\nw1\nw3\nw3\nw4")
     prepared("gpt2", f"--data_path {path} --noise_multiplier 1")
-    assert "5 records are exact copies of others, up to 3 of one" in capsys.readouterr().out
+    assert "5 records are copies of others, up to 3 of one" in capsys.readouterr().out

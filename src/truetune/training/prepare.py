@@ -72,7 +72,7 @@ def feed_of(items: Items, subject: Subject, settings: RunSettings, say: Say) -> 
     room = defaults.room(settings.steps, subject.layout)
     if settings.privacy.enabled and not settings.protects_users and len(repeats := items.repeats):
         say(
-            f"{repeats.sum():,} records are exact copies of others, up to {repeats.max():,} of one. "
+            f"{repeats.sum():,} records are copies of others, up to {repeats.max():,} of one. "
             "Epsilon covers one copy, so a text that is repeated is protected less."
         )
     return Feed(source, room, same_length, subject.layout, subject.usage.task == "seq2seq")
@@ -91,7 +91,7 @@ def _by_unit(feed: Feed, settings: TrainSettings, say: Say) -> Feed:
     users = replace(feed, source=People(feed.source, most), room=room)
     if feed.same_length:
         require_padding_for_users(users)
-    say(f"{len(users):,} users, with up to {most} records each a step. Batches count users.")
+    say(f"{len(users):,} users, whom batches count. A step takes up to {most} records of each.")
     return users
 
 
