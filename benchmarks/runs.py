@@ -22,7 +22,7 @@ HEADER = (
     "| workload | trained | private, s | ordinary, s | private / Trainer | private / its best "
     "batching | ordinary / Trainer | Opacus / private | share of peak: private, ordinary, Trainer |"
 )
-_WARM_UP = 4  # private steps; the first eight passes bring comparisons with the loop
+_WARM_UP = 5  # private steps; the first eight passes bring comparisons with the loop
 OPACUS = ("Opacus hooks", "Opacus ghost", "Opacus ew", "Opacus functorch")
 OTHERS = ("Trainer", "grouped", "padding-free", *OPACUS)
 
