@@ -7,11 +7,15 @@ import pytest
 import torch
 
 from tests.ranks.crew import run
+from truetune.checking.canaries import Canary, Planted
 from truetune.cli import main
+from truetune.data.store import Items
+from truetune.data.tokens import Item
 from truetune.gradients import clipping
 from truetune.privacy.guessing import bound_from, lower_bound
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
+from truetune.training.feed import Tokens
 
 FLAGS = "--target_epsilon 1 --canaries 150 --global_batch_size 311 --max_steps 1 --batch_size 311 "
 FLAGS += "--confidence 0.999 --compare_without_privacy False"
@@ -73,3 +77,9 @@ def test_randomised_response_is_seldom_bounded_above_its_epsilon_and_often_near_
         bounds.append(bound_from(answers + draw.random(1000) / 9, are_in, 0, 0.05).epsilon)
     assert np.mean(np.array(bounds) > 2) < 0.1
     assert np.median(bounds) > 1.6
+
+
+def test_people_stay_themselves_among_the_canaries():
+    real = Items.of(Item([5, 6], [5, 6], 1, user=user) for user in (70, 80, 70))
+    planted = Planted.among(Tokens(real, 0, real[0]), [Canary(real[0])] * 2)
+    assert planted.items.users.tolist() == [70, 80, 70, 1, 2]

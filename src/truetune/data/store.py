@@ -86,7 +86,8 @@ class Items:
         start = int(self._starts[index])
         tokens = self._tokens[start : start + inputs + max(labels, 1)].tolist()
         targets = tokens[inputs:] if labels else tokens[inputs]
-        return Item(tokens[:inputs], targets, int(self.target_counts[index]))
+        count, user = int(self.target_counts[index]), int(self.users[index])
+        return Item(tokens[:inputs], targets, count, user=user)
 
     def __iter__(self) -> Iterator[Item]:
         return map(self.__getitem__, range(len(self)))
