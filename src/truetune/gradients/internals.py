@@ -104,3 +104,7 @@ def has_reduced_matmul_precision() -> bool:
     """What `torch.backends` says of fp32 products, several times as quickly."""
     read = torch._C._get_fp32_precision_getter
     return not {read("cuda", "matmul"), read("mkldnn", "matmul")}.isdisjoint(("tf32", "bf16"))
+
+
+def has_hooks_on_its_output(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)

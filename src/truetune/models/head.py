@@ -4,9 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from truetune.gradients import internals
 from truetune.gradients.token_losses import token_losses
+
+
+def has_plain_output_layer(model: Any) -> bool:
+    """Asked for every pass, as a script may add an adapter or a hook at any time."""
+    layer = model.get_output_embeddings()
+    is_linear = type(layer) is nn.Linear and "forward" not in vars(layer)
+    return is_linear and not internals.has_hooks_on_its_output(layer)
 
 
 @dataclass(frozen=True)
@@ -20,7 +29,7 @@ class Head:
     def guessed(cls, model: Any) -> "Head | None":
         """From the config. It must be tried before it is trusted."""
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
-        if type(layer) is not nn.Linear:
+        if not has_plain_output_layer(model):
             return None
         scale = (getattr(config, "logit_scale", 1) or 1) / (
             getattr(config, "logits_scaling", 1) or 1
@@ -28,6 +37,28 @@ class Head:
         if scale != 1 and layer.bias is not None:
             return None
         return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def is_all_that_follows(self, model: Any, forward: Callable[[], Tensor]) -> bool:
+        """Whether made-up outputs of the layer become the logits that this head makes of them.
+
+        They are fp32 and have no graph, so neither autocast's rounding hides a difference, nor a
+        trained weight that has no effect yet.
+        """
+        layer, expected = model.get_output_embeddings(), []
+
+        def make_up(_: nn.Module, __: object, real: Tensor) -> Tensor:
+            small_and_large = torch.linspace(-5, 5, real.numel(), device=real.device) ** 3
+            made_up, bias = small_and_large.view(real.shape), _bias_of(model)
+            logits = made_up * self.scale + (0 if bias is None or bias is layer.bias else bias)
+            expected.append((logits / self.cap).tanh() * self.cap if self.cap else logits)
+            return made_up
+
+        saving_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: _)
+        with layer.register_forward_hook(make_up), torch.enable_grad(), saving_nothing:
+            found = forward()
+        if found.requires_grad or [found.shape] != [each.shape for each in expected]:
+            return False
+        return torch.allclose(found.to(expected[0]), expected[0], rtol=1e-5, atol=1e-5)
 
     def losses(self, model: Any, forward: Callable[[], object], labels: Tensor) -> Tensor:
         """[examples, positions]. `forward` runs the model, whose output layer is given no token."""
@@ -39,8 +70,12 @@ class Head:
 
         with layer.register_forward_pre_hook(take):
             forward()
-        (hidden,), bias = states, layer.bias
-        if bias is None and hasattr(model, "final_logits_bias"):  # BART and its kin
-            bias = model.final_logits_bias[0]
+        (hidden,) = states
         hidden = hidden if self.scale == 1 else hidden * self.scale
-        return token_losses(hidden, layer.weight, bias, labels, self.cap)
+        return token_losses(hidden, layer.weight, _bias_of(model), labels, self.cap)
+
+
+def _bias_of(model: Any) -> Tensor | None:
+    bias = model.get_output_embeddings().bias
+    is_apart = bias is None and hasattr(model, "final_logits_bias")  # BART and its kin
+    return model.final_logits_bias[0] if is_apart else bias

@@ -20,13 +20,12 @@ from truetune.data.tokens import IGNORED, Task
 from truetune.gradients.passes import Batch
 from truetune.gradients.terms import precise
 from truetune.models.balancing import balancing_losses, router_logits_of
-from truetune.models.head import Head
+from truetune.models.head import Head, has_plain_output_layer
 from truetune.models.placing import device_of, gathering
 from truetune.models.quantised import dequantising_again
 from truetune.settings.groups import Precision
 
 T = TypeVar("T")
-_MAGNIFIED = 20
 
 # Beside labels, all that a batch may hold for the loss to be computed here.
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids")
@@ -68,7 +67,7 @@ class TaskLosses:
         return losses + self.balancing_weight * balancing
 
     def cross_entropies(self, model: nn.Module, batch: Batch) -> Tensor:
-        if (head := self.head) is None:
+        if (head := self.head) is None or not has_plain_output_layer(unwrapped(model)):
             return self.of_logits(self.logits(model, batch), batch)
         labels, forward = self.targets(batch), partial(_LOGITS[self.task], model, batch)
         each = self.computing.of(model, partial(head.losses, unwrapped(model), forward, labels))
@@ -107,17 +106,17 @@ def with_head(losses_of: TaskLosses, model: nn.Module) -> TaskLosses:
     ids = torch.arange(4, 10, device=device_of(model))[None]
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     ways = [replace(losses_of, head=way) for way in (None, head)]
-
-    def magnify(_: nn.Module, given: tuple[Tensor]) -> Tensor:
-        return given[0] * _MAGNIFIED  # to bring out what acts only on large logits
-
-    try:
-        with evaluating(model), inner.get_output_embeddings().register_forward_pre_hook(magnify):
+    forward = partial(_LOGITS[losses_of.task], model, batch)
+    try:  # every rank takes all three passes before it judges any
+        with evaluating(model):
+            is_all = losses_of.computing.of(
+                model, partial(head.is_all_that_follows, inner, forward)
+            )
             expected, found = (way.cross_entropies(model, batch) for way in ways)
-    except (RuntimeError, ValueError, IndexError):  # it calls its output layer in another way
+    except Exception:  # it calls its output layer in another way, or its own fault shows later
         return losses_of
     tolerance = 1e-4 if losses_of.precision == "fp32" else 2e-2
-    return ways[1] if torch.allclose(found, expected, rtol=tolerance, atol=0) else losses_of
+    return ways[1] if is_all and torch.allclose(found, expected, tolerance, 0) else losses_of
 
 
 @contextmanager
