@@ -61,6 +61,16 @@ def test_resuming_pays_only_for_more_steps_and_starting_again_pays_again(tmp_pat
         assert sum(charge.ledger.steps for charge in Budget.read(path).charges) == total
 
 
+def test_a_run_that_resumes_with_other_noise_pays_for_each_step_once():
+    budget = Budget(9, 1e-5, "record", (Charge("out", Ledger((Phase(2, 0.5, 10),))),))
+    resumed = Charge("out", Ledger((Phase(2, 0.5, 6), Phase(3, 0.5, 4))))
+    for _ in range(2):
+        budget = budget.plus(resumed, resumes=True)
+        assert [each.ledger.phases for each in budget.charges] == [
+            (Phase(2, 0.5, 10), Phase(3, 0.5, 4))
+        ]
+
+
 def test_a_ledger_is_never_started_changed_or_mixed_by_accident(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         claim(path := tmp_path / "ledger.json", budget=None).enter()

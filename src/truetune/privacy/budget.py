@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 from truetune.errors import InputError, PrivacyError
-from truetune.privacy.accounting import epsilon_of_phases
+from truetune.privacy.accounting import Phase, epsilon_of_phases
 from truetune.privacy.ledger import Ledger
 from truetune.storage import read_versioned, write_atomically
 
@@ -20,6 +21,17 @@ FORMAT_VERSION = 1
 class Charge:
     output_dir: str
     ledger: Ledger  # its whole plan
+
+
+def _covering(paid: Ledger, wanted: Ledger) -> Ledger:
+    """For each noise and rate, the larger number of steps. Their order does not change epsilon."""
+    most = _steps_by_settings(paid) | _steps_by_settings(wanted)
+    return Ledger(tuple(Phase(*settings, steps) for settings, steps in most.items()))
+
+
+def _steps_by_settings(ledger: Ledger) -> Counter[tuple[float, float]]:
+    each = (Counter({(p.noise_multiplier, p.sample_rate): p.steps}) for p in ledger.phases)
+    return sum(each, Counter())
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,7 @@ class Budget:
         charges = list(self.charges)
         own = [k for k, old in enumerate(charges) if old.output_dir == charge.output_dir]
         if resumes and own:
-            charge = replace(charge, ledger=charges.pop(own[-1]).ledger.joined(charge.ledger))
+            charge = replace(charge, ledger=_covering(charges.pop(own[-1]).ledger, charge.ledger))
         return replace(self, charges=(*charges, charge))
 
     @classmethod
