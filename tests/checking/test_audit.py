@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.ranks.crew import run
-from truetune.checking.canaries import Canary, Planted
+from truetune.checking.canaries import Canary, Planted, PlantedLosses
 from truetune.cli import main
 from truetune.data.store import Items
 from truetune.data.tokens import Item
-from truetune.gradients import clipping
+from truetune.gradients import backward_clipped, clipping
 from truetune.privacy.guessing import bound_from, lower_bound
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
@@ -83,3 +83,13 @@ def test_people_stay_themselves_among_the_canaries():
     real = Items.of(Item([5, 6], [5, 6], 1, user=user) for user in (70, 80, 70))
     planted = Planted.among(Tokens(real, 0, real[0]), [Canary(real[0])] * 2)
     assert planted.items.users.tolist() == [70, 80, 70, 1, 2]
+
+
+def test_a_batch_of_nothing_but_gradient_canaries_takes_the_trace():
+    model, yes = torch.nn.Linear(4, 4), torch.ones(3, dtype=torch.bool)
+    losses_of = PlantedLosses(lambda model, batch: model(batch["x"]).sum(1), "weight", 10.0)
+    batch = {"x": torch.ones(3, 4), "counts": ~yes, "pushes": yes}
+    result = backward_clipped(model, losses_of, batch | {"coordinate": torch.tensor([9, 2, 7])})
+    assert result.method == "trace"
+    expected = torch.zeros(16).index_fill(0, torch.tensor([9, 2, 7]), 1)
+    torch.testing.assert_close(model.weight.grad.flatten(), expected)

@@ -92,5 +92,9 @@ class _Push(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        zeros = torch.zeros(ctx.shape.numel(), device=gradients[0].device)
-        return zeros.index_put(ctx.saved_tensors, gradients[0], True).view(ctx.shape), None
+        # As an embedding's, which the trace always follows. Else the audit would test the loop.
+        (coordinates,), pushes = ctx.saved_tensors, gradients[0][:, None]
+        flat = torch.ops.aten.embedding_dense_backward(
+            pushes, coordinates, ctx.shape.numel(), -1, False
+        )
+        return flat.view(ctx.shape), None
