@@ -2,7 +2,9 @@
 
     .venv/bin/python -m benchmarks.same_curves DATA
 
-DATA holds the folders sentence_polarity, e2e and taskmaster_chats. Dropout is off.
+DATA holds the folders sentence_polarity, e2e and taskmaster_chats. Dropout is off. A cell gives the
+largest difference, and how long it stayed within 1e-4. Training amplifies rounding, so where curves
+part, a control runs the original library again with nothing changed but the matmul back end.
 """
 
 import argparse
@@ -14,6 +16,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
 from tests.trainer.scripts import WRITTEN_FOR, curve, log_of
+from truetune.gradients.products import QuickProducts
 from truetune.models.load import without_dropout
 
 JOBS = {
@@ -21,7 +24,7 @@ JOBS = {
     "describe": ("google-t5/t5-small", "e2e", "trainset.csv.gz", "devset.csv"),
     "chat": ("HuggingFaceTB/SmolLM2-135M-Instruct", "taskmaster_chats", *["chats.jsonl"] * 2),
 }
-HELD_OUT_LINES = 33
+HELD_OUT_LINES, TOLERANCE = 9, 1e-4
 
 
 def steady_copy(name, folder):
@@ -39,26 +42,31 @@ def compare(script, data, folder, steps):
     lines = (data / subfolder / dev).read_text(encoding="utf-8").splitlines(keepends=True)
     (folder / dev).write_text("".join(lines[:HELD_OUT_LINES]), encoding="utf-8")
     files = steady_copy(name, folder / "model"), data / subfolder / train, folder / dev
-    ours, theirs = (
-        log_of(script, library, *files, folder / library, max_steps=steps)
-        for library in ("truetune", WRITTEN_FOR[script])
-    )
-    losses = np.array([curve(log, "loss") for log in (ours, theirs)])
-    first, last, worst = *losses[1, [0, -1]], np.abs(losses[0] - losses[1]).max()
-    held_out = " and ".join(f"{curve(log, 'eval_loss')[-1]:.4f}" for log in (ours, theirs))
-    return f"| {script} | {name} | {first:.3f} to {last:.3f} | {worst:.0e} | {held_out} |"
+
+    def losses_under(library, name):
+        return np.array(
+            curve(log_of(script, library, *files, folder / name, max_steps=steps), "loss")
+        )
+
+    theirs = losses_under(WRITTEN_FOR[script], "theirs")
+    drifts = [np.abs(losses_under("truetune", "ours") - theirs)]
+    if drifts[0].max() > TOLERANCE:
+        with QuickProducts():
+            drifts.append(np.abs(losses_under(WRITTEN_FOR[script], "control") - theirs))
+    cells = [f"{d.max():.0e}, {int(np.cumprod(d <= TOLERANCE).sum())} steps" for d in drifts]
+    return f"| {script} | {name} | {theirs[0]:.3f} to {theirs[-1]:.3f} | {' | '.join(cells)} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
+    parser.add_argument("--scripts", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--steps", type=int, default=20)
     options, rows = parser.parse_args(), []
-    for script in JOBS:
+    for script in options.scripts:
         with tempfile.TemporaryDirectory() as folder:
             rows.append(compare(script, options.data, Path(folder), options.steps))
-    print("| script | model | loss | largest difference | held-out loss, ours and theirs |")
-    print("| --- " * 5 + "|", *rows, sep="\n")
+    print("| script | model | loss | truetune | control |", "| --- " * 5 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":
