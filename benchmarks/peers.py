@@ -104,6 +104,12 @@ def with_opacus(mode, job):
         loss_reduction="sum",
         grad_sample_mode=mode,
     )
+
+    def free_examples_gradients(*_):  # as zero_grad will, but before this process waits its turn
+        for weight in weights:
+            weight.grad_sample = None
+
+    optimizer.original_optimizer.register_step_pre_hook(free_examples_gradients)
     for number, batch in enumerate(loader, 1):
         with torch.autocast(device, torch.bfloat16, job.bf16):
             losses = _losses(job, wrapped, model, batch.to(device))
@@ -117,8 +123,5 @@ PEERS = {
     "Trainer": trainer,
     "grouped": partial(trainer, grouped=True),
     "padding-free": partial(trainer, padding_free=True),
-    **{
-        f"Opacus {mode}": partial(with_opacus, mode)
-        for mode in ("hooks", "ghost", "ew", "functorch")
-    },
+    **{f"Opacus {mode}": partial(with_opacus, mode) for mode in ("hooks", "ghost", "ew")},
 }

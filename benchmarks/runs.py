@@ -23,7 +23,7 @@ HEADER = (
     "batching | ordinary / Trainer | Opacus / private | share of peak: private, ordinary, Trainer |"
 )
 _WARM_UP = 5  # private steps; the first eight passes bring comparisons with the loop
-OPACUS = ("Opacus hooks", "Opacus ghost", "Opacus ew", "Opacus functorch")
+OPACUS = ("Opacus hooks", "Opacus ghost", "Opacus ew")
 OTHERS = ("Trainer", "grouped", "padding-free", *OPACUS)
 
 

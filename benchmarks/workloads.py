@@ -44,9 +44,9 @@ def _made_up(draw, is_labelled):
 E2E = "e2e/trainset.csv.gz", "--prompt_column mr --target_column ref"
 POLARITY = "sentence_polarity/train.csv", "--text_column sentence --label_column label"
 WORKLOADS = {
-    "distilgpt2 e2e": Workload("distilbert/distilgpt2", *E2E, 32, 16),
-    "t5-small e2e": Workload("google-t5/t5-small", *E2E, 32, 16),
-    "distilbert polarity": Workload("distilbert/distilbert-base-uncased", *POLARITY, 64, 16),
-    "SmolLM2 dolly": Workload(SMOL, "dolly/dolly_1k.json", "--max_length 256", 8, 8),
-    "SmolLM2 chats": Workload(SMOL, "taskmaster_chats/chats.jsonl", "--max_length 256", 8, 8),
+    "distilgpt2 e2e": Workload("distilbert/distilgpt2", *E2E, 16, 8),
+    "t5-small e2e": Workload("google-t5/t5-small", *E2E, 16, 8),
+    "distilbert polarity": Workload("distilbert/distilbert-base-uncased", *POLARITY, 32, 16),
+    "SmolLM2 dolly": Workload(SMOL, "dolly/dolly_1k.json", "--max_length 256", 8, 4),
+    "SmolLM2 chats": Workload(SMOL, "taskmaster_chats/chats.jsonl", "--max_length 256", 8, 4),
 }
