@@ -149,7 +149,7 @@ def matmul_peak(device, bf16):
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     names = {"product": product, "matrix": matrix}
     timer = Timer("product(matrix, matrix.T)", globals=names, num_threads=torch.get_num_threads())
-    return 2 * size**3 / min(timer.blocked_autorange(min_run_time=2).times)
+    return 2 * size**3 / min(timer.timeit(1).median for _ in range(60))
 
 
 def row_of(seconds, flops_at_peak):

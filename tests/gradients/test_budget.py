@@ -54,3 +54,11 @@ def test_the_bound_holds_if_the_second_pass_differs():
         model, lambda *call: squares(*call) * next(scales), {"x": torch.ones(1, 4)}, 0.1
     )
     assert flat_grad(model).norm() <= 0.1 * (1 + 1e-5)
+
+
+def test_the_comparison_with_the_loop_never_takes_a_larger_batch():
+    sizes, batch = [], {"x": torch.randn(2, 4)}
+    backward_clipped(
+        nn.Linear(4, 3), lambda m, b: sizes.append(len(b["x"])) or squares(m, b), batch
+    )
+    assert max(sizes) == 2

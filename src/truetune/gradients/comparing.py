@@ -176,7 +176,9 @@ def against_the_loop(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cau
     """
     alone = spread_through(range(size_of(batch)))
     found, wanted = [], []
-    for order in trial_orders(size_of(batch), alone):
+    # Never a larger batch than this one, which may be all that fits in memory.
+    orders = (order[: size_of(batch)] for order in trial_orders(size_of(batch), alone))
+    for order in dict.fromkeys(orders):
         present = [example for example in alone if example in order]
         positions = [order.index(example) for example in present]
         traced, samples = sampled(model, losses_of, pick(batch, order), positions)
