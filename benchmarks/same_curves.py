@@ -27,21 +27,21 @@ JOBS = {
 HELD_OUT_LINES, TOLERANCE = 9, 1e-4
 
 
-def steady_copy(name, folder):
+def steady_copy(name, folder, dtype):
     wanted = ["*.json", "model.safetensors", "*.txt", "*.model", "*.jinja"]
     source = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
-    without_dropout(AutoConfig.from_pretrained(source)).save_pretrained(folder)
+    without_dropout(AutoConfig.from_pretrained(source, dtype=dtype)).save_pretrained(folder)
     for file in source.iterdir():
         if file.name != "config.json":
             (folder / file.name).symlink_to(file.resolve())
     return folder
 
 
-def compare(script, data, folder, steps):
+def compare(script, data, folder, steps, dtype):
     name, subfolder, train, dev = JOBS[script]
     lines = (data / subfolder / dev).read_text(encoding="utf-8").splitlines(keepends=True)
     (folder / dev).write_text("".join(lines[:HELD_OUT_LINES]), encoding="utf-8")
-    files = steady_copy(name, folder / "model"), data / subfolder / train, folder / dev
+    files = steady_copy(name, folder / "model", dtype), data / subfolder / train, folder / dev
 
     def losses_under(library, name):
         return np.array(
@@ -62,10 +62,11 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--scripts", nargs="+", default=list(JOBS), choices=JOBS)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float64"])
     options, rows = parser.parse_args(), []
     for script in options.scripts:
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(compare(script, options.data, Path(folder), options.steps))
+            rows.append(compare(script, options.data, Path(folder), options.steps, options.dtype))
     print("| script | model | loss | truetune | control |", "| --- " * 5 + "|", *rows, sep="\n")
 
 
