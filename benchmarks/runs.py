@@ -24,7 +24,7 @@ HEADER = (
 )
 _WARM_UP = 5  # private steps; the first eight passes bring comparisons with the loop
 OPACUS = ("Opacus hooks", "Opacus ghost", "Opacus ew")
-OTHERS = ("Trainer", "grouped", "padding-free", *OPACUS)
+TRAINERS = ("Trainer", "grouped", "padding-free")
 
 
 @dataclass(frozen=True)
@@ -112,14 +112,29 @@ def fair_seed(job):
     raise AssertionError
 
 
+def quickest_opacus(job, worker):
+    """Its modes are tried one at a time on the same step, as together they outgrow the memory."""
+    seconds = {}
+    for mode in OPACUS:
+        worker.start(partial(peer, mode, job))
+        if taken := worker.step():
+            seconds[mode] = taken
+        print(f"  {mode}: {f'{taken:.1f} s' if taken else worker.failure}", file=sys.stderr)
+        worker.dismiss()
+    return min(seconds, key=seconds.get, default=None)
+
+
 def seconds_of(job, workers):
+    workers = dict(workers)
+    if mode := quickest_opacus(job, opacus := workers.pop("Opacus")):
+        workers[mode] = opacus
     private = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)}"
     # The ordinary run's timed steps must be one whole epoch.
     for name, flags, untimed in (("private", private, _WARM_UP), ("ordinary", "", job.steps)):
         first = workers[name].start(partial(ours, job, f"{flags} --output_dir {job.folder / name}"))
         warm_up = " + ".join(f"{workers[name].step():.1f}" for _ in range(untimed - 1))
         print(f"  {name} loads and warms up in {first:.1f} + {warm_up} s", file=sys.stderr)
-    for name in OTHERS:
+    for name in filter(None, (*TRAINERS, mode)):
         workers[name].start(partial(peer, name, job))
     seconds = dict.fromkeys(workers, 0.0)
     for _ in range(job.steps):
@@ -129,10 +144,6 @@ def seconds_of(job, workers):
                 del seconds[name]
             else:
                 seconds[name] += taken
-        modes = [name for name in OPACUS if name in seconds]
-        for name in sorted(modes, key=seconds.get)[1:]:  # they did the same work
-            print(f"  {name} is slower: {seconds.pop(name):.1f} s so far", file=sys.stderr)
-            workers[name].dismiss()
     for worker in workers.values():
         worker.dismiss()
     print("  " + ", ".join(f"{k} {v:.1f} s" for k, v in seconds.items()), file=sys.stderr)
@@ -154,7 +165,7 @@ def matmul_peak(device, bf16):
 
 def row_of(seconds, flops_at_peak):
     private, ordinary, theirs = (seconds[name] for name in ("private", "ordinary", "Trainer"))
-    best = min(seconds.get(name, theirs) for name in ("Trainer", "grouped", "padding-free"))
+    best = min(seconds.get(name, theirs) for name in TRAINERS)
     opacus = [f"{seconds[name] / private:.1f}, {name[7:]}" for name in OPACUS if name in seconds]
     ratios = (f"{ratio:.2f}" for ratio in (private / theirs, private / best, ordinary / theirs))
     shares = ", ".join(f"{flops_at_peak / each:.0%}" for each in (private, ordinary, theirs))
@@ -181,7 +192,7 @@ def main(options):
     peak = matmul_peak(device, options.bf16)
     print(f"Matmul peak on {device}, {torch.get_num_threads()} threads: {peak / 1e9:,.0f} GFLOPS\n")
     workers = {name: Worker(as_the_command_line) for name in ("private", "ordinary")}
-    workers |= {name: Worker(dict) for name in OTHERS}
+    workers |= {name: Worker(dict) for name in (*TRAINERS, "Opacus")}
     print(HEADER, "| --- " * (HEADER.count("|") - 1) + "|", sep="\n", flush=True)
     for name, tuning in itertools.product(options.workloads, options.tunings):
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """Training programs that take turns step by step, so that a busy moment hits all of them alike."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -8,6 +9,12 @@ import time
 
 class _Dismissed(BaseException):
     pass
+
+
+def _give_back_memory():
+    """glibc keeps what was freed, and the waiting processes would fill the machine."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _serve(connection, set_up):
@@ -38,6 +45,7 @@ def _serve(connection, set_up):
         except Exception as error:
             outcome = f"{type(error).__name__}: {' '.join(str(error).split())[:90]}"
         gc.collect()
+        _give_back_memory()
         connection.send(outcome)
 
 

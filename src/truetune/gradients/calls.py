@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truetune.gradients import internals
+from truetune.gradients.dropout import draw_mask
 from truetune.gradients.internals import OpOverload
 from truetune.gradients.marks import Mark
 from truetune.gradients.products import QUICKER
@@ -37,6 +38,7 @@ _DESCRIBE_TENSORS = _names(
     is_same_size is_pinned is_set_to is_coalesced dense_dim sparse_dim dim is_contiguous size
     _use_cudnn_ctc_loss sym_is_contiguous sym_numel sym_size sym_stride sym_storage_offset"""
 )
+_QUICKER = QUICKER | {torch.ops.aten.bernoulli_.float: draw_mask}
 
 
 class Operand(NamedTuple):
@@ -67,7 +69,7 @@ class Facts:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs:
             return self.entry_point(*args, **kwargs)
-        return QUICKER.get(self.op, self.entry_point)(*args)
+        return _QUICKER.get(self.op, self.entry_point)(*args)
 
 
 @cache
