@@ -63,7 +63,7 @@ def trainer(job, grouped=False, padding_free=False):
         ).train()
 
 
-class _GivenLosses:
+class GivenLosses:
     """The criterion that ghost clipping needs, for losses that are per-example already."""
 
     reduction = "sum"
@@ -72,16 +72,16 @@ class _GivenLosses:
         return losses if self.reduction == "none" else losses.sum()
 
 
-def _losses(job, wrapped, model, batch):
+def example_losses(task, wrapped, model, batch):
     ids, labels, inputs = batch["input_ids"], batch["labels"], {}
-    if job.task == "seq2seq":
+    if task == "seq2seq":
         inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
     else:  # Opacus needs the positions spelt out for each example. T5 has no such remedy.
         inputs["position_ids"] = torch.arange(ids.size(1), device=ids.device).expand_as(ids)
     logits = wrapped(ids, attention_mask=batch["attention_mask"], **inputs).logits.float()
-    if job.task == "classification":
+    if task == "classification":
         return F.cross_entropy(logits, labels, reduction="none")
-    if job.task == "causal_lm":
+    if task == "causal_lm":
         labels = F.pad(labels[:, 1:], (0, 1), value=-100)
     each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     return each.view_as(labels).sum(1) / (labels != -100).sum(1)
@@ -96,7 +96,7 @@ def with_opacus(mode, job):
     wrapped, optimizer, *rest = opacus.PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.AdamW(weights, 5e-5, fused=True),
-        criterion=_GivenLosses(),
+        criterion=GivenLosses(),
         data_loader=loader,
         noise_multiplier=1.0,
         max_grad_norm=0.1,
@@ -112,7 +112,7 @@ def with_opacus(mode, job):
     optimizer.original_optimizer.register_step_pre_hook(free_examples_gradients)
     for number, batch in enumerate(loader, 1):
         with torch.autocast(device, torch.bfloat16, job.bf16):
-            losses = _losses(job, wrapped, model, batch.to(device))
+            losses = example_losses(job.task, wrapped, model, batch.to(device))
         (rest[0](losses, None) if mode == "ghost" else losses.sum()).backward()
         optimizer.signal_skip_step(number * micro % step != 0)
         optimizer.step()

@@ -4,6 +4,9 @@ import shutil
 import pytest
 
 from truetune.cli import main
+from truetune.privacy.accounting import epsilon_of
+from truetune.privacy.mechanism import Mechanism
+from truetune.training.advice import advice
 
 
 @pytest.fixture
@@ -48,4 +51,18 @@ def test_steps_schedule_and_epsilon_count_all_ranks(planned):
     said = planned("gpt2", {"text": "w1 w2"}, flags)
     rows = [line.split() for line in said.splitlines()]
     assert ["10", "2.00", "0.05", "3.000"] in rows
+    assert "other choices would need" in said
     assert "2, with the model sharded over 2" in said
+
+
+def test_the_advice_keeps_epsilon_and_names_the_same_work_with_less_noise():
+    ours = Mechanism.calibrated(
+        records=400, expected_batch_size=4, steps=400, target_epsilon=3, max_grad_norm=1, delta=1e-5
+    )
+    *table, verdict = advice(ours, 3)
+    rows = [line.split() for line in table[2:]]
+    assert len(rows) == 7
+    for size, steps, _, noise, *_ in rows:
+        spent = epsilon_of(float(noise), int(size) / 400, int(steps.replace(",", "")), 1e-5)
+        assert spent == pytest.approx(3, rel=0.02)
+    assert "--global_batch_size 16 --max_steps 100" in verdict

@@ -58,6 +58,15 @@ def trained_weights(model):
     return [weight for weight in model.parameters() if weight.requires_grad]
 
 
+def gradient_alone(model, name, record):
+    loss = model(**batch_of(name, [record])).loss
+    return torch.autograd.grad(loss, trained_weights(model), materialize_grads=True)
+
+
+def norm_of(gradient):
+    return float(torch.cat([part.flatten() for part in gradient]).norm())
+
+
 def flat(model):
     return parameters_to_vector(map(whole, trained_weights(model))).clone()
 

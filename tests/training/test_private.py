@@ -60,7 +60,7 @@ def test_each_step_gets_new_noise(prepared):
 def test_two_private_runs_with_one_seed_differ(prepared):
     flags = f"{SGD} --noise_multiplier 5 --global_batch_size 5 --seed 7"
     first, second = (prepared("gpt2", f"{flags} --max_steps 20") for _ in range(2))
-    for part in ("records", "dropout_seed"):
+    for part in ("records", "seed"):
         drawn = [[getattr(step, part) for step in run.plan.steps_from()] for run in (first, second)]
         assert drawn[0] != drawn[1]
     updates = [update_of(prepared("gpt2", f"{flags} --max_steps 1")) for _ in range(2)]

@@ -20,6 +20,8 @@ OPTIONS = {
     "unit": ["", "--user_column who --max_records_per_user 2"],
     "data": ["", "--max_length 6", "--eval_fraction 0.2"],
     "precision": ["", "", "--bf16", "--fp16"],
+    "clipping": ["", "--clipping automatic", "--clipping by_layer"],
+    "release": ["", "--average_weights"],
 }
 NAMES = ["gpt2", "llama", "llama_classifier", "mixtral", "t5", "bert", "llama_dynamic", "fnet"]
 
@@ -39,6 +41,8 @@ def test_through_the_whole_of_train(seed, prepared, tmp_path):
     chosen = {option: draw.choice(values) for option, values in OPTIONS.items()}
     if name in ("llama_dynamic", "fnet"):  # they cannot take users
         chosen["unit"] = ""
+    if name in ("gpt2", "bert") and seed >= len(NAMES):  # they have biases
+        chosen["tuning"] = "--bias_only"
     kind = MODELS[name][3]
     others = [made_up(draw, kind, f"user {draw.randrange(12)}", 5) for _ in range(20)]
     newcomer = [made_up(draw, kind, "newcomer", 25) for _ in range(5 if chosen["unit"] else 1)]

@@ -8,6 +8,8 @@ from tests.training.by_hand import (
     assert_same_update,
     batch_of,
     flat,
+    gradient_alone,
+    norm_of,
     trained_weights,
     twin_of,
     update_of,
@@ -68,15 +70,6 @@ def test_decay_clipping_and_the_schedule_act_as_in_trainer(prepared, name, build
         optimizer.step()
         optimizer.zero_grad()
     assert_same_update(update_of(run), flat(model) - before)
-
-
-def gradient_alone(model, name, record):
-    loss = model(**batch_of(name, [record])).loss
-    return torch.autograd.grad(loss, trained_weights(model), materialize_grads=True)
-
-
-def norm_of(gradient):
-    return float(torch.cat([part.flatten() for part in gradient]).norm())
 
 
 @pytest.mark.parametrize(("name", "way"), [*CASES, ("fnet", ""), ("llama_dynamic", "")])

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import TrainingError
+from truetune.gradients.clipping import ClippedSum, Clipping, ExampleGradients
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.norms import full_precision, in_cheapest_form, squared_norms
-from truetune.gradients.passes import Batch, LossesOf, run_pass
+from truetune.gradients.passes import Batch, LossesOf, Pass, run_pass
 from truetune.gradients.state import ModelState
 from truetune.gradients.terms import Terms
 
@@ -35,12 +36,12 @@ def measured(terms: Terms, device: torch.device) -> tuple[Terms, Tensor]:
         return terms, squared_norms(terms).to(device)
 
 
-class Thrift:
-    """Made just before a pass, and given to it as `keep`."""
+class AsAWhole:
+    """Clips whole gradients. Made just before a pass, and given to it as `keep`."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._weights = model, in_the_graph(model)
-        self._room = _BUDGETS.get(model)
+    def __init__(self, model: nn.Module, clipping: Clipping, is_thrifty: bool) -> None:
+        self._model, self._weights, self._clipping = model, in_the_graph(model), clipping
+        self._room = _BUDGETS.get(model) if is_thrifty else None
         self._device = next(iter(self._weights.values())).device
         self._generators = None if self._room is None else _generator_states(self._device)
         self._arrived: set[str] = set()
@@ -59,11 +60,14 @@ class Thrift:
         self.dropped[name] = measured(terms, self._device)[1]
         return ()
 
+    def clipped(self, finished: Pass) -> ClippedSum:
+        return ExampleGradients(finished, self.dropped.values()).clipped(self._clipping)
+
     def add_dropped(
-        self, losses_of: LossesOf, batch: Batch, factors: Tensor, state: ModelState
+        self, losses_of: LossesOf, batch: Batch, norms: Tensor, state: ModelState
     ) -> None:
         """Take the pass again, with the same dropout, and add what was dropped to each `.grad`."""
-        waiting = dict(self.dropped)
+        waiting, factors = dict(self.dropped), self._clipping.factors(norms)
 
         def add(name: str, terms: Terms) -> Terms:
             if terms and name in waiting:

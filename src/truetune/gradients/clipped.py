@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
-from truetune.gradients.budget import Thrift
+from truetune.gradients.budget import AsAWhole
+from truetune.gradients.by_layer import ByLayer
 from truetune.gradients.causes import Cause
-from truetune.gradients.clipping import ExampleGradients, clip_factors
+from truetune.gradients.clipping import ClippedSum, Clipping
 from truetune.gradients.comparing import against_the_loop, is_due, magnitude, settings_of
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.doubts import state_that_settles
@@ -29,20 +30,18 @@ from truetune.gradients.passes import (
 )
 from truetune.gradients.state import MayHaveLearned, ModelState
 
-Take = Callable[[ExampleGradients], None]
-
 
 @dataclass(frozen=True)
 class Taker:
     """Where clipped gradients go."""
 
-    max_norm: float
-    take: Take
+    clipping: Clipping
+    take: Callable[[ClippedSum], None]
     second_pass: Callable[[], AbstractContextManager[None]] = nullcontext  # is entered around one
 
 
 CANCELLATION = Cause("an example's gradient nearly cancels, so its norm is inexact", recurs=False)
-_COMES_IN_PARTS = Cause("a gradient comes in parts, which --clipping_memory has no room to join")
+_COMES_IN_PARTS = Cause("a gradient comes in parts, and the first was not kept, to save memory")
 _CHANGES_AFTER_A_READ = Cause("the model changes after values reached Python", recurs=False)
 
 
@@ -84,6 +83,11 @@ def backward_clipped(
     """
     if not max_norm > 0:
         raise ValueError(f"max_norm must be above 0, not {max_norm}.")
+    return add_clipped(model, losses_of, batch, Clipping(max_norm))
+
+
+def add_clipped(model: nn.Module, losses_of: LossesOf, batch: Batch, clipping: Clipping) -> Clipped:
+    """`backward_clipped`, in any style."""
     check_model(model)
     check_batch(batch)
     if is_sharded(model):
@@ -91,24 +95,22 @@ def backward_clipped(
     with torch.inference_mode(False):
         state = ModelState(model, doubts_attributes=True)
         try:
-            return _by_either_path(model, losses_of, batch, max_norm, state)
+            return _by_either_path(model, losses_of, batch, clipping, state)
         except BaseException:
             state.restore(kept_data_too=True)
             raise
 
 
 def _by_either_path(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, state: ModelState
+    model: nn.Module, losses_of: LossesOf, batch: Batch, clipping: Clipping, state: ModelState
 ) -> Clipped:
     if size_of(batch) == 0:
         nothing = next(iter(gradient_totals(model).values())).new_zeros(0)
         return Clipped(nothing, nothing.clone(), "trace")
 
-    def take(gradients: ExampleGradients) -> None:
-        gradients.add_clipped(gradient_totals(model), max_norm)
-
-    by_loop = functools.partial(clip_by_loop, model, losses_of, batch, max_norm)
-    return _by_trace_or(by_loop, model, losses_of, batch, Taker(max_norm, take), state)
+    taker = Taker(clipping, lambda clipped: clipped.move_all_to(gradient_totals(model)))
+    by_loop = functools.partial(clip_by_loop, model, losses_of, batch, clipping)
+    return _by_trace_or(by_loop, model, losses_of, batch, taker, state)
 
 
 def clip_in_parts(model: nn.Module, losses_of: LossesOf, batch: Batch, taker: Taker) -> Clipped:
@@ -118,7 +120,7 @@ def clip_in_parts(model: nn.Module, losses_of: LossesOf, batch: Batch, taker: Ta
     """
     check_model(model)
     state = ModelState(model, doubts_attributes=True)
-    by_loop = functools.partial(_each_alone, model, losses_of, batch, taker.take, state)
+    by_loop = functools.partial(_each_alone, model, losses_of, batch, taker, state)
     return _by_trace_or(by_loop, model, losses_of, batch, taker, state)
 
 
@@ -172,10 +174,10 @@ def _by_trace(
                 return cause
             experience.is_due = False
             experience.largest_verified = max(size_of(batch), experience.largest_verified)
-        thrift = Thrift(model)
-        traced = run_pass(model, losses_of, batch, state, keep=thrift)
-        cause = traced.cause or (_COMES_IN_PARTS if thrift.lost_a_norm else None)
-        gradients = None if cause else ExampleGradients(traced, thrift.dropped.values())
+        clipper = _clipper(model, taker.clipping, is_thrifty=True)
+        traced = run_pass(model, losses_of, batch, state, keep=clipper)
+        cause = traced.cause or (_COMES_IN_PARTS if clipper.lost_a_norm else None)
+        clipped = None if cause else clipper.clipped(traced)
     except MayHaveLearned as doubt:  # only the loop can settle it
         return doubt.read or _CHANGES_AFTER_A_READ
     except (PrivacyError, LossShapeError, OutOfStep):
@@ -184,15 +186,18 @@ def _by_trace(
         state.restore()
         lasting = not isinstance(error, torch.OutOfMemoryError) and size_of(batch) > 1
         return Cause(f"the batch raised {type(error).__name__}: {error}", recurs=lasting)
-    if gradients is None or not gradients.norms_are_tight:
+    if clipped is None or not clipped.norms_are_tight:
         state.restore()
         return cause or CANCELLATION
-    taker.take(gradients)
-    if thrift.dropped:
+    taker.take(clipped)
+    if isinstance(clipper, AsAWhole) and clipper.dropped:
         with taker.second_pass():
-            factors = clip_factors(gradients.norms, taker.max_norm)
-            thrift.add_dropped(losses_of, batch, factors, state)
-    return Clipped(traced.losses, gradients.norms, "trace", metrics=traced.metrics)
+            clipper.add_dropped(losses_of, batch, clipped.norms, state)
+    return Clipped(traced.losses, clipped.norms, "trace", metrics=traced.metrics)
+
+
+def _clipper(model: nn.Module, clipping: Clipping, is_thrifty: bool) -> AsAWhole | ByLayer:
+    return (ByLayer if clipping.style == "by_layer" else AsAWhole)(model, clipping, is_thrifty)
 
 
 def _disagreement(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause | None:
@@ -205,14 +210,14 @@ def _disagreement(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause 
 
 
 def clip_by_loop(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float, reason: str
+    model: nn.Module, losses_of: LossesOf, batch: Batch, clipping: Clipping, reason: str
 ) -> Clipped:
     """The definition itself: one pass an example. Nothing reaches `.grad` until all succeed."""
 
     def all_or_nothing(state: ModelState) -> Clipped:
         sums = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
-        take = functools.partial(ExampleGradients.add_clipped, totals=sums, max_norm=max_norm)
-        result = _each_alone(model, losses_of, batch, take, state, reason)
+        taker = Taker(clipping, lambda clipped: clipped.move_all_to(sums))
+        result = _each_alone(model, losses_of, batch, taker, state, reason)
         for name, total in gradient_totals(model).items():
             total += sums.pop(name)
         return result
@@ -239,16 +244,21 @@ def clip_by_loop(
 
 
 def _each_alone(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, take: Take, state: ModelState, reason: str
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    taker: Taker,
+    state: ModelState,
+    reason: str,
 ) -> Clipped:
     losses, norms, metrics = [], [], []
     for example in range(size_of(batch)):
         state.restore()  # every example meets the same model
         alone = run_pass(model, losses_of, pick(batch, [example]), state)
-        gradients = ExampleGradients(alone)
-        take(gradients)
+        clipped = _clipper(model, taker.clipping, is_thrifty=False).clipped(alone)
+        taker.take(clipped)
         losses.append(alone.losses)
-        norms.append(gradients.norms)
+        norms.append(clipped.norms)
         metrics.append(alone.metrics)
     joined = {name: torch.cat([each[name] for each in metrics]) for name in metrics[0]}
     return Clipped(torch.cat(losses), torch.cat(norms), "loop", reason, joined)

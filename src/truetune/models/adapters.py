@@ -34,7 +34,7 @@ def add_adapters(
         lora_dropout=lora.lora_dropout,
         target_modules=targets[0] if targets == _EVERY_LINEAR else list(targets),
         target_parameters=list(lora.lora_target_parameters or ()) or None,
-        modules_to_save=_trained_in_full(model, task, kept, new_weights) or None,
+        modules_to_save=trained_in_full(model, task, kept, new_weights) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
@@ -47,7 +47,7 @@ def add_adapters(
     return adapted
 
 
-def _trained_in_full(
+def trained_in_full(
     model: PreTrainedModel, task: Task, asked: Sequence[str], new_weights: Sequence[str]
 ) -> list[str]:
     """New layers must be saved, or whoever loads the adapters would get other random values."""

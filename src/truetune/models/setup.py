@@ -18,6 +18,7 @@ from truetune.errors import InputError
 from truetune.gradients.budget import set_budget
 from truetune.models.adapters import add_adapters
 from truetune.models.balancing import balancing_weight
+from truetune.models.biases import freeze_all_but_biases
 from truetune.models.load import (
     Loaded,
     is_adapter_folder,
@@ -81,6 +82,8 @@ def set_up_model(
     if settings.lora.use_peft:
         with torch.device("meta") if layout.ranks.are_imagined else nullcontext():
             model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
+    if settings.model.bias_only:
+        freeze_all_but_biases(loaded.model, task, loaded.new_weights)
     make_ready(model, settings, layout)
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
     return model.train(), losses_of if layout.ranks.are_imagined else with_head(losses_of, model)

@@ -101,8 +101,8 @@ def deltas_of_phases(phases: Sequence[Phase], epsilons: np.ndarray) -> np.ndarra
     return (deltas + _reserved_delta(sum(phase.steps for phase in phases))).clip(0, 1)
 
 
-def _whole_run(phases: Sequence[Phase]) -> PrivacyLossDistribution:
-    interval = _grid_interval(phases)
+def _whole_run(phases: Sequence[Phase], coarseness: int = 1) -> PrivacyLossDistribution:
+    interval = coarseness * _grid_interval(phases)
     each = (_phase_pld(phase, interval) for phase in phases)
     return functools.reduce(PrivacyLossDistribution.compose, each)
 
@@ -131,6 +131,18 @@ def noise_for(
     while overspend(noise := float(f"{enough * (1 + margin):.5g}")) > 0:
         margin *= 2
     return noise
+
+
+def estimated_noise(target_epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
+    """`noise_for` on a coarse grid, in a tenth of the time. For advice, never for a run."""
+
+    @functools.cache
+    def overspend(noise: float) -> float:
+        pld = _whole_run([Phase(noise, sample_rate, steps)], coarseness=5)
+        return _epsilon_at(pld, delta - _reserved_delta(steps)) / target_epsilon - 1
+
+    too_little, enough = _bracket(overspend)
+    return brentq(overspend, too_little, enough, rtol=1e-3) if too_little < enough else enough
 
 
 def _bracket(overspend: Callable[[float], float]) -> tuple[float, float]:

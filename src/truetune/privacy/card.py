@@ -26,7 +26,7 @@ def _lines(statement: dict[str, Any], base_model: str) -> Iterator[str]:
     yield f"**{_text(statement['guarantee'])}**"
     if attack := statement.get("membership_attack"):
         yield from ("", attack["in_words"])
-    facts = {name: statement[name] for name in (*_MECHANISM, "steps", "accountant")}
+    facts = {name: statement[name] for name in (*_MECHANISM, "clipping", "steps", "accountant")}
     yield from _table("The mechanism: DP-SGD", ("Field", "Value"), facts.items())
     if curve := statement.get("curve"):
         points = ((f"{p['epsilon'] + 5e-4:.3f}", f"{p['delta'] * 1.005:.2e}") for p in curve)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 from truetune.errors import InputError
 from truetune.privacy.accounting import Phase, check_delta, noise_for
@@ -18,6 +18,7 @@ class Mechanism:
     noise_multiplier: float
     max_grad_norm: float
     delta: float
+    clipping: Literal["flat", "automatic", "by_layer"] = "flat"  # all keep `max_grad_norm`
 
     def __post_init__(self) -> None:
         if not self.records >= 1:

@@ -67,6 +67,7 @@ def write_statement(
         "steps": ledger.steps,
         "phases": [asdict(phase) for phase in ledger.phases],
         "max_grad_norm": mechanism.max_grad_norm,
+        "clipping": mechanism.clipping,
         "unit": unit,
         f"{unit}s": mechanism.records,
         "adjacency": f"add or remove one {unit}",

@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009  # `option` returns a dataclass field
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -59,6 +59,7 @@ class ModelSettings(Group):
     load_in_4bit: bool = option(
         "Hold frozen linear layers and experts as bitsandbytes NF4. Needs --use_peft.", False
     )
+    bias_only: bool = option("Train only the biases, and a classifier's head.", False)
     router_aux_loss_coef: float | None = option(
         "The weight of a mixture of experts' balancing loss. By default the model's own, if its "
         "config sets output_router_logits, and otherwise 0.",
@@ -199,6 +200,9 @@ class OptimizerSettings(Group):
         None,
         limit=NOT_NEGATIVE,
     )
+    average_weights: bool = option(
+        "Evaluate and save a running mean of the weights, which leans to the last steps.", False
+    )
 
     def check_together(self) -> None:
         if self.warmup_steps and self.warmup_ratio:
@@ -222,6 +226,14 @@ class PrivacySettings(Group):
     )
     per_example_max_grad_norm: float | None = option(
         "Clip each example's gradient to this norm; by default 0.1.", None, limit=POSITIVE
+    )
+    clipping: Literal["flat", "automatic", "by_layer"] | None = option(
+        "How a gradient is kept within that norm: cut if it is longer (the default), always scaled "
+        "to it, or cut tensor by tensor.",
+        None,
+    )
+    noise_corrected_adam: bool | None = option(
+        "Take the noise's variance out of AdamW's second moment.", None
     )
     privacy_ledger: Path | None = option(
         "A file that adds up the runs on this data, and refuses one that would pass its budget.",
@@ -254,8 +266,8 @@ class PrivacySettings(Group):
             raise InputError("--privacy_budget needs a --privacy_ledger to keep it in.")
         if self.privacy_ledger and self.insecure_privacy_seed is not None:
             raise InputError("A run with --insecure_privacy_seed has no epsilon for the ledger.")
-        for name in (each.name for each in fields(self)):
-            if not self.enabled and getattr(self, name) is not None:
+        for name, value in vars(self).items():
+            if not self.enabled and value is not None and value is not False:
                 raise InputError(
                     f"--{name} is for private runs, and this run would not be private. "
                     "Add --target_epsilon or --noise_multiplier, or remove it."

@@ -72,6 +72,8 @@ class RunSettings:
         return "user" if self.protects_users else "record"
 
     def __post_init__(self) -> None:
+        if self.model.bias_only and (self.lora.use_peft or self.model.load_in_4bit):
+            raise InputError("--bias_only does not go with --use_peft or --load_in_4bit.")
         if self.model.load_in_4bit and not self.lora.use_peft:
             raise InputError("4-bit weights cannot be trained. Add --use_peft to --load_in_4bit.")
         if self.privacy.enabled and self.steps.order_seed is None:
@@ -126,6 +128,8 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
         yield names, "without --use_peft"
     if not settings.optimizer.optim.startswith("adamw"):
         yield ["adam_beta1", "adam_beta2", "adam_epsilon"], f"on {settings.optimizer.optim}"
+    if settings.privacy.clipping == "by_layer":
+        yield ["clipping_memory"], "with --clipping by_layer, which sums gradients as they arrive"
     if settings.steps.fixed_steps:
         yield ["num_train_epochs"], "beside --max_steps"
     if settings.privacy.enabled:

@@ -22,6 +22,7 @@ from truetune.privacy.ledger import Ledger
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import own_part
 from truetune.storage import read_versioned, rename_durably, write_atomically
+from truetune.training.averaging import Average
 
 FORMAT_VERSION = 1
 _PROGRESS_FILE = "progress.json"
@@ -82,6 +83,7 @@ def save(
     run_folder: Path,
     model: nn.Module,
     optimizer: Optimizer,
+    average: Average,
     progress: Progress,
     ledger: Ledger | None,
     ranks: Ranks,
@@ -98,7 +100,7 @@ def save(
         ranks.wait()
         with _quietly():
             tensors = _weights(model) | _buffers(model) | _slots(model, optimizer)
-            dcp.save(tensors, checkpoint_id=staging)
+            dcp.save(tensors | _means(average), checkpoint_id=staging)
         if ranks.is_first:
             stored = {"format_version": FORMAT_VERSION, **asdict(progress)}
             write_atomically(staging / _PROGRESS_FILE, json.dumps(stored, indent=2))
@@ -114,7 +116,7 @@ def save(
     return final
 
 
-def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
+def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None, average: Average) -> None:
     """A collective. Each rank reads its own part."""
     weights = _weights(model)
     try:
@@ -122,7 +124,7 @@ def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None) -> Non
         _require_same_weights(checkpoint, weights, stored)
         slots = _empty_slots(model, optimizer, stored) if optimizer else {}
         with _quietly():
-            dcp.load(weights | _buffers(model) | slots, checkpoint_id=checkpoint)
+            dcp.load(weights | _buffers(model) | slots | _means(average), checkpoint_id=checkpoint)
     except InputError:
         raise
     except (Exception, dcp.CheckpointException) as error:  # a damaged pickle may raise anything
@@ -133,6 +135,10 @@ def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None) -> Non
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
     return {f"model/{name}": weight.detach() for name, weight in trainable(model).items()}
+
+
+def _means(average: Average) -> dict[str, Tensor]:
+    return {f"average/{name}": mean for name, mean in average.means.items()}
 
 
 def _buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -161,7 +167,7 @@ def _empty_slots(
             weight, device = weights[name], own_part(weights[name]).device
             if (
                 entry.size == weight.shape
-                and slot != "step"
+                and slot not in ("step", "noise")
                 and not isinstance(optimizer, Adafactor)
             ):
                 slots[key] = torch.zeros_like(weight)  # sharded as the weight is

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from truetune.errors import PrivacyError
+from truetune.errors import InputError, PrivacyError
 from truetune.privacy.accounting import default_delta, noise_for
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
@@ -46,6 +46,7 @@ def choose_plan(
     seed = privacy.insecure_privacy_seed
     key = SecretKey.shared(ranks.of_first) if seed is None else SecretKey.insecure(seed)
     mechanism = _mechanism(privacy, records, size, count)
+    mechanism = replace(mechanism, clipping=privacy.clipping or "flat")
     plan = PoissonPlan(mechanism, key, min(start.step, count), start.spent)
     if privacy.target_epsilon and start.spent.steps and not key.is_insecure:
         plan = _within_target(plan, privacy.target_epsilon, say)
@@ -105,6 +106,17 @@ def choose_recipe(settings: OptimizerSettings, plan: Plan, adaptive_rate: float)
         adam_epsilon=settings.adam_epsilon,
         max_grad_norm=max_grad_norm or None,
     )
+
+
+def corrected_for_noise(recipe: Recipe, mechanism: Mechanism) -> Recipe:
+    if recipe.optimizer != "adamw":
+        raise InputError(f"--noise_corrected_adam does not go with --optim {recipe.optimizer}.")
+    if recipe.max_grad_norm:
+        raise InputError(
+            "--noise_corrected_adam must know the size of the noise, which --max_grad_norm would "
+            "change. Set that to 0."
+        )
+    return replace(recipe, known_noise=mechanism.noise_std / mechanism.expected_batch_size)
 
 
 def choose_cadence(output: OutputSettings, saving: CheckpointSettings, steps: int) -> Cadence:

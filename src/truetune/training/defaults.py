@@ -11,9 +11,11 @@ from truetune.data.batches import Room
 from truetune.data.tokens import Task
 from truetune.ranks.layout import Layout
 from truetune.settings.groups import StepSettings
+from truetune.settings.train import RunSettings
 
 CLIPPING_NORM = 0.1  # below nearly every example's norm, so that none is drowned by needless noise
 MAX_LENGTH = 1024
+ENOUGH_STEPS = 100
 _ON_A_CPU = Room(examples=32, tokens=2048, cost=128)
 _ON_A_GPU = Room(examples=64, tokens=8192, cost=2048)
 _TRAINER_MICRO_BATCH = 8  # what a Hugging Face script means by accumulation steps alone
@@ -47,14 +49,16 @@ def _private_batch_size(records: int) -> int:
 
 
 def epochs(records: int, batch_size: int, private: bool) -> int:
-    """Three; or up to ten in a private run, whose large batches would leave under 100 steps."""
-    return min(10, max(3, math.ceil(100 * batch_size / records))) if private else 3
+    """Three; or up to ten in a private run, whose large batches would leave few steps."""
+    return min(10, max(3, math.ceil(ENOUGH_STEPS * batch_size / records))) if private else 3
 
 
-def adaptive_learning_rate(task: Task, private: bool, lora: bool, weights: int) -> float:
+def adaptive_learning_rate(task: Task, settings: RunSettings, weights: int) -> float:
     """For AdamW and Adafactor. Noise fills their denominator, so a private run needs more."""
-    large = weights > _LARGE_MODEL
-    if lora:
+    private, large = settings.privacy.enabled, weights > _LARGE_MODEL
+    if settings.model.bias_only:
+        return 5e-3 if private else 1e-3
+    if settings.lora.use_peft:
         return (5e-4 if large else 2e-3) if private else (2e-4 if large else 5e-4)
     if large:
         return 1e-4 if private else 2e-5

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import TrainingError
-from truetune.gradients import backward_clipped
-from truetune.gradients.clipped import gradient_totals
+from truetune.gradients.clipped import add_clipped, gradient_totals
+from truetune.gradients.clipping import Clipping
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.passes import Batch, LossesOf, nodes_behind, trainable
 from truetune.privacy.noise import add_noise
@@ -147,10 +147,10 @@ class PrivateGradients:
         self._model, self._layout, self._scale, self._sums = model, layout, scale, _Sums()
         self._mechanism, self._key, self._say = plan.mechanism, plan.key, say
         self._losses_of = lambda model, batch: losses_of(model, batch) * scale
-        self._max_norm = plan.mechanism.max_grad_norm * scale
+        self._clipping = Clipping(plan.mechanism.max_grad_norm, plan.mechanism.clipping, scale)
         self._sharded = None
         if layout.shards is not None:
-            self._sharded = ShardedClipping(model, self._losses_of, layout, filler, self._max_norm)
+            self._sharded = ShardedClipping(model, self._losses_of, layout, filler, self._clipping)
         self._told: set[str] = set()
         self._to_tell: set[str] = set()
 
@@ -160,8 +160,8 @@ class PrivateGradients:
         if self._sharded:
             clipped = self._sharded.add(batch.tensors)
         else:
-            clipped = backward_clipped(self._model, self._losses_of, batch.tensors, self._max_norm)
-        finite, is_clipped = clipped.losses.isfinite(), clipped.norms > self._max_norm
+            clipped = add_clipped(self._model, self._losses_of, batch.tensors, self._clipping)
+        finite, is_clipped = clipped.losses.isfinite(), clipped.norms > self._clipping.bound
         total = clipped.losses.where(finite, 0).sum() / self._scale
         lost = (~clipped.norms.isfinite()).sum()
         self._sums.add(total, finite.sum(), (is_clipped & finite).sum(), lost)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from truetune.errors import Stopped
 from truetune.training import checkpoints
+from truetune.training.averaging import Average
 from truetune.training.folder import run_folder
 from truetune.training.plan import PoissonPlan, Step
 from truetune.training.run import Run, Say
@@ -19,9 +20,11 @@ from truetune.training.scaling import LossScale
 
 
 class Keeper:
-    def __init__(self, run: Run, optimizer: Optimizer, scale: LossScale, say: Say) -> None:
+    def __init__(
+        self, run: Run, optimizer: Optimizer, average: Average, scale: LossScale, say: Say
+    ) -> None:
         self._run, self._optimizer, self._scale, self._say = run, optimizer, scale, say
-        self._was_told_to_stop = False
+        self._average, self._was_told_to_stop = average, False
         self._saved_after: int | None = None
         self.best: Path | None = None  # outlasts the limit on checkpoints
         self.supervisors_state: Callable[[], dict[str, Any]] = dict
@@ -59,7 +62,9 @@ class Keeper:
         state = {"loss_scale": self._scale.state(), "supervisor": self.supervisors_state()}
         progress = replace(run.identity, step=taken, **state)
         ledger = run.plan.ledger_after(taken) if isinstance(run.plan, PoissonPlan) else None
-        newest = checkpoints.save(folder, run.model, self._optimizer, progress, ledger, ranks)
+        newest = checkpoints.save(
+            folder, run.model, self._optimizer, self._average, progress, ledger, ranks
+        )
         self._saved_after = taken
         if ranks.is_first and (limit := run.cadence.checkpoints_kept):
             stored = checkpoints.checkpoints_in(folder)

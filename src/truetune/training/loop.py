@@ -7,6 +7,7 @@ from typing import Any
 from truetune.gradients.products import quick_products
 from truetune.settings.options import AUTO
 from truetune.training import checkpoints
+from truetune.training.averaging import Average
 from truetune.training.folder import open_log
 from truetune.training.gradients import (
     Gradients,
@@ -37,9 +38,11 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
     """Take the steps that the plan has left, then write the model. All ranks call this."""
     supervisor, start = supervisor or Supervisor(run), run.start
     scale, optimizer = loss_scale_for(run), supervisor.optimizer()
-    schedule, keeper = supervisor.schedule(optimizer), Keeper(run, optimizer, scale, terminal.say)
+    schedule = supervisor.schedule(optimizer)
+    average = Average(run.model, run.settings.optimizer.average_weights)
+    keeper = Keeper(run, optimizer, average, scale, terminal.say)
     if start.checkpoint:
-        checkpoints.load(start.checkpoint, run.model, optimizer)
+        checkpoints.load(start.checkpoint, run.model, optimizer, average)
     if run.settings.steps.per_device_train_batch_size is AUTO:
         room = room_that_fits(run, _gradients_for(run, replace(scale), Terminal.silent()))
         terminal.say(f"A forward pass holds up to {room.tokens:,} tokens.")
@@ -50,9 +53,10 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
     with keeper.catching_sigterm():
         with open_log(run.folder, run.layout.ranks, resumed_after, start.spent) as log:
             monitor = Monitor(run.plan, log, terminal, start.step)
-            controls = Controls(optimizer, schedule, monitor, keeper)
+            controls = Controls(optimizer, schedule, average, monitor, keeper)
             with monitor.watching(), supervisor.supervising(controls):
                 _take_steps(run, _gradients_for(run, scale, terminal), controls, supervisor)
+        average.swap_with_weights()
         statement = save_model(run, run.folder, monitor.taken)
     save_report(run, supervisor.samples(), statement)
     return Outcome(monitor.entries, statement)
@@ -75,6 +79,7 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
             with supervisor.updating():
                 optimizer.step()
             schedule.step()
+            controls.average.add_step(step.number)
             run.model.zero_grad()
         monitor.after_step(step, loss, run.train.tokens_in(step.records), dict(figures))
         if not supervisor.after_step(step, controls):

@@ -14,6 +14,7 @@ from transformers.optimization import Adafactor, get_scheduler
 from truetune.gradients.gathered import is_sharded
 from truetune.gradients.passes import trainable
 from truetune.ranks.layout import own_part, whole
+from truetune.training.corrected_adam import CorrectedAdamW
 
 _NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
@@ -30,6 +31,7 @@ class Recipe:
     betas: tuple[float, float]
     adam_epsilon: float
     max_grad_norm: float | None
+    known_noise: float | None = None  # its deviation in a step's gradient, for AdamW to take out
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
@@ -40,6 +42,8 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
         return (_ShardedAdafactor if is_sharded(model) else Adafactor)(
             groups, rate, scale_parameter=False, relative_step=False
         )
+    if (noise := recipe.known_noise) is not None:
+        return CorrectedAdamW(groups, rate, recipe.betas, recipe.adam_epsilon, noise)
     fused = all(weight.device.type in ("cpu", "cuda") for weight in model.parameters())
     return torch.optim.AdamW(groups, rate, recipe.betas, recipe.adam_epsilon, fused=fused)
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from truetune.data.tokens import IGNORED, Item
+from truetune.training.advice import advice
 from truetune.training.feed import Tokens
 from truetune.training.optimizer import build_schedule
+from truetune.training.plan import PoissonPlan
 from truetune.training.run import Run
 
 _MOST_TOKENS_IN_A_PART = 120
@@ -70,3 +72,6 @@ def schedule_shown(run: Run) -> Iterator[str]:
         rate = recipe.learning_rate * schedule.lr_lambdas[0](step - 1)
         spent = "" if (epsilon := plan.epsilon_after(step)) is None else f"{epsilon:>10.3f}"
         yield f"{step:>10,}{plan.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
+    if isinstance(plan, PoissonPlan) and not plan.spent.steps:
+        epsilon = run.settings.privacy.target_epsilon or plan.epsilon_after(plan.steps)
+        yield from ("", *advice(plan.mechanism, epsilon)) if 0 < epsilon < math.inf else ()

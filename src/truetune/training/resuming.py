@@ -77,6 +77,8 @@ def binding_settings(settings: RunSettings, records: str, batch_size: int) -> di
         "--seed": steps.seed,
         "order of records": None if privacy.enabled else order,
         "--optim": settings.optimizer.optim.partition("_")[0],
+        "--noise_corrected_adam": bool(privacy.noise_corrected_adam),
+        "--average_weights": settings.optimizer.average_weights,
         "--load_in_4bit": settings.model.load_in_4bit,
         "--lora_alpha": settings.lora.lora_alpha if settings.lora.use_peft else None,
     }

@@ -20,7 +20,12 @@ from truetune.settings.train import RunSettings
 from truetune.training import defaults
 from truetune.training.cadence import Cadence
 from truetune.training.checkpoints import Progress
-from truetune.training.choices import choose_cadence, choose_plan, choose_recipe
+from truetune.training.choices import (
+    choose_cadence,
+    choose_plan,
+    choose_recipe,
+    corrected_for_noise,
+)
 from truetune.training.feed import Feed
 from truetune.training.optimizer import Recipe
 from truetune.training.people import ByPerson
@@ -114,16 +119,18 @@ def _identity(settings: RunSettings, train: Feed, plan: Plan, recipe: Recipe) ->
     may_differ |= {"model": settings.model.model_name_or_path, "a last step of": str(plan.steps)}
     if isinstance(plan, PoissonPlan):
         may_differ["clipping norm"] = str(plan.mechanism.max_grad_norm)
+        may_differ["clipping"] = plan.mechanism.clipping
         may_differ["noise"] = str(plan.mechanism.noise_multiplier)
     return Progress(plan.steps, {}, must_match, may_differ)
 
 
 def _recipe(settings: RunSettings, subject: Subject, plan: Plan) -> Recipe:
     weights, _ = count_weights(subject.model)
-    private, lora = settings.privacy.enabled, settings.lora.use_peft
     task = subject.usage.task if subject.usage else "classification"
-    rate = defaults.adaptive_learning_rate(task, private, lora, weights)
+    rate = defaults.adaptive_learning_rate(task, settings, weights)
     recipe = choose_recipe(settings.optimizer, plan, rate)
+    if isinstance(plan, PoissonPlan) and settings.privacy.noise_corrected_adam:
+        recipe = corrected_for_noise(recipe, plan.mechanism)
     if recipe.warmup_steps and plan.steps == 1:
         raise InputError("A warm-up starts from a rate of 0, so a run of one step would not learn.")
     if recipe.schedule == "polynomial" and (

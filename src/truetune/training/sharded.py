@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from truetune.gradients.budget import has_budget
 from truetune.gradients.clipped import Clipped, Taker, clip_in_parts, gradient_totals
-from truetune.gradients.clipping import ExampleGradients, clip_factors
+from truetune.gradients.clipping import ClippedSum, Clipping
 from truetune.gradients.passes import Batch, LossesOf, idle_pass, pick, size_of
 from truetune.models.placing import reducing_gradients
 from truetune.ranks.layout import Layout
@@ -52,9 +52,14 @@ def in_step(
 
 class ShardedClipping:
     def __init__(
-        self, model: nn.Module, losses_of: LossesOf, layout: Layout, filler: Batch, max_norm: float
+        self,
+        model: nn.Module,
+        losses_of: LossesOf,
+        layout: Layout,
+        filler: Batch,
+        clipping: Clipping,
     ) -> None:
-        self._model, self._layout, self._max_norm = model, layout, max_norm
+        self._model, self._layout, self._clipping = model, layout, clipping
         self._losses_of = InStep(model, losses_of, layout, filler)
         # A lone example's gradient is written out whole. Beside a weightless twin it stays as
         # factors, which matters only if most of the model is trained.
@@ -66,7 +71,7 @@ class ShardedClipping:
         count = size_of(batch)
         batch = pick(batch, [0, 0]) if count == 1 and self._needs_twin else batch
         weight = torch.arange(size_of(batch), device=self._layout.ranks.device) < count
-        taker = Taker(self._max_norm, self._take, self._losses_of.lockstep.reducing_pass)
+        taker = Taker(self._clipping, self._take, self._losses_of.lockstep.reducing_pass)
         clipped = clip_in_parts(self._model, self._losses_of, {**batch, _WEIGHT: weight}, taker)
         return Clipped(
             clipped.losses[:count], clipped.norms[:count], clipped.method, clipped.reason
@@ -75,10 +80,9 @@ class ShardedClipping:
     def wait_for_the_others(self) -> None:
         self._losses_of.lockstep.wait_for_the_others(lambda: self._reduce(lambda *_: None))
 
-    def _take(self, gradients: ExampleGradients) -> None:
-        factors = clip_factors(gradients.norms, self._max_norm)
+    def _take(self, clipped: ClippedSum) -> None:
         self._losses_of.lockstep.before_reduce()
-        self._reduce(lambda total, name: gradients.move_to(total, name, factors))
+        self._reduce(clipped.move_to)
 
     def _reduce(self, write: Callable[[Tensor, str], None]) -> None:
         add_into_shards(gradient_totals(self._model), self._layout, write)

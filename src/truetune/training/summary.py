@@ -36,6 +36,7 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     trained = sum(weight.numel() for weight in trainable(run.model).values())
     total, quantised = count_weights(run.model)
     how = f"LoRA of rank {settings.lora.lora_r}, " if settings.lora.use_peft else ""
+    how = "biases, " if settings.model.bias_only else how
     where = f"in {settings.model.precision} on {run.train.device}"
     task = f", {TASK_NAMES[run.usage.task]}" if run.usage else ""
     yield "model", settings.model.model_name_or_path + task
@@ -71,7 +72,9 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     length = f"{plan.steps:,}, or {plan.epochs_after(plan.steps):.3g} epochs"
     yield "steps", marked(length, steps.fixed_steps, steps.num_train_epochs)
     clipping = f", step clipped to {recipe.max_grad_norm:g}" if recipe.max_grad_norm else ""
-    yield "optimizer", f"{recipe.optimizer}, weight decay {recipe.weight_decay:g}{clipping}"
+    name = recipe.optimizer + ", corrected for the noise" * (recipe.known_noise is not None)
+    averaged = ", weights averaged" * optimizer.average_weights
+    yield "optimizer", f"{name}, weight decay {recipe.weight_decay:g}{clipping}{averaged}"
     yield "learning rate", marked(f"{recipe.learning_rate:g}", optimizer.learning_rate)
     warmup = f", {recipe.warmup_steps} steps of warm-up" if recipe.warmup_steps else ""
     yield "schedule", marked(recipe.schedule, optimizer.lr_scheduler_type) + warmup
@@ -79,7 +82,7 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
 
 def _privacy_rows(plan: PoissonPlan, privacy: PrivacySettings, unit: str) -> Iterator[Row]:
     mechanism, epsilon = plan.mechanism, plan.epsilon_after(plan.steps)
-    norm = f"{mechanism.max_grad_norm:g} a {unit}"
+    norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
     yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
     yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
     yield "delta", marked(f"{mechanism.delta:g}", privacy.target_delta)

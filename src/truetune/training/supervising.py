@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from truetune.reporting.page import Sample
+from truetune.training.averaging import Average
 from truetune.training.evaluation import HeldOut
 from truetune.training.keeping import Keeper
 from truetune.training.monitor import Entry, Monitor
@@ -20,6 +21,7 @@ from truetune.training.run import Run
 class Controls:
     optimizer: Optimizer
     schedule: LRScheduler
+    average: Average
     monitor: Monitor
     keeper: Keeper
 
@@ -39,7 +41,7 @@ class Supervisor:
     @contextmanager
     def supervising(self, controls: Controls) -> Iterator[None]:
         if self.run.held_out and not self.run.start.step:
-            controls.monitor.write(self._scores(controls.monitor))
+            controls.monitor.write(self._scores(controls))
         yield
 
     def before_step(self, step: Step) -> None:
@@ -55,7 +57,9 @@ class Supervisor:
         is_last = step.number == self.run.plan.steps
         evaluates = self.run.held_out and (is_last or cadence.evaluates.ends_with(step))
         if is_last or evaluates or step.number % cadence.log_every == 0:
-            monitor.write(monitor.training_figures() | (self._scores(monitor) if evaluates else {}))
+            monitor.write(
+                monitor.training_figures() | (self._scores(controls) if evaluates else {})
+            )
         if cadence.saves_after(step, is_last):
             controls.keeper.save(step.number)
         return True
@@ -65,9 +69,10 @@ class Supervisor:
         feed = self.run.held_out or (None if self.run.is_private else self.run.train)
         return HeldOut(self.run, feed).samples() if feed else ()
 
-    def _scores(self, monitor: Monitor) -> Entry:
-        assert self.run.held_out
-        with monitor.counting("evaluating", len(self.run.held_out)) as advance:
-            scores = HeldOut(self.run, self.run.held_out).scores(advance)
+    def _scores(self, controls: Controls) -> Entry:
+        held_out, monitor = self.run.held_out, controls.monitor
+        assert held_out
+        with controls.average.in_the_model(), monitor.counting("evaluating", len(held_out)) as tick:
+            scores = HeldOut(self.run, held_out).scores(tick)
         monitor.show_scores(scores)
         return dict(scores)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from truetune.errors import PrivacyError, TrainingError
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipped import CANCELLATION
-from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.clipping import Clipping, ExampleGradients
 from truetune.userloop.collation import Collator, NotSeparable
 from truetune.userloop.handout import Handout
 from truetune.userloop.schedules import ScheduleHold
@@ -204,7 +204,7 @@ class Conductor:
         if cause and (not cause.recurs or handout.watcher.used_other_input):
             self._fall_back(step, items, cause)
         elif gradients and (len(items) == 1 or self._trust.covers(handout, items)):
-            gradients.add_clipped(self._sums(step), step.max_norm)
+            self._add_clipped(step, gradients)
         else:
             comparison = Comparison(self.model, self._collator, items, cause, step.most)
             step.doubt = _Doubt(items, handout, gradients, comparison)
@@ -220,7 +220,7 @@ class Conductor:
         step.doubt = None
         if doubt.comparison.cause is None and doubt.gradients is not None:
             self._trust.extend(doubt.handout, doubt.items)
-            doubt.gradients.add_clipped(self._sums(step), step.max_norm)
+            self._add_clipped(step, doubt.gradients)
         elif doubt.comparison.cause is not None:
             self._fall_back(step, doubt.items, doubt.comparison.cause)
 
@@ -245,6 +245,9 @@ class Conductor:
     def _fall_back(self, step: _Step, items: list[Any], cause: Cause) -> None:
         self._trust.withdraw(cause)
         _one_by_one(step, items)
+
+    def _add_clipped(self, step: _Step, gradients: ExampleGradients) -> None:
+        gradients.clipped(Clipping(step.max_norm)).move_all_to(self._sums(step))
 
     def _sums(self, step: _Step) -> dict[str, Tensor]:
         for name, weight in self._weights().items():

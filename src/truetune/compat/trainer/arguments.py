@@ -28,6 +28,9 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     noise_multiplier: float | None = None
     target_delta: float | None = None
     per_example_max_grad_norm: float | None = None
+    clipping: str | None = None
+    noise_corrected_adam: bool = False
+    average_weights: bool = False
     privacy_ledger: str | None = None
     privacy_budget: float | None = None
     clipping_memory: float | None = None

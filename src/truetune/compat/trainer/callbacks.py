@@ -95,7 +95,7 @@ class Callbacks(Supervisor):
         if self._is_in_an_epoch:
             self._tell("on_epoch_end")
         if self._arguments.load_best_model_at_end and controls.keeper.best:
-            checkpoints.load(controls.keeper.best, self.run.model, None)
+            checkpoints.load(controls.keeper.best, self.run.model, None, controls.average)
 
     def before_step(self, step: Step) -> None:
         if not self._is_in_an_epoch:
@@ -158,7 +158,8 @@ class Callbacks(Supervisor):
             self._agree()
 
     def _scores_of_trainer(self, controls: Controls) -> Entry:
-        metrics = self._trainer.evaluate()
+        with controls.average.in_the_model():
+            metrics = self._trainer.evaluate()
         scores = {
             name: float(value)
             for name, value in metrics.items()

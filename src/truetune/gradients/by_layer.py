@@ -1,0 +1,68 @@
+"""Clipping by layer: each of K trainable tensors on its own, to the bound over sqrt(K).
+
+No tensor waits for the others' norms, so its gradients can be summed and freed as they arrive, and
+there is never a second pass.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from truetune.gradients.budget import measured
+from truetune.gradients.clipping import ClippedSum, Clipping, add_weighted, clip_factors, is_tight
+from truetune.gradients.gathered import in_the_graph
+from truetune.gradients.passes import Pass
+from truetune.gradients.terms import Dense, Terms
+
+
+class ByLayer:
+    """Made just before a pass, and given to it as `keep`.
+
+    An example's gradient that is not finite counts as zero for that tensor alone.
+    """
+
+    def __init__(self, model: nn.Module, clipping: Clipping, is_thrifty: bool) -> None:
+        """If it `is_thrifty`, it never holds more than one whole gradient of the model."""
+        self._weights, self._is_thrifty = in_the_graph(model), is_thrifty
+        self._bound = clipping.bound / math.sqrt(len(self._weights))
+        self._device = next(iter(self._weights.values())).device
+        self._arrived: set[str] = set()
+        self._sums: dict[str, Tensor] = {}
+        self._squares: list[Tensor] = []
+        self.lost_a_norm = False  # a gradient came in parts, whose norms do not add
+
+    def __call__(self, name: str, terms: Terms) -> Terms:
+        if not self._is_thrifty or not terms:
+            return terms
+        weight, is_a_part = self._weights[name], name in self._arrived
+        self._arrived.add(name)
+        self.lost_a_norm |= name in self._sums
+        if is_a_part or sum(term.nbytes for term in terms) <= weight.nbytes:
+            return terms
+        self._sums[name] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+        add_weighted(self._sums[name], *self._with_factors(terms))
+        return ()
+
+    def clipped(self, finished: Pass) -> ClippedSum:
+        one = torch.ones(1, device=self._device)
+        terms: dict[str, Terms] = {
+            name: (Dense(self._sums.pop(name)[None]),) for name in [*self._sums]
+        }
+        factors = dict.fromkeys(self._weights, one)
+        while finished.gradients:
+            name, kept = finished.gradients.popitem()
+            if kept:
+                terms[name], factors[name] = self._with_factors(kept)
+        nothing = torch.zeros(2, finished.examples, device=self._device)
+        squares = torch.stack([nothing, *self._squares], 1)  # [2, tensors, examples]
+        is_exact = is_tight(squares) | (squares[0] <= self._bound**2)
+        return ClippedSum(terms, factors, squares[0].sum(0).sqrt(), bool(is_exact.all()))
+
+    def _with_factors(self, terms: Terms) -> tuple[Terms, Tensor]:
+        terms, squares = measured(terms, self._device)
+        self._squares.append(squares)
+        norms = squares[0].sqrt()
+        with torch.no_grad():
+            finite = tuple(term.only(norms.isfinite()) for term in terms)
+        return finite, clip_factors(norms, self._bound)

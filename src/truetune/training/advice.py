@@ -1,0 +1,71 @@
+"""What other batch sizes and numbers of steps would do to a private run's noise."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from truetune.errors import InputError
+from truetune.privacy.accounting import estimated_noise
+from truetune.privacy.mechanism import Mechanism
+from truetune.training.defaults import ENOUGH_STEPS
+
+_WORTH_A_CHANGE = 0.9
+
+
+def noise_over_the_run(mechanism: Mechanism) -> float:
+    """The deviation on a coordinate of the mean of all steps' gradients, in clipping norms."""
+    return mechanism.noise_multiplier / (mechanism.expected_batch_size * math.sqrt(mechanism.steps))
+
+
+def advice(ours: Mechanism, epsilon: float) -> Iterator[str]:
+    """Depends on the settings and the number of records alone, so it costs no privacy."""
+    same_work = list(_calibrated(ours, epsilon, [(k, 1 / k) for k in (1 / 4, 1 / 2, 2, 4)]))
+    other_work = list(_calibrated(ours, epsilon, [(1, 1 / 2), (2, 1)]))
+    yield f"At epsilon {epsilon:.3g}, other choices would need about:"
+    yield f"{'batch':>10}{'steps':>9}{'work':>8}{'noise':>10}{'noise over the run':>21}"
+    for each in sorted({ours, *same_work, *other_work}, key=_size_and_steps):
+        work, noise = _work(each) / _work(ours), noise_over_the_run(each) / noise_over_the_run(ours)
+        yield (
+            f"{each.expected_batch_size:>10,}{each.steps:>9,}{work:>7.2f}x"
+            f"{each.noise_multiplier:>10.3f}{noise:>20.2f}x" + "  this run" * (each == ours)
+        )
+    yield _verdict(ours, same_work)
+
+
+def _verdict(ours: Mechanism, same_work: list[Mechanism]) -> str:
+    least_steps = min(ours.steps, ENOUGH_STEPS)
+    best = min([ours, *(m for m in same_work if m.steps >= least_steps)], key=noise_over_the_run)
+    share = noise_over_the_run(best) / noise_over_the_run(ours)
+    if share < _WORTH_A_CHANGE:
+        return (
+            f"Try --global_batch_size {best.expected_batch_size} --max_steps {best.steps}: the "
+            f"same work with {1 - share:.0%} less noise. Fewer steps may need a higher rate."
+        )
+    if ours.steps < ENOUGH_STEPS:
+        return (
+            f"A model seldom learns all it can in under {ENOUGH_STEPS} steps. Take more if you can."
+        )
+    return f"No choice of the same work and {ENOUGH_STEPS} steps or more has much less noise."
+
+
+def _calibrated(
+    ours: Mechanism, epsilon: float, changes: list[tuple[float, float]]
+) -> Iterator[Mechanism]:
+    """`changes` are factors for the batch size and for the steps."""
+    for wider, longer in changes:
+        size, steps = round(ours.expected_batch_size * wider), round(ours.steps * longer)
+        if not (1 <= size <= ours.records and steps >= 1):
+            continue
+        with suppress(InputError):  # past what the accountant takes
+            other = replace(ours, expected_batch_size=size, steps=steps)
+            noise = estimated_noise(epsilon, other.sample_rate, steps, ours.delta)
+            yield replace(other, noise_multiplier=noise)
+
+
+def _size_and_steps(mechanism: Mechanism) -> tuple[int, int]:
+    return mechanism.expected_batch_size, mechanism.steps
+
+
+def _work(mechanism: Mechanism) -> int:
+    return mechanism.expected_batch_size * mechanism.steps

@@ -1,0 +1,42 @@
+"""`--average_weights`: release a running mean of the weights, in which some noise cancels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from truetune.gradients.passes import trainable
+from truetune.ranks.layout import own_part
+
+# Step t counts about as t to this power, so most of the mean is from the run's last tenth.
+_POWER = 8
+
+
+class Average:
+    """It reads only weights that the guarantee already covers. When off, it holds nothing."""
+
+    def __init__(self, model: nn.Module, is_on: bool) -> None:
+        self._weights = trainable(model) if is_on else {}
+        self.means = {name: weight.detach().clone() for name, weight in self._weights.items()}
+
+    def add_step(self, number: int) -> None:
+        for mean, weight in self._pairs():
+            mean.lerp_(weight, (_POWER + 1) / (number + _POWER))
+
+    def swap_with_weights(self) -> None:
+        for mean, weight in self._pairs():
+            held = weight.clone()
+            weight.copy_(mean)
+            mean.copy_(held)
+
+    @contextmanager
+    def in_the_model(self) -> Iterator[None]:
+        self.swap_with_weights()
+        try:
+            yield
+        finally:
+            self.swap_with_weights()
+
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for name, weight in self._weights.items():
+            yield own_part(self.means[name]), own_part(weight.detach())

@@ -1,0 +1,175 @@
+"""The ways to more quality for a budget, each against its definition written out."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from tests.ranks.crew import assert_same_weights
+from tests.training.by_hand import (
+    assert_same_update,
+    gradient_alone,
+    log_of,
+    norm_of,
+    twin_of,
+    update_of,
+)
+from truetune.cli import main
+from truetune.gradients.clipped import add_clipped
+from truetune.gradients.clipping import Clipping
+from truetune.training.corrected_adam import CorrectedAdamW
+
+SEEDED = "--insecure_privacy_seed 1 --overwrite_output_dir"
+ONE_STEP = f"{SEEDED} --noise_multiplier 0 --optim sgd --learning_rate 1 --max_steps 1"
+
+
+def scaled_to(gradient, bound):
+    return [part * bound / (norm_of(gradient) + 0.01) for part in gradient]
+
+
+def cut_by_tensor(gradient, bound):
+    each = bound / math.sqrt(len(gradient))
+    return [part * min(1, each / max(float(part.norm()), 1e-30)) for part in gradient]
+
+
+@pytest.mark.parametrize(("style", "clip"), [("automatic", scaled_to), ("by_layer", cut_by_tensor)])
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("gpt2", ""),
+        ("gpt2", "--bias_only --batch_size 1"),
+        ("t5", "--use_peft --gradient_checkpointing"),
+        ("bert", "--clipping_memory 0"),
+        ("mixtral", "--router_aux_loss_coef 0"),
+    ],
+)
+def test_a_style_of_clipping_equals_its_definition(prepared, capsys, name, way, style, clip):
+    flags = f"{ONE_STEP} --global_batch_size 10 --per_example_max_grad_norm 2 --clipping {style}"
+    run = prepared(name, f"{flags} {way}")
+    model = twin_of(run)
+    clipped = (clip(gradient_alone(model, name, record), 2) for record in range(10))
+    expected = sum(torch.cat([part.flatten() for part in each]) for each in clipped)
+    assert_same_update(update_of(run), -expected / 10)
+    assert "one example at a time" not in capsys.readouterr().out
+    assert json.loads((run.folder / "privacy.json").read_text())["clipping"] == style
+
+
+def test_a_loss_scale_does_not_change_automatic_clipping():
+    norms = torch.tensor([0.0, 0.003, 5.0, math.nan])
+    plain, scaled = Clipping(1, "automatic"), Clipping(1, "automatic", loss_scale=1024)
+    torch.testing.assert_close(scaled.factors(1024 * norms), plain.factors(norms))
+
+
+@pytest.mark.parametrize(("style", "passes"), [("flat", 2), ("by_layer", 1)])
+def test_clipping_by_layer_needs_no_second_pass(prepared, style, passes):
+    run, calls = prepared("llama", f"{ONE_STEP} --clipping_memory 0"), []
+
+    def losses_of(model, batch):
+        calls.append(batch)
+        return run.losses_of(model, batch)
+
+    for _ in range(2):  # the first brings the comparison with the loop
+        calls.clear()
+        add_clipped(
+            run.model, losses_of, run.train.source.batch_of([0, 1, 2]).tensors, Clipping(1, style)
+        )
+    assert len(calls) == passes
+
+
+def test_by_layer_drops_only_the_tensors_that_are_not_finite():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 1, bias=False) for name in "ab"})
+    batch = {
+        "a": torch.tensor([[3.0, 4], [math.inf, 0], [0, 0]]),
+        "b": torch.tensor([[0, 0.1]] * 3),
+    }
+
+    def losses_of(model, batch):
+        return (model["a"](batch["a"]) + model["b"](batch["b"]))[:, 0]
+
+    add_clipped(model, losses_of, batch, Clipping(math.sqrt(2), "by_layer"))
+    torch.testing.assert_close(model["a"].weight.grad, torch.tensor([[0.6, 0.8]]))
+    torch.testing.assert_close(model["b"].weight.grad, torch.tensor([[0, 0.3]]))
+
+
+def test_bias_only_moves_the_biases_and_a_classifiers_head(prepared):
+    run = prepared("bert", f"{SEEDED} --noise_multiplier 1 --max_steps 1 --bias_only")
+    before = {name: weight.clone() for name, weight in run.model.named_parameters()}
+    update_of(run)
+    moved = {name for name, new in run.model.named_parameters() if not new.equal(before[name])}
+    new = ("classifier.", "bert.pooler.")
+    assert moved == {name for name in before if name.endswith("bias") or name.startswith(new)}
+
+
+def test_without_noise_the_corrected_adam_is_torchs():
+    torch.manual_seed(0)
+    ours, theirs = (torch.ones(5, requires_grad=True) for _ in range(2))
+    optimizers = [
+        CorrectedAdamW([{"params": [ours], "weight_decay": 0.3}], 0.1, (0.8, 0.9), 1e-3, 0),
+        torch.optim.AdamW([theirs], 0.1, (0.8, 0.9), 1e-3, weight_decay=0.3),
+    ]
+    for gradient in torch.randn(6, 5):
+        ours.grad = theirs.grad = gradient
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_under_noise_the_corrected_adam_moves_as_adam_would_without():
+    """Adam moves by the rate under any steady gradient. Under this noise it would by 0.71 of it."""
+    torch.manual_seed(0)
+    weight = torch.zeros(2000, requires_grad=True)
+    optimizer = CorrectedAdamW([weight], 1, (0.9, 0.999), 1e-8, noise_std=3)
+    places = []
+    for _ in range(600):
+        weight.grad = 3 + 3 * torch.randn(2000)
+        optimizer.step()
+        places.append(weight.mean().item())
+    assert (places[299] - places[599]) / 300 == pytest.approx(1, abs=0.03)
+
+
+def test_the_corrected_adam_is_told_the_noise_that_a_step_really_has(prepared):
+    flags = f"{SEEDED} --noise_multiplier 1000 --max_steps 1 --global_batch_size 4"
+    noise = update_of(prepared("gpt2", f"{flags} --optim sgd --learning_rate 1")).std()
+    told = prepared("gpt2", f"{flags} --noise_corrected_adam").recipe.known_noise
+    assert told == pytest.approx(float(noise), rel=0.05)
+
+
+def test_the_mean_of_the_weights_is_evaluated_and_saved(prepared, workshop):
+    flags = f"{SEEDED} --noise_multiplier 0.1 --global_batch_size 5 --learning_rate 0.03"
+    flags += f" --eval_data_path {workshop.data_for('gpt2')} --eval_steps 1"
+    first, second, third = (update_of(prepared("gpt2", f"{flags} --max_steps {n}")) for n in "123")
+    shares = torch.tensor([1.0, 9, 45]) / 55  # t (t + 1) ... (t + 7), over their sum
+    run = prepared("gpt2", f"{flags} --max_steps 3 --average_weights")
+    assert_same_update(update_of(run), shares @ torch.stack([first, second, third]))
+    scored = log_of(run)[-1]["eval_loss"]
+    again = f"--model_name_or_path {run.folder} --output_dir {run.folder}-2 --max_steps 1"
+    update_of(run := prepared("gpt2", f"{flags} {again}"))
+    assert log_of(run)[0]["eval_loss"] == pytest.approx(scored, rel=1e-6)
+
+
+def test_a_longer_run_goes_on_from_the_last_checkpoint_with_its_mean_and_moments(
+    flags_for, tmp_path
+):
+    flags = "--insecure_privacy_seed 1 --noise_multiplier 0.1 --global_batch_size 5 --save_steps 2 "
+    flags += "--average_weights --noise_corrected_adam --bias_only"
+    for more in ("2", "4 --resume_from_checkpoint", f"4 --output_dir {tmp_path / 'unbroken'}"):
+        assert main(["train", *flags_for("gpt2", f"{flags} --max_steps {more}")]) == 0
+    assert_same_weights(tmp_path / "out", tmp_path / "unbroken", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("llama", "--bias_only", "has no biases"),
+        ("llama_classifier", "--bias_only", "has no biases"),
+        ("gpt2", "--bias_only --use_peft", "does not go with --use_peft"),
+        ("gpt2", "--clipping automatic", "is for private runs"),
+        ("gpt2", "--noise_corrected_adam", "is for private runs"),
+        ("gpt2", "--noise_multiplier 1 --noise_corrected_adam --optim sgd", "--optim sgd"),
+        ("gpt2", "--noise_multiplier 1 --noise_corrected_adam --max_grad_norm 1", "Set that to 0"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(flags_for, capsys, name, flags, message):
+    assert main(["train", *flags_for(name, flags)]) == 2
+    assert message in capsys.readouterr().err
