@@ -25,11 +25,11 @@ from truetune.cli.entry import prefer_huge_pages
 PUBLISHED = "--learning_rate 2e-3 --per_example_max_grad_norm 0.1 --target_delta 8e-6"
 FULL_STEPS, FULL_BATCH = 411, 1024
 OPTIONS = {
-    "": (2.5e-4, 5e-4, 1e-3),
-    "--clipping automatic": (5e-4, 1e-3),
-    "--clipping by_layer": (5e-4, 1e-3),
-    "--noise_corrected_adam": (2.5e-4, 5e-4),
-    "--average_weights": (5e-4, 1e-3),
+    "": (1e-3, 2e-3),
+    "--clipping automatic": (1e-3,),
+    "--clipping by_layer": (1e-3, 2e-3),
+    "--noise_corrected_adam": (5e-4, 1e-3),
+    "--average_weights": (1e-3, 2e-3),
     "--bias_only": (5e-3, 2e-2),
     "--use_peft": (2e-3, 6e-3),
 }
@@ -49,12 +49,15 @@ class Task:
 
 CLASSES = "sentence_polarity/dev.csv", {"accuracy": "accuracy", "loss": "loss"}
 TEXTS = "e2e/testset_w_refs.csv", {"bleu": "BLEU", "rougeL": "ROUGE-L"}
+DEV = "e2e/devset.csv", {"loss": "loss"}
 TASKS = {
     "e2e": Task(
         "distilbert/distilgpt2", *E2E, *TEXTS, 40, 48, "--metrics bleu rouge --max_new_tokens 64"
     ),
     "polarity": Task("distilbert/distilbert-base-uncased", *POLARITY, *CLASSES, 30, 64),
-    "options": Task("sentence-transformers/all-MiniLM-L6-v2", *POLARITY, *CLASSES, 40, 64),
+    "options": Task(
+        "distilbert/distilgpt2", *E2E, *DEV, 25, 16, "--metrics loss --max_eval_samples 25"
+    ),
 }
 
 

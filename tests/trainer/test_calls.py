@@ -86,7 +86,10 @@ def test_a_stream_is_refused_with_a_way_out(parts, arguments):
         truetune.Trainer(args=arguments(), **given).train()
 
 
-def test_early_stopping_ends_with_the_best_weights_though_one_checkpoint_is_kept(parts, arguments):
+@pytest.mark.parametrize("averages", [False, True])
+def test_early_stopping_ends_with_the_best_weights_though_one_checkpoint_is_kept(
+    parts, arguments, averages
+):
     scores, weights = iter([0.1, 0.5, 0.2, 0.3, 0.9]), []
 
     def compute_metrics(_):
@@ -96,7 +99,7 @@ def test_early_stopping_ends_with_the_best_weights_though_one_checkpoint_is_kept
     every_step = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
     best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
     trainer = truetune.Trainer(
-        args=arguments(**every_step, **best, save_total_limit=1),
+        args=arguments(**every_step, **best, save_total_limit=1, average_weights=averages),
         callbacks=[transformers.EarlyStoppingCallback(2)],
         compute_metrics=compute_metrics,
         **parts("bert"),

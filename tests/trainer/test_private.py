@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from pathlib import Path
 
 import datasets
 import peft
@@ -14,6 +15,7 @@ from torch import nn
 
 import truetune
 from tests.training.by_hand import assert_same_update, flat, trained_weights
+from truetune.training.corrected_adam import CorrectedAdamW
 
 NORM = 0.5
 ONE_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0}
@@ -224,3 +226,13 @@ def test_a_scripts_seed_does_not_decide_a_private_steps_augmentation(arguments):
         return flat(model)
 
     assert not torch.allclose(trained(), trained())
+
+
+def test_the_options_for_quality_reach_the_run(parts, arguments):
+    options = {"clipping": "automatic", "noise_corrected_adam": True, "max_grad_norm": 0}
+    given = arguments(noise_multiplier=1, max_steps=1, **options)
+    trainer = truetune.Trainer(args=given, **parts("gpt2"))
+    trainer.train()
+    assert isinstance(trainer.optimizer, CorrectedAdamW)
+    statement = json.loads(Path(given.output_dir, "privacy.json").read_text())
+    assert statement["clipping"] == "automatic"

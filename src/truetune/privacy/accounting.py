@@ -134,7 +134,7 @@ def noise_for(
 
 
 def estimated_noise(target_epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
-    """`noise_for` on a coarse grid, in a tenth of the time. For advice, never for a run."""
+    """`noise_for` on a coarse grid, in a third of the time. For advice, never for a run."""
 
     @functools.cache
     def overspend(noise: float) -> float:
