@@ -54,6 +54,18 @@ def test_a_planted_fault_refutes_the_claim(flags_for, tmp_path, monkeypatch, fau
     assert audit_in(tmp_path)["gradient_canaries"]["epsilon"] > 1
 
 
+@pytest.mark.parametrize(
+    ("name", "option"), [("llama", "--clipping by_layer"), ("gpt2", "--bias_only --canaries 50")]
+)
+def test_too_little_noise_shows_under_other_options(flags_for, monkeypatch, capsys, name, option):
+    monkeypatch.setattr(
+        Mechanism, "noise_std", property(lambda it: it.noise_multiplier * it.max_grad_norm / 40)
+    )
+    flags = f"{FLAGS} {option} --target_epsilon 0.5 --confidence 0.9"
+    assert main(["audit", *flags_for(name, flags)]) == 1
+    assert "one example at a time" not in capsys.readouterr().out
+
+
 def test_text_canaries_and_the_secret_show_when_there_is_no_noise(flags_for, tmp_path):
     flags = "--noise_multiplier 0 --insecure_privacy_seed 1 --canaries 50 --secret_copies 10 "
     flags += "--global_batch_size 120 --batch_size 120 --max_steps 25 --learning_rate 0.03"
@@ -87,7 +99,7 @@ def test_people_stay_themselves_among_the_canaries():
 
 def test_a_batch_of_nothing_but_gradient_canaries_takes_the_trace():
     model, yes = torch.nn.Linear(4, 4), torch.ones(3, dtype=torch.bool)
-    losses_of = PlantedLosses(lambda model, batch: model(batch["x"]).sum(1), "weight", 10.0)
+    losses_of = PlantedLosses(lambda model, batch: model(batch["x"]).sum(1), ("weight",), 10.0)
     batch = {"x": torch.ones(3, 4), "counts": ~yes, "pushes": yes}
     result = backward_clipped(model, losses_of, batch | {"coordinate": torch.tensor([9, 2, 7])})
     assert result.method == "trace"

@@ -1,6 +1,7 @@
 """One ledger for several runs on the same data."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.privacy.accounting import Phase
 from truetune.privacy.budget import Budget, Charge, Claim
 from truetune.privacy.ledger import Ledger
+from truetune.training.keeping import Keeper
 
 
 def test_runs_at_once_are_all_counted_and_the_one_too_many_is_refused(flags_for, tmp_path, capsys):
@@ -40,7 +42,8 @@ def test_runs_at_once_are_all_counted_and_the_one_too_many_is_refused(flags_for,
 
 
 def claim(path, steps=10, budget=9.0, unit="record", resumes=False):
-    return Claim(path, budget, 1e-5, unit, Charge("out", Ledger((Phase(2, 0.5, steps),))), resumes)
+    ledger = Ledger((Phase(2, 0.5, steps),))
+    return Claim(path, budget, 1e-5, unit, ledger, path.parent / "out" / "run", resumes)
 
 
 def test_of_claims_that_race_for_the_last_of_a_budget_one_wins(tmp_path):
@@ -61,11 +64,47 @@ def test_resuming_pays_only_for_more_steps_and_starting_again_pays_again(tmp_pat
         assert sum(charge.ledger.steps for charge in Budget.read(path).charges) == total
 
 
+def test_a_backup_pays_again_for_steps_that_its_original_went_on_to_store(
+    flags_for, tmp_path, monkeypatch
+):
+    ledger, out, backup = tmp_path / "ledger.json", tmp_path / "out", tmp_path / "backup"
+    flags = f"--privacy_ledger {ledger} --privacy_budget 9 --noise_multiplier 3 --save_steps 1 "
+    flags += "--global_batch_size 5 --resume_from_checkpoint --max_steps"
+    save = Keeper.save
+
+    def save_and_back_up_once(keeper, taken):
+        save(keeper, taken)
+        if not backup.exists():
+            shutil.copytree(out, backup)
+
+    def charged_after(steps):
+        assert main(["train", *flags_for("gpt2", f"{flags} {steps}")]) == 0
+        return sum(charge.ledger.steps for charge in Budget.read(ledger).charges)
+
+    monkeypatch.setattr(Keeper, "save", save_and_back_up_once)
+    assert charged_after(2) == 2
+    shutil.rmtree(out)
+    backup.replace(out)
+    assert charged_after(2) == 4
+    assert charged_after(3) == 5
+
+
+def test_users_of_another_column_are_another_unit(flags_for, tmp_path, capsys):
+    flags = f"--privacy_ledger {tmp_path / 'ledger.json'} --privacy_budget 9 --noise_multiplier 3 "
+    flags += "--max_steps 1 --overwrite_output_dir --user_column"
+    rows = ({"text": "w1 w2", "a": k % 2, "b": k} for k in range(4))
+    (data := tmp_path / "people.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert main(["train", *flags_for("gpt2", f"{flags} a --data_path {data}")]) == 0
+    assert json.loads((tmp_path / "out/privacy.json").read_text())["user_column"] == "a"
+    assert main(["train", *flags_for("gpt2", f"{flags} b --data_path {data}")]) == 2
+    assert "cannot be added" in capsys.readouterr().err
+
+
 def test_a_run_that_resumes_with_other_noise_pays_for_each_step_once():
-    budget = Budget(9, 1e-5, "record", (Charge("out", Ledger((Phase(2, 0.5, 10),))),))
-    resumed = Charge("out", Ledger((Phase(2, 0.5, 6), Phase(3, 0.5, 4))))
+    budget = Budget(9, 1e-5, "record", (Charge("out", Ledger((Phase(2, 0.5, 10),)), "a"),))
+    resumed = Charge("out", Ledger((Phase(2, 0.5, 6), Phase(3, 0.5, 4))), "a")
     for _ in range(2):
-        budget = budget.plus(resumed, resumes=True)
+        budget = budget.plus(resumed, shown="a")
         assert [each.ledger.phases for each in budget.charges] == [
             (Phase(2, 0.5, 10), Phase(3, 0.5, 4))
         ]

@@ -15,6 +15,7 @@ from torch import nn
 
 import truetune
 from tests.training.by_hand import assert_same_update, flat, trained_weights
+from truetune.errors import InputError
 from truetune.training.corrected_adam import CorrectedAdamW
 
 NORM = 0.5
@@ -236,3 +237,20 @@ def test_the_options_for_quality_reach_the_run(parts, arguments):
     assert isinstance(trainer.optimizer, CorrectedAdamW)
     statement = json.loads(Path(given.output_dir, "privacy.json").read_text())
     assert statement["clipping"] == "automatic"
+    trainer.optimizer_cls_and_kwargs = torch.optim.SGD, {}
+    with pytest.raises(InputError, match="not both"):
+        trainer.train()
+
+
+def test_a_callback_evaluates_and_saves_the_mean_of_the_weights(parts, arguments, tmp_path):
+    class Saving(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.save_model(tmp_path / "midway")
+            self.loss = trainer.evaluate()["eval_loss"]
+
+    given, saving = arguments(max_steps=3, average_weights=True), Saving()
+    trainer = truetune.Trainer(args=given, callbacks=[saving], **parts("gpt2"))
+    trainer.train()
+    saved = type(trainer.model).from_pretrained(tmp_path / "midway")
+    assert torch.equal(flat(saved), flat(trainer.model))
+    assert trainer.evaluate()["eval_loss"] == saving.loss

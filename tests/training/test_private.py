@@ -11,6 +11,7 @@ from scipy import stats
 
 from tests.models.tiny import records_for
 from tests.training.by_hand import assert_same_update, log_of, update_of
+from truetune.cli import main
 from truetune.data.batches import Room
 from truetune.gradients import backward_clipped
 from truetune.privacy.accounting import epsilon_of
@@ -195,3 +196,15 @@ def test_the_report_shows_how_many_were_clipped_and_quotes_no_private_record(
     assert log_of(run)[-1]["clipped_share"] == 1
     assert "clipped" in page
     assert (records_for("t5")[0]["completion"] in page) == holds_out
+
+
+def test_a_run_from_an_earlier_private_model_says_that_it_leaves_that_out(
+    flags_for, tmp_path, capsys
+):
+    command = ["train", *flags_for("gpt2", "--noise_multiplier 1 --max_steps 1")]
+    assert main(command) == 0
+    again = ["--model_name_or_path", str(tmp_path / "out"), "--output_dir", str(tmp_path / "next")]
+    assert main([*command, *again]) == 0
+    capsys.readouterr()
+    assert main(["epsilon", str(tmp_path / "next" / "privacy.json")]) == 0
+    assert "an earlier private run" in capsys.readouterr().out

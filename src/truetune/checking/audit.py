@@ -1,5 +1,6 @@
 """`truetune audit`: train once with canaries, and let an attacker guess which were in."""
 
+import math
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
@@ -33,6 +34,7 @@ from truetune.training.terminal import Terminal
 
 _FORCE = 100  # in clipping norms, so that a lack of clipping shows
 _KNOWN_SEEDS = (0, 1, 42, 1234)
+_MOST_PUSHED_VALUES = 1 << 18  # in a tensor, whose gradient is written out for each example
 RIVALS = 200
 
 
@@ -60,8 +62,8 @@ class Audit:
 def audit(real: Run, settings: AuditSettings, terminal: Terminal) -> Audit:
     """A collective. The model that it trains is not kept."""
     count, draw = settings.canaries, np.random.default_rng(_shared_seed(real))
-    name = _weight_for(real, count)
-    coordinates = draw.choice(trainable(real.model)[name].numel(), count, replace=False)
+    names = _weights_for(real, count)
+    coordinates = draw.choice(trainable(real.model)[names[0]].numel(), count, replace=False)
     pushers_in, texts_in = draw.random((2, count)) < 0.5
     texts, secret = [random_item(real, draw) for _ in range(count)], random_item(real, draw)
     rivals = [random_item(real, draw, secret.input_ids[:HALF]) for _ in range(RIVALS)]
@@ -70,10 +72,16 @@ def audit(real: Run, settings: AuditSettings, terminal: Terminal) -> Audit:
         *map(Canary, texts, texts_in.tolist()),
         *[Canary(secret)] * settings.secret_copies,
     ]
-    run, before = _with(canaries, real, terminal, name), _scores(real, texts)[:, 0]
+    run, before = _with(canaries, real, terminal, names), _scores(real, texts)[:, 0]
     plan = run.plan
     assert isinstance(plan, PoissonPlan)
-    watcher = _Watcher(run, name, coordinates)
+    if plan.mechanism.clipping == "by_layer":
+        reach = math.sqrt(len(names) / len(trainable(run.model)))
+        terminal.say(
+            f"By layer, a gradient canary reaches {reach:.0%} of the clipping norm, which lowers "
+            "the bound that it can show."
+        )
+    watcher = _Watcher(run, names, coordinates)
     _train_and_discard(watcher, terminal)
     delta, risk = plan.mechanism.delta, (1 - settings.confidence) / 2
     return Audit(
@@ -101,12 +109,20 @@ def _shared_seed(run: Run) -> int:
     return run.layout.ranks.of_first(secrets.randbits(128)) if seed is None else seed
 
 
-def _weight_for(run: Run, count: int) -> str:
-    """The smallest matrix with a coordinate for each canary. Real gradients are thin on those."""
-    sizes = {name: w.numel() for name, w in trainable(run.model).items() if w.ndim > 1}
-    if max(sizes.values(), default=0) < count:
-        raise InputError(f"--canaries: no trained matrix has {count:,} values. Plant fewer.")
-    return min((name for name in sizes if sizes[name] >= count), key=sizes.__getitem__)
+def _weights_for(run: Run, count: int) -> tuple[str, ...]:
+    """Tensors with a coordinate for each canary, the smallest first.
+
+    One matrix is enough, and real gradients are thin on it. By layer, each takes only its share.
+    """
+    weights = trainable(run.model)
+    sizes = {name: w.numel() for name, w in weights.items() if w.numel() >= count}
+    if not sizes:
+        most = max(weight.numel() for weight in weights.values())
+        raise InputError(f"--canaries: the largest trained tensor has room for only {most:,}.")
+    names = sorted(sizes, key=sizes.__getitem__)
+    if run.settings.privacy.clipping == "by_layer":
+        return tuple(name for name in names if sizes[name] <= _MOST_PUSHED_VALUES) or (names[0],)
+    return (next((name for name in names if weights[name].ndim > 1), names[0]),)
 
 
 def _tokens_of(run: Run) -> Tokens:
@@ -116,7 +132,9 @@ def _tokens_of(run: Run) -> Tokens:
     return tokens
 
 
-def _with(canaries: Sequence[Canary], real: Run, terminal: Terminal, weight: str = "") -> Run:
+def _with(
+    canaries: Sequence[Canary], real: Run, terminal: Terminal, weights: tuple[str, ...] = ()
+) -> Run:
     """The run planned anew for more records, in a folder that is not for release."""
     source: Any = Planted.among(_tokens_of(real), canaries)
     if isinstance(real.train.source, People):
@@ -127,7 +145,9 @@ def _with(canaries: Sequence[Canary], real: Run, terminal: Terminal, weight: str
     run = planned(subject, feed, settings, real.start, terminal.say)
     if not isinstance(run.plan, PoissonPlan):
         return run
-    losses_of: Any = PlantedLosses(run.losses_of, weight, _FORCE * run.plan.mechanism.max_grad_norm)
+    losses_of: Any = PlantedLosses(
+        run.losses_of, weights, _FORCE * run.plan.mechanism.max_grad_norm
+    )
     return cleared_for_training(replace(run, losses_of=losses_of), terminal.say)
 
 
@@ -147,11 +167,11 @@ class _Quiet(Supervisor):
 class _Watcher(_Quiet):
     """An attacker who sees every noisy gradient, as the guarantee allows, and tries known seeds."""
 
-    def __init__(self, run: Run, weight: str, coordinates: np.ndarray) -> None:
+    def __init__(self, run: Run, weights: tuple[str, ...], coordinates: np.ndarray) -> None:
         super().__init__(run)
         seeds = {*_KNOWN_SEEDS, run.settings.steps.seed, run.settings.privacy.insecure_privacy_seed}
         self._keys = [SecretKey.insecure(seed) for seed in seeds if seed is not None]
-        self._weight, self._coordinates, self._step = weight, torch.from_numpy(coordinates), 0
+        self._weights, self._coordinates, self._step = weights, torch.from_numpy(coordinates), 0
         self._sums = torch.zeros(1 + len(self._keys), len(coordinates), dtype=torch.float64)
 
     def before_step(self, step: Step) -> None:
@@ -159,16 +179,20 @@ class _Watcher(_Quiet):
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        gradient = trainable(self.run.model)[self._weight].grad
+        for name in self._weights:
+            self._look_at(name)
+        yield
+
+    def _look_at(self, name: str) -> None:
+        gradient = trainable(self.run.model)[name].grad
         assert gradient is not None
         seen = whole(gradient.to(self.run.train.device)).cpu().flatten()
         self._sums[0] += seen[self._coordinates]
         for sums, key in zip(self._sums[1:], self._keys, strict=True):
             noise = torch.zeros_like(seen)
-            add_noise({self._weight: noise}, 1.0, key, self._step)
+            add_noise({name: noise}, 1.0, key, self._step)
             share = seen @ noise / (noise @ noise)  # whatever the gradient was scaled by since
             sums += (seen - share * noise)[self._coordinates]
-        yield
 
     def scores(self) -> np.ndarray:
         """Less the guessed noise that explains most of them."""

@@ -71,11 +71,12 @@ class Planted(Tokens):
 @dataclass(frozen=True, eq=False)
 class PlantedLosses:
     losses_of: LossesOf
-    weight: str  # whose coordinates the canaries push
+    weights: tuple[str, ...]  # whose coordinates the canaries push
     force: float
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        pushed = _Push.apply(in_the_graph(model)[self.weight], batch["coordinate"])
+        weights = in_the_graph(model)
+        pushed = sum(_Push.apply(weights[name], batch["coordinate"]) for name in self.weights)
         return (
             self.losses_of(model, batch) * batch["counts"] + pushed * batch["pushes"] * self.force
         )

@@ -37,6 +37,8 @@ def run(given: Given) -> int:
         from truetune.checking.audit import audit, extraction_without_privacy
         from truetune.training.prepare import prepare
 
+        if real.held_out:
+            terminal.say("An audit evaluates nothing, so the held-out records have no effect.")
         found, ranks, openly = audit(real, settings, terminal), real.layout.ranks, None
         if settings.compare_without_privacy and found.secret:
             terminal.say("Once more, without privacy.")

@@ -21,7 +21,9 @@ def run(given: Given) -> None:
     settings = given.build(EpsilonSettings)
     for line in given.remarks:
         remark(line)
-    if settings.output_dir is not None and settings.output_dir.is_file():
+    if settings.output_dir is not None and settings.output_dir.name == "privacy.json":
+        _of_finished_run(settings.output_dir.parent, settings.target_delta)
+    elif settings.output_dir is not None and settings.output_dir.is_file():
         _of_shared_ledger(settings.output_dir, settings.target_delta)
     elif settings.output_dir is not None:
         _of_finished_run(settings.output_dir, settings.target_delta)

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from filelock import FileLock
 
@@ -15,12 +16,14 @@ from truetune.privacy.ledger import Ledger
 from truetune.storage import read_versioned, write_atomically
 
 FORMAT_VERSION = 1
+_RECEIPT_FILE = "receipt.txt"
 
 
 @dataclass(frozen=True)
 class Charge:
     output_dir: str
     ledger: Ledger  # its whole plan
+    receipt: str  # new each time the run starts or stores anything, so no copy can show it twice
 
 
 def _covering(paid: Ledger, wanted: Ledger) -> Ledger:
@@ -46,11 +49,11 @@ class Budget:
         phases = [phase for charge in self.charges for phase in charge.ledger.phases]
         return epsilon_of_phases(phases, self.delta)
 
-    def plus(self, charge: Charge, resumes: bool) -> "Budget":
-        """A run that `resumes` its folder's last one pays only for what that had not planned."""
+    def plus(self, charge: Charge, shown: str | None) -> "Budget":
+        """A run that has `shown` an earlier charge's receipt pays only for what that left out."""
         charges = list(self.charges)
-        own = [k for k, old in enumerate(charges) if old.output_dir == charge.output_dir]
-        if resumes and own:
+        own = [k for k, old in enumerate(charges) if old.receipt == shown]
+        if own:
             charge = replace(charge, ledger=_covering(charges.pop(own[-1]).ledger, charge.ledger))
         return replace(self, charges=(*charges, charge))
 
@@ -58,8 +61,10 @@ class Budget:
     def read(cls, path: Path) -> "Budget":
         stored = read_versioned(path, FORMAT_VERSION)
         try:
-            runs = ((run["output_dir"], Ledger.of(run["phases"], path)) for run in stored["runs"])
-            charges = tuple(Charge(str(folder), ledger) for folder, ledger in runs)
+            charges = tuple(
+                Charge(str(run["output_dir"]), Ledger.of(run["phases"], path), str(run["receipt"]))
+                for run in stored["runs"]
+            )
             budget = cls(float(stored["budget"]), float(stored["delta"]), stored["unit"], charges)
             if not (0 < budget.epsilon < math.inf and 0 < budget.delta < 1):
                 raise ValueError("the budget")
@@ -71,7 +76,7 @@ class Budget:
 
     def write(self, path: Path) -> None:
         runs = [
-            {"output_dir": each.output_dir, "phases": list(map(asdict, each.ledger.phases))}
+            {"output_dir": each.output_dir, "receipt": each.receipt, **asdict(each.ledger)}
             for each in self.charges
         ]
         stored: dict[str, Any] = {"format_version": FORMAT_VERSION, "budget": self.epsilon}
@@ -87,7 +92,8 @@ class Claim:
     budget: float | None  # needed to start a new file
     delta: float
     unit: str
-    charge: Charge
+    ledger: Ledger  # the run's whole plan
+    run_folder: Path  # where its receipt lies
     resumes: bool
 
     def granted(self) -> Budget:
@@ -103,7 +109,8 @@ class Claim:
                 f"{self.path} counts for one {before.unit}, and this run for one {self.unit}, so "
                 "they cannot be added. Give every run the same --user_column, or none."
             )
-        after = before.plus(self.charge, self.resumes)
+        charge = Charge(str(self.run_folder.resolve().parent), self.ledger, uuid4().hex)
+        after = before.plus(charge, self._receipt())
         if (total := after.spent) > after.epsilon:
             raise PrivacyError(
                 f"{self.path}: earlier runs have spent epsilon {before.spent:.3f}. This one would "
@@ -119,9 +126,21 @@ class Claim:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_name(f"{path.name}.lock")):
                 (after := self.granted()).write(path)
+                self.run_folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(self.run_folder / _RECEIPT_FILE, after.charges[-1].receipt)
         except OSError as error:
-            raise InputError(f"{self.path} cannot be written: {error.strerror}.") from error
+            name = error.filename or self.path
+            raise InputError(f"{name} cannot be written: {error.strerror}.") from error
         return after
+
+    def renew(self) -> None:
+        """Before a result is stored. Older copies of the folder must then pay for themselves."""
+        replace(self, resumes=True).enter()
+
+    def _receipt(self) -> str | None:
+        path = self.run_folder / _RECEIPT_FILE
+        has_one = self.resumes and path.is_file()
+        return path.read_text("ascii", "replace").strip() if has_one else None
 
     def _new(self) -> Budget:
         if self.budget is None:  # a mistyped name must not start again from nothing

@@ -9,7 +9,8 @@ from truetune.storage import write_atomically
 
 CARD, BESIDE_ANOTHER = "README.md", "PRIVACY.md"
 _MARK = "<!-- truetune writes this card from privacy.json, and replaces it with the model. -->"
-_MECHANISM = ("unit", "adjacency", "sampler", "sample_rate", "noise_multiplier", "max_grad_norm")
+_MECHANISM = """unit user_column max_records_per_user adjacency sampler sample_rate noise_multiplier
+    max_grad_norm clipping steps accountant"""
 
 
 def is_our_card(path: Path) -> bool:
@@ -26,7 +27,7 @@ def _lines(statement: dict[str, Any], base_model: str) -> Iterator[str]:
     yield f"**{_text(statement['guarantee'])}**"
     if attack := statement.get("membership_attack"):
         yield from ("", attack["in_words"])
-    facts = {name: statement[name] for name in (*_MECHANISM, "clipping", "steps", "accountant")}
+    facts = {name: statement[name] for name in _MECHANISM.split() if name in statement}
     yield from _table("The mechanism: DP-SGD", ("Field", "Value"), facts.items())
     if curve := statement.get("curve"):
         points = ((f"{p['epsilon'] + 5e-4:.3f}", f"{p['delta'] * 1.005:.2e}") for p in curve)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -35,6 +35,10 @@ _BEYOND_THE_UNIT = {
     "record": "a person who appears in several records: epsilon is for one record",
     "user": "a person who has several user names, or who appears in other users' records",
 }
+_TRAINED_ELSEWHERE = (
+    "The model was loaded from an earlier private run, whose epsilon is not included here. For a "
+    "record that was in both runs, add the two epsilons and the two deltas."
+)
 _LIBRARIES = ("truetune", "torch", "transformers", "peft", "dp-accounting", "cryptography")
 _NUMBERS = ("delta", "noise_multiplier", "sample_rate", "steps", "max_grad_norm")
 
@@ -46,13 +50,14 @@ def write_statement(
     *,
     insecure_seed: bool,
     notes: Sequence[str] = (),
-    unit: str = "record",
+    users: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Writes `folder`/privacy.json, whole or not at all, and returns what it holds.
 
     A run with no guarantee has `"private": false` and a null epsilon, so that no reader can take a
-    number from it for a promise.
+    number from it for a promise. `users` holds the options that define the unit, if that is a user.
     """
+    unit = "user" if users else "record"
     epsilon = epsilon_of_phases(ledger.phases, mechanism.delta)
     noise = min((p.noise_multiplier for p in ledger.phases), default=mechanism.noise_multiplier)
     flaws = _flaws(noise, epsilon, insecure_seed)
@@ -69,6 +74,7 @@ def write_statement(
         "max_grad_norm": mechanism.max_grad_norm,
         "clipping": mechanism.clipping,
         "unit": unit,
+        **(users or {}),
         f"{unit}s": mechanism.records,
         "adjacency": f"add or remove one {unit}",
         "sampler": "Poisson",
@@ -84,6 +90,11 @@ def write_statement(
         statement["epsilon_if_the_seed_were_secret"] = epsilon
     write_atomically(Path(folder) / FILE_NAME, json.dumps(statement, indent=2, allow_nan=False))
     return statement
+
+
+def notes_on_source(model_name_or_path: str) -> list[str]:
+    """For a run that starts from this model."""
+    return [_TRAINED_ELSEWHERE] * (Path(model_name_or_path) / FILE_NAME).is_file()
 
 
 def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:

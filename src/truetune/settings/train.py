@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self, get_type_hints
+from typing import Any, Self, get_type_hints
 
 from truetune.errors import InputError, PrivacyError
 from truetune.settings.data import DataSettings
@@ -67,6 +67,11 @@ class RunSettings:
         return False
 
     @property
+    def users(self) -> dict[str, Any]:
+        """The options that say who a user is, if users are protected."""
+        return {}
+
+    @property
     def unit(self) -> str:
         """Of privacy."""
         return "user" if self.protects_users else "record"
@@ -95,6 +100,11 @@ class TrainSettings(RunSettings):
     @property
     def protects_users(self) -> bool:
         return self.privacy.enabled and self.data.user_column is not None
+
+    @property
+    def users(self) -> dict[str, Any]:
+        names = ("user_column", "max_records_per_user") if self.protects_users else ()
+        return {name: getattr(self.data, name) for name in names}
 
     def __post_init__(self) -> None:
         super().__post_init__()

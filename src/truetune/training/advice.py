@@ -20,8 +20,8 @@ def noise_over_the_run(mechanism: Mechanism) -> float:
 
 def advice(ours: Mechanism, epsilon: float) -> Iterator[str]:
     """Depends on the settings and the number of records alone, so it costs no privacy."""
-    same_work = list(_calibrated(ours, epsilon, [(k, 1 / k) for k in (1 / 4, 1 / 2, 2, 4)]))
-    other_work = list(_calibrated(ours, epsilon, [(1, 1 / 2), (2, 1)]))
+    same_work = list(_calibrated(ours, epsilon, [(k, 1) for k in (1 / 4, 1 / 2, 2, 4)]))
+    other_work = list(_calibrated(ours, epsilon, [(1, 1 / 2), (2, 2)]))
     yield f"At epsilon {epsilon:.3g}, other choices would need about:"
     yield f"{'batch':>10}{'steps':>9}{'work':>8}{'noise':>10}{'noise over the run':>21}"
     for each in sorted({ours, *same_work, *other_work}, key=_size_and_steps):
@@ -52,10 +52,12 @@ def _verdict(ours: Mechanism, same_work: list[Mechanism]) -> str:
 def _calibrated(
     ours: Mechanism, epsilon: float, changes: list[tuple[float, float]]
 ) -> Iterator[Mechanism]:
-    """`changes` are factors for the batch size and for the steps."""
-    for wider, longer in changes:
-        size, steps = round(ours.expected_batch_size * wider), round(ours.steps * longer)
-        if not (1 <= size <= ours.records and steps >= 1):
+    """`changes` are factors for the batch size and for the work."""
+    for wider, more in changes:
+        size = max(round(ours.expected_batch_size * wider), 1)
+        steps = round(more * _work(ours) / size)
+        is_ours = (size, steps) == _size_and_steps(ours)
+        if is_ours or size > ours.records or steps < 1:
             continue
         with suppress(InputError):  # past what the accountant takes
             other = replace(ours, expected_batch_size=size, steps=steps)

@@ -18,12 +18,18 @@ class Average:
     def __init__(self, model: nn.Module, is_on: bool) -> None:
         self._weights = trainable(model) if is_on else {}
         self.means = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        self._is_in_the_model = False
 
     def add_step(self, number: int) -> None:
         for mean, weight in self._pairs():
             mean.lerp_(weight, (_POWER + 1) / (number + _POWER))
 
-    def swap_with_weights(self) -> None:
+    def settle(self) -> None:
+        """Training is over: the mean becomes the model."""
+        self._swap()
+        self._is_in_the_model = True
+
+    def _swap(self) -> None:
         for mean, weight in self._pairs():
             held = weight.clone()
             weight.copy_(mean)
@@ -31,11 +37,15 @@ class Average:
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:
-        self.swap_with_weights()
+        if self._is_in_the_model:
+            yield
+            return
+        self.settle()
         try:
             yield
         finally:
-            self.swap_with_weights()
+            self._swap()
+            self._is_in_the_model = False
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         for name, weight in self._weights.items():

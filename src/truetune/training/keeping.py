@@ -62,6 +62,7 @@ class Keeper:
         state = {"loss_scale": self._scale.state(), "supervisor": self.supervisors_state()}
         progress = replace(run.identity, step=taken, **state)
         ledger = run.plan.ledger_after(taken) if isinstance(run.plan, PoissonPlan) else None
+        run.renew_claim()
         newest = checkpoints.save(
             folder, run.model, self._optimizer, self._average, progress, ledger, ranks
         )

@@ -56,7 +56,8 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
             controls = Controls(optimizer, schedule, average, monitor, keeper)
             with monitor.watching(), supervisor.supervising(controls):
                 _take_steps(run, _gradients_for(run, scale, terminal), controls, supervisor)
-        average.swap_with_weights()
+        average.settle()
+        run.renew_claim()
         statement = save_model(run, run.folder, monitor.taken)
     save_report(run, supervisor.samples(), statement)
     return Outcome(monitor.entries, statement)

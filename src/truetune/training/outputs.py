@@ -46,9 +46,9 @@ def _state_privacy(run: Run, folder: Path, taken: int) -> dict[str, Any] | None:
     plan.ledger_after(taken).write(run_folder(run.folder))
     notes = [*run.privacy_notes, *[_STOPPED_EARLY.format(taken=taken)] * (taken < plan.steps)]
     ledger, insecure = plan.ledger_after(plan.steps), plan.key.is_insecure
-    unit, name = run.settings.unit, run.settings.model.model_name_or_path
+    users, name = run.settings.users, run.settings.model.model_name_or_path
     statement = write_statement(
-        folder, plan.mechanism, ledger, insecure_seed=insecure, notes=notes, unit=unit
+        folder, plan.mechanism, ledger, insecure_seed=insecure, notes=notes, users=users
     )
     write_card(folder / BESIDE_ANOTHER, statement, Path(name).name if Path(name).exists() else name)
     return statement

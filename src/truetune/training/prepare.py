@@ -12,6 +12,7 @@ from truetune.models.load import position_limit
 from truetune.models.losses import unwrapped
 from truetune.models.padding import ONE_LENGTH, depends_on_padding
 from truetune.models.setup import Blueprint, set_up_model
+from truetune.privacy.statement import notes_on_source
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.train import RunSettings, TrainSettings
@@ -56,7 +57,7 @@ def prepare(
         room = replace(train.room, examples=size, tokens=None) if size else train.room
         source = tokens_for(held_out, subject)
         run = replace(run, held_out=replace(train, source=source, room=room))
-    notes = (LABELS_NOTE,) if reads_labels and run.is_private else ()
+    notes = (*[LABELS_NOTE] * reads_labels, *notes_on_source(name)) if run.is_private else ()
     rows = described(run, _data_rows(records, usage, settings))
     return replace(run, privacy_notes=notes, described=rows)
 

@@ -14,7 +14,7 @@ from truetune.models.export import Usage
 from truetune.models.losses import TaskLosses
 from truetune.models.own_loss import OwnLoss
 from truetune.models.quantised import count_weights
-from truetune.privacy.budget import Charge, Claim
+from truetune.privacy.budget import Claim
 from truetune.ranks.layout import Layout
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
@@ -27,6 +27,7 @@ from truetune.training.choices import (
     corrected_for_noise,
 )
 from truetune.training.feed import Feed
+from truetune.training.folder import run_folder
 from truetune.training.optimizer import Recipe
 from truetune.training.people import ByPerson
 from truetune.training.plan import Plan, PoissonPlan
@@ -75,9 +76,20 @@ class Run(Subject):
         privacy, plan = self.settings.privacy, self.plan
         if privacy.privacy_ledger is None or not isinstance(plan, PoissonPlan):
             return None
-        charge = Charge(str(self.folder.resolve()), plan.ledger_after(plan.steps))
-        asked = privacy.privacy_ledger, privacy.privacy_budget, plan.mechanism.delta
-        return Claim(*asked, self.settings.unit, charge, self.start.continues_folder)
+        column = self.settings.users.get("user_column")
+        return Claim(
+            privacy.privacy_ledger,
+            privacy.privacy_budget,
+            plan.mechanism.delta,
+            self.settings.unit + (f' of the column "{column.strip().lower()}"' if column else ""),
+            plan.ledger_after(plan.steps),
+            run_folder(self.folder),
+            self.start.continues_folder,
+        )
+
+    def renew_claim(self) -> None:
+        if self.claim and self.layout.ranks.is_first:
+            self.claim.renew()
 
     @property
     def is_private(self) -> bool:

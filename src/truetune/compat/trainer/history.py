@@ -5,7 +5,6 @@ It is written on every module as plain values, so it follows copies, new adapter
 
 from dataclasses import astuple, dataclass
 from functools import reduce
-from pathlib import Path
 from uuid import uuid4
 
 from torch import nn
@@ -13,17 +12,13 @@ from torch import nn
 from truetune.errors import PrivacyError
 from truetune.privacy.accounting import Phase
 from truetune.privacy.ledger import Ledger
-from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+from truetune.privacy.statement import notes_on_source
 from truetune.training.plan import PoissonPlan
 from truetune.training.run import Run
 
 _STAMP = "_truetune_history"
 _TRAINED_OPENLY = (
     "The model was first trained without privacy on other records, which epsilon does not protect."
-)
-_TRAINED_ELSEWHERE = (
-    "The model was loaded from an earlier private run, whose epsilon is not included here. For a "
-    "record that was in both runs, add the two epsilons and the two deltas."
 )
 
 
@@ -53,8 +48,8 @@ class History:
                 "so no epsilon would hold. Load the pretrained model again. If those were other, "
                 "public records, save the model and load that."
             )
-        source = Path(run.settings.model.model_name_or_path) / STATEMENT_FILE
-        return [_TRAINED_OPENLY] * bool(self.exposed) + [_TRAINED_ELSEWHERE] * source.is_file()
+        source = notes_on_source(run.settings.model.model_name_or_path)
+        return [_TRAINED_OPENLY] * bool(self.exposed) + source
 
     def continued_by(self, run: Run) -> "History":
         """Charges the model for the run's whole plan, however soon it stops."""

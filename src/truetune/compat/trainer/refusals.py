@@ -45,8 +45,6 @@ def require_own_optimizer_fits(
     trainer: Any, settings: RunSettings, adds_adapters: bool, model: Any
 ) -> None:
     optimizer, schedule = trainer.given_optimizers
-    if settings.privacy.noise_corrected_adam and (optimizer or trainer.optimizer_cls_and_kwargs):
-        raise InputError("Give noise_corrected_adam or an optimizer of your own, not both.")
     if optimizer is None:
         if schedule is not None:
             raise InputError("optimizers holds a schedule but not its optimizer. Give both.")

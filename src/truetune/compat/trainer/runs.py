@@ -27,6 +27,9 @@ def run_for(trainer: Any, workbench: Workbench, resume: Any) -> Run:
     checkpoints = replace(settings.checkpoints, resume_from_checkpoint=_checkpoint(resume))
     settings = replace(settings, checkpoints=checkpoints)
     _require_held_out(trainer, settings.privacy.enabled)
+    has_own_optimizer = trainer.given_optimizers[0] or trainer.optimizer_cls_and_kwargs
+    if settings.privacy.noise_corrected_adam and has_own_optimizer:
+        raise InputError("Give noise_corrected_adam or an optimizer of your own, not both.")
     require_trainable(workbench.subject.model)
     start = Start.find(settings)
     may_replace = getattr(arguments, "overwrite_output_dir", None) is not False

@@ -4,6 +4,7 @@ import json
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -223,7 +224,7 @@ class Trainer:
             self._subject, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
         )
         self.model.eval()  # and stays so, for scripts that go on to call the model
-        with torch.no_grad():
+        with torch.no_grad(), self._released_weights():
             found = predictions_for(feed, predictor)
         predictions, labels, inputs, losses = found.outputs or (None,) * 4
         predictions = predictor.decodable(predictions)
@@ -250,7 +251,13 @@ class Trainer:
                 "cover it. Call save_model on that one."
             )
         taken = latest.controls.monitor.taken if latest and latest.controls else 0
-        save_model(latest.run if latest else self._subject, folder, taken)
+        with self._released_weights():
+            save_model(latest.run if latest else self._subject, folder, taken)
+
+    def _released_weights(self) -> AbstractContextManager[None]:
+        """A callback may evaluate or save while the mean is not yet the model."""
+        controls = self._latest and self._latest.controls
+        return controls.average.in_the_model() if controls else nullcontext()
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         logs["epoch"] = self.state.epoch
