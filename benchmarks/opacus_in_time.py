@@ -55,13 +55,13 @@ def _steps(run, model, mode, batch_size, noise):
 
 
 def _seconds_a_record(run, mode):
-    began = time.perf_counter()
+    began = time.process_time()
     try:
         records = next(_steps(run, copy.deepcopy(run.model), mode, 3 * MICRO_BATCH, 1.0))
     except Exception as error:
         print(f"  Opacus {mode} fails: {' '.join(str(error).split())[:90]}", file=sys.stderr)
         return math.inf
-    return (time.perf_counter() - began) / records
+    return (time.process_time() - began) / records
 
 
 def train(flags, seconds, folder):
@@ -72,10 +72,10 @@ def train(flags, seconds, folder):
     share = math.sqrt(seconds / costs[mode] / (ours.steps * ours.expected_batch_size))
     steps, size = math.ceil(ours.steps * share), math.ceil(ours.expected_batch_size * share)
     noise = noise_for(settings.privacy.target_epsilon, size / ours.records, steps, ours.delta)
-    began = time.perf_counter()
+    began = time.process_time()
     for _ in itertools.islice(_steps(run, run.model, mode, size, noise), steps):
         pass
-    print(f"  Opacus {mode}: {time.perf_counter() - began:.0f} s of {seconds:.0f}", file=sys.stderr)
+    print(f"  Opacus {mode}: {time.process_time() - began:.0f} s of {seconds:.0f}", file=sys.stderr)
     folder.mkdir(exist_ok=True)
     export(run.model, run.tokenizer, run.usage, folder)
     return steps, size

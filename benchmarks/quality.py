@@ -82,11 +82,11 @@ class Bench:
         self.runs.mkdir(parents=True, exist_ok=True)
         found = json.loads(stored.read_text()) if stored.exists() else {"seconds": 0}
         if "steps" not in found:
-            began = time.perf_counter()
+            began = time.process_time()
             try:
                 found["steps"], found["batch"] = train(folder)
             finally:
-                found["seconds"] += time.perf_counter() - began
+                found["seconds"] += time.process_time() - began
                 stored.write_text(json.dumps(found))
         if "scores" not in found:
             held_out = ["--data_path", str(self.data / task.held_out), "--json"]

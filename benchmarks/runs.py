@@ -134,7 +134,7 @@ def seconds_of(job, workers):
         first = workers[name].start(partial(ours, job, f"{flags} --output_dir {job.folder / name}"))
         warm_up = " + ".join(f"{workers[name].step():.1f}" for _ in range(untimed - 1))
         print(f"  {name} loads and warms up in {first:.1f} + {warm_up} s", file=sys.stderr)
-    for name in filter(None, (*TRAINERS, mode)):
+    for name in (name for name in (*TRAINERS, mode) if name in workers):
         workers[name].start(partial(peer, name, job))
     seconds = dict.fromkeys(workers, 0.0)
     for _ in range(job.steps):
@@ -178,6 +178,7 @@ def options_of(arguments):
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--tunings", nargs="+", default=["full", "LoRA"], choices=["full", "LoRA"])
     parser.add_argument("--steps", type=int, default=2, help="in the timed epoch")
+    parser.add_argument("--without", choices=TRAINERS[1:], help="a peer, if memory is short")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--quick", action="store_true", help="for a GPU: bf16, and two workloads")
@@ -192,7 +193,7 @@ def main(options):
     peak = matmul_peak(device, options.bf16)
     print(f"Matmul peak on {device}, {torch.get_num_threads()} threads: {peak / 1e9:,.0f} GFLOPS\n")
     workers = {name: Worker(as_the_command_line) for name in ("private", "ordinary")}
-    workers |= {name: Worker(dict) for name in (*TRAINERS, "Opacus")}
+    workers |= {name: Worker(dict) for name in (*TRAINERS, "Opacus") if name != options.without}
     print(HEADER, "| --- " * (HEADER.count("|") - 1) + "|", sep="\n", flush=True)
     for name, tuning in itertools.product(options.workloads, options.tunings):
         with tempfile.TemporaryDirectory() as folder:

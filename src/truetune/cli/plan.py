@@ -2,29 +2,40 @@
 
 from truetune.cli.output import quiet_libraries, show
 from truetune.settings.parser import Given, Parser
+from truetune.settings.plan import PlanSettings
 from truetune.settings.train import GROUPS, REFUSED, TrainSettings, with_files, without_effect
 
 PARSER = Parser(
     "truetune plan",
-    "Show a run's records, steps, schedule and epsilon. Reads no weights, and trains nothing.",
-    GROUPS,
+    "Show a run's records, steps, epsilon and memory. Reads no weights, and trains nothing.",
+    (*GROUPS, PlanSettings),
     refused=REFUSED,
 )
 
 
 def run(given: Given) -> None:
-    given, count = with_files(given, PARSER), given.values.get("num_processes", 1)
+    given, asked = with_files(given, PARSER), given.build(PlanSettings)
+    count, on_a_node = asked.ranks_and_node(given.values.get("num_processes"))
     settings = TrainSettings.of(given, count)
     for line in (*given.remarks, *without_effect(settings, given)):
         show(line)
 
+    import torch
+
     from truetune.ranks.group import Ranks, device_for
+    from truetune.rehearsal.verdict import verdict
     from truetune.training.prepare import prepare
     from truetune.training.preview import records_shown, schedule_shown
     from truetune.training.summary import summary
 
-    ranks = Ranks(0, count, count, device_for(settings.model.use_cpu), are_imagined=True)
+    is_for_gpus = asked.simulates and not settings.model.use_cpu
+    device = torch.device("cuda") if is_for_gpus else device_for(settings.model.use_cpu)
     with quiet_libraries():
+        ranks = Ranks(0, count, on_a_node, device, are_imagined=True)
         planned = prepare(settings, show, will_write=False, ranks=ranks)
         for line in (*summary(planned), "", *schedule_shown(planned), "", *records_shown(planned)):
             show(line)
+        if asked.simulates:
+            show("")
+            for line in verdict(planned, asked.device_bytes):
+                show(line)

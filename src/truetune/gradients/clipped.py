@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
+from truetune.gradients import internals
 from truetune.gradients.budget import AsAWhole
 from truetune.gradients.by_layer import ByLayer
 from truetune.gradients.causes import Cause
@@ -201,6 +202,8 @@ def _clipper(model: nn.Module, clipping: Clipping, is_thrifty: bool) -> AsAWhole
 
 
 def _disagreement(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause | None:
+    if internals.is_simulating():  # there are no values to compare
+        return None
     outcome = against_the_loop(model, losses_of, batch)
     if isinstance(outcome, Cause):
         return outcome

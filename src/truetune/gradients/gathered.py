@@ -26,6 +26,10 @@ def is_sharded(model: nn.Module) -> bool:
     return model in _GATHERED
 
 
+def gathered_weights(model: nn.Module) -> list[nn.Parameter]:
+    return list(_GATHERED.get(model, {}).values())
+
+
 def in_the_graph(model: nn.Module) -> dict[str, nn.Parameter]:
     """The trainable weights, as autograd meets them."""
     weights = _GATHERED.get(model) or dict(model.named_parameters())

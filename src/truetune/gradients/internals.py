@@ -26,19 +26,34 @@ __all__ = [
 
 without_function_modes = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_any_dispatch = torch._C._DisableTorchDispatch
 dispatch_modes = _get_current_dispatch_mode_stack
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+class Ground(TorchDispatchMode):
+    """A mode that stands in for the device, so that nothing steps out of it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and the guard against it costs as much as the mode
 
 
 @contextmanager
 def without_dispatch_modes() -> Iterator[None]:
     """Torch's own `_disable_current_modes` runs four imports each time."""
     modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    while modes and isinstance(modes[-1], Ground):
+        _push_mode(modes.pop())
     try:
         yield
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+
+
+def is_simulating() -> bool:
+    return any(isinstance(mode, Ground) for mode in dispatch_modes())
 
 
 def schema_arguments(op: OpOverload) -> list[Any]:
@@ -47,6 +62,27 @@ def schema_arguments(op: OpOverload) -> list[Any]:
 
 def tensor_without_data(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def strided_without_data(
+    cls: type, shape: Any, strides: Any, offset: int, dtype: torch.dtype, sharing: Tensor | None
+) -> Any:
+    cpu = torch.device("cpu")
+    tensor: Any = Tensor._make_wrapper_subclass(
+        cls, shape, strides, offset, dtype=dtype, device=cpu
+    )
+    if sharing is not None:
+        torch._functionalize_unsafe_set(tensor, sharing)
+    return tensor
+
+
+def is_working_out_shapes() -> bool:
+    """Whether torch's own fake tensors are in use."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def finished_collective() -> Any:
+    return torch._C._distributed_c10d.FakeWork().boxed()
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

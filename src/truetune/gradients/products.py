@@ -72,7 +72,11 @@ class QuickProducts(internals.TorchDispatchMode):
 def quick_products(model: nn.Module) -> AbstractContextManager[object]:
     """`QuickProducts`, if the model's are large enough to pay for Python at every operator."""
     is_wide = any(w.is_cpu and w.ndim > 1 and w.numel() >= 1 << 17 for w in model.parameters())
-    return QuickProducts() if is_wide and _onednn_is_quicker() else nullcontext()
+    return (
+        QuickProducts()
+        if is_wide and not internals.is_simulating() and _onednn_is_quicker()
+        else nullcontext()
+    )
 
 
 def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:

@@ -26,6 +26,11 @@ def is_adapter_folder(name: str) -> bool:
     return (Path(name) / "adapter_config.json").is_file()
 
 
+def has_tokenizer_files(name: str) -> bool:
+    """A model on the Hub is taken to."""
+    return not Path(name).is_dir() or any(Path(name).glob("tokenizer*"))
+
+
 def load_config(name: str) -> PreTrainedConfig:
     if Path(name).is_file():
         raise InputError(f"{name} is a file. Give the folder that holds the model's config.json.")
@@ -82,11 +87,13 @@ def load_model(
 
 
 def without_weights(
-    config: PreTrainedConfig, task: Task, labels: Sequence[str] | None
+    config: PreTrainedConfig, task: Task, labels: Sequence[str] | None, attention: str | None
 ) -> PreTrainedModel:
+    """For a device that holds no values."""
     model_class, config = _class_and_config(config, task, labels)
-    with torch.device("meta"):
-        return model_class(config)
+    options = {"attn_implementation": attention} if attention else {}
+    with refusing(f"The model {config.name_or_path}"):
+        return model_class._from_config(config, dtype=torch.float32, **options)
 
 
 def _class_and_config(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from truetune.models.balancing import balancing_weight
 from truetune.models.biases import freeze_all_but_biases
 from truetune.models.load import (
     Loaded,
+    has_tokenizer_files,
     is_adapter_folder,
     load_config,
     load_model,
@@ -47,11 +49,12 @@ class Blueprint:
 
     name: str
     config: PreTrainedConfig
-    tokenizer: PreTrainedTokenizerBase
+    tokenizer: Any  # None only without weights
     task: Task
+    has_weights: bool = True  # else the model is built from its config, for a plan
 
     @classmethod
-    def read(cls, name: str, kind_of_records: str) -> "Blueprint":
+    def read(cls, name: str, kind_of_records: str, has_weights: bool = True) -> "Blueprint":
         if is_adapter_folder(name):
             raise InputError(
                 f"{name} holds LoRA adapters, not a whole model. Give its base model, or merge the "
@@ -61,7 +64,16 @@ class Blueprint:
         if getattr(config, "quantization_config", None):
             raise InputError(f"{name} is quantised. Give the model in full precision.")
         task = task_of(config, kind_of_records, name)
-        return cls(name, config, load_tokenizer(name), task)
+        try:
+            return cls(name, config, load_tokenizer(name), task, has_weights)
+        except InputError:
+            if has_weights or has_tokenizer_files(name):
+                raise
+            return cls(name, config, None, task, has_weights)
+
+    @classmethod
+    def of_config(cls, name: str, task: Task) -> "Blueprint":
+        return cls(name, load_config(name), None, task, has_weights=False)
 
 
 def set_up_model(
@@ -73,14 +85,11 @@ def set_up_model(
 ) -> tuple[nn.Module, TaskLosses]:
     """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
     asked, task = settings.model, blueprint.task
-    if layout.ranks.are_imagined:
-        loaded = Loaded(without_weights(blueprint.config, task, labels), ())
-    else:
+    with torch.device("meta") if layout.ranks.are_imagined else nullcontext():
         loaded = load_for(blueprint, labels, settings, say)
-    balancing = balancing_weight(loaded.model, asked.router_aux_loss_coef)
-    model: nn.Module = loaded.model
-    if settings.lora.use_peft:
-        with torch.device("meta") if layout.ranks.are_imagined else nullcontext():
+        balancing = balancing_weight(loaded.model, asked.router_aux_loss_coef)
+        model: nn.Module = loaded.model
+        if settings.lora.use_peft:
             model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
     if settings.model.bias_only:
         freeze_all_but_biases(loaded.model, task, loaded.new_weights)
@@ -98,6 +107,8 @@ def load_for(
     """Weights that will be sharded or quantised stay in their files until `make_ready`."""
     asked, task = settings.model, blueprint.task
     config = without_dropout(blueprint.config) if asked.disable_dropout else blueprint.config
+    if not blueprint.has_weights:
+        return Loaded(without_weights(config, task, labels, asked.attn_implementation), ())
     in_parts = settings.spread.sharding or asked.load_in_4bit
     unread = _unread(blueprint.name, say) if in_parts else None
     loaded = load_model(blueprint.name, config, task, labels, asked.attn_implementation, unread)

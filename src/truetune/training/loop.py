@@ -20,7 +20,7 @@ from truetune.training.monitor import Entry, Monitor
 from truetune.training.outputs import save_model, save_report
 from truetune.training.plan import PoissonPlan
 from truetune.training.probing import loss_scale_for
-from truetune.training.run import Run
+from truetune.training.run import Run, Say
 from truetune.training.scaling import LossScale
 from truetune.training.seeding import seeded
 from truetune.training.sizing import room_that_fits
@@ -44,7 +44,7 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
     if start.checkpoint:
         checkpoints.load(start.checkpoint, run.model, optimizer, average)
     if run.settings.steps.per_device_train_batch_size is AUTO:
-        room = room_that_fits(run, _gradients_for(run, replace(scale), Terminal.silent()))
+        room = room_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
         terminal.say(f"A forward pass holds up to {room.tokens:,} tokens.")
         run = replace(run, train=replace(run.train, room=room))
     if run.claim and run.layout.ranks.is_first:
@@ -55,7 +55,7 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
             monitor = Monitor(run.plan, log, terminal, start.step)
             controls = Controls(optimizer, schedule, average, monitor, keeper)
             with monitor.watching(), supervisor.supervising(controls):
-                _take_steps(run, _gradients_for(run, scale, terminal), controls, supervisor)
+                _take_steps(run, gradients_for(run, scale, terminal.say), controls, supervisor)
         average.settle()
         run.renew_claim()
         statement = save_model(run, run.folder, monitor.taken)
@@ -88,12 +88,12 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
         controls.keeper.stop_if_told(step)
 
 
-def _gradients_for(run: Run, scale: LossScale, terminal: Terminal) -> Gradients:
+def gradients_for(run: Run, scale: LossScale, say: Say) -> Gradients:
     if not isinstance(run.plan, PoissonPlan):
         is_fp32 = run.settings.model.precision == "fp32"
         products = quick_products(run.model) if is_fp32 else nullcontext()
         return PlainGradients(run.model, run.losses_of, run.layout, scale, products)
     filler = run.train.filler().tensors
     return PrivateGradients(
-        run.model, run.losses_of_a_unit, run.plan, run.layout, scale.value, filler, terminal.say
+        run.model, run.losses_of_a_unit, run.plan, run.layout, scale.value, filler, say
     )

@@ -25,6 +25,7 @@ from truetune.training.resuming import Start
 from truetune.training.run import Row, Run, Say, Subject, planned
 from truetune.training.seeding import seeded
 from truetune.training.summary import described, marked
+from truetune.training.untokenised import Untokenised
 
 
 def prepare(
@@ -38,17 +39,21 @@ def prepare(
     records = Records.read(settings.data)
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
-    blueprint = Blueprint.read(name, records.kind)
+    blueprint = Blueprint.read(name, records.kind, has_weights=not ranks.are_imagined)
     labels, reads_labels = settings.data.labels, False
     if blueprint.task == "classification" and labels is None:
         labels, reads_labels = records.labels(blueprint.config), True
     layout = Layout.of(ranks, settings.spread.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(blueprint, labels, settings, layout, say)
-    limit, usual = position_limit(model, blueprint.config), blueprint.tokenizer.model_max_length
+    limit = position_limit(model, blueprint.config)
+    usual = getattr(blueprint.tokenizer, "model_max_length", defaults.MAX_LENGTH)
     max_length = choose_max_length(settings.data.max_length, limit, usual, say)
     usage = Usage(blueprint.task, records.kind, max_length, labels, settings.model.load_in_4bit)
     subject = Subject(model, blueprint.tokenizer, usage, losses_of, layout)
+    if blueprint.tokenizer is None:
+        run = planned(subject, _untokenised(records, subject, settings), settings, start, say)
+        return replace(run, described=described(run, _data_rows(records, usage, settings)))
     items, held_out = records.tokens(blueprint, max_length, labels, say)
     train = feed_of(items, subject, settings, say)
     run = planned(subject, _by_unit(train, settings, say), settings, start, say)
@@ -77,6 +82,19 @@ def feed_of(items: Items, subject: Subject, settings: RunSettings, say: Say) -> 
             "Epsilon covers one copy, so a text that is repeated is protected less."
         )
     return Feed(source, room, same_length, subject.layout, subject.usage.task == "seq2seq")
+
+
+def _untokenised(records: Records, subject: Subject, settings: TrainSettings) -> Feed:
+    assert subject.usage
+    if settings.protects_users or settings.checkpoints.resume_from_checkpoint:
+        raise InputError(
+            f"To plan with --user_column or from a checkpoint, {settings.model.model_name_or_path} "
+            "needs its tokenizer. Save that beside the config."
+        )
+    survey, task = records.train.survey, subject.usage.task
+    source = Untokenised.of(survey.count - survey.held_out, subject.usage.max_length, task)
+    room = defaults.room(settings.steps, subject.layout)
+    return Feed(source, room, False, subject.layout, task == "seq2seq")
 
 
 def _by_unit(feed: Feed, settings: TrainSettings, say: Say) -> Feed:

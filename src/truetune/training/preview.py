@@ -21,6 +21,9 @@ _OPEN, _CLOSE = "[[", "]]"
 
 def records_shown(run: Run) -> Iterator[str]:
     """The first record, one of middling length, and the longest."""
+    if run.tokenizer is None:
+        yield "The model has no tokenizer, so every record is taken to be of the max length."
+        return
     tokens = getattr(run.train.source, "tokens", run.train.source)  # of users, too
     assert isinstance(tokens, Tokens)
     lengths, counts = tokens.lengths[:, 0], tokens.items.target_counts

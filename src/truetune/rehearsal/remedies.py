@@ -1,0 +1,104 @@
+"""The smallest change to a run's flags that makes it fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.rehearsal.meter import (
+    ACTIVATIONS,
+    GATHERED,
+    GRADIENTS,
+    OPTIMIZER,
+    SHARDS,
+    WEIGHTS,
+    WORKING,
+)
+from truetune.rehearsal.step import Needs
+from truetune.settings.train import RunSettings
+from truetune.training.run import Run
+
+_MOST_TRIED = 4  # each takes as long as the first rehearsal
+
+
+@dataclass(frozen=True)
+class Change:
+    flags: str
+    group: str  # of the settings
+    values: dict[str, Any]
+    leaves: dict[str, float]  # at best, this share of each kind of memory
+    cost: int  # those that change what is learnt cost the most
+
+
+def smallest_change(
+    run: Run, needs: Needs, room: float, rehearse: Callable[[RunSettings], Needs]
+) -> tuple[str, Needs] | None:
+    """Flags to add, and what the run then needs. Only what has been rehearsed is proposed."""
+    changes = list(_changes(run, needs))
+    sets = (each for size in range(len(changes)) for each in combinations(changes, size + 1))
+    too_much: list[tuple[set[str], Needs]] = [(set(), needs)]
+    for chosen in sorted(sets, key=lambda each: sum(change.cost for change in each)):
+        if len(too_much) > _MOST_TRIED:
+            break
+        names = {change.flags for change in chosen}
+        # What a part of these changes was seen to need bounds what all of them can reach.
+        bounds = (
+            _at_best(seen, [change for change in chosen if change.flags not in tried])
+            for tried, seen in too_much
+            if tried < names
+        )
+        if max(bounds) > room:
+            continue
+        try:
+            found = rehearse(_changed(run.settings, chosen))
+        except InputError:  # the model or another flag rules it out
+            continue
+        if found.peak <= room:
+            return " ".join(change.flags for change in chosen), found
+        too_much.append((names, found))
+    return None
+
+
+def _at_best(needs: Needs, changes: list[Change]) -> float:
+    left: dict[str, float] = dict(needs.at_the_peak)
+    for change in changes:
+        left = {kind: size * change.leaves.get(kind, 1) for kind, size in left.items()}
+    return sum(left.values())
+
+
+def _changed(settings: RunSettings, changes: tuple[Change, ...]) -> RunSettings:
+    for change in changes:
+        group = replace(getattr(settings, change.group), **change.values)
+        settings = replace(settings, **{change.group: group})
+    return settings
+
+
+def _changes(run: Run, needs: Needs) -> Iterator[Change]:
+    model, sharding = run.settings.model, run.settings.spread.sharding
+    ranks, passing = run.layout.ranks, (ACTIVATIONS, WORKING)
+    if needs.examples > 1:
+        size, passes = run.plan.batch_size, run.settings.steps.gradient_accumulation_steps
+        values = {"per_device_train_batch_size": 1, "global_batch_size": size}
+        flags = f"--per_device_train_batch_size 1 --global_batch_size {size}"
+        flags += " (without --gradient_accumulation_steps)" * bool(passes)
+        values |= {"gradient_accumulation_steps": None}  # type: ignore[dict-item]
+        yield Change(flags, "steps", values, dict.fromkeys(passing, 1 / needs.examples), 1)
+    if not model.gradient_checkpointing:
+        values = {"gradient_checkpointing": True}
+        yield Change("--gradient_checkpointing", "model", values, dict.fromkeys(passing, 0), 2)
+    is_partly = not sharding or sharding.within_nodes or not sharding.frees_after_forward
+    if ranks.count > 1 and is_partly and not (sharding and sharding.offloads):
+        shares = dict.fromkeys(SHARDS, 1 / ranks.count) | {GATHERED: 0}
+        yield Change("--fsdp full_shard", "spread", {"fsdp": ("full_shard",)}, shares, 4)
+    if ranks.device.type != "cpu" and not (sharding and sharding.offloads):
+        words, shares = {"fsdp": ("full_shard", "offload")}, dict.fromkeys((*SHARDS, GATHERED), 0.0)
+        yield Change('--fsdp "full_shard offload"', "spread", words, shares, 8)
+    if model.precision == "fp32":
+        yield Change("--bf16", "model", {"bf16": True}, dict.fromkeys(passing, 0.5), 16)
+    if not run.settings.lora.use_peft:
+        shares = {GRADIENTS: 0, OPTIMIZER: 0, WORKING: 0}
+        yield Change("--use_peft", "lora", {"use_peft": True}, shares, 32)
+    if not model.load_in_4bit:
+        shares = dict.fromkeys((WEIGHTS, GATHERED), 0.14) | {ACTIVATIONS: 0}
+        yield Change("--load_in_4bit", "model", {"load_in_4bit": True}, shares, 64)

@@ -1,0 +1,51 @@
+"""The options that `truetune plan` adds to those of `train`."""
+
+import re
+from dataclasses import dataclass
+
+from truetune.errors import InputError
+from truetune.settings.options import Group, Limit, option
+
+_MOST_RANKS = 4096
+_USUAL_NODE = 8
+_UNITS = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+
+
+@dataclass(frozen=True)
+class PlanSettings(Group):
+    """Simulation."""
+
+    world_size: int | None = option(
+        "Simulate a step on this many ranks. --num_processes is then the number on a node, by "
+        f"default {_USUAL_NODE}.",
+        None,
+        limit=Limit(f"from 1 to {_MOST_RANKS:,}", lambda value: 1 <= value <= _MOST_RANKS),
+    )
+    device_memory: str | None = option(
+        "Simulate a step, and say whether it fits in a GPU of this size, such as 80GiB.", None
+    )
+
+    def check_together(self) -> None:
+        if self.device_memory is not None and not self.device_bytes:
+            raise InputError(
+                f'--device_memory needs a size such as 80GiB, not "{self.device_memory}".'
+            )
+
+    @property
+    def simulates(self) -> bool:
+        return self.world_size is not None or self.device_memory is not None
+
+    @property
+    def device_bytes(self) -> float | None:
+        size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(\w+)", (self.device_memory or "").lower())
+        return size and float(size[1]) * _UNITS.get(size[2], 0)
+
+    def ranks_and_node(self, num_processes: int | None) -> tuple[int, int]:
+        """How many ranks there are in all, and on a node."""
+        count = self.world_size or num_processes or 1
+        on_a_node = num_processes or (count if count % _USUAL_NODE else _USUAL_NODE)
+        if count % on_a_node:
+            raise InputError(
+                f"--world_size {count} is no whole number of nodes of --num_processes {on_a_node}."
+            )
+        return count, on_a_node
