@@ -21,7 +21,7 @@ from benchmarks.workloads import E2E, POLARITY
 from truetune.cli import main as truetune
 from truetune.cli.entry import prefer_huge_pages
 
-# Li et al. (2021). Plain runs take the rate that truetune chooses.
+# Li et al. (2021). The rate is also the better one in `options`.
 PUBLISHED = "--learning_rate 2e-3 --per_example_max_grad_norm 0.1 --target_delta 8e-6"
 FULL_STEPS, FULL_BATCH = 411, 1024
 OPTIONS = {
@@ -54,7 +54,7 @@ TASKS = {
     "e2e": Task(
         "distilbert/distilgpt2", *E2E, *TEXTS, 40, 48, "--metrics bleu rouge --max_new_tokens 64"
     ),
-    "polarity": Task("distilbert/distilbert-base-uncased", *POLARITY, *CLASSES, 30, 64),
+    "polarity": Task("distilbert/distilbert-base-uncased", *POLARITY, *CLASSES, 30, 96),
     "options": Task(
         "distilbert/distilgpt2", *E2E, *DEV, 25, 16, "--metrics loss --max_eval_samples 25"
     ),
@@ -111,7 +111,7 @@ class Bench:
         )
 
     def show_header(self, *first):
-        names = [*first, "steps x batch", "minutes", *self.task.metrics.values()]
+        names = [*first, "steps x batch", "processor minutes", *self.task.metrics.values()]
         print("|", " | ".join(names), "|\n" + "| --- " * len(names) + "|", flush=True)
 
     def show(self, found, *first):
@@ -128,11 +128,11 @@ def _quietly(arguments):
     return said.getvalue()
 
 
-def compare_budgets(bench, private, rows):
+def compare_budgets(bench, private, ordinary, rows):
     bench.show_header("library", "epsilon")
     for row in rows:
         if row == "none":
-            bench.show(bench.ours(""), "truetune", "no privacy")
+            bench.show(bench.ours(ordinary), "truetune", "no privacy")
         elif row == "opacus":
             flags = f"--target_epsilon 8 {private}"
             bench.show(bench.opacus(flags, bench.ours(flags)["seconds"]), "Opacus", "8")
@@ -176,7 +176,12 @@ def main():
     if options.task == "options":
         compare_options(bench, options.seeds)
     else:
-        compare_budgets(bench, PUBLISHED * options.full, options.rows)
+        is_short_e2e = options.task == "e2e" and not options.full
+        private, ordinary = (
+            PUBLISHED * (options.task == "e2e"),
+            "--learning_rate 5e-4" * is_short_e2e,
+        )
+        compare_budgets(bench, private, ordinary, options.rows)
 
 
 if __name__ == "__main__":

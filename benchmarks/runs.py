@@ -126,7 +126,8 @@ def quickest_opacus(job, worker):
 
 def seconds_of(job, workers):
     workers = dict(workers)
-    if mode := quickest_opacus(job, opacus := workers.pop("Opacus")):
+    opacus = workers.pop("Opacus", None)
+    if mode := opacus and quickest_opacus(job, opacus):
         workers[mode] = opacus
     private = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)}"
     # The ordinary run's timed steps must be one whole epoch.
@@ -169,7 +170,7 @@ def row_of(seconds, flops_at_peak):
     opacus = [f"{seconds[name] / private:.1f}, {name[7:]}" for name in OPACUS if name in seconds]
     ratios = (f"{ratio:.2f}" for ratio in (private / theirs, private / best, ordinary / theirs))
     shares = ", ".join(f"{flops_at_peak / each:.0%}" for each in (private, ordinary, theirs))
-    return f"{private:.1f}", f"{ordinary:.1f}", *ratios, *(opacus or ["fails"]), shares
+    return f"{private:.1f}", f"{ordinary:.1f}", *ratios, *(opacus or ["none ran"]), shares
 
 
 def options_of(arguments):
@@ -178,7 +179,8 @@ def options_of(arguments):
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--tunings", nargs="+", default=["full", "LoRA"], choices=["full", "LoRA"])
     parser.add_argument("--steps", type=int, default=2, help="in the timed epoch")
-    parser.add_argument("--without", choices=TRAINERS[1:], help="a peer, if memory is short")
+    spared = (*TRAINERS[1:], "Opacus")
+    parser.add_argument("--without", nargs="+", default=[], choices=spared, help="to save memory")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--quick", action="store_true", help="for a GPU: bf16, and two workloads")
@@ -193,7 +195,7 @@ def main(options):
     peak = matmul_peak(device, options.bf16)
     print(f"Matmul peak on {device}, {torch.get_num_threads()} threads: {peak / 1e9:,.0f} GFLOPS\n")
     workers = {name: Worker(as_the_command_line) for name in ("private", "ordinary")}
-    workers |= {name: Worker(dict) for name in (*TRAINERS, "Opacus") if name != options.without}
+    workers |= {name: Worker(dict) for name in (*TRAINERS, "Opacus") if name not in options.without}
     print(HEADER, "| --- " * (HEADER.count("|") - 1) + "|", sep="\n", flush=True)
     for name, tuning in itertools.product(options.workloads, options.tunings):
         with tempfile.TemporaryDirectory() as folder:

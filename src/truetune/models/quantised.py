@@ -31,7 +31,7 @@ def bitsandbytes() -> ModuleType:
     try:
         from bitsandbytes import functional
     except ImportError as error:
-        raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes.") from error
+        raise InputError('4-bit weights need bitsandbytes: pip install "truetune[4bit]"') from error
     return functional
 
 
@@ -54,11 +54,11 @@ def quantisable(model: Any) -> Iterator[tuple[nn.Module, str]]:
 
 def quantise(model: nn.Module) -> None:
     """Nothing is read yet: each weight becomes an unread tensor of its blocks."""
+    bitsandbytes()
     for module, name in quantisable(model):
         weight = getattr(module, name)
-        setattr(
-            module, name, nn.Parameter(torch.empty(0), requires_grad=False)
-        )  # torch writes to it
+        stand_in = nn.Parameter(torch.empty(0), requires_grad=False)  # torch writes to it
+        setattr(module, name, stand_in)
         parametrize.register_parametrization(module, name, _Nf4(weight.shape), unsafe=True)
         stored: Any = module.parametrizations
         stored[name].original = nn.Parameter(_blocks_of(weight), requires_grad=False)
