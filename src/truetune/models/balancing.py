@@ -14,6 +14,11 @@ from torch import Tensor
 from truetune.errors import InputError
 
 
+def is_among_experts(path: str) -> bool:
+    """Of a module or a weight. transformers gives them this name in every mixture."""
+    return "experts" in path.split(".")
+
+
 def balancing_weight(model: Any, asked: float | None) -> float:
     """Also tells the model not to compute its own."""
     config = model.config.get_text_config()

@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError
 from truetune.gradients import internals
+from truetune.models.balancing import is_among_experts
 from truetune.models.unread import Unread, rows_of
 
 _BLOCK, _CODE_BYTES, _SCALE_BYTES = 64, 32, 4
@@ -44,7 +45,7 @@ def quantisable(model: Any) -> Iterator[tuple[nn.Module, str]]:
         parts = path.split(".")
         for name, weight in list(module.named_parameters(recurse=False)):
             is_linear = isinstance(module, nn.Linear | Conv1D) and name == "weight"
-            is_experts = weight.ndim == 3 and "experts" in parts
+            is_experts = weight.ndim == 3 and is_among_experts(path)
             is_free = (
                 not weight.requires_grad and uses[id(weight)] == 1 and module is not output_layer
             )

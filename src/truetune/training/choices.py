@@ -1,6 +1,5 @@
 """Settings and defaults, resolved into the plan, the recipe and the cadence of one run."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from truetune.errors import InputError, PrivacyError
@@ -20,6 +19,7 @@ from truetune.training.cadence import Cadence, Interval
 from truetune.training.optimizer import Recipe
 from truetune.training.plan import Plan, PoissonPlan, ShuffledPlan, count_of, share_of
 from truetune.training.resuming import Start
+from truetune.training.terminal import Say
 
 
 def choose_plan(
@@ -28,7 +28,7 @@ def choose_plan(
     records: int,
     ranks: Ranks,
     start: Start,
-    say: Callable[[str], None],
+    say: Say,
 ) -> Plan:
     asked = defaults.batch_size(steps, records, privacy.enabled, ranks.count)
     if asked > records:
@@ -54,7 +54,7 @@ def choose_plan(
     return replace(plan, mechanism=ranks.of_first(plan.mechanism))
 
 
-def _within_target(plan: PoissonPlan, target: float, say: Callable[[str], None]) -> PoissonPlan:
+def _within_target(plan: PoissonPlan, target: float, say: Say) -> PoissonPlan:
     """Steps that were stored and are now taken again count twice, so the rest need more noise."""
     if plan.epsilon_after(plan.steps) <= target:
         return plan

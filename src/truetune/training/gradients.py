@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass
 from typing import Protocol
@@ -15,6 +14,7 @@ from truetune.gradients.clipped import add_clipped, gradient_totals
 from truetune.gradients.clipping import Clipping
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.passes import Batch, LossesOf, nodes_behind, trainable
+from truetune.models.balancing import is_among_experts
 from truetune.privacy.noise import add_noise
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout, own_part
@@ -23,6 +23,7 @@ from truetune.training.feed import MicroBatch
 from truetune.training.plan import PoissonPlan, Step
 from truetune.training.scaling import OVERFLOW, LossScale
 from truetune.training.sharded import ShardedClipping
+from truetune.training.terminal import Say
 
 _WAY_OUT = "Lower --learning_rate, add a warm-up, or check the model's weights."
 
@@ -121,7 +122,9 @@ class PlainGradients:
             ours = existing_gradients(self._model).keys()
         else:
             ours = {n: w for n, w in in_the_graph(self._model).items() if w in self._used}.keys()
-        uses = self._layout.ranks.sums(*(name in ours or ".experts." in name for name in weights))
+        uses = self._layout.ranks.sums(
+            *(name in ours or is_among_experts(name) for name in weights)
+        )
         used, self._used = {name for name, count in zip(weights, uses, strict=True) if count}, set()
         for name in weights.keys() - used:
             weights[name].grad = None
@@ -142,7 +145,7 @@ class PrivateGradients:
         layout: Layout,
         scale: float,
         filler: Batch,
-        say: Callable[[str], None],
+        say: Say,
     ) -> None:
         self._model, self._layout, self._scale, self._sums = model, layout, scale, _Sums()
         self._mechanism, self._key, self._say = plan.mechanism, plan.key, say

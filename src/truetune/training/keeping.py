@@ -15,8 +15,9 @@ from truetune.training import checkpoints
 from truetune.training.averaging import Average
 from truetune.training.folder import run_folder
 from truetune.training.plan import PoissonPlan, Step
-from truetune.training.run import Run, Say
+from truetune.training.run import Run
 from truetune.training.scaling import LossScale
+from truetune.training.terminal import Say
 
 
 class Keeper:

@@ -20,12 +20,12 @@ from truetune.training.monitor import Entry, Monitor
 from truetune.training.outputs import save_model, save_report
 from truetune.training.plan import PoissonPlan
 from truetune.training.probing import loss_scale_for
-from truetune.training.run import Run, Say
+from truetune.training.run import Run
 from truetune.training.scaling import LossScale
 from truetune.training.seeding import seeded
 from truetune.training.sizing import room_that_fits
 from truetune.training.supervising import Controls, Supervisor
-from truetune.training.terminal import Terminal
+from truetune.training.terminal import Say, Terminal
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,10 @@ from truetune.training.folder import check_usable
 from truetune.training.people import People, require_padding_for_users
 from truetune.training.records import LABELS_NOTE, Records, choose_max_length
 from truetune.training.resuming import Start
-from truetune.training.run import Row, Run, Say, Subject, planned
+from truetune.training.run import Row, Run, Subject, planned
 from truetune.training.seeding import seeded
 from truetune.training.summary import described, marked
+from truetune.training.terminal import Say
 from truetune.training.untokenised import Untokenised
 
 

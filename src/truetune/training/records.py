@@ -1,6 +1,6 @@
 """From the user's files to feeds of tokens, saying what was skipped, cut or read from the data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
@@ -18,8 +18,7 @@ from truetune.models.setup import Blueprint
 from truetune.models.tasks import is_classifier
 from truetune.settings.data import DataSettings
 from truetune.training import defaults
-
-Say = Callable[[str], None]
+from truetune.training.terminal import Say
 
 LABELS_NOTE = (
     "The set of labels was read from the training data and is released with the model. "

@@ -1,6 +1,5 @@
 """Where a run starts, and whether it is the run that the checkpoint belongs to."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from truetune.privacy.ledger import Ledger
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoints import Progress, checkpoints_in
 from truetune.training.folder import is_ours, run_folder
+from truetune.training.terminal import Say
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Start:
         spent = Ledger.read(checkpoint).joined(Ledger.read(home)).joined(Ledger.read(own))
         return cls(checkpoint, progress, spent, continues_folder=home == own.resolve())
 
-    def require_same_run(self, ours: Progress, say: Callable[[str], None]) -> None:
+    def require_same_run(self, ours: Progress, say: Say) -> None:
         is_private, theirs = ours.must_match["privacy"] != "off", self.progress
         if theirs is None:
             return

@@ -1,6 +1,5 @@
 """A run that is ready to start, wherever its model and records came from."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,8 +31,8 @@ from truetune.training.optimizer import Recipe
 from truetune.training.people import ByPerson
 from truetune.training.plan import Plan, PoissonPlan
 from truetune.training.resuming import Start, binding_settings
+from truetune.training.terminal import Say
 
-Say = Callable[[str], None]
 Row = tuple[str, str]
 
 

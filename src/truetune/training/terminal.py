@@ -1,9 +1,13 @@
 """What the user sees. Text from files, flags and models is shown, never interpreted."""
 
+from collections.abc import Callable
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from truetune.settings.text import printable
+
+Say = Callable[[str], None]
 
 
 class Terminal:
