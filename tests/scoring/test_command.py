@@ -118,6 +118,25 @@ def test_a_missing_library_names_the_extra(workshop, refusal, evaluated, monkeyp
     assert "rougeL" in evaluated(workshop.model("t5"), path, f"{way_out} --max_new_tokens 1").scores
 
 
+@pytest.mark.parametrize(
+    ("kind", "metric", "left"),
+    [
+        ("pairs", "bleu", "loss perplexity"),
+        ("pairs", "rouge", "loss perplexity"),
+        ("labelled", "f1", "loss accuracy"),
+        ("labelled", "auc", "loss accuracy"),
+    ],
+)
+def test_the_way_out_of_a_missing_extra_needs_none_of_it(
+    workshop, refusal, monkeypatch, kind, metric, left
+):
+    path = workshop.data(kind)
+    for module in ("sacrebleu", "rouge_score", "sklearn"):
+        monkeypatch.setitem(sys.modules, module, None)
+    message = refusal(NO_MODEL, path, f"--metrics {metric}")
+    assert message.endswith(f'pip install "truetune[metrics]". Or pass --metrics {left}.\n')
+
+
 def test_what_is_ignored_skipped_or_cut_is_said(workshop, data, evaluated):
     path = data({"text": text} for text in ("w1 w2 w3 w4", " ", "w1"))
     flags = "--num_beams 2 --skip_bad_records --max_length 3"

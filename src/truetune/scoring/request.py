@@ -80,8 +80,9 @@ def _metrics(asked: Sequence[str] | None, examples: Examples) -> Sequence[str]:
                 f"{KIND_NAMES[examples.kind]}. Choose from: {', '.join(suited)}."
             )
     chosen = [name for name in suited if asked is None or name in asked]
-    if missing := [name for name in chosen if name in _MODULES and not find_spec(_MODULES[name])]:
-        others = " ".join(name for name in suited if name not in missing)
+    absent = [name for name in suited if name in _MODULES and not find_spec(_MODULES[name])]
+    if missing := [name for name in chosen if name in absent]:
+        others = " ".join(name for name in suited if name not in absent)
         raise InputError(
             f'For {" and ".join(missing)}, install the extra: pip install "truetune[metrics]". '
             f"Or pass --metrics {others}."
