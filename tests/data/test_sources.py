@@ -106,11 +106,23 @@ def test_one_of_several_sheets_must_be_named(ready):
     assert (run.texts, run.held_out) == (["b"], ["a"])
 
 
-def test_a_zip_bomb_and_a_missing_extra_are_named(ready, monkeypatch):
-    path = workbook(A=[["text"], ["a"]])
+@pytest.mark.parametrize("name", ["d.xlsx", "misnamed.csv"])
+def test_a_workbook_names_the_missing_extra(ready, monkeypatch, name):
+    path = workbook(A=[["text"], ["a"]]).rename(name)
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(InputError, match=r'pip install "truetune\[excel\]"'):
+        ready(path)
+
+
+def test_a_held_out_workbook_names_it_before_the_training_records_are_read(ready, monkeypatch):
+    held_out = workbook(A=[["text"], ["a"]])
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(InputError, match=r"truetune\[excel\]"):
-        ready(path)
+        ready(saved("broken.jsonl", '{"text": '), eval_data_path=held_out)
+
+
+def test_a_zip_bomb_is_named(ready):
+    path = workbook(A=[["text"], ["a"]])
     with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/padding.xml", bytes(17 << 20))
     with pytest.raises(InputError, match="unzips to"):

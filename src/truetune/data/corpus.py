@@ -13,7 +13,7 @@ from truetune.data.keys import content_digests, key_of, stamps, tokenizer_digest
 from truetune.data.reading import Survey, examples_in, survey_of
 from truetune.data.sources import Found
 from truetune.data.store import Items, write_items
-from truetune.data.tokens import Losses, item_stream
+from truetune.data.tokens import Lost, item_stream
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Corpus:
         task: str,
         max_length: int,
         labels: Sequence[str] | None,
-    ) -> tuple[Items, Losses]:
+    ) -> tuple[Items, Lost]:
         if self.examples.kind == "chat":
             give_template(tokenizer)  # the saved model needs it after a cache hit too
 
@@ -67,12 +67,12 @@ class Corpus:
             return key_of("tokens", self._key, part, how)
 
         def build(write: Write) -> dict[str, Any]:
-            examples, losses = replace(self.examples, items=self._chosen(part)), Losses()
-            items = item_stream(examples, tokenizer, task, max_length, labels, losses)
-            return {"items": write_items(items, write), "losses": asdict(losses)}
+            examples, lost = replace(self.examples, items=self._chosen(part)), Lost()
+            items = item_stream(examples, tokenizer, task, max_length, labels, lost)
+            return {"items": write_items(items, write), "losses": asdict(lost)}
 
         content, facts = self._entry(key, build)
-        return Items.within(content, facts["items"]), Losses(**facts["losses"])
+        return Items.within(content, facts["items"]), Lost(**facts["losses"])
 
     def _chosen(self, part: Part) -> Iterator[Example]:
         examples, count = iter(self.examples.items), self.survey.count

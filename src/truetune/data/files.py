@@ -10,9 +10,8 @@ from truetune.data.decoding import text_lines, text_pieces
 from truetune.data.objects import json_records
 from truetune.data.records import MAX_RECORD_CHARACTERS, Record, column_key, too_long
 from truetune.data.tables import has_header, table_records
+from truetune.data.workbooks import workbook_records
 from truetune.errors import InputError
-
-__all__ = ["Record", "format_by_name", "read_records"]
 
 _FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "CSV"),
@@ -62,8 +61,6 @@ def _records(
     if sample_by:
         return _text_records(path, sample_by)
     if is_zip:
-        from truetune.data.workbooks import workbook_records
-
         return workbook_records(path, expected, sheet)
     if start.startswith(_ARROW_STARTS) or (named == "Parquet" and start.startswith(b"PAR1")):
         from truetune.data.arrow import file_records

@@ -12,8 +12,6 @@ from truetune.data.records import BadRecordError, Record
 from truetune.data.sources import Found, Source, find
 from truetune.errors import InputError
 
-__all__ = ["Example", "Examples", "Survey", "examples_in", "read_examples", "survey_of"]
-
 MAX_LABELS = 100_000
 MAX_COLUMNS = 20_000
 _RECORDS_SAMPLED = 1000

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import re
+import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 from truetune.data import hub
 from truetune.data.files import format_by_name, read_records
 from truetune.data.records import Record, quoted
+from truetune.data.workbooks import require_openpyxl
 from truetune.errors import InputError
 
 _SPLIT_WORDS = {
@@ -191,6 +193,8 @@ def _checked(source: Source, name: str, files: list[Path], left_out: Iterable[Pa
             f"{first} and {second} are in different formats, and may hold the same records. "
             "Name the files with a quoted pattern such as 'folder/*.csv'."
         )
+    if "Excel" in formats and zipfile.is_zipfile(files[0]):
+        require_openpyxl(files[0])  # now, as held-out records are read after all the others
     distinct = {os.path.realpath(file): file for file in files}
     name += f" ({len(distinct):,} files)" if len(distinct) > 1 else ""
     return Found(source, name, tuple(distinct.values()), left_out=tuple(left_out))

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "IGNORED",
     "Item",
-    "Losses",
+    "Lost",
     "Task",
     "Tokenized",
     "encode_prompt",
@@ -44,7 +44,7 @@ _EXAMPLES_AT_A_TIME, _CHARACTERS_AT_A_TIME = 1000, 1 << 19
 
 
 @dataclass
-class Losses:
+class Lost:
     """Counts of the records that did not become items whole."""
 
     truncated: int = 0
@@ -82,9 +82,9 @@ def tokenize(
 
     `labels` gives a classifier's label names in class order; by default, `label_names(examples)`.
     """
-    losses = Losses()
-    items = list(item_stream(examples, tokenizer, task, max_length, labels, losses))
-    return Tokenized(items, losses.truncated, losses.dropped + losses.refused)
+    lost = Lost()
+    items = list(item_stream(examples, tokenizer, task, max_length, labels, lost))
+    return Tokenized(items, lost.truncated, lost.dropped + lost.refused)
 
 
 def item_stream(
@@ -93,9 +93,9 @@ def item_stream(
     task: str,
     max_length: int,
     labels: Sequence[str] | None,
-    losses: Losses,
+    lost: Lost,
 ) -> Iterator[Item]:
-    """The same items one at a time. `losses` is complete once they have all been taken."""
+    """The same items one at a time. `lost` is complete once they have all been taken."""
     _check_task(examples, task)
     labels = label_names(examples) if task == "classification" and labels is None else labels
     to_tokenise, originals = tee(examples.items)
@@ -103,7 +103,7 @@ def item_stream(
     if labels is not None and task == "classification":
         made = _classification_items(examples, tokenizer, max_length, labels)
     elif examples.kind == "chat":
-        made = _chat_items(examples, tokenizer, max_length, losses)
+        made = _chat_items(examples, tokenizer, max_length, lost)
     elif task == "seq2seq":
         made = _seq2seq_items(examples, tokenizer, max_length)
     else:
@@ -111,11 +111,11 @@ def item_stream(
     is_empty = True
     for item, example in zip(made, originals, strict=True):
         if item is None:
-            losses.dropped += 1
+            lost.dropped += 1
             continue
-        is_empty, losses.truncated = False, losses.truncated + item.truncated
+        is_empty, lost.truncated = False, lost.truncated + item.truncated
         yield replace(item, user=example.user) if example.user else item
-    losses.dropped -= losses.refused
+    lost.dropped -= lost.refused
     if is_empty:
         raise InputError(
             f"{examples.source}: no record keeps a target, as this tokenizer makes no tokens of "
@@ -223,7 +223,7 @@ def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
 
 
 def _chat_items(
-    examples: Examples, tokenizer: "PreTrainedTokenizerBase", max_length: int, losses: Losses
+    examples: Examples, tokenizer: "PreTrainedTokenizerBase", max_length: int, lost: Lost
 ) -> Iterator[Item | None]:
     layout, first_fault, is_empty = ChatLayout(tokenizer, max_length), None, True
     for example in examples.items:
@@ -234,7 +234,7 @@ def _chat_items(
             if not examples.skips_bad_records:
                 raise InputError(f"{example.place}: {fault}, or pass --skip_bad_records.") from None
             first_fault = first_fault or f"{example.place}: {fault}."
-            losses.refused += 1
+            lost.refused += 1
             yield None
     if is_empty and first_fault:
         raise InputError(f"No record is usable. The first is {first_fault}")

@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import closing
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,23 @@ _MAX_ROWS = 1 << 20  # Excel's own limit
 _NO_RESULT = Unusable("a formula with no saved result", "Open the workbook in Excel and save it")
 
 
+def require_openpyxl(path: Path) -> None:
+    if not find_spec("openpyxl"):
+        raise InputError(
+            f'For the workbook {path}, install the extra: pip install "truetune[excel]". '
+            "Or save it as CSV."
+        )
+
+
 def workbook_records(path: Path, expected: Collection[str], sheet: str | None) -> Iterator[Record]:
     try:
         _check_archive(path)
+        require_openpyxl(path)
         # openpyxl gives a formula or its result. Without both, a missing result looks empty.
         with (
             path.open("rb") as file,
-            closing(_opened(file, path, results=True)) as results,
-            closing(_opened(file, path, results=False)) as formulas,
+            closing(_opened(file, results=True)) as results,
+            closing(_opened(file, results=False)) as formulas,
         ):
             title = _chosen_sheet(results, path, sheet)
             rows = _rows(results[title], formulas[title])
@@ -54,13 +64,9 @@ def _check_archive(path: Path) -> None:
         )
 
 
-def _opened(file: Any, path: Path, results: bool) -> Any:
-    try:
-        import openpyxl
-    except ImportError:
-        raise InputError(
-            f"{path} is an Excel workbook. Run pip install 'truetune[excel]', or save it as CSV."
-        ) from None
+def _opened(file: Any, results: bool) -> Any:
+    import openpyxl
+
     with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
         return openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
 
