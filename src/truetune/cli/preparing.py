@@ -1,4 +1,4 @@
-"""What `train` and `check` share: from flags to a run that is ready to start on every rank."""
+"""What `train`, `check` and `audit` share: from flags to a run that is ready on every rank."""
 
 import os
 import sys

@@ -7,6 +7,7 @@ from truetune.errors import InputError
 from truetune.settings.foreign import Fate, Mapped, NoEffect, Read, Refused, each_of
 from truetune.settings.parser import Given, Parser
 from truetune.settings.train import GROUPS, RunSettings, with_files, without_effect
+from truetune.settings.values import words_of
 
 # What truetune adds. They may also be given to `Trainer` itself.
 OURS = (
@@ -139,7 +140,7 @@ def settings_of(
     remarks = _idle_fields(changed)
     for name, value in _options(changed, remarks).items():
         is_block = isinstance(value, dict)  # a DeepSpeed or FSDP file, given in place
-        values[name] = value if is_block else parser.value_of(name, _words(value), name)
+        values[name] = value if is_block else parser.value_of(name, words_of(value), name)
     given = with_files(Given(values, sources={name: name for name in values}), parser)
     usual = [*_THEIR_DEFAULTS, *(() if "global_batch_size" in given.values else _BATCH)]
     whole = Given({name: defaults[name] for name in usual} | dict(given.values), (), given.sources)
@@ -175,7 +176,3 @@ def _options(changed: Mapping[str, Any], remarks: list[str]) -> dict[str, Any]:
     if (schedule := changed.get("lr_scheduler_type")) and schedule not in _OTHER_SCHEDULES:
         options["lr_scheduler_type"] = schedule
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _words(value: Any) -> list[str]:
-    return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from truetune.errors import InputError
-from truetune.settings.options import POSITIVE, PROBABILITY, Group, Limit, option
+from truetune.settings.options import POSITIVE, PROBABILITY, TWO_OR_MORE, Group, option
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class DataSettings(Group):
         "The most tokens in a record; by default 1024, or the model's limit if lower.",
         None,
         aliases=("model_max_length", "max_seq_length", "seq_length"),
-        limit=Limit("2 or more", lambda value: value >= 2),
+        limit=TWO_OR_MORE,
     )
     max_eval_samples: int | None = option(
         "Evaluate on this many records, evenly spaced through the file.", None, limit=POSITIVE
@@ -91,6 +91,9 @@ class DataSettings(Group):
         columns = (self.prompt_column, self.target_column, self.text_column, self.label_column)
         if self.messages_column and any(columns):
             raise InputError("--messages_column holds the whole record. Remove the other columns.")
-        labels = self.labels
-        if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
-            raise InputError("--labels needs two or more classes, each named once.")
+        check_labels(self.labels)
+
+
+def check_labels(labels: tuple[str, ...] | None) -> None:
+    if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
+        raise InputError("--labels needs two or more classes, each named once.")

@@ -12,6 +12,7 @@ from truetune.settings.foreign import (
     Refused,
     choice_of,
     each_of,
+    switch,
 )
 from truetune.settings.parser import Given, Parser
 from truetune.settings.spread import fsdp_words, strategy_in
@@ -124,7 +125,7 @@ def with_deepspeed(given: Given, parser: Parser) -> Given:
 def _layout(file: ForeignFile) -> None:
     stage = f"{_ZERO}stage"
     strategy = file.converted(stage, _STAGES, "no_shard")
-    to_cpu, switch = choice_of({"cpu": True, "none": False}), choice_of({True: True, False: False})
+    to_cpu = choice_of({"cpu": True, "none": False})
     offloaded = [key for key in _OFFLOADS if file.converted(key, to_cpu)]
     offloaded += [key for key in _OLD_OFFLOADS if file.converted(key, switch)]
     if offloaded and strategy == "no_shard":

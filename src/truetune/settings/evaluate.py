@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.errors import InputError
-from truetune.settings.options import POSITIVE, Group, Limit, option
+from truetune.settings.data import check_labels
+from truetune.settings.options import POSITIVE, TWO_OR_MORE, Group, option
 
 METRICS = ("loss", "perplexity", "accuracy", "f1", "auc", "bleu", "rouge")
 WRITING_OPTIONS = ("max_new_tokens", "num_beams")
@@ -37,7 +38,7 @@ class EvaluateSettings(Group):
         "The most tokens in a record; by default as in training, or the model's limit.",
         None,
         aliases=("max_seq_length",),
-        limit=Limit("2 or more", lambda value: value >= 2),
+        limit=TWO_OR_MORE,
     )
     max_eval_samples: int | None = option(
         "Score this many records, evenly spaced; for pairs, this many prompts.",
@@ -70,9 +71,7 @@ class EvaluateSettings(Group):
                 raise InputError(
                     f'--metrics cannot be "{name}". Choose from: {", ".join(METRICS)}.'
                 )
-        labels = self.labels
-        if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
-            raise InputError("--labels needs two or more classes, each named once.")
+        check_labels(self.labels)
         path = self.predictions_file
         if path is not None and path.suffix.lower() not in (".jsonl", ".csv"):
             raise InputError(f"--predictions_file must end in .jsonl or .csv, and {path} does not.")

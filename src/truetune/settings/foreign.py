@@ -9,6 +9,7 @@ from typing import Any
 
 from truetune.errors import InputError
 from truetune.settings.parser import Given, Parser
+from truetune.settings.values import words_of
 
 _MOST_BYTES = 1 << 20
 
@@ -58,28 +59,26 @@ def choice_of(choices: Mapping[Any, Any]) -> Callable[[Any], Any]:
     return convert
 
 
+switch = choice_of({True: True, False: False})
+
+
 class ForeignFile:
     """A file's keys, as dotted paths, merged one by one into the options that the flags gave."""
 
     def __init__(self, flag: str, fates: Mapping[str, Fate], given: Given, parser: Parser) -> None:
         """The flag names the file. From Python, it may hold the file's object instead."""
         named = given.values[flag]
-        self.path, self._fates, self._parser = (
-            flag if isinstance(named, dict) else named,
-            fates,
-            parser,
-        )
-        self.keys = dict(
-            self._flattened(named if isinstance(named, dict) else _read_object(named), "")
-        )
+        is_a_file = not isinstance(named, dict)
+        self.path = named if is_a_file else flag
+        self._fates, self._parser = fates, parser
+        self.keys = dict(self._flattened(_read_object(named) if is_a_file else named, ""))
         self.values, self._arguments = dict(given.values), given.arguments
         self._sources, self._remarks = dict(given.sources), list(given.remarks)
 
     def set(self, name: str, value: Any, key: str) -> None:
         """Refuses a value that differs from a flag's or another key's, naming both."""
         source = f"{self.path}: {key}"
-        words = [str(each) for each in (value if isinstance(value, list) else [value])]
-        value = self._parser.value_of(name, words, source)
+        value = self._parser.value_of(name, words_of(value), source)
         if self.values.setdefault(name, value) != value:
             other = self._sources.get(name, f"--{name}")
             raise InputError(

@@ -10,6 +10,7 @@ from truetune.settings.foreign import (
     Refused,
     choice_of,
     each_of,
+    switch,
 )
 from truetune.settings.parser import Given, Parser
 from truetune.settings.spread import fsdp_words, strategy_in
@@ -18,11 +19,11 @@ _NAMES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_sha
 _STRATEGY = choice_of(
     {True: "full_shard", False: "shard_grad_op"} | dict(zip(_NAMES, _NAMES, strict=True))
 )
-_SWITCH = choice_of({True: True, False: False})
+_WITHIN_NODES = {"full_shard": "hybrid_shard", "shard_grad_op": "hybrid_shard_zero2"}
 
 KEYS: dict[str, Fate] = {
     "transformer_layer_cls_to_wrap": Mapped("fsdp_transformer_layer_cls_to_wrap"),
-    "activation_checkpointing": Mapped("gradient_checkpointing", lambda on: _SWITCH(on) or None),
+    "activation_checkpointing": Mapped("gradient_checkpointing", lambda on: switch(on) or None),
     **each_of("reshard_after_forward sharding_strategy", Read("the strategy, as --fsdp names it")),
     **each_of("cpu_offload offload_params", Read("offloads weights and optimizer state")),
     **each_of(
@@ -52,15 +53,12 @@ def with_fsdp_config(given: Given, parser: Parser) -> Given:
             _conflict(file, key, chosen)
         words |= {wanted} if wanted and not chosen else set()
     for key in ("cpu_offload", "offload_params"):
-        offloads = file.converted(key, _SWITCH)
+        offloads = file.converted(key, switch)
         if offloads is False and "offload" in words:
             _conflict(file, key, "offload")
         words |= {"offload"} if offloads else set()
     file.values["fsdp"] = tuple(sorted(words))
     return file.translated()
-
-
-_WITHIN_NODES = {"full_shard": "hybrid_shard", "shard_grad_op": "hybrid_shard_zero2"}
 
 
 def _conflict(file: ForeignFile, key: str, word: str) -> None:

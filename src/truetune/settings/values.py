@@ -43,6 +43,11 @@ def value_of(option: Option, words: Sequence[str], where: str) -> Any:
         raise InputError(f'{where} needs {expected}, not "{words[0]}".') from None
 
 
+def words_of(value: Any) -> list[str]:
+    """A value from Python or JSON, as it would be typed after its flag."""
+    return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
 def _listed(words: Sequence[str]) -> tuple[str, ...]:
     """Both `q_proj v_proj` and `q_proj,v_proj`. Among several words a comma is just a character."""
     if len(words) == 1:
