@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import sys
 
 import datasets
 import peft
@@ -32,6 +33,25 @@ def test_sft_config_has_trls_defaults():
     ours, theirs = (library.SFTConfig(use_cpu=True).to_dict() for library in (truetune, trl))
     del theirs["accelerator_config"]
     assert {name: ours[name] for name in theirs} == theirs
+
+
+@pytest.mark.parametrize("name", ["gradient_checkpointing", "activation_checkpointing"])
+@pytest.mark.parametrize(
+    ("kind", "wanted"), [(truetune.SFTConfig, False), (truetune.TrainingArguments, True)]
+)
+def test_either_name_changes_checkpointing_in_a_copy_or_in_place(
+    parts, arguments, name, kind, wanted
+):
+    def checkpoints(args):
+        return truetune.Trainer(args=args, **parts("gpt2")).model.is_activation_checkpointing
+
+    args = arguments(kind)
+    assert checkpoints(dataclasses.replace(args)) is not wanted
+    copy = dataclasses.replace(args, **{name: wanted})
+    assert checkpoints(copy) is wanted
+    assert json.loads(copy.to_json_string())["activation_checkpointing"] is wanted
+    setattr(args, name, wanted)
+    assert checkpoints(args) is wanted
 
 
 @pytest.mark.parametrize("library", [truetune, transformers])
@@ -132,6 +152,22 @@ def test_tensorboard_gets_the_curve_outside_the_folder_for_release(parts, argume
     losses = curve(trainer.state.log_history, "loss")
     assert [event.value for event in events] == pytest.approx(losses)
     assert (tmp_path / "out/run/report.html").is_file()
+
+
+def test_missing_tensorboard_names_the_extra_before_a_model_is_loaded(arguments, monkeypatch):
+    for module in ("tensorboard", "tensorboardX"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=r'pip install "truetune\[tensorboard\]"'):
+        truetune.Trainer("no-such-model", arguments(report_to="tensorboard"))
+
+
+def test_saving_elsewhere_leaves_no_run_folder(arguments, tmp_path):
+    trainer = truetune.Trainer(Regressor(), arguments(max_steps=1), None, point_sets([2] * 4))
+    trainer.train()
+    trainer.save_model(tmp_path / "copy")
+    trainer.save_model()
+    assert not (tmp_path / "copy/run").exists()
+    assert (tmp_path / "out/run/log.jsonl").is_file()
 
 
 def test_a_classifier_by_name_takes_its_classes_from_the_schema(

@@ -20,6 +20,17 @@ _HIDDEN_FROM_TRANSFORMERS = ("deepspeed", "fsdp", "tf32", "bf16", "torch_compile
 _LIBRARIES = ("transformers.", "trl.", "truetune.")
 
 
+class _Resolved(int):
+    """A truth value that `__post_init__` wrote, as opposed to one that the script gave.
+
+    transformers fills in both names of checkpointing, and lets the new one win. Without this mark,
+    `dataclasses.replace(args, gradient_checkpointing=False)` would lose to the copied new name.
+    """
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
 @dataclass(repr=False)
 class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     """The fields of `TrainingArguments`, `Seq2SeqTrainingArguments` and `SFTConfig`, and ours."""
@@ -75,7 +86,7 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     def __post_init__(self) -> None:
         self._take_old_spelling("evaluation_strategy", "eval_strategy", unless="no")
         self._take_old_spelling("max_seq_length", "max_length", unless=1024)
-        if self.activation_checkpointing is None:
+        if isinstance(self.activation_checkpointing, _Resolved | None):
             self.activation_checkpointing = self.gradient_checkpointing
         self.use_cpu |= self.no_cuda
         self.distributed_state = None
@@ -85,6 +96,10 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
             super().__post_init__()
         finally:
             vars(self).update(hidden)
+        vars(self).update(activation_checkpointing=_Resolved(bool(self.gradient_checkpointing)))
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"activation_checkpointing": bool(self.activation_checkpointing)}
 
     def _take_old_spelling(self, old: str, new: str, unless: object) -> None:
         if (value := getattr(self, old)) is None:
@@ -169,6 +184,9 @@ def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
     values = {name: _plain(getattr(arguments, name, usual)) for name, usual in defaults.items()}
     if arguments.use_cpu:  # transformers has switched it off
         del values["dataloader_pin_memory"]
+    if isinstance(arguments, TrainingArguments):  # either name may have been set since it was made
+        is_untouched = isinstance(arguments.activation_checkpointing, _Resolved)
+        del values["activation_checkpointing" if is_untouched else "gradient_checkpointing"]
     changed = {name: value for name, value in values.items() if _differs(name, value, defaults)}
     for name, value in extra.items():
         if name not in OURS:

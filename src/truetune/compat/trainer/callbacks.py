@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import TrainerControl, TrainerState, get_scheduler
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from truetune.compat.trainer.history import History
 from truetune.errors import InputError
@@ -25,22 +25,35 @@ from truetune.training.plan import Step
 from truetune.training.run import Run
 from truetune.training.supervising import Controls, Supervisor
 
-if TYPE_CHECKING:
-    from truetune.compat.trainer.trainer import Trainer
-
 _WISHES = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 
 
+class Host(Protocol):
+    """What the supervisor reads and sets on its `Trainer`."""
+
+    args: Any
+    state: TrainerState
+    control: TrainerControl
+    callback_handler: CallbackHandler
+    optimizer: Any
+    lr_scheduler: Any
+    given_optimizers: tuple[Any, Any]
+    optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
+
+    def evaluate(self) -> dict[str, Any]: ...
+    def log(self, logs: dict[str, Any]) -> None: ...
+
+
 class Callbacks(Supervisor):
-    def __init__(self, run: Run, trainer: "Trainer") -> None:
+    def __init__(self, run: Run, trainer: Host) -> None:
         super().__init__(run)
         self._trainer = trainer
-        self._arguments: Any = trainer.args
+        self._arguments = trainer.args
         self._handler = trainer.callback_handler
         self._is_in_an_epoch = False
         self.controls: Controls | None = None
         self._earlier = self.history = History.of(run.model)
-        self.frozen = [
+        self.frozen_norms = [
             module
             for module in run.model.modules()
             if run.is_private and getattr(module, "track_running_stats", False)
@@ -50,7 +63,7 @@ class Callbacks(Supervisor):
     def set_training_mode(self) -> None:
         """Dropout and checkpointing act only in it. A private run may not thaw a batch norm."""
         self.run.model.train()
-        for module in self.frozen:
+        for module in self.frozen_norms:
             module.eval()
 
     def optimizer(self) -> Optimizer:

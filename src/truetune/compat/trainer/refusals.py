@@ -6,7 +6,8 @@ import transformers
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from truetune.errors import InputError
+from truetune.compat.trainer.history import History
+from truetune.errors import InputError, PrivacyError
 from truetune.settings.train import RunSettings
 from truetune.training.run import Subject
 
@@ -74,6 +75,14 @@ def require_same_model(trainer: Any, subject: Subject, old: RunSettings, new: Ru
     }
     for what in filter(late.get, late):
         raise InputError(f"{what} was changed after the Trainer was made. Make a new Trainer.")
+
+
+def require_same_history(model: nn.Module, covered: History) -> None:
+    if History.of(model) != covered:
+        raise PrivacyError(
+            "Another Trainer has trained this model since, so this one's epsilon does not "
+            "cover it. Call save_model on that one."
+        )
 
 
 def require_trainable(model: nn.Module) -> None:

@@ -50,7 +50,7 @@ def subject_of(
         if not is_given:
             data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
             rows = None if data is None or isinstance(data, Mapping) else Rows.of(data, "the data")
-            (model, new_weights), its_own = _loaded_by_name(settings, arguments, rows, say)
+            model, new_weights, its_own = _loaded_by_name(settings, arguments, rows, say)
             peft_config = peft_config and _saving(peft_config, new_weights)
             tokenizer = its_own if tokenizer is None else tokenizer
         if peft_config is not None:
@@ -92,7 +92,7 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
 
 def _loaded_by_name(
     settings: RunSettings, arguments: Any, rows: Rows | None, say: Say
-) -> tuple[tuple[nn.Module, Sequence[str]], Any]:
+) -> tuple[nn.Module, Sequence[str], Any]:
     """A classifier if the records have one label each, and else a model that writes text."""
     first = rows.first if rows and isinstance(rows.first, Mapping) else {}
     column = next((k for k in ("label", "labels") if k in first and not np.ndim(first[k])), None)
@@ -101,7 +101,7 @@ def _loaded_by_name(
     loaded = load_for(blueprint, labels, settings, say)
     if labels and len(labels) == 1:
         loaded.model.config.problem_type = "regression"
-    return (loaded.model, loaded.new_weights), blueprint.tokenizer
+    return loaded.model, loaded.new_weights, blueprint.tokenizer
 
 
 def _saving(config: Any, new_weights: Sequence[str]) -> Any:

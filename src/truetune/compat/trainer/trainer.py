@@ -1,10 +1,9 @@
 """The class itself: it translates calls, and holds no training logic."""
 
-import json
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,40 +12,35 @@ import peft
 import torch
 from torch import nn
 from transformers import EvalPrediction, TrainerCallback, TrainerControl, TrainerState
-from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 from transformers.utils import find_labels
 
 from truetune.checking.runs import cleared_for_training
-from truetune.compat.trainer.arguments import (
-    DEFAULTS,
-    TrainingArguments,
-    changed_fields,
-    field_of,
-)
+from truetune.compat.trainer.arguments import DEFAULTS, TrainingArguments, changed_fields
 from truetune.compat.trainer.callbacks import Callbacks
-from truetune.compat.trainer.history import History
 from truetune.compat.trainer.loading import implied_options
+from truetune.compat.trainer.metrics import prefixed, speed_since, write_metrics
 from truetune.compat.trainer.predictor import Predictor
 from truetune.compat.trainer.refusals import (
     absence_of,
     refuse_overrides,
     require_own_optimizer_fits,
+    require_same_history,
     require_same_model,
 )
+from truetune.compat.trainer.reporters import place_tensorboard_logs, reporters_for
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.runs import run_for
 from truetune.compat.trainer.subjects import subject_of
 from truetune.compat.trainer.workbench import Workbench
-from truetune.errors import InputError, PrivacyError
+from truetune.errors import InputError
 from truetune.models.losses import unwrapped
 from truetune.models.own_loss import usual_loss
 from truetune.ranks.group import join
 from truetune.ranks.launch import launched_ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.arguments import settings_of
-from truetune.storage import write_atomically
 from truetune.training.folder import check_usable, run_folder
 from truetune.training.loop import train
 from truetune.training.outputs import save_model
@@ -96,6 +90,7 @@ class Trainer:
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         if (model is None) == (model_init is None):
             raise InputError("Give Trainer either model or model_init.")
+        reporters = reporters_for(args)  # before the model, whose loading may take long
         self.model_init = model_init
         with seeded(args.seed):
             model = model_init() if model_init else model
@@ -120,22 +115,18 @@ class Trainer:
         self.label_names = args.label_names or find_labels(type(unwrapped(self.model)))
         self._latest: Callbacks | None = None
         self._held_out: tuple[Any, Any] | None = None
-        self._start_callbacks(callbacks or ())
+        self._start_callbacks([DefaultFlowCallback, *reporters, *(callbacks or ())])
 
-    def _start_callbacks(self, given: Sequence[Any]) -> None:
-        callbacks = [DefaultFlowCallback, *get_reporting_integration_callbacks(self.args.report_to)]
-        self.callback_handler = CallbackHandler(
-            [*callbacks, *given], self.model, self.processing_class, *self.given_optimizers
+    def _start_callbacks(self, callbacks: list[Any]) -> None:
+        self.callback_handler = handler = CallbackHandler(
+            callbacks, self.model, self.processing_class, *self.given_optimizers
         )
-        for callback in self.callback_handler.callbacks:
-            if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
-                usual = run_folder(self._settings.output.output_dir) / "tensorboard"
-                callback.logging_dir = str(field_of(self.args, "logging_dir") or usual)
+        place_tensorboard_logs(handler.callbacks, self.args, self._settings.output.output_dir)
         self.state = TrainerState(
             is_world_process_zero=self.is_world_process_zero(),
             is_local_process_zero=self.is_local_process_zero(),
         )
-        self.control = self.callback_handler.on_init_end(self.args, self.state, TrainerControl())
+        self.control = handler.on_init_end(self.args, self.state, TrainerControl())
 
     def compute_loss(
         self,
@@ -160,7 +151,7 @@ class Trainer:
             say(line)
         supervisor = Callbacks(run, self)
         supervisor.set_training_mode()
-        if supervisor.frozen:
+        if supervisor.frozen_norms:
             say("Batch norms stay in eval mode, since epsilon would not cover their statistics.")
         supervisor.run = cleared_for_training(run, say)
         self._latest = supervisor
@@ -171,7 +162,8 @@ class Trainer:
         assert supervisor.controls
         loss, steps = supervisor.controls.monitor.mean_loss or 0.0, self.state.global_step
         taken = steps - run.start.step
-        metrics = _speed("train", began, taken * run.plan.batch_size, taken) | {"train_loss": loss}
+        speed = speed_since(began, taken * run.plan.batch_size, taken)
+        metrics = prefixed("train", speed | {"loss": loss})
         self.log(metrics)
         self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
         return TrainOutput(steps, loss, metrics)
@@ -233,11 +225,8 @@ class Trainer:
             given = EvalPrediction(predictions, labels, inputs, losses)
             scores = self._ranks.of_first(denumpify_detensorize(self.compute_metrics(given)))
         scores = ({} if found.loss is None else {"loss": found.loss}) | scores
-        metrics = {f"{prefix}_{k.removeprefix(f'{prefix}_')}": v for k, v in scores.items()}
-        batches = -(-len(feed) // feed.room.examples)
-        return PredictionOutput(
-            predictions, labels, metrics | _speed(prefix, began, len(feed), batches)
-        )
+        speed = speed_since(began, len(feed), steps=-(-len(feed) // feed.room.examples))
+        return PredictionOutput(predictions, labels, prefixed(prefix, scores | speed))
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """After private training, `privacy.json` goes with the weights."""
@@ -245,14 +234,15 @@ class Trainer:
         folder = Path(output_dir or self._settings.output.output_dir).expanduser()
         check_usable(folder, overwrite=True, model="")
         latest = self._latest
-        if latest and latest.run.is_private and latest.history != History.of(self.model):
-            raise PrivacyError(
-                "Another Trainer has trained this model since, so this one's epsilon does not "
-                "cover it. Call save_model on that one."
-            )
+        if latest and latest.run.is_private:
+            require_same_history(self.model, latest.history)
         taken = latest.controls.monitor.taken if latest and latest.controls else 0
         with self._released_weights():
             save_model(latest.run if latest else self._subject, folder, taken)
+        if self._ranks.is_first:
+            with suppress(OSError):  # unless it holds a run's files, saving alone made it
+                run_folder(folder).rmdir()
+        self._ranks.wait()  # a script may go on to copy the folder from any rank
 
     def _released_weights(self) -> AbstractContextManager[None]:
         """A callback may evaluate or save while the mean is not yet the model."""
@@ -270,11 +260,8 @@ class Trainer:
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """To `run/`, since epsilon does not cover them."""
-        folder = run_folder(self._settings.output.output_dir)
-        for name in (split, "all")[: 1 + combined] if self._ranks.is_first else ():
-            path = folder / f"{name}_results.json"
-            old = json.loads(path.read_bytes()) if name == "all" and path.exists() else {}
-            write_atomically(path, json.dumps(old | dict(metrics), indent=2, sort_keys=True))
+        if self._ranks.is_first:
+            write_metrics(run_folder(self._settings.output.output_dir), split, metrics, combined)
 
     def save_state(self) -> None:
         if self._ranks.is_first:
@@ -320,10 +307,9 @@ class Trainer:
 
     def _workbench(self) -> Workbench:
         """Made anew, as scripts set attributes such as `data_collator` late."""
-        is_stock = type(self).compute_loss is Trainer.compute_loss and "compute_loss" not in vars(
-            self
-        )
-        is_stock &= not (self.compute_loss_func or self.args.label_smoothing_factor)
+        is_ours = type(self).compute_loss is Trainer.compute_loss
+        is_replaced = "compute_loss" in vars(self) or self.compute_loss_func
+        has_stock_loss = is_ours and not (is_replaced or self.args.label_smoothing_factor)
         return Workbench(
             self._subject,
             self._settings,
@@ -332,18 +318,9 @@ class Trainer:
             self.formatting_func,
             self.label_names,
             self._balancing,
-            is_stock,
+            has_stock_loss,
             self._terminal.say,
         )
 
 
 Seq2SeqTrainer = SFTTrainer = Trainer
-
-
-def _speed(prefix: str, began: float, samples: int, steps: int) -> dict[str, float]:
-    seconds = time.perf_counter() - began
-    return {
-        f"{prefix}_runtime": seconds,
-        f"{prefix}_samples_per_second": samples / seconds,
-        f"{prefix}_steps_per_second": steps / seconds,
-    }
