@@ -5,7 +5,7 @@
 
 import torch
 
-from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.clipping import Clipping, ExampleGradients, add_weighted
 from truetune.gradients.passes import run_pass, size_of, trainable
 from truetune.gradients.state import ModelState
 
@@ -24,18 +24,24 @@ def by_plain_loop(model, losses_of, batch):
     return torch.stack(rows)
 
 
+def taken_apart(finished):
+    """Each example's gradients, by the arithmetic that gives the clipped sum, and their norms."""
+    unclipped, rows = ExampleGradients(finished).clipped(Clipping(torch.inf)), []
+    for weights in torch.eye(finished.examples):
+        totals = {name: torch.zeros_like(weight) for name, weight in finished.parameters.items()}
+        for name, total in totals.items():
+            add_weighted(total, unclipped.terms.get(name, ()), weights)
+        rows.append(list(totals.values()))
+    return rows, unclipped.norms
+
+
 def by_raw_trace(model, losses_of, batch):
     """The cause for giving up, if any; or else the gradients and their norms."""
     finished = run_pass(model, losses_of, batch, ModelState(model))
     if finished.cause is not None:
         return finished.cause, None, None
-    gradients, rows = ExampleGradients(finished), []
-    for weights in torch.eye(size_of(batch)):
-        totals = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
-        for name, total in totals.items():
-            gradients.add_to(total, name, weights)
-        rows.append(flat(totals.values()))
-    return None, torch.stack(rows), gradients.norms
+    gradients, norms = taken_apart(finished)
+    return None, torch.stack([flat(each) for each in gradients]), norms
 
 
 def assert_equal_to_loop(gradients, norms, expected, tolerance):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.gradients.raw_trace import taken_apart
 from tests.gradients.zoo import Case, clipped_sum, example_gradients, flat_grad, relative_error
 from truetune import backward_clipped
-from truetune.gradients.clipping import ExampleGradients
 from truetune.gradients.passes import run_pass, size_of
 from truetune.gradients.state import ModelState
 
@@ -67,14 +67,9 @@ def raw_pass(case):
 
 
 def written_out(finished):
-    """[examples, elements], by the arithmetic that gives the clipped sum."""
-    gradients, rows = ExampleGradients(finished), []
-    for weights in torch.eye(finished.examples):
-        totals = {name: torch.zeros_like(weight) for name, weight in gradients.parameters.items()}
-        for name, total in totals.items():
-            gradients.add_to(total, name, weights)
-        rows.append(torch.cat([total.flatten() for total in totals.values()]))
-    return torch.stack(rows)
+    """[examples, elements]"""
+    rows, _ = taken_apart(finished)
+    return torch.stack([torch.cat([gradient.flatten() for gradient in row]) for row in rows])
 
 
 def assert_traced_exactly(case):

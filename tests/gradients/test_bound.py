@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from tests.gradients.small import looped, raw_pass, small, unchanged
 from tests.gradients.zoo import Case, build, clipped_sum, flat_grad
 from truetune import backward_clipped
-from truetune.gradients.clipping import ExampleGradients
+from truetune.gradients.clipping import Clipping, ExampleGradients, add_weighted
 from truetune.gradients.norms import full_precision
 from truetune.gradients.terms import Dense, Outer
 
@@ -32,10 +32,10 @@ def test_gram_terms_that_cancel_never_exceed_the_bound(gap):
     case = near_equal_pairs(gap)
     finished = raw_pass(case)
     assert isinstance(finished.gradients["weight"][0], Outer)
-    gradients = ExampleGradients(finished)
+    clipped = ExampleGradients(finished).clipped(Clipping(1.0))
     for only in torch.eye(4):
         total = torch.zeros_like(case.model.weight)
-        gradients.add_to(total, "weight", only / gradients.norms)
+        add_weighted(total, clipped.terms["weight"], only / clipped.norms)
         assert total.double().norm() <= 1 + 1e-5
 
 

@@ -13,7 +13,7 @@ from truetune.checking.report import Report
 from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
-from truetune.gradients.comparing import plain_sample, rehearse, sampled
+from truetune.gradients.comparing import plain_sample, sampled
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.gathered import OutOfStep
 from truetune.gradients.passes import Batch, LossesOf, LossShapeError, pick, size_of, trainable
@@ -37,7 +37,7 @@ def check(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Report:
     few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
     try:
         findings, refused = _inquire_unpadded(model, losses_of, few)
-        losses = rehearse(model, losses_of, few, pooled=True).losses
+        _, losses = plain_sample(model, losses_of, few)
     except PrivacyError as error:
         return Report((str(error),))
     report = report_of(model, findings, refused)

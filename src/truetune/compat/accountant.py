@@ -23,6 +23,7 @@ class Accountant:
         return "pld"
 
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
+        # Not `Ledger.plus`: users may edit `history`, and a step must not fail on Phase's limits.
         same = bool(self.history) and self.history[-1][:2] == (noise_multiplier, sample_rate)
         earlier = self.history.pop()[2] if same else 0
         self.history.append((float(noise_multiplier), float(sample_rate), earlier + 1))

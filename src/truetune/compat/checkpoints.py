@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from truetune.errors import InputError
+from truetune.storage import rename_durably
 
 VERSION_KEY, FORMAT_VERSION = "truetune_format_version", 1
 MODULE, ACCOUNTANT = "module_state_dict", "privacy_accountant_state_dict"
@@ -25,7 +26,7 @@ def write(checkpoint: dict[str, Any], path: Any, options: dict[str, Any]) -> Non
             torch.save(checkpoint, file, **options)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        rename_durably(partial, Path(path))
     finally:
         partial.unlink(missing_ok=True)
 

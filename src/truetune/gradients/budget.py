@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truetune.errors import TrainingError
 from truetune.gradients.clipping import ClippedSum, Clipping, ExampleGradients
 from truetune.gradients.gathered import in_the_graph
-from truetune.gradients.norms import full_precision, in_cheapest_form, squared_norms
+from truetune.gradients.norms import full_precision, measured
 from truetune.gradients.passes import Batch, LossesOf, Pass, run_pass
 from truetune.gradients.state import ModelState
 from truetune.gradients.terms import Terms
@@ -27,13 +27,6 @@ def set_budget(model: nn.Module, most_bytes: float | None) -> None:
 
 def has_budget(model: nn.Module) -> bool:
     return _BUDGETS.get(model) is not None
-
-
-def measured(terms: Terms, device: torch.device) -> tuple[Terms, Tensor]:
-    """The terms in their cheapest form, and their `squared_norms`."""
-    with torch.no_grad(), full_precision(device):
-        terms = in_cheapest_form(terms)
-        return terms, squared_norms(terms).to(device)
 
 
 class AsAWhole:

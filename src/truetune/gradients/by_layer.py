@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from truetune.gradients.budget import measured
 from truetune.gradients.clipping import ClippedSum, Clipping, add_weighted, clip_factors, is_tight
 from truetune.gradients.gathered import in_the_graph
+from truetune.gradients.norms import measured
 from truetune.gradients.passes import Pass
 from truetune.gradients.terms import Dense, Terms
 

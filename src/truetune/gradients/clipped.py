@@ -1,10 +1,10 @@
 """The clipped sum of per-example gradients: by the trace where it holds, else by the loop."""
 
 import functools
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,9 +16,10 @@ from truetune.gradients.budget import AsAWhole
 from truetune.gradients.by_layer import ByLayer
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipping import ClippedSum, Clipping
-from truetune.gradients.comparing import against_the_loop, is_due, magnitude, settings_of
+from truetune.gradients.comparing import against_the_loop, is_due
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.doubts import state_that_settles
+from truetune.gradients.fingerprints import fingerprint
 from truetune.gradients.gathered import OutOfStep, is_sharded
 from truetune.gradients.passes import (
     Batch,
@@ -134,7 +135,7 @@ def _by_trace_or(
     state: ModelState,
 ) -> Clipped:
     known = _EXPERIENCE.setdefault(model, {})
-    experience = known.setdefault(_set_up(model, losses_of, batch), _Experience())
+    experience = known.setdefault(fingerprint(model, losses_of, batch), _Experience())
     outcome = experience.lasting_cause or _by_trace(
         model, losses_of, batch, taker, experience, state
     )
@@ -265,38 +266,3 @@ def _each_alone(
         metrics.append(alone.metrics)
     joined = {name: torch.cat([each[name] for each in metrics]) for name in metrics[0]}
     return Clipped(torch.cat(losses), torch.cat(norms), "loop", reason, joined)
-
-
-def _set_up(model: nn.Module, losses_of: LossesOf, batch: Mapping[str, Tensor]) -> Hashable:
-    """Everything that can change which code runs, short of the data."""
-    inputs = tuple((name, tensor.dtype, tensor.ndim) for name, tensor in batch.items())
-    weights = trainable(model)
-    autocast = torch.is_autocast_enabled(next(iter(weights.values())).device.type)
-    return _identity(losses_of), tuple(weights), settings_of(model), inputs, autocast
-
-
-def _identity(value: Any, depth: int = 3) -> object:
-    """The same for a lambda or partial that is made anew each step around the same code."""
-    if isinstance(value, (bool, str)):
-        return value
-    if isinstance(value, (int, float)):
-        return magnitude(value)
-    if not callable(value) or depth == 0:
-        return type(value)
-    if isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords, *value.keywords.values()]
-    else:
-        cells = getattr(value, "__closure__", None) or ()
-        inner = [*map(_contents, cells), *(getattr(value, "__defaults__", None) or ())]
-        inner += (getattr(value, "__kwdefaults__", None) or {}).values()
-        settings = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
-        inner += [setting for setting in settings if isinstance(setting, (bool, str))]
-    code = getattr(value, "__code__", None) or getattr(value, "__name__", type(value))
-    return code, tuple(_identity(each, depth - 1) for each in inner)
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable that is not bound yet
-        return None

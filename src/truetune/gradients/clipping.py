@@ -91,10 +91,6 @@ class ExampleGradients:
             for name, terms in self._terms.items():
                 self._terms[name] = tuple(term.only(finite) for term in terms)
 
-    def add_to(self, total: Tensor, name: str, weights: Tensor) -> None:
-        """Add the weighted sum of the examples' gradients of one parameter."""
-        add_weighted(total, self._terms.get(name, ()), weights)
-
     def clipped(self, clipping: Clipping) -> ClippedSum:
         """Each as a whole."""
         factors = dict.fromkeys(self.parameters, clipping.factors(self.norms))

@@ -1,6 +1,5 @@
 """Compare the gradients of two passes without holding either in full."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -131,31 +130,9 @@ def rehearsal(model: nn.Module) -> Iterator[ModelState]:
         state.restore()
 
 
-def rehearse(model: nn.Module, losses_of: LossesOf, batch: Batch, pooled: bool = False) -> Pass:
-    with rehearsal(model) as state:
-        return run_pass(model, losses_of, batch, state, pooled)
-
-
 def is_due(batches: int) -> bool:
     """Whether to compare again after this many, in case training has switched something on."""
     return batches in _COMPARED_AGAIN_AT
-
-
-def magnitude(number: float) -> int | None:
-    """Changes when a weight on a term is switched on, and each time that it doubles."""
-    return math.frexp(number)[1] if number else None
-
-
-def settings_of(model: nn.Module) -> tuple[object, ...]:
-    """What decides, short of the data, which of the model's code runs and how much it counts."""
-    return tuple(
-        (
-            type(module),
-            module.training,
-            *(magnitude(v) for v in vars(module).values() if type(v) is float),
-        )
-        for module in model.modules()
-    )
 
 
 def spread_through(examples: Sequence[int]) -> list[int]:

@@ -52,6 +52,11 @@ def without_dispatch_modes() -> Iterator[None]:
             _push_mode(mode)
 
 
+def tensors_in(values: Any) -> list[Tensor]:
+    """However deeply they are nested in lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
 def is_simulating() -> bool:
     return any(isinstance(mode, Ground) for mode in dispatch_modes())
 

@@ -127,6 +127,13 @@ def squared_norms(terms: Terms, grams: Grams | None = None) -> Tensor:
     return torch.stack([total.clamp(min=0) + slack, slack])
 
 
+def measured(terms: Terms, device: torch.device) -> tuple[Terms, Tensor]:
+    """The terms in their cheapest form, and their `squared_norms`."""
+    with torch.no_grad(), full_precision(device):
+        terms = in_cheapest_form(terms)
+        return terms, squared_norms(terms).to(device)
+
+
 def sum_of_squares(gradients: Tensor) -> Tensor:
     """For each slice along axis 0."""
     order = sorted(range(1, gradients.ndim), key=gradients.stride().__getitem__, reverse=True)

@@ -106,8 +106,7 @@ class PythonSide(TorchFunctionMode):
             arguments = [each for each in arguments if isinstance(each, Sequence)]
         elif func in _SPLITS_BY_VALUE:
             arguments = arguments[1:]
-        leaves = internals.tree_leaves(arguments) if arguments else []
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return internals.tensors_in(arguments) if arguments else []
 
     @contextmanager
     def _only_validating(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ from truetune.gradients import internals
 from truetune.gradients.calls import axes_of
 from truetune.gradients.marks import NOBODY, Mixed, Rows, merge, rows
 from truetune.gradients.python_side import PythonSide
-from truetune.gradients.trace import Trace
+from truetune.gradients.trace import Trace, running_trace
 
 _SUMS = frozenset({torch.sum, Tensor.sum})
 _MEANS = frozenset({torch.mean, Tensor.mean})
@@ -50,7 +50,7 @@ def for_each_example(loss_of_batch: Callable[[], Tensor], batch: Mapping[str, Te
 
     Where that cannot be told, each gets the batch's loss, whose mark sends the pass to the loop.
     """
-    trace = next((m for m in internals.dispatch_modes() if isinstance(m, Trace)), None)
+    trace = running_trace()
     if trace is None:
         return loss_of_batch()
     with AloneValues(trace) as mode:
@@ -75,7 +75,9 @@ class AloneValues(PythonSide):
         run = partial(super().__torch_function__, func, types, args, kwargs)
         if self.trace.alone or torch.is_inference_mode_enabled():
             return run()
-        if self._alone and any(leaf in self._alone for leaf in _tensors((args, kwargs))):
+        if self._alone and any(
+            leaf in self._alone for leaf in internals.tensors_in((args, kwargs))
+        ):
             return self._derived(run, func, args, kwargs)
         if func in _SUMS or func in _MEANS:
             return self._reduced(run(), func in _MEANS, *args, **kwargs)
@@ -171,10 +173,6 @@ class AloneValues(PythonSide):
         with suppress(RuntimeError, ValueError, TypeError):  # without them, the step is unproved
             return torch.vmap(for_one)(*varying.values())
         return None
-
-
-def _tensors(arguments: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.tree_leaves(arguments) if isinstance(leaf, Tensor)]
 
 
 def _target_weights(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from truetune.gradients.budget import measured
-from truetune.gradients.norms import full_precision
+from truetune.gradients.norms import full_precision, measured
 from truetune.gradients.passes import Pass
 from truetune.gradients.terms import Dense, Lookup, Outer, Streamed, Term, Terms
 

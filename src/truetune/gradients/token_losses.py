@@ -20,7 +20,7 @@ from truetune.gradients.marks import COMBINED, merge, rows
 from truetune.gradients.output_layer import OutputLayer
 from truetune.gradients.products import product
 from truetune.gradients.terms import Streamed, precise
-from truetune.gradients.trace import Trace
+from truetune.gradients.trace import Trace, running_trace
 
 _IGNORED = -100  # as in F.cross_entropy
 
@@ -29,7 +29,7 @@ def token_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
 ) -> Tensor:
     """[examples, positions]: the cross-entropy of `F.linear(hidden, weight, bias)`, or 0."""
-    trace = next((mode for mode in internals.dispatch_modes() if isinstance(mode, Trace)), None)
+    trace = running_trace()
     if trace is None or trace.alone or _is_plainly_owned(trace, hidden, weight, bias, labels):
         return _TokenLosses.apply(hidden, weight, bias, labels, cap, trace, torch.is_grad_enabled())
     logits = precise(F.linear(hidden, weight, bias))  # in operators that the trace can judge

@@ -281,14 +281,18 @@ class Trace(internals.TorchDispatchMode):
         result = op(*args, **kwargs)
         problem = "runs code that the trace cannot see"
         mark: Mark = Mixed(problem, located(problem, str(op), self.state.names))
-        for tensor in internals.tree_leaves((args, kwargs)):
-            mark = merge(mark, self.ownership.read(tensor)) if isinstance(tensor, Tensor) else mark
+        for tensor in internals.tensors_in((args, kwargs)):
+            mark = merge(mark, self.ownership.read(tensor))
         internals.tree_map_only(Tensor, lambda output: self.ownership.assign(output, mark), result)
         return result
 
     def _give_up_at(self, call: Call, problem: str, recurs: bool = True) -> None:
         if self.cause is None:
             self.give_up(located(problem, call.facts.name, self.state.names, recurs))
+
+
+def running_trace() -> Trace | None:
+    return next((mode for mode in internals.dispatch_modes() if isinstance(mode, Trace)), None)
 
 
 def _outputs(result: Any) -> Sequence[Any]:

@@ -35,7 +35,7 @@ class Handed(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = _tensors((args, kwargs))
+        tensors = internals.tensors_in((args, kwargs))
         handout = next((_HANDOUT_OF[t] for t in tensors if t in _HANDOUT_OF), None)
         with internals.without_subclass_functions():
             if func in _COPIES_THE_CLASS:
@@ -43,10 +43,6 @@ class Handed(Tensor):
             if handout is None or handout.is_active:
                 return func(*args, **kwargs)
             return handout.trace_one(func, args, kwargs, tensors)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 class Handout:
@@ -63,7 +59,7 @@ class Handout:
             for leaf, axis in zip(leaves, axes or [0] * len(leaves), strict=True)
         ]
         self.batch = with_leaves(batch, self.inputs)
-        tensors = _tensors(self.inputs)
+        tensors = internals.tensors_in(self.inputs)
         self.tape = Tape(tensors, next(model.parameters()).device)
         self.watcher = Watcher(self.traced, self.tape, can_be_followed=bool(tensors))
         self.traced.python_side = self.watcher
@@ -85,7 +81,7 @@ class Handout:
         unwatched = (t for t in tensors if not isinstance(t, Handed))
         if any(holds_data(tensor) for tensor in unwatched):
             self._activate()  # data is now in a tensor whose other views we would not see
-        self._adopt(_tensors(result))
+        self._adopt(internals.tensors_in(result))
         return result
 
     def before_model(self, args: Any, kwargs: Any) -> None:
@@ -110,9 +106,9 @@ class Handout:
         with internals.without_function_modes(), internals.without_dispatch_modes():
             self.tape.record(self.model, before, (), output)
             if not ours:
-                self.watcher.foreign_outputs.update(t.grad_fn for t in _tensors(output))
+                self.watcher.foreign_outputs.update(t.grad_fn for t in internals.tensors_in(output))
             elif self.is_trial:
-                floats = (t for t in _tensors(output) if t.is_floating_point())
+                floats = (t for t in internals.tensors_in(output) if t.is_floating_point())
                 self.outputs += [tensor.detach().to("cpu", copy=True) for tensor in floats]
 
     def close(self) -> None:

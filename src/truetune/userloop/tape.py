@@ -140,5 +140,4 @@ class Tape:
 
 
 def _outputs(func: Callable[..., Any], args: Any, result: Any) -> list[Tensor]:
-    made = args[0] if writes_in_place(func) and args else result
-    return [leaf for leaf in internals.tree_leaves(made) if isinstance(leaf, Tensor)]
+    return internals.tensors_in(args[0] if writes_in_place(func) and args else result)

@@ -11,7 +11,8 @@ from truetune.checking.inquiry import Findings, Seen, Trial, inquire
 from truetune.checking.refusals import Attributes, refusal
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
-from truetune.gradients.comparing import is_due, magnitude, samples_of, settings_of
+from truetune.gradients.comparing import is_due, samples_of
+from truetune.gradients.fingerprints import magnitude, settings_of
 from truetune.gradients.passes import trainable
 from truetune.userloop.collation import Collator, NotSeparable, extent
 from truetune.userloop.handout import Handout
