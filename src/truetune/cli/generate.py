@@ -22,8 +22,8 @@ def run(given: Given) -> None:
     prompts = _prompts(settings.prompt)
 
     from truetune.models.generate import Search, classify, cuts, encode, write
-    from truetune.models.load import choose_device
     from truetune.models.saved import Saved
+    from truetune.ranks.group import device_for
     from truetune.training.seeding import seeded
 
     search = Search(
@@ -35,7 +35,7 @@ def run(given: Given) -> None:
     )
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
     with quiet_libraries(), seeded(seed):
-        saved = Saved.read(settings.model_name_or_path, choose_device(settings.use_cpu))
+        saved = Saved.read(settings.model_name_or_path, device_for(settings.use_cpu))
         classifies = saved.usage.task == "classification"
         for line in [*given.remarks, *_without_effect(given, classifies, settings.do_sample)]:
             remark(line)

@@ -138,10 +138,6 @@ def position_limit(model: torch.nn.Module, config: PreTrainedConfig) -> int | No
     return limit
 
 
-def choose_device(use_cpu: bool = False) -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() and not use_cpu else "cpu")
-
-
 @contextmanager
 def refusing(subject: str) -> Iterator[None]:
     try:

@@ -48,7 +48,7 @@ def smallest_change(
             for tried, seen in too_much
             if tried < names
         )
-        if max(bounds) > room:
+        if max(bounds) > room or sum("fsdp" in change.values for change in chosen) > 1:
             continue
         try:
             found = rehearse(_changed(run.settings, chosen))
@@ -79,10 +79,10 @@ def _changes(run: Run, needs: Needs) -> Iterator[Change]:
     ranks, passing = run.layout.ranks, (ACTIVATIONS, WORKING)
     if needs.examples > 1:
         size, passes = run.plan.batch_size, run.settings.steps.gradient_accumulation_steps
-        values = {"per_device_train_batch_size": 1, "global_batch_size": size}
+        values: dict[str, Any] = {"per_device_train_batch_size": 1, "global_batch_size": size}
         flags = f"--per_device_train_batch_size 1 --global_batch_size {size}"
         flags += " (without --gradient_accumulation_steps)" * bool(passes)
-        values |= {"gradient_accumulation_steps": None}  # type: ignore[dict-item]
+        values |= {"gradient_accumulation_steps": None}
         yield Change(flags, "steps", values, dict.fromkeys(passing, 1 / needs.examples), 1)
     if not model.gradient_checkpointing:
         values = {"gradient_checkpointing": True}

@@ -1,7 +1,7 @@
 """Match the records' labels with a classifier's classes, and score what it predicts."""
 
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +9,7 @@ from transformers import PreTrainedConfig
 
 from truetune.data.examples import Example
 from truetune.errors import InputError
-
-Say = Callable[[str], None]
+from truetune.training.terminal import Say
 
 _MOST_NAMED = 20
 

@@ -9,10 +9,11 @@ from truetune.data.examples import Example
 from truetune.data.tokens import Item, tokenize
 from truetune.errors import InputError
 from truetune.models.generate import Search, cuts, encode
-from truetune.models.load import choose_device, position_limit
+from truetune.models.load import position_limit
 from truetune.models.losses import TaskLosses
 from truetune.models.saved import Saved
 from truetune.models.tasks import TASK_NAMES
+from truetune.ranks.group import device_for
 from truetune.scoring.classes import auc, class_names, f1_scores
 from truetune.scoring.overlap import bleu, rouge
 from truetune.scoring.passes import Passes
@@ -50,7 +51,7 @@ def evaluate(request: Request, say: Callable[[str], None]) -> Result:
 
 def _saved_for(request: Request) -> Saved:
     settings, examples = request.settings, request.examples
-    saved = Saved.read(settings.model_name_or_path, choose_device(settings.use_cpu))
+    saved = Saved.read(settings.model_name_or_path, device_for(settings.use_cpu))
     kinds, flags = _READS[saved.usage.task]
     if examples.kind not in kinds:
         raise InputError(

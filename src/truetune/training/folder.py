@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -120,7 +120,7 @@ def _prepare_run_folder(run: Path, resumed_after: int | None, spent: Ledger) -> 
 @contextmanager
 def replacing_model(folder: Path) -> Iterator[Path]:
     """A folder to write the new model to. The old one is untouched until the new one is whole."""
-    staging = folder / "run" / ".unfinished"
+    staging = run_folder(folder) / ".unfinished"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
@@ -139,3 +139,5 @@ def replacing_model(folder: Path) -> Iterator[Path]:
                 new.replace(folder / new.name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+        with suppress(OSError):  # unless it holds a run's files
+            staging.parent.rmdir()

@@ -1,7 +1,6 @@
 """From a run's output folder to one that holds a whole model, its guarantee and nothing else."""
 
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from truetune.models.saved import Saved
 from truetune.privacy.card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.settings.export import ExportSettings
-from truetune.training.folder import check_usable, replacing_model, run_folder
+from truetune.training.folder import check_usable, replacing_model
 
 
 def release(settings: ExportSettings) -> None:
@@ -35,5 +34,3 @@ def release(settings: ExportSettings) -> None:
                 shutil.copy(card, staging / BESIDE_ANOTHER)
     except (OSError, SafetensorError) as error:
         raise TrainingError(f"The model could not be saved to {folder}: {error}") from error
-    with suppress(OSError):  # unless it holds the user's files
-        run_folder(folder).rmdir()

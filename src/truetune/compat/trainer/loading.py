@@ -8,7 +8,7 @@ from torch import nn
 
 from truetune.compat.trainer.arguments import field_of
 from truetune.errors import InputError
-from truetune.training.run import Say
+from truetune.training.terminal import Say
 
 _LOADED_OUR_WAY = ("dtype", "torch_dtype", "device_map", "low_cpu_mem_usage", "use_cache")
 

@@ -31,8 +31,9 @@ from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
-from truetune.training.run import Say, Subject
+from truetune.training.run import Subject
 from truetune.training.seeding import seeded
+from truetune.training.terminal import Say
 
 
 def subject_of(

@@ -13,7 +13,7 @@ from truetune.data.chats import rendered_chat
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item
 from truetune.errors import InputError
-from truetune.training.run import Say
+from truetune.training.terminal import Say
 
 Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
 

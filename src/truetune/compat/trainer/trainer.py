@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -239,10 +239,6 @@ class Trainer:
         taken = latest.controls.monitor.taken if latest and latest.controls else 0
         with self._released_weights():
             save_model(latest.run if latest else self._subject, folder, taken)
-        if self._ranks.is_first:
-            with suppress(OSError):  # unless it holds a run's files, saving alone made it
-                run_folder(folder).rmdir()
-        self._ranks.wait()  # a script may go on to copy the folder from any rank
 
     def _released_weights(self) -> AbstractContextManager[None]:
         """A callback may evaluate or save while the mean is not yet the model."""

@@ -26,7 +26,8 @@ from truetune.training import defaults
 from truetune.training.collated import Collated, CollatedAlone
 from truetune.training.feed import Feed
 from truetune.training.prepare import feed_of, tokens_for
-from truetune.training.run import Say, Subject
+from truetune.training.run import Subject
+from truetune.training.terminal import Say
 
 _ONLY_PAD = (
     transformers.DataCollatorWithPadding,
