@@ -10,6 +10,7 @@ command goes on where it was stopped. `options` reads only a dev set, and is wha
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import sys
@@ -121,6 +122,7 @@ class Bench:
 
 
 def _quietly(arguments):
+    gc.collect()  # the last run's model
     with contextlib.redirect_stdout(io.StringIO()) as said:
         status = truetune(arguments)
     if status:
