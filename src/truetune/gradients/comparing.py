@@ -14,10 +14,13 @@ from truetune.gradients.passes import Batch, LossesOf, Pass, pick, run_pass, siz
 from truetune.gradients.sketches import Sample, Sketcher
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
+from truetune.gradients.versions import torch_is_tested
 
 # A parameter's error is relative to its gradient, or to this share of the whole if that is more.
 _SMALLEST_SHARE = 0.01
 _COMPARED_AGAIN_AT = {8**power for power in range(1, 10)}
+# On an untested torch a rule may be wrong, so each of the first 8 is compared, then every 8th.
+_UNTESTED_INTERVAL = 8
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,9 @@ def rehearsal(model: nn.Module) -> Iterator[ModelState]:
 
 def is_due(batches: int) -> bool:
     """Whether to compare again after this many, in case training has switched something on."""
-    return batches in _COMPARED_AGAIN_AT
+    if torch_is_tested():
+        return batches in _COMPARED_AGAIN_AT
+    return batches < _UNTESTED_INTERVAL or batches % _UNTESTED_INTERVAL == 0
 
 
 def spread_through(examples: Sequence[int]) -> list[int]:

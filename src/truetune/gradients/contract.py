@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import describe
 from truetune.gradients.gathered import is_sharded
+from truetune.gradients.versions import warn_if_torch_is_untested
 
 # These average gradients over ranks or run on threads of their own, before any could be clipped.
 _PARALLEL = {"DataParallel", "DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel"}
 
 
 def check_model(model: nn.Module) -> None:
+    warn_if_torch_is_untested()  # every way into the engine passes here, before any fallback
     if not isinstance(model, nn.Module):
         raise ValueError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     for name, module in () if is_sharded(model) else model.named_modules():

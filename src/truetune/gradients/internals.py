@@ -1,19 +1,49 @@
-"""Every private torch API that the engine uses, so that an upgrade has one file to check."""
+"""Every private torch API that the engine uses, so that an upgrade has one file to check.
+
+Those that a pass needs are looked up on import: inside one, an error would pass for the model's.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from truetune.gradients.versions import private_torch_apis
+
+with private_torch_apis():
+    from torch._C import (
+        _current_autograd_node,
+        _dispatch_has_kernel,
+        _dispatch_has_kernel_for_dispatch_key,
+        _get_fp32_precision_getter,
+        _len_torch_dispatch_stack,
+    )
+    from torch._ops import OpOverload
+    from torch.utils._python_dispatch import (
+        TorchDispatchMode,
+        _get_current_dispatch_mode_stack,
+        _pop_mode,
+        _push_mode,
+    )
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+    without_function_modes = torch._C.DisableTorchFunction
+    without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+    without_any_dispatch = torch._C._DisableTorchDispatch
+    dispatch_modes = _get_current_dispatch_mode_stack
+    no_torch_function: Any = torch._C._disabled_torch_function_impl
+    _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    _unwrap = torch._C._functorch.get_unwrapped
+    _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    # These are read from the user's objects later, so try them on some of our own.
+    attrgetter("_version", "_make_wrapper_subclass")(Tensor)
+    attrgetter("_schema", "_op", "_op_dk")(torch.ops.aten.mm.default)
+    attrgetter("_parameters", "_buffers", "_modules")(torch.nn.Module())
+    attrgetter("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")(torch.nn.Module())
 
 __all__ = [
     "OpOverload",
@@ -23,12 +53,6 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
 ]
-
-without_function_modes = torch._C.DisableTorchFunction
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-without_any_dispatch = torch._C._DisableTorchDispatch
-dispatch_modes = _get_current_dispatch_mode_stack
-no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 class Ground(TorchDispatchMode):
@@ -42,7 +66,7 @@ class Ground(TorchDispatchMode):
 @contextmanager
 def without_dispatch_modes() -> Iterator[None]:
     """Torch's own `_disable_current_modes` runs four imports each time."""
-    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    modes = [_pop_mode() for _ in range(_len_torch_dispatch_stack())]
     while modes and isinstance(modes[-1], Ground):
         _push_mode(modes.pop())
     try:
@@ -69,6 +93,8 @@ def tensor_without_data(cls: type, shape: Any, dtype: torch.dtype, device: torch
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+# Only `plan` needs the next three, so a torch without them can still train.
+@private_torch_apis()
 def strided_without_data(
     cls: type, shape: Any, strides: Any, offset: int, dtype: torch.dtype, sharing: Tensor | None
 ) -> Any:
@@ -81,13 +107,19 @@ def strided_without_data(
     return tensor
 
 
+@private_torch_apis()
 def is_working_out_shapes() -> bool:
     """Whether torch's own fake tensors are in use."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+@private_torch_apis()
 def finished_collective() -> Any:
     return torch._C._distributed_c10d.FakeWork().boxed()
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -100,27 +132,27 @@ def version_of(tensor: Tensor) -> int:
 
 
 def running_backward_node() -> Any:
-    return torch._C._current_autograd_node()
+    return _current_autograd_node()
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The real tensor behind one that `vmap` or `torch.func` hands to Python."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
     return tensor
 
 
 def is_only_composite(op: OpOverload) -> bool:
     """Whether `op` is nothing but other operators, which autograd normally resolves it into."""
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
-    if not torch._C._dispatch_has_kernel(op.name()):
+    if not _dispatch_has_kernel(op.name()):
         return False
-    composite, *own = (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in keys)
+    composite, *own = (_dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in keys)
     return composite and not any(own)
 
 
 def decomposed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def writes_arguments(op: OpOverload) -> bool:
@@ -143,7 +175,7 @@ def entry_point(op: OpOverload) -> Any:
 
 def has_reduced_matmul_precision() -> bool:
     """What `torch.backends` says of fp32 products, several times as quickly."""
-    read = torch._C._get_fp32_precision_getter
+    read = _get_fp32_precision_getter
     return not {read("cuda", "matmul"), read("mkldnn", "matmul")}.isdisjoint(("tf32", "bf16"))
 
 

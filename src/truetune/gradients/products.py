@@ -97,7 +97,7 @@ def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
 
 @cache
 def _onednn_is_quicker() -> bool:
-    if not torch.backends.mkldnn.is_available():
+    if not internals.has_onednn_linear():
         return False
     with internals.without_dispatch_modes(), torch.autocast("cpu", enabled=False):
         matrix = torch.ones(384, 384, dtype=torch.float32, device="cpu")

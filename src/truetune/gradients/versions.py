@@ -1,0 +1,43 @@
+"""The torch that the engine was tested on, and what a user of another one is told."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+TESTED_TORCH = "2.13"
+
+
+def torch_is_tested() -> bool:
+    """True for any build of its releases, and false for nightlies, whose operators may differ."""
+    return re.fullmatch(rf"{re.escape(TESTED_TORCH)}\.\d+(\+.*)?", torch.__version__) is not None
+
+
+def warn_if_torch_is_untested() -> None:
+    if not torch_is_tested():
+        _warn_once(torch.__version__)
+
+
+@cache
+def _warn_once(version: str) -> None:
+    warnings.warn(
+        f"truetune was tested on torch {TESTED_TORCH}, and this is torch {version}. It will "
+        "compare its gradients with those of single examples much more often, which is slower. "
+        f'For a model that you will release, install "torch=={TESTED_TORCH}.*".',
+        stacklevel=1,
+    )
+
+
+@contextmanager
+def private_torch_apis() -> Iterator[None]:
+    """For code that only looks them up or calls them. One that is gone gets a clear error."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise ImportError(
+            f"torch {torch.__version__} lacks a private API that truetune needs: {error}. "
+            f'Install "torch=={TESTED_TORCH}.*", or a newer truetune.'
+        ) from error
