@@ -2,19 +2,27 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from truetune.errors import InputError
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Once this returns, the file outlasts a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(f"{text}\n".encode())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Once the block ends, the new file outlasts a power cut. Until then the old one is whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text + "\n")
+        with partial.open("wb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         rename_durably(partial, path)

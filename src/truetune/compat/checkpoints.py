@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from truetune.errors import InputError
-from truetune.storage import rename_durably
+from truetune.storage import replacing
 
 VERSION_KEY, FORMAT_VERSION = "truetune_format_version", 1
 MODULE, ACCOUNTANT = "module_state_dict", "privacy_accountant_state_dict"
@@ -20,15 +20,8 @@ def write(checkpoint: dict[str, Any], path: Any, options: dict[str, Any]) -> Non
     if not isinstance(path, str | os.PathLike):
         torch.save(checkpoint, path, **options)
         return
-    partial = Path(f"{os.fspath(path)}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(checkpoint, file, **options)
-            file.flush()
-            os.fsync(file.fileno())
-        rename_durably(partial, Path(path))
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(Path(path)) as file:
+        torch.save(checkpoint, file, **options)
 
 
 def read(path: Any, options: dict[str, Any]) -> dict[str, Any]:
