@@ -26,13 +26,12 @@ from truetune.cli.entry import prefer_huge_pages
 PUBLISHED = "--learning_rate 2e-3 --per_example_max_grad_norm 0.1 --target_delta 8e-6"
 FULL_STEPS, FULL_BATCH = 411, 1024
 OPTIONS = {
-    "": (1e-3, 2e-3),
+    "": (1e-3, 2e-3, 4e-3),
     "--clipping automatic": (1e-3,),
     "--clipping by_layer": (1e-3, 2e-3),
-    "--noise_corrected_adam": (5e-4, 1e-3),
-    "--average_weights": (1e-3, 2e-3),
+    "--noise_corrected_adam": (5e-4, 1e-3, 2e-3),
+    "--average_weights": (1e-3, 2e-3, 4e-3),
     "--bias_only": (5e-3, 2e-2),
-    "--use_peft": (2e-3, 6e-3),
 }
 
 
@@ -116,7 +115,7 @@ class Bench:
         print("|", " | ".join(names), "|\n" + "| --- " * len(names) + "|", flush=True)
 
     def show(self, found, *first):
-        scores = (f"{found['scores'][name]:.3g}" for name in self.task.metrics)
+        scores = (f"{found['scores'][name]:.4g}" for name in self.task.metrics)
         work = f"{found['steps']} x {found['batch']}", f"{found['seconds'] / 60:.1f}"
         print("|", " | ".join([*first, *work, *scores]), "|", flush=True)
 
