@@ -75,3 +75,12 @@ def writes_small_files(rank):
 
 def runs_the_flan_example(rank):
     return runpy.run_path(Path(__file__).parents[2] / "examples/jobs/flan_t5_zero3.py")["main"]
+
+
+def changes_a_view_in_place(rank):
+    from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+    usual = GPT2Block.__call__
+    GPT2Block.__call__ = lambda *given, **named: usual(*given, **named).mul_(2)
+    inner = GPT2Block.forward
+    GPT2Block.forward = lambda *given, **named: inner(*given, **named)[:]

@@ -78,6 +78,14 @@ def test_the_change_that_is_proposed_fits(planned):
     assert "It fits" in planned(f"{flags} --fsdp full_shard")
 
 
+def test_the_pass_that_is_proposed_is_the_largest_that_fits(planned):
+    flags = "--max_length 2048 --device_memory 15GiB --global_batch_size 16 --batch_size"
+    size = int(re.search(r"with --per_device_train_batch_size (\d+)", planned(f"{flags} 16"))[1])
+    assert size > 1
+    assert "It fits" in planned(f"{flags} {size}")
+    assert "It does not fit" in planned(f"{flags} {size + 1}")
+
+
 def test_when_nothing_fits_it_says_so(planned):
     assert "No change that was tried fits" in planned("--device_memory 100MiB")
 

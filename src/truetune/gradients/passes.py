@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from truetune.errors import PrivacyError
+from truetune.errors import InputError, PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
@@ -220,7 +220,8 @@ def run_pass(
             current.backward(losses)
     except BaseException as error:
         if is_sharded(model) and isinstance(error, Exception):
-            raise OutOfStep(f"{type(error).__name__}: {error}") from error
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            raise OutOfStep(f"{kind}{error}") from error
         state.restore()
         raise
     current.finish()

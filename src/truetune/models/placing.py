@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from truetune.errors import InputError
 from truetune.gradients.gathered import declare_gathered
 from truetune.models.unread import Unread, rows_of
+from truetune.models.views import ReturnedViews
 from truetune.ranks.layout import Layout
 from truetune.settings.spread import Sharding
 
@@ -23,12 +24,13 @@ _ROOT = "_truetune_root"
 class _Root(nn.Module):
     """FSDP2 acts in `forward`. Through this one, any use of the model is a forward pass."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, views: ReturnedViews) -> None:
         super().__init__()
-        self.model, self.device = model, device
+        self.model, self.device, self.views = model, device, views
 
     def forward(self, use: Callable[[], T]) -> T:
-        return use()
+        with self.views.left_unchanged():
+            return use()
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -71,8 +73,9 @@ def place(model: nn.Module, layout: Layout, sharding: Sharding | None, is_privat
     _require_shardable(model)
     pins = layout.ranks.device.type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=pins) if sharding.offloads else OffloadPolicy()
-    root = _Root(model, layout.ranks.device)
-    for unit in (*_units(model, sharding.unit_classes), root):
+    units = _units(model, sharding.unit_classes)
+    root = _Root(model, layout.ranks.device, ReturnedViews(units))
+    for unit in (*units, root):
         _read_own_rows(unit, layout)
         frees = sharding.frees_after_forward and unit is not root
         sharded: Any = fully_shard(

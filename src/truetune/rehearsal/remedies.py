@@ -20,6 +20,7 @@ from truetune.settings.train import RunSettings
 from truetune.training.run import Run
 
 _MOST_TRIED = 4  # each takes as long as the first rehearsal
+_OF_A_PASS = ACTIVATIONS, WORKING
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,23 @@ def smallest_change(
         except InputError:  # the model or another flag rules it out
             continue
         if found.peak <= room:
+            if [change.group for change in chosen] == ["steps"]:
+                return _largest_pass(run, needs, found, room, rehearse)
             return " ".join(change.flags for change in chosen), found
         too_much.append((names, found))
     return None
+
+
+def _largest_pass(
+    run: Run, needs: Needs, of_one: Needs, room: float, rehearse: Callable[[RunSettings], Needs]
+) -> tuple[str, Needs]:
+    """Memory grows about linearly between one example, which fits, and all, which do not."""
+    each = (needs.peak - of_one.peak) / (needs.examples - 1)
+    examples = 1 + int((room - of_one.peak) / each)
+    change = _smaller_passes(run, needs, examples)
+    if examples > 1 and (found := rehearse(_changed(run.settings, (change,)))).peak <= room:
+        return change.flags, found
+    return _smaller_passes(run, needs, 1).flags, of_one
 
 
 def _at_best(needs: Needs, changes: list[Change]) -> float:
@@ -74,19 +89,26 @@ def _changed(settings: RunSettings, changes: tuple[Change, ...]) -> RunSettings:
     return settings
 
 
+def _smaller_passes(run: Run, needs: Needs, examples: int) -> Change:
+    size, passes = run.plan.batch_size, run.settings.steps.gradient_accumulation_steps
+    flags = f"--per_device_train_batch_size {examples} --global_batch_size {size}"
+    flags += " (without --gradient_accumulation_steps)" * bool(passes)
+    values = {
+        "per_device_train_batch_size": examples,
+        "global_batch_size": size,
+        "gradient_accumulation_steps": None,
+    }
+    return Change(flags, "steps", values, dict.fromkeys(_OF_A_PASS, examples / needs.examples), 1)
+
+
 def _changes(run: Run, needs: Needs) -> Iterator[Change]:
     model, sharding = run.settings.model, run.settings.spread.sharding
-    ranks, passing = run.layout.ranks, (ACTIVATIONS, WORKING)
+    ranks = run.layout.ranks
     if needs.examples > 1:
-        size, passes = run.plan.batch_size, run.settings.steps.gradient_accumulation_steps
-        values: dict[str, Any] = {"per_device_train_batch_size": 1, "global_batch_size": size}
-        flags = f"--per_device_train_batch_size 1 --global_batch_size {size}"
-        flags += " (without --gradient_accumulation_steps)" * bool(passes)
-        values |= {"gradient_accumulation_steps": None}
-        yield Change(flags, "steps", values, dict.fromkeys(passing, 1 / needs.examples), 1)
+        yield _smaller_passes(run, needs, 1)
     if not model.gradient_checkpointing:
         values = {"gradient_checkpointing": True}
-        yield Change("--gradient_checkpointing", "model", values, dict.fromkeys(passing, 0), 2)
+        yield Change("--gradient_checkpointing", "model", values, dict.fromkeys(_OF_A_PASS, 0), 2)
     is_partly = not sharding or sharding.within_nodes or not sharding.frees_after_forward
     if ranks.count > 1 and is_partly and not (sharding and sharding.offloads):
         shares = dict.fromkeys(SHARDS, 1 / ranks.count) | {GATHERED: 0}
@@ -95,7 +117,7 @@ def _changes(run: Run, needs: Needs) -> Iterator[Change]:
         words, shares = {"fsdp": ("full_shard", "offload")}, dict.fromkeys((*SHARDS, GATHERED), 0.0)
         yield Change('--fsdp "full_shard offload"', "spread", words, shares, 8)
     if model.precision == "fp32":
-        yield Change("--bf16", "model", {"bf16": True}, dict.fromkeys(passing, 0.5), 16)
+        yield Change("--bf16", "model", {"bf16": True}, dict.fromkeys(_OF_A_PASS, 0.5), 16)
     if not run.settings.lora.use_peft:
         shares = {GRADIENTS: 0, OPTIMIZER: 0, WORKING: 0}
         yield Change("--use_peft", "lora", {"use_peft": True}, shares, 32)

@@ -1,5 +1,6 @@
 """`--per_device_train_batch_size auto`: measure passes of growing size, and stop short of full."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -64,6 +65,7 @@ def peak_bytes(work: Callable[[int], None], size: int, device: torch.device) -> 
         before = torch.cuda.memory_allocated(device)
         work(size)
         return max(torch.cuda.max_memory_allocated(device) - before, 1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work(size)
     assert profile.kineto_results
