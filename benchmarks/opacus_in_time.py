@@ -9,11 +9,10 @@ import itertools
 import math
 import sys
 import time
-from functools import partial
 
 import opacus
 import torch
-from opacus.data_loader import DPDataLoader
+from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
 from benchmarks.peers import GivenLosses, example_losses
 from truetune.cli.train import PARSER
@@ -41,9 +40,12 @@ def _steps(run, model, mode, batch_size, noise):
         loss_reduction="sum",
         grad_sample_mode=mode,
     )
-    loader = partial(DPDataLoader, records, sample_rate=batch_size / len(records))
-    for drawn in itertools.chain.from_iterable(loader() for _ in itertools.count()):
-        parts = drawn[torch.tensor(run.train.lengths[drawn, 0]).argsort()].split(MICRO_BATCH)
+    sampler = UniformWithReplacementSampler(
+        num_samples=len(records), sample_rate=batch_size / len(records)
+    )
+    for drawn in itertools.chain.from_iterable(itertools.repeat(sampler)):
+        by_length = sorted(drawn, key=lambda record: run.train.lengths[record, 0])
+        parts = torch.tensor(by_length).split(MICRO_BATCH)
         for number, part in enumerate(parts, 1):
             batch = run.train.source.batch_of(part.tolist()).on(run.train.device).tensors
             losses = example_losses(run.usage.task, wrapped, model, batch)
@@ -69,6 +71,8 @@ def train(flags, seconds, folder):
     run = prepare(settings, lambda _: None, will_write=False)
     costs = {mode: _seconds_a_record(run, mode) for mode in ("hooks", "ghost", "ew")}
     mode, ours = min(costs, key=costs.get), run.plan.mechanism
+    if costs[mode] == math.inf:
+        sys.exit("No mode of Opacus can train this model.")
     share = math.sqrt(seconds / costs[mode] / (ours.steps * ours.expected_batch_size))
     steps, size = math.ceil(ours.steps * share), math.ceil(ours.expected_batch_size * share)
     noise = noise_for(settings.privacy.target_epsilon, size / ours.records, steps, ours.delta)

@@ -47,7 +47,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Restore the original.") from None
-    if not isinstance(stored, dict) or "format_version" not in stored:
+    if not isinstance(stored, dict) or type(stored.get("format_version")) is not int:
         raise InputError(f"{path} was not written by truetune. Restore the original.")
     if stored["format_version"] != version:
         raise InputError(

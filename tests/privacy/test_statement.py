@@ -72,6 +72,7 @@ def test_a_failed_write_leaves_the_last_statement_whole(tmp_path, monkeypatch):
         ('{"format_version": 1', "not valid JSON"),
         ("[]", "not written by truetune"),
         ('{"format_version": 2}', "Upgrade truetune"),
+        ('{"format_version": "1"}', "Restore the original"),
         ('{"format_version": 1}', '"private" must be'),
         ('{"format_version": 1, "private": true, "delta": "small"}', '"delta" must be a number'),
     ],
