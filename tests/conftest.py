@@ -1,5 +1,6 @@
 """Tiny models and records, built on first use. No test reaches the network."""
 
+import gc
 import os
 import tempfile
 
@@ -8,6 +9,11 @@ import pytest
 os.environ["HF_HUB_OFFLINE"] = "1"
 _CACHES = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = os.environ["XDG_CACHE_HOME"] = _CACHES.name
+gc.set_threshold(50_000)  # a full collection walks every object of torch and transformers
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401
 
+import gc
+
 import bitsandbytes
 import peft.utils.transformers_weight_conversion
 import torch._dynamo
@@ -14,5 +16,9 @@ from transformers import (
 )
 
 import truetune.checking.runs
+import truetune.cli.train
 import truetune.training.loop
 import truetune.training.summary
+
+gc.freeze()  # or each rank's collector would copy every page of them
+gc.set_threshold(50_000)
