@@ -162,6 +162,7 @@ def main():
     parser.add_argument("--batch", type=int)
     parser.add_argument("--full", action="store_true", help="the published budget, for a GPU")
     parser.add_argument("--rows", nargs="+", default=["8", "3", "none", "opacus"])
+    parser.add_argument("--private", help="flags for the private runs, in place of the usual ones")
     parser.add_argument("--seeds", type=int, default=1, help="for `options`")
     options = parser.parse_args()
     task = TASKS[options.task]
@@ -182,7 +183,7 @@ def main():
             PUBLISHED * (options.task == "e2e"),
             "--learning_rate 5e-4" * is_short_e2e,
         )
-        compare_budgets(bench, private, ordinary, options.rows)
+        compare_budgets(bench, options.private or private, ordinary, options.rows)
 
 
 if __name__ == "__main__":
