@@ -30,7 +30,7 @@ OPTIONS = {
     "--clipping automatic": (1e-3,),
     "--clipping by_layer": (1e-3, 2e-3),
     "--noise_corrected_adam": (5e-4, 1e-3, 2e-3),
-    "--average_weights": (1e-3, 2e-3, 4e-3),
+    "--average_weights": (1e-3, 2e-3),
     "--bias_only": (5e-3, 2e-2),
 }
 
