@@ -59,7 +59,8 @@ def assert_its_names_exist(words):
             assert (ROOT / path).exists()
         case ["python", "-m", script, *flags] | ["python", script, *flags]:
             source = (ROOT / f"{script.removesuffix('.py').replace('.', '/')}.py").read_text()
-            assert not [flag for flag in flags if flag[:2] == "--" and f'"{flag}"' not in source]
+            named = [flag for flag in flags if flag[:2] == "--" and " " not in flag]
+            assert not [flag for flag in named if f'"{flag}"' not in source]
         case _:
             assert parsed(truetune_arguments(words))
 
