@@ -40,7 +40,7 @@ with private_torch_apis():
     _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
     # These are read from the user's objects later, so try them on some of our own.
-    attrgetter("_version", "_make_wrapper_subclass")(Tensor)
+    attrgetter("_version", "_is_view", "_make_wrapper_subclass")(Tensor)
     attrgetter("_schema", "_op", "_op_dk")(torch.ops.aten.mm.default)
     attrgetter("_parameters", "_buffers", "_modules")(torch.nn.Module())
     attrgetter("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")(torch.nn.Module())
@@ -129,6 +129,10 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def version_of(tensor: Tensor) -> int:
     """A count of the writes to `tensor` and its views."""
     return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def running_backward_node() -> Any:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from truetune.errors import InputError
+from truetune.gradients import internals
 
 
 class ReturnedViews:
@@ -25,9 +25,10 @@ class ReturnedViews:
 
     def _note(self, unit: nn.Module, _: Any, output: Any) -> None:
         if self._seen is not None:
-            tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
             self._seen += [
-                (unit, t, t._version) for t in tensors if t.requires_grad and t._is_view()
+                (unit, tensor, internals.version_of(tensor))
+                for tensor in internals.tensors_in(output)
+                if tensor.requires_grad and internals.is_view(tensor)
             ]
 
     @contextmanager
@@ -38,7 +39,7 @@ class ReturnedViews:
         finally:
             seen, self._seen = self._seen, None
         for unit, view, version in seen:
-            if view._version != version:
+            if internals.version_of(view) != version:
                 name = type(unit).__name__.removeprefix("FSDP")
                 raise InputError(
                     f"The model changes the output of {name} in place, and FSDP2 cannot follow "
