@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from benchmarks.chart import chart
 from benchmarks.turns import Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -24,6 +25,7 @@ HEADER = (
 )
 _WARM_UP = 5  # private steps; the first eight passes bring comparisons with the loop
 OPACUS = ("Opacus hooks", "Opacus ghost", "Opacus ew")
+BESIDE_OPACUS = "private, beside Opacus"
 TRAINERS = ("Trainer", "grouped", "padding-free")
 
 
@@ -98,18 +100,23 @@ def useful_flops(job, model):
 
 
 def fair_seed(job):
-    """One whose timed draws hold as many records as an epoch, and within 1% as many tokens."""
+    """One whose timed epochs each draw the file's number of records, and up to 1% more tokens."""
     from truetune.privacy.randomness import SecretKey
     from truetune.privacy.sampling import poisson_draw
 
     lengths = [len(item.input_ids) + item.target_count for item in job.items]
-    for seed in itertools.count():
-        key, steps = SecretKey.insecure(seed), range(_WARM_UP + 1, _WARM_UP + job.steps + 1)
+
+    def is_fair(key, first):
+        steps = range(first, first + job.steps)
         drawn = [k for s in steps for k in poisson_draw(key, s, len(lengths), 1 / job.steps)]
-        share = sum(lengths[k] for k in drawn) / sum(lengths)
-        if len(drawn) == len(lengths) and 1 <= share <= 1.01:
-            return seed
-    raise AssertionError
+        return (
+            len(drawn) == len(lengths)
+            and 1 <= sum(lengths[k] for k in drawn) / sum(lengths) <= 1.01
+        )
+
+    firsts = _WARM_UP + 1, _WARM_UP + 1 + job.steps
+    keys = enumerate(map(SecretKey.insecure, itertools.count()))
+    return next(seed for seed, key in keys if all(is_fair(key, first) for first in firsts))
 
 
 def quickest_opacus(job, worker):
@@ -124,19 +131,15 @@ def quickest_opacus(job, worker):
     return min(seconds, key=seconds.get, default=None)
 
 
-def seconds_of(job, workers):
-    workers = dict(workers)
-    opacus = workers.pop("Opacus", None)
-    if mode := opacus and quickest_opacus(job, opacus):
-        workers[mode] = opacus
-    private = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)}"
-    # The ordinary run's timed steps must be one whole epoch.
-    for name, flags, untimed in (("private", private, _WARM_UP), ("ordinary", "", job.steps)):
-        first = workers[name].start(partial(ours, job, f"{flags} --output_dir {job.folder / name}"))
-        warm_up = " + ".join(f"{workers[name].step():.1f}" for _ in range(untimed - 1))
-        print(f"  {name} loads and warms up in {first:.1f} + {warm_up} s", file=sys.stderr)
-    for name in (name for name in (*TRAINERS, mode) if name in workers):
-        workers[name].start(partial(peer, name, job))
+def warm_up(job, worker, name, flags, steps):
+    first = worker.start(partial(ours, job, f"{flags} --output_dir {job.folder / name}"))
+    later = [worker.step() for _ in range(steps - 1)]
+    if worker.failure:
+        sys.exit(f"The {name} run fails: {worker.failure}")
+    print(f"  {name} loads in {first:.1f} s, and warms up in {sum(later):.1f}", file=sys.stderr)
+
+
+def epoch_in_turns(job, workers):
     seconds = dict.fromkeys(workers, 0.0)
     for _ in range(job.steps):
         for name in list(seconds):
@@ -145,10 +148,28 @@ def seconds_of(job, workers):
                 del seconds[name]
             else:
                 seconds[name] += taken
-    for worker in workers.values():
-        worker.dismiss()
     print("  " + ", ".join(f"{k} {v:.1f} s" for k, v in seconds.items()), file=sys.stderr)
     return seconds
+
+
+def seconds_of(job, workers):
+    """In two heats, to fit the memory. The private run takes an epoch in each."""
+    others = dict(workers)
+    private, opacus, beside_opacus = others["private"], others.pop("Opacus", None), {}
+    mode = opacus and quickest_opacus(job, opacus)
+    flags = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)}"
+    warm_up(job, private, "private", flags, _WARM_UP)
+    if mode:
+        opacus.start(partial(peer, mode, job))
+        beside_opacus = epoch_in_turns(job, {BESIDE_OPACUS: private, mode: opacus})
+        opacus.dismiss()
+    warm_up(job, others["ordinary"], "ordinary", "", job.steps)  # so that a whole epoch is timed
+    for name in others.keys() & TRAINERS:
+        others[name].start(partial(peer, name, job))
+    seconds = epoch_in_turns(job, others)
+    for worker in others.values():
+        worker.dismiss()
+    return seconds | beside_opacus
 
 
 def matmul_peak(device, bf16):
@@ -164,13 +185,25 @@ def matmul_peak(device, bf16):
     return 2 * size**3 / min(timer.timeit(1).median for _ in range(60))
 
 
-def row_of(seconds, flops_at_peak):
+def against_opacus(seconds):
+    """Its time over the private run's, and its mode."""
+    return next(
+        ((seconds[k] / seconds[BESIDE_OPACUS], k[7:]) for k in OPACUS if k in seconds), None
+    )
+
+
+def row_of(seconds):
     private, ordinary, theirs = (seconds[name] for name in ("private", "ordinary", "Trainer"))
     best = min(seconds.get(name, theirs) for name in TRAINERS)
-    opacus = [f"{seconds[name] / private:.1f}, {name[7:]}" for name in OPACUS if name in seconds]
+    opacus = "{:.1f}, {}".format(*found) if (found := against_opacus(seconds)) else "none ran"
     ratios = (f"{ratio:.2f}" for ratio in (private / theirs, private / best, ordinary / theirs))
-    shares = ", ".join(f"{flops_at_peak / each:.0%}" for each in (private, ordinary, theirs))
-    return f"{private:.1f}", f"{ordinary:.1f}", *ratios, *(opacus or ["none ran"]), shares
+    shares = ", ".join(f"{seconds['at peak'] / each:.0%}" for each in (private, ordinary, theirs))
+    return f"{private:.1f}", f"{ordinary:.1f}", *ratios, opacus, shares
+
+
+def bars_of(seconds):
+    private, found = seconds["private"] / seconds["Trainer"], against_opacus(seconds)
+    return private, 1.0, found and found[0] * private
 
 
 def options_of(arguments):
@@ -182,6 +215,7 @@ def options_of(arguments):
     spared = (*TRAINERS[1:], "Opacus")
     parser.add_argument("--without", nargs="+", default=[], choices=spared, help="to save memory")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--results", type=Path, help="keeps finished rows, which a rerun skips")
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--quick", action="store_true", help="for a GPU: bf16, and two workloads")
     quick = ["--bf16", "--steps", "8", "--workloads", "distilgpt2 e2e", "SmolLM2 dolly"]
@@ -191,51 +225,28 @@ def options_of(arguments):
 def main(options):
     import torch
 
-    device, results = "cuda" if torch.cuda.is_available() else "cpu", {}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    is_resumed = options.results and options.results.exists()
+    results = json.loads(options.results.read_text()) if is_resumed else {}
     peak = matmul_peak(device, options.bf16)
     print(f"Matmul peak on {device}, {torch.get_num_threads()} threads: {peak / 1e9:,.0f} GFLOPS\n")
     workers = {name: Worker(as_the_command_line) for name in ("private", "ordinary")}
     workers |= {name: Worker(dict) for name in (*TRAINERS, "Opacus") if name not in options.without}
     print(HEADER, "| --- " * (HEADER.count("|") - 1) + "|", sep="\n", flush=True)
-    for name, tuning in itertools.product(options.workloads, options.tunings):
-        with tempfile.TemporaryDirectory() as folder:
-            how = tuning == "LoRA", options.bf16, device, Path(folder), options.steps
-            job, flops = prepared(Job(WORKLOADS[name], *how), options.data)
-            seconds = results[f"{name}, {tuning}"] = seconds_of(job, workers)
-        print("|", " | ".join([name, tuning, *row_of(seconds, flops / peak)]), "|", flush=True)
+    rows = list(itertools.product(options.workloads, options.tunings))
+    for name, tuning in rows:
+        if (row := f"{name}, {tuning}") not in results:
+            with tempfile.TemporaryDirectory() as folder:
+                how = tuning == "LoRA", options.bf16, device, Path(folder), options.steps
+                job, flops = prepared(Job(WORKLOADS[name], *how), options.data)
+                results[row] = seconds_of(job, workers) | {"at peak": flops / peak}
+            if options.results:
+                options.results.write_text(json.dumps(results, indent=1))
+        print("|", " | ".join([name, tuning, *row_of(results[row])]), "|", flush=True)
     if options.chart:
-        options.chart.write_text(chart(results))
-
-
-def chart(results):
-    """Bars of time, as a share of Trainer's without privacy."""
-    ways = {"truetune, private": "#1f6fb2", "Trainer, not private": "#8a8a8a", "Opacus": "#d9822b"}
-    parts, left, unit = [], 190, 130
-    for place, (way, colour) in enumerate(ways.items()):
-        parts.append(
-            f'<rect x="{left + 160 * place}" y="32" width="10" height="10" fill="{colour}"/>'
+        options.chart.write_text(
+            chart({row: bars_of(results[row]) for row in map(", ".join, rows)})
         )
-        parts.append(f'<text x="{left + 160 * place + 15}" y="41">{way}</text>')
-    for row, (name, seconds) in enumerate(results.items()):
-        top, opacus = 56 + 46 * row, next((seconds[k] for k in OPACUS if k in seconds), 0)
-        parts.append(f'<text x="{left - 8}" y="{top + 23}" text-anchor="end">{name}</text>')
-        times = seconds["private"], seconds["Trainer"], opacus
-        for place, (time, colour) in enumerate(zip(times, ways.values(), strict=True)):
-            share, y = time / seconds["Trainer"], top + 13 * place
-            width, label = round(unit * min(share, 3.6)), f"{share:.2f}" if time else "Opacus fails"
-            parts.append(f'<rect x="{left}" y="{y}" width="{width}" height="11" fill="{colour}"/>')
-            parts.append(f'<text x="{left + width + 4}" y="{y + 10}">{label}</text>')
-    font = 'font-family="sans-serif" font-size="12"'
-    size = f'width="700" height="{60 + 46 * len(results)}"'
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>',
-            f'<rect {size} fill="white"/>',
-            f'<text x="{left}" y="18" font-weight="bold">Time for an epoch; less is better</text>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
 
 
 if __name__ == "__main__":

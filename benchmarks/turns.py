@@ -4,7 +4,13 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import resource
+import sys
 import time
+
+import psutil
+
+_LEFT_FREE = 3 << 30
 
 
 class _Dismissed(BaseException):
@@ -15,6 +21,16 @@ def _give_back_memory():
     """glibc keeps what was freed, and the waiting processes would fill the machine."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _stay_within_memory():
+    """So that a program which needs too much fails, and the machine does not."""
+    import torch
+
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        room = max(psutil.virtual_memory().available - _LEFT_FREE, 0)
+        limit = psutil.Process().memory_info().data + room
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
 
 
 def _serve(connection, set_up):
@@ -31,6 +47,7 @@ def _serve(connection, set_up):
         connection.send(time.perf_counter() - began)
         if not connection.recv():
             raise _Dismissed
+        _stay_within_memory()
         began = time.perf_counter()
 
     register_optimizer_step_post_hook(after_step)
@@ -38,6 +55,7 @@ def _serve(connection, set_up):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     while True:
         program, began = connection.recv(), time.perf_counter()
+        _stay_within_memory()
         try:
             outcome = f"it ended early, with {program()}"
         except _Dismissed:
