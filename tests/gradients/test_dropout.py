@@ -1,4 +1,4 @@
-"""The masks that a traced pass draws on a CPU are dropout's, and repeat when torch's would."""
+"""The masks that truetune draws on a CPU are dropout's, and repeat when torch's would."""
 
 import pytest
 import torch
@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from truetune import backward_clipped
-from truetune.gradients.dropout import draw_mask
+from truetune.gradients.dropout import DROPOUT_LAYERS, draw_mask
+from truetune.gradients.linear_layers import running_with
 
 
 @pytest.mark.parametrize("chance", [0.03, 0.5, 0.9])
@@ -39,3 +40,14 @@ def test_a_checkpointed_pass_meets_the_same_masks_and_stays_on_the_trace():
     plain = gradient(1, nn.Module.__call__)
     torch.testing.assert_close(gradient(1, checkpointed), plain)
     assert not torch.allclose(gradient(2, checkpointed), plain)
+
+
+def test_an_ordinary_pass_drops_and_rescales_and_repeats_under_checkpointing():
+    layer, ones = nn.Dropout(0.25), torch.ones(64, 1024, requires_grad=True)
+    with running_with(layer, DROPOUT_LAYERS):
+        dropped = checkpoint(layer, ones, use_reentrant=False)
+        dropped.sum().backward()
+        assert layer.eval()(ones) is ones
+    torch.testing.assert_close(dropped.unique(), torch.tensor([0, 4 / 3]))
+    assert abs(float((dropped == 0).float().mean()) - 0.25) < 0.02
+    assert torch.equal(ones.grad, dropped)

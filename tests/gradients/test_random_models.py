@@ -34,7 +34,9 @@ def test_the_seeds_cover_every_step():
 
 
 @pytest.mark.parametrize("seed", range(1000, 1060))
-def test_the_clipped_sum_equals_the_loop_by_either_method(seed):
+def test_the_clipped_sum_equals_the_loop_by_either_method(seed, monkeypatch):
+    if seed % 2:  # as PrivacyEngine traces linear layers
+        monkeypatch.setattr("truetune.gradients.passes.LINEAR_LAYERS", {})
     model, losses_of, batch = random_case(seed)
     gradients = by_plain_loop(model, losses_of, batch)
     norms = gradients.norm(dim=1)

@@ -16,11 +16,13 @@ from truetune import backward_clipped
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:fan_in_fan_out")
 
 
-@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "checkpointed"])
+@pytest.mark.parametrize("way", ["kept", "checkpointed", "by operators"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("name", ZOO)
-def test_traced_clipped_sum_equals_the_plain_loop(name, lora, checkpointing):
-    case = build(name, lora, checkpointing)
+def test_traced_clipped_sum_equals_the_plain_loop(name, lora, way, monkeypatch):
+    if way == "by operators":  # as PrivacyEngine traces linear layers
+        monkeypatch.setattr("truetune.gradients.passes.LINEAR_LAYERS", {})
+    case = build(name, lora, way == "checkpointed")
     gradients = example_gradients(*case)
     max_norm = float(gradients.norm(dim=1).median())  # so that some are clipped and some are not
 

@@ -15,13 +15,17 @@ from truetune.gradients.versions import private_torch_apis
 
 with private_torch_apis():
     from torch._C import (
+        _are_functorch_transforms_active,
         _current_autograd_node,
         _dispatch_has_kernel,
         _dispatch_has_kernel_for_dispatch_key,
+        _get_dispatch_stack_at,
         _get_fp32_precision_getter,
         _len_torch_dispatch_stack,
     )
     from torch._ops import OpOverload
+    from torch.autograd import forward_ad
+    from torch.nn.modules.module import _has_any_global_hook
     from torch.utils._python_dispatch import (
         TorchDispatchMode,
         _get_current_dispatch_mode_stack,
@@ -43,6 +47,8 @@ with private_torch_apis():
     attrgetter("_version", "_is_view", "_make_wrapper_subclass")(Tensor)
     attrgetter("_schema", "_op", "_op_dk")(torch.ops.aten.mm.default)
     attrgetter("_parameters", "_buffers", "_modules")(torch.nn.Module())
+    attrgetter("_forward_pre_hooks")(torch.nn.Module())
+    attrgetter("_current_level")(forward_ad)
     attrgetter("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")(torch.nn.Module())
 
 __all__ = [
@@ -74,6 +80,27 @@ def without_dispatch_modes() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+
+
+def innermost_dispatch_mode() -> Any:
+    count = _len_torch_dispatch_stack()
+    return _get_dispatch_stack_at(count - 1) if count else None
+
+
+@contextmanager
+def without_innermost_dispatch_mode() -> Iterator[None]:
+    mode = _pop_mode()
+    try:
+        yield
+    finally:
+        _push_mode(mode)
+
+
+def is_transforming() -> bool:
+    """Whether a compiler, `torch.func` or forward differentiation is at work on the model."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -185,3 +212,8 @@ def has_reduced_matmul_precision() -> bool:
 
 def has_hooks_on_its_output(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    is_watched = module._forward_pre_hooks or _has_any_global_hook()
+    return bool(is_watched) or has_hooks_on_its_output(module)

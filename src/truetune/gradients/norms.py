@@ -60,7 +60,9 @@ def in_cheapest_form(terms: Terms) -> Terms:
     outers = [term for term in terms if isinstance(term, Outer)]
     lookups = [term for term in terms if isinstance(term, Lookup)]
     joined: list[Outer | Lookup] = []
-    if outers:
+    if len(outers) == 1:
+        joined += outers
+    elif outers:
         joined.append(Outer(_join([t.left for t in outers]), _join([t.right for t in outers])))
     if lookups:
         ids, values = _join([t.ids for t in lookups]), _join([t.values for t in lookups])

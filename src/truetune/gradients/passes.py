@@ -1,7 +1,7 @@
 """One forward and backward pass that yields every example's gradient and touches no `.grad`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
 from truetune.gradients.gathered import OutOfStep, in_the_graph, is_sharded
+from truetune.gradients.linear_layers import LINEAR_LAYERS, running_with
 from truetune.gradients.marks import Mark, Mixed, rows
 from truetune.gradients.python_side import PythonSide
 from truetune.gradients.state import ModelState
@@ -213,7 +214,9 @@ def run_pass(
     current = Pass(model, 1 if pooled else count, state)
     current.keep = keep or current.keep
     try:
-        with torch.enable_grad(), current:
+        # One example meets the model's own code, which every comparison then has as its reference.
+        layers = nullcontext() if current.trace.alone else running_with(model, LINEAR_LAYERS)
+        with torch.enable_grad(), layers, current:
             owned = {name: current.own(tensor) for name, tensor in batch.items()}
             losses, metrics = _losses_and_metrics(losses_of(model, owned), count)
             current.distrust_reads()

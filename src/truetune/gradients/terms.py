@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from truetune.gradients.products import add_product, product, products
+from truetune.gradients.zero_rows import taken
 
 
 def precise(tensor: Tensor) -> Tensor:
@@ -66,6 +67,7 @@ class Outer:
 
     left: Tensor  # [examples, rows, height]
     right: Tensor  # [examples, rows, width]
+    used: Tensor | None = None  # of all examples' rows in turn; at the others, a factor is zero
 
     @property
     def nbytes(self) -> int:
@@ -82,11 +84,12 @@ class Outer:
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         left, right = self.left.to(total.dtype), self.right.to(total.dtype)
-        if left.shape[-1] < right.shape[-1]:
-            left = left * _each(weights.to(total.dtype), left)
+        scales = _each(weights.to(total.dtype), left).expand(-1, left.shape[1], 1)
+        left, right, scales = (taken(t.flatten(0, 1), self.used) for t in (left, right, scales))
+        if left.shape[1] < right.shape[1]:
+            add_product(total, (left * scales).T, right)
         else:
-            right = right * _each(weights.to(total.dtype), right)
-        add_product(total, left.flatten(0, 1).T, right.flatten(0, 1))
+            add_product(total, left.T, right * scales)
 
     def smaller_written_out(self) -> bool:
         """The same test decides the cheaper norm: rows^2 (h + w) against rows h w."""

@@ -42,7 +42,7 @@ class Trace(internals.TorchDispatchMode):
         self.in_backward = False
         self.only_validating = False
         self.used_half_precision = False
-        self._batch = Batch(self.ownership, examples)
+        self.batch = Batch(self.ownership, examples)
         self._precedents = Precedents(self.ownership)
 
     @property
@@ -104,7 +104,7 @@ class Trace(internals.TorchDispatchMode):
         precedents = self._precedents
         inputs: list[Any] = []
         forms = precedents.forms_of((*args, *kwargs.items()) if kwargs else args, inputs)
-        key = facts, forms, self.in_backward and self._defers_sums()
+        key = facts, forms, self.in_backward and self.defers_sums()
         if (outputs := precedents.outputs.get(key)) is None:
             cause = self.cause
             result = self._on_tensors(Call(facts.op, args, kwargs))
@@ -133,7 +133,7 @@ class Trace(internals.TorchDispatchMode):
                 self._give_up_at(call, "overwrites a tensor that a weight's gradient is made from")
         if operands and (answer := self._stand_in(call, operands)) is not TRUE_VALUE:
             return answer
-        result = self._deferred_sum(call) if operands and self._defers_sums() else None
+        result = self._deferred_sum(call) if operands and self.defers_sums() else None
         if isinstance(result, Deferred) and not written:
             return result
         if result is None:
@@ -169,7 +169,7 @@ class Trace(internals.TorchDispatchMode):
                 self._give_up_at(call, "selects fewer than two rows", recurs=False)
         return TRUE_VALUE
 
-    def _defers_sums(self) -> bool:
+    def defers_sums(self) -> bool:
         # Checkpointing recomputes its forward pass inside the backward one, with gradients on.
         if not self.in_backward or torch.is_grad_enabled():
             return False
@@ -181,7 +181,7 @@ class Trace(internals.TorchDispatchMode):
             return None
         try:
             with full_precision(call.device):
-                return defer(call, self._batch)
+                return defer(call, self.batch)
         except Unproved as problem:
             self._give_up_at(call, str(problem))
             return None

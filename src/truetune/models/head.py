@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from truetune.gradients import internals
+from truetune.gradients.linear_layers import has_its_class_forward
 from truetune.gradients.token_losses import token_losses
 
 
 def has_plain_output_layer(model: Any) -> bool:
     """Asked for every pass, as a script may add an adapter or a hook at any time."""
     layer = model.get_output_embeddings()
-    is_linear = type(layer) is nn.Linear and "forward" not in vars(layer)
+    is_linear = type(layer) is nn.Linear and has_its_class_forward(layer)
     return is_linear and not internals.has_hooks_on_its_output(layer)
 
 

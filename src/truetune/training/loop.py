@@ -1,6 +1,8 @@
 """The training loop. There is one, and private runs differ only in their plan and gradients."""
 
-from contextlib import nullcontext
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,13 +56,27 @@ def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) ->
         with open_log(run.folder, run.layout.ranks, resumed_after, start.spent) as log:
             monitor = Monitor(run.plan, log, terminal, start.step)
             controls = Controls(optimizer, schedule, average, monitor, keeper)
-            with monitor.watching(), supervisor.supervising(controls):
+            with monitor.watching(), supervisor.supervising(controls), _collecting_only_new():
                 _take_steps(run, gradients_for(run, scale, terminal.say), controls, supervisor)
         average.settle()
         run.renew_claim()
         statement = save_model(run, run.folder, monitor.taken)
     save_report(run, supervisor.samples(), statement)
     return Outcome(monitor.entries, statement)
+
+
+@contextmanager
+def _collecting_only_new() -> Iterator[None]:
+    """A traced pass makes enough objects that Python would go through every library's again."""
+    if gc.get_freeze_count():  # the program has its own arrangement
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: Supervisor) -> None:

@@ -47,8 +47,12 @@ class Batch:
             raise Unproved("sums rows that no example's loss accounts for")
         return [by_example(factor, owners, self.examples) for factor in factors]
 
-    def outer(self, owners: Owners, left: Tensor, right: Tensor) -> Outer | Dense:
-        term = in_smaller_form(Outer(*self.grouped(owners, left, right)))
+    def outer(
+        self, owners: Owners, left: Tensor, right: Tensor, used: Tensor | None = None
+    ) -> Outer | Dense:
+        """`used` is as in `Outer`, and only for owners in equal runs, which keep their order."""
+        left_rows, right_rows = self.grouped(owners, left, right)
+        term = in_smaller_form(Outer(left_rows, right_rows, used))
         if isinstance(term, Outer):
             self.ownership.freeze(left)
             self.ownership.freeze(right)
