@@ -45,7 +45,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(flags_for, tmp_path):
 def test_a_change_in_place_that_fsdp_cannot_follow_is_refused(flags_for, privacy):
     command = ["train", *flags_for("gpt2", f"{STEPS} {privacy} --fsdp")]
     crew = Crew(command, 2, before=faults.changes_a_view_in_place)
-    assert all(crew.statuses()), crew.said
+    assert crew.statuses() == [2, 2], crew.said
     assert "error: The model changes the output of GPT2Block in place" in crew.said
     assert "returned a view" not in crew.said
 

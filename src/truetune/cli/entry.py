@@ -41,7 +41,7 @@ def status_of(command: Callable[[], int | None]) -> int:
         return command() or DONE
     except (InputError, PrivacyError, TrainingError) as error:
         remark(" ".join([f"error: {error}", *getattr(error, "__notes__", ())]))
-        return FAILED if isinstance(error, TrainingError) else BAD_INPUT
+        return BAD_INPUT if isinstance(error, InputError | PrivacyError) else FAILED
     except RankError as error:
         return BAD_INPUT if isinstance(error.__cause__, InputError | PrivacyError) else FAILED
     except Stopped:

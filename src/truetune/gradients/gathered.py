@@ -8,13 +8,17 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from truetune.errors import TrainingError
+from truetune.errors import InputError, TrainingError
 
 _GATHERED: WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = WeakKeyDictionary()
 
 
 class OutOfStep(TrainingError):
     """A pass failed half way through its collectives, so no rank can take another."""
+
+
+class RefusedInPass(OutOfStep, InputError):
+    """It failed because the model cannot be used as given."""
 
 
 def declare_gathered(model: nn.Module, weights: dict[str, nn.Parameter]) -> None:

@@ -14,7 +14,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
-from truetune.gradients.gathered import OutOfStep, in_the_graph, is_sharded
+from truetune.gradients.gathered import OutOfStep, RefusedInPass, in_the_graph, is_sharded
 from truetune.gradients.linear_layers import LINEAR_LAYERS, running_with
 from truetune.gradients.marks import Mark, Mixed, rows
 from truetune.gradients.python_side import PythonSide
@@ -222,9 +222,10 @@ def run_pass(
             current.distrust_reads()
             current.backward(losses)
     except BaseException as error:
+        if is_sharded(model) and isinstance(error, InputError):
+            raise RefusedInPass(str(error)) from error
         if is_sharded(model) and isinstance(error, Exception):
-            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            raise OutOfStep(f"{kind}{error}") from error
+            raise OutOfStep(f"{type(error).__name__}: {error}") from error
         state.restore()
         raise
     current.finish()
