@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/.installed
 export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test gpu-check
+.PHONY: install demo test types cases gpu-check
 
 install: $(INSTALLED)
 
@@ -28,8 +28,13 @@ demo: $(RUNNABLE)
 test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(MAKE) --jobs 2 --keep-going types cases
+
+types: $(INSTALLED)
+	$(BIN)/mypy
+
+cases: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 gpu-check: $(INSTALLED)
