@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.gradients.measuring import TOLERANCE, by_truetune, plain_loop, prepared, trainable
 from truetune import backward_clipped
-from truetune.gradients import linear_step, zero_rows
+from truetune.gradients import internals, linear_step, products, zero_rows
 from truetune.gradients.linear_layers import LINEAR_LAYERS, running_with
 
 EXAMPLES, POSITIONS, WIDTH = 4, 5, 24
@@ -118,6 +118,18 @@ def test_gradients_and_clipped_sums_are_those_of_the_layers_own_code(name, losse
     ours = by_truetune(model, losses_of, batch, plain_loop(model, losses_of, batch))
     assert (ours.method, ours.reason) == ("trace", None)
     assert ours.error < TOLERANCE
+
+
+@pytest.mark.skipif(not internals.has_onednn_linear(), reason="torch has no oneDNN")
+@pytest.mark.parametrize("name", ["full", "LoRA and its base"])
+def test_onednn_gives_the_same(name, batch, monkeypatch):
+    monkeypatch.setattr(products, "_LEAST_WORK", 1)
+    monkeypatch.setattr(products, "_onednn_is_quicker", lambda: True)
+    model = MODELS[name]()
+    expected = plain_loop(model, by_rows, batch)
+    assert by_truetune(model, by_rows, batch, expected).error < TOLERANCE
+    with products.QuickProducts():
+        assert_as_its_own_code(model, by_rows, batch)
 
 
 @pytest.mark.parametrize(
