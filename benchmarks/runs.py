@@ -9,6 +9,7 @@ are made up.
 import argparse
 import itertools
 import json
+import math
 import sys
 import tempfile
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ HEADER = (
 )
 _WARM_UP = 5  # private steps; the first eight passes bring comparisons with the loop
 OPACUS = ("Opacus hooks", "Opacus ghost", "Opacus ew")
-BESIDE_OPACUS = "private, beside Opacus"
+EARLIER = "private, first heat"
 TRAINERS = ("Trainer", "grouped", "padding-free")
 
 
@@ -154,22 +155,24 @@ def epoch_in_turns(job, workers):
 
 def seconds_of(job, workers):
     """In two heats, to fit the memory. The private run takes an epoch in each."""
-    others = dict(workers)
-    private, opacus, beside_opacus = others["private"], others.pop("Opacus", None), {}
-    mode = opacus and quickest_opacus(job, opacus)
+    private, seconds = workers["private"], {}
+    mode = quickest_opacus(job, workers["Opacus"]) if "Opacus" in workers else None
     flags = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)}"
     warm_up(job, private, "private", flags, _WARM_UP)
-    if mode:
-        opacus.start(partial(peer, mode, job))
-        beside_opacus = epoch_in_turns(job, {BESIDE_OPACUS: private, mode: opacus})
-        opacus.dismiss()
-    warm_up(job, others["ordinary"], "ordinary", "", job.steps)  # so that a whole epoch is timed
-    for name in others.keys() & TRAINERS:
-        others[name].start(partial(peer, name, job))
-    seconds = epoch_in_turns(job, others)
-    for worker in others.values():
-        worker.dismiss()
-    return seconds | beside_opacus
+    workers = workers | ({mode: workers["Opacus"]} if mode else {})
+    heats = {EARLIER: (mode, "padding-free"), "private": ("ordinary", "Trainer", "grouped")}
+    for label, names in heats.items():
+        others = {name: workers[name] for name in names if name in workers}
+        for name, worker in others.items():
+            if name == "ordinary":  # so that a whole epoch is timed
+                warm_up(job, worker, name, "", job.steps)
+            else:
+                worker.start(partial(peer, name, job))
+        seconds |= epoch_in_turns(job, {label: private, **others})
+        for worker in others.values():
+            worker.dismiss()
+    private.dismiss()
+    return seconds
 
 
 def matmul_peak(device, bf16):
@@ -187,14 +190,13 @@ def matmul_peak(device, bf16):
 
 def against_opacus(seconds):
     """Its time over the private run's, and its mode."""
-    return next(
-        ((seconds[k] / seconds[BESIDE_OPACUS], k[7:]) for k in OPACUS if k in seconds), None
-    )
+    return next(((seconds[k] / seconds[EARLIER], k[7:]) for k in OPACUS if k in seconds), None)
 
 
 def row_of(seconds):
     private, ordinary, theirs = (seconds[name] for name in ("private", "ordinary", "Trainer"))
-    best = min(seconds.get(name, theirs) for name in TRAINERS)
+    packed = seconds.get("padding-free", math.inf) * private / seconds[EARLIER]
+    best = min(theirs, seconds.get("grouped", theirs), packed)
     opacus = "{:.1f}, {}".format(*found) if (found := against_opacus(seconds)) else "none ran"
     ratios = (f"{ratio:.2f}" for ratio in (private / theirs, private / best, ordinary / theirs))
     shares = ", ".join(f"{seconds['at peak'] / each:.0%}" for each in (private, ordinary, theirs))
