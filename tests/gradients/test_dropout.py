@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from truetune import backward_clipped
+from truetune.gradients.detours import with_detours
 from truetune.gradients.dropout import DROPOUT_LAYERS, draw_mask
-from truetune.gradients.linear_layers import running_with
 
 
 @pytest.mark.parametrize("chance", [0.03, 0.5, 0.9])
@@ -44,7 +44,7 @@ def test_a_checkpointed_pass_meets_the_same_masks_and_stays_on_the_trace():
 
 def test_an_ordinary_pass_drops_and_rescales_and_repeats_under_checkpointing():
     layer, ones = nn.Dropout(0.25), torch.ones(64, 1024, requires_grad=True)
-    with running_with(layer, DROPOUT_LAYERS):
+    with with_detours(layer, DROPOUT_LAYERS):
         dropped = checkpoint(layer, ones, use_reentrant=False)
         dropped.sum().backward()
         assert layer.eval()(ones) is ones

@@ -1,16 +1,22 @@
 """Linear layers and adapters run as one step, against their own code and the plain loop."""
 
+import copy
+import functools
+import pickle
+
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.pytorch_utils import Conv1D
 
 from tests.gradients.measuring import TOLERANCE, by_truetune, plain_loop, prepared, trainable
 from truetune import backward_clipped
 from truetune.gradients import internals, linear_step, products, zero_rows
-from truetune.gradients.linear_layers import LINEAR_LAYERS, running_with
+from truetune.gradients.detours import with_detours
+from truetune.gradients.linear_layers import LINEAR_LAYERS
 
 EXAMPLES, POSITIONS, WIDTH = 4, 5, 24
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:`lora_bias=True`")
@@ -82,6 +88,12 @@ def checkpointed_time_first(model, batch):
     return time_first(lambda rows: checkpoint(model, rows, use_reentrant=False), batch)
 
 
+def selectively_checkpointed(model, batch):
+    kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+    return scored(checkpoint(model, batch["rows"], use_reentrant=False, context_fn=contexts), batch)
+
+
 def beside_shared_rows(model, batch):
     return scored(model(batch["rows"]) + model(torch.ones(POSITIONS, WIDTH)), batch)
 
@@ -104,7 +116,7 @@ def gradients(model, losses_of, batch):
 
 def assert_as_its_own_code(model, losses_of, batch, tolerance=1e-5):
     expected = gradients(model, losses_of, batch)
-    with running_with(model, LINEAR_LAYERS):
+    with with_detours(model, LINEAR_LAYERS):
         found = gradients(model, losses_of, batch)
     for ours, theirs in zip((found[0], *found[1]), (expected[0], *expected[1]), strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
@@ -155,10 +167,24 @@ def test_an_adapters_dropout_spares_the_base_layer(losses_of, batch):
     torch.testing.assert_close([weight.grad for weight in trainable(model)], list(expected))
 
 
+def test_dropout_in_place_spares_it_too(batch):
+    layer = stack({}).last
+    layer.lora_dropout["default"] = nn.Dropout(0.5, inplace=True)
+    assert_as_its_own_code(layer, lambda m, b: scored(m(b["rows"].clone()), b), batch)
+
+
+def test_products_that_selective_checkpointing_keeps_stay_unchanged(batch):
+    model = stack({})
+    assert_as_its_own_code(model, selectively_checkpointed, batch)
+    ours = by_truetune(model, selectively_checkpointed, batch, plain_loop(model, by_rows, batch))
+    assert ours.method == "trace"
+    assert ours.error < TOLERANCE
+
+
 @pytest.mark.parametrize("name", ["full", "LoRA"])
 def test_autocast_computes_in_half_precision(name, batch):
     def in_bf16(model, batch):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
             outputs = model(batch["rows"])
         assert outputs.dtype is torch.bfloat16
         return scored(outputs, batch)
@@ -207,6 +233,81 @@ def test_whatever_else_a_layer_does_is_still_done(change, batch):
     assert [dict(vars(module)) for module in model.modules()] == before
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(nn.Linear, "forward"), (peft.tuners.lora.Linear, "forward"), (F, "linear"), (torch, "addmm")],
+)
+def test_a_library_that_was_patched_keeps_the_patch(owner, name, batch, monkeypatch):
+    usual = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(usual)(lambda *given: usual(*given) * 1.002))
+    model = stack({})
+    assert_as_its_own_code(model, by_rows, batch)
+    ours = by_truetune(model, by_rows, batch, plain_loop(model, by_rows, batch))
+    assert ours.method == "trace"
+    assert ours.error < TOLERANCE
+
+
+class Stretching(torch.overrides.TorchFunctionMode):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result * self.factor if func is F.linear and self.factor else result
+
+
+@pytest.mark.parametrize(("factor", "inner"), [(1.002, by_rows), (None, checkpointed)])
+def test_a_function_mode_sees_the_layers_even_if_it_has_gone_by_the_backward_pass(
+    factor, inner, batch
+):
+    def losses_of(model, batch):
+        with Stretching(factor):
+            return inner(model, batch)
+
+    assert_as_its_own_code(stack({}), losses_of, batch)
+
+
+def saved_bytes(model, use):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        use(model)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+@pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.parametrize("name", ["full", "LoRA", "frozen lora_A"])
+def test_little_more_is_saved_for_the_backward_pass(name, casts):
+    model, rows = (
+        stack(None if name == "full" else {}),
+        torch.randn(1 if name == "full" else 500, WIDTH),
+    )
+    for path, weight in model.named_parameters():
+        weight.requires_grad &= not (name == "frozen lora_A" and "lora_A" in path)
+
+    def use(model):
+        with torch.autocast("cpu", torch.bfloat16, casts):
+            model(model(model(rows)))
+
+    usual = saved_bytes(model, use)
+    with with_detours(model, LINEAR_LAYERS):
+        assert saved_bytes(model, use) <= 1.02 * usual
+
+
+def test_a_copy_made_during_a_pass_has_its_own_code_and_weights(batch):
+    model = stack({})
+    with with_detours(model, LINEAR_LAYERS):
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    for twin in copies:
+        assert twin.last.forward.__func__ is type(twin.last).forward
+        assert twin.last.forward.__self__ is twin.last
+
+
 def test_dora_and_a_hook_on_every_module_keep_their_effect(batch):
     assert_as_its_own_code(stack({"use_dora": True}), by_rows, batch)
     with nn.modules.module.register_module_forward_hook(lambda *given: given[2] * 1.1):
@@ -216,7 +317,7 @@ def test_dora_and_a_hook_on_every_module_keep_their_effect(batch):
 def test_torch_func_and_forward_differentiation_meet_the_layers_own_code(batch):
     model, rows = stack({}), batch["rows"]
     expected = torch.func.jvp(model, (rows,), (rows,))
-    with running_with(model, LINEAR_LAYERS):
+    with with_detours(model, LINEAR_LAYERS):
         torch.testing.assert_close(torch.vmap(model)(rows), expected[0])
         with torch.autograd.forward_ad.dual_level():
             dual = model(torch.autograd.forward_ad.make_dual(rows, rows))

@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truetune.gradients import internals
+from truetune.gradients.detours import Ways, is_written_in
 from truetune.gradients.ownership import has_strides
+from truetune.gradients.products import runs_unwatched
 
 _LEAST_ELEMENTS = 1 << 13  # below this, seeding costs more than it saves
 
@@ -18,7 +20,7 @@ def draw_mask(mask: Tensor, chance: float = 0.5) -> Tensor:
     is_plain = type(mask) is Tensor and mask.is_cpu and mask.layout is torch.strided
     is_large = is_plain and mask.numel() >= _LEAST_ELEMENTS
     # Another mode may be waiting for this operator, as the one that turns dropout off is.
-    if not is_large or not 0 < chance < 1 or internals.dispatch_modes():
+    if not is_large or not 0 < chance < 1 or not runs_unwatched():
         return mask.bernoulli_(chance)
     generator = np.random.SFC64(int(torch.randint(1 << 62, (), device="cpu")))
     words = generator.random_raw((mask.numel() + 1) // 2).view(np.uint32)[: mask.numel()]
@@ -26,13 +28,13 @@ def draw_mask(mask: Tensor, chance: float = 0.5) -> Tensor:
     return mask.copy_(torch.from_numpy(kept.view(np.uint8)).view(mask.shape))
 
 
-def _dropout(layer: nn.Dropout, input: Tensor) -> Tensor:
-    is_plain = type(input) is Tensor and input.is_cpu and has_strides(input)
+def _dropout(layer: nn.Dropout, values: Tensor) -> Tensor | None:
+    is_plain = type(values) is Tensor and values.is_cpu and has_strides(values)
     is_on = layer.training and 0 < layer.p < 1 and not layer.inplace
-    if not (is_plain and is_on) or internals.is_transforming():
-        return nn.Dropout.forward(layer, input)
-    return input * draw_mask(torch.empty_like(input), 1 - layer.p).div_(1 - layer.p)
+    if not (is_plain and is_on and is_written_in(F.dropout, F.__name__)):
+        return None
+    return values * draw_mask(torch.empty_like(values), 1 - layer.p).div_(1 - layer.p)
 
 
-# For `running_with`, in passes outside the trace.
-DROPOUT_LAYERS = {("torch.nn.modules.dropout", "Dropout"): _dropout}
+# For passes outside the trace.
+DROPOUT_LAYERS: Ways = {("torch.nn.modules.dropout", "Dropout"): _dropout}

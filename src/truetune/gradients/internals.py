@@ -26,6 +26,7 @@ with private_torch_apis():
     from torch._ops import OpOverload
     from torch.autograd import forward_ad
     from torch.nn.modules.module import _has_any_global_hook
+    from torch.overrides import _get_current_function_mode_stack
     from torch.utils._python_dispatch import (
         TorchDispatchMode,
         _get_current_dispatch_mode_stack,
@@ -37,6 +38,7 @@ with private_torch_apis():
     without_function_modes = torch._C.DisableTorchFunction
     without_subclass_functions = torch._C.DisableTorchFunctionSubclass
     without_any_dispatch = torch._C._DisableTorchDispatch
+    function_modes = _get_current_function_mode_stack
     dispatch_modes = _get_current_dispatch_mode_stack
     no_torch_function: Any = torch._C._disabled_torch_function_impl
     _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor

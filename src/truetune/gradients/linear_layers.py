@@ -1,69 +1,32 @@
-"""For the length of a pass, plain linear layers and their LoRA adapters run as `linear_step`."""
+"""Which linear layers and LoRA adapters can run as `linear_step`, and with which operands."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from types import MethodType
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truetune.gradients import internals
+from truetune.gradients.detours import Ways, is_as_written, kind_of
 from truetune.gradients.linear_step import Operands, linear_step
 
-Forwards = Mapping[tuple[str, str], Callable[..., Any]]
-
-# By name, as the engine imports neither library. A subclass may compute anything, so none counts.
 _LINEAR = "torch.nn.modules.linear", "Linear"
 _TRANSPOSED = "transformers.pytorch_utils", "Conv1D"
 _ADAPTED = "peft.tuners.lora.layer", "Linear"
 
 
-def _kind(module: nn.Module) -> tuple[str, str]:
-    return type(module).__module__, type(module).__qualname__
+def _linear(layer: Any, rows: Tensor) -> Tensor | None:
+    return _stepped(Operands(rows, layer.weight, layer.bias), 1.0, kind_of(layer) == _TRANSPOSED)
 
 
-def has_its_class_forward(module: nn.Module) -> bool:
-    """Or ours, which computes the same."""
-    own = vars(module).get("forward")
-    return own is None or getattr(own, "__func__", None) in (_linear, _adapted)
-
-
-@contextmanager
-def running_with(model: nn.Module, forwards: Forwards) -> Iterator[None]:
-    """Must span the backward pass too, in which checkpointing runs layers again."""
-    given = [
-        (vars(module), MethodType(forward, module))
-        for module in model.modules()
-        if (forward := forwards.get(_kind(module)))
-    ]
-    try:
-        for attributes, forward in given:
-            attributes.setdefault("forward", forward)
-        yield
-    finally:
-        for attributes, forward in given:
-            if attributes.get("forward") is forward:
-                del attributes["forward"]
-
-
-def _linear(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 1 and not kwargs and not internals.is_transforming():
-        given = Operands(args[0], layer.weight, layer.bias)
-        if (result := _stepped(given, 1.0, _kind(layer) == _TRANSPOSED)) is not None:
-            return result
-    return type(layer).forward(layer, *args, **kwargs)
-
-
-def _adapted(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    is_usual = len(args) == 1 and not kwargs and not internals.is_transforming()
-    if is_usual and (name := _one_plain_adapter(layer)) is not None:
-        base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-        given = Operands(args[0], base.weight, base.bias, None, down.weight, up.weight)
-        how = layer.scaling[name], _kind(base) == _TRANSPOSED, layer.lora_dropout[name]
-        if (result := _stepped(given, *how)) is not None:
-            return result
-    return type(layer).forward(layer, *args, **kwargs)
+def _adapted(layer: Any, rows: Tensor) -> Tensor | None:
+    if (name := _one_plain_adapter(layer)) is None:
+        return None
+    base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
+    given = Operands(rows, base.weight, base.bias, None, down.weight, up.weight)
+    is_transposed = kind_of(base) == _TRANSPOSED
+    return _stepped(given, layer.scaling[name], is_transposed, layer.lora_dropout[name])
 
 
 def _one_plain_adapter(layer: Any) -> str | None:
@@ -74,13 +37,13 @@ def _one_plain_adapter(layer: Any) -> str | None:
     if (name := names[0]) not in layer.lora_A or not isinstance(layer.scaling[name], int | float):
         return None
     base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    if _kind(base) not in (_LINEAR, _TRANSPOSED) or not _kind(down) == _kind(up) == _LINEAR:
+    if kind_of(base) not in (_LINEAR, _TRANSPOSED) or not kind_of(down) == kind_of(up) == _LINEAR:
         return None
-    if type(layer.lora_dropout[name]) not in (nn.Identity, nn.Dropout):
+    dropout = layer.lora_dropout[name]
+    if type(dropout) not in (nn.Identity, nn.Dropout) or getattr(dropout, "inplace", False):
         return None
-    for part in (base, down, up):
-        if internals.has_hooks(part) or not has_its_class_forward(part):
-            return None
+    if not all(map(is_as_written, (base, down, up, dropout))):
+        return None
     return name if down.bias is None and up.bias is None else None
 
 
@@ -100,13 +63,17 @@ def _stepped(
 
 def _common_dtype(given: Operands, is_transposed: bool) -> torch.dtype | None:
     """What the products are computed in, for operands that `linear_step` takes."""
+    if not type(F.linear) is type(torch.addmm) is BuiltinFunctionType:  # one has been replaced
+        return None
+    if given.down is not None and not given.down.requires_grad:  # its input need not be kept
+        return None
     tensors = [each for each in given if each is not None]
     for each in tensors:
         if type(each) not in (Tensor, nn.Parameter) or each.layout is not torch.strided:
             return None
         if each.is_nested or not each.is_floating_point() or not each.numel():
             return None
-    if given.rows.ndim < 2 or given.weight.ndim != 2:
+    if given.rows is None or given.rows.ndim < 2 or given.weight.ndim != 2:
         return None
     width, height = given.weight.shape if is_transposed else given.weight.shape[::-1]
     if given.rows.shape[-1] != width or not (given.bias is None or given.bias.shape == (height,)):
@@ -115,8 +82,10 @@ def _common_dtype(given: Operands, is_transposed: bool) -> torch.dtype | None:
     if device not in ("cpu", "cuda"):
         return None
     if torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(device)
+        # Its cache makes one copy of a trained weight, however often that is used.
+        is_cached = torch.is_autocast_cache_enabled() and given.weight.requires_grad
+        return None if is_cached else torch.get_autocast_dtype(device)
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-LINEAR_LAYERS: Forwards = {_LINEAR: _linear, _TRANSPOSED: _linear, _ADAPTED: _adapted}
+LINEAR_LAYERS: Ways = {_LINEAR: _linear, _TRANSPOSED: _linear, _ADAPTED: _adapted}

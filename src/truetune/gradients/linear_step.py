@@ -5,7 +5,7 @@ marks: an output row depends on its input row and the weights. Otherwise the sam
 operators that the trace judges. Both save the same tensors, as checkpointing requires.
 """
 
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from truetune.gradients import internals
 from truetune.gradients.deferred import Deferred, from_gradients
 from truetune.gradients.marks import Rows, rows
 from truetune.gradients.norms import full_precision
-from truetune.gradients.products import add_product, product
+from truetune.gradients.products import add_product, product, runs_unwatched
 from truetune.gradients.trace import Trace
 from truetune.gradients.zero_rows import among_zeros, rows_in_use, taken
 
@@ -44,7 +44,8 @@ class _LinearStep(torch.autograd.Function):
         given, (ctx.scale, ctx.is_transposed) = Operands(*arguments[:6]), arguments[6:]
         trace = internals.innermost_dispatch_mode()
         if not isinstance(trace, Trace):
-            result, low = _judged(ctx, given) if _is_traced() else _computed(ctx, given)
+            # Selective checkpointing, for one, keeps products, which must then stay unchanged.
+            result, low = _computed(ctx, given) if runs_unwatched() else _judged(ctx, given)
         elif trace.first_read is None and (mark := _plain_mark(trace, given)):
             with internals.without_innermost_dispatch_mode():
                 result, low = _computed(ctx, given)
@@ -68,7 +69,7 @@ def _is_traced() -> bool:
     return any(isinstance(mode, Trace) for mode in internals.dispatch_modes())
 
 
-@cache
+@lru_cache(maxsize=256)
 def _equal_runs(examples: int, each: int) -> Rows | None:
     return rows(0, np.arange(examples).repeat(each))
 

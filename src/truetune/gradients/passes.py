@@ -14,8 +14,9 @@ from truetune.errors import InputError, PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
+from truetune.gradients.detours import with_detours
 from truetune.gradients.gathered import OutOfStep, RefusedInPass, in_the_graph, is_sharded
-from truetune.gradients.linear_layers import LINEAR_LAYERS, running_with
+from truetune.gradients.linear_layers import LINEAR_LAYERS
 from truetune.gradients.marks import Mark, Mixed, rows
 from truetune.gradients.python_side import PythonSide
 from truetune.gradients.state import ModelState
@@ -215,7 +216,7 @@ def run_pass(
     current.keep = keep or current.keep
     try:
         # One example meets the model's own code, which every comparison then has as its reference.
-        layers = nullcontext() if current.trace.alone else running_with(model, LINEAR_LAYERS)
+        layers = nullcontext() if current.trace.alone else with_detours(model, LINEAR_LAYERS)
         with torch.enable_grad(), layers, current:
             owned = {name: current.own(tensor) for name, tensor in batch.items()}
             losses, metrics = _losses_and_metrics(losses_of(model, owned), count)

@@ -25,7 +25,7 @@ _BLOCK_ELEMENTS = 1 << 21
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, for matrices and a vector. Autograd does not see it."""
     if not _suits_onednn(left, right, bias):
-        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+        return left.mm(right) if bias is None else bias.addmm(left, right)
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     return internals.onednn_linear(left, (right if is_dense else right.contiguous()).T, bias)
 
@@ -67,6 +67,11 @@ class QuickProducts(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **kwargs) if kwargs else QUICKER.get(op, op)(*args)
+
+
+def runs_unwatched() -> bool:
+    """Whether no dispatch mode is waiting for operators, but for `QuickProducts`."""
+    return all(type(mode) is QuickProducts for mode in internals.dispatch_modes())
 
 
 def quick_products(model: nn.Module) -> AbstractContextManager[object]:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from truetune.gradients import internals
-from truetune.gradients.linear_layers import has_its_class_forward
+from truetune.gradients.detours import is_as_written
 from truetune.gradients.token_losses import token_losses
 
 
 def has_plain_output_layer(model: Any) -> bool:
     """Asked for every pass, as a script may add an adapter or a hook at any time."""
     layer = model.get_output_embeddings()
-    is_linear = type(layer) is nn.Linear and has_its_class_forward(layer)
+    is_linear = type(layer) is nn.Linear and is_as_written(layer)
     return is_linear and not internals.has_hooks_on_its_output(layer)
 
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from truetune.errors import TrainingError
 from truetune.gradients.clipped import add_clipped, gradient_totals
 from truetune.gradients.clipping import Clipping
+from truetune.gradients.detours import with_detours
 from truetune.gradients.dropout import DROPOUT_LAYERS
 from truetune.gradients.gathered import in_the_graph
-from truetune.gradients.linear_layers import LINEAR_LAYERS, running_with
+from truetune.gradients.linear_layers import LINEAR_LAYERS
 from truetune.gradients.passes import Batch, LossesOf, nodes_behind, trainable
 from truetune.models.balancing import is_among_experts
 from truetune.privacy.noise import add_noise
@@ -88,7 +89,7 @@ class PlainGradients:
 
     def accumulate(self, batch: MicroBatch) -> None:
         counts = batch.target_counts
-        with self._products, running_with(self._model, {**LINEAR_LAYERS, **DROPOUT_LAYERS}):
+        with self._products, with_detours(self._model, {**LINEAR_LAYERS, **DROPOUT_LAYERS}):
             losses = self._losses_of(self._model, batch.tensors)
             total = (losses.where(counts > 0, 0) * counts).sum()  # a mean of no targets is NaN
             if self._layout.shards is not None:  # FSDP2 gives zeros to the unused
