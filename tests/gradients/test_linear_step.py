@@ -136,7 +136,7 @@ def test_gradients_and_clipped_sums_are_those_of_the_layers_own_code(name, losse
 @pytest.mark.parametrize("name", ["full", "LoRA and its base"])
 def test_onednn_gives_the_same(name, batch, monkeypatch):
     monkeypatch.setattr(products, "_LEAST_WORK", 1)
-    monkeypatch.setattr(products, "_onednn_is_quicker", lambda: True)
+    monkeypatch.setattr(products, "_onednn_is_much_quicker", lambda: True)
     model = MODELS[name]()
     expected = plain_loop(model, by_rows, batch)
     assert by_truetune(model, by_rows, batch, expected).error < TOLERANCE

@@ -1,10 +1,12 @@
 """oneDNN's products are the fp32 products, in every layout that a model may pass."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
 
-from truetune.gradients import products
+from truetune.gradients import internals, products
 
 LAYOUTS = {
     "plain": lambda matrix: matrix,
@@ -19,7 +21,7 @@ LAYOUTS = {
 def always_onednn(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(products, "_onednn_is_quicker", lambda: True)
+    monkeypatch.setattr(products, "_onednn_is_much_quicker", lambda: True)
     monkeypatch.setattr(products, "_LEAST_WORK", 1)
     monkeypatch.setattr(products, "_BLOCK_ELEMENTS", 100)
 
@@ -43,3 +45,23 @@ def test_a_plain_pass_gives_the_same_gradients():
     with products.QuickProducts():
         found = torch.autograd.grad(model(inputs).square().sum(), [*model.parameters()])
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("work", "takes_onednn"),
+    [
+        (lambda square: products.product(square, square.T), True),
+        (lambda square: products.product(square, square), True),
+        (lambda square: products.product(square.T, square), False),
+        (lambda square: products.product(square, square[:16].T), False),
+        (lambda square: products.add_product(square.clone(), square, square), False),
+        (lambda square: products.products(square[None], square[None]), False),
+    ],
+)
+def test_a_small_gain_is_not_spent_on_copies_or_thin_matrices(work, takes_onednn, monkeypatch):
+    spy = Mock(wraps=internals.onednn_linear)
+    monkeypatch.setattr(internals, "onednn_linear", spy)
+    monkeypatch.setattr(products, "_onednn_is_quicker", lambda: True)
+    monkeypatch.setattr(products, "_onednn_is_much_quicker", lambda: False)
+    work(torch.randn(64, 64))
+    assert spy.called == takes_onednn

@@ -1,7 +1,7 @@
 """fp32 matrix products on a CPU, by whichever of torch's two back ends is quicker on this one.
 
-torch sends them to MKL, which on AMD processors reaches half of what oneDNN does. Both compute in
-full fp32.
+torch sends them to MKL. oneDNN equals it on a Xeon, and on AMD's processors with AVX-512 is from a
+fifth quicker to twice as quick. Both compute in full fp32.
 """
 
 import time
@@ -18,7 +18,8 @@ from truetune.gradients import internals
 aten = torch.ops.aten
 
 _LEAST_WORK = 1 << 21  # multiplications; below this, the call itself costs more
-_LEAST_GAIN = 1.25
+_WIDE = 64
+_LARGE_GAIN = 1.6
 _BLOCK_ELEMENTS = 1 << 21
 
 
@@ -31,7 +32,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if not _suits_onednn(left, right, None):
+    if not _suits_onednn(left, right, None, is_copied=True):
         total.addmm_(left, right)
         return
     rows = max(_BLOCK_ELEMENTS // total.shape[1], 1)  # oneDNN cannot add in place
@@ -43,7 +44,7 @@ def products(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for two stacks of matrices."""
     count, height, inner = left.shape
     is_small = not count or height * inner * right.shape[2] < _LEAST_WORK
-    if is_small or not _suits_onednn(left[0], right[0], None):
+    if is_small or not _suits_onednn(left[0], right[0], None, is_copied=True):
         return torch.bmm(left, right)
     result = left.new_empty(len(left), left.shape[1], right.shape[2])
     for matrix, one, other in zip(result, left, right, strict=True):
@@ -79,12 +80,15 @@ def quick_products(model: nn.Module) -> AbstractContextManager[object]:
     is_wide = any(w.is_cpu and w.ndim > 1 and w.numel() >= 1 << 17 for w in model.parameters())
     return (
         QuickProducts()
-        if is_wide and not internals.is_simulating() and _onednn_is_quicker()
+        if is_wide and not internals.is_simulating() and _onednn_is_much_quicker()
         else nullcontext()
     )
 
 
-def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
+def _suits_onednn(
+    left: Tensor, right: Tensor, bias: Tensor | None, is_copied: bool = False
+) -> bool:
+    """`is_copied`: the result goes into another tensor, where MKL would write it directly."""
     if not left.is_cpu or left.ndim != 2 or right.ndim != 2:
         return False
     if left.shape[1] != right.shape[0] or left.numel() * right.shape[1] < _LEAST_WORK:
@@ -97,11 +101,24 @@ def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
         for each in operands
     )
     is_dense = bias is None or bias.is_contiguous()
-    return is_plain and is_dense and bool(torch.backends.mkldnn.enabled) and _onednn_is_quicker()
+    if not (is_plain and is_dense and torch.backends.mkldnn.enabled):
+        return False
+    is_wide = min(*left.shape, right.shape[1]) >= _WIDE
+    is_easy = is_wide and left.is_contiguous() and not is_copied
+    return (is_easy and _onednn_is_quicker()) or _onednn_is_much_quicker()
 
 
 @cache
 def _onednn_is_quicker() -> bool:
+    """Not by a trial: so small a gain would be found in one run and missed in the next."""
+    features = torch.cpu.get_capabilities()
+    is_amd = features.get("sse4a")
+    return bool(is_amd and features.get("avx512_f")) and internals.has_onednn_linear()
+
+
+@cache
+def _onednn_is_much_quicker() -> bool:
+    """Enough to pay for copies, thin matrices and Python at every operator."""
     if not internals.has_onednn_linear():
         return False
     with internals.without_dispatch_modes(), torch.autocast("cpu", enabled=False):
@@ -109,7 +126,7 @@ def _onednn_is_quicker() -> bool:
         ways = (lambda: matrix @ matrix.T), (lambda: internals.onednn_linear(matrix, matrix, None))
         rounds = [[_seconds_of(way) for way in ways] for _ in range(12)]
     usual, onednn = map(min, zip(*rounds, strict=True))
-    return usual > _LEAST_GAIN * onednn
+    return usual > _LARGE_GAIN * onednn
 
 
 def _seconds_of(work: Callable[[], object]) -> float:
