@@ -19,7 +19,7 @@ import transformers
 
 from truetune import backward_clipped
 from truetune.gradients.clipped import gradient_totals
-from truetune.gradients.products import quick_products
+from truetune.gradients.products import QuickProducts
 from truetune.models.losses import TaskLosses
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
@@ -74,7 +74,7 @@ def compare(name, lora, options):
         optimizer.zero_grad()
         return time.perf_counter() - began
 
-    ways = private, *(partial(plain, products=p) for p in (nullcontext(), quick_products(model)))
+    ways = private, *(partial(plain, products=p) for p in (nullcontext(), QuickProducts()))
     seconds_of(private)  # holds the comparison with the loop
     rounds = [[seconds_of(way) for way in ways] for _ in range(options.rounds)]
     ratios = [statistics.median(each[0] / each[k] for each in rounds) for k in (1, 2)]
