@@ -112,7 +112,7 @@ def _suits_onednn(
 def _onednn_is_quicker() -> bool:
     """Not by a trial: so small a gain would be found in one run and missed in the next."""
     features = torch.cpu.get_capabilities()
-    is_amd = features.get("sse4a")
+    is_amd = features.get("sse4a")  # which Intel's processors lack
     return bool(is_amd and features.get("avx512_f")) and internals.has_onednn_linear()
 
 
