@@ -83,7 +83,7 @@ def audit(real: Run, settings: AuditSettings, terminal: Terminal) -> Audit:
         )
     watcher = _Watcher(run, names, coordinates)
     _train_and_discard(watcher, terminal)
-    delta, risk = plan.mechanism.delta, (1 - settings.confidence) / 2
+    delta, risk = plan.delta, (1 - settings.confidence) / 2
     return Audit(
         claimed=plan.epsilon_after(plan.steps),
         delta=delta,

@@ -58,3 +58,13 @@ class Ledger:
             return cls(tuple(Phase(**phase) for phase in phases))  # type: ignore[attr-defined]
         except (TypeError, InputError) as error:
             raise InputError(f'{path}: "phases" is damaged. Restore the original.') from error
+
+
+class Accountant:
+    """Adds each step that is noised to a ledger."""
+
+    def __init__(self, spent: Ledger) -> None:
+        self.ledger = spent
+
+    def charge(self, phase: Phase) -> None:
+        self.ledger = self.ledger.plus(phase)

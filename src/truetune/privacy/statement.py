@@ -47,6 +47,8 @@ def write_statement(
     folder: str | os.PathLike[str],
     mechanism: Mechanism,
     ledger: Ledger,
+    delta: float,
+    records: int,
     *,
     insecure_seed: bool,
     notes: Sequence[str] = (),
@@ -58,15 +60,15 @@ def write_statement(
     number from it for a promise. `users` holds the options that define the unit, if that is a user.
     """
     unit = "user" if users else "record"
-    epsilon = epsilon_of_phases(ledger.phases, mechanism.delta)
+    epsilon = epsilon_of_phases(ledger.phases, delta)
     noise = min((p.noise_multiplier for p in ledger.phases), default=mechanism.noise_multiplier)
     flaws = _flaws(noise, epsilon, insecure_seed)
     statement = {
         "format_version": FORMAT_VERSION,
         "private": not flaws,
-        "guarantee": _guarantee(epsilon, mechanism.delta, flaws, unit),
+        "guarantee": _guarantee(epsilon, delta, flaws, unit),
         "epsilon": None if flaws else epsilon,
-        "delta": mechanism.delta,
+        "delta": delta,
         "noise_multiplier": noise,
         "sample_rate": mechanism.sample_rate,
         "steps": ledger.steps,
@@ -75,7 +77,7 @@ def write_statement(
         "clipping": mechanism.clipping,
         "unit": unit,
         **(users or {}),
-        f"{unit}s": mechanism.records,
+        f"{unit}s": records,
         "adjacency": f"add or remove one {unit}",
         "sampler": "Poisson",
         "accountant": f"privacy loss distributions, dp-accounting {version('dp-accounting')}",

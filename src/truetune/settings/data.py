@@ -48,16 +48,10 @@ class DataSettings(Group):
     )
     label_column: str | None = option("The column of classes.", None)
     messages_column: str | None = option("The column of conversations.", None)
-    user_column: str | None = option(
-        "The column that names each record's person. A private run then protects people.", None
-    )
-    max_records_per_user: int = option(
-        "How many of a user's records a step averages; they are drawn anew each time.",
-        4,
-        limit=POSITIVE,
-    )
     labels: tuple[str, ...] | None = option(
-        "A classifier's classes, in order; by default they are read from the data.", None
+        "A classifier's classes, in order. By default they are read from the data, in a private "
+        "run by a census that leaves out the rare ones.",
+        None,
     )
     max_length: int | None = option(
         "The most tokens in a record; by default 1024, or the model's limit if lower.",
@@ -92,6 +86,26 @@ class DataSettings(Group):
         if self.messages_column and any(columns):
             raise InputError("--messages_column holds the whole record. Remove the other columns.")
         check_labels(self.labels)
+
+
+@dataclass(frozen=True)
+class UnitSettings(Group):
+    """The unit of privacy."""
+
+    user_column: str | None = option(
+        "The column that names each record's person. A private run then protects people.", None
+    )
+    max_records_per_user: int = option(
+        "How many of a user's records a step averages; they are drawn anew each time.",
+        4,
+        limit=POSITIVE,
+    )
+    num_records: int | None = option(
+        "Declares the number of training records (of users, with --user_column) public, so that a "
+        "private run takes no census of it. A round figure will do.",
+        None,
+        limit=POSITIVE,
+    )
 
 
 def check_labels(labels: tuple[str, ...] | None) -> None:

@@ -242,6 +242,11 @@ class PrivacySettings(Group):
     privacy_budget: float | None = option(
         "The epsilon that all runs in a new --privacy_ledger may spend.", None, limit=POSITIVE
     )
+    base_model_data: Literal["public", "other_people"] | None = option(
+        "Declares what truetune trained the base model on. `public`: its runs without privacy saw "
+        "only public data. `other_people`: none of its runs saw anyone in this data.",
+        None,
+    )
     clipping_memory: float | None = option(
         "GiB that a rank may spend on keeping examples' gradients; beyond it, a second pass is "
         "taken. By default unlimited, or with --gradient_checkpointing a tenth of what the weights "
@@ -279,6 +284,11 @@ class OutputSettings(Group):
     """Output, evaluation and logging."""
 
     output_dir: Path = option("The folder for the trained model.", Path("trainer_output"))
+    run_dir: Path | None = option(
+        "The folder for the log, the report and checkpoints, which are not for release; by default "
+        "the output folder's name with .run added.",
+        None,
+    )
     overwrite_output_dir: bool = option(
         "Replace the model in a folder that is not empty. Other files are kept.", False
     )
@@ -298,7 +308,7 @@ class OutputSettings(Group):
         "Examples in a forward pass of evaluation; by default as in training.", None, limit=POSITIVE
     )
     predict_with_generate: bool = option(
-        "At each evaluation, also write the model's answers to run/predictions.jsonl.", False
+        "At each evaluation, also write the model's answers to the run folder.", False
     )
     generation_max_length: int = option("The most tokens in such an answer.", 128, limit=POSITIVE)
     generation_num_beams: int = option("Beams for those answers.", 1, limit=POSITIVE)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self, get_type_hints
 
 from truetune.errors import InputError, PrivacyError
-from truetune.settings.data import DataSettings
+from truetune.settings.data import DataSettings, UnitSettings
 from truetune.settings.deepspeed import with_deepspeed
 from truetune.settings.fsdp_config import with_fsdp_config
 from truetune.settings.groups import (
@@ -26,6 +26,7 @@ GROUPS: tuple[type[Group], ...] = (
     DataSettings,
     OutputSettings,
     PrivacySettings,
+    UnitSettings,
     StepSettings,
     OptimizerSettings,
     LoraSettings,
@@ -56,6 +57,7 @@ class RunSettings:
     model: ModelSettings
     output: OutputSettings
     privacy: PrivacySettings
+    units: UnitSettings
     steps: StepSettings
     optimizer: OptimizerSettings
     lora: LoraSettings
@@ -64,12 +66,13 @@ class RunSettings:
 
     @property
     def protects_users(self) -> bool:
-        return False
+        return self.privacy.enabled and self.units.user_column is not None
 
     @property
     def users(self) -> dict[str, Any]:
         """The options that say who a user is, if users are protected."""
-        return {}
+        names = ("user_column", "max_records_per_user") if self.protects_users else ()
+        return {name: getattr(self.units, name) for name in names}
 
     @property
     def unit(self) -> str:
@@ -96,15 +99,6 @@ class RunSettings:
 @dataclass(frozen=True)
 class TrainSettings(RunSettings):
     data: DataSettings
-
-    @property
-    def protects_users(self) -> bool:
-        return self.privacy.enabled and self.data.user_column is not None
-
-    @property
-    def users(self) -> dict[str, Any]:
-        names = ("user_column", "max_records_per_user") if self.protects_users else ()
-        return {name: getattr(self.data, name) for name in names}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -149,9 +143,11 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
     if isinstance(settings, TrainSettings) and not settings.data.holds_out:
         names = ["per_device_eval_batch_size", "max_eval_samples", "predict_with_generate"]
         yield names, "without held-out records"
-    if isinstance(settings, TrainSettings) and not settings.protects_users:
+    if not settings.privacy.enabled:
+        yield ["num_records"], "in an ordinary run"
+    if not settings.protects_users:
         yield ["max_records_per_user"], "unless the run is private and has a --user_column"
-        if not settings.data.eval_fraction:
+        if not (isinstance(settings, TrainSettings) and settings.data.eval_fraction):
             yield ["user_column"], "in an ordinary run without --eval_fraction"
     if not settings.output.predict_with_generate:
         yield ["generation_max_length", "generation_num_beams"], "without --predict_with_generate"

@@ -7,18 +7,18 @@ from dataclasses import replace
 
 from truetune.errors import InputError
 from truetune.privacy.accounting import estimated_noise
-from truetune.privacy.mechanism import Mechanism
 from truetune.training.defaults import ENOUGH_STEPS
+from truetune.training.plan import PoissonPlan
 
 _WORTH_A_CHANGE = 0.9
 
 
-def noise_over_the_run(mechanism: Mechanism) -> float:
+def noise_over_the_run(plan: PoissonPlan) -> float:
     """The deviation on a coordinate of the mean of all steps' gradients, in clipping norms."""
-    return mechanism.noise_multiplier / (mechanism.expected_batch_size * math.sqrt(mechanism.steps))
+    return plan.mechanism.noise_multiplier / (plan.batch_size * math.sqrt(plan.steps))
 
 
-def advice(ours: Mechanism, epsilon: float) -> Iterator[str]:
+def advice(ours: PoissonPlan, epsilon: float) -> Iterator[str]:
     """Depends on the settings and the number of records alone, so it costs no privacy."""
     same_work = list(_calibrated(ours, epsilon, [(k, 1) for k in (1 / 4, 1 / 2, 2, 4)]))
     other_work = list(_calibrated(ours, epsilon, [(1, 1 / 2), (2, 2)]))
@@ -27,19 +27,21 @@ def advice(ours: Mechanism, epsilon: float) -> Iterator[str]:
     for each in sorted({ours, *same_work, *other_work}, key=_size_and_steps):
         work, noise = _work(each) / _work(ours), noise_over_the_run(each) / noise_over_the_run(ours)
         yield (
-            f"{each.expected_batch_size:>10,}{each.steps:>9,}{work:>7.2f}x"
-            f"{each.noise_multiplier:>10.3f}{noise:>20.2f}x" + "  this run" * (each == ours)
+            f"{each.batch_size:>10,}{each.steps:>9,}{work:>7.2f}x"
+            f"{each.mechanism.noise_multiplier:>10.3f}{noise:>20.2f}x"
+            + "  this run"
+            * (each == ours)
         )
     yield _verdict(ours, same_work)
 
 
-def _verdict(ours: Mechanism, same_work: list[Mechanism]) -> str:
+def _verdict(ours: PoissonPlan, same_work: list[PoissonPlan]) -> str:
     least_steps = min(ours.steps, ENOUGH_STEPS)
     best = min([ours, *(m for m in same_work if m.steps >= least_steps)], key=noise_over_the_run)
     share = noise_over_the_run(best) / noise_over_the_run(ours)
     if share < _WORTH_A_CHANGE:
         return (
-            f"Try --global_batch_size {best.expected_batch_size} --max_steps {best.steps}: the "
+            f"Try --global_batch_size {best.batch_size} --max_steps {best.steps}: the "
             f"same work with {1 - share:.0%} less noise. Fewer steps may need a higher rate."
         )
     if ours.steps < ENOUGH_STEPS:
@@ -50,24 +52,29 @@ def _verdict(ours: Mechanism, same_work: list[Mechanism]) -> str:
 
 
 def _calibrated(
-    ours: Mechanism, epsilon: float, changes: list[tuple[float, float]]
-) -> Iterator[Mechanism]:
+    ours: PoissonPlan, epsilon: float, changes: list[tuple[float, float]]
+) -> Iterator[PoissonPlan]:
     """`changes` are factors for the batch size and for the work."""
     for wider, more in changes:
-        size = max(round(ours.expected_batch_size * wider), 1)
+        size = max(round(ours.batch_size * wider), 1)
         steps = round(more * _work(ours) / size)
         is_ours = (size, steps) == _size_and_steps(ours)
         if is_ours or size > ours.records or steps < 1:
             continue
         with suppress(InputError):  # past what the accountant takes
-            other = replace(ours, expected_batch_size=size, steps=steps)
-            noise = estimated_noise(epsilon, other.sample_rate, steps, ours.delta)
-            yield replace(other, noise_multiplier=noise)
+            noise = estimated_noise(epsilon, size / ours.records, steps, ours.delta)
+            mechanism = replace(
+                ours.mechanism,
+                sample_rate=size / ours.records,
+                expected_batch_size=size,
+                noise_multiplier=noise,
+            )
+            yield replace(ours, mechanism=mechanism, steps=steps)
 
 
-def _size_and_steps(mechanism: Mechanism) -> tuple[int, int]:
-    return mechanism.expected_batch_size, mechanism.steps
+def _size_and_steps(plan: PoissonPlan) -> tuple[int, int]:
+    return plan.batch_size, plan.steps
 
 
-def _work(mechanism: Mechanism) -> int:
-    return mechanism.expected_batch_size * mechanism.steps
+def _work(plan: PoissonPlan) -> int:
+    return plan.batch_size * plan.steps

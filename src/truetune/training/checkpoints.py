@@ -1,12 +1,10 @@
 """`run/checkpoint-N`: trainable weights and optimizer state by name, for any number of ranks."""
 
-import json
 import re
 import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +19,12 @@ from truetune.gradients.passes import trainable
 from truetune.privacy.ledger import Ledger
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import own_part
-from truetune.storage import read_versioned, rename_durably, write_atomically
+from truetune.storage import rename_durably
 from truetune.training.averaging import Average
+from truetune.training.checkpoint.meta import CheckpointMeta
 
-FORMAT_VERSION = 1
-_PROGRESS_FILE = "progress.json"
 _NAME = re.compile(r"checkpoint-(\d+)")
 _UNFINISHED, _DISCARDED = ".unfinished-checkpoint", ".discarded-checkpoint"
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The schedule and the position in the data both follow from `step`."""
-
-    step: int
-    loss_scale: dict[str, float]
-    must_match: dict[str, Any]  # settings that a resumed run may not change
-    may_differ: dict[str, Any]
-    supervisor: dict[str, Any] = field(default_factory=dict)  # its own state
-
-    @classmethod
-    def read(cls, checkpoint: Path) -> "Progress":
-        if not (path := checkpoint / _PROGRESS_FILE).is_file():
-            raise InputError(
-                f"{checkpoint} is not a truetune checkpoint. Name a folder such as "
-                "OUTPUT_DIR/run/checkpoint-500, or `latest`."
-            )
-        stored = read_versioned(path, FORMAT_VERSION)
-        kinds = {each.name: dict for each in fields(cls)} | {"step": int}
-        for name, kind in kinds.items():
-            if type(stored.get(name)) is not kind:
-                raise InputError(f'{path}: "{name}" is damaged. Resume from another checkpoint.')
-        return cls(**{name: stored[name] for name in kinds})
 
 
 def checkpoints_in(run_folder: Path) -> list[Path]:
@@ -84,7 +56,7 @@ def save(
     model: nn.Module,
     optimizer: Optimizer,
     average: Average,
-    progress: Progress,
+    progress: CheckpointMeta,
     ledger: Ledger | None,
     ranks: Ranks,
 ) -> Path:
@@ -102,8 +74,7 @@ def save(
             tensors = _weights(model) | _buffers(model) | _slots(model, optimizer)
             dcp.save(tensors | _means(average), checkpoint_id=staging)
         if ranks.is_first:
-            stored = {"format_version": FORMAT_VERSION, **asdict(progress)}
-            write_atomically(staging / _PROGRESS_FILE, json.dumps(stored, indent=2))
+            progress.write(staging)
             if final.exists():
                 discard(final)
             rename_durably(staging, final)

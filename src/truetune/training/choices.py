@@ -45,9 +45,13 @@ def choose_plan(
     count = steps.fixed_steps or PoissonPlan.steps_in(epochs, records, size)
     seed = privacy.insecure_privacy_seed
     key = SecretKey.shared(ranks.of_first) if seed is None else SecretKey.insecure(seed)
-    mechanism = _mechanism(privacy, records, size, count)
-    mechanism = replace(mechanism, clipping=privacy.clipping or "flat")
-    plan = PoissonPlan(mechanism, key, min(start.step, count), start.spent)
+    delta, norm = privacy.target_delta or default_delta(records), privacy.per_example_max_grad_norm
+    noise = privacy.noise_multiplier
+    if noise is None:
+        noise = noise_for(privacy.target_epsilon or 0, size / records, count, delta)
+    clipping = privacy.clipping or "flat"
+    mechanism = Mechanism(size / records, size, noise, norm or defaults.CLIPPING_NORM, clipping)
+    plan = PoissonPlan(mechanism, records, count, delta, key, min(start.step, count), start.spent)
     if privacy.target_epsilon and start.spent.steps and not key.is_insecure:
         plan = _within_target(plan, privacy.target_epsilon, say)
     # Machines may round differently, and all must add the same noise.
@@ -65,25 +69,9 @@ def _within_target(plan: PoissonPlan, target: float, say: Say) -> PoissonPlan:
             f"{spent:.3f}, which leaves nothing of {target:g}. Raise --target_epsilon."
         )
     left = plan.steps - plan.start
-    noise = noise_for(target, mechanism.sample_rate, left, mechanism.delta, plan.spent.phases)
+    noise = noise_for(target, mechanism.sample_rate, left, plan.delta, plan.spent.phases)
     say(f"The ledger holds {plan.spent.steps} steps, so the rest get a noise of {noise:g}.")
     return replace(plan, mechanism=replace(mechanism, noise_multiplier=noise))
-
-
-def _mechanism(privacy: PrivacySettings, records: int, size: int, steps: int) -> Mechanism:
-    norm = privacy.per_example_max_grad_norm or defaults.CLIPPING_NORM
-    delta = privacy.target_delta or default_delta(records)
-    if privacy.noise_multiplier is not None:
-        return Mechanism(records, size, steps, privacy.noise_multiplier, norm, delta)
-    assert privacy.target_epsilon is not None
-    return Mechanism.calibrated(
-        records=records,
-        expected_batch_size=size,
-        steps=steps,
-        target_epsilon=privacy.target_epsilon,
-        max_grad_norm=norm,
-        delta=delta,
-    )
 
 
 def choose_recipe(settings: OptimizerSettings, plan: Plan, adaptive_rate: float) -> Recipe:

@@ -18,12 +18,15 @@ from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.linear_layers import LINEAR_LAYERS
 from truetune.gradients.passes import Batch, LossesOf, nodes_behind, trainable
 from truetune.models.balancing import is_among_experts
-from truetune.privacy.noise import add_noise
+from truetune.privacy.ledger import Accountant
+from truetune.privacy.mechanism import Mechanism
+from truetune.privacy.private_step import private_step
+from truetune.privacy.randomness import SecretKey
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout, own_part
 from truetune.ranks.reducing import add_over_replicas, norm_of
 from truetune.training.feed import MicroBatch
-from truetune.training.plan import PoissonPlan, Step
+from truetune.training.plan import Step
 from truetune.training.scaling import OVERFLOW, LossScale
 from truetune.training.sharded import ShardedClipping
 from truetune.training.terminal import Say
@@ -144,16 +147,19 @@ class PrivateGradients:
         self,
         model: nn.Module,
         losses_of: LossesOf,
-        plan: PoissonPlan,
+        mechanism: Mechanism,
+        key: SecretKey,
+        accountant: Accountant,
         layout: Layout,
         scale: float,
         filler: Batch,
         say: Say,
     ) -> None:
         self._model, self._layout, self._scale, self._sums = model, layout, scale, _Sums()
-        self._mechanism, self._key, self._say = plan.mechanism, plan.key, say
+        self._mechanism, self._key, self._say = mechanism, key, say
+        self._accountant = accountant
         self._losses_of = lambda model, batch: losses_of(model, batch) * scale
-        self._clipping = Clipping(plan.mechanism.max_grad_norm, plan.mechanism.clipping, scale)
+        self._clipping = Clipping(mechanism.max_grad_norm, mechanism.clipping, scale)
         self._sharded = None
         if layout.shards is not None:
             self._sharded = ShardedClipping(model, self._losses_of, layout, filler, self._clipping)
@@ -185,11 +191,15 @@ class PrivateGradients:
         # Noise follows the coordinate, so each gets it once, and the same in every copy.
         parts = {name: own_part(total) for name, total in sums.items()}
         offsets = {name: self._layout.first_coordinate(total) for name, total in sums.items()}
-        add_noise(
-            parts, self._mechanism.noise_std * self._scale, self._key, step.number, offsets=offsets
+        private_step(
+            parts,
+            self._mechanism,
+            self._key,
+            step.number,
+            self._accountant.charge,
+            loss_scale=self._scale,
+            offsets=offsets,
         )
-        for noisy_sum in parts.values():
-            noisy_sum.div_(self._mechanism.expected_batch_size * self._scale)
         tally = self._sums.take(self._layout.ranks)
         if tally.not_finite:
             remedy = _WAY_OUT if self._scale == 1 else OVERFLOW

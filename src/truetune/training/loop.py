@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from truetune.gradients.products import quick_products
+from truetune.privacy.ledger import Accountant
 from truetune.settings.options import AUTO
 from truetune.training import checkpoints
 from truetune.training.averaging import Average
@@ -111,5 +112,13 @@ def gradients_for(run: Run, scale: LossScale, say: Say) -> Gradients:
         return PlainGradients(run.model, run.losses_of, run.layout, scale, products)
     filler = run.train.filler().tensors
     return PrivateGradients(
-        run.model, run.losses_of_a_unit, run.plan, run.layout, scale.value, filler, say
+        run.model,
+        run.losses_of_a_unit,
+        run.plan.mechanism,
+        run.plan.key,
+        Accountant(run.plan.spent),
+        run.layout,
+        scale.value,
+        filler,
+        say,
     )

@@ -48,7 +48,14 @@ def _state_privacy(run: Run, folder: Path, taken: int) -> dict[str, Any] | None:
     ledger, insecure = plan.ledger_after(plan.steps), plan.key.is_insecure
     users, name = run.settings.users, run.settings.model.model_name_or_path
     statement = write_statement(
-        folder, plan.mechanism, ledger, insecure_seed=insecure, notes=notes, users=users
+        folder,
+        plan.mechanism,
+        ledger,
+        plan.delta,
+        plan.records,
+        insecure_seed=insecure,
+        notes=notes,
+        users=users,
     )
     write_card(folder / BESIDE_ANOTHER, statement, Path(name).name if Path(name).exists() else name)
     return statement

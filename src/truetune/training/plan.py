@@ -15,7 +15,6 @@ from truetune.privacy.accounting import epsilon_of_phases
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
-from truetune.privacy.sampling import poisson_draw
 
 _epsilon_of = lru_cache(maxsize=4)(epsilon_of_phases)  # the bar and the log both ask
 
@@ -92,6 +91,9 @@ class PoissonPlan:
     """Each step draws each record independently, at the rate that the accountant is told."""
 
     mechanism: Mechanism
+    records: int
+    steps: int
+    delta: float
     key: SecretKey = field(repr=False)
     start: int = 0  # the steps that a checkpoint brought
     spent: Ledger = field(default_factory=Ledger)  # before this process began
@@ -101,17 +103,12 @@ class PoissonPlan:
         return math.ceil(_as_typed(epochs) * records / batch_size)
 
     @property
-    def steps(self) -> int:
-        return self.mechanism.steps
-
-    @property
     def batch_size(self) -> int:
         return self.mechanism.expected_batch_size
 
     def steps_from(self, taken: int = 0) -> Iterator[Step]:
-        records, rate = self.mechanism.records, self.mechanism.sample_rate
         for number in range(taken + 1, self.steps + 1):
-            drawn = poisson_draw(self.key, number, records, rate).tolist()
+            drawn = self.mechanism.sample(self.key, number, self.records).tolist()
             ends_epoch = int(self.epochs_after(number)) > int(self.epochs_after(number - 1))
             yield Step(number, drawn, ends_epoch, self._secret_seed(number))
 
@@ -122,10 +119,10 @@ class PoissonPlan:
         return int(word[0])
 
     def epochs_after(self, taken: int) -> float:
-        return taken * self.batch_size / self.mechanism.records
+        return taken * self.batch_size / self.records
 
     def epsilon_after(self, taken: int) -> float:
-        return _epsilon_of(self.ledger_after(taken).phases, self.mechanism.delta)
+        return _epsilon_of(self.ledger_after(taken).phases, self.delta)
 
     def ledger_after(self, taken: int) -> Ledger:
         return self.spent.plus(self.mechanism.phase(taken - self.start))

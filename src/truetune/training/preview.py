@@ -77,4 +77,4 @@ def schedule_shown(run: Run) -> Iterator[str]:
         yield f"{step:>10,}{plan.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
     if isinstance(plan, PoissonPlan) and not plan.spent.steps:
         epsilon = run.settings.privacy.target_epsilon or plan.epsilon_after(plan.steps)
-        yield from ("", *advice(plan.mechanism, epsilon)) if 0 < epsilon < math.inf else ()
+        yield from ("", *advice(plan, epsilon)) if 0 < epsilon < math.inf else ()

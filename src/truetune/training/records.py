@@ -35,7 +35,9 @@ class Records:
     max_eval_samples: int | None
 
     @classmethod
-    def read(cls, data: DataSettings) -> "Records":
+    def read(
+        cls, data: DataSettings, user_column: str | None = None, is_private: bool = False
+    ) -> "Records":
         """The held-out records are read by the same columns as the training records."""
         found, found_held_out = _find(data)
         named = Columns(
@@ -44,7 +46,7 @@ class Records:
             data.text_column,
             data.label_column,
             messages_column=data.messages_column,
-            user_column=data.user_column,
+            user_column=user_column,
         )
         train = _corpus(found, named, data)
         if data.labels and train.examples.kind != "labelled":

@@ -8,7 +8,8 @@ from truetune.errors import InputError, PrivacyError
 from truetune.models.export import USAGE_FILE
 from truetune.privacy.ledger import Ledger
 from truetune.settings.train import RunSettings
-from truetune.training.checkpoints import Progress, checkpoints_in
+from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.checkpoints import checkpoints_in
 from truetune.training.folder import is_ours, run_folder
 from truetune.training.terminal import Say
 
@@ -16,7 +17,7 @@ from truetune.training.terminal import Say
 @dataclass(frozen=True)
 class Start:
     checkpoint: Path | None = None
-    progress: Progress | None = None
+    progress: CheckpointMeta | None = None
     spent: Ledger = field(default_factory=Ledger)  # may hold steps that came after the checkpoint
     continues_folder: bool = False  # the output folder holds this very run
 
@@ -36,11 +37,11 @@ class Start:
         if checkpoint is None:  # killed before its first one, unless a finished model is there
             is_finished = (settings.output.output_dir / USAGE_FILE).exists()
             return cls() if is_finished else cls(spent=Ledger.read(own), continues_folder=True)
-        progress, home = Progress.read(checkpoint), checkpoint.resolve().parent
+        progress, home = CheckpointMeta.read(checkpoint), checkpoint.resolve().parent
         spent = Ledger.read(checkpoint).joined(Ledger.read(home)).joined(Ledger.read(own))
         return cls(checkpoint, progress, spent, continues_folder=home == own.resolve())
 
-    def require_same_run(self, ours: Progress, say: Say) -> None:
+    def require_same_run(self, ours: CheckpointMeta, say: Say) -> None:
         is_private, theirs = ours.must_match["privacy"] != "off", self.progress
         if theirs is None:
             return

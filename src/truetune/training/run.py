@@ -18,7 +18,7 @@ from truetune.ranks.layout import Layout
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
 from truetune.training.cadence import Cadence
-from truetune.training.checkpoints import Progress
+from truetune.training.checkpoint.meta import CheckpointMeta
 from truetune.training.choices import (
     choose_cadence,
     choose_plan,
@@ -55,7 +55,7 @@ class Run(Subject):
     recipe: Recipe
     cadence: Cadence
     start: Start
-    identity: Progress  # what its checkpoints say of it
+    identity: CheckpointMeta  # what its checkpoints say of it
     held_out: Feed | None = None
     privacy_notes: tuple[str, ...] = ()
     described: tuple[Row, ...] = ()  # its settings, in words
@@ -79,7 +79,7 @@ class Run(Subject):
         return Claim(
             privacy.privacy_ledger,
             privacy.privacy_budget,
-            plan.mechanism.delta,
+            plan.delta,
             self.settings.unit + (f' of the column "{column.strip().lower()}"' if column else ""),
             plan.ledger_after(plan.steps),
             run_folder(self.folder),
@@ -123,7 +123,7 @@ def planned(subject: Subject, train: Feed, settings: RunSettings, start: Start, 
     return run
 
 
-def _identity(settings: RunSettings, train: Feed, plan: Plan, recipe: Recipe) -> Progress:
+def _identity(settings: RunSettings, train: Feed, plan: Plan, recipe: Recipe) -> CheckpointMeta:
     records = f"{len(train)} with the hash {train.source.fingerprint}"
     must_match = binding_settings(settings, records, plan.batch_size)
     may_differ = {k.replace("_", " "): str(value) for k, value in asdict(recipe).items()}
@@ -132,7 +132,7 @@ def _identity(settings: RunSettings, train: Feed, plan: Plan, recipe: Recipe) ->
         may_differ["clipping norm"] = str(plan.mechanism.max_grad_norm)
         may_differ["clipping"] = plan.mechanism.clipping
         may_differ["noise"] = str(plan.mechanism.noise_multiplier)
-    return Progress(plan.steps, {}, must_match, may_differ)
+    return CheckpointMeta(plan.steps, {}, must_match, may_differ)
 
 
 def _recipe(settings: RunSettings, subject: Subject, plan: Plan) -> Recipe:

@@ -85,18 +85,17 @@ def _privacy_rows(plan: PoissonPlan, privacy: PrivacySettings, unit: str) -> Ite
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
     yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
     yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
-    yield "delta", marked(f"{mechanism.delta:g}", privacy.target_delta)
+    yield "delta", marked(f"{plan.delta:g}", privacy.target_delta)
     yield "epsilon", f"{epsilon:.3f}, with the number of {unit}s treated as public"
 
 
 def _cautions(run: Run) -> Iterator[str]:
     if not isinstance(run.plan, PoissonPlan):
         return
-    mechanism = run.plan.mechanism
     yield from run.privacy_notes
     if run.plan.key.is_insecure:
         yield "This run is NOT PRIVATE: whoever knows --insecure_privacy_seed can undo the noise."
     elif math.isinf(run.plan.epsilon_after(run.plan.steps)):
         yield "This run is NOT PRIVATE: it adds too little noise for any epsilon to hold."
-    elif mechanism.delta * mechanism.records >= 1:
+    elif run.plan.delta * run.plan.records >= 1:
         yield "Delta is 1 / records or more, which allows whole records to leak. Lower it."

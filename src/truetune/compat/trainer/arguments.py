@@ -48,6 +48,11 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     insecure_privacy_seed: int | None = None
     global_batch_size: int | None = None
     load_in_4bit: bool = False
+    base_model_data: str | None = None
+    user_column: str | None = None
+    max_records_per_user: int | None = None
+    num_records: int | None = None
+    run_dir: str | None = None
 
     # Spellings of earlier releases.
     evaluation_strategy: str | None = None

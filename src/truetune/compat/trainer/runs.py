@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from truetune.compat.trainer.held_out import require_held_out
 from truetune.compat.trainer.history import History
 from truetune.compat.trainer.refusals import require_trainable
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.workbench import Workbench
-from truetune.errors import InputError, PrivacyError
+from truetune.errors import InputError
 from truetune.training.folder import check_usable, run_folder
 from truetune.training.resuming import Start
 from truetune.training.run import Run, planned
@@ -26,7 +27,7 @@ def run_for(trainer: Any, workbench: Workbench, resume: Any) -> Run:
     folder = settings.output.output_dir
     checkpoints = replace(settings.checkpoints, resume_from_checkpoint=_checkpoint(resume))
     settings = replace(settings, checkpoints=checkpoints)
-    _require_held_out(trainer, settings.privacy.enabled)
+    require_held_out(trainer, settings.privacy.enabled)
     has_own_optimizer = trainer.given_optimizers[0] or trainer.optimizer_cls_and_kwargs
     if settings.privacy.noise_corrected_adam and has_own_optimizer:
         raise InputError("Give noise_corrected_adam or an optimizer of your own, not both.")
@@ -57,16 +58,3 @@ def _checkpoint(resume: Any) -> str | None:
     path = Path(resume).expanduser()
     inside = run_folder(path.parent) / path.name
     return str(inside if inside.is_dir() and not path.exists() else path)
-
-
-def _require_held_out(trainer: Any, is_private: bool) -> None:
-    arguments, held_out = trainer.args, trainer.eval_dataset
-    if held_out is None and (arguments.eval_strategy != "no" or arguments.eval_on_start):
-        raise InputError("eval_strategy and eval_on_start need records. Pass eval_dataset.")
-    parts = held_out.values() if isinstance(held_out, dict) else [held_out]
-    is_the_same = any(part is trainer.train_dataset for part in parts)
-    if is_private and is_the_same and arguments.metric_for_best_model:
-        raise PrivacyError(
-            "eval_dataset is train_dataset, so the choice of the best model would read the private "
-            "records without noise. Hold other records out."
-        )

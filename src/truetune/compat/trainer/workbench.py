@@ -25,8 +25,8 @@ from truetune.settings.train import RunSettings
 from truetune.training import defaults
 from truetune.training.collated import Collated, CollatedAlone
 from truetune.training.feed import Feed
-from truetune.training.prepare import feed_of, tokens_for
 from truetune.training.run import Subject
+from truetune.training.setup.loaders import feed_of, tokens_for
 from truetune.training.terminal import Say
 
 _ONLY_PAD = (

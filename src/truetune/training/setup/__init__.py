@@ -1,0 +1,1 @@
+"""From settings, a model and records to a run that is ready to start."""
