@@ -26,6 +26,7 @@ class Part:
 
     held_out: bool = False  # the side of --eval_fraction
     most: int | None = None  # evenly spaced, since the first of a sorted file are a poor sample
+    leaves_out_other_labels: bool = False
 
 
 class Corpus:
@@ -67,14 +68,17 @@ class Corpus:
             return key_of("tokens", self._key, part, how)
 
         def build(write: Write) -> dict[str, Any]:
-            examples, lost = replace(self.examples, items=self._chosen(part)), Lost()
+            chosen, lost = self.chosen(part), Lost()
+            if part.leaves_out_other_labels and labels is not None:
+                chosen = _with_labels(chosen, labels, lost, self.found.name)
+            examples = replace(self.examples, items=chosen)
             items = item_stream(examples, tokenizer, task, max_length, labels, lost)
             return {"items": write_items(items, write), "losses": asdict(lost)}
 
         content, facts = self._entry(key, build)
         return Items.within(content, facts["items"]), Lost(**facts["losses"])
 
-    def _chosen(self, part: Part) -> Iterator[Example]:
+    def chosen(self, part: Part) -> Iterator[Example]:
         examples, count = iter(self.examples.items), self.survey.count
         if fraction := self._fraction:
             examples = (each for each in examples if each.is_held_out(fraction) == part.held_out)
@@ -100,3 +104,17 @@ class Corpus:
         memory = io.BytesIO()
         facts = checked(memory.write)
         return Entry(memory.getvalue(), facts)
+
+
+def _with_labels(
+    examples: Iterator[Example], labels: Sequence[str], lost: Lost, source: str
+) -> Iterator[Example]:
+    known, is_empty = set(labels), True
+    for example in examples:
+        if example.target in known:
+            is_empty = False
+            yield example
+        else:
+            lost.other_labels += 1
+    if is_empty:
+        raise InputError(f"{source}: no record has one of the model's labels. Check --labels.")

@@ -18,8 +18,10 @@ from truetune.data.records import (
     Record,
     Unusable,
     check_whole_characters,
+    quoted,
     too_long,
 )
+from truetune.errors import InputError
 
 # Not 007 or 1E5, which are more likely codes.
 _NUMBER = re.compile(r"-?(?!0\d)\d{1,18}(\.\d{1,18})?([eE][+-]\d{1,2})?")
@@ -71,6 +73,34 @@ def example_of(record: Record, columns: Columns) -> Example:
         return example
     # One person under two spellings would be protected as two.
     return replace(example, user=_hashed(label_of(_filled(record, columns.user_column)).casefold()))
+
+
+class UserIds:
+    """Gives each user's name its number, and remembers how the name was first spelled."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, tuple[str, str]] = {}
+
+    def __call__(self, cell: object, place: str) -> int:
+        """The number depends on this cell alone. Names that differ only in case are refused.
+
+        They may be one person, who would be protected as two, or two who would count as one.
+        """
+        try:
+            name = label_of(_filled(Record({"user": cell}, place), "user"))
+        except BadRecordError:
+            raise InputError(
+                f"{place}: the user's name is empty, or is not a string or a number. Fill it in."
+            ) from None
+        number = _hashed(name.casefold())
+        first_name, first_place = self._first.setdefault(number, (name, place))
+        if first_name != name:
+            raise InputError(
+                f"{place}: the user {quoted(name)} is spelled {quoted(first_name)} at "
+                f"{first_place}. Use one spelling for one person, or give two people names that "
+                "differ in more than letter case."
+            )
+        return number
 
 
 def _hashed(text: str) -> int:

@@ -53,6 +53,18 @@ class Found:
     dataset: Any = None  # of `datasets`, which then reads the files
     left_out: tuple[Path, ...] = ()  # of a folder, being in no format that is read
 
+    @property
+    def one_record(self) -> str:
+        """What one record is, in words that hold nothing of the files but their format."""
+        if self.source.sample_by == "document":
+            return "one text file"
+        if self.source.sample_by:
+            return f"one {self.source.sample_by} of a text file"
+        if self.dataset is not None:
+            return "one row of a table"
+        in_words = {"JSON": "one JSON object", "text": "one line of a text file"}
+        return in_words.get(format_by_name(self.files[0]) or "", "one row of a table")
+
     def records(self, expected: Collection[str]) -> Iterator[Record]:
         if self.dataset is not None:
             yield from hub.dataset_records(self.dataset, self.name)

@@ -29,6 +29,7 @@ __all__ = [
     "Task",
     "Tokenized",
     "encode_prompt",
+    "in_label_order",
     "item_stream",
     "label_names",
     "made_up_item",
@@ -50,6 +51,7 @@ class Lost:
     truncated: int = 0
     dropped: int = 0  # for having no target
     refused: int = 0  # by the chat template, and skipped on request
+    other_labels: int = 0  # left out on request, for a label that the model does not have
 
 
 @dataclass(frozen=True)
@@ -167,13 +169,19 @@ def label_names(examples: Examples) -> list[str]:
                 f"{place}: the label {quoted(label)} is spelled {quoted(first)} earlier. "
                 "Use one spelling."
             )
-    names = [spellings[folded] for folded in sorted(spellings)]
+    names = in_label_order(spellings.values())
     if len(names) < 2:
         raise InputError(
             f"{examples.source}: every record has the label {quoted(names[0])}. "
             "A classifier needs at least two; check --label_column."
         )
-    return sorted(names, key=float) if all(map(_is_number, names)) else names
+    return names
+
+
+def in_label_order(names: Iterable[str]) -> list[str]:
+    """Sorts labels in numeric order if all are numbers, and otherwise in alphabetical order."""
+    ordered = sorted(names, key=lambda name: (name.casefold(), name))
+    return sorted(ordered, key=float) if all(map(_is_number, ordered)) else ordered
 
 
 def _first_places(examples: Examples) -> dict[str, str]:

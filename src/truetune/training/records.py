@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from truetune.data.cache import Cache, usual_folder
 from truetune.data.columns import Columns, Kind
 from truetune.data.corpus import Corpus, Part
-from truetune.data.examples import Examples
+from truetune.data.examples import Example, Examples
 from truetune.data.keys import stamps
 from truetune.data.sources import Found, Source, find
 from truetune.data.store import Items
@@ -69,17 +69,33 @@ class Records:
     def columns(self) -> Columns:
         return self.train.examples.columns
 
+    @property
+    def one_record(self) -> str:
+        """What one record is, in words. It follows from the files' suffix and the flags alone."""
+        return self.train.found.one_record
+
+    def train_examples(self) -> Iterator[Example]:
+        """Reads the examples to train on, without those that --eval_fraction holds out."""
+        return self.train.chosen(Part())
+
     def labels(self, config: PreTrainedConfig) -> tuple[str, ...]:
         return labels_from_data(self.train.examples, config)
 
     def tokens(
-        self, blueprint: Blueprint, max_length: int, labels: Sequence[str] | None, say: Say
+        self,
+        blueprint: Blueprint,
+        max_length: int,
+        labels: Sequence[str] | None,
+        say: Say,
+        leaves_out_other_labels: bool = False,
     ) -> tuple[Items, Items | None]:
-        """To train on, and held out."""
+        """Returns the items to train on and the held-out ones. Classes follow `labels`' order."""
         how = blueprint, max_length, labels, say
-        train, held_out = _tokens_of(self.train, Part(), *how), None
+        part = Part(leaves_out_other_labels=leaves_out_other_labels)
+        train, held_out = _tokens_of(self.train, part, *how), None
         if self.held_out:
-            held_out = _tokens_of(self.held_out, Part(True, self.max_eval_samples), *how)
+            part = replace(part, held_out=True, most=self.max_eval_samples)
+            held_out = _tokens_of(self.held_out, part, *how)
         corpora = filter(None, (self.train, self.held_out))
         for remark in dict.fromkeys(line for corpus in corpora for line in _remarks(corpus)):
             say(remark)
@@ -172,6 +188,7 @@ def _tokens_of(
     losses = {
         "skipped as broken": lost.refused + (0 if is_carved_out else corpus.survey.skipped),
         "left out for having no target": lost.dropped,
+        "left out for a label that the model does not have": lost.other_labels,
         f"cut to {max_length} tokens": lost.truncated,
     }
     counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)
