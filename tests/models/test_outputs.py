@@ -92,7 +92,7 @@ def test_generate_gives_back_what_was_learnt_by_heart(
     assert main(["train", *flags_for(name, f"{learn} {flags} --data_path {data}")]) == 0
     prompts, answers = zip(*(record.values() for record in records), strict=True)
     capsys.readouterr()
-    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(prompts)))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\n".join(prompts).encode())))
     assert main(["generate", str(tmp_path / "out")]) == 0
     assert [line.split("\t")[0] for line in capsys.readouterr().out.splitlines()] == list(answers)
 

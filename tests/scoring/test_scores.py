@@ -47,7 +47,7 @@ def causal_rows(pairs):
 def generated(model, prompts, flags, capsys, monkeypatch):
     answers = []
     for prompt in prompts:
-        monkeypatch.setattr("sys.stdin", io.StringIO(prompt))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(prompt.encode())))
         assert main(["generate", str(model), "--use_cpu", *flags.split()]) == 0
         answers.append(capsys.readouterr().out.removesuffix("\n"))
     return answers

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from truetune.cli import audit, check, epsilon, evaluate, export, generate, plan, train
-from truetune.cli.output import remark, show
+from truetune.cli.output import detachable_streams, remark, show
 from truetune.errors import InputError, PrivacyError, RankError, Stopped, TrainingError
 from truetune.ranks.launch import STOPPED
 
@@ -28,7 +28,9 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is ours
         prefer_huge_pages()
-    return status_of(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments)))
+        arguments = sys.argv[1:]
+    with detachable_streams():
+        return status_of(lambda: _dispatch(list(arguments)))
 
 
 def prefer_huge_pages() -> None:

@@ -2,9 +2,9 @@
 
 import secrets
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from truetune.cli.output import quiet_libraries, remark, show
+from truetune.cli.output import output_is_read, quiet_libraries, remark, show
 from truetune.errors import InputError
 from truetune.settings.generate import SAMPLING_OPTIONS, WRITING_OPTIONS, GenerateSettings
 from truetune.settings.parser import Given, Parser
@@ -46,14 +46,33 @@ def run(given: Given) -> None:
                 show("{}\t{:.3f}".format(*classify(saved, prompt)))
             else:
                 show(write(saved, [encode(saved, prompt)], search)[0].text)
+            if not output_is_read():
+                break
 
 
 def _prompts(prompt: str | None) -> Iterable[str]:
     if prompt is not None:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:  # Python keeps an argument's undecodable bytes as surrogates.
+            raise InputError("--prompt is not UTF-8. Convert it, for example with iconv.") from None
         return [prompt]
-    if sys.stdin.isatty():
+    if sys.stdin is None or sys.stdin.isatty():
         raise InputError("Give --prompt, or pipe in one prompt a line.")
-    return (line.rstrip("\r\n") for line in sys.stdin if line.strip())
+    return _piped_prompts()
+
+
+def _piped_prompts() -> Iterator[str]:
+    for number, raw in enumerate(sys.stdin.buffer, 1):
+        try:
+            line = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(
+                f"Standard input, line {number}: the text is not UTF-8. Convert it, for example "
+                "with iconv."
+            ) from None
+        if line.strip():
+            yield line.rstrip("\r\n")
 
 
 def _without_effect(given: Given, classifies: bool, samples: bool) -> list[str]:

@@ -10,7 +10,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from truetune.errors import InputError, TrainingError
@@ -18,6 +19,7 @@ from truetune.errors import InputError, TrainingError
 STORE_VARIABLE = "TRUETUNE_STORE"
 _LIFELINE_VARIABLE = "TRUETUNE_LAUNCHED"
 STOPPED = 128 + signal.SIGTERM
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def launched_ranks() -> int | None:
@@ -38,19 +40,30 @@ def launch(command: Sequence[str], count: int) -> int:
     """Run `command` as `count` ranks, and give the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
         ranks = [_start(command, rank, count, Path(folder) / "store") for rank in range(count)]
-        previous = signal.signal(signal.SIGTERM, lambda *_: _pass_on_sigterm(ranks))
         try:
-            return _first_failure(ranks)
+            with _passing_on_stop_signals(ranks):
+                return _first_failure(ranks)
         finally:
-            signal.signal(signal.SIGTERM, previous)
             for process in ranks:
                 process.kill()
                 process.communicate()
 
 
-def _pass_on_sigterm(ranks: list[subprocess.Popen[bytes]]) -> None:
-    for process in ranks:
-        process.terminate()
+@contextmanager
+def _passing_on_stop_signals(ranks: list[subprocess.Popen[bytes]]) -> Iterator[None]:
+    """The ranks save before they stop. A signal that is ignored, as under nohup, stays so."""
+
+    def pass_on(*_: object) -> None:
+        for process in ranks:
+            process.terminate()
+
+    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, pass_on) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _start(command: Sequence[str], rank: int, count: int, store: Path) -> subprocess.Popen[bytes]:
@@ -65,8 +78,8 @@ def _first_failure(ranks: list[subprocess.Popen[bytes]]) -> int:
     while True:
         statuses = [process.poll() for process in ranks]
         for rank, status in enumerate(statuses):
-            if status == -signal.SIGTERM:  # before its first step, a rank has nothing to save
-                return STOPPED
+            if status and -status in _STOP_SIGNALS:
+                return STOPPED  # Before its first step, a rank has nothing to save.
             if status is not None and status < 0:
                 raise TrainingError(_killed(rank, signal.Signals(-status)))
             if status not in (None, 0, STOPPED):

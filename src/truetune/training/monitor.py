@@ -2,25 +2,62 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 from typing import TextIO
 
 from truetune.training.gradients import Tally
 from truetune.training.plan import Plan, Step
-from truetune.training.terminal import Terminal
+from truetune.training.terminal import Say, Terminal
 
 Entry = dict[str, float | None]
 
 _ALWAYS_LOGGED = ("step", "epoch", "loss", "learning_rate", "eval_loss", "epsilon")
 
 
+class _LogFile:
+    """Appends whole lines. Those that a full disk turns away are tried again with the next."""
+
+    def __init__(self, path: Path, say: Say) -> None:
+        self._path, self._say = path, say
+        self._waiting, self._has_failed = b"", False
+
+    def append(self, line: str) -> None:
+        self._waiting += f"{line}\n".encode()
+        whole = None
+        try:
+            with self._path.open("ab") as file:
+                whole = file.tell()
+                file.write(self._waiting)
+            self._waiting = b""
+        except OSError as error:
+            if whole is not None:
+                with suppress(OSError):
+                    os.truncate(self._path, whole)
+            if not self._has_failed:
+                self._say(
+                    f"{self._path} cannot be written: {error.strerror}. Training goes on; make "
+                    "room on the disk before it saves."
+                )
+            self._has_failed = True
+
+
 class Monitor:
-    def __init__(self, plan: Plan, log: TextIO, screen: Terminal, start: int) -> None:
-        self._plan, self._log, self._screen, self._start = plan, log, screen, start
+    """The accountant is slow beside a quick step, so only a line of the log ever calls it."""
+
+    def __init__(self, plan: Plan, log: Path | TextIO | None, screen: Terminal, start: int) -> None:
+        """`log` is None on every rank but the first."""
+        if log is not None and not isinstance(log, Path):
+            log = Path(log.name) if hasattr(log, "name") else None
+        self._plan, self._screen, self._start = plan, screen, start
+        self._log = None if log is None else _LogFile(log, screen.say)
+        self._accounted_step: int | None = None
+        self._accounted_epsilon: float | None = None
         self._progress = screen.progress()
         self._bar = self._progress.add_task("training", total=plan.steps, completed=start)
         self._tallies: list[Tally] = []
@@ -50,9 +87,7 @@ class Monitor:
         self.taken, self._latest = step.number, figures
         self._tokens, self._examples = self._tokens + tokens, self._examples + len(step.records)
         self._tallies.append(loss)
-        if self._screen.has_bar:
-            status = self._status(loss.mean)
-            self._progress.update(self._bar, completed=step.number, description=status)
+        self._update_bar()
 
     @property
     def mean_loss(self) -> float | None:
@@ -81,14 +116,26 @@ class Monitor:
         when = f"after step {self.taken}" if self.taken else "before training"
         self._screen.say(f"Held out, {when}: {shown}")
 
+    def write_with_training_figures(self, scores: Mapping[str, float | None]) -> None:
+        """Unlike `training_figures`, this costs nothing on a rank that keeps no log."""
+        if self._log is not None:
+            self.write({**self.training_figures(), **scores})
+
     def write(self, measured: Mapping[str, float | None]) -> None:
+        if self._log is None:
+            return
         entry: Entry = dict.fromkeys(_ALWAYS_LOGGED)
         entry |= {"step": self.taken, "epoch": self._plan.epochs_after(self.taken)}
         entry |= {"epsilon": self._epsilon(), **measured}
         self.entries.append(entry)
         # JSON has no infinity and no NaN.
         strict = {k: v if v is not None and math.isfinite(v) else None for k, v in entry.items()}
-        print(json.dumps(strict, allow_nan=False), file=self._log, flush=True)
+        self._log.append(json.dumps(strict, allow_nan=False))
+
+    def _update_bar(self) -> None:
+        if self._screen.has_bar and self._tallies:
+            status = self._status(self._tallies[-1].mean)
+            self._progress.update(self._bar, completed=self.taken, description=status)
 
     def _status(self, loss: float | None) -> str:
         each = self._seconds / (self.taken - self._start)
@@ -99,12 +146,17 @@ class Monitor:
             f"{done / self._seconds:,.0f} {unit}/s",
             f"{left} left",
         ]
-        if (epsilon := self._epsilon()) is not None:
-            parts.append(f"epsilon {epsilon:.2f}")
+        if self._accounted_epsilon is not None:
+            when = "" if self._accounted_step == self.taken else f" at step {self._accounted_step}"
+            parts.append(f"epsilon {self._accounted_epsilon:.2f}{when}")
         return "  ".join(parts)
 
     def _epsilon(self) -> float | None:
-        return self._plan.epsilon_after(self.taken)
+        if self._accounted_step != self.taken:
+            self._accounted_epsilon = self._plan.epsilon_after(self.taken)
+            self._accounted_step = self.taken
+            self._update_bar()
+        return self._accounted_epsilon
 
 
 def _mean_loss(tallies: list[Tally]) -> float | None:

@@ -1,20 +1,31 @@
 """What the user sees. Text from files, flags and models is shown, never interpreted."""
 
 from collections.abc import Callable
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from truetune.console import DetachableStream
 from truetune.settings.text import printable
 
 Say = Callable[[str], None]
+
+
+class _DetachableConsole(Console):
+    """rich's own console ends the process when its pipe is closed, and the run would be lost."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        file: Any = super().file
+        return DetachableStream(file)
 
 
 class Terminal:
     """A progress bar on a terminal, and plain lines anywhere else."""
 
     def __init__(self, console: Console | None = None, bar: bool = True) -> None:
-        self._console = console or Console()
+        self._console = console or _DetachableConsole()
         self.has_bar = bar and self._console.is_terminal and not self._console.is_dumb_terminal
 
     @classmethod
