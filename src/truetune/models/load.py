@@ -75,6 +75,7 @@ def load_model(
     model_class, config = _class_and_config(config, task, labels)
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
     options |= {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    options["use_kernels"] = False  # On a GPU, the default downloads code from the Hub.
     options["ignore_mismatched_sizes"] = labels is not None  # a head with other classes is replaced
     with refusing(f"The weights of {name}"):
         if unread is None:
@@ -100,6 +101,11 @@ def _class_and_config(
     config: PreTrainedConfig, task: Task, labels: Sequence[str] | None
 ) -> tuple[Any, PreTrainedConfig]:
     config = copy.deepcopy(config)
+    # A config file may name back ends that transformers would download from the Hub.
+    if config._attn_implementation not in ("eager", "sdpa"):
+        config._attn_implementation = None
+    if config._experts_implementation not in ("eager", "grouped_mm", "batched_mm"):
+        config._experts_implementation = None
     if labels is not None:
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truetune.data.tokens import IGNORED, Task
+from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.passes import Batch
 from truetune.gradients.terms import precise
 from truetune.models.balancing import balancing_losses, router_logits_of
@@ -121,6 +122,7 @@ def with_head(losses_of: TaskLosses, model: nn.Module) -> TaskLosses:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    disable_hub_kernels(model)
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()

@@ -32,7 +32,7 @@ def bitsandbytes() -> ModuleType:
     try:
         from bitsandbytes import functional
     except ImportError as error:
-        raise InputError('4-bit weights need bitsandbytes: pip install "truetune[4bit]"') from error
+        raise InputError("4-bit weights need bitsandbytes: pip install bitsandbytes") from error
     return functional
 
 

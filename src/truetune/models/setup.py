@@ -17,6 +17,7 @@ from transformers import (
 from truetune.data.tokens import Task
 from truetune.errors import InputError
 from truetune.gradients.budget import set_budget
+from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.adapters import add_adapters
 from truetune.models.balancing import balancing_weight
 from truetune.models.biases import freeze_all_but_biases
@@ -120,6 +121,7 @@ def load_for(
 
 def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
     """What follows the adapters."""
+    disable_hub_kernels(model)
     if settings.model.load_in_4bit:
         quantise(model)
     if settings.model.gradient_checkpointing:
