@@ -1,10 +1,11 @@
 """With no noise and the same batches, both engines give the same weights."""
 
+import numpy as np
 import opacus
 import pytest
 import torch
 from opacus.layers import DPLSTM, DPMultiheadAttention
-from opacus.schedulers import ExponentialGradClip, ExponentialNoise
+from opacus.schedulers import ExponentialGradClip, ExponentialNoise, LambdaNoise
 from torch import nn
 
 from tests.compat.loops import (
@@ -127,14 +128,32 @@ def test_a_noise_schedule_is_accounted_as_opacus_accounts_it():
     assert ours == pytest.approx(theirs, abs=0.02)
 
 
-def test_a_checkpoint_of_opacus_loads(tmp_path):
+def decay(epoch):
+    return np.exp(-epoch / 10)
+
+
+def test_a_checkpoint_of_opacus_loads_with_its_optimizer_and_schedulers(tmp_path):
+    def started(job, engine):
+        adam = torch.optim.Adam(job.model.parameters())
+        made = job.made_private(engine, optimizer=adam, noise_multiplier=1.0, poisson_sampling=True)
+        return made, {
+            "path": tmp_path / "c.pt",
+            "module": made[0],
+            "optimizer": made[1],
+            "noise_scheduler": LambdaNoise(made[1], noise_lambda=decay),
+            "grad_clip_scheduler": ExponentialGradClip(made[1], gamma=0.8),
+        }
+
     theirs, engine = Job(), opacus.PrivacyEngine()
-    model, optimizer, loader = theirs.made_private(engine, noise_multiplier=1.0)
-    epoch(theirs, model, optimizer, loader)
-    engine.save_checkpoint(path=tmp_path / "c.pt", module=model, optimizer=optimizer)
+    made, parts = started(theirs, engine)
+    parts["noise_scheduler"].step()
+    epoch(theirs, *made)
+    engine.save_checkpoint(**parts)
 
     job, ours = Job(loss_of=class_loss), PrivacyEngine()
-    model, optimizer, _ = job.made_private(ours)
-    ours.load_checkpoint(path=tmp_path / "c.pt", module=model, optimizer=optimizer)
+    (model, optimizer, _), parts = started(job, ours)
+    ours.load_checkpoint(**parts)
     assert torch.equal(weights_of(model), weights_of(theirs.model))
+    assert parts["noise_scheduler"].last_epoch == 1
+    assert optimizer.state_dict()["state"][0]["step"] == 3
     assert ours.get_epsilon(1e-5) == pytest.approx(engine.get_epsilon(1e-5), abs=0.02)

@@ -3,7 +3,9 @@
 import copy
 import io
 import itertools
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,7 @@ from tests.compat.loops import (
 )
 from truetune.errors import InputError
 from truetune.opacus import BatchMemoryManager, PrivacyEngine
+from truetune.privacy.mechanism import Mechanism
 
 pytestmark = pytest.mark.filterwarnings("ignore:The data loader now hands out")
 STEPS = RECORDS // BATCH
@@ -46,16 +49,14 @@ JOBS = {"traced": Job, "singles": lambda: Job(Unfollowable())}
 @pytest.fixture
 def draws(monkeypatch):
     """The Poisson draws as they are made. The second of a run is made empty."""
-    from truetune.compat import loader
-
-    made, draw = [], loader.poisson_draw
+    made, draw = [], Mechanism.sample
 
     def noted(*arguments):
         numbers = draw(*arguments)[: 0 if len(made) == 1 else None]
         made.append(numbers.tolist())
         return numbers
 
-    monkeypatch.setattr(loader, "poisson_draw", noted)
+    monkeypatch.setattr(Mechanism, "sample", noted)
     return made
 
 
@@ -100,6 +101,22 @@ def test_every_weight_gets_the_stated_noise_once_a_step(kind):
     epoch(job, *job.made_private(noise_multiplier=1.5, poisson_sampling=True))
     expected = RATE * 1.5 * MAX_NORM / BATCH * STEPS**0.5
     assert job.model.unused.std().item() == pytest.approx(expected, rel=0.03)
+
+
+def test_a_summed_loss_is_not_divided_and_noise_fits_the_norm_that_was_clipped_to():
+    job, engine = Job(), PrivacyEngine()
+    job.model.unused = nn.Parameter(torch.zeros(40_000))
+    model, optimizer, loader = job.made_private(
+        engine, noise_multiplier=1.5, poisson_sampling=True, loss_reduction="sum"
+    )
+    for batch in loader:
+        optimizer.max_grad_norm = MAX_NORM / 100
+        class_loss(model, batch).backward()
+        optimizer.step()
+        optimizer.max_grad_norm = MAX_NORM
+    expected = RATE * 1.5 * MAX_NORM * STEPS**0.5
+    assert job.model.unused.std().item() == pytest.approx(expected, rel=0.03)
+    assert engine.accountant.history == [(1.5, 1 / STEPS, STEPS)]
 
 
 def test_a_known_seed_fixes_neither_the_draws_nor_the_noise(draws):
@@ -214,6 +231,35 @@ def test_going_back_to_a_checkpoint_forgets_no_step(tmp_path):
     epoch(job, *made)
     engine.load_checkpoint(path=tmp_path / "best.pt", module=job.model)
     assert len(engine.accountant) == 2 * STEPS
+
+
+class MakesAFile:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_checkpoint_runs_no_code_unless_the_caller_allows_it(tmp_path):
+    marker, parts = tmp_path / "marker", {"path": tmp_path / "c.pt", "module": Job().model}
+    PrivacyEngine().save_checkpoint(**parts, checkpoint_dict={"extra": MakesAFile(marker)})
+    for options in (None, {"map_location": "cpu"}, {"weights_only": None}):
+        with pytest.raises(InputError, match=r'c\.pt holds more.*"weights_only": False'):
+            PrivacyEngine().load_checkpoint(**parts, torch_load_kwargs=options)
+    assert not marker.exists()
+    PrivacyEngine().load_checkpoint(**parts, torch_load_kwargs={"weights_only": False})
+    assert marker.exists()
+
+
+def test_a_checkpoint_may_hold_numpy_scalars(tmp_path):
+    extras = {"accuracy": np.float32(0.5), "best": np.float64(0.25), "epoch": np.int64(3)}
+    parts = {"path": tmp_path / "c.pt", "module": Job().model}
+    PrivacyEngine().save_checkpoint(**parts, checkpoint_dict=extras)
+    allowed = set(torch.serialization.get_safe_globals())
+    loaded = PrivacyEngine().load_checkpoint(**parts)
+    assert {key: loaded[key] for key in extras} == extras
+    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_a_file_of_weights_alone_or_of_a_later_format_is_refused(tmp_path):

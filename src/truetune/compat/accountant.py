@@ -23,10 +23,12 @@ class Accountant:
         return "pld"
 
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
-        # Not `Ledger.plus`: users may edit `history`, and a step must not fail on Phase's limits.
-        same = bool(self.history) and self.history[-1][:2] == (noise_multiplier, sample_rate)
-        earlier = self.history.pop()[2] if same else 0
-        self.history.append((float(noise_multiplier), float(sample_rate), earlier + 1))
+        self.charge(Phase(float(noise_multiplier), float(sample_rate), 1))
+
+    def charge(self, phase: Phase) -> None:
+        """Adds to `history` in place, since users may hold that list or edit it."""
+        last = Ledger(tuple(starmap(Phase, self.history[-1:])))
+        self.history[-1:] = map(astuple, last.plus(phase).phases)
 
     def get_epsilon(self, delta: float) -> float:
         return epsilon_of_phases([Phase(*entry) for entry in self.history], delta)

@@ -1,9 +1,13 @@
 """Checkpoints with Opacus's keys, and a format version."""
 
+import inspect
 import os
+import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from truetune.errors import InputError
@@ -12,6 +16,15 @@ from truetune.storage import replacing
 VERSION_KEY, FORMAT_VERSION = "truetune_format_version", 1
 MODULE, ACCOUNTANT = "module_state_dict", "privacy_accountant_state_dict"
 _WRAPPER_PREFIX = "_module."
+# A noise multiplier, a learning rate or a metric is often a NumPy scalar.
+_NUMPY_SCALARS = [
+    np.dtype,
+    *(type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]),
+    *(
+        (np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar")
+        for core in ("core", "_core")
+    ),
+]
 
 
 def write(checkpoint: dict[str, Any], path: Any, options: dict[str, Any]) -> None:
@@ -24,10 +37,9 @@ def write(checkpoint: dict[str, Any], path: Any, options: dict[str, Any]) -> Non
         torch.save(checkpoint, file, **options)
 
 
-def read(path: Any, options: dict[str, Any]) -> dict[str, Any]:
+def read(path: Any, options: dict[str, Any], schedulers: Sequence[Any]) -> dict[str, Any]:
     """Reads Opacus's checkpoints too, which have no version and the keys of its wrapper."""
-    options = {"weights_only": False, **options}
-    checkpoint = torch.load(path, **options)
+    checkpoint = _load(path, options, schedulers)
     if not isinstance(checkpoint, dict) or not {MODULE, ACCOUNTANT} <= checkpoint.keys():
         raise InputError(
             f"{path} has no record of the privacy spent. Pass a file from save_checkpoint."
@@ -39,3 +51,21 @@ def read(path: Any, options: dict[str, Any]) -> dict[str, Any]:
     if version is None and all(name.startswith(_WRAPPER_PREFIX) for name in weights):
         checkpoint[MODULE] = {k.removeprefix(_WRAPPER_PREFIX): v for k, v in weights.items()}
     return checkpoint
+
+
+def _load(path: Any, options: dict[str, Any], schedulers: Sequence[Any]) -> Any:
+    """The file may name no code but the functions that the caller's own schedulers hold."""
+    if "pickle_module" in options or options.get("weights_only") is False:
+        return torch.load(path, **{"weights_only": False} | options)
+    held = [value for scheduler in schedulers for value in vars(scheduler).values()]
+    needed = [*_NUMPY_SCALARS, *filter(inspect.isfunction, held)]
+    # Torch forgets these afterwards, even those that the user had allowed before.
+    added = [each for each in needed if each not in torch.serialization.get_safe_globals()]
+    try:
+        with torch.serialization.safe_globals(added):
+            return torch.load(path, **options | {"weights_only": True})
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} holds more than tensors and plain values, so loading it could run its "
+            'code. If you trust the file, pass torch_load_kwargs={"weights_only": False}.'
+        ) from error

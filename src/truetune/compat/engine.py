@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader
 
 from truetune.compat import checkpoints
 from truetune.compat.accountant import Accountant
-from truetune.compat.loader import PrivateLoader, records_in
+from truetune.compat.loader import PrivateLoader, original_of, records_in, sample_rate_of
 from truetune.compat.module import ModelHooks, standard, validate
 from truetune.compat.optimizer import PrivateOptimizer, weights_held
 from truetune.errors import PrivacyError
 from truetune.privacy.accounting import noise_for
+from truetune.privacy.mechanism import Mechanism
 from truetune.userloop.collation import Collator
 
 _MODES = ("hooks", "functorch", "ew", "ghost")
@@ -69,20 +70,19 @@ class PrivacyEngine:
         if not weights_held(module, original):
             raise ValueError("The optimizer holds none of the model's trainable parameters.")
         model, filler = standard(module), data_loader.dataset[0]
-        sample_rate = 1 / _steps_an_epoch(data_loader)
+        sample_rate = sample_rate_of(data_loader)
+        expected_batch_size = max(int(records * sample_rate), 1)
         private = PrivateOptimizer(
             original,
             model,
             self.accountant,
+            Mechanism(sample_rate, expected_batch_size, noise_multiplier, max_grad_norm),
             collator=Collator(data_loader.collate_fn, filler),
             filler=filler,
-            noise_multiplier=noise_multiplier,
-            max_grad_norm=max_grad_norm,
-            sample_rate=sample_rate if poisson_sampling else None,
-            expected_batch_size=max(int(records * sample_rate), 1),
+            poisson_sampling=poisson_sampling,
             loss_reduction=loss_reduction,
         )
-        loader = PrivateLoader(data_loader, private, poisson_sampling)
+        loader = PrivateLoader(data_loader, private)
         hooks = ModelHooks(model, private.conductor)
         first = model if wrap_model else hooks
         if grad_sample_mode == "ghost":
@@ -105,8 +105,8 @@ class PrivacyEngine:
         records_in(data_loader)
         if len(self.accountant):
             warnings.warn("The target covers the steps to come, not those taken.", stacklevel=2)
-        steps = _steps_an_epoch(data_loader)
-        noise = noise_for(target_epsilon, 1 / steps, math.ceil(epochs * steps), target_delta)
+        steps = math.ceil(epochs * len(original_of(data_loader)))
+        noise = noise_for(target_epsilon, sample_rate_of(data_loader), steps, target_delta)
         return self.make_private(data_loader=data_loader, noise_multiplier=noise, **options)
 
     def get_epsilon(self, delta: float) -> float:
@@ -143,8 +143,9 @@ class PrivacyEngine:
         module_load_dict_kwargs: dict[str, Any] | None = None,
         torch_load_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Like Opacus's, this unpickles: load only files that you trust."""
-        checkpoint = checkpoints.read(path, torch_load_kwargs or {})
+        """Runs no code from the file, unless `torch_load_kwargs` allows that."""
+        schedulers = [each for each in (noise_scheduler, grad_clip_scheduler) if each is not None]
+        checkpoint = checkpoints.read(path, torch_load_kwargs or {}, schedulers)
         self.accountant.load_state_dict(checkpoint[checkpoints.ACCOUNTANT])
         _model(module).load_state_dict(
             checkpoint[checkpoints.MODULE], **module_load_dict_kwargs or {}
@@ -193,10 +194,6 @@ class _Criterion:
 
     def __call__(self, *args: Any, shape: Any = None, **kwargs: Any) -> Tensor:
         return self.criterion(*args, **kwargs)
-
-
-def _steps_an_epoch(loader: DataLoader[Any]) -> int:
-    return round(1 / loader.sample_rate) if isinstance(loader, PrivateLoader) else len(loader)
 
 
 def _model(module: Any) -> nn.Module:

@@ -18,8 +18,8 @@ from torch.utils.data import (
 
 from truetune.compat.optimizer import USE_OUR_MANAGER, PrivateOptimizer
 from truetune.errors import PrivacyError
+from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
-from truetune.privacy.sampling import poisson_draw
 
 _FETCHED_AT_ONCE = 32  # each tensor from a worker takes a file descriptor
 
@@ -45,6 +45,16 @@ def records_in(loader: DataLoader[Any]) -> int:
     return records
 
 
+def original_of(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The user's own loader, whose length is the number of steps in an epoch."""
+    return loader._original if isinstance(loader, PrivateLoader) else loader
+
+
+def sample_rate_of(loader: DataLoader[Any]) -> float:
+    """One over the steps of an epoch, as in Opacus. It takes the number of records as public."""
+    return 1 / len(original_of(loader))
+
+
 def _foreign_sampler(loader: DataLoader[Any], records: int) -> str | None:
     batches: Any = loader.batch_sampler
     if (
@@ -63,13 +73,13 @@ def _foreign_sampler(loader: DataLoader[Any], records: int) -> str | None:
 class _Draws:
     """An epoch of Poisson draws. No step number comes twice, so no draw does."""
 
-    def __init__(self, records: int, steps: int) -> None:
-        self._records, self._steps = records, steps
+    def __init__(self, mechanism: Mechanism, records: int, steps: int) -> None:
+        self._mechanism, self._records, self._steps = mechanism, records, steps
         self._key, self._numbers = SecretKey.fresh(), itertools.count()
 
     def __iter__(self) -> Iterator[list[int]]:
         for number in itertools.islice(self._numbers, self._steps):
-            yield poisson_draw(self._key, number, self._records, 1 / self._steps).tolist()
+            yield self._mechanism.sample(self._key, number, self._records).tolist()
 
 
 class _Chunks:
@@ -99,14 +109,14 @@ class _NotForOthers:
 class PrivateLoader(DataLoader[Any]):
     """An epoch is as many steps as the original loader has batches."""
 
-    def __init__(
-        self, original: DataLoader[Any], optimizer: PrivateOptimizer, poisson: bool
-    ) -> None:
-        self._original: DataLoader[Any] = getattr(original, "_original", original)
+    def __init__(self, original: DataLoader[Any], optimizer: PrivateOptimizer) -> None:
+        self._original: DataLoader[Any] = original_of(original)
         self._optimizer, self._steps = optimizer, len(self._original)
-        self.sample_rate = 1 / self._steps
-        records = len(cast(Sized, original.dataset))
-        self._draws: Any = _Draws(records, self._steps) if poisson else self._original.batch_sampler
+        self.sample_rate = optimizer.mechanism.sample_rate
+        self._draws: Any = self._original.batch_sampler
+        if optimizer.poisson_sampling:
+            records = len(cast(Sized, original.dataset))
+            self._draws = _Draws(optimizer.mechanism, records, self._steps)
         self._most: int | None = None
         self._turns = 1
         super().__init__(
@@ -122,7 +132,8 @@ class PrivateLoader(DataLoader[Any]):
         conductor = self._optimizer.conductor
         yield from conductor.resume()
         for items in self._records_of_each_step():
-            max_norm, noise = self._optimizer.max_grad_norm, self._optimizer.noise_multiplier
+            mechanism = self._optimizer.mechanism
+            max_norm, noise = mechanism.max_grad_norm, mechanism.noise_multiplier
             conductor.begin(items, self._most, self._turns, max_norm, is_noised=noise > 0)
             yield from conductor.batches()
 

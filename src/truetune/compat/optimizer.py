@@ -1,6 +1,7 @@
 """The optimizer that `make_private` returns."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.optim import Optimizer
 from truetune.compat.accountant import Accountant
 from truetune.errors import PrivacyError
 from truetune.gradients.passes import trainable
-from truetune.privacy.noise import add_noise
+from truetune.privacy.mechanism import Mechanism
+from truetune.privacy.private_step import private_step
 from truetune.privacy.randomness import SecretKey
 from truetune.userloop.collation import Collator
 from truetune.userloop.conductor import Conductor
@@ -43,19 +45,20 @@ class PrivateOptimizer(Optimizer):
         original: Optimizer,
         model: nn.Module,
         accountant: Accountant,
+        mechanism: Mechanism,
         *,
         collator: Collator,
         filler: Any,
-        noise_multiplier: float,
-        max_grad_norm: float,
-        sample_rate: float | None,  # None: the batches are not sampled, so there may be no noise
-        expected_batch_size: int,
+        poisson_sampling: bool,
         loss_reduction: str,
     ) -> None:
         self.original_optimizer = original
-        self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm
-        self.expected_batch_size, self.loss_reduction = expected_batch_size, loss_reduction
-        self._model, self._accountant, self._sample_rate = model, accountant, sample_rate
+        # Opacus's schedulers and its users write to these attributes.
+        self.noise_multiplier = mechanism.noise_multiplier
+        self.max_grad_norm = mechanism.max_grad_norm
+        self.expected_batch_size = mechanism.expected_batch_size
+        self.loss_reduction, self.poisson_sampling = loss_reduction, poisson_sampling
+        self._model, self._accountant, self._mechanism = model, accountant, mechanism
         self._step_hooks: list[Callable[[PrivateOptimizer], None]] = []
         self._key, self._steps = SecretKey.fresh(), 0
         self._is_last_step_skipped = False
@@ -73,6 +76,16 @@ class PrivateOptimizer(Optimizer):
     @property
     def params(self) -> list[nn.Parameter]:
         return list(self._weights().values())
+
+    @property
+    def mechanism(self) -> Mechanism:
+        """The mechanism of the next step. Schedulers change its noise and norm, never its rate."""
+        return replace(
+            self._mechanism,
+            noise_multiplier=float(self.noise_multiplier),
+            max_grad_norm=float(self.max_grad_norm),
+            expected_batch_size=self.expected_batch_size if self.loss_reduction == "mean" else 1,
+        )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Moves the weights once the last part of a sampled batch has been through the model."""
@@ -102,16 +115,15 @@ class PrivateOptimizer(Optimizer):
         return weights_held(self._model, self.original_optimizer)
 
     def _move(self, sums: dict[str, Tensor], max_norm: float) -> None:
-        noise = float(self.noise_multiplier)
-        if noise and self._sample_rate is None:
+        # The noise must fit the norm that the sums were clipped to, whatever was scheduled since.
+        mechanism = replace(self.mechanism, max_grad_norm=max_norm)
+        if mechanism.noise_multiplier and not self.poisson_sampling:
             raise PrivacyError("With poisson_sampling=False no epsilon holds; leave it out.")
-        self._accountant.step(noise_multiplier=noise, sample_rate=self._sample_rate or 1.0)
         self._steps += 1
-        add_noise(sums, noise * max_norm, self._key, self._steps)
+        private_step(sums, mechanism, self._key, self._steps, self._accountant.charge)
         self.original_optimizer.zero_grad(set_to_none=True)  # of anything that was not clipped
         for name, weight in self._weights().items():
-            is_mean = self.loss_reduction == "mean"
-            weight.grad = sums[name].div_(self.expected_batch_size) if is_mean else sums[name]
+            weight.grad = sums[name]
         for hook in self._step_hooks:
             hook(self)
         self.original_optimizer.step()
