@@ -42,8 +42,8 @@ def summed(model, logits, labels):
 
 
 @of_classes
-def class_weights(model, logits, labels):
-    return F.cross_entropy(logits, labels, torch.tensor([0.1, 1.0, 0.3]))
+def equal_class_weights(model, logits, labels):
+    return F.cross_entropy(logits, labels, torch.full((CLASSES,), 0.3))
 
 
 @of_classes

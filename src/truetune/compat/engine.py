@@ -14,6 +14,7 @@ from truetune.compat.loader import PrivateLoader, original_of, records_in, sampl
 from truetune.compat.module import ModelHooks, standard, validate
 from truetune.compat.optimizer import PrivateOptimizer, weights_held
 from truetune.errors import PrivacyError
+from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.privacy.accounting import noise_for
 from truetune.privacy.mechanism import Mechanism
 from truetune.userloop.collation import Collator
@@ -66,6 +67,7 @@ class PrivacyEngine:
             records_in(data_loader),
             getattr(optimizer, "original_optimizer", optimizer),
         )
+        disable_hub_kernels(module)
         validate(module)
         if not weights_held(module, original):
             raise ValueError("The optimizer holds none of the model's trainable parameters.")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import TrainingError
+from truetune.gradients.class_weights import Shares
 from truetune.gradients.clipping import ClippedSum, Clipping, ExampleGradients
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.norms import full_precision, measured
@@ -38,6 +39,7 @@ class AsAWhole:
         self._device = next(iter(self._weights.values())).device
         self._generators = None if self._room is None else _generator_states(self._device)
         self._arrived: set[str] = set()
+        self._shares = Shares()
         self.dropped: dict[str, Tensor] = {}  # their squared norms
         self.lost_a_norm = False  # a gradient came in parts, whose norms do not add
 
@@ -54,13 +56,14 @@ class AsAWhole:
         return ()
 
     def clipped(self, finished: Pass) -> ClippedSum:
+        self._shares = finished.class_weights.shares()
         return ExampleGradients(finished, self.dropped.values()).clipped(self._clipping)
 
     def add_dropped(
         self, losses_of: LossesOf, batch: Batch, norms: Tensor, state: ModelState
     ) -> None:
         """Take the pass again, with the same dropout, and add what was dropped to each `.grad`."""
-        waiting, factors = dict(self.dropped), self._clipping.factors(norms)
+        waiting, factors = dict(self.dropped), self._shares.factors(self._clipping.factors, norms)
 
         def add(name: str, terms: Terms) -> Terms:
             if terms and name in waiting:

@@ -5,14 +5,16 @@ there is never a second pass.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from truetune.gradients.class_weights import Shares
 from truetune.gradients.clipping import ClippedSum, Clipping, add_weighted, clip_factors, is_tight
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.norms import measured
-from truetune.gradients.passes import Pass
+from truetune.gradients.passes import RUNNING_PASS, Pass
 from truetune.gradients.terms import Dense, Terms
 
 
@@ -38,10 +40,13 @@ class ByLayer:
         weight, is_a_part = self._weights[name], name in self._arrived
         self._arrived.add(name)
         self.lost_a_norm |= name in self._sums
-        if is_a_part or sum(term.nbytes for term in terms) <= weight.nbytes:
+        current = RUNNING_PASS.get()
+        assert current is not None
+        is_small = sum(term.nbytes for term in terms) <= weight.nbytes
+        if is_a_part or is_small or current.class_weights.pending:
             return terms
         self._sums[name] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
-        add_weighted(self._sums[name], *self._with_factors(terms))
+        add_weighted(self._sums[name], *self._with_factors(terms, current.class_weights.shares()))
         return ()
 
     def clipped(self, finished: Pass) -> ClippedSum:
@@ -49,20 +54,21 @@ class ByLayer:
         terms: dict[str, Terms] = {
             name: (Dense(self._sums.pop(name)[None]),) for name in [*self._sums]
         }
-        factors = dict.fromkeys(self._weights, one)
+        factors, shares = dict.fromkeys(self._weights, one), finished.class_weights.shares()
         while finished.gradients:
             name, kept = finished.gradients.popitem()
             if kept:
-                terms[name], factors[name] = self._with_factors(kept)
+                terms[name], factors[name] = self._with_factors(kept, shares)
         nothing = torch.zeros(2, finished.examples, device=self._device)
         squares = torch.stack([nothing, *self._squares], 1)  # [2, tensors, examples]
         is_exact = is_tight(squares) | (squares[0] <= self._bound**2)
         return ClippedSum(terms, factors, squares[0].sum(0).sqrt(), bool(is_exact.all()))
 
-    def _with_factors(self, terms: Terms) -> tuple[Terms, Tensor]:
+    def _with_factors(self, terms: Terms, shares: Shares) -> tuple[Terms, Tensor]:
         terms, squares = measured(terms, self._device)
+        squares = squares / shares.divisor**2
         self._squares.append(squares)
         norms = squares[0].sqrt()
         with torch.no_grad():
             finite = tuple(term.only(norms.isfinite()) for term in terms)
-        return finite, clip_factors(norms, self._bound)
+        return finite, shares.factors(partial(clip_factors, max_norm=self._bound), norms)

@@ -84,7 +84,8 @@ class ExampleGradients:
                 if terms:
                     self._terms[name] = in_cheapest_form(terms)
                     squares = squares + squared_norms(self._terms[name], grams).to(device)
-        self.norms = squares[0].sqrt()
+        self._shares = finished.class_weights.shares()
+        self.norms = squares[0].sqrt() / self._shares.divisor
         finite = self.norms.isfinite()
         all_finite, self.norms_are_tight = torch.stack([finite, is_tight(squares)]).all(1).tolist()
         if not all_finite:  # a weight of zero is not enough: zero times NaN is NaN
@@ -92,6 +93,7 @@ class ExampleGradients:
                 self._terms[name] = tuple(term.only(finite) for term in terms)
 
     def clipped(self, clipping: Clipping) -> ClippedSum:
-        """Each as a whole."""
-        factors = dict.fromkeys(self.parameters, clipping.factors(self.norms))
+        """Each example adds a gradient whose whole norm is at most `clipping.bound`."""
+        each = self._shares.factors(clipping.factors, self.norms)
+        factors = dict.fromkeys(self.parameters, each)
         return ClippedSum(self._terms, factors, self.norms, self.norms_are_tight)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from truetune.errors import InputError, PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
+from truetune.gradients.class_weights import ClassWeights
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
 from truetune.gradients.detours import with_detours
 from truetune.gradients.gathered import OutOfStep, RefusedInPass, in_the_graph, is_sharded
@@ -27,6 +29,9 @@ Batch = Mapping[str, Tensor]
 LossesOf = Callable[[Any, Any], Any]
 Keep = Callable[[str, Terms], Terms]
 
+# The pass that `run_pass` is taking, for the `losses_of` and the `keep` that it calls.
+RUNNING_PASS: ContextVar["Pass | None"] = ContextVar("running pass", default=None)
+
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -40,6 +45,7 @@ class Pass:
         self.parameters = in_the_graph(model)
         self.trace = Trace(model, state, examples)
         self.python_side = PythonSide(self.trace)
+        self.class_weights = ClassWeights(self.trace)
         self.gradients: dict[str, Terms] = {}
         self.losses = torch.empty(0)
         self.metrics: dict[str, Tensor] = {}
@@ -214,6 +220,7 @@ def run_pass(
     count = size_of(batch)
     current = Pass(model, 1 if pooled else count, state)
     current.keep = keep or current.keep
+    token = RUNNING_PASS.set(current)
     try:
         # One example meets the model's own code, which every comparison then has as its reference.
         layers = nullcontext() if current.trace.alone else with_detours(model, LINEAR_LAYERS)
@@ -229,6 +236,8 @@ def run_pass(
             raise OutOfStep(f"{type(error).__name__}: {error}") from error
         state.restore()
         raise
+    finally:
+        RUNNING_PASS.reset(token)
     current.finish()
     current.losses = losses.detach().clone()
     current.metrics = {name: values.detach().clone() for name, values in metrics.items()}

@@ -20,9 +20,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.gradients import internals
 from truetune.gradients.calls import axes_of
+from truetune.gradients.class_weights import weighted_call
 from truetune.gradients.marks import NOBODY, Mixed, Rows, merge, rows
+from truetune.gradients.passes import RUNNING_PASS, Pass
 from truetune.gradients.python_side import PythonSide
-from truetune.gradients.trace import Trace, running_trace
+from truetune.gradients.trace import Trace
 
 _SUMS = frozenset({torch.sum, Tensor.sum})
 _MEANS = frozenset({torch.mean, Tensor.mean})
@@ -50,18 +52,19 @@ def for_each_example(loss_of_batch: Callable[[], Tensor], batch: Mapping[str, Te
 
     Where that cannot be told, each gets the batch's loss, whose mark sends the pass to the loop.
     """
-    trace = running_trace()
-    if trace is None:
+    current = RUNNING_PASS.get()
+    if current is None:
         return loss_of_batch()
-    with AloneValues(trace) as mode:
+    with AloneValues(current) as mode:
         loss = loss_of_batch()
     own = mode.alone_values(loss)
     return loss.expand(len(next(iter(batch.values())))) if own is None else own
 
 
 class AloneValues(PythonSide):
-    def __init__(self, trace: Trace) -> None:
-        super().__init__(trace)
+    def __init__(self, current: Pass) -> None:
+        super().__init__(current.trace)
+        self._class_weights = current.class_weights
         self._alone: Any = WeakIdKeyDictionary()
 
     def alone_values(self, tensor: Tensor) -> Tensor | None:
@@ -73,7 +76,14 @@ class AloneValues(PythonSide):
     ) -> Any:
         kwargs = kwargs or {}
         run = partial(super().__torch_function__, func, types, args, kwargs)
-        if self.trace.alone or torch.is_inference_mode_enabled():
+        if torch.is_inference_mode_enabled():
+            return run()
+        if (given := weighted_call(func, args, kwargs)) is not None:
+            watched = partial(self._class_weights.watched, func=func, given=given)
+            is_split = func in LOSSES and not self.trace.alone
+            loss = self._loss(func, args, kwargs, watched) if is_split else None
+            return watched(run()) if loss is None else loss
+        if self.trace.alone:
             return run()
         if self._alone and any(
             leaf in self._alone for leaf in internals.tensors_in((args, kwargs))
@@ -112,7 +122,13 @@ class AloneValues(PythonSide):
                 values = values / torch.tensor(counts, device=values.device)
             return self._remember(result, values)
 
-    def _loss(self, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor | None:
+    def _loss(
+        self,
+        func: Callable[..., Tensor],
+        args: Any,
+        kwargs: Any,
+        watched: Callable[[Tensor], Tensor] = lambda unreduced: unreduced,
+    ) -> Tensor | None:
         bound = inspect.signature(func).bind(*args, **kwargs)
         bound.apply_defaults()
         given, reduction = bound.arguments, bound.arguments["reduction"]
@@ -120,7 +136,7 @@ class AloneValues(PythonSide):
         weighted = func in _DIVIDE_BY_WEIGHT and given.get("weight") is not None
         if reduction not in ("mean", "sum", "batchmean") or legacy or weighted:
             return None
-        each = func(**given | {"reduction": "none"})
+        each = watched(func(**given | {"reduction": "none"}))
         if reduction == "batchmean":
             each = each.reshape(len(each), -1).sum(1) if each.ndim > 1 else each
         if reduction == "sum":

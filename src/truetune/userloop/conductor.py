@@ -149,6 +149,7 @@ class Conductor:
     def forget_gradients(self) -> None:
         if self.handout is not None:
             self.handout.traced.gradients.clear()
+            self.handout.traced.class_weights.forget()
             self.handout.watcher.backward_calls = 0
 
     def abandon(self) -> None:

@@ -31,7 +31,7 @@ class Watcher(AloneValues):
     """Turns `loss.backward()` into one backward pass an example, and records the way there."""
 
     def __init__(self, current: Pass, tape: Tape, can_be_followed: bool) -> None:
-        super().__init__(current.trace)
+        super().__init__(current)
         self.tape, self._pass = tape, current
         self._can_be_followed = can_be_followed  # False once the batch is out of torch's hands
         self.foreign_outputs: set[Any] = set()  # autograd's nodes, of calls on other input

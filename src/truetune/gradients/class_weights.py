@@ -1,0 +1,174 @@
+"""The class weights in a user's loss, which must act after clipping, or clipping would undo them.
+
+An example's share is the largest weight among its own targets, over the largest weight of all.
+Its gradient is taken with the weights divided by that largest one, and is clipped to its share of
+the clipping norm.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truetune.gradients import internals
+from truetune.gradients.causes import Cause
+from truetune.gradients.marks import NOBODY, Mark, Mixed, Rows, merge
+from truetune.gradients.trace import Trace
+
+# For each loss, the argument that holds one weight a class.
+_ARGUMENT_OF: dict[Callable[..., Any], str] = {
+    F.cross_entropy: "weight",
+    F.linear_cross_entropy: "weight",
+    F.nll_loss: "weight",
+    F.multi_margin_loss: "weight",
+    F.binary_cross_entropy_with_logits: "pos_weight",
+}
+# Dividing by less would magnify a gradient so small that its squared norm had underflowed.
+_SMALLEST_DIVISOR = 1e-9
+_NOT_ITS_OWN = Cause("an example's class weight depends on the rest of the batch")
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Each example's gradient is divided by its `divisor`, clipped, and multiplied by its `share`.
+
+    A share is from 0 to 1, so the clipping bound holds. Both depend on that example alone.
+    """
+
+    divisor: Tensor | float = 1.0
+    share: Tensor | float = 1.0
+
+    def factors(self, clip: Callable[[Tensor], Tensor], norms: Tensor) -> Tensor:
+        """The scale of each gradient, given its norm after the division."""
+        return clip(norms) * (self.share / self.divisor)
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """The targets of one call of a loss. The tensors are shaped like its unreduced result."""
+
+    weights: Tensor
+    counted: Tensor  # 0 where a target is ignored
+    largest: Tensor  # one number, the largest weight of any class
+    weights_cancel: bool  # the loss is divided by the sum of `weights`
+
+
+def weighted_call(func: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """The arguments by name, if this call is of a loss with class weights."""
+    if func not in _ARGUMENT_OF:
+        return None
+    bound = inspect.signature(func).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return None if bound.arguments[_ARGUMENT_OF[func]] is None else bound.arguments
+
+
+class ClassWeights:
+    """Finds the examples' shares in one pass.
+
+    A target counts by the gradient that reaches its loss. So padding that the user masks later
+    has no say in a share, and nor has a loss that is only logged.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._maxima: list[Tensor] = []  # each [3, examples]
+        self.pending = 0  # the weighted losses that the backward pass has not reached yet
+
+    def watched(self, loss: Tensor, func: Any, given: Mapping[str, Any]) -> Tensor:
+        """A copy of the `loss` that `func(**given)` gave, or of its unreduced form."""
+        with internals.without_function_modes():
+            if not loss.requires_grad:
+                return loss
+            loss = loss.clone()  # Writing to a view in place would remove its hook.
+            mark = self._trace.ownership.read(loss)
+            if self._trace.ownership.read(given[_ARGUMENT_OF[func]]) is not None:
+                self._trace.give_up(_NOT_ITS_OWN)
+            with internals.without_dispatch_modes(), torch.no_grad():
+                targets = _targets_of(func, given)
+            is_mean = loss.ndim == 0 and _is_mean(given)
+            loss.register_hook(partial(self._on_gradient, targets, mark, is_mean))
+        self.pending += 1
+        return loss
+
+    def shares(self) -> Shares:
+        """An example with no weighted target gets the whole clipping norm."""
+        if not self._maxima:
+            return Shares()
+        own, largest, kept = torch.stack(self._maxima).amax(0)
+        is_weighted = (own > 0) & (own + largest + kept).isfinite()
+        return Shares(
+            (own / kept).clamp(min=_SMALLEST_DIVISOR).where(is_weighted, 1).float(),
+            (own / largest).clamp(max=1).where(is_weighted, 1).float(),
+        )
+
+    def forget(self) -> None:
+        self._maxima.clear()
+
+    def _on_gradient(
+        self, targets: _Targets, mark: Mark, is_mean: bool, gradient: Tensor | None
+    ) -> None:
+        if gradient is None or not self._trace.in_backward:  # The user's code asked for it.
+            return
+        self.pending -= 1
+        with internals.without_function_modes(), internals.without_dispatch_modes():
+            mark = merge(mark, self._trace.ownership.read(gradient))
+            if self._trace.alone:
+                owners = torch.zeros_like(targets.weights, dtype=torch.long)
+            elif isinstance(mark, Rows) and NOBODY not in mark.owners:
+                owners = _owners_of(mark, targets.weights)
+            else:
+                cause = mark.cause if isinstance(mark, Mixed) else None
+                self._trace.give_up(cause or _NOT_ITS_OWN)
+                return
+            strength = gradient.detach().abs().to(targets.weights)
+            if is_mean:  # This is the gradient that each target's own loss gets.
+                strength /= targets.weights.sum() if targets.weights_cancel else owners.numel()
+            self._maxima.append(_maxima(targets, strength, owners, self._trace.examples))
+
+
+def _is_mean(given: Mapping[str, Any]) -> bool:
+    legacy = given.get("size_average"), given.get("reduce")
+    return given["reduction"] == "mean" if legacy == (None, None) else False not in legacy
+
+
+def _targets_of(func: Any, given: Mapping[str, Any]) -> _Targets:
+    target, by_class = given["target"], given[_ARGUMENT_OF[func]].abs().float()
+    if func is F.binary_cross_entropy_with_logits:
+        weights = 1 - target.float() + target.float() * by_class
+        counted = torch.ones_like(weights) * (1 if given["weight"] is None else given["weight"])
+        return _Targets(weights, counted.abs(), by_class.max().clamp(min=1), False)
+    if target.is_floating_point():  # The target holds a probability for each class.
+        weights = (target.movedim(min(1, target.ndim - 1), -1) * by_class).sum(-1)
+        return _Targets(weights, weights > 0, by_class.max(), False)
+    is_class = (target >= 0) & (target < len(by_class))
+    if given.get("ignore_index") is not None:
+        is_class &= target != given["ignore_index"]
+    weights = by_class[target.long().where(is_class, 0)] * is_class
+    weights_cancel = _is_mean(given) and func is not F.multi_margin_loss
+    return _Targets(weights, weights > 0, by_class.max(), weights_cancel)
+
+
+def _owners_of(mark: Rows, like: Tensor) -> Tensor:
+    shape = [-1 if axis == mark.axis else 1 for axis in range(like.ndim)]
+    return torch.tensor(mark.owners, device=like.device).long().view(shape).expand(like.shape)
+
+
+def _maxima(targets: _Targets, strength: Tensor, owners: Tensor, examples: int) -> Tensor:
+    """Over each example's targets: their own weights, the largest, and what the loss cancelled."""
+
+    def by_example(values: Tensor, reduce: str) -> Tensor:
+        start = values.new_zeros(examples)
+        return start.scatter_reduce(0, owners.flatten(), values.flatten(), reduce)
+
+    strength = (strength * targets.counted).where(targets.counted > 0, 0)
+    strongest, cancelled = by_example(strength, "amax"), torch.ones(())
+    if targets.weights_cancel:
+        count = by_example(targets.counted.float(), "sum").clamp(min=1)
+        cancelled = by_example(targets.weights, "sum") / count
+    own = by_example(strength * targets.weights, "amax")
+    return torch.stack([own, strongest * targets.largest, strongest * cancelled])
