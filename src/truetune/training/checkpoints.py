@@ -1,4 +1,4 @@
-"""`run/checkpoint-N`: trainable weights and optimizer state by name, for any number of ranks."""
+"""`checkpoint-N`: trainable weights and optimizer state by name, for any number of ranks."""
 
 import re
 import shutil
@@ -22,6 +22,7 @@ from truetune.ranks.layout import own_part
 from truetune.storage import rename_durably
 from truetune.training.averaging import Average
 from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.checkpoint.reader import RestrictedReader
 
 _NAME = re.compile(r"checkpoint-(\d+)")
 _UNFINISHED, _DISCARDED = ".unfinished-checkpoint", ".discarded-checkpoint"
@@ -88,14 +89,15 @@ def save(
 
 
 def load(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None, average: Average) -> None:
-    """A collective. Each rank reads its own part."""
+    """A collective. Each rank reads its own part, and runs no code from the folder."""
     weights = _weights(model)
     try:
-        stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+        reader = RestrictedReader(checkpoint)
+        stored = reader.read_metadata().state_dict_metadata
         _require_same_weights(checkpoint, weights, stored)
         slots = _empty_slots(model, optimizer, stored) if optimizer else {}
         with _quietly():
-            dcp.load(weights | _buffers(model) | slots | _means(average), checkpoint_id=checkpoint)
+            dcp.load(weights | _buffers(model) | slots | _means(average), storage_reader=reader)
     except InputError:
         raise
     except (Exception, dcp.CheckpointException) as error:  # a damaged pickle may raise anything
