@@ -93,6 +93,7 @@ def test_values_are_taken_from_the_file_and_auto_from_the_flags(encoding, read):
         ({"train_batch_size": -1}, "", "train_batch_size: .* must be above 0"),
         ('{\n"a": 1,\n}', "", "line 3: not valid JSON"),
         ('{"fp16": {}, "fp16": {}}', "", "given twice"),
+        ('{"fp16": {"enabled": true}, "fp16.enabled": false}', "", '"fp16.enabled" is given twice'),
         ("[]", "", "one JSON object"),
     ],
 )

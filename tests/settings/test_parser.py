@@ -56,6 +56,18 @@ def test_yaml_takes_the_same_converters_and_flags_win(tmp_path):
         ("seed: many", "seed needs a whole number"),
         ("seed: [1, 2]", "takes one value"),
         ("seed: 1\nlora:\n  r: 2", "line 3: options are not nested"),
+        ("seed: 1\ntarget_epsilon:", "line 2: target_epsilon is blank"),
+        ("noise_multiplier: null", "line 1: noise_multiplier is blank"),
+        ("target_epsilon: ${EPSILON}", "line 1: target_epsilon needs a number"),
+        ("target_epsilon: 1\nuser_column: ''", "line 2: user_column is blank"),
+        ("target_epsilon: 1\nprivacy_ledger: ~", "line 2: privacy_ledger is blank"),
+        ("target_epsilom:", "line 1: target_epsilom is not an option"),
+        ("target_epsilon: 1\ntarget-epsilon: 8", "line 2: target_epsilon is given twice"),
+        ("max_length:\nseed: 1\nseq_length: 8", "line 3: max_length is .* first on line 1"),
+        ("seed: 1\n<<: {target_epsilon: 1}", "line 2: `<<` is not supported"),
+        ("seed: 1\n---\ntarget_epsilon: 1", "line 3: a second YAML document"),
+        ("output_dir: out\n  target_epsilon:1", "output_dir has target_epsilon inside its value"),
+        ("output_dir: >\n  out\n  target_epsilon: 1", "has target_epsilon inside its value"),
         ("- seed", "`flag: value` lines"),
         ("seed: 1\n\tx: 2", "line 2: not valid YAML"),
     ],
@@ -128,3 +140,26 @@ def test_a_flag_given_twice_takes_the_last_value_and_says_so():
     given = PARSER.parse(["--max_length", "8", "--seq_length", "16"])
     assert given.values == {"max_length": 16}
     assert given.remarks == ("--max_length is given twice; the last value is used.",)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--target_epsilon", "1", "--target-epsilon=8"], "given twice, as 1.0 and as 8.0"),
+        (["--user_column", "patient", "--user_column", "visit"], "--user_column is given twice"),
+        (["--target_epsilon", "--bf16"], "--target_epsilon: expected one argument"),
+        (["--target_epsilon="], "--target_epsilon is blank"),
+        (["--user_column", ""], "--user_column is blank"),
+        (["--labels", "a", "b", "--target_epsilon 1"], "--labels has target_epsilon inside"),
+        (["--target_modules", "q", "\N{EN DASH}target_epsilon", "1"], "has target_epsilon inside"),
+    ],
+)
+def test_a_slip_in_a_privacy_flag_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        PARSER.parse(arguments)
+
+
+def test_what_leaves_the_guarantee_in_no_doubt_is_taken(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text("---\ntarget_epsilon: 8\nreport_to: null\noutput_dir: runs/target_epsilon:1\n")
+    assert values(f"{path} --target_epsilon 1 --target_epsilon 1.0")["target_epsilon"] == 1

@@ -1,5 +1,6 @@
 """Read a YAML file of options into words, as if they had been typed as flags."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
@@ -9,8 +10,15 @@ from truetune.errors import InputError
 SUFFIXES = (".yaml", ".yml")
 
 
-def read_config(path: Path) -> list[tuple[str, list[str]]]:
-    """Each key with its words, in the file's order. A key set to null is left out.
+@dataclass(frozen=True)
+class ConfigEntry:
+    key: str
+    words: list[str] | None  # None for a key that is blank or null
+    line: int
+
+
+def read_config(path: Path) -> list[ConfigEntry]:
+    """Each key with its words, in the file's order.
 
     Scalars stay as written, since YAML's own types read `2e-5` as text and `no` as false.
     """
@@ -19,16 +27,21 @@ def read_config(path: Path) -> list[tuple[str, list[str]]]:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold `flag: value` lines, such as `learning_rate: 1e-4`.")
-    return [
-        (_word(key, path), [_word(item, path) for item in _items(value)])
-        for key, value in root.value
-        if not value.tag.endswith(":null")
-    ]
+    return [_entry(key, value, path) for key, value in root.value]
+
+
+def _entry(key: yaml.Node, value: yaml.Node, path: Path) -> ConfigEntry:
+    line = key.start_mark.line + 1
+    if key.tag.endswith(":merge"):
+        raise InputError(f"{path}, line {line}: `<<` is not supported. Write each option out.")
+    if value.tag.endswith(":null"):
+        return ConfigEntry(_word(key, path), None, line)
+    return ConfigEntry(_word(key, path), [_word(item, path) for item in _items(value)], line)
 
 
 def _compose(path: Path) -> yaml.Node | None:
     try:
-        return yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+        documents = list(yaml.compose_all(path.read_bytes(), Loader=yaml.SafeLoader))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -36,6 +49,12 @@ def _compose(path: Path) -> yaml.Node | None:
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not a text file. Save it as UTF-8.") from None
+    if len(documents) > 1:
+        raise InputError(
+            f"{path}, line {documents[1].start_mark.line + 1}: a second YAML document begins. "
+            "Remove the `---` before it."
+        )
+    return documents[0] if documents else None
 
 
 def _items(node: yaml.Node) -> list[yaml.Node]:

@@ -94,7 +94,7 @@ KEYS: dict[str, Fate] = {
     **each_of(
         """steps_per_print wall_clock_breakdown dump_state memory_breakdown flops_profiler
         comms_logger tensorboard wandb csv_monitor""",
-        NoEffect("the log is run/log.jsonl, as often as --logging_steps says"),
+        NoEffect("the log is log.jsonl in the run's folder, as often as --logging_steps says"),
     ),
     "activation_checkpointing": NoEffect("--gradient_checkpointing decides that"),
     **each_of(

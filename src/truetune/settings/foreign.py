@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,8 @@ class ForeignFile:
         is_a_file = not isinstance(named, dict)
         self.path = named if is_a_file else flag
         self._fates, self._parser = fates, parser
-        self.keys = dict(self._flattened(_read_object(named) if is_a_file else named, ""))
+        pairs = self._flattened(_read_object(named) if is_a_file else named, "")
+        self.keys = _without_twins(pairs, self.path)  # "a.b" may repeat "b" inside "a".
         self.values, self._arguments = dict(given.values), given.arguments
         self._sources, self._remarks = dict(given.sources), list(given.remarks)
 
@@ -137,20 +138,22 @@ def _shown(value: Any) -> str:
     return " ".join(value) if isinstance(value, tuple) else str(value)
 
 
-def _read_object(path: Path) -> dict[str, Any]:
-    def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [name for name, _ in pairs]
-        if len(set(names)) < len(names):
-            twin = next(name for name in names if names.count(name) > 1)
-            raise InputError(f'{path}: "{twin}" is given twice. Remove one.')
-        return dict(pairs)
+def _without_twins(pairs: Iterable[tuple[str, Any]], path: Path | str) -> dict[str, Any]:
+    block: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in block:
+            raise InputError(f'{path}: "{name}" is given twice. Remove one.')
+        block[name] = value
+    return block
 
+
+def _read_object(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise InputError(f"{path} is over 1 MiB, too large for a file of options.")
-        found = json.loads(content, object_pairs_hook=without_twins)
+        found = json.loads(content, object_pairs_hook=lambda pairs: _without_twins(pairs, path))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except json.JSONDecodeError as error:

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +10,22 @@ from typing import Any, NoReturn, TypeVar
 
 from truetune.errors import InputError
 from truetune.settings import config_file
+from truetune.settings.data import UnitSettings
+from truetune.settings.groups import PrivacySettings
 from truetune.settings.options import Group, Option, options_of
 from truetune.settings.values import value_of
 
 G = TypeVar("G", bound=Group)
 
 _METAVARS = {bool: "BOOL", int: "N", float: "X", str: "TEXT", Path: "PATH", tuple: "NAME"}
+
+# A slip in one of these would change the guarantee, or train without one, so none is guessed at.
+_PRIVACY_OPTIONS = {
+    "sample_by",
+    *(option.name for group in (PrivacySettings, UnitSettings) for option in options_of(group)),
+}
+# A flag or a key inside a value, where a quote, a typographic dash or an indent has put it.
+_OPTION_IN_VALUE = re.compile(r"(?:^|\s)(?:[-\u2010-\u2015\u2212]+([\w-]+)|([\w-]+)\s*:)")
 
 
 @dataclass(frozen=True)
@@ -68,13 +79,10 @@ class Parser:
         flags, files = self._split(arguments)
         if len(files) > 1:
             raise InputError(f"Give one YAML file, not {len(files)}: {', '.join(files)}.")
-        typed = self._typed(self._flag_entries(flags), "--")
-        filed = Given({})
-        if files:
-            filed = self._typed(config_file.read_config(Path(files[0])), f"{files[0]}: ")
-        sources = {name: f"{files[0]}: {name}" for name in filed.values if name not in typed.values}
-        values, remarks = {**filed.values, **typed.values}, filed.remarks + typed.remarks
-        return Given(values, remarks, sources, tuple(arguments))
+        typed = self._from_flags(flags)
+        filed = self._from_file(Path(files[0])) if files else {}
+        sources = {name: f"{files[0]}: {name}" for name in filed if name not in typed.values}
+        return Given({**filed, **typed.values}, typed.remarks, sources, tuple(arguments))
 
     def value_of(self, name: str, words: Sequence[str], where: str) -> Any:
         """A checked value for the option `name`, from words that `where` holds."""
@@ -100,7 +108,7 @@ class Parser:
                 flags.append(f"--{name}{equals}{value}")
                 is_value = not equals and kind not in (bool, tuple)
                 continue
-            is_file = argument.endswith(config_file.SUFFIXES) and not is_value
+            is_file = argument.lower().endswith(config_file.SUFFIXES) and not is_value
             (files if is_file else flags).append(argument)
             is_value = False
         return flags, files
@@ -115,16 +123,50 @@ class Parser:
             for words in occurrences
         ]
 
-    def _typed(self, entries: list[tuple[str, list[str]]], prefix: str) -> Given:
+    def _from_flags(self, flags: list[str]) -> Given:
         values: dict[str, Any] = {}
         remarks = []
-        for spelling, words in entries:
-            option = self._option(spelling.replace("-", "_"), prefix)
-            value = value_of(option, words, prefix + spelling)
-            if values.get(option.name, value) != value:
-                remarks.append(f"{prefix}{option.name} is given twice; the last value is used.")
-            values[option.name] = value
+        for name, words in self._flag_entries(flags):
+            value = self._typed(self._by_spelling[name], words, f"--{name}")
+            if name in values and values[name] != value:
+                if name in _PRIVACY_OPTIONS:
+                    raise InputError(
+                        f"--{name} is given twice, as {values[name]} and as {value}. Remove one."
+                    )
+                remarks.append(f"--{name} is given twice; the last value is used.")
+            values[name] = value
         return Given(values, tuple(remarks))
+
+    def _from_file(self, path: Path) -> dict[str, Any]:
+        """A null key is left out, unless it bears on privacy."""
+        values: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for entry in config_file.read_config(path):
+            prefix, spelling = f"{path}, line {entry.line}: ", entry.key.replace("-", "_")
+            if entry.words is None and spelling in self.refused:
+                continue
+            option = self._option(spelling, prefix)
+            if option.name in lines:
+                raise InputError(
+                    f"{prefix}{option.name} is given twice, first on line {lines[option.name]}. "
+                    "Remove one."
+                )
+            lines[option.name] = entry.line
+            if entry.words is not None or option.name in _PRIVACY_OPTIONS:
+                values[option.name] = self._typed(option, entry.words or [], prefix + entry.key)
+        return values
+
+    def _typed(self, option: Option, words: list[str], where: str) -> Any:
+        if option.name in _PRIVACY_OPTIONS and not "".join(words).strip():
+            raise InputError(f"{where} is blank. Give it a value, or remove it.")
+        for flag, key in _OPTION_IN_VALUE.findall(" ".join(words)):
+            name = (flag or key).replace("-", "_")
+            if name in _PRIVACY_OPTIONS and name in self._by_spelling:
+                raise InputError(
+                    f"{where} has {name} inside its value, where it would not be read. "
+                    "Check the quotes, dashes and indentation around it."
+                )
+        return value_of(option, words, where)
 
     def _option(self, name: str, prefix: str) -> Option:
         if name in self._by_spelling:
