@@ -1,6 +1,7 @@
 """Match the records' labels with a classifier's classes, and score what it predicts."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -12,6 +13,7 @@ from truetune.errors import InputError
 from truetune.training.terminal import Say
 
 _MOST_NAMED = 20
+_LOGITS_AT_ONCE = 1 << 20
 
 
 def class_names(
@@ -27,11 +29,12 @@ def class_names(
     places: dict[str, str] = {}
     for record in records:
         places.setdefault(record.target, record.place)
-    names = _checked(given, own) if given else [_spelled(name, own, places) for name in own]
-    if len(set(names)) < len(names):
+    names = _checked(given, own) if given else _spelled(own, places)
+    known = set(names)
+    if len(known) < len(names):
         raise InputError(f"{model} gives two classes one name. Name each with --labels.")
     for label, place in places.items():
-        if label in names:
+        if label in known:
             continue
         if given:
             raise InputError(f'{place}: the label "{label}" is not among --labels. Correct either.')
@@ -46,11 +49,16 @@ def class_names(
     return names
 
 
-def _spelled(name: str, own: Sequence[str], labels: Iterable[str]) -> str:
-    """The records' spelling, if it differs only by case or by transformers' `LABEL_`."""
-    same = (name.casefold(), name.removeprefix("LABEL_"))
-    matches = [label for label in labels if label.casefold() in same]
-    return matches[0] if len(matches) == 1 and matches[0] not in own else name
+def _spelled(own: Sequence[str], labels: Iterable[str]) -> list[str]:
+    """The records' spellings, where they differ only by case or by transformers' `LABEL_`."""
+    spellings = defaultdict(set)
+    for label in labels:
+        spellings[label.casefold()].add(label)
+    names, taken = [], set(own)
+    for name in own:
+        matches = spellings[name.casefold()] | spellings[name.removeprefix("LABEL_")]
+        names.append(matches.pop() if len(matches) == 1 and taken.isdisjoint(matches) else name)
+    return names
 
 
 def _checked(given: Sequence[str], own: Sequence[str]) -> list[str]:
@@ -59,9 +67,9 @@ def _checked(given: Sequence[str], own: Sequence[str]) -> list[str]:
             f"--labels names {len(given)} classes, and the model has {len(own)}: {_listed(own)}. "
             "Give a name for each, even if no record has it."
         )
-    folded = [name.casefold() for name in own]
-    for name, theirs in zip(given, folded, strict=True):
-        if name.casefold() != theirs and name.casefold() in folded:
+    folded = {name.casefold() for name in own}
+    for name, theirs in zip(given, own, strict=True):
+        if name.casefold() != theirs.casefold() and name.casefold() in folded:
             raise InputError(
                 f'--labels gives the name "{name}" to another class than the model does. '
                 f"Keep the model's order: {_listed(own)}."
@@ -96,20 +104,38 @@ def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], say: Say) ->
     """Each class against the rest, averaged over the classes that the records have."""
     from sklearn.metrics import roc_auc_score
 
-    present = sorted(set(truth))
+    present = set(truth)
     if len(present) < 2:
-        say(f"AUC is undefined, as every record has the label {_listed([names[present[0]]])}.")
+        say(f"AUC is undefined, as every record has the label {_listed([names[truth[0]]])}.")
         return None
     if absent := [name for index, name in enumerate(names) if index not in present]:
         say(f"AUC leaves out what no record has: {_listed(absent)}.")
+    labels, log_odds = torch.tensor(truth), _LogOdds(logits)
     areas = [
-        roc_auc_score([label == index for label in truth], _log_odds(logits, index).numpy())
-        for index in present
+        roc_auc_score((labels == index).numpy(), log_odds.of_class(index).numpy())
+        for index in sorted(present)
     ]
     return float(sum(areas) / len(areas))
 
 
-def _log_odds(logits: Tensor, index: int) -> Tensor:
-    """They rank as probabilities do, but confident ones do not all round to 1 and tie."""
-    others = torch.cat([logits[:, :index], logits[:, index + 1 :]], 1)
-    return logits[:, index].double() - others.double().logsumexp(1)
+class _LogOdds:
+    """They rank as probabilities do, but confident ones do not all round to 1 and tie.
+
+    Each row is summed once. Its largest logit is kept out of the sum, which it would swamp.
+    """
+
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+        self._largest = logits.amax(1).double()
+        self._log_rest = torch.empty_like(self._largest)
+        rows = max(1, _LOGITS_AT_ONCE // logits.size(1))
+        for start in range(0, len(logits), rows):
+            part = slice(start, start + rows)
+            shifted = logits[part].double() - self._largest[part, None]
+            shifted.scatter_(1, shifted.argmax(1, keepdim=True), -torch.inf)
+            self._log_rest[part] = shifted.logsumexp(1)
+
+    def of_class(self, index: int) -> Tensor:
+        shifted = self._logits[:, index].double() - self._largest
+        beaten = shifted - (self._log_rest.exp() - shifted.exp()).log1p()
+        return torch.where(shifted == 0, -self._log_rest, beaten)

@@ -17,7 +17,7 @@ from truetune.ranks.group import device_for
 from truetune.scoring.classes import auc, class_names, f1_scores
 from truetune.scoring.overlap import bleu, rouge
 from truetune.scoring.passes import Passes
-from truetune.scoring.predictions import Row
+from truetune.scoring.predictions import Probabilities, Row
 from truetune.scoring.request import KIND_NAMES, Request
 
 Scores = dict[str, float | str | None]  # None where a score is undefined
@@ -82,7 +82,8 @@ class _Scorer:
             settings.model_name_or_path,
         )
         losses, logits = self.passes.losses_and_logits(self._items(records, names))
-        truth = [names.index(record.target) for record in records]
+        classes = {name: index for index, name in enumerate(names)}
+        truth = [classes[record.target] for record in records]
         predicted = logits.argmax(1).tolist()
         scores: Scores = {"records": len(records)}
         if request.wants("loss"):
@@ -99,7 +100,7 @@ class _Scorer:
                 "text": record.prompt,
                 "label": record.target,
                 "prediction": names[index],
-                "probabilities": dict(zip(names, row.softmax(0).tolist(), strict=True)),
+                "probabilities": Probabilities(names, row),
             }
             for record, index, row in zip(records, predicted, logits, strict=True)
         ]

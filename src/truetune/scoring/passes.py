@@ -1,7 +1,7 @@
 """Run a saved model over many records in batches, giving each what it would get alone."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -30,18 +30,12 @@ class Passes:
 
     def losses(self, items: Sequence[Item]) -> list[float]:
         """Each item's mean over its own targets."""
-        found: dict[int, float] = {}
-        for indices, losses, _ in self._forward(items, keeps_logits=False):
-            found.update(zip(indices, losses, strict=True))
-        return [found[index] for index in range(len(items))]
+        return self._losses(items, None)
 
     def losses_and_logits(self, items: Sequence[Item]) -> tuple[list[float], Tensor]:
         """For a classifier. The logits are [items, classes]."""
-        found: dict[int, tuple[float, Tensor]] = {}
-        for indices, losses, logits in self._forward(items, keeps_logits=True):
-            found.update(zip(indices, zip(losses, logits, strict=True), strict=True))
-        ordered = [found[index] for index in range(len(items))]
-        return [loss for loss, _ in ordered], torch.stack([row for _, row in ordered])
+        logits = torch.empty(len(items), self.saved.model.config.num_labels)
+        return self._losses(items, logits), logits
 
     def answers(self, prompts: Sequence[list[int]], search: Search) -> list[Answer]:
         saved, may_pad = self.saved, ignores_padding(self.saved)
@@ -57,9 +51,9 @@ class Passes:
         return [found[index] for index in range(len(prompts))]
 
     @torch.no_grad()
-    def _forward(
-        self, items: Sequence[Item], keeps_logits: bool
-    ) -> Iterator[tuple[list[int], list[float], Sequence[Tensor]]]:
+    def _losses(self, items: Sequence[Item], all_logits: Tensor | None) -> list[float]:
+        """Also fills `all_logits`, if it is given."""
+        found: dict[int, float] = {}
         model, tokenizer = self.saved.model, self.saved.tokenizer
         sizes = [
             (len(item.input_ids), 1 if isinstance(item.labels, int) else len(item.labels))
@@ -77,9 +71,11 @@ class Passes:
                     f"{model.name_or_path} gives a loss that is not finite, so no score would "
                     "mean anything. Its weights may have diverged; try an earlier model."
                 )
-            kept = logits.float().cpu().unbind() if keeps_logits else ()
+            if all_logits is not None:
+                all_logits[indices] = logits.to(all_logits)
             del logits  # or two batches of them would be held at once
-            yield indices, losses.tolist(), kept
+            found.update(zip(indices, losses.tolist(), strict=True))
+        return [found[index] for index in range(len(items))]
 
 
 def _batches(

@@ -1,25 +1,40 @@
 """The file of predictions, as JSON Lines or CSV."""
 
+import codecs
 import csv
 import glob
-import io
 import json
 import os
 import re
 import tempfile
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from truetune.errors import InputError
-from truetune.storage import write_atomically
+from truetune.storage import replacing
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Row = Mapping[str, Any]
 
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 _SINGULAR = {"references": "reference", "probabilities": "probability"}
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    """They stay logits until their row is written, as a dict is many times larger."""
+
+    names: Sequence[str]
+    logits: "Tensor"
+
+    def by_name(self) -> dict[str, float]:
+        return dict(zip(self.names, self.logits.softmax(0).tolist(), strict=True))
 
 
 def check_destination(path: Path, data: Path) -> None:
@@ -40,10 +55,10 @@ def check_destination(path: Path, data: Path) -> None:
 
 
 def write_predictions(path: Path, rows: Sequence[Row]) -> None:
-    is_table = path.suffix.lower() == ".csv"
-    text = _as_csv(rows) if is_table else "\n".join(map(json.dumps, rows))
+    write = _write_csv if path.suffix.lower() == ".csv" else _write_json_lines
     try:
-        write_atomically(Path(os.path.realpath(path)), text)
+        with replacing(Path(os.path.realpath(path))) as file:
+            write(file, rows)
     except OSError as error:
         raise _unwritable(path, error) from None
 
@@ -62,20 +77,24 @@ def _unwritable(path: Path, error: OSError) -> InputError:
     )
 
 
-def _as_csv(rows: Sequence[Row]) -> str:
-    flat = [_flattened(row) for row in rows]
-    names = list(dict.fromkeys(name for row in flat for name in row))
-    table = io.StringIO()
+def _write_json_lines(file: BinaryIO, rows: Sequence[Row]) -> None:
+    for row in rows:
+        file.write(f"{json.dumps(row, default=Probabilities.by_name)}\n".encode())
+
+
+def _write_csv(file: BinaryIO, rows: Sequence[Row]) -> None:
+    names = list(dict.fromkeys(name for row in rows for name in _flattened(row)))
+    # Without the byte order mark, Excel takes the file for a legacy encoding.
+    table = codecs.getwriter("utf-8-sig")(file)
     writer = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(names)
-    writer.writerows([_inert(row.get(name, "")) for name in names] for row in flat)
-    # Without the byte order mark, Excel takes the file for a legacy encoding.
-    return "\ufeff" + table.getvalue().removesuffix("\n")
+    writer.writerows([_inert(row.get(name, "")) for name in names] for row in map(_flattened, rows))
 
 
 def _flattened(row: Row) -> dict[str, Any]:
     cells: dict[str, Any] = {}
-    for name, value in row.items():
+    for name, cell in row.items():
+        value = cell.by_name() if isinstance(cell, Probabilities) else cell
         if name in _SINGULAR:
             parts = value.items() if isinstance(value, dict) else enumerate(value, 1)
             cells |= {f"{_SINGULAR[name]}_{key}": part for key, part in parts}
