@@ -34,8 +34,8 @@ def tokenizer():
 
 @pytest.fixture
 def ready(tokenizer):
-    def read(path, task="causal_lm", length=999, classes=None, **flags):
-        records, said = Records.read(DataSettings(path, **flags)), []
+    def read(path, task="causal_lm", length=999, classes=None, private=False, user=None, **flags):
+        records, said = Records.read(DataSettings(path, **flags), user, private), []
         blueprint = SimpleNamespace(tokenizer=tokenizer, task=task)
         train, held_out = records.tokens(blueprint, length, classes, said.append)
         texts, held_texts = (

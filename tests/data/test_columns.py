@@ -2,10 +2,14 @@ import json
 import math
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 
+from truetune.data import columns as choosing
 from truetune.data.columns import Columns
+from truetune.data.examples import UserIds
 from truetune.data.reading import read_examples
+from truetune.data.sources import Source
 from truetune.errors import InputError
 
 
@@ -107,3 +111,78 @@ def test_a_whole_number_is_one_label_however_it_is_spelled(read):
     others = {0: "0", True: "true", "007": "007", "1E5": "1E5", 0.5: "0.5"}
     examples = read([{"text": "x", "label": label} for label in [*ones, *others]])
     assert [item.target for item in examples.items] == ["1"] * len(ones) + list(others.values())
+
+
+@pytest.mark.parametrize("label", ["NA", "NULL", "#N/A", "NaN"])
+def test_a_mark_of_no_value_is_no_class_unless_it_is_declared(read, tmp_path, label):
+    records = [{"text": "x", "label": each} for each in (0, label, 1)]
+    with pytest.raises(InputError, match=r"line 2: .*marks a missing value.*--labels"):
+        read(records)
+    assert [item.target for item in read(records, skip_bad_records=True).items] == ["0", "1"]
+    declared = read_examples(Source(tmp_path / "d.jsonl", labels=("0", "1", label)), Columns())
+    assert [item.target for item in declared.items] == ["0", label, "1"]
+
+
+TURNS = [{"role": "assistant", "content": "a"}]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("line", [1, 3, 6])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ({"text": "a"}, {"text": "a", "summary": "b"}),
+        ({"text": "a"}, {"text": "a", "label": "b"}),
+        ({"text": "a", "conversation": 7}, {"text": "a", "conversation": TURNS}),
+        ({"input": "a", "output": "b"}, {"instruction": "c", "input": "a", "output": "b"}),
+        ({"prompt": "a", "completion": "b"}, {"prompt": TURNS, "completion": TURNS}),
+    ],
+)
+def test_a_record_that_would_choose_other_columns_is_named(read, usual, odd, line, skips):
+    records = [usual] * 5
+    records.insert(line - 1, odd)
+    with pytest.raises(InputError, match=f"^[^ ]*d.jsonl, line {line}: this record would be read"):
+        read(records, skip_bad_records=skips)
+
+
+def test_named_columns_are_read_whatever_else_a_record_has(read):
+    examples = read([{"text": "a", "summary": "b"}, {"text": "c"}], Columns(text_column="text"))
+    assert [item.target for item in examples.items] == ["a", "c"]
+
+
+def test_a_private_run_does_not_skip_most_records_for_a_column_that_few_have(ready, tmp_path):
+    (path := tmp_path / "d.csv").write_text("text,summary\n" + "a,\n" * 50 + "b,c\n")
+    with pytest.raises(InputError, match="only 1 of 51 records"):
+        ready(path, private=True, skip_bad_records=True)
+
+
+def test_a_held_out_context_does_not_depend_on_a_training_records(ready, tmp_path):
+    (train := tmp_path / "a.jsonl").write_text('{"instruction": "a", "output": "c"}')
+    (held_out := tmp_path / "b.csv").write_text("instruction,context,output\na,b,c\n")
+    assert ready(train, eval_data_path=held_out).held_out == ["a\n\nb\nc"]
+
+
+def test_the_work_is_linear_when_each_record_adds_a_key(read, monkeypatch):
+    sizes, header = [], choosing._Header
+    monkeypatch.setattr(choosing, "_Header", lambda keys: sizes.append(len(keys)) or header(keys))
+    assert len(read([{"text": "a", f"key{number}": 1} for number in range(2000)]).items) == 2000
+    assert 2000 <= sum(sizes) <= 2 * 2 * 2000  # two keys a record, in two passes
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "list"])
+def test_a_table_saved_as_one_object_is_named(tmp_path, orient):
+    frame = pd.DataFrame({"text": ["a", "b"], "label": [0, 1]})
+    text = json.dumps(frame.to_dict("list")) if orient == "list" else frame.to_json(orient=orient)
+    (path := tmp_path / "d.json").write_text(text)
+    with pytest.raises(InputError, match='orient="records"'):
+        read_examples(path, Columns())
+
+
+def test_two_spellings_of_a_user_are_named(read):
+    records = [{"text": "a", "id": name} for name in ("001aB", "x", "001aB", "001Ab")]
+    users = [item.user for item in read(records[:3], Columns(user_column="id")).items]
+    assert users[0] == users[2] == UserIds()("001aB", "row 1") != users[1]
+    with pytest.raises(InputError, match=r'line 4: the user "001Ab" is spelled "001aB" at.*line 1'):
+        read(records, Columns(user_column="id"), skip_bad_records=True)
+    with pytest.raises(InputError, match="row 7: the user's name is empty"):
+        UserIds()(" ", "row 7")

@@ -57,6 +57,39 @@ def test_only_large_data_is_cached_unasked(ready, file_of, tmp_path, monkeypatch
     assert {each.stat().st_mode & 0o77 for each in (folder, *folder.iterdir())} == {0}
 
 
+def test_a_private_run_keeps_tokens_only_where_it_is_told_to(ready, file_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "LEAST_CACHED_BYTES", 10)
+    path = file_of()
+    ready(path, private=True, eval_data_path=path, **PAIRS)
+    assert list(tmp_path.iterdir()) == [path]
+    ready(path, private=True, data_cache_dir=tmp_path, **PAIRS)
+    assert list(tmp_path.glob("tokenised/*"))
+
+
+def test_a_cached_reading_does_not_spare_a_private_run_its_checks(ready, file_of, tmp_path):
+    path = file_of(['p,5",0'])
+    ready(path, data_cache_dir=tmp_path, **PAIRS)
+    with pytest.raises(InputError, match="ends with a quote"):
+        ready(path, data_cache_dir=tmp_path, private=True, **PAIRS)
+
+
+def test_the_training_examples_are_those_that_are_not_held_out(ready, file_of):
+    read = records.Records.read(DataSettings(file_of(), eval_fraction=0.3, **PAIRS))
+    texts = [f"{example.prompt}\n{example.target}" for example in read.train_examples()]
+    assert texts == ready(file_of(), eval_fraction=0.3, **PAIRS).texts
+
+
+def test_other_labels_are_left_out_and_counted_on_request(tokenizer, file_of):
+    path, said = file_of(["p,q,flu", "p,q,rare", "p,q,cold"]), []
+    read = records.Records.read(DataSettings(path, path, text_column="a", label_column="c"))
+    how = SimpleNamespace(tokenizer=tokenizer, task="classification"), 9, ["flu", "cold"]
+    for items in read.tokens(*how, said.append, leaves_out_other_labels=True):
+        assert [item.labels for item in items] == [0, 1]
+    assert all("2 records, 1 left out for a label" in line for line in said)
+    with pytest.raises(InputError, match='line 3: the label "rare"'):
+        read.tokens(*how, said.append)
+
+
 def test_a_hit_parses_nothing_and_still_gives_a_template(ready, tokenizer, tmp_path, monkeypatch):
     (path := tmp_path / "d.json").write_text('{"messages": [{"from": "gpt", "value": "a"}]}')
     first = ready(path, data_cache_dir=tmp_path)
@@ -84,6 +117,7 @@ def test_whatever_decides_the_tokens_is_in_the_key(ready, tokenizer, file_of, tm
     tokenizer.add_tokens(["p1"])
     check(path, **PAIRS)
     check(file_of(ROWS[::-1]), **PAIRS)
+    path = tmp_path / "d.json"
     path.write_text('{"messages": [{"from": "human", "value": "q"}, {"from": "gpt", "value": 1}]}')
     check(path)
     tokenizer.chat_template = "x" + tokenizer.chat_template

@@ -2,13 +2,15 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from truetune.data import decoding
-from truetune.data.files import read_records
+from truetune.data import objects
+from truetune.data.columns import Columns
+from truetune.data.files import ReadOptions, read_records
 from truetune.data.records import MAX_NESTING, MAX_RECORD_CHARACTERS
 from truetune.errors import InputError
 
@@ -34,13 +36,8 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 SAVED_AS = {
     "utf-8": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
     "empty lines": lambda text: f"\n\n{text}\n \n".encode(),
     "code fence": lambda text: f"```text\n{text}\n```\n".encode(),
     "header case": lambda text: text.replace("the_prompt", " The Prompt ").encode(),
@@ -57,16 +54,29 @@ LAID_OUT_AS = {
     "spaces after commas": ("d.csv", table(quoting=csv.QUOTE_ALL).replace('","', '", "')),
     "lines named json": ("d.json", LINES),
     "array named jsonl": ("d.jsonl", ARRAY),
-    "json named txt": ("d.txt", ARRAY),
+    "gzip": ("d.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
+    "repeated header in capitals": ("d.csv", CSV.replace("Last", "The Prompt,REPLY\nLast")),
+    "header of two lines": ("d.csv", CSV.replace("the_prompt", '"the\nprompt"')),
+    "title of two lines": ("d.csv", '"Replies\nfor May",\n' + CSV),
     "wrapped array": ("d.json", json.dumps({"data": RECORDS})),
 }
 
 
+PAIRS = Columns("The Prompt", "reply")
+COLUMN_A = Columns(text_column="a")
+USUAL = Columns()
+
+
 @pytest.fixture
-def read(tmp_path):
-    def write_and_read(name, content, expected=()):
+def notes():
+    return []
+
+
+@pytest.fixture
+def read(tmp_path, notes):
+    def write_and_read(name, content, flags=PAIRS, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_records(tmp_path / name, expected))
+        return list(read_records(tmp_path / name, ReadOptions(flags, **options), notes))
 
     return write_and_read
 
@@ -83,35 +93,141 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, text, way):
     assert fields(read(name, SAVED_AS[way](text))) == RECORDS
 
 
-@pytest.mark.parametrize("expected", [(), ("The Prompt", "reply")])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252", "mac_roman"])
+@pytest.mark.parametrize(("name", "text"), [("d.csv", CSV), ("d.jsonl", LINES)], ids=range(2))
+def test_another_encoding_is_read_only_if_it_is_named(read, name, text, encoding):
+    assert fields(read(name, text.encode(encoding), encoding=encoding)) == RECORDS
+    line = 2 if name == "d.csv" and not encoding.startswith("utf") else 1
+    with pytest.raises(InputError, match=f"{name}, line {line}: this is not UTF-8.*--encoding"):
+        read(name, text.encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Dziękuję", "cp1250"), ("It\u2019s a café", "mac_roman"), ("„groß“", "cp1252")],
+)
+def test_no_code_page_is_guessed(read, text, encoding):
+    content = ("plain\n" * 5000 + text).encode(encoding)
+    assert read("d.txt", content, USUAL, encoding=encoding)[-1].fields == {"text": text}
+    with pytest.raises(InputError, match=r"line 5001: .*--encoding"):
+        read("d.txt", content, USUAL)
+
+
+def test_the_wrong_encoding_is_named(read):
+    with pytest.raises(InputError, match="line 1: this is not UTF-16 text"):
+        read("d.csv", CSV, encoding="utf-16")
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+@pytest.mark.parametrize("has_flags", [False, True])
 @pytest.mark.parametrize("way", LAID_OUT_AS)
-def test_a_file_reads_the_same_however_it_was_laid_out(read, way, expected):
-    assert fields(read(*LAID_OUT_AS[way], expected)) == RECORDS
+def test_a_file_reads_the_same_however_it_was_laid_out(read, way, has_flags, is_private):
+    name, content = LAID_OUT_AS[way]
+    if has_flags:
+        assert fields(read(name, content, is_private=is_private)) == RECORDS
+        return
+    text = gzip.decompress(content).decode() if way == "gzip" else content
+    text = re.sub(r"(?i)the\W?_?prompt", "question", re.sub(r"(?i)reply", "answer", text))
+    records = read(name.removesuffix(".gz"), text, USUAL, is_private=is_private)
+    assert fields(records) == [{"question": r["the_prompt"], "answer": r["reply"]} for r in RECORDS]
 
 
 @pytest.mark.parametrize(
     "above", ["Exported by,Ana\n\n", "Question,Answer\n", "Reply\n", "# a, b\n"]
 )
-def test_expected_names_find_the_header_under_rows_as_wide_as_it(read, above):
-    assert fields(read("d.csv", above + CSV, ["the_prompt", "reply"])) == RECORDS
+def test_expected_names_find_the_header_under_rows_as_wide_as_it(read, notes, above):
+    assert fields(read("d.csv", above + CSV)) == RECORDS
+    assert notes[0].endswith("is the header; 1 row above it was not read.")
 
 
 def test_a_row_that_reads_like_a_header_does_not_hide_the_rows_above_it(read):
-    records = read("d.csv", "text,kind\nhello,greeting\ntext,label\nbye,end\n", ["text", "label"])
-    assert [record.fields["text"] for record in records] == ["hello", "text", "bye"]
+    records = read("d.csv", "text,kind\nhello,greeting\nreview,good\nbye,end\n", USUAL)
+    assert [record.fields["text"] for record in records] == ["hello", "review", "bye"]
+
+
+def test_a_usual_name_among_a_records_cells_is_no_header(read):
+    records = read("d.csv", "id,kind,text\n1,review,good\n2,review,bad\n", USUAL)
+    assert [record.fields["text"] for record in records] == ["good", "bad"]
+
+
+def test_a_table_of_one_column_has_no_separator(read):
+    records = read("d.csv", 'text\na, b\nc;d\n"e, ""f"""\n', USUAL)
+    assert [record.fields["text"] for record in records] == ["a, b", "c;d", 'e, "f"']
+
+
+def test_repeated_headers_are_counted(read, notes):
+    records = read("d.csv", "text,label\na,0\nText,Label\nb,1\ntext,label\nc,0\n", USUAL)
+    assert [record.fields["label"] for record in records] == ["0", "1", "0"]
+    assert notes[0].endswith("line 3 repeats the header. Such rows were not read: 2.")
+
+
+def test_prose_that_holds_a_table_is_prose(read):
+    lines = ["Some questions.", "| Question | Answer |", "| --- | --- |", "| Why? | Because. |"]
+    records = read("d.md", "\n".join(lines), USUAL)
+    assert fields(records) == [{"text": line} for line in lines]
+
+
+def test_a_list_named_items_is_a_field_of_json_lines(read):
+    records = [{"items": [{"n": number}], "text": "a"} for number in range(3)]
+    assert fields(read("d.jsonl", "\n".join(map(json.dumps, records)), USUAL)) == records
+
+
+def test_a_json_number_keeps_its_digits(read):
+    [record] = read("d.jsonl", '{"a": 1.10, "b": [1.10]}', COLUMN_A)
+    assert record.fields == {"a": "1.10", "b": [1.1]}
+
+
+FILMS = '"Great film,1\nAwful,0\nDull,0\nA must see",1\nFine,1\n'
+DOUBTFUL = [
+    ("d.tsv", "text\tlabel\n" + FILMS.replace(",", "\t"), "line 2: a quote opens.*joins 4 lines"),
+    ("d.tsv", "text\n" + re.sub(",.", "", FILMS), "line 2: a quote opens.*joins 4 lines"),
+    ("d.csv", "text,label\n" + FILMS, "line 2: a quote opens.*joins 4 lines"),
+    ("d.csv", "id,body,stars\n1,a,2\n2,b,3\n\n3,text,4\n4,c,5\n", 'line 1: .*are "id", "body"'),
+    ("d.csv", "body,mood\na,b\nc,d\n\ntext,good\ne,f\n", "line 5: .*above it look like records"),
+    ("d.csv", "review,good\ntext,label\na,b\n", "line 2: .*could each be the header"),
+    ("d.csv", "question,answer\na,b\nc,d\nanswer,question\ne,f\n", "line 4: .*second header"),
+    ("d.csv", "question,answer\na,b\nc,d\nOutput,Input\ne,f\n", "line 4: .*second header"),
+    ("d.csv", "Great film,1\nAwful,0\n", "line 1: .*no header row"),
+    ("d.csv", "review,1\nAwful,0\n", "line 1: .*no header row"),
+    ("d.txt", "text\tstars\na\t1\n", "line 1: .*Rename the file"),
+    ("d.txt", ARRAY, "line 1: .*Rename the file"),
+    ("d.dat", "text\na\n", "no suffix that names its format"),
+    ("d.csv", gzip.compress(b"text\na\n", mtime=0), "line 1: .*suffix of its format"),
+    ("d.parquet", "text\na\n", "cannot be read as Parquet"),
+    ("d.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ("d.jsonl", '{"text": "a"}\n{"data": [{"text": "b"}]}', "line 2: this list .* is not alone"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), DOUBTFUL, ids=range(len(DOUBTFUL)))
+def test_a_file_that_could_be_misread_is_refused(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content, USUAL)
+
+
+def test_a_private_run_refuses_a_quote_that_could_close_another_rows(read):
+    content = 'text,label\nA 12" pizza,1\nA must see",1\n'
+    assert len(read("d.csv", content, USUAL)) == 2
+    with pytest.raises(InputError, match="line 3: a cell ends with a quote"):
+        read("d.csv", content, USUAL, is_private=True)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.lists(st.text('ab ,;|\t"\né[{'), min_size=2, max_size=2), min_size=1, max_size=6),
     st.sampled_from(",;\t|"),
-    st.sampled_from([["x"], ["x", "y"]]),
+    st.sampled_from([Columns(text_column="x"), Columns("x", "y")]),
 )
-def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, delimiter, names):
+def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, delimiter, flags):
     records = [{"x": f"a{first}", "y": second} for first, second in rows]
+    for record in records:  # a record whose lines all look like rows may be refused
+        lines = [
+            line for line in table([record], delimiter=delimiter).split("\n")[1:] if line.strip()
+        ]
+        assume(len(lines) == 1 or any(line.count(delimiter) != 1 for line in lines))
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     path.write_bytes(table(records, delimiter=delimiter).encode())
-    assert fields(read_records(path, names)) == records
+    assert fields(read_records(path, ReadOptions(flags, is_private=True), [])) == records
 
 
 @pytest.mark.parametrize(
@@ -127,7 +243,7 @@ def test_a_place_is_the_line_on_which_the_record_starts(read, tmp_path, name, te
 
 
 BROKEN = {
-    "d.csv is empty": " \n",
+    "d.jsonl has no records": " \n",
     "d.csv has no records": "a,b\n",
     "d.csv has only empty rows": "sep=,\n,,\n",
     "d.csv, line 3: the header has 2 columns and this row has 3": "a,b\n1,2\n1,2,3\n4,5\n",
@@ -135,11 +251,11 @@ BROKEN = {
     "d.csv, line 3: a quoted cell is not closed": 'a,b\n1,2\n3,"four\n5,6\n',
     'd.csv, line 1: two columns are named "a"': "a,A\n1,2\n",
     "d.csv, line 3: the last row looks like": "a,b\nx,1\nTotal,1\n",
-    "d.csv, line 2: there is a zero byte": "a,b\n1,\0\n",
-    "d.csv, line 3: the text is not valid UTF-8": "a,b\né,1\n".encode() + b"\xe9,2\n",
-    "d.csv, line 2: the text is not valid UTF-8": b"a,b\n" + "жизнь".encode("cp1251"),
-    "d.csv is a zip archive or a damaged workbook": b"PK\x03\x04...",
-    "d.csv.gz is a damaged gzip file": gzip.compress(CSV.encode(), mtime=0)[:-12],
+    "d.csv, line 2: this is not UTF-8 text. Name": "a,b\n1,\0\n",
+    "d.csv, line 3: this is not UTF-8": "a,b\né,1\n".encode() + b"\xe9,2\n",
+    "d.csv, line 2: this is not UTF-8": b"a,b\n" + "жизнь".encode("cp1251"),
+    "d.xlsx cannot be read as a workbook": b"PK\x03\x04...",
+    "d.csv.gz is a damaged gzip file": gzip.compress(b"a\nb\n" * 9, mtime=0)[:-12],
     "d.jsonl, line 2: this is not valid JSON": '{"a": 1}\n{"a": 2\n{"a": 3}\n',
     "d.jsonl, line 2: a record must be an object": '{"a": 1}\n"text"\n',
     'd.jsonl, line 1: two columns are named "a"': '{"a": 1, "a": 2}',
@@ -153,16 +269,16 @@ BROKEN = {
 @pytest.mark.parametrize("message", BROKEN)
 def test_a_broken_file_is_refused_with_its_place_and_cause(read, message):
     with pytest.raises(InputError) as refusal:
-        read(message.split()[0].rstrip(","), BROKEN[message])
+        read(message.split()[0].rstrip(","), BROKEN[message], COLUMN_A)
     assert message in str(refusal.value)
 
 
 @pytest.mark.parametrize(("name", "form"), [("d.csv", "a\n%s\n"), ("d.jsonl", '\n{"a": "%s"}')])
 def test_records_may_be_long_up_to_the_limit(read, name, form):
     limit_before = csv.field_size_limit()
-    assert len(read(name, form % ("x" * 200_000))[0].fields["a"]) == 200_000
+    assert len(read(name, form % ("x" * 200_000), COLUMN_A)[0].fields["a"]) == 200_000
     with pytest.raises(InputError, match="line 2: this record is longer"):
-        read(name, form % ("x" * (MAX_RECORD_CHARACTERS + 1)))
+        read(name, form % ("x" * (MAX_RECORD_CHARACTERS + 1)), COLUMN_A)
     assert csv.field_size_limit() == limit_before
 
 
@@ -184,20 +300,21 @@ def test_records_may_be_nested_up_to_the_limit(read, too_deep):
 def test_an_endless_record_is_refused_before_its_end_is_read(read, name, start, unit):
     text = start + unit * (3 * MAX_RECORD_CHARACTERS // len(unit))
     with pytest.raises(InputError, match="line 2: this record is longer"):
-        read(name, gzip.compress(text.encode(), 1)[:-12])
+        read(f"{name}.gz", gzip.compress(text.encode(), 1)[:-12], COLUMN_A)
 
 
-@pytest.mark.parametrize("way", SAVED_AS)
-@pytest.mark.parametrize("text", [CSV, LINES], ids=range(2))
-def test_a_piece_may_end_anywhere(read, monkeypatch, text, way):
-    for size in range(8, 24):
-        monkeypatch.setattr(decoding, "_READ_BYTES", size)
-        assert fields(read("d.csv", SAVED_AS[way](text))) == RECORDS
+@pytest.mark.parametrize("text", [ARRAY, LINES], ids=range(2))
+def test_json_may_be_longer_than_what_is_held_of_it(read, monkeypatch, text):
+    monkeypatch.setattr(objects, "MAX_RECORD_CHARACTERS", 100)
+    for size in range(1, 200, 13):
+        monkeypatch.setattr(objects, "_CHARACTERS_AT_A_TIME", size)
+        assert fields(read("d.json", text * 5)) == RECORDS * 5
 
 
-@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
-def test_encodings_that_are_mixed_far_apart_are_refused(read, monkeypatch, encodings):
-    monkeypatch.setattr(decoding, "_READ_BYTES", 16)
+@pytest.mark.parametrize(
+    ("encodings", "line"), [(("utf-8", "cp1252"), 53), (("cp1252", "utf-8"), 2)]
+)
+def test_encodings_that_are_mixed_far_apart_are_refused(read, encodings, line):
     first, second = ("é,1\n".encode(encoding) for encoding in encodings)
-    with pytest.raises(InputError, match="line 53: the text is not valid UTF-8"):
-        read("d.csv", b"a,b\n" + first + b"x,1\n" * 50 + second)
+    with pytest.raises(InputError, match=f"line {line}: this is not UTF-8"):
+        read("d.csv", b"a,b\n" + first + b"x,1\n" * 50 + second, COLUMN_A)

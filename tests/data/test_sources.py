@@ -18,6 +18,10 @@ from truetune.data.reading import read_examples
 from truetune.data.sources import Source, from_hub
 from truetune.data.tokens import label_names
 from truetune.errors import InputError
+from truetune.scoring.request import Request
+from truetune.settings.data import DataSettings
+from truetune.settings.evaluate import EvaluateSettings
+from truetune.training.records import Records
 
 FLAGS = {"prompt_column": "the_prompt", "target_column": "reply"}
 TEXTS = [f"{record['the_prompt']}\n{record['reply']}" for record in RECORDS]
@@ -49,10 +53,60 @@ def test_every_variant_gives_the_tokens_of_the_clean_file(ready):
     clean = ready(saved("clean.csv", CSV), **FLAGS)
     assert clean.texts == TEXTS
     variants = [*LAID_OUT_AS.values(), ("d.tsv", table(delimiter="\t"))]
-    variants += [("d.txt", table(delimiter="\t").encode("utf-16"))]
-    variants += [("d", save(text)) for save in SAVED_AS.values() for text in (CSV, LINES)]
+    for name, text in (("d.csv", CSV), ("d.jsonl", LINES)):
+        variants += [(name, save(text)) for save in SAVED_AS.values()]
     for name, content in variants:
-        assert ready(saved(name, content), **FLAGS).items == clean.items, content
+        for private in (False, True):
+            run = ready(saved(name, content), private=private, **FLAGS)
+            assert run.items == clean.items, content
+
+
+def test_an_encoding_is_for_both_sides_and_for_text_alone(ready):
+    train, held_out = (saved(name, CSV.encode("cp1252")) for name in ("a.csv", "b.csv"))
+    run = ready(train, eval_data_path=held_out, encoding="cp1252", **FLAGS)
+    assert run.texts == run.held_out == TEXTS
+    request = Request.read(EvaluateSettings("model", train, encoding="cp1252", **FLAGS))
+    assert request.records()[0].prompt == RECORDS[0]["the_prompt"]
+    pq.write_table(pa.Table.from_pylist(RECORDS), "d.parquet")
+    with pytest.raises(InputError, match="Remove --encoding"):
+        ready(Path("d.parquet"), encoding="cp1252", **FLAGS)
+    with pytest.raises(InputError, match='--encoding cannot be "ansi2"'):
+        ready(train, encoding="ansi2")
+
+
+def test_rows_above_a_header_are_counted_in_a_message(ready):
+    run = ready(saved("d.csv", "Replies\nfor May\n\n" + CSV), **FLAGS)
+    assert "d.csv, line 4 is the header; 2 rows above it were not read." in run.said
+
+
+def test_a_file_whose_name_starts_with_an_underscore_is_read(ready):
+    for name in ("a.csv", "_b.csv", "._a.csv", "_SUCCESS"):
+        saved(f"d/{name}", f"text\n{name}\n")
+    for path in ("d", "d/*"):
+        assert ready(Path(path)).texts == ["_b.csv", "a.csv"]
+
+
+def test_a_private_run_must_be_told_what_a_record_of_text_is(ready):
+    path = saved("note.txt", "BP high; review\nBP low; rest\n")
+    with pytest.raises(InputError, match="Pass --sample_by"):
+        ready(path, private=True)
+    lines = ["BP high; review", "BP low; rest"]
+    assert ready(path, private=True, sample_by="line").texts == ready(path).texts == lines
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "words"),
+    [
+        ("d.csv", None, "one row of a table"),
+        ("d.jsonl", None, "one JSON object"),
+        ("d.txt", None, "one line of a text file"),
+        ("d.txt", "paragraph", "one paragraph of a text file"),
+        ("d.log", "document", "one text file"),
+    ],
+)
+def test_a_record_is_described_in_words(name, unit, words):
+    path = saved(name, '{"text": "a"}' if name == "d.jsonl" else "text\na\n")
+    assert Records.read(DataSettings(path, sample_by=unit)).one_record == words
 
 
 def test_parquet_workbooks_folders_and_patterns_give_the_same_records(ready):
@@ -106,18 +160,17 @@ def test_one_of_several_sheets_must_be_named(ready):
     assert (run.texts, run.held_out) == (["b"], ["a"])
 
 
-@pytest.mark.parametrize("name", ["d.xlsx", "misnamed.csv"])
-def test_a_workbook_names_the_missing_extra(ready, monkeypatch, name):
-    path = workbook(A=[["text"], ["a"]]).rename(name)
+def test_a_workbook_names_the_missing_libraries(ready, monkeypatch):
+    path = workbook(A=[["text"], ["a"]])
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(InputError, match=r'pip install "truetune\[excel\]"'):
+    with pytest.raises(InputError, match="pip install openpyxl defusedxml"):
         ready(path)
 
 
 def test_a_held_out_workbook_names_it_before_the_training_records_are_read(ready, monkeypatch):
     held_out = workbook(A=[["text"], ["a"]])
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(InputError, match=r"truetune\[excel\]"):
+    with pytest.raises(InputError, match="pip install openpyxl"):
         ready(saved("broken.jsonl", '{"text": '), eval_data_path=held_out)
 
 
@@ -171,8 +224,25 @@ def test_a_cards_configuration_is_chosen_as_a_folder_and_through_datasets(ready)
     assert ready(Path("set"), dataset_config_name="a").texts == ["007"]
     with pytest.raises(InputError, match="--dataset_config_name"):
         ready(Path("set"))
-    records = from_hub(Source(Path("set").resolve(), config="b")).records(())
+    records = from_hub(Source(Path("set").resolve(), config="b")).records(Columns(), [])
     assert [record.fields for record in records] == [{"text": "bee"}]
+
+
+def test_a_private_run_takes_no_table_that_datasets_infers():
+    saved("inferred/train.csv", "text\n007\n")
+    with pytest.raises(InputError, match="hf download"):
+        from_hub(Source(Path("inferred").resolve(), is_private=True))
+    datasets.Dataset.from_dict({"text": ["007"]}).to_parquet("declared/train.parquet")
+    records = from_hub(Source(Path("declared").resolve(), is_private=True)).records(Columns(), [])
+    assert [record.fields for record in records] == [{"text": "007"}]
+
+
+def test_a_private_run_leaves_no_copy_of_a_folder_with_a_card(ready, tmp_path):
+    saved("set/README.md", "---\nconfigs:\n- config_name: a\n  data_files: a.csv\n---\n")
+    saved("set/a.csv", "text\nsecret\n")
+    assert ready(Path("set"), private=True).texts == ["secret"]
+    written = {path.name for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size}
+    assert written == {"README.md", "a.csv"}
 
 
 @pytest.mark.parametrize(

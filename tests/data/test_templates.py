@@ -130,7 +130,9 @@ FORMS = {
 def test_every_way_to_write_a_conversation_gives_the_same_tokens(ready, tmp_path, form, cell):
     (clean := tmp_path / "clean.json").write_text(json.dumps({"messages": CHAT, "tools": TOOLS}))
     record = {**FORMS[form], "tools": TOOLS}
-    with (path := tmp_path / "other").open("w", encoding="utf-8", newline="") as file:
+    with (path := tmp_path / ("d.csv" if cell else "d.json")).open(
+        "w", encoding="utf-8", newline=""
+    ) as file:
         if cell:
             cells = [each if isinstance(each, str) else cell(each) for each in record.values()]
             csv.writer(file).writerows([record, cells])

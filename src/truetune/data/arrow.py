@@ -23,15 +23,17 @@ _ROWS_AT_A_TIME = 256
 _BINARY = Unusable("bytes that are not UTF-8 text", "Make it a string")
 
 
-def file_records(path: Path, start: bytes) -> Iterator[Record]:
+def file_records(path: Path, is_parquet: bool) -> Iterator[Record]:
     try:
         with pa.OSFile(str(path)) as file:
-            if start.startswith(b"PAR1"):
+            start = file.read(6)
+            file.seek(0)
+            if is_parquet:
                 parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                 _check_sizes(parquet.metadata, path)
                 schema = parquet.schema_arrow
                 batches = parquet.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
-            elif start.startswith(b"ARROW1"):
+            elif start == b"ARROW1":  # else it is in the format for streams
                 reader = pa.ipc.open_file(file)
                 schema = reader.schema
                 batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -43,7 +45,8 @@ def file_records(path: Path, start: bytes) -> Iterator[Record]:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
-            f"{path} is a damaged Parquet or Arrow file ({quoted(str(error))}). Copy it again."
+            f"{path} cannot be read as {'Parquet' if is_parquet else 'Arrow'} "
+            f"({quoted(str(error))}). Copy it again, or give it the suffix of its format."
         ) from None
 
 

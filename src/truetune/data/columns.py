@@ -1,13 +1,13 @@
 """Which columns hold the text: those that flags name, or those with the usual names."""
 
 import difflib
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 from truetune.data.conversations import holds_turns
 from truetune.data.records import column_key, quoted
-from truetune.errors import InputError
 
 Kind = Literal["text", "pairs", "labelled", "chat"]
 
@@ -26,7 +26,7 @@ _CONTEXTS: _Tiers = (("input", "context"),)
 _TEXTS: _Tiers = (("text",), ("sentence", "content", "review", "document"))
 _LABELS: _Tiers = (("label", "labels"), ("class", "sentiment"))
 _MESSAGES: _Tiers = (("messages",), ("conversations", "conversation"))
-_USUAL_NAMES = {
+USUAL_NAMES = {
     name
     for tiers in (_PROMPTS, _TARGETS, _CONTEXTS, _TEXTS, _LABELS, _MESSAGES)
     for tier in tiers
@@ -47,6 +47,7 @@ class Columns:
     text_column: str | None = None
     label_column: str | None = None
     # The "input" of instruction/input/output. It follows the prompt, and may be empty or absent.
+    # As a flag it only asks for a context, which each record then has under either usual name.
     context_column: str | None = None
     messages_column: str | None = None
     # Turns that follow those of `messages_column`, which are then a prompt and are not learnt.
@@ -59,41 +60,76 @@ class Columns:
             return "chat"
         return "pairs" if self.target_column else "labelled" if self.label_column else "text"
 
+    @functools.cached_property
+    def _named(self) -> set[str]:
+        return {column_key(name) for name in astuple(replace(self, user_column=None)) if name}
+
+    @property
+    def are_named(self) -> bool:
+        """Whether any column of text or labels is named."""
+        return bool(self._named)
+
     @property
     def expected(self) -> set[str]:
         """The names by which a header is told from a title above it."""
-        named = asdict(replace(self, user_column=None)).values()
-        return {column_key(name) for name in named if name} or _USUAL_NAMES
+        return self._named or USUAL_NAMES
+
+    def for_held_out(self, flags: "Columns") -> "Columns":
+        """Turns the columns that `flags` chose for training into flags for the held-out records."""
+        takes_context = self.kind == "pairs" and not flags.prompt_column
+        return replace(self, user_column=None, context_column="input" if takes_context else None)
 
 
-def choose_columns(flags: Columns, sample: Mapping[str, object], source: str) -> Columns:
-    """`sample` has a cell of each column. The result, given as flags, chooses the same again."""
-    header = _Header(source, list(sample))
-    user = header.named(flags.user_column, "--user_column")
-    flags = replace(flags, user_column=None)
-    columns = header.conversations(flags, sample) or header.resolve(flags)
+class UnclearColumnsError(Exception):
+    """The names of a record's fields do not say what to read. The message is whole sentences."""
+
+
+def choose_columns(flags: Columns, fields: Mapping[str, object]) -> Columns:
+    """Chooses for one record, from that record alone. As flags, the result chooses the same."""
+    columns = _by_names(flags, tuple(fields), holds_turns(fields.get("conversation")))
+    if isinstance(columns, str):
+        raise UnclearColumnsError(columns)
     pair = columns.prompt_column, columns.target_column
-    if all(name and holds_turns(sample[name]) for name in pair):
-        columns = Columns(messages_column=pair[0], completion_column=pair[1])
+    if all(name and holds_turns(fields[name]) for name in pair):
+        return Columns(
+            messages_column=pair[0], completion_column=pair[1], user_column=columns.user_column
+        )
+    return columns
+
+
+def why_not_a_header(flags: Columns, keys: Sequence[str]) -> str | None:
+    """Returns None if a table with these column names can be read."""
+    columns = _by_names(replace(flags, user_column=None), tuple(filter(None, keys)), True)
+    return columns if isinstance(columns, str) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _by_names(flags: Columns, present: tuple[str, ...], has_conversation: bool) -> Columns | str:
+    """Returns the columns, or why none can be chosen, so that the cache keeps either."""
+    header, text_flags = _Header(present), replace(flags, user_column=None)
+    try:
+        user = header.named(flags.user_column, "--user_column")
+        columns = header.conversations(text_flags, has_conversation) or header.resolve(text_flags)
+    except UnclearColumnsError as error:
+        return str(error)
     return replace(columns, user_column=user)
 
 
 @dataclass(frozen=True)
 class _Header:
-    """The columns that a file has, and the choice among them."""
+    """The columns that a table or a record has, and the choice among them."""
 
-    source: str
     present: Sequence[str]
 
-    def conversations(self, flags: Columns, sample: Mapping[str, object]) -> Columns | None:
+    def conversations(self, flags: Columns, has_conversation: bool) -> Columns | None:
         if flags.messages_column:
             return Columns(
                 messages_column=self.named(flags.messages_column, "--messages_column"),
                 completion_column=self.named(flags.completion_column, "--target_column"),
             )
-        name = self._usual(_MESSAGES, "--messages_column") if flags == Columns() else None
+        name = None if flags.are_named else self._usual(_MESSAGES, "--messages_column")
         # A "conversation" is as often the transcript of one, or its number.
-        is_meant = name and (name != "conversation" or holds_turns(sample[name]))
+        is_meant = name and (name != "conversation" or has_conversation)
         return Columns(messages_column=name) if is_meant else None
 
     def resolve(self, flags: Columns) -> Columns:
@@ -102,14 +138,18 @@ class _Header:
         text = self.named(flags.text_column, "--text_column")
         label = self.named(flags.label_column, "--label_column")
         if (prompt or target) and (text or label):
-            raise InputError(f"The column flags describe two kinds of data. {_WAYS_TO_NAME}")
+            raise UnclearColumnsError(
+                f"the column flags describe two kinds of data. {_WAYS_TO_NAME}"
+            )
         if (prompt and prompt == target) or (text and text == label):
-            raise InputError(
-                f"{self.source}: column {quoted(prompt or text or '')} is named as both what the "
+            raise UnclearColumnsError(
+                f"column {quoted(prompt or text or '')} is named as both what the "
                 f"model reads and what it predicts. {_WAYS_TO_NAME}"
             )
         if prompt and target:
-            context = flags.context_column and column_key(flags.context_column)
+            context = None
+            if flags.context_column:
+                context = self._usual(_CONTEXTS, "--prompt_column", prompt, target)
             return Columns(prompt, target, context_column=context)
         if prompt or target:
             return self._pairs(prompt, target)
@@ -167,7 +207,7 @@ class _Header:
             return name
         raise self._error(f"no column has a usual name for {flag}", f"Pass one as {flag}.")
 
-    def _error(self, cause: str, remedy: str) -> InputError:
+    def _error(self, cause: str, remedy: str) -> UnclearColumnsError:
         names = ", ".join(map(quoted, self.present[:30])) or "none"
         more = f" and {len(self.present) - 30} more" if len(self.present) > 30 else ""
-        return InputError(f"{self.source}: {cause}. Its columns are {names}{more}. {remedy}")
+        return UnclearColumnsError(f"{cause}. Its columns are {names}{more}. {remedy}")

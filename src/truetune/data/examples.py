@@ -5,7 +5,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
@@ -25,6 +25,10 @@ from truetune.errors import InputError
 
 # Not 007 or 1E5, which are more likely codes.
 _NUMBER = re.compile(r"-?(?!0\d)\d{1,18}(\.\d{1,18})?([eE][+-]\d{1,2})?")
+# R, SQL, pandas and spreadsheets write these for no value. "None" and "na" are often real classes.
+_MISSING_VALUE = re.compile(
+    r"NA|N/A|n/a|<NA>|NULL|[Nn]ull|NaN|nan|\\N|#N/A|#(DIV/0|NULL|NUM|REF|VALUE)!|#NAME\?"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,15 +68,22 @@ class Examples:
     skips_bad_records: bool = False
     label_places: Mapping[str, str] = field(default_factory=dict)  # where each is first seen
     classes: tuple[str, ...] = ()  # if the files declare them
+    notes: tuple[str, ...] = ()  # on rows of the files that were not read
 
 
-def example_of(record: Record, columns: Columns) -> Example:
-    """Raises BadRecordError if a cell that is needed cannot be used."""
+def example_of(record: Record, columns: Columns, labels: Collection[str] = ()) -> Example:
+    """Raises BadRecordError if a cell that is needed cannot be used. `labels` are declared ones."""
     example = _content_of(record, columns)
+    if (column := columns.label_column) and _MISSING_VALUE.fullmatch(label := example.target):
+        declared = (*labels, *(record.classes or {}).get(column, ()))
+        if label not in declared:
+            raise BadRecordError(
+                f'column "{column}" holds {quoted(label)}, which marks a missing value. Fill it '
+                "in, or list it in --labels if it is a class"
+            )
     if columns.user_column is None:
         return example
-    # One person under two spellings would be protected as two.
-    return replace(example, user=_hashed(label_of(_filled(record, columns.user_column)).casefold()))
+    return replace(example, user=_user_number(label_of(_filled(record, columns.user_column))))
 
 
 class UserIds:
@@ -92,7 +103,7 @@ class UserIds:
             raise InputError(
                 f"{place}: the user's name is empty, or is not a string or a number. Fill it in."
             ) from None
-        number = _hashed(name.casefold())
+        number = _user_number(name)
         first_name, first_place = self._first.setdefault(number, (name, place))
         if first_name != name:
             raise InputError(
@@ -101,6 +112,10 @@ class UserIds:
                 "differ in more than letter case."
             )
         return number
+
+
+def _user_number(name: str) -> int:
+    return _hashed(name.casefold())
 
 
 def _hashed(text: str) -> int:

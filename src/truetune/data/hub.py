@@ -24,6 +24,16 @@ def load(name: str, config: str | None) -> Any:
         ) from error
 
 
+def require_declared_columns(dataset: Any, name: str) -> None:
+    """Refuses CSV, JSON and text, whose columns and types `datasets` infers from the records."""
+    if dataset.info.builder_name not in ("parquet", "arrow"):
+        raise InputError(
+            f"{name} is not stored as Parquet, so the datasets library would let one record change "
+            f"how the others are read. For a private run, download it with `hf download {name} "
+            "--repo-type dataset --local-dir DATA`, and pass --data_path DATA."
+        )
+
+
 def dataset_records(dataset: Any, source: str) -> Iterator[Record]:
     from truetune.data.arrow import batch_records
 

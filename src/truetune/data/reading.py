@@ -1,20 +1,25 @@
-"""Goes through a source once to check and count its records, then streams them as examples."""
+"""Goes through a source once to check and count its records, then streams them as examples.
+
+An example depends on its own record and the flags alone, the choice of its columns included. A
+source whose records choose different columns is refused, since no record may decide for another.
+"""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from truetune.data.columns import Columns, choose_columns
-from truetune.data.examples import Example, Examples, example_of, label_of
-from truetune.data.records import BadRecordError, Record
-from truetune.data.sources import Found, Source, find
+from truetune.data.columns import Columns, UnclearColumnsError, choose_columns
+from truetune.data.examples import Example, Examples, UserIds, example_of, label_of
+from truetune.data.objects import refuse_whole_table
+from truetune.data.records import BadRecordError, Record, quoted
+from truetune.data.sources import Found, Source, check_encoding_is_used, find
 from truetune.errors import InputError
 
 MAX_LABELS = 100_000
-MAX_COLUMNS = 20_000
-_RECORDS_SAMPLED = 1000
+_MAX_RECORDS_WITHOUT_COLUMNS = 1000  # at the start of a source, before it is given up
+_MAX_NOTES = 5
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Survey:
     skipped: int = 0
     label_places: dict[str, str] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def read_examples(
@@ -37,6 +43,7 @@ def read_examples(
     Where a plain path has splits, the held-out one is taken.
     """
     found = find(path if isinstance(path, Source) else Source(Path(path), held_out=True))
+    check_encoding_is_used([found])
     survey = survey_of(found, columns, skip_bad_records)
     return examples_in(found, columns, survey, skip_bad_records)
 
@@ -51,57 +58,112 @@ def examples_in(found: Found, flags: Columns, survey: Survey, skip_bad_records: 
         skip_bad_records,
         survey.label_places,
         tuple(survey.classes),
+        tuple(survey.notes),
     )
 
 
 def survey_of(
     found: Found, flags: Columns, skip_bad_records: bool, fraction: float | None = None
 ) -> Survey:
-    sample: dict[str, object] = {}
-    for record in islice(found.records(flags.expected), _RECORDS_SAMPLED):
-        _note_columns(record, sample)
-    while (survey := _counted(found, flags, sample, skip_bad_records, fraction)) is None:
-        pass
-    return survey
+    survey, users, choices = Survey(flags), UserIds(), _ColumnChoices()
+    first_bad: tuple[Record, Exception] | None = None
+    fitting: Columns | None = None  # the columns of the latest record that has any
+    for record in found.records(flags, survey.notes):
+        try:
+            fitting = columns = choose_columns(flags, record.fields)
+            example = example_of(record, columns, found.source.labels)
+        except (UnclearColumnsError, BadRecordError) as fault:
+            first_bad = first_bad or (record, fault)
+            survey.skipped += 1
+        else:
+            choices.add(columns, record.place)
+            survey.count += 1
+            survey.held_out += bool(fraction and example.is_held_out(fraction))
+            if columns.user_column:
+                users(record.fields[columns.user_column], record.place)
+            if columns.label_column and example.target not in survey.label_places:
+                _note_label(survey, example, (record.classes or {}).get(columns.label_column, ()))
+        if fitting is None and survey.skipped == _MAX_RECORDS_WITHOUT_COLUMNS:
+            break
+        if fitting and first_bad and not skip_bad_records:
+            break
+    if first_bad:
+        _check_bad_records(found, flags, survey, first_bad, fitting, skip_bad_records)
+    if len(survey.notes) > _MAX_NOTES:
+        others = len(survey.notes) - _MAX_NOTES
+        survey.notes[_MAX_NOTES:] = [f"{found.name}: there are {others:,} more such cases."]
+    return replace(survey, columns=choices.agreed())
 
 
-def _note_columns(record: Record, sample: dict[str, object]) -> None:
-    for name, cell in record.fields.items():
-        sample[name] = sample.get(name) or cell
-    if len(sample) > MAX_COLUMNS:
-        raise InputError(f"{record.place}: there are over {MAX_COLUMNS:,} columns. Remove some.")
-
-
-def _counted(
+def _check_bad_records(
     found: Found,
     flags: Columns,
-    sample: dict[str, object],
+    survey: Survey,
+    first_bad: tuple[Record, Exception],
+    fitting: Columns | None,
     skip_bad_records: bool,
-    fraction: float | None,
-) -> Survey | None:
-    """None if a column that first appears late changes the choice. `sample` then has it."""
-    columns = choose_columns(flags, sample, found.name)
-    survey, first_fault = Survey(columns), None
-    for record in found.records(flags.expected):
-        if not record.fields.keys() <= sample.keys():
-            _note_columns(record, sample)
-            if choose_columns(flags, sample, found.name) != columns:
-                return None
-        try:
-            example = example_of(record, columns)
-        except BadRecordError as fault:
-            if not skip_bad_records:
-                raise InputError(f"{record.place}: {fault}, or pass --skip_bad_records.") from None
-            first_fault = first_fault or f"{record.place}: {fault}."
-            survey.skipped += 1
-            continue
-        survey.count += 1
-        survey.held_out += bool(fraction and example.is_held_out(fraction))
-        if columns.label_column and example.target not in survey.label_places:
-            _note_label(survey, example, (record.classes or {}).get(columns.label_column, ()))
+) -> None:
+    """Raises the first bad record's fault, unless the bad records are to be skipped."""
+    record, fault = first_bad
     if not survey.count:
-        raise InputError(f"No record is usable. The first is {first_fault}")
-    return survey
+        refuse_whole_table(record)
+    if fitting is None:
+        raise InputError(f"{found.name}: {fault}")
+    cause = f"{record.place}: {fault}"
+    if isinstance(fault, UnclearColumnsError):
+        cause = f"{record.place}: {_fault_beside_others(record, fitting, fault)}"
+    if not skip_bad_records:
+        raise InputError(f"{cause}, or pass --skip_bad_records.")
+    if not survey.count:
+        raise InputError(f"No record is usable. The first is {cause}.")
+    # In a table that was converted from JSON, one record's field is a column of them all.
+    if found.source.is_private and not flags.are_named and survey.skipped > survey.count:
+        raise InputError(
+            f"{found.name}: only {survey.count:,} of {survey.count + survey.skipped:,} records "
+            f"fill the columns {_names(fitting)}. Name the columns with flags such as "
+            f"--text_column. The first bad record is {cause}."
+        )
+
+
+def _fault_beside_others(record: Record, columns: Columns, unclear: Exception) -> str:
+    """Names the column that the record lacks and others have, if that is what is wrong with it."""
+    try:
+        example_of(record, columns)
+    except BadRecordError as fault:
+        return str(fault)
+    return str(unclear).removesuffix(".")
+
+
+class _ColumnChoices:
+    """Counts the records that chose each set of columns, to name the odd one."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Columns] = Counter()
+        self._first_places: dict[Columns, str] = {}
+
+    def add(self, columns: Columns, place: str) -> None:
+        self._counts[columns] += 1
+        self._first_places.setdefault(columns, place)
+
+    def agreed(self) -> Columns:
+        """The columns of every record. Only the context may differ, as it is optional."""
+        ranked = [columns for columns, _ in self._counts.most_common()]
+        usual = replace(ranked[0], context_column=None)
+        for odd in reversed(ranked):
+            if replace(odd, context_column=None) != usual:
+                raise InputError(
+                    f"{self._first_places[odd]}: this record would be read by {_names(odd)}, but "
+                    f"{self._first_places[ranked[0]]} by {_names(usual)}. Give all records the "
+                    "same fields, or name the columns with flags such as --text_column."
+                )
+        return next((columns for columns in ranked if columns.context_column), usual)
+
+
+def _names(columns: Columns) -> str:
+    names = [columns.prompt_column, columns.target_column, columns.text_column]
+    names += [columns.label_column, columns.messages_column, columns.completion_column]
+    listed = " and ".join(quoted(name) for name in names if name)
+    return f"{listed} as a conversation" if columns.kind == "chat" else listed
 
 
 def _note_label(survey: Survey, example: Example, declared: tuple[str, ...]) -> None:
@@ -127,10 +189,11 @@ class _Stream:
 
     def __iter__(self) -> Iterator[Example]:
         count = 0
-        for record in self.found.records(self.flags.expected):
+        for record in self.found.records(self.flags, notes=[]):
             try:
-                example = example_of(record, self.survey.columns)
-            except BadRecordError:  # the survey refused or counted it
+                columns = choose_columns(self.flags, record.fields)
+                example = example_of(record, columns, self.found.source.labels)
+            except (UnclearColumnsError, BadRecordError):  # the survey refused or counted it
                 continue
             count += 1
             yield example

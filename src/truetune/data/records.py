@@ -11,6 +11,9 @@ from truetune.errors import InputError
 MAX_RECORD_CHARACTERS = 4_000_000
 MAX_NESTING = 32
 
+# Data that is pasted from a chat or a Markdown page stands between two such lines.
+CODE_FENCE = re.compile(r"```\w*(?:\n|\Z)")
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

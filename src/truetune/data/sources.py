@@ -5,17 +5,17 @@ import glob
 import json
 import os
 import re
-import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from truetune.data import hub
-from truetune.data.files import format_by_name, read_records
+from truetune.data.columns import Columns
+from truetune.data.files import BINARY_FORMATS, ReadOptions, format_by_name, read_records
 from truetune.data.records import Record, quoted
-from truetune.data.workbooks import require_openpyxl
+from truetune.data.workbooks import check_readable
 from truetune.errors import InputError
 
 _SPLIT_WORDS = {
@@ -23,7 +23,11 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_NOT_DATA = re.compile(r"[._].*|~\$.*|(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.I)
+_NOT_DATA = re.compile(
+    r"\..*|~\$.*|(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|__MACOSX|__pycache__"
+    r"|_(success|(common_)?metadata|delta_log|temporary|(started|committed)_\d+)",  # of Spark
+    re.IGNORECASE,
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -37,6 +41,9 @@ class Source:
     config: str | None = None
     sheet: str | None = None
     sample_by: str | None = None
+    encoding: str | None = None
+    labels: tuple[str, ...] = ()  # those that the user declares
+    is_private: bool = False
 
     @property
     def split_flag(self) -> str:
@@ -56,21 +63,31 @@ class Found:
     @property
     def one_record(self) -> str:
         """What one record is, in words that hold nothing of the files but their format."""
-        if self.source.sample_by == "document":
+        sample_by = self.source.sample_by or ("line" if self.format == "text" else None)
+        if sample_by == "document":
             return "one text file"
-        if self.source.sample_by:
-            return f"one {self.source.sample_by} of a text file"
-        if self.dataset is not None:
-            return "one row of a table"
-        in_words = {"JSON": "one JSON object", "text": "one line of a text file"}
-        return in_words.get(format_by_name(self.files[0]) or "", "one row of a table")
+        if sample_by:
+            return f"one {sample_by} of a text file"
+        return "one JSON object" if self.format == "JSON" else "one row of a table"
 
-    def records(self, expected: Collection[str]) -> Iterator[Record]:
+    @property
+    def format(self) -> str | None:
+        """The format that all the files have."""
+        return "Arrow" if self.dataset is not None else format_by_name(self.files[0])
+
+    def records(self, flags: Columns, notes: list[str]) -> Iterator[Record]:
         if self.dataset is not None:
             yield from hub.dataset_records(self.dataset, self.name)
             return
+        how = self.source
+        options = ReadOptions(flags, how.sheet, how.sample_by, how.encoding, how.is_private)
         for file in self.files:
-            yield from read_records(file, expected, self.source.sheet, self.source.sample_by)
+            yield from read_records(file, options, notes)
+
+
+def check_encoding_is_used(sources: Sequence[Found]) -> None:
+    if sources[0].source.encoding and all(each.format in BINARY_FORMATS for each in sources):
+        raise InputError(f"{sources[0].name} is not read as text. Remove --encoding.")
 
 
 def find(source: Source) -> Found:
@@ -95,6 +112,8 @@ def from_hub(source: Source) -> Found:
         raise InputError(f"{source.path} is not a file. Remove --sheet_name and --sample_by.")
     splits = hub.load(source.path.as_posix(), source.config)
     split = _chosen_split(source, list(splits))
+    if source.is_private:
+        hub.require_declared_columns(splits[split], source.path.as_posix())
     files = tuple(Path(each["filename"]) for each in splits[split].cache_files)
     return Found(source, f"{source.path} (Hub, split {split})", files, splits[split])
 
@@ -205,8 +224,8 @@ def _checked(source: Source, name: str, files: list[Path], left_out: Iterable[Pa
             f"{first} and {second} are in different formats, and may hold the same records. "
             "Name the files with a quoted pattern such as 'folder/*.csv'."
         )
-    if "Excel" in formats and zipfile.is_zipfile(files[0]):
-        require_openpyxl(files[0])  # now, as held-out records are read after all the others
+    if "Excel" in formats:
+        check_readable(files[0])  # now, as held-out records are read after all the others
     distinct = {os.path.realpath(file): file for file in files}
     name += f" ({len(distinct):,} files)" if len(distinct) > 1 else ""
     return Found(source, name, tuple(distinct.values()), left_out=tuple(left_out))

@@ -3,15 +3,17 @@
 import datetime
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from truetune.data.columns import Columns
+from truetune.data.header import Row
 from truetune.data.records import Record, Unusable, column_key, quoted
-from truetune.data.tables import Row, sheet_records
+from truetune.data.tables import sheet_records
 from truetune.errors import InputError
 
 MAX_UNZIPPED_BYTES = 1 << 30
@@ -21,18 +23,21 @@ _MAX_ROWS = 1 << 20  # Excel's own limit
 _NO_RESULT = Unusable("a formula with no saved result", "Open the workbook in Excel and save it")
 
 
-def require_openpyxl(path: Path) -> None:
+def check_readable(path: Path) -> None:
+    if path.suffix.lower() == ".xls":
+        raise InputError(f"{path} is an old (.xls) workbook. Save it as .xlsx or CSV.")
     if not find_spec("openpyxl"):
         raise InputError(
-            f'For the workbook {path}, install the extra: pip install "truetune[excel]". '
-            "Or save it as CSV."
+            f"To read the workbook {path}, run: pip install openpyxl defusedxml. Or save it as CSV."
         )
 
 
-def workbook_records(path: Path, expected: Collection[str], sheet: str | None) -> Iterator[Record]:
+def workbook_records(
+    path: Path, flags: Columns, sheet: str | None, notes: list[str]
+) -> Iterator[Record]:
+    check_readable(path)
     try:
         _check_archive(path)
-        require_openpyxl(path)
         # openpyxl gives a formula or its result. Without both, a missing result looks empty.
         with (
             path.open("rb") as file,
@@ -41,13 +46,13 @@ def workbook_records(path: Path, expected: Collection[str], sheet: str | None) -
         ):
             title = _chosen_sheet(results, path, sheet)
             rows = _rows(results[title], formulas[title])
-            yield from sheet_records(rows, f"{path}, sheet {quoted(title)}", expected)
+            yield from sheet_records(rows, f"{path}, sheet {quoted(title)}", flags, notes)
     except InputError:
         raise
     except Exception as error:  # zipfile, the XML parsers and openpyxl each have their own
         raise InputError(
-            f"{path} is a zip archive or a damaged workbook ({quoted(str(error))}). "
-            "Unzip it, or save it again as .xlsx."
+            f"{path} cannot be read as a workbook ({quoted(str(error))}). Save it again as .xlsx "
+            "without a password, or give it the suffix of its format."
         ) from error
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from truetune.data.columns import Columns
 from truetune.data.examples import Example, Examples
 from truetune.data.reading import read_examples
+from truetune.data.sources import Source
 from truetune.errors import InputError
 from truetune.settings.evaluate import EvaluateSettings
 
@@ -26,6 +27,7 @@ _SUITED = {
     "labelled": ("loss", "accuracy", "f1", "auc"),
 }
 _MODULES = {"f1": "sklearn", "auc": "sklearn", "bleu": "sacrebleu", "rouge": "rouge_score"}
+_PACKAGES = {"sklearn": "scikit-learn", "sacrebleu": "sacrebleu", "rouge_score": "rouge-score"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,13 @@ class Request:
             text_column=settings.text_column,
             label_column=settings.label_column,
         )
-        found = read_examples(settings.data_path, columns, settings.skip_bad_records)
+        source = Source(
+            settings.data_path,
+            held_out=True,
+            encoding=settings.encoding,
+            labels=settings.labels or (),
+        )
+        found = read_examples(source, columns, settings.skip_bad_records)
         examples = replace(found, items=list(found.items))
         if settings.labels and examples.kind != "labelled":
             raise InputError(
@@ -83,9 +91,9 @@ def _metrics(asked: Sequence[str] | None, examples: Examples) -> Sequence[str]:
     absent = [name for name in suited if name in _MODULES and not find_spec(_MODULES[name])]
     if missing := [name for name in chosen if name in absent]:
         others = " ".join(name for name in suited if name not in absent)
+        packages = " ".join(dict.fromkeys(_PACKAGES[_MODULES[name]] for name in missing))
         raise InputError(
-            f'For {" and ".join(missing)}, install the extra: pip install "truetune[metrics]". '
-            f"Or pass --metrics {others}."
+            f"For {' and '.join(missing)}, run: pip install {packages}. Or pass --metrics {others}."
         )
     return chosen
 

@@ -9,6 +9,8 @@ from typing import Literal
 from truetune.errors import InputError
 from truetune.settings.options import POSITIVE, PROBABILITY, TWO_OR_MORE, Group, option
 
+ENCODING_HELP = "The encoding of CSV, JSON and text files, such as cp1252; by default UTF-8."
+
 
 @dataclass(frozen=True)
 class DataSettings(Group):
@@ -39,8 +41,9 @@ class DataSettings(Group):
         "The held-out sheet: of --eval_data_path if it is given, else of --data_path.", None
     )
     sample_by: Literal["line", "paragraph", "document"] | None = option(
-        "What one record of a text file is; by default a line.", None
+        "What one record of a text file is. A private run must say; otherwise it is a line.", None
     )
+    encoding: str | None = option(ENCODING_HELP, None)
     prompt_column: str | None = option("The column that the model is given.", None)
     target_column: str | None = option("The column that the model learns to write.", None)
     text_column: str | None = option(
@@ -63,9 +66,14 @@ class DataSettings(Group):
         "Evaluate on this many records, evenly spaced through the file.", None, limit=POSITIVE
     )
     skip_bad_records: bool = option("Count and skip broken records instead of stopping.", False)
-    data_cache: bool = option("Keep the tokens of large data on disk for the next run.", True)
+    data_cache: bool = option(
+        "Keep the tokens of large data on disk for the next run. A private run keeps them only "
+        "with --data_cache_dir.",
+        True,
+    )
     data_cache_dir: Path | None = option(
-        "Cache tokens here, even for small data; by default ~/.cache/truetune.", None
+        "Cache tokens here, even for small data or a private run; by default ~/.cache/truetune.",
+        None,
     )
 
     @property
@@ -86,6 +94,7 @@ class DataSettings(Group):
         if self.messages_column and any(columns):
             raise InputError("--messages_column holds the whole record. Remove the other columns.")
         check_labels(self.labels)
+        check_encoding(self.encoding)
 
 
 @dataclass(frozen=True)
@@ -111,3 +120,15 @@ class UnitSettings(Group):
 def check_labels(labels: tuple[str, ...] | None) -> None:
     if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
         raise InputError("--labels needs two or more classes, each named once.")
+
+
+def check_encoding(encoding: str | None) -> None:
+    if encoding is None:
+        return
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(
+            f'--encoding cannot be "{encoding}". Give a name that Python knows, such as cp1252, '
+            "mac_roman or utf-16."
+        ) from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.errors import InputError
-from truetune.settings.data import check_labels
+from truetune.settings.data import ENCODING_HELP, check_encoding, check_labels
 from truetune.settings.options import POSITIVE, TWO_OR_MORE, Group, option
 
 METRICS = ("loss", "perplexity", "accuracy", "f1", "auc", "bleu", "rouge")
@@ -25,6 +25,7 @@ class EvaluateSettings(Group):
         "The records to score, in any form that `train` reads.",
         aliases=("eval_data_path", "validation_file", "test_file"),
     )
+    encoding: str | None = option(ENCODING_HELP, None)
     prompt_column: str | None = option("The column that the model is given.", None)
     target_column: str | None = option("The column that its answers are compared with.", None)
     text_column: str | None = option(
@@ -72,6 +73,7 @@ class EvaluateSettings(Group):
                     f'--metrics cannot be "{name}". Choose from: {", ".join(METRICS)}.'
                 )
         check_labels(self.labels)
+        check_encoding(self.encoding)
         path = self.predictions_file
         if path is not None and path.suffix.lower() not in (".jsonl", ".csv"):
             raise InputError(f"--predictions_file must end in .jsonl or .csv, and {path} does not.")

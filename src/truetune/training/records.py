@@ -10,7 +10,7 @@ from truetune.data.columns import Columns, Kind
 from truetune.data.corpus import Corpus, Part
 from truetune.data.examples import Example, Examples
 from truetune.data.keys import stamps
-from truetune.data.sources import Found, Source, find
+from truetune.data.sources import Found, Source, check_encoding_is_used, find
 from truetune.data.store import Items
 from truetune.data.tokens import label_names
 from truetune.errors import InputError
@@ -39,7 +39,13 @@ class Records:
         cls, data: DataSettings, user_column: str | None = None, is_private: bool = False
     ) -> "Records":
         """The held-out records are read by the same columns as the training records."""
-        found, found_held_out = _find(data)
+        found, found_held_out = _find(data, is_private)
+        check_encoding_is_used([found, found_held_out] if found_held_out else [found])
+        if is_private and found.format == "text" and not data.sample_by:
+            raise InputError(
+                f"{found.name} is plain text, and a private run must be told what one record is, "
+                "since that is what it protects. Pass --sample_by line, paragraph or document."
+            )
         named = Columns(
             data.prompt_column,
             data.target_column,
@@ -57,7 +63,7 @@ class Records:
         if data.eval_fraction:
             _require_both_sides(train, data.eval_fraction)
             return cls(train, train, data.max_eval_samples)
-        columns = replace(train.examples.columns, user_column=None)
+        columns = train.examples.columns.for_held_out(named)
         held_out = _corpus(found_held_out, columns, data) if found_held_out else None
         return cls(train, held_out, data.max_eval_samples)
 
@@ -102,13 +108,16 @@ class Records:
         return train, held_out
 
 
-def _find(data: DataSettings) -> tuple[Found, Found | None]:
+def _find(data: DataSettings, is_private: bool) -> tuple[Found, Found | None]:
     source = Source(
         data.data_path,
         split=data.dataset_train_split,
         config=data.dataset_config_name,
         sheet=data.sheet_name,
         sample_by=data.sample_by,
+        encoding=data.encoding,
+        labels=data.labels or (),
+        is_private=is_private,
     )
     train = find(source)
     if not data.holds_out or data.eval_fraction:
@@ -127,10 +136,16 @@ def _find(data: DataSettings) -> tuple[Found, Found | None]:
 
 
 def _corpus(found: Found, columns: Columns, data: DataSettings) -> Corpus:
-    is_large = sum(size for size, _ in stamps(found.files)) >= LEAST_CACHED_BYTES
-    folder = data.data_cache_dir or (usual_folder() if is_large and data.data_cache else None)
+    """A private run leaves no tokens on disk, except in a folder that the user names for them."""
+    folder = data.data_cache_dir
+    if folder is None and data.data_cache and _is_large(found) and not found.source.is_private:
+        folder = usual_folder()
     cache = Cache(folder) if folder else None
     return Corpus(found, columns, data.skip_bad_records, data.eval_fraction, cache)
+
+
+def _is_large(found: Found) -> bool:
+    return sum(size for size, _ in stamps(found.files)) >= LEAST_CACHED_BYTES
 
 
 def _require_both_sides(corpus: Corpus, fraction: float) -> None:
@@ -144,6 +159,7 @@ def _require_both_sides(corpus: Corpus, fraction: float) -> None:
 
 
 def _remarks(corpus: Corpus) -> Iterator[str]:
+    yield from corpus.examples.notes
     if left_out := corpus.found.left_out:
         yield f"Files in other formats were not read: {len(left_out):,}, such as {left_out[0]}."
     if corpus.cache_fault:
@@ -151,7 +167,7 @@ def _remarks(corpus: Corpus) -> Iterator[str]:
     if corpus.cache:
         yield (
             f"The records are cached as tokens in {corpus.cache.folder}, for your account alone. "
-            "Guard it like the data, or pass --data_cache False."
+            "Guard it like the data, and delete it when you delete the data."
         )
 
 
