@@ -1,8 +1,9 @@
 """Standard streams whose reader may go away while work goes on."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 
@@ -37,3 +38,15 @@ class DetachableStream:
             # Python flushes the stream's buffer again at exit, and would then exit with 120.
             with open(os.devnull, "wb") as null:
                 os.dup2(null.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def detachable_streams() -> Iterator[None]:
+    """Lets the block, and the libraries that it calls, outlive the readers of its output."""
+    with ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
+            # Python gives None for a stream that was closed before it started.
+            detachable: Any = DetachableStream(stream or stack.enter_context(open(os.devnull, "w")))
+            stack.enter_context(redirect(detachable))
+            stack.callback(detachable.flush)
+        yield

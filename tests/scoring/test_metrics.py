@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 from truetune.scoring.classes import auc, f1_scores
 from truetune.scoring.overlap import bleu, rouge
@@ -59,3 +60,28 @@ def test_auc_leaves_out_absent_classes_and_needs_two():
     assert auc([1, 1, 1], logits, "abc", said.append) is None
     assert "no record has: c" in said[0]
     assert "undefined" in said[1]
+
+
+@pytest.mark.parametrize("classes", [2, 7])
+def test_auc_equals_scikit_learns_on_probabilities(classes, monkeypatch):
+    monkeypatch.setattr("truetune.scoring.classes._LOGITS_AT_ONCE", 50)
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(40, classes, generator=generator)
+    logits = logits.round() if classes == 2 else logits  # Equal differences must tie.
+    logits, truth = logits.repeat(3, 1), [index * index % 11 % classes for index in range(120)]
+    truth[:classes] = range(classes)
+    probabilities = logits.double().softmax(1)
+    expected = roc_auc_score(
+        truth, probabilities[:, 1] if classes == 2 else probabilities, multi_class="ovr"
+    )
+    assert auc(truth, logits, range(classes), pytest.fail) == pytest.approx(expected, abs=1e-12)
+
+
+def test_auc_touches_each_logit_a_fixed_number_of_times():
+    def allocated(classes):
+        logits = torch.arange(64.0 * classes).view(64, classes).sin()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            auc([index % classes for index in range(64)], logits, range(classes), pytest.fail)
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    assert allocated(32) < 5 * allocated(8)

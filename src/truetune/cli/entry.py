@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from truetune.cli import audit, check, epsilon, evaluate, export, generate, plan, train
-from truetune.cli.output import detachable_streams, remark, show
+from truetune.cli.output import remark, show
+from truetune.console import detachable_streams
 from truetune.errors import InputError, PrivacyError, RankError, Stopped, TrainingError
 from truetune.ranks.launch import STOPPED
 

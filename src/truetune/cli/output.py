@@ -1,30 +1,16 @@
 """Results go to standard output and remarks to standard error, as text and nothing else."""
 
 import errno
-import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import Any
+from contextlib import contextmanager
 
 from truetune.console import DetachableStream
 from truetune.errors import TrainingError
 from truetune.settings.text import printable
 
 _READER_LEFT = (errno.EPIPE, errno.ECONNRESET, errno.EIO)  # A terminal that hung up gives EIO.
-
-
-@contextmanager
-def detachable_streams() -> Iterator[None]:
-    """Lets a command, and the libraries that it calls, outlive the readers of its output."""
-    with ExitStack() as stack:
-        for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
-            # Python gives None for a stream that was closed before it started.
-            detachable: Any = DetachableStream(stream or stack.enter_context(open(os.devnull, "w")))
-            stack.enter_context(redirect(detachable))
-            stack.callback(detachable.flush)
-        yield
 
 
 def show(text: str) -> None:
