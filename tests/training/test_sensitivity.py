@@ -63,7 +63,6 @@ def test_through_the_whole_of_train(seed, prepared, tmp_path):
     (without, fewer), (within, more) = map(
         noiseless_sum, (others, others[:place] + newcomer + others[place:])
     )
-    # In half precision, the shape of a batch changes how every example in it is rounded.
-    slack = 0.1 if chosen["precision"] else 1e-3
+    slack = 1e-3
     assert (within - without).norm() <= NORM * (1 + slack)
     assert more == fewer or (within - without).norm() > NORM / 10  # unless it was held out

@@ -16,6 +16,7 @@ from truetune.gradients.causes import Cause
 from truetune.gradients.comparing import plain_sample, sampled
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.gathered import OutOfStep
+from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.passes import Batch, LossesOf, LossShapeError, pick, size_of, trainable
 
 Collate = Callable[[Sequence[int]], Batch]
@@ -29,6 +30,7 @@ def check(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Report:
     Takes the arguments of `backward_clipped`, and runs the first few examples alone and together
     with randomness off. Padding is told from `batch["attention_mask"]` or `batch["mask"]`.
     """
+    disable_hub_kernels(model)
     check_batch(batch)
     if size_of(batch) < 2:
         raise ValueError("check needs at least two examples, to see whether they keep apart.")

@@ -7,11 +7,14 @@ import numpy as np
 
 from truetune.checking.check import findings_for, report_of
 from truetune.checking.inquiry import Findings
+from truetune.checking.padding import PaddingProbe
 from truetune.checking.report import Report
 from truetune.errors import PrivacyError
 from truetune.gradients.passes import Batch
 from truetune.models.own_loss import OwnLoss
 from truetune.models.padding import ONE_LENGTH
+from truetune.training.feed import Feed, Specimens
+from truetune.training.fixed_shapes import rounds_coarsely, with_fixed_shapes
 from truetune.training.people import require_padding_for_users
 from truetune.training.run import Run
 from truetune.training.sharded import in_step
@@ -30,7 +33,10 @@ def check_run(run: Run) -> Report:
 
 
 def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
-    """The quick check before a private run. Raises PrivacyError if examples do not keep apart."""
+    """The quick check before a private run, which also settles the shapes of its passes.
+
+    Raises PrivacyError if examples do not keep apart.
+    """
     if not run.is_private:
         return run
     findings, refused = _findings(run, thorough=False)
@@ -39,20 +45,62 @@ def cleared_for_training(run: Run, say: Callable[[str], None]) -> Run:
     report = report_of(run.model, findings, refused)
     for line in (*report.notes, *report.problems):
         say(line)
-    may_pad = findings.trace_holds or (findings.padding is None and findings.repeatable)
-    if not run.layout.ranks.most(not may_pad) or run.train.same_length:
-        return run
-    require_padding_for_users(run.train)
-    say(ONE_LENGTH if findings.padding else "Each forward pass holds one length, to be safe.")
-    return replace(run, train=replace(run.train, same_length=True))
+    feed, ranks = run.train, run.layout.ranks
+    casts_itself = any(each.half_precision for each in findings.alone.values())
+    if ranks.most(rounds_coarsely(run) or casts_itself):
+        feed = with_fixed_shapes(run)
+    probe = PaddingProbe(run)
+    with probe.in_step():
+        on_made_up = probe.on_made_up_example()
+    if ranks.most(on_made_up is None):
+        feed = replace(feed, made_up=None)
+    if feed.same_length or not probe.has_padding:
+        return replace(run, train=feed)
+    with probe.in_step():
+        may_pad = _may_pad(run, feed, findings, probe, on_made_up)
+    if not ranks.most(not may_pad):
+        return replace(run, train=feed)
+    require_padding_for_users(feed)
+    is_known = on_made_up or findings.padding
+    say(ONE_LENGTH if is_known else "Each forward pass holds one length, to be safe.")
+    return replace(run, train=replace(feed, same_length=True))
+
+
+def _may_pad(
+    run: Run, feed: Feed, findings: Findings, probe: PaddingProbe, on_made_up: bool | None
+) -> bool:
+    """With fixed shapes, a real record may stop the run but has no say in the answer.
+
+    In fp32 it may forbid padding, which then changes no gradient that padding would not have.
+    """
+    if on_made_up:
+        return False
+    if feed.buckets is None:
+        is_clean = findings.trace_holds or (findings.padding is None and findings.repeatable)
+        return is_clean and (on_made_up is False or probe.on(_shortest(run)) is False)
+    if on_made_up is None:
+        return False
+    if findings.padding and probe.on(_shortest(run)):
+        raise PrivacyError(
+            f"Padding changes the result of some records and not of others: {findings.padding}. "
+            "Make the model and its loss ignore masked positions, or train in fp32."
+        )
+    return True
+
+
+def _shortest(run: Run) -> Batch:
+    return _specimens(run).collate([0]).on(run.train.device).tensors
+
+
+def _specimens(run: Run) -> Specimens:
+    totals = run.train.lengths.sum(1)
+    _, choices = np.unique(totals, return_index=True)  # one record of each length, shortest first
+    choices = choices if len(choices) > len(_QUANTILES) else totals.argsort(kind="stable")
+    return run.train.source.specimens([int(choices[int(q * len(choices))]) for q in _QUANTILES])
 
 
 def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
-    feed = run.train
-    totals = feed.lengths.sum(1)
-    _, choices = np.unique(totals, return_index=True)  # one record of each length, shortest first
-    choices = choices if len(choices) > len(_QUANTILES) else totals.argsort(kind="stable")
-    few = feed.source.specimens([int(choices[int(q * len(choices))]) for q in _QUANTILES])
+    feed, few = run.train, _specimens(run)
 
     def collated(examples: Sequence[int]) -> Batch:
         return few.collate(examples).on(feed.device).tensors

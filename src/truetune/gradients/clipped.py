@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 from weakref import WeakKeyDictionary
 
@@ -20,7 +20,9 @@ from truetune.gradients.comparing import against_the_loop, is_due
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.doubts import state_that_settles
 from truetune.gradients.fingerprints import fingerprint
+from truetune.gradients.fixed_shapes import FixedShape, fixed_shapes
 from truetune.gradients.gathered import OutOfStep, is_sharded
+from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.passes import (
     Batch,
     LossesOf,
@@ -45,6 +47,7 @@ class Taker:
 CANCELLATION = Cause("an example's gradient nearly cancels, so its norm is inexact", recurs=False)
 _COMES_IN_PARTS = Cause("a gradient comes in parts, and the first was not kept, to save memory")
 _CHANGES_AFTER_A_READ = Cause("the model changes after values reached Python", recurs=False)
+_IS_REAL = "the row is not a filler"
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,18 @@ def backward_clipped(
     return add_clipped(model, losses_of, batch, Clipping(max_norm))
 
 
-def add_clipped(model: nn.Module, losses_of: LossesOf, batch: Batch, clipping: Clipping) -> Clipped:
-    """`backward_clipped`, in any style."""
+def add_clipped(
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    clipping: Clipping,
+    shape: FixedShape | None = None,
+) -> Clipped:
+    """`backward_clipped`, in any style.
+
+    With a `shape`, an example's rounding does not depend on the others, or on their number.
+    """
+    disable_hub_kernels(model)
     check_model(model)
     check_batch(batch)
     if is_sharded(model):
@@ -97,14 +110,19 @@ def add_clipped(model: nn.Module, losses_of: LossesOf, batch: Batch, clipping: C
     with torch.inference_mode(False):
         state = ModelState(model, doubts_attributes=True)
         try:
-            return _by_either_path(model, losses_of, batch, clipping, state)
+            return _by_either_path(model, losses_of, batch, clipping, state, shape)
         except BaseException:
             state.restore(kept_data_too=True)
             raise
 
 
 def _by_either_path(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, clipping: Clipping, state: ModelState
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    clipping: Clipping,
+    state: ModelState,
+    shape: FixedShape | None,
 ) -> Clipped:
     if size_of(batch) == 0:
         nothing = next(iter(gradient_totals(model).values())).new_zeros(0)
@@ -112,10 +130,16 @@ def _by_either_path(
 
     taker = Taker(clipping, lambda clipped: clipped.move_all_to(gradient_totals(model)))
     by_loop = functools.partial(clip_by_loop, model, losses_of, batch, clipping)
-    return _by_trace_or(by_loop, model, losses_of, batch, taker, state)
+    return _by_trace_or(by_loop, model, losses_of, batch, taker, state, shape)
 
 
-def clip_in_parts(model: nn.Module, losses_of: LossesOf, batch: Batch, taker: Taker) -> Clipped:
+def clip_in_parts(
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    taker: Taker,
+    shape: FixedShape | None = None,
+) -> Clipped:
     """For a sharded model: `taker` is given the examples' gradients, all at once or one by one.
 
     What was taken cannot be taken back, so any error must end the job.
@@ -123,7 +147,7 @@ def clip_in_parts(model: nn.Module, losses_of: LossesOf, batch: Batch, taker: Ta
     check_model(model)
     state = ModelState(model, doubts_attributes=True)
     by_loop = functools.partial(_each_alone, model, losses_of, batch, taker, state)
-    return _by_trace_or(by_loop, model, losses_of, batch, taker, state)
+    return _by_trace_or(by_loop, model, losses_of, batch, taker, state, shape)
 
 
 def _by_trace_or(
@@ -133,10 +157,14 @@ def _by_trace_or(
     batch: Batch,
     taker: Taker,
     state: ModelState,
+    shape: FixedShape | None,
 ) -> Clipped:
+    # What is learnt at one fixed shape stays there, since the data decides which shapes occur.
+    sizes = shape and (shape.rows, *(each.shape[1:] for each in batch.values()))
     known = _EXPERIENCE.setdefault(model, {})
-    experience = known.setdefault(fingerprint(model, losses_of, batch), _Experience())
-    outcome = experience.lasting_cause or _by_trace(
+    experience = known.setdefault((fingerprint(model, losses_of, batch), sizes), _Experience())
+    by_trace = _by_trace if shape is None else functools.partial(_by_filled_trace, shape=shape)
+    outcome = experience.lasting_cause or by_trace(
         model, losses_of, batch, taker, experience, state
     )
     if isinstance(outcome, Clipped):
@@ -160,6 +188,31 @@ def gradient_totals(model: nn.Module, only: Container[str] | None = None) -> dic
     return totals
 
 
+def _by_filled_trace(
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    taker: Taker,
+    experience: _Experience,
+    state: ModelState,
+    shape: FixedShape,
+) -> Clipped | Cause:
+    """Weightless copies of the first row fill the batch. The loop has no need of them."""
+
+    def weighted(model: nn.Module, rows: Batch) -> Tensor:
+        inputs = {name: each for name, each in rows.items() if name != _IS_REAL}
+        return losses_of(model, inputs) * rows[_IS_REAL]
+
+    count = size_of(batch)
+    filled = pick(batch, [*range(count), *[0] * (shape.rows - count)])
+    filled[_IS_REAL] = torch.arange(shape.rows, device=next(iter(filled.values())).device) < count
+    with fixed_shapes():
+        outcome = _by_trace(model, weighted, filled, taker, experience, state, shape)
+    if isinstance(outcome, Cause):
+        return outcome
+    return replace(outcome, losses=outcome.losses[:count], norms=outcome.norms[:count])
+
+
 def _by_trace(
     model: nn.Module,
     losses_of: LossesOf,
@@ -167,12 +220,14 @@ def _by_trace(
     taker: Taker,
     experience: _Experience,
     state: ModelState,
+    shape: FixedShape | None = None,
 ) -> Clipped | Cause:
     try:
         experience.batches += 1
         experience.is_due |= is_due(experience.batches)
         if size_of(batch) > (1 if experience.is_due else experience.largest_verified):
-            if cause := _disagreement(model, losses_of, batch):
+            trial = shape.made_up(batch) if shape and shape.made_up else batch
+            if cause := _disagreement(model, losses_of, trial):
                 return cause
             experience.is_due = False
             experience.largest_verified = max(size_of(batch), experience.largest_verified)
@@ -188,7 +243,9 @@ def _by_trace(
         state.restore()
         lasting = not isinstance(error, torch.OutOfMemoryError) and size_of(batch) > 1
         return Cause(f"the batch raised {type(error).__name__}: {error}", recurs=lasting)
-    if clipped is None or not clipped.norms_are_tight:
+    # A loose norm is still an upper bound, and its slack is no worse than coarse rounding itself.
+    # Taking the loop for it would change the rounding of the other examples.
+    if clipped is None or not (clipped.norms_are_tight or shape):
         state.restore()
         return cause or CANCELLATION
     taker.take(clipped)

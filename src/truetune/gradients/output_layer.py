@@ -8,16 +8,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from truetune.gradients.fixed_shapes import block_height, product_in_blocks
 from truetune.gradients.products import product
 from truetune.gradients.terms import precise
 
 _ELEMENTS_AT_A_TIME = {"cpu": 1 << 21, "other": 1 << 25}
 _MOST_KEPT_ELEMENTS = 1 << 25  # further spans are computed again when they are needed
 _NARROWEST_SPAN = 512
+_MOST_BLOCKS = 4
 
 
 class OutputLayer:
-    """For `hidden` [rows, width] and their `targets`. With a `cap`, logits pass through a tanh."""
+    """For `hidden` [rows, width] and their `targets`. With a `cap`, logits pass through a tanh.
+
+    Given `most_rows`, that number sets the shape of every product, and the rows' own does not.
+    """
 
     def __init__(
         self,
@@ -26,11 +31,14 @@ class OutputLayer:
         bias: Tensor | None,
         targets: Tensor,
         cap: float | None,
+        most_rows: int | None = None,
     ) -> None:
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self._targets, self._cap = targets[:, None], cap
         at_a_time = _ELEMENTS_AT_A_TIME["cpu" if hidden.is_cpu else "other"]
-        width = max(at_a_time // max(len(hidden), 1) // _NARROWEST_SPAN, 1) * _NARROWEST_SPAN
+        self._height = block_height(most_rows, _MOST_BLOCKS) if most_rows else None
+        rows = most_rows or max(len(hidden), 1)
+        width = max(at_a_time // rows // _NARROWEST_SPAN, 1) * _NARROWEST_SPAN
         self._spans = [slice(start, start + width) for start in range(0, len(weight), width)]
         self._kept: list[Tensor] = []
 
@@ -55,7 +63,7 @@ class OutputLayer:
             odds = odds if slopes is None else odds.mul_(slopes)
             odds.scatter_(1, places, odds.gather(1, places).masked_fill(is_here, 0))
             if pull is not None:
-                pull.mul_(shrink).add_(product(self._cast(odds), self._cast(self.weight[span])))
+                pull.mul_(shrink).add_(self._product(self._cast(odds), self.weight[span]))
             if trains_layer and (elements := elements + odds.numel()) <= _MOST_KEPT_ELEMENTS:
                 kept.append((span, odds, largest))
         self._log_total = largest + total.log()
@@ -77,8 +85,13 @@ class OutputLayer:
 
     def _logits(self, span: slice) -> Tensor:
         bias = None if self.bias is None else self._cast(self.bias[span])
-        logits = precise(product(self.hidden, self._cast(self.weight[span]).T, bias))
+        logits = precise(self._product(self.hidden, self.weight[span].T, bias))
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
+
+    def _product(self, left: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._height is None:
+            return product(left, self._cast(weight), bias)
+        return product_in_blocks(left, self._cast(weight), bias, self._height)
 
     def _slopes(self, logits: Tensor) -> Tensor | None:
         return 1 - (logits / self._cap).square_() if self._cap else None

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from truetune.gradients import internals
 from truetune.gradients.deferred import Deferred, from_gradients
+from truetune.gradients.fixed_shapes import shapes_are_fixed
 from truetune.gradients.gathered import is_sharded
 from truetune.gradients.marks import COMBINED, merge, rows
 from truetune.gradients.output_layer import OutputLayer
@@ -70,7 +71,9 @@ class _TokenLosses(torch.autograd.Function):
             ctx.places = (labels != _IGNORED).nonzero(as_tuple=True)
             targets = labels[ctx.places]
             weight[:, 0].gather(0, targets)  # raises for a label beyond the vocabulary
-            ctx.layer = OutputLayer(hidden[ctx.places].to(dtype), weight, bias, targets, cap)
+            supervised = hidden[ctx.places].to(dtype)
+            most_rows = labels.numel() if shapes_are_fixed() else None
+            ctx.layer = OutputLayer(supervised, weight, bias, targets, cap, most_rows)
             each, ctx.pull = ctx.layer.losses(trains_hidden, any(of_layer))
             losses = each.new_zeros(labels.shape).index_put_(ctx.places, each)
             ctx.like, ctx.mark = (hidden.shape, hidden.dtype), None

@@ -15,6 +15,7 @@ from truetune.gradients import audited, deferred, internals, routing
 from truetune.gradients.calls import Call, Facts, Operand, facts_of
 from truetune.gradients.causes import Cause, caller, is_called_from, located
 from truetune.gradients.deferred import Deferred, Unproved
+from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
 from truetune.gradients.marks import STALE, Mark, Mixed, Rows, merge, rows
 from truetune.gradients.norms import full_precision
 from truetune.gradients.ownership import Ownership, holder_of, is_among
@@ -27,6 +28,7 @@ from truetune.gradients.sums import SUMS, Batch
 aten = torch.ops.aten
 TRUE_VALUE = object()
 _BY_POSITION = Mixed("writes by position among rows that a mask selected")
+_GROUPED_PRODUCTS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 
 
 class Trace(internals.TorchDispatchMode):
@@ -119,6 +121,8 @@ class Trace(internals.TorchDispatchMode):
 
     def _run(self, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
+            if facts.name in _GROUPED_PRODUCTS and _needs_fixed_blocks(args, kwargs):
+                return grouped_product(*args)
             return facts.run(args, kwargs)
         except Exception:  # code that catches this learns something of the whole batch
             operands = self._operands(Call(facts.op, args, kwargs))
@@ -164,6 +168,9 @@ class Trace(internals.TorchDispatchMode):
             marks = [self.ownership.read(mask) for mask in masks]
             if not all(isinstance(mark, Rows) and mark.axis is not None for mark in marks):
                 self.note_read(call.facts.name, marks)
+            elif shapes_are_fixed():
+                if caller() not in audited.ONLY_VALIDATES:
+                    self._give_up_at(call, "makes a shape, and so a rounding, depend on the batch")
             elif min(int(mask.sum()) for mask in masks) < 2:
                 # A single row would be broadcast, and none would carry no mark.
                 self._give_up_at(call, "selects fewer than two rows", recurs=False)
@@ -293,6 +300,12 @@ class Trace(internals.TorchDispatchMode):
 
 def running_trace() -> Trace | None:
     return next((mode for mode in internals.dispatch_modes() if isinstance(mode, Trace)), None)
+
+
+def _needs_fixed_blocks(args: Any, kwargs: dict[str, Any]) -> bool:
+    """For a grouped product: whether it multiplies rows by the weights of their experts."""
+    is_by_expert = not kwargs and [getattr(each, "ndim", None) for each in args] == [2, 3, 1]
+    return is_by_expert and shapes_are_fixed()
 
 
 def _outputs(result: Any) -> Sequence[Any]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from truetune.gradients import internals
+from truetune.gradients.fixed_shapes import shapes_are_fixed
 
 _LEAST_ELEMENTS = 1 << 15
 _MOST_IN_USE = 0.92  # above this share, copying the others costs more than it saves
@@ -16,7 +17,7 @@ def rows_in_use(matrix: Tensor) -> Tensor | None:
     """Their numbers, or None to take them all. Only on a CPU: a GPU would have to be waited for."""
     if not matrix.is_cpu or matrix.numel() < _LEAST_ELEMENTS or matrix.is_complex():
         return None
-    if internals.is_simulating():
+    if internals.is_simulating() or shapes_are_fixed():
         return None
     used = torch.logical_or(matrix.amax(1), matrix.amin(1)).nonzero()[:, 0]
     return used if 0 < len(used) <= _MOST_IN_USE * len(matrix) else None

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from truetune.data.tokens import IGNORED, Task
+from truetune.gradients.upcasting import in_fp32
 from truetune.models.losses import TaskLosses, evaluating, unwrapped
 
 ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
@@ -46,7 +47,8 @@ def _padding_moves_logits(
     alone = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     fill = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "labels": IGNORED}
     padded = {key: F.pad(value, (0, 2), value=fill[key]) for key, value in alone.items()}
-    with evaluating(model):
+    # Coarser rounding would hide the effect of padding, or be mistaken for it.
+    with evaluating(model), in_fp32(device):
         expected, found = (TaskLosses(task).logits(model, batch) for batch in (alone, padded))
     difference = (found[:, : expected.size(1)] - expected).abs().max()
     return bool(difference > _TOLERANCE * expected.abs().max())

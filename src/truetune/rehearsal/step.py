@@ -14,6 +14,7 @@ from truetune.data.batches import longest_first
 from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.gradients.clipped import gradient_totals
 from truetune.gradients.gathered import gathered_weights
+from truetune.gradients.passes import pick
 from truetune.models.setup import Blueprint, set_up_model
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
@@ -23,6 +24,7 @@ from truetune.settings.options import AUTO
 from truetune.training import defaults
 from truetune.training.averaging import Average
 from truetune.training.feed import Feed
+from truetune.training.fixed_shapes import rounds_coarsely, with_fixed_shapes
 from truetune.training.gradients import clip_whole_gradient
 from truetune.training.loop import gradients_for
 from truetune.training.optimizer import build_optimizer
@@ -56,8 +58,11 @@ def rehearse(planned: Run, blueprint: Blueprint) -> Needs:
         room = defaults.room(settings.steps, replace(layout, ranks=planned.layout.ranks))
         if settings.steps.per_device_train_batch_size is AUTO:
             room = replace(room, examples=1)
-        feed = replace(planned.train, layout=layout, room=room)
-        records, passes = _fullest_pass(feed, planned), _passes_in_a_step(feed, planned)
+        is_fixed = planned.is_private and rounds_coarsely(planned)
+        feed = with_fixed_shapes(planned) if is_fixed else planned.train
+        feed = replace(feed, layout=layout, room=room)
+        records, rows = _fullest_pass(feed, planned)
+        passes = _passes_in_a_step(feed, planned)
         with hollow, _naming_faults():
             labels = planned.usage.labels
             model, losses_of = set_up_model(blueprint, labels, settings, layout, remarks.append)
@@ -66,7 +71,7 @@ def rehearse(planned: Run, blueprint: Blueprint) -> Needs:
     offloads = settings.spread.sharding and settings.spread.sharding.offloads
     away = SHARDS if offloads and planned.layout.ranks.device.type != "cpu" else ()
     offloaded = meter.peak(set(KINDS) - set(away)).total() if away else 0
-    return Needs(meter.peak(away), offloaded, sent, passes, len(records), tuple(remarks))
+    return Needs(meter.peak(away), offloaded, sent, passes, rows, tuple(remarks))
 
 
 def _step(
@@ -86,7 +91,7 @@ def _step(
     meter.declare(GATHERED, gathered_weights(model))
     meter.declare(GRADIENTS, [weight.grad for weight in model.parameters()])
     hollow.watch = meter.watch
-    for batch in run.train.source.batches(records, False, 0):
+    for batch in run.train.batches_of(records, 0):
         gradients.accumulate(batch)
     in_a_pass = meter.sent
     gradients.finish(Step(1, records, ends_epoch=False, seed=0))
@@ -110,16 +115,30 @@ def _most_in_a_step(run: Run) -> int:
     return min(size + math.ceil(4 * math.sqrt(size)) * run.is_private, len(run.train))
 
 
-def _fullest_pass(feed: Feed, run: Run) -> list[int]:
-    """Of a step that happens to draw the longest records."""
+def _fullest_pass(feed: Feed, run: Run) -> tuple[list[int], int]:
+    """Its records and its number of rows, in a step that happens to draw the longest records."""
     longest = longest_first(range(len(feed)), feed.lengths)[: _most_in_a_step(run)]
     shares = filter(None, feed.shares_of(longest.tolist()))
-    return max(shares, key=lambda share: len(share) * feed.lengths[share].max(0).sum())
+    if feed.buckets is None:
+        share = max(shares, key=lambda share: len(share) * feed.lengths[share].max(0).sum())
+        return share, len(share)
+    passes = [
+        (
+            batch.shape.rows * feed.tokens_of(pick(batch.tensors, [0])),
+            batch.records,
+            batch.shape.rows,
+        )
+        for batch in feed.batches_of(next(shares), 0)
+        if batch.shape
+    ]
+    _, records, rows = max(passes)
+    return list(records), rows
 
 
 def _passes_in_a_step(feed: Feed, run: Run) -> int:
     usual = np.linspace(0, len(feed) - 1, run.plan.batch_size).astype(int)
-    return len(feed.shares_of(usual.tolist()))
+    shares = feed.shares_of(usual.tolist())
+    return sum(1 for _ in feed.batches_of(shares[0], 0)) if feed.buckets else len(shares)
 
 
 @contextmanager

@@ -2,10 +2,8 @@
 
 import hashlib
 import operator
-import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,14 +12,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from truetune.data.batches import Padding, Tensors, form_of, joined
 from truetune.data.tokens import IGNORED
 from truetune.errors import InputError, PrivacyError
+from truetune.gradients.passes import Batch
 from truetune.models.own_loss import target_counts
 from truetune.training.feed import MicroBatch, Specimens
-
-Tensors = dict[str, Tensor]
+from truetune.training.record_rng import require_stateless, seeded_for_record
 
 _CANDIDATES = 32  # records among which the check's examples are chosen
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
@@ -48,6 +46,9 @@ class Collated:
     def specimens(self, records: Sequence[int]) -> Specimens:
         raise NotImplementedError("Only a private run is checked.")
 
+    def padding(self, batch: Batch) -> Padding:
+        return {}
+
     def collate(self, rows: list[Any]) -> dict[str, Any]:
         batch = self.collator(rows)
         if not isinstance(batch, Mapping) or not batch:
@@ -66,19 +67,23 @@ class Collated:
 class CollatedAlone(Collated):
     """For private runs: the collator sees one record at a time, so it cannot mix or shift them.
 
-    Tokens under an attention mask are then padded on the right. Any other tensors share a
-    micro-batch only if their shapes are equal.
+    Each record's random draws follow from the step's secret seed and that record's index. Tokens
+    under an attention mask are then padded on the right. Any other tensors share a micro-batch
+    only if their shapes are equal.
     """
 
     pad_token_id: int = 0
     has_decoder: bool = False
 
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
-        examples = self._alone(records or [0])
-        paddable = (lambda _: set()) if same_length else self._checked_and_paddable
-        for group in _groups(examples, paddable):
+        examples = self._alone(records or [0], seed)
+        for group in self._groups(examples, same_length):
             chosen = [records[k] for k in group] if records else []
             yield self._weighted(self._joined([examples[k] for k in group]), chosen)
+
+    def require_stateless(self) -> None:
+        what = "data_collator, or the transform of train_dataset,"
+        require_stateless(self._collated, len(self.lengths), what)
 
     def specimens(self, records: Sequence[int]) -> Specimens:
         """Our own choice, since the check finds what padding does only among unequal examples."""
@@ -94,8 +99,8 @@ class CollatedAlone(Collated):
         """Three examples that can share a batch: short ones, of different sizes if possible."""
         by_length = self.lengths.sum(1).argsort(kind="stable")
         places = np.linspace(0, len(by_length) - 1, _CANDIDATES).astype(int)
-        examples = self._alone(by_length[np.unique(places)].tolist())
-        group = max(_groups(examples, self._paddable), key=len)
+        examples = self._alone(by_length[np.unique(places)].tolist(), seed=0)
+        group = max(self._groups(examples, same_length=False), key=len)
         by_size = {_sizes(examples[k]): examples[k] for k in group}
         few = sorted(by_size, key=sum)
         if len(few) < 3:  # equal examples must still be different ones, to show their influence
@@ -106,16 +111,29 @@ class CollatedAlone(Collated):
         third = max(rest, key=lambda sizes: sum(map(operator.ne, sizes, first)))  # in most inputs
         return [by_size[sizes] for sizes in (first, second, third)]
 
-    def _checked_and_paddable(self, example: Tensors) -> set[str]:
-        """An input is padded only if the check has seen it padded."""
-        few = self._unequal
-        checked = {name for name in few[0] if len({each[name].shape for each in few}) > 1}
-        return checked & self._paddable(example)
+    def padding(self, batch: Batch) -> Padding:
+        """The probe for padding sees inputs named as the first record's, so no others get any."""
+        names, paddable = self._probed
+        if batch.keys() != names or not paddable <= self._paddable(batch):
+            return {}
+        fillers = dict.fromkeys(("input_ids", "decoder_input_ids"), self.pad_token_id)
+        fillers["labels"] = IGNORED
+        return {name: fillers.get(name, 0) for name in paddable}
 
-    def _alone(self, records: Sequence[int]) -> list[Tensors]:
+    @cached_property
+    def _probed(self) -> tuple[set[str], set[str]]:
+        (first,) = self._alone([0], seed=0)
+        return set(first), self._paddable(first)
+
+    def _collated(self, record: int) -> dict[str, Any]:
         # Read alone too: a data set's transform is given all the records that are asked for.
-        with _following_torchs_seed():
-            examples = [self.collate(self.rows([record])) for record in records]
+        return self.collate(self.rows([record]))
+
+    def _alone(self, records: Sequence[int], seed: int) -> list[Tensors]:
+        examples = []
+        for record in records:
+            with seeded_for_record(seed, record):
+                examples.append(self._collated(record))
         for name, value in (entry for example in examples for entry in example.items()):
             if value is not None and not (isinstance(value, Tensor) and value.shape[:1] == (1,)):
                 got = (
@@ -127,7 +145,7 @@ class CollatedAlone(Collated):
                 )
         return [{k: v for k, v in example.items() if v is not None} for example in examples]
 
-    def _paddable(self, example: Tensors) -> set[str]:
+    def _paddable(self, example: Batch) -> set[str]:
         """Nothing, if an input that we do not know may run along the tokens too."""
         known = {*_PER_TOKEN, *(_PER_DECODED_TOKEN if self.has_decoder else ())}
         tokens = example.get("input_ids", torch.empty(0)).shape
@@ -144,41 +162,14 @@ class CollatedAlone(Collated):
         }
 
     def _joined(self, examples: list[Tensors]) -> Tensors:
-        fillers = dict.fromkeys(("input_ids", "decoder_input_ids"), self.pad_token_id)
-        fillers["labels"] = IGNORED
-        return {
-            name: pad_sequence([each[name][0] for each in examples], True, fillers.get(name, 0))
-            if first.ndim > 1
-            else torch.cat([each[name] for each in examples])
-            for name, first in examples[0].items()
-        }
+        return joined(examples, self.padding(examples[0]))
 
-
-def _groups(examples: list[Tensors], paddable: Callable[[Tensors], set[str]]) -> list[list[int]]:
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for index, example in enumerate(examples):
-        padded = paddable(example)
-        forms = ((k, v.dtype, k in padded or v.shape) for k, v in example.items())
-        groups[frozenset(forms)].append(index)
-    return list(groups.values())
+    def _groups(self, examples: list[Tensors], same_length: bool) -> list[list[int]]:
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for index, example in enumerate(examples):
+            groups[form_of(example, {} if same_length else self.padding(example))].append(index)
+        return list(groups.values())
 
 
 def _sizes(example: Tensors) -> tuple[int, ...]:
     return tuple(each.numel() for each in example.values())
-
-
-@contextmanager
-def _following_torchs_seed() -> Iterator[None]:
-    """In a private step it is secret.
-
-    Under a script's known seed, one more record would shift the others' augmentation knowably.
-    """
-    pythons, numpys = random.getstate(), np.random.get_state()
-    seed = int(torch.randint(2**32, ()))
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)

@@ -1,7 +1,9 @@
 """Records, served to this rank as micro-batches on its device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,10 +11,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.data.batches import Room, collate, cut, longest_first
+from truetune.data.batches import (
+    Buckets,
+    Padding,
+    Room,
+    collate,
+    cut,
+    form_of,
+    joined,
+    longest_first,
+    padded,
+)
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item
+from truetune.errors import PrivacyError
+from truetune.gradients.fixed_shapes import FixedShape
+from truetune.gradients.passes import Batch
+from truetune.models.made_up import MadeUp
 from truetune.ranks.layout import Layout
+
+# Over about this many shapes a step's records are spread.
+_BUCKETS_IN_USE, _LENGTHS_IN_USE = 4, 16
+_VALUES_IN_A_TOKEN = 768  # as in a patch of an image
 
 
 @dataclass(frozen=True)
@@ -20,13 +40,15 @@ class MicroBatch:
     tensors: dict[str, Any]
     target_counts: Tensor  # [examples]; 0 for a filler
     records: Sequence[int]
+    shape: FixedShape | None = None  # at which a private run computes it
 
     @property
     def is_filler(self) -> bool:
         return not self.records
 
     def on(self, device: torch.device) -> "MicroBatch":
-        return MicroBatch(_moved(self.tensors, device), self.target_counts.to(device), self.records)
+        tensors, counts = _moved(self.tensors, device), self.target_counts.to(device)
+        return replace(self, tensors=tensors, target_counts=counts)
 
 
 @dataclass(frozen=True)
@@ -58,6 +80,9 @@ class Source(Protocol):
 
     def specimens(self, records: Sequence[int]) -> Specimens: ...
 
+    def padding(self, batch: Batch) -> Padding:
+        """How one of its batches can be made longer."""
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -85,6 +110,12 @@ class Tokens:
         short = replace(self, items=Items.of(few))
         return Specimens(short.batch_of, list(map(tuple, short.lengths.tolist())))
 
+    def padding(self, batch: Batch) -> Padding:
+        padding = {"input_ids": self.pad_token_id, "attention_mask": 0}
+        if batch["labels"].ndim == batch["input_ids"].ndim:
+            padding["labels"] = IGNORED
+        return padding
+
     def batch_of(self, records: Sequence[int]) -> MicroBatch:
         items = [self.items[record] for record in records]
         counts = torch.tensor([item.target_count for item in items] or [0])
@@ -108,6 +139,9 @@ class Feed:
     same_length: bool  # for models whose answer changes with padding
     layout: Layout
     has_decoder: bool = False  # which reads the labels as tokens of its own
+    buckets: Buckets | None = None  # for a private run whose rounding is coarser than fp32
+    made_up: MadeUp | None = None  # with buckets, if the model can run on made-up inputs
+    has_same_inputs: bool = False  # a choice was made for all records from the first one's names
 
     def __len__(self) -> int:
         return len(self.source.lengths)
@@ -127,9 +161,12 @@ class Feed:
     def shares_of(self, records: Sequence[int]) -> list[list[int]]:
         """This rank's micro-batches. Over all ranks, they hold each of `records` once.
 
-        Sharded ranks all get the same number, so some may be empty.
+        Sharded ranks all get the same number, so some may be empty. With buckets there is one
+        share, which `batches_of` divides.
         """
         ranks, ordered = self.layout.ranks, longest_first(records, self.lengths)
+        if self.buckets:
+            return [ordered[ranks.rank :: ranks.count].tolist()]
         ours = self._cut(ordered[ranks.rank :: ranks.count])
         if self.layout.shards is None:
             return ours
@@ -143,11 +180,72 @@ class Feed:
 
     def micro_batches(self, records: Sequence[int], seed: int = 0) -> Iterator[MicroBatch]:
         for share in self.shares_of(records):
-            for batch in self.source.batches(share, self.same_length, seed):
+            for batch in self.batches_of(share, seed):
                 yield batch.on(self.device)
+
+    def batches_of(self, share: Sequence[int], seed: int) -> Iterator[MicroBatch]:
+        if self.buckets:
+            batches = self._at_fixed_shapes(share, seed, self.buckets)
+        else:
+            batches = self.source.batches(share, self.same_length, seed)
+        for batch in batches:
+            if self.has_same_inputs and batch.tensors.keys() != self._inputs:
+                raise PrivacyError(
+                    f"Record {batch.records[0]} gives the model {', '.join(batch.tensors)}, but "
+                    f"record 0 gives it {', '.join(self._inputs)}. Give every record the same "
+                    "inputs, so that none decides how the others are computed."
+                )
+            yield batch
+
+    @cached_property
+    def _inputs(self) -> KeysView[str]:
+        return self.filler().tensors.keys()
+
+    def _at_fixed_shapes(
+        self, records: Sequence[int], seed: int, buckets: Buckets
+    ) -> Iterator[MicroBatch]:
+        """A record's width and the number of rows beside it depend on that record alone."""
+        waiting: dict[Hashable, list[MicroBatch]] = defaultdict(list)
+        for record in records:
+            (alone,) = self.source.batches([record], self.same_length, seed)
+            padding = {} if self.same_length else self.source.padding(alone.tensors)
+            tensors = padded(alone.tensors, padding, buckets.width)
+            shapes = self._shapes_in_use(tensors, is_padded=bool(padding and buckets.limits[-1]))
+            rows = buckets.rows(self.tokens_of(tensors), shapes, self.room)
+            key = form_of(tensors, {}), rows
+            waiting[key].append(
+                replace(alone, tensors=tensors, shape=FixedShape(rows, self.made_up))
+            )
+            if len(waiting[key]) == rows:
+                yield joined_batches(waiting.pop(key), {})
+        for rest in waiting.values():
+            yield joined_batches(rest, {})
+
+    def _shapes_in_use(self, example: Batch, is_padded: bool) -> int:
+        if not is_padded:
+            return _LENGTHS_IN_USE
+        is_user = example["input_ids"].ndim > 2  # their numbers of records differ too
+        return _BUCKETS_IN_USE * 2 ** (self.has_decoder + is_user)
+
+    def tokens_of(self, example: Batch) -> int:
+        """The tokens that the model reads, or about as many as its other inputs amount to."""
+        if "input_ids" not in example:
+            return max(sum(each.numel() for each in example.values()) // _VALUES_IN_A_TOKEN, 1)
+        decoded = example["labels"].numel() if self.has_decoder and "labels" in example else 0
+        return max(example["input_ids"].numel() + decoded, 1)
 
     def filler(self) -> MicroBatch:
         return next(self.source.batches([], self.same_length, 0)).on(self.device)
+
+
+def joined_batches(batches: Sequence[MicroBatch], padding: Padding) -> MicroBatch:
+    """One micro-batch from several of one form."""
+    return replace(
+        batches[0],
+        tensors=joined([batch.tensors for batch in batches], padding),
+        target_counts=torch.cat([batch.target_counts for batch in batches]),
+        records=[record for batch in batches for record in batch.records],
+    )
 
 
 def _moved(value: Any, device: torch.device) -> Any:

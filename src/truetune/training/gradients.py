@@ -170,9 +170,11 @@ class PrivateGradients:
         if batch.is_filler:  # sharded ranks are kept in step pass by pass
             return
         if self._sharded:
-            clipped = self._sharded.add(batch.tensors)
+            clipped = self._sharded.add(batch.tensors, batch.shape)
         else:
-            clipped = add_clipped(self._model, self._losses_of, batch.tensors, self._clipping)
+            clipped = add_clipped(
+                self._model, self._losses_of, batch.tensors, self._clipping, batch.shape
+            )
         finite, is_clipped = clipped.losses.isfinite(), clipped.norms > self._clipping.bound
         total = clipped.losses.where(finite, 0).sum() / self._scale
         lost = (~clipped.norms.isfinite()).sum()
@@ -220,8 +222,9 @@ def clip_whole_gradient(model: nn.Module, layout: Layout, max_norm: float) -> fl
     gradients = existing_gradients(model)
     norm = norm_of(gradients, layout)
     factor = max_norm / (norm + 1e-6)
-    for gradient in gradients.values() if factor < 1 else ():
-        own_part(gradient).mul_(factor)
+    if factor < 1:
+        for gradient in gradients.values():
+            own_part(gradient).mul_(factor)
     return norm
 
 

@@ -1,31 +1,49 @@
 """Privacy by person: a user is one example, whose gradient is the mean of a few records'."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from truetune.data.batches import Padding, form_of
 from truetune.errors import PrivacyError
 from truetune.gradients.passes import Batch, LossesOf
-from truetune.training.feed import Feed, MicroBatch, Specimens, Tokens
+from truetune.models.own_loss import OwnLoss
+from truetune.training.collated import CollatedAlone
+from truetune.training.feed import Feed, MicroBatch, Specimens, Tokens, joined_batches
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class People:
-    """A source whose "records" are users. Its tensors are [users, records of each, ...]."""
+    """A source whose "records" are users. Its tensors are [users, records of each, ...].
 
-    tokens: Tokens
+    Users are in the order of their ids, each of which follows from that user's name alone.
+    """
+
+    tokens: Tokens | CollatedAlone
     most_records: int  # of one user in a step
-    makes_up_its_filler = True
+    collated_users: NDArray[np.uint64] | None = None  # each record's id; our own tokens hold theirs
+
+    @property
+    def makes_up_its_filler(self) -> bool:
+        return self.tokens.makes_up_its_filler
+
+    @property
+    def _users(self) -> NDArray[np.uint64]:
+        if isinstance(self.tokens, Tokens):
+            return self.tokens.items.users
+        assert self.collated_users is not None
+        return self.collated_users
 
     @cached_property
     def _records(self) -> list[NDArray[np.int64]]:
-        users = self.tokens.items.users
+        users = self._users
         order = users.argsort(kind="stable")
         return np.split(order, np.flatnonzero(users[order][1:] != users[order][:-1]) + 1)
 
@@ -37,21 +55,43 @@ class People:
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.tokens.fingerprint}, as users with up to {self.most_records} records"
+        records = self.tokens.fingerprint
+        if self.collated_users is not None:
+            records += hashlib.sha256(self.collated_users.tobytes()).hexdigest()[:16]
+        return f"{records}, as users with up to {self.most_records} records"
 
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         if not records:
-            yield self._batch_of([], [[]])
-        by_count = sorted(records, key=lambda user: self._count(self._records[user]))
-        for _, group in groupby(by_count, lambda user: self._count(self._records[user])):
-            users = list(group)
-            yield self._batch_of(users, [self._chosen(user, seed) for user in users])
+            filler = next(self.tokens.batches([], same_length, seed))
+            yield _of_users(filler, [])
+        groups: dict[Hashable, list[MicroBatch]] = defaultdict(list)
+        for user in records:
+            own, *others = self.tokens.batches(self._chosen(user, seed), same_length, seed)
+            if others:
+                raise PrivacyError(
+                    f"Records {own.records[0]} and {others[0].records[0]} have one user, so they "
+                    "must share a batch, but their shapes differ and they cannot be padded. Make "
+                    "data_collator give every record the same shape."
+                )
+            alone = _of_users(own, [user])
+            padding = {} if same_length else self.padding(alone.tensors)
+            groups[form_of(alone.tensors, padding)].append(alone)
+        for group in groups.values():
+            yield joined_batches(group, self.padding(group[0].tensors))
 
     def specimens(self, records: Sequence[int]) -> Specimens:
+        """Each holds one of the records' own specimens, and the first of those beside it."""
+        few = self.tokens.specimens([int(self._records[user][0]) for user in records])
         count = min(2, self.most_records)
-        chosen = [np.resize(self._records[user], count).tolist() for user in records]
-        shapes = [tuple(self.tokens.lengths[own].max(0).tolist()) for own in chosen]
-        return Specimens(lambda few: self._batch_of(few, [chosen[k] for k in few]), shapes)
+
+        def collate(users: Sequence[int]) -> MicroBatch:
+            flat = few.collate([record for user in users for record in (user, 0)[:count]])
+            return _of_users(flat, users)
+
+        return Specimens(collate, few.shapes)
+
+    def padding(self, batch: Batch) -> Padding:
+        return self.tokens.padding({name: each[0] for name, each in batch.items()})
 
     def _count(self, records: NDArray[np.int64]) -> int:
         return min(len(records), self.most_records)
@@ -59,31 +99,39 @@ class People:
     def _chosen(self, user: int, seed: int) -> list[int]:
         """Drawn anew each step. No other user, and not their number, has any say in it."""
         own = self._records[user]
-        draw = np.random.default_rng([seed, int(self.tokens.items.users[own[0]])])
+        draw = np.random.default_rng([seed, int(self._users[own[0]])])
         return draw.choice(own, self._count(own), replace=False).tolist()
 
-    def _batch_of(self, users: Sequence[int], records: list[list[int]]) -> MicroBatch:
-        flat = self.tokens.batch_of([record for own in records for record in own])
-        tensors = {
-            name: each.unflatten(0, (len(records), -1)) for name, each in flat.tensors.items()
-        }
-        return MicroBatch(tensors, torch.ones(len(records), dtype=torch.long) * bool(users), users)
+
+def _of_users(flat: MicroBatch, users: Sequence[int]) -> MicroBatch:
+    """`flat` holds equally many records of each user in turn. With no users, it is a filler."""
+    count = len(users) or 1
+    tensors = {name: each.unflatten(0, (count, -1)) for name, each in flat.tensors.items()}
+    return MicroBatch(tensors, torch.full((count,), int(bool(users))), users)
 
 
 @dataclass(frozen=True, eq=False)
 class ByPerson:
-    """`losses_of` for the batches of `People`."""
+    """`losses_of` for the batches of `People`: the mean of each user's records' own losses."""
 
     losses_of: LossesOf
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
+        users, records = next(iter(batch.values())).shape[:2]
+        if isinstance(self.losses_of, OwnLoss):
+            # A script's loss could weight a user's records in any way, so it sees one of each.
+            parts = (
+                {name: each[:, record].contiguous() for name, each in batch.items()}
+                for record in range(records)
+            )
+            return torch.stack([self.losses_of(model, part) for part in parts], 1).mean(1)
         losses = self.losses_of(model, {name: each.flatten(0, 1) for name, each in batch.items()})
-        return losses.view(batch["input_ids"].shape[:2]).mean(1)
+        return losses.view(users, records).mean(1)
 
 
 def require_padding_for_users(feed: Feed) -> None:
-    """For a model that must not be padded."""
-    if isinstance(feed.source, People):
+    """For a model that must not be padded. A script's collator may give one length by itself."""
+    if isinstance(feed.source, People) and isinstance(feed.source.tokens, Tokens):
         raise PrivacyError(
             "This model's answers may change with padding, and a user's records must share a "
             "batch. Choose another model, or keep one record a user and leave out --user_column."

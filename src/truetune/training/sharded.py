@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from truetune.gradients.budget import has_budget
 from truetune.gradients.clipped import Clipped, Taker, clip_in_parts, gradient_totals
 from truetune.gradients.clipping import ClippedSum, Clipping
+from truetune.gradients.fixed_shapes import FixedShape
 from truetune.gradients.passes import Batch, LossesOf, idle_pass, pick, size_of
 from truetune.models.placing import reducing_gradients
 from truetune.ranks.layout import Layout
@@ -66,13 +68,18 @@ class ShardedClipping:
         is_all_trained = all(weight.requires_grad for weight in model.parameters())
         self._needs_twin = is_all_trained and not has_budget(model)
 
-    def add(self, batch: Batch) -> Clipped:
+    def add(self, batch: Batch, shape: FixedShape | None) -> Clipped:
         """Ranks may call this different numbers of times in a step."""
         count = size_of(batch)
-        batch = pick(batch, [0, 0]) if count == 1 and self._needs_twin else batch
+        if self._needs_twin and shape:
+            shape = replace(shape, rows=max(shape.rows, 2))
+        elif self._needs_twin and count == 1:
+            batch = pick(batch, [0, 0])
         weight = torch.arange(size_of(batch), device=self._layout.ranks.device) < count
         taker = Taker(self._clipping, self._take, self._losses_of.lockstep.reducing_pass)
-        clipped = clip_in_parts(self._model, self._losses_of, {**batch, _WEIGHT: weight}, taker)
+        clipped = clip_in_parts(
+            self._model, self._losses_of, {**batch, _WEIGHT: weight}, taker, shape
+        )
         return Clipped(
             clipped.losses[:count], clipped.norms[:count], clipped.method, clipped.reason
         )

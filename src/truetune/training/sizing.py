@@ -1,7 +1,7 @@
 """`--per_device_train_batch_size auto`: measure passes of growing size, and stop short of full."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -10,12 +10,18 @@ from pathlib import Path
 import psutil
 import torch
 
-from truetune.data.batches import Room
-from truetune.gradients.passes import trainable
+from truetune.data.batches import Room, padded
+from truetune.gradients.fixed_shapes import FixedShape
+from truetune.gradients.passes import pick, trainable
 from truetune.ranks.layout import own_part
+from truetune.settings.train import TrainSettings
+from truetune.training import defaults
+from truetune.training.feed import Feed, MicroBatch
 from truetune.training.gradients import Gradients
 from truetune.training.plan import Step
 from truetune.training.run import Run
+
+BatchesOf = Callable[[int], Iterable[MicroBatch]]
 
 _SHARE_USED = 0.8  # allocators waste some
 _MOST_EXAMPLES = 256
@@ -24,8 +30,7 @@ _MOST_EXAMPLES = 256
 def room_that_fits(run: Run, gradients: Gradients) -> Room:
     """A collective. `gradients` is used up, and what it computes is thrown away."""
     feed, ranks = run.train, run.layout.ranks
-    longest = int(feed.lengths.sum(1).argmax())
-    length = max(int(feed.lengths.max(0).sum()), 1)
+    length, batches_of = _largest_public(run) if feed.buckets else _largest_record(feed)
     optimizer_state = 2 * sum(own_part(weight).nbytes for weight in trainable(run.model).values())
     free = _SHARE_USED * free_bytes(feed.device, ranks.on_a_node) - optimizer_state
     wanted = -(-run.plan.batch_size // ranks.count)
@@ -33,7 +38,7 @@ def room_that_fits(run: Run, gradients: Gradients) -> Room:
         wanted = min(wanted, -(-feed.room.tokens // length))
 
     def one_pass(size: int) -> None:
-        for batch in feed.source.batches([longest] * size, feed.same_length, 0):
+        for batch in batches_of(size):
             gradients.accumulate(batch.on(feed.device))
         gradients.finish(Step(0, [], ends_epoch=False, seed=0))
         run.model.zero_grad()
@@ -42,9 +47,36 @@ def room_that_fits(run: Run, gradients: Gradients) -> Room:
     while True:  # twice the examples never take more than twice the memory
         fitting = -ranks.most(-int(size * free / peak_bytes(one_pass, size, feed.device)))
         if fitting < 2 * size or fitting >= wanted:
-            tokens = length * max(min(fitting, wanted), 1)
-            return replace(feed.room, examples=_MOST_EXAMPLES, tokens=tokens)
+            examples = max(min(fitting, wanted), 1)
+            if feed.buckets and examples < wanted:  # the records themselves take a little memory
+                examples = 1 << (examples.bit_length() - 1)
+            return replace(feed.room, examples=_MOST_EXAMPLES, tokens=length * examples)
         size *= 2
+
+
+def _largest_record(feed: Feed) -> tuple[int, BatchesOf]:
+    """Its tokens, and passes that hold copies of it."""
+    longest = int(feed.lengths.sum(1).argmax())
+    length = max(int(feed.lengths.max(0).sum()), 1)
+    return length, lambda size: feed.source.batches([longest] * size, feed.same_length, 0)
+
+
+def _largest_public(run: Run) -> tuple[int, BatchesOf]:
+    """The same for a record as long as is allowed, so that no real one sets the size of a pass."""
+    feed, filler = run.train, run.train.filler()
+    assert feed.buckets
+    width = feed.buckets.limits[0] or defaults.MAX_LENGTH
+    if not isinstance(run.settings, TrainSettings):  # a script's limit may be the model's own
+        width = min(width, defaults.MAX_LENGTH)
+    example = padded(filler.tensors, feed.source.padding(filler.tensors), lambda _: width)
+
+    def batches_of(size: int) -> list[MicroBatch]:
+        rows = pick(example, [0] * size)
+        rows = feed.made_up(rows) if feed.made_up else rows
+        shape = FixedShape(size, feed.made_up)
+        return [MicroBatch(rows, torch.ones(size, dtype=torch.long), [0] * size, shape)]
+
+    return feed.tokens_of(example), batches_of
 
 
 def free_bytes(device: torch.device, ranks_on_the_node: int) -> float:

@@ -1,13 +1,15 @@
 """Records for a plan whose model came without its tokenizer: each as long as is allowed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from truetune.data.batches import Padding
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item, Task
+from truetune.gradients.passes import Batch
 from truetune.training.feed import MicroBatch, Specimens, Tokens
 
 _ANY_TOKEN = 3
@@ -29,10 +31,13 @@ class Untokenised:
         return np.broadcast_to(self.one.lengths, (self.count, 2))
 
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
-        return self.one.batches([0] * len(records), same_length, seed)
+        yield replace(self.one.batch_of([0] * len(records)), records=records)
 
     def specimens(self, records: Sequence[int]) -> Specimens:
         return self.one.specimens([0] * len(records))
+
+    def padding(self, batch: Batch) -> Padding:
+        return self.one.padding(batch)
 
 
 def _item(length: int, task: Task) -> Item:

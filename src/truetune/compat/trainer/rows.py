@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from truetune.compat.trainer.arrow_rows import features_of, own_fields
+from truetune.data.examples import UserIds
 from truetune.errors import InputError
 from truetune.models.losses import unwrapped
 
@@ -19,6 +22,7 @@ class Rows:
     dataset: Any
     name: str  # of the argument, for messages
     kept: frozenset[str] | None = None  # the columns; None for all
+    is_private: bool = False  # then no row shows what the others hold
 
     @classmethod
     def of(cls, dataset: Any, name: str) -> "Rows":
@@ -40,11 +44,44 @@ class Rows:
         return len(self.dataset)
 
     def __call__(self, records: Sequence[int]) -> list[Any]:
-        if hasattr(self.dataset, "__getitems__"):
-            rows = self.dataset.__getitems__(list(records))
-        else:
-            rows = [self.dataset[record] for record in records]
+        rows = self._stored(records)
+        if self.is_private:
+            rows = [own_fields(row, self._features, is_canonical=True) for row in rows]
         return [self._trimmed(row) for row in rows]
+
+    def own(self, record: int) -> Any:
+        """One row, without the keys that a table gave it because other rows have them."""
+        (row,) = self._stored([record])
+        return self._trimmed(own_fields(row, self._features, self.is_private))
+
+    def _stored(self, records: Sequence[int]) -> list[Any]:
+        if hasattr(self.dataset, "__getitems__"):
+            return self.dataset.__getitems__(list(records))
+        return [self.dataset[record] for record in records]
+
+    @cached_property
+    def _features(self) -> Any:
+        return features_of(self.dataset)
+
+    def users(self, column: str) -> NDArray[np.uint64]:
+        """Each record's user, as a number that follows from that user's name alone."""
+        if column in getattr(self.dataset, "column_names", ()):  # a transform may leave it out
+            cells = self.dataset.select_columns(column).with_format(None)[column]
+        else:
+            cells = (self._cell(record, column) for record in range(len(self)))
+        ids = UserIds()
+        numbers = (ids(_scalar(cell), f"{self.name}[{k}]") for k, cell in enumerate(cells))
+        return np.fromiter(numbers, np.uint64, len(self))
+
+    def _cell(self, record: int, column: str) -> Any:
+        (row,) = self._stored([record])
+        if not isinstance(row, Mapping) or column not in row:
+            has = f"has only {', '.join(row)}" if isinstance(row, Mapping) else "is not a dict"
+            raise InputError(
+                f'user_column is "{column}", but {self.name}[{record}] {has}. Keep that column '
+                "in every record, also when you tokenise."
+            )
+        return row[column]
 
     @property
     def is_for_predict(self) -> bool:
@@ -53,14 +90,12 @@ class Rows:
 
     @property
     def first(self) -> Any:
-        return self([0])[0]
+        return self.own(0)
 
     def for_model(self, model: nn.Module, label_names: Sequence[str]) -> "Rows":
         """Without the columns that the model's `forward` does not name."""
         taken = inspect.signature(unwrapped(model).forward).parameters
-        kept = Rows(
-            self.dataset, self.name, frozenset({*taken, *label_names, "label", "label_ids"})
-        )
+        kept = replace(self, kept=frozenset({*taken, *label_names, "label", "label_ids"}))
         if isinstance(kept.first, Mapping) and not kept.first:
             raise InputError(
                 f"No column of {self.name} ({', '.join(self.first)}) is an argument of the model. "
@@ -89,9 +124,15 @@ class Rows:
         import pyarrow.compute
 
         parts = self.dataset.with_format("arrow", [column]).iter(10_000)
-        return np.concatenate([pyarrow.compute.list_value_length(part[column]) for part in parts])
+        lengths = (pyarrow.compute.list_value_length(part[column]) for part in parts)
+        return np.concatenate([each.fill_null(0) for each in lengths])
 
     def _trimmed(self, row: Any) -> Any:
         if self.kept is None or not isinstance(row, Mapping):
             return row
         return {name: value for name, value in row.items() if name in self.kept}
+
+
+def _scalar(cell: Any) -> Any:
+    is_boxed = isinstance(cell, torch.Tensor | np.ndarray | np.generic) and cell.ndim == 0
+    return cell.item() if is_boxed else cell

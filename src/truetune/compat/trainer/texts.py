@@ -2,22 +2,30 @@
 
 import json
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from truetune.compat.trainer.arguments import field_of
+from truetune.compat.trainer.arrow_rows import plain
 from truetune.compat.trainer.rows import Rows
-from truetune.data.chats import rendered_chat
+from truetune.data.chats import give_template, rendered_chat
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item
 from truetune.errors import InputError
+from truetune.training.record_rng import require_stateless, seeded_for_record
 from truetune.training.terminal import Say
 
 Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
 
 _ROLES = {"human": "user", "gpt": "assistant"}
+_RECORDS_TRIED = 64  # to see whether reading them draws random numbers
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,22 @@ class Texts:
     arguments: Any
     formatting_func: Callable[[Any], Any] | None
     max_length: int
+    secret: int | None = None  # in a private run, it seeds each record's random draws
 
-    def items_of(self, rows: Rows, say: Say) -> Items:
+    def items_of(self, rows: Rows, say: Say, user_column: str | None = None) -> Items:
+        users = rows.users(user_column) if user_column else None
+        if self.secret is None:
+            return self._items(rows, users, say)
+        what = f"formatting_func, the chat template or the transform of {rows.name}"
+        require_stateless(lambda record: self._read(rows, record), len(rows), what)
+        items, public = self._items(rows, users, say), replace(self, secret=0)
+        tried = range(min(len(rows), _RECORDS_TRIED))
+        if all(self._seeded(rows, record) == public._seeded(rows, record) for record in tried):
+            return items
+        # A resumed run has another secret, and must still recognise its records.
+        return replace(items, fingerprint=public._items(rows, users, lambda _: None).fingerprint)
+
+    def _items(self, rows: Rows, users: NDArray[np.uint64] | None, say: Say) -> Items:
         cut = 0
 
         def fitted() -> Iterator[Item]:
@@ -35,7 +57,7 @@ class Texts:
             for record, (ids, supervised) in enumerate(self._each(rows)):
                 if item := self._item(ids, supervised):
                     cut += len(ids) > self.max_length
-                    yield item
+                    yield item if users is None else replace(item, user=int(users[record]))
                 elif rows.is_for_predict:
                     raise InputError(
                         f"{rows.name}[{record}] keeps no target, so it would get no prediction. "
@@ -52,9 +74,35 @@ class Texts:
         return items
 
     def _each(self, rows: Rows) -> Iterator[Encoded]:
-        """One at a time, so that a data set's transform cannot mix records."""
+        """In a private run all must be of one kind, since the saved model says which it learnt."""
+        records_of: dict[str, list[int]] = defaultdict(list)
         for record in range(len(rows)):
-            yield self.encoded(rows([record])[0], f"{rows.name}[{record}]")
+            kind, encoded = self._seeded(rows, record)
+            records_of[kind].append(record)
+            yield encoded
+        if rows.is_private and len(records_of) > 1:
+            odd, *_, usual = sorted(records_of, key=lambda kind: len(records_of[kind]))
+            raise InputError(
+                f"{rows.name}[{records_of[odd][0]}] holds {odd}, but {len(records_of[usual]):,} "
+                f"other records hold {usual}. Give all records one form, or leave that one out."
+            )
+
+    def _seeded(self, rows: Rows, record: int) -> tuple[str, Encoded]:
+        with nullcontext() if self.secret is None else seeded_for_record(self.secret, record):
+            return self._read(rows, record)
+
+    def _read(self, rows: Rows, record: int) -> tuple[str, Encoded]:
+        """Gives its kind too. It is read alone, so that a transform cannot mix records."""
+        row, place = rows.own(record), f"{rows.name}[{record}]"
+        if any(row.get(name) is not None for name in ("image", "images")):
+            raise InputError(
+                f"{place} holds images. Pass a data_collator that makes the model's inputs, "
+                'and dataset_kwargs={"skip_prepare_dataset": True}.'
+            )
+        if is_conversation(row):
+            give_template(self.tokenizer)
+        kind = "a conversation" if is_conversation(row) else "text"
+        return kind, self.encoded(row, place)
 
     def _item(self, ids: list[int], supervised: list[bool]) -> Item | None:
         keeps_end = field_of(self.arguments, "truncation_mode") == "keep_end"
@@ -126,8 +174,8 @@ class Texts:
 
     def _chat(self, prompt: Any, answer: Any, row: Mapping[str, Any], place: str) -> Encoded:
         tools = json.loads(tools) if isinstance(tools := row.get("tools"), str) else tools
-        options = {"tools": tools or None, **(row.get("chat_template_kwargs") or {})}
-        turns = [_turn(turn) for turn in (*prompt, *answer)]
+        options = {"tools": plain(tools) or None, **plain(row.get("chat_template_kwargs") or {})}
+        turns = [_turn(plain(turn)) for turn in (*prompt, *answer)]
         if field_of(self.arguments, "assistant_only_loss"):
             ids, supervised = rendered_chat(self.tokenizer, turns, place, **options)
         else:
@@ -159,7 +207,7 @@ def is_conversation(row: Mapping[str, Any]) -> bool:
 def _turn(turn: Mapping[str, Any]) -> dict[str, Any]:
     if "from" in turn:  # ShareGPT
         return {"role": _ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
-    # A table gives every turn the keys that any turn has.
+    # A list that was made from a table gives every turn the keys that any turn has.
     return {key: value for key, value in turn.items() if value is not None or key == "content"}
 
 

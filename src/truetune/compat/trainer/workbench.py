@@ -1,5 +1,6 @@
 """A script's model and data sets, as the subject and the feeds that the loop takes."""
 
+import secrets
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,10 +15,11 @@ from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.texts import Texts, is_conversation
 from truetune.data.batches import Room, collate
-from truetune.data.chats import give_template
+from truetune.data.store import Items
 from truetune.errors import InputError
 from truetune.models.load import position_limit
 from truetune.models.losses import INPUTS, TaskLosses, evaluating, unwrapped, with_head
+from truetune.models.made_up import MadeUp
 from truetune.models.own_loss import OwnLoss, skips_first_label
 from truetune.models.padding import rescales_with_length
 from truetune.models.tasks import predicts_next_token
@@ -26,7 +28,7 @@ from truetune.training import defaults
 from truetune.training.collated import Collated, CollatedAlone
 from truetune.training.feed import Feed
 from truetune.training.run import Subject
-from truetune.training.setup.loaders import feed_of, tokens_for
+from truetune.training.setup.loaders import by_unit, feed_of, tokens_for
 from truetune.training.terminal import Say
 
 _ONLY_PAD = (
@@ -51,33 +53,52 @@ class Workbench:
     def for_training(self, rows: Rows) -> tuple[Subject, Feed]:
         """A collective."""
         subject, private = self.subject, self.settings.privacy.enabled
+        rows, users = replace(rows, is_private=private), None
+        items = self._items(rows) if self._is_for_texts(rows) else None
         # Our own feed pads if the model allows, which says nothing of a script's loss.
         may_be_ours = subject.usage and (self.has_stock_loss or not private)
-        if self._is_for_texts(rows) and self.collator is None and may_be_ours:
-            items = self._texts(rows).items_of(rows, self.say)
+        if items is not None and self.collator is None and may_be_ours:
             feed = feed_of(items, subject, self.settings, self.say)
         else:
-            source = self._collated(rows)
-            decodes = getattr(self._config, "is_encoder_decoder", False)
-            if private:
-                pad = getattr(self._tokenizer, "pad_token_id", None)
-                pad = getattr(self._config, "pad_token_id", None) if pad is None else pad
-                source = CollatedAlone(**vars(source), pad_token_id=pad or 0, has_decoder=decodes)
-            room = defaults.room(self.settings.steps, subject.layout)
-            if not (private or self._keeps_examples_apart):  # so its batches must stay whole
-                room = replace(room, cost=None)
-            same_length = private and self._feels_padding()
-            feed = Feed(source, room, same_length, subject.layout, decodes)
-        if subject.usage and self._is_for_texts(rows) and is_conversation(rows.first):
+            feed = self._collated_feed(self._collated(rows, items))
+            if column := self._user_column:
+                users = rows.users(column) if items is None else items.users
+        if subject.usage and items is not None and is_conversation(rows.first):
             subject = replace(subject, usage=replace(subject.usage, kind="chat"))
-        return replace(subject, losses_of=self._losses_for(feed)), feed
+        losses_of = self._losses_for(feed)
+        if private and isinstance(losses_of, TaskLosses):  # it would overlook any other input
+            feed = replace(feed, has_same_inputs=True)
+        if self._user_column and isinstance(losses_of, OwnLoss) and subject.layout.shards:
+            raise InputError(
+                "With a sharded model, user_column needs a model that writes text, with its own "
+                "loss. Train this one without fsdp or deepspeed."
+            )
+        feed = by_unit(feed, self.settings, self.say, users)
+        return replace(subject, losses_of=losses_of), feed
+
+    def _collated_feed(self, source: Collated) -> Feed:
+        layout, private = self.subject.layout, self.settings.privacy.enabled
+        decodes = getattr(self._config, "is_encoder_decoder", False)
+        if private:
+            pad = getattr(self._tokenizer, "pad_token_id", None)
+            pad = getattr(self._config, "pad_token_id", None) if pad is None else pad
+            source = CollatedAlone(**vars(source), pad_token_id=pad or 0, has_decoder=decodes)
+            source.require_stateless()
+        room = defaults.room(self.settings.steps, layout)
+        if not (private or self._keeps_examples_apart):  # so its batches must stay whole
+            room = replace(room, cost=None)
+        return Feed(source, room, private and self._feels_padding(), layout, decodes)
+
+    @property
+    def _user_column(self) -> str | None:
+        return self.settings.units.user_column if self.settings.protects_users else None
 
     def for_evaluation(self, rows: Rows) -> Feed:
         size, layout = Room(self.arguments.per_device_eval_batch_size), self.subject.layout
-        if self._is_for_texts(rows) and self.collator is None and self.subject.usage:
-            items = self._texts(rows).items_of(rows, self.say)
+        items = self._items(rows) if self._is_for_texts(rows) else None
+        if items is not None and self.collator is None and self.subject.usage:
             return Feed(tokens_for(items, self.subject), size, self._feels_padding(), layout)
-        return Feed(self._collated(rows), size, False, layout)
+        return Feed(self._collated(rows, items), size, False, layout)
 
     @property
     def _is_causal(self) -> bool:
@@ -116,27 +137,27 @@ class Workbench:
             return self.collator is None and lacks_labels and not rows.is_for_predict
         return self.collator is None or self.arguments.remove_unused_columns
 
-    def _texts(self, rows: Rows) -> Texts:
+    def _items(self, rows: Rows) -> Items:
+        """A collective, for the records of a private run."""
         if self._tokenizer is None or self._tokenizer.pad_token_id is None:
             raise InputError("Records of text need a tokenizer. Pass it as processing_class.")
-        if {"image", "images"} & rows.first.keys():
-            raise InputError(
-                f"{rows.name} holds images. Pass a data_collator that makes the model's inputs, "
-                'and dataset_kwargs={"skip_prepare_dataset": True}.'
-            )
         if self.formatting_func and "input_ids" in rows.first:
             self.say("formatting_func has no effect, since the records are tokenised already.")
         length = field_of(self.arguments, "max_length") or sys.maxsize
         length = min(length, position_limit(self.subject.model, self._config) or length)
-        if is_conversation(rows.first):
-            give_template(self._tokenizer)
-        return Texts(self._tokenizer, self.arguments, self.formatting_func, length)
+        texts = Texts(self._tokenizer, self.arguments, self.formatting_func, length)
+        if not rows.is_private:
+            return texts.items_of(rows, self.say)
+        secret = self.settings.privacy.insecure_privacy_seed
+        if secret is None:
+            secret = self.subject.layout.ranks.of_first(secrets.randbits(128))
+        return replace(texts, secret=secret).items_of(rows, self.say, self._user_column)
 
-    def _collated(self, rows: Rows) -> Collated:
+    def _collated(self, rows: Rows, items: Items | None) -> Collated:
+        """`items` are the rows' tokens, if they are texts."""
         collator = self.collator or _usual_collator(self.subject.tokenizer)
         shifts = skips_first_label(self.subject.model)
-        if self._is_for_texts(rows):
-            items = self._texts(rows).items_of(rows, self.say)
+        if items is not None:
             if self.collator is None:
                 pad = partial(collate, pad_token_id=self._tokenizer.pad_token_id)
                 return Collated(lambda some: [items[k] for k in some], pad, items.lengths, shifts)
@@ -180,6 +201,8 @@ class Workbench:
         is_plain &= all(isinstance(each, Tensor) and each.ndim == 2 for each in batch.values())
         if ranks.most(not is_plain):
             return False
+        if self.settings.privacy.enabled:  # no record may choose the loss of the others
+            batch = MadeUp.for_model(model).short_example(batch, batch.keys())
         with evaluating(model):
             found, expected = ours(model, batch).mean(), own(model, batch).nan_to_num(0)
         tolerance = 1e-4 if own.computing.precision == "fp32" else 2e-2

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from truetune.gradients.calls import Call, axes_of
 from truetune.gradients.deferred import Deferred, from_gradients, from_rows
+from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
 from truetune.gradients.marks import Mixed, Owners, Rows, merge
 from truetune.gradients.sums.registry import Batch, defers, is_index
 from truetune.gradients.terms import Dense, Stacked, added
@@ -60,7 +61,7 @@ def portable_expert_gradient(call: Call, batch: Batch) -> tuple[Tensor, Deferred
     if owners is None:
         return None
     gradient, weight, ends = call["grad_output"], call["weight"], call["offs"]
-    forward = torch.ops.transformers.grouped_mm_fallback
+    forward = grouped_product if shapes_are_fixed() else torch.ops.transformers.grouped_mm_fallback
     return forward(gradient, weight.mT, ends), _by_expert(
         batch, owners, call["input"], gradient, ends
     )

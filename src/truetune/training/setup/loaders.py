@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from truetune.data.store import Items
@@ -11,6 +13,7 @@ from truetune.models.losses import unwrapped
 from truetune.models.padding import ONE_LENGTH, depends_on_padding
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
+from truetune.training.collated import CollatedAlone
 from truetune.training.feed import Feed, Tokens
 from truetune.training.people import People, require_padding_for_users
 from truetune.training.run import Subject
@@ -34,17 +37,20 @@ def feed_of(items: Items, subject: Subject, settings: RunSettings, say: Say) -> 
     return Feed(source, room, same_length, subject.layout, subject.usage.task == "seq2seq")
 
 
-def by_unit(feed: Feed, settings: RunSettings, say: Say) -> Feed:
+def by_unit(
+    feed: Feed, settings: RunSettings, say: Say, collated_users: NDArray[np.uint64] | None = None
+) -> Feed:
+    """`collated_users` gives each record's user, for records that a script's collator reads."""
     if not settings.protects_users:
         return feed
-    assert isinstance(feed.source, Tokens)
+    assert isinstance(feed.source, Tokens | CollatedAlone)
     most = settings.units.max_records_per_user
     room = (
         feed.room
         if feed.room.tokens
         else replace(feed.room, examples=max(feed.room.examples // most, 1))
     )
-    users = replace(feed, source=People(feed.source, most), room=room)
+    users = replace(feed, source=People(feed.source, most, collated_users), room=room)
     if feed.same_length:
         require_padding_for_users(users)
     say(f"{len(users):,} users, whom batches count. A step takes up to {most} records of each.")
