@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from truetune.data.batches import Room, collate, cut, longest_first
+from truetune.data.batches import Buckets, Room, collate, cut, longest_first
 from truetune.data.store import Items
 from truetune.data.tokens import Item
 
@@ -81,3 +81,17 @@ def test_no_other_cuts_within_the_room_cost_less(seed):
 
 def test_a_record_beyond_the_room_gets_a_pass_to_itself():
     assert cut(np.array([[90], [5], [5]]), Room(8, 20, cost=99)) == [slice(0, 1), slice(1, 3)]
+
+
+def test_buckets_are_few_waste_little_and_end_at_the_limits():
+    buckets = Buckets((100, 1000), expected_records=64)
+    widths = {length: buckets.width(length) for length in range(1, 1001)}
+    expected = [8, 16, 24, 32, 48, 64, 96, 100, 128, 192, 256, 384, 512, 768, 1000]
+    assert sorted(set(widths.values())) == expected
+    assert all(length <= width <= max(length + 7, 1.5 * length) for length, width in widths.items())
+    assert buckets.width(1001) == 1001
+
+
+def test_a_buckets_rows_stay_within_the_room():
+    buckets, room = Buckets((1024,), expected_records=1024), Room(32, 2048, cost=128)
+    assert [buckets.rows(tokens, 4, room) for tokens in (8, 256, 1024, 4096)] == [32, 8, 2, 1]

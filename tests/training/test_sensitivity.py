@@ -63,6 +63,5 @@ def test_through_the_whole_of_train(seed, prepared, tmp_path):
     (without, fewer), (within, more) = map(
         noiseless_sum, (others, others[:place] + newcomer + others[place:])
     )
-    slack = 1e-3
-    assert (within - without).norm() <= NORM * (1 + slack)
+    assert (within - without).norm() <= NORM * 1.001
     assert more == fewer or (within - without).norm() > NORM / 10  # unless it was held out

@@ -1,0 +1,142 @@
+"""At a fixed shape, no example changes how another is computed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as tf
+from torch import nn
+
+from truetune.gradients import internals
+from truetune.gradients.clipped import add_clipped, clip_by_loop
+from truetune.gradients.clipping import Clipping
+from truetune.gradients.fixed_shapes import FixedShape, grouped_product
+from truetune.gradients.reductions import for_each_example
+from truetune.models.losses import TaskLosses, with_head
+from truetune.models.made_up import MadeUp
+
+CLIPPING = Clipping(0.1)
+SIZE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 700}
+SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+MODELS = {
+    "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**SIZE)),
+    "mixtral": lambda: tf.MixtralForCausalLM(tf.MixtralConfig(**SIZE, num_local_experts=4)),
+}
+
+
+def texts(lengths):
+    ids = torch.stack([torch.arange(length, length + 32) * 7 % 700 for length in lengths])
+    mask = torch.arange(32) < torch.tensor(lengths)[:, None]
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+
+
+def clipped_sum(model, losses_of, batch, shape):
+    model.zero_grad()
+    clipped = add_clipped(model, losses_of, batch, CLIPPING, shape)
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()]), clipped
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_half_precision_product_takes_its_shape_from_the_batch(name, monkeypatch):
+    torch.manual_seed(0)
+    model, seen = MODELS[name]().train(), []
+    model.to(torch.bfloat16 if name == "mixtral" else torch.float32)
+    for part, weight in model.named_parameters():
+        weight.requires_grad_("experts" not in part)
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    losses_of, shape = with_head(TaskLosses("causal_lm", "bf16"), model), FixedShape(8)
+    assert losses_of.head
+
+    def recording(product):
+        def record(left, right, bias=None):
+            if left.dtype is torch.bfloat16:
+                seen[-1].add((left.shape, right.shape))
+            return product(left, right, bias)
+
+        return record
+
+    for module in ("fixed_shapes", "linear_step", "output_layer"):
+        path = f"truetune.gradients.{module}"
+        monkeypatch.setattr(f"{path}.product", recording(__import__(path, fromlist="_").product))
+    norms = []
+    for lengths in ([9, 20], [9, 20], [32, 31, 30, 9, 29, 20, 28]):  # the first is also verified
+        seen.append(set())
+        clipped = add_clipped(model, losses_of, texts(lengths), CLIPPING, shape)
+        assert clipped.method == "trace"
+        norms.append(clipped.norms[[lengths.index(9), lengths.index(20)]])
+    assert seen[1] == seen[2] != set()
+    assert name == "llama" or any(right == (128, 512) and left[0] < 256 for left, right in seen[2])
+    torch.testing.assert_close(norms[1], norms[2], rtol=1e-5, atol=0)
+
+
+def test_fillers_add_nothing_and_are_not_reported():
+    torch.manual_seed(0)
+    model, losses_of, batch = MODELS["llama"](), TaskLosses("causal_lm"), texts([9, 20, 32])
+    shape = FixedShape(5, MadeUp.for_model(model))
+    found, clipped = clipped_sum(model, with_head(losses_of, model), batch, shape)
+    model.zero_grad()
+    looped = clip_by_loop(model, losses_of, batch, CLIPPING, "the reference")
+    assert clipped.method == "trace"
+    torch.testing.assert_close((clipped.norms, clipped.losses), (looped.norms, looped.losses))
+    torch.testing.assert_close(found, torch.cat([w.grad.flatten() for w in model.parameters()]))
+
+
+def test_grouped_products_equal_each_experts_own():
+    rows, weights = torch.randn(50, 4), torch.randn(3, 4, 5)
+    expected = torch.cat([rows[:41] @ weights[0], rows[41:] @ weights[2]])
+    torch.testing.assert_close(grouped_product(rows, weights, torch.tensor([41, 41, 50])), expected)
+
+
+def signed_sums(model, batch):
+    return (model(batch["points"]).sum(2) * torch.tensor([1.0, -1.0])).sum(1)
+
+
+@pytest.mark.parametrize("awkward", ["cancels", "is not a number"])
+def test_an_awkward_example_does_not_send_the_others_to_the_loop(awkward):
+    torch.manual_seed(0)
+    model, points = nn.Linear(16, 16, bias=False), torch.randn(4, 2, 16)
+    shape = FixedShape(4, MadeUp.for_model(model))
+    without, _ = clipped_sum(model, signed_sums, {"points": points[1:]}, shape)
+    points[0] = 1e3 * points[0, 0] + points[0] / 100 if awkward == "cancels" else torch.nan
+    within, clipped = clipped_sum(model, signed_sums, {"points": points}, shape)
+    assert clipped.method == "trace"
+    assert (within - without).norm() <= CLIPPING.max_norm * 1.001
+
+
+def test_the_trace_is_compared_with_the_loop_on_made_up_rows_alone():
+    model, compared = nn.Linear(3, 1), []
+
+    def by_position(model, batch):
+        with internals.without_dispatch_modes(), internals.without_function_modes():
+            compared.append(bool((batch["points"] == 7).any()))
+        return model(batch["points"])[:, 0] * torch.arange(1.0, 1 + len(batch["points"]))
+
+    batch = {"points": torch.full((2, 3), 7.0)}
+    _, clipped = clipped_sum(model, by_position, batch, FixedShape(4, MadeUp.for_model(model)))
+    assert "another result in a batch than alone" in clipped.reason
+    assert compared[-2:] == [True, True]  # the loop, which skips the fillers
+    assert not any(compared[:-2])
+
+
+def test_a_cause_at_one_shape_does_not_reach_another():
+    def reads_long_ones(model, batch):
+        points = batch["points"]
+        return model(points * (points.max().item() if points.shape[1] > 2 else 1)).sum((1, 2))
+
+    model = nn.Linear(3, 1)
+    methods = [
+        clipped_sum(model, reads_long_ones, {"points": torch.rand(2, n, 3)}, FixedShape(2))[
+            1
+        ].method
+        for n in (3, 2)
+    ]
+    assert methods == ["loop", "trace"]
+
+
+def test_rows_that_a_mask_selects_take_the_loop_whatever_their_number():
+    def selected(model, batch):
+        mask = batch["points"][..., 0] > 0
+        return for_each_example(lambda: F.relu(model(batch["points"][mask])).mean(), batch)
+
+    model, batch = nn.Linear(3, 4), {"points": torch.rand(3, 2, 3) + 1}
+    assert clipped_sum(model, selected, batch, None)[1].method == "trace"
+    assert "rounding" in clipped_sum(model, selected, batch, FixedShape(3))[1].reason
