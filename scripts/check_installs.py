@@ -60,8 +60,9 @@ def check(folder):
     workbook += "('text', 'w1 w2', 'w3 w4')]; b.save('records.xlsx')"
     subprocess.run([sys.executable, "-c", workbook], cwd=folder, check=True)
     for extra, command in NEEDS_EXTRA.items():
-        if f"truetune[{extra}]" not in (said := run("truetune", *command.split(), status=2)):
-            sys.exit(f"Without the {extra} extra, the message does not name it:\n{said}")
+        said = run("truetune", *command.split(), status=2)
+        if "pip install" not in said or "truetune[" in said:
+            sys.exit(f"Without the {extra} extra, the message does not name its library:\n{said}")
         run("pip", "install", "--no-compile", *oldest(project["optional-dependencies"][extra]))
         run("truetune", *command.split())
         print(f"{extra}: named when it is missing, and works at its oldest", flush=True)

@@ -32,15 +32,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def rename_durably(old: Path, new: Path) -> None:
     old.replace(new)
+    flush_to_disk(new.parent)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Makes a file's content, or a folder's names, outlast a power cut."""
     if os.name == "posix":
-        folder = os.open(new.parent, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Reads a file of this format version or an earlier one."""
     try:
         stored = json.loads(path.read_bytes())
     except OSError as error:
@@ -49,9 +55,9 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
         raise InputError(f"{path} is not valid JSON ({error}). Restore the original.") from None
     if not isinstance(stored, dict) or type(stored.get("format_version")) is not int:
         raise InputError(f"{path} was not written by truetune. Restore the original.")
-    if stored["format_version"] != version:
+    if not 1 <= stored["format_version"] <= version:
         raise InputError(
             f"{path} has format version {stored['format_version']}, and this truetune reads "
-            f"version {version}. Upgrade truetune."
+            f"up to version {version}. Upgrade truetune."
         )
     return stored

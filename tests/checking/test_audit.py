@@ -31,7 +31,7 @@ def test_the_real_pipeline_stays_under_its_claim(flags_for, tmp_path, ranks, lay
     assert "one example at a time" not in said
     found = audit_in(tmp_path)
     assert found["gradient_canaries"]["epsilon"] < 1 < found["gradient_canaries"]["most"]
-    assert not list(tmp_path.glob("out/**/*.safetensors"))
+    assert not list(tmp_path.glob("out*/**/*.safetensors"))
 
 
 FAULTS = {
@@ -61,7 +61,7 @@ def test_too_little_noise_shows_under_other_options(flags_for, monkeypatch, caps
     monkeypatch.setattr(
         Mechanism, "noise_std", property(lambda it: it.noise_multiplier * it.max_grad_norm / 40)
     )
-    flags = f"{FLAGS} {option} --target_epsilon 0.5 --confidence 0.9"
+    flags = f"{FLAGS.replace('epsilon 1', 'epsilon 0.5')} {option} --confidence 0.9"
     assert main(["audit", *flags_for(name, flags)]) == 1
     assert "one example at a time" not in capsys.readouterr().out
 

@@ -102,7 +102,7 @@ def test_a_tokenizer_that_outgrew_the_model_is_refused(refused_run, workshop, tm
     [
         ("", "is not empty"),
         ("--overwrite_output_dir --prompt_column nope", "no column"),
-        ("--overwrite_output_dir --model_name {out}", "holds the model to be trained"),
+        ("--overwrite_output_dir --model_name {out}", "holds the model that this one is made from"),
         ("--output_dir {out}/privacy.json/deeper", "is a file"),
     ],
 )

@@ -45,7 +45,8 @@ def test_a_model_a_file_and_an_epsilon_are_enough(flags_for, tmp_path, capsys):
     for name in ("batch size", "steps", "learning rate", "clipping norm", "noise", "delta"):
         assert any(line.strip().startswith(name) and "(chosen)" in line for line in lines), name
     assert "--lora_r has no effect without --use_peft." in lines
-    assert names_in(out / "run") == {
+    assert names_in(tmp_path / "out.run") == {
+        "census.json",
         "ledger.json",
         "log.jsonl",
         "report.html",
@@ -54,18 +55,6 @@ def test_a_model_a_file_and_an_epsilon_are_enough(flags_for, tmp_path, capsys):
     stated = json.loads((out / "privacy.json").read_text())
     assert table(capsys, str(out))["epsilon"] == pytest.approx(stated["epsilon"], abs=1e-4)
     assert table(capsys, f"{out} --delta 1e-7")["epsilon"] > stated["epsilon"] + 0.5
-
-
-def test_only_the_weights_depend_on_what_the_records_hold(flags_for, tmp_path):
-    released = []
-    for word in ("w1", "w2 w3 " * 40):
-        data, out = tmp_path / f"{len(word)}.jsonl", tmp_path / f"out{len(word)}"
-        data.write_text((json.dumps({"prompt": word, "completion": word}) + "\n") * 4)
-        flags = f"--noise_multiplier 1 --max_steps 1 --data_path {data} --output_dir {out}"
-        assert main(["train", *flags_for("gpt2", flags)]) == 0
-        rest = names_in(out) - {"run", "model.safetensors"}
-        released.append({name: (out / name).read_bytes() for name in rest})
-    assert released[0] == released[1]
 
 
 def test_a_run_with_a_known_seed_is_never_called_private(flags_for, tmp_path, capsys):
@@ -83,12 +72,12 @@ def test_overwriting_replaces_the_model_and_keeps_other_files(flags_for, tmp_pat
         return names_in(out)
 
     assert {"privacy.json", "adapter_config.json"} <= train("--noise_multiplier 1 --use_peft")
-    for name in ("README.md", "model_notes.json", "run/plot.txt"):
+    for name in ("README.md", "model_notes.json", "../out.run/plot.txt"):
         (out / name).write_text("mine")
     stale = {"privacy.json", "adapter_config.json", "adapter_model.safetensors"}
     assert not stale & train("--overwrite_output_dir")
     assert not {"config.json", "model.safetensors"} & train("--overwrite_output_dir --use_peft")
-    for name in ("README.md", "model_notes.json", "run/plot.txt"):
+    for name in ("README.md", "model_notes.json", "../out.run/plot.txt"):
         assert (out / name).read_text() == "mine"
 
 

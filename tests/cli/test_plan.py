@@ -5,7 +5,6 @@ import pytest
 
 from truetune.cli import main
 from truetune.privacy.accounting import epsilon_of
-from truetune.privacy.mechanism import Mechanism
 from truetune.training.advice import advice
 
 
@@ -55,10 +54,10 @@ def test_steps_schedule_and_epsilon_count_all_ranks(planned):
     assert "2, with the model sharded over 2" in said
 
 
-def test_the_advice_keeps_epsilon_and_names_the_same_work_with_less_noise():
-    ours = Mechanism.calibrated(
-        records=400, expected_batch_size=4, steps=400, target_epsilon=3, max_grad_norm=1, delta=1e-5
-    )
+def test_the_advice_keeps_epsilon_and_names_the_same_work_with_less_noise(prepared):
+    ours = prepared(
+        "gpt2", "--num_records 400 --global_batch_size 4 --max_steps 400 --target_epsilon 3"
+    ).plan
     *table, verdict = advice(ours, 3)
     rows = [line.split() for line in table[2:]]
     assert len(rows) == 7

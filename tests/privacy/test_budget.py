@@ -21,7 +21,10 @@ def test_runs_at_once_are_all_counted_and_the_one_too_many_is_refused(flags_for,
 
     def command(name, noise):
         flags = f"--privacy_ledger {ledger} --privacy_budget 5 --noise_multiplier {noise} "
-        flags += f"--global_batch_size 5 --max_steps 3 --output_dir {tmp_path / name}"
+        flags += (
+            f"--global_batch_size 5 --max_steps 3 --output_dir {tmp_path / name}"
+        flags += " --num_records 10"
+        )
         return ["train", *flags_for("gpt2", flags)]
 
     at_once = [Crew(command(name, noise), 1) for name, noise in (("a", 2), ("b", 3))]
@@ -38,12 +41,22 @@ def test_runs_at_once_are_all_counted_and_the_one_too_many_is_refused(flags_for,
     assert main(command("d", 1.2)) == 2
     assert "past the budget of 5" in capsys.readouterr().err
     assert ledger.read_bytes() == before
-    assert not (tmp_path / "d").exists()
+    shared = json.loads((tmp_path / "c/privacy.json").read_text())["shared_ledger"]
+    assert shared == {
+        "epsilon": pytest.approx(spent, abs=1e-4),
+        "delta": 1e-5,
+        "budget": 5,
+        "runs": 3,
+    }
+    assert "of a budget of 5" in (tmp_path / "c/README.md").read_text()
+    assert not list(tmp_path.glob("d*"))
 
 
 def claim(path, steps=10, budget=9.0, unit="record", resumes=False):
     ledger = Ledger((Phase(2, 0.5, steps),))
-    return Claim(path, budget, 1e-5, unit, ledger, path.parent / "out" / "run", resumes)
+    return Claim(
+        path, budget, 1e-5, unit, ledger, path.parent / "out", path.parent / "out.run", resumes
+    )
 
 
 def test_of_claims_that_race_for_the_last_of_a_budget_one_wins(tmp_path):
@@ -67,7 +80,7 @@ def test_resuming_pays_only_for_more_steps_and_starting_again_pays_again(tmp_pat
 def test_a_backup_pays_again_for_steps_that_its_original_went_on_to_store(
     flags_for, tmp_path, monkeypatch
 ):
-    ledger, out, backup = tmp_path / "ledger.json", tmp_path / "out", tmp_path / "backup"
+    ledger, out, backup = tmp_path / "ledger.json", tmp_path / "out.run", tmp_path / "backup"
     flags = f"--privacy_ledger {ledger} --privacy_budget 9 --noise_multiplier 3 --save_steps 1 "
     flags += "--global_batch_size 5 --resume_from_checkpoint --max_steps"
     save = Keeper.save

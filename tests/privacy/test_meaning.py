@@ -5,14 +5,15 @@ from scipy.stats import norm
 
 from truetune.cli import main
 from truetune.privacy.accounting import Phase, epsilon_of_phases
-from truetune.privacy.card import write_card
+from truetune.privacy.card import card_of
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.meaning import meaning_of
 
 
 @pytest.mark.parametrize("noise", [1.0, 4.0, 20.0])
 def test_without_sampling_the_bounds_are_just_above_the_best_attack_on_a_gaussian(noise):
     phases, shift = [Phase(noise, 1.0, 4)], 2 / noise
-    meaning = meaning_of(phases, epsilon_of_phases(phases, 1e-6), "record")
+    meaning = meaning_of(Ledger(tuple(phases)), epsilon_of_phases(phases, 1e-6), "record")
     attack = meaning["membership_attack"]
     assert 0 <= attack["accuracy"] - norm.cdf(shift / 2) < 2e-3
     for rate in attack["true_positive_rates"]:
@@ -35,5 +36,5 @@ def test_the_card_follows_the_model_and_spares_the_users_own(flags_for, tmp_path
     both = cards("--noise_multiplier 0")
     assert (both["README.md"], "NO PRIVACY GUARANTEE" in both["PRIVACY.md"]) == ("mine", True)
 
-    write_card(tmp_path / "card.md", statement, "<img src=x>\n[a](b)")
-    assert r"# \<img src=x\> \[a\](b), fine-tuned" in (tmp_path / "card.md").read_text()
+    statement["base_model"]["name"] = "<img src=x>\n[a](b)"
+    assert r"# \<img src=x\> \[a\](b), fine-tuned" in card_of(statement)

@@ -26,7 +26,7 @@ def _command(workshop, folder, is_private, layout=""):
 
 
 def _logged_steps(folder):
-    log = folder / "run" / "log.jsonl"
+    log = Path(f"{folder}.run") / "log.jsonl"
     return log.read_text().count("\n") if log.exists() else 0
 
 
@@ -48,11 +48,11 @@ def kill_and_resume(workshop, seed):
     crew.wait_until(lambda: _logged_steps(folder) >= step)  # a save follows each line at once
     time.sleep(draw.expovariate(10))
     crew.kill()
-    was_saving = any((folder / "run").glob(".*"))
+    was_saving = any(Path(f"{folder}.run").glob(".*"))
     run(*somehow())
 
     assert_same_weights(folder, unbroken)
-    lines = (folder / "run" / "log.jsonl").read_text().splitlines()
+    lines = (Path(f"{folder}.run") / "log.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == list(range(1, STEPS + 1))
     if is_private:
         ours, theirs = (json.loads((f / "privacy.json").read_text()) for f in (folder, unbroken))

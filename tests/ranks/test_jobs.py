@@ -44,10 +44,10 @@ def test_llama_on_two_nodes_with_an_epoch_shorter_than_the_window(workshop, tmp_
     ]
     said = said_by(*nodes)
     assert "The batch asked for (256) is larger than the data" in said
-    log = [json.loads(line) for line in (tmp_path / "out/run/log.jsonl").read_text().splitlines()]
+    log = [json.loads(line) for line in (tmp_path / "out.run/log.jsonl").read_text().splitlines()]
     assert [entry["step"] for entry in log] == [0, 10, 20, 30]
     assert log[-1]["learning_rate"] < 5e-8 < log[-2]["learning_rate"]
-    assert (tmp_path / "out/run/checkpoint-30").is_dir()
+    assert (tmp_path / "out.run/checkpoint-30").is_dir()
 
     plain = f"--data_path {tmp_path / 'train.json'} --output_dir {tmp_path / 'plain'} --use_cpu "
     plain += "--max_steps 30 --learning_rate 5e-6 --warmup_ratio 0.03 --lr_scheduler_type cosine"

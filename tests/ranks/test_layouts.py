@@ -30,7 +30,7 @@ def beside_one_process(flags_for, tmp_path):
 
 
 def log_in(folder):
-    return [json.loads(line) for line in (folder / "run/log.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in Path(f"{folder}.run/log.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize("privacy", ["", SEEDED], ids=["ordinary", "private"])
@@ -107,7 +107,7 @@ def test_sharded_evaluation_counts_and_answers_each_record_once(
     for found, expected in zip(log_in(ours), log_in(plain), strict=True):
         assert found["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
     answers = [
-        (folder / "run/predictions.jsonl").read_text().splitlines() for folder in (ours, plain)
+        Path(f"{folder}.run/predictions.jsonl").read_text().splitlines() for folder in (ours, plain)
     ]
     assert answers[0] == answers[1]
     assert len(answers[0]) == RECORDS
@@ -131,7 +131,7 @@ def test_flan_t5_runs_a_zero3_file_with_a_second_model_in_its_metric(workshop, t
     faults.runs_the_flan_example(0)([*flags.split(), "--output_dir", str(tmp_path / "plain")])
     assert_same_weights(tmp_path / "out", tmp_path / "plain")
     ours, plain = (
-        json.loads((tmp_path / name / "run/eval_results.json").read_text())
+        json.loads((tmp_path / f"{name}.run" / "eval_results.json").read_text())
         for name in ("out", "plain")
     )
     for name in ("eval_loss", "eval_rouge1", "eval_likeness"):

@@ -148,16 +148,16 @@ def test_resuming_keeps_the_history_the_schedule_and_batch_norms_statistics(argu
 def test_tensorboard_gets_the_curve_outside_the_folder_for_release(parts, arguments, tmp_path):
     trainer = truetune.Trainer(args=arguments(report_to="tensorboard"), **parts("bert"))
     trainer.train()
-    events = EventAccumulator(str(tmp_path / "out/run/tensorboard")).Reload().Scalars("train/loss")
+    events = EventAccumulator(str(tmp_path / "out.run/tensorboard")).Reload().Scalars("train/loss")
     losses = curve(trainer.state.log_history, "loss")
     assert [event.value for event in events] == pytest.approx(losses)
-    assert (tmp_path / "out/run/report.html").is_file()
+    assert (tmp_path / "out.run/report.html").is_file()
 
 
 def test_missing_tensorboard_names_the_extra_before_a_model_is_loaded(arguments, monkeypatch):
     for module in ("tensorboard", "tensorboardX"):
         monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=r'pip install "truetune\[tensorboard\]"'):
+    with pytest.raises(InputError, match="pip install tensorboard"):
         truetune.Trainer("no-such-model", arguments(report_to="tensorboard"))
 
 
@@ -167,7 +167,7 @@ def test_saving_elsewhere_leaves_no_run_folder(arguments, tmp_path):
     trainer.save_model(tmp_path / "copy")
     trainer.save_model()
     assert not (tmp_path / "copy/run").exists()
-    assert (tmp_path / "out/run/log.jsonl").is_file()
+    assert (tmp_path / "out.run/log.jsonl").is_file()
 
 
 def test_a_classifier_by_name_takes_its_classes_from_the_schema(
@@ -199,7 +199,7 @@ def test_4_bit_adapters_by_name_are_those_of_the_command_line(workshop, argument
     flags = f"--model_name {name} --data_path {workshop.data('text')} --output_dir {tmp_path}/cli "
     flags += "--use_peft --load_in_4bit --batch_size 4 --learning_rate 1e-2 --adam_epsilon 1e-4"
     assert main(["train", *flags.split(), "--logging_steps", "1", "--use_cpu"]) == 0
-    log = map(json.loads, (tmp_path / "cli/run/log.jsonl").read_text().splitlines())
+    log = map(json.loads, (tmp_path / "cli.run/log.jsonl").read_text().splitlines())
     assert curve(trainer.state.log_history, "loss") == pytest.approx(curve(log, "loss"))
 
 

@@ -12,10 +12,17 @@ from tests.trainer.test_private import Regressor, point_sets, statement_in
 from truetune.errors import InputError
 
 
+def steps_charged(folder):
+    return sum(phase["steps"] for phase in statement_in(folder)["phases"])
+
+
 @pytest.fixture
 def trainer_of(arguments):
     def of(model, records=9, callbacks=None, **fields):
-        args, data = arguments(**{"max_steps": 2} | fields), point_sets([2] * records)
+        args, data = (
+            arguments(**{"max_steps": 2, "num_records": 9} | fields),
+            point_sets([2] * records),
+        )
         return truetune.Trainer(model, args, None, data, callbacks=callbacks)
 
     return of
@@ -24,22 +31,41 @@ def trainer_of(arguments):
 def test_a_second_trainer_adds_to_the_first_ones_epsilon(trainer_of, tmp_path):
     trainer_of(model := Regressor(), noise_multiplier=5).train()
     trainer_of(copy.deepcopy(model), noise_multiplier=5, folder="second").train()
-    assert statement_in(tmp_path / "second")["steps"] == 4
+    assert steps_charged(tmp_path / "second") == 4
 
 
 def test_no_statement_is_given_to_weights_that_another_trainer_changed(trainer_of):
     (first := trainer_of(model := Regressor(), noise_multiplier=5)).train()
     trainer_of(model, folder="second").train()
-    with pytest.raises(truetune.PrivacyError, match="Another Trainer"):
+    with pytest.raises(truetune.PrivacyError, match="weights have changed"):
         first.save_model()
 
 
 def test_a_model_that_saw_the_records_openly_gets_no_epsilon(trainer_of, tmp_path):
     trainer_of(model := Regressor()).train()
-    with pytest.raises(truetune.PrivacyError, match="already trained without privacy"):
-        trainer_of(model, noise_multiplier=5).train()
-    trainer_of(model, records=8, noise_multiplier=5).train()
-    assert "on other records" in statement_in(tmp_path / "out")["notes"][0]
+    for records in (9, 8):  # Nothing tells whether other records hold the same people.
+        with pytest.raises(truetune.PrivacyError, match=r"already trained .* without privacy"):
+            trainer_of(model, records, noise_multiplier=5).train()
+    trainer_of(model, records=8, noise_multiplier=5, base_model_data="public").train()
+    assert "that run was public" in statement_in(tmp_path / "out")["notes"][0]
+
+
+def test_no_statement_is_given_to_weights_that_the_script_changed(trainer_of, tmp_path):
+    (trainer := trainer_of(model := Regressor(), noise_multiplier=5)).train()
+    trainer.save_model(tmp_path / "unchanged")
+    next(model.parameters()).data.view(-1)[0] += 1e-3
+    with pytest.raises(truetune.PrivacyError, match="weights have changed"):
+        trainer.save_model(tmp_path / "changed")
+    assert statement_in(tmp_path / "unchanged")["private"]
+    assert not (tmp_path / "changed").exists()
+
+
+def test_a_run_that_goes_on_from_its_checkpoint_is_not_its_own_ancestor(trainer_of, tmp_path):
+    trainer = trainer_of(Regressor(), noise_multiplier=5, save_strategy="steps", save_steps=1)
+    trainer.train()
+    trainer.args.max_steps = 3
+    trainer.train(resume_from_checkpoint=True)
+    assert steps_charged(tmp_path / "out") == 3
 
 
 @pytest.mark.parametrize(("stops_after", "charged"), [(0, 2), (1, 4)])
@@ -56,7 +82,7 @@ def test_an_interrupted_run_is_charged_once_it_has_changed_the_model(
         trainer.train()
     trainer.remove_callback(Interrupting)
     trainer.train()
-    assert statement_in(tmp_path / "out")["steps"] == charged
+    assert steps_charged(tmp_path / "out") == charged
 
 
 def test_fields_that_are_set_late_count_or_are_refused(trainer_of, tmp_path):

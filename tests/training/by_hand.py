@@ -87,5 +87,5 @@ def log_of(run):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    lines = (run.folder / "run" / "log.jsonl").read_text().splitlines()
+    lines = (run.run_folder / "log.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]

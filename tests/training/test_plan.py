@@ -90,7 +90,7 @@ def test_a_non_finite_loss_stops_an_ordinary_run_before_it_writes_a_model(prepar
         run.model.lm_head.weight[0, 0] = math.nan
     with pytest.raises(TrainingError, match="loss is nan at step 1"):
         train(run, Terminal())
-    assert [path.name for path in run.folder.iterdir()] == ["run"]
+    assert not any(run.folder.iterdir())
 
 
 def test_an_infinite_epsilon_is_logged_as_strict_json(prepared):

@@ -11,7 +11,6 @@ from scipy import stats
 
 from tests.models.tiny import records_for
 from tests.training.by_hand import assert_same_update, log_of, update_of
-from truetune.cli import main
 from truetune.data.batches import Room
 from truetune.gradients import backward_clipped
 from truetune.privacy.accounting import epsilon_of
@@ -36,10 +35,11 @@ def noise_by_weight(prepared, name, flags, multiplier):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("gpt2_unused", ""), ("t5", ""), ("bert", "--use_peft")]
+    ("name", "flags"),
+    [("gpt2_unused", ""), ("t5", ""), ("bert", "--use_peft --labels blue green red")],
 )
 def test_each_trainable_weight_gets_the_stated_noise_once(prepared, name, flags):
-    flags += " --global_batch_size 6 --per_device_train_batch_size 2"
+    flags += " --global_batch_size 6 --per_device_train_batch_size 2 --num_records 10"
     noise, weights = noise_by_weight(prepared, name, flags, multiplier=3)
     standard = {key: (value / (3 * 0.5 / 6)).flatten() for key, value in noise.items()}
     for key, values in standard.items():
@@ -59,7 +59,7 @@ def test_each_step_gets_new_noise(prepared):
 
 
 def test_two_private_runs_with_one_seed_differ(prepared):
-    flags = f"{SGD} --noise_multiplier 5 --global_batch_size 5 --seed 7"
+    flags = f"{SGD} --noise_multiplier 5 --global_batch_size 5 --seed 7 --num_records 10"
     first, second = (prepared("gpt2", f"{flags} --max_steps 20") for _ in range(2))
     for part in ("records", "seed"):
         drawn = [[getattr(step, part) for step in run.plan.steps_from()] for run in (first, second)]
@@ -70,7 +70,7 @@ def test_two_private_runs_with_one_seed_differ(prepared):
 
 def test_batch_sizes_are_binomial_at_the_accounted_rate(prepared):
     flags = "--noise_multiplier 1 --global_batch_size 3 --max_steps 3000 --insecure_privacy_seed 0"
-    plan = prepared("gpt2", flags).plan
+    plan = prepared("gpt2", f"{flags} --num_records 10").plan
     assert plan.mechanism.sample_rate == 0.3
     sizes = [min(7, len(step.records)) for step in plan.steps_from()]
     chances = [*stats.binom.pmf(range(7), 10, 0.3), stats.binom.sf(6, 10, 0.3)]
@@ -79,7 +79,7 @@ def test_batch_sizes_are_binomial_at_the_accounted_rate(prepared):
 
 def seed_with_empty_first_draw(prepared, flags):
     for seed in range(50):
-        run = prepared("gpt2", f"{flags} --insecure_privacy_seed {seed}")
+        run = prepared("gpt2", f"{flags} --num_records 10 --insecure_privacy_seed {seed}")
         if not next(run.plan.steps_from()).records:
             return run
     raise AssertionError("a third of all draws should be empty")
@@ -107,7 +107,9 @@ def test_steps_run_scheduled_and_accounted_agree_when_draws_are_empty(prepared):
 
 
 def test_the_statement_holds_the_run_and_meets_the_target(prepared):
-    run = prepared("gpt2", "--target_epsilon 3 --global_batch_size 4 --max_steps 3")
+    run = prepared(
+        "gpt2", "--target_epsilon 3 --global_batch_size 4 --max_steps 3 --num_records 10"
+    )
     train(run, Terminal())
     stated = statement_of(run)
     assert (stated["sample_rate"], stated["steps"], stated["max_grad_norm"]) == (0.4, 3, 0.1)
@@ -156,7 +158,7 @@ def test_a_non_finite_example_counts_as_zero(prepared):
 
 
 def test_the_reason_for_the_slow_path_is_told_once(prepared, capsys):
-    run = prepared("gpt2", "--noise_multiplier 1 --max_steps 3 --global_batch_size 10")
+    run = prepared("gpt2", "--noise_multiplier 0 --max_steps 3 --global_batch_size 10")
 
     def reads_a_value(model, batch):
         batch["input_ids"].tolist()
@@ -164,14 +166,6 @@ def test_the_reason_for_the_slow_path_is_told_once(prepared, capsys):
 
     train(replace(run, losses_of=reads_a_value), Terminal())
     assert capsys.readouterr().out.count("one example at a time") == 1
-
-
-@pytest.mark.parametrize(("flags", "noted"), [("", True), ("--labels red green blue", False)])
-def test_labels_read_from_the_data_are_declared(prepared, flags, noted):
-    run = prepared("bert", f"--noise_multiplier 1 --max_steps 1 {flags}")
-    train(run, Terminal())
-    assert any("labels" in note for note in statement_of(run)["notes"]) == noted
-    assert run.usage.labels[0] == ("blue" if noted else "red")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "bert", "llama_classifier"])
@@ -190,21 +184,9 @@ def test_the_report_shows_how_many_were_clipped_and_quotes_no_private_record(
     prepared, workshop, holds_out
 ):
     held_out = f"--eval_data_path {workshop.data('pairs')}" * holds_out
-    run = prepared("t5", f"--noise_multiplier 1 --max_steps 1 --global_batch_size 10 {held_out}")
+    run = prepared("t5", f"--noise_multiplier 0 --max_steps 1 --global_batch_size 10 {held_out}")
     train(run, Terminal())
-    page = (run.folder / "run" / "report.html").read_text()
+    page = (run.run_folder / "report.html").read_text()
     assert log_of(run)[-1]["clipped_share"] == 1
     assert "clipped" in page
     assert (records_for("t5")[0]["completion"] in page) == holds_out
-
-
-def test_a_run_from_an_earlier_private_model_says_that_it_leaves_that_out(
-    flags_for, tmp_path, capsys
-):
-    command = ["train", *flags_for("gpt2", "--noise_multiplier 1 --max_steps 1")]
-    assert main(command) == 0
-    again = ["--model_name_or_path", str(tmp_path / "out"), "--output_dir", str(tmp_path / "next")]
-    assert main([*command, *again]) == 0
-    capsys.readouterr()
-    assert main(["epsilon", str(tmp_path / "next" / "privacy.json")]) == 0
-    assert "an earlier private run" in capsys.readouterr().out

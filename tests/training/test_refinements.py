@@ -93,7 +93,9 @@ def test_by_layer_drops_only_the_tensors_that_are_not_finite():
 
 
 def test_bias_only_moves_the_biases_and_a_classifiers_head(prepared):
-    run = prepared("bert", f"{SEEDED} --noise_multiplier 1 --max_steps 1 --bias_only")
+    run = prepared(
+        "bert", f"{SEEDED} --noise_multiplier 1 --max_steps 1 --bias_only --labels blue green red"
+    )
     before = {name: weight.clone() for name, weight in run.model.named_parameters()}
     update_of(run)
     moved = {name for name, new in run.model.named_parameters() if not new.equal(before[name])}

@@ -23,8 +23,8 @@ from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
 from truetune.ranks.layout import whole
 from truetune.settings.audit import AuditSettings
+from truetune.training.checkpoint.output_dir import make_run_folder
 from truetune.training.feed import Tokens
-from truetune.training.folder import run_folder
 from truetune.training.loop import train
 from truetune.training.people import People
 from truetune.training.plan import PoissonPlan, Step
@@ -139,10 +139,15 @@ def _with(
     source: Any = Planted.among(_tokens_of(real), canaries)
     if isinstance(real.train.source, People):
         source = replace(real.train.source, tokens=source)
-    output = replace(real.settings.output, output_dir=run_folder(real.folder) / "audited")
+    scratch = real.run_folder / "audited"
+    output = replace(real.settings.output, output_dir=scratch / "model", run_dir=scratch / "run")
+    real.layout.ranks.on_first(lambda: make_run_folder(real.settings.output))
+    census = real.identity.census
+    if census is not None:  # Every canary is among the records, whether it counts or not.
+        census = replace(census, count=census.count + len(canaries))
     subject = Subject(**{each.name: getattr(real, each.name) for each in fields(Subject)})
     feed, settings = replace(real.train, source=source), replace(real.settings, output=output)
-    run = planned(subject, feed, settings, real.start, terminal.say)
+    run = planned(subject, feed, settings, real.start, real.unit, terminal.say, census)
     if not isinstance(run.plan, PoissonPlan):
         return run
     losses_of: Any = PlantedLosses(
@@ -156,7 +161,7 @@ def _train_and_discard(supervisor: Supervisor, terminal: Terminal) -> None:
         train(supervisor.run, terminal, supervisor)
     finally:
         if supervisor.run.layout.ranks.is_first:
-            shutil.rmtree(supervisor.run.folder, ignore_errors=True)
+            shutil.rmtree(supervisor.run.folder.parent, ignore_errors=True)
 
 
 class _Quiet(Supervisor):

@@ -10,7 +10,7 @@ from truetune.errors import InputError, TrainingError
 from truetune.settings.audit import AuditSettings
 from truetune.settings.groups import PrivacySettings
 from truetune.settings.parser import Given, Parser
-from truetune.settings.train import GROUPS, REFUSED, TrainSettings
+from truetune.settings.train import GROUPS, REFUSED, RunSettings, TrainSettings
 from truetune.storage import write_atomically
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def run(given: Given) -> int:
         found, ranks, openly = audit(real, settings, terminal), real.layout.ranks, None
         if settings.compare_without_privacy and found.secret:
             terminal.say("Once more, without privacy.")
-            ordinary = prepare(_without_privacy(found), lambda _: None, False, ranks)
+            ordinary = prepare(_without_privacy(found, real.settings), lambda _: None, False, ranks)
             openly = extraction_without_privacy(ordinary, found, settings, terminal)
         for line in _told(found, openly, settings):
             terminal.say(line)
@@ -54,13 +54,12 @@ def run(given: Given) -> int:
     return 0
 
 
-def _without_privacy(found: "Audit") -> TrainSettings:
+def _without_privacy(found: "Audit", settings: RunSettings) -> TrainSettings:
     """With the same steps and batches."""
-    settings, plan = found.run.settings, found.run.plan
+    plan = found.run.plan
     assert isinstance(settings, TrainSettings)
     steps = replace(settings.steps, global_batch_size=plan.batch_size, max_steps=plan.steps)
-    output = replace(settings.output, output_dir=settings.output.output_dir.parents[1])
-    return replace(settings, privacy=PrivacySettings(), steps=steps, output=output)
+    return replace(settings, privacy=PrivacySettings(), steps=steps)
 
 
 def _told(found: "Audit", openly: "Extraction | None", settings: AuditSettings) -> Iterator[str]:

@@ -33,15 +33,15 @@ def run(given: Given) -> None:
 
 def _of_finished_run(folder: Path, delta: float | None) -> None:
     """Epsilon is worked out again from the run's parameters, not copied from the file."""
-    from truetune.privacy.accounting import epsilon_of_phases
-    from truetune.privacy.ledger import Ledger
-    from truetune.privacy.statement import FILE_NAME, read_statement
+    from truetune.privacy.release import verified_statement
+    from truetune.privacy.statement import FILE_NAME, epsilon_in
 
-    stated = read_statement(folder)
+    stated = verified_statement(folder)
     accounted = stated["noise_multiplier"], stated["sample_rate"], stated["steps"]
     delta = delta or stated["delta"]
-    phases = Ledger.of(stated.get("phases"), folder / FILE_NAME).phases
-    _show(epsilon_of_phases(phases, delta) if stated["private"] else math.inf, *accounted, delta)
+    _show(epsilon_in(stated, delta, folder / FILE_NAME), *accounted, delta)
+    if stated["format_version"] == 1:
+        remark("This statement is of format 1, which has no digests to check the weights against.")
     if not stated["private"]:
         show(str(stated.get("guarantee", "NO PRIVACY GUARANTEE.")))
     for note in stated.get("notes") or ():

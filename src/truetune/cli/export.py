@@ -6,7 +6,7 @@ from truetune.settings.parser import Given, Parser
 
 PARSER = Parser(
     "truetune export",
-    "Write a run's model to a folder fit for release, with any adapters merged in.",
+    "Write a run's model as a whole model, with any adapters merged in.",
     [ExportSettings],
     positional="model_name_or_path",
 )
@@ -17,8 +17,8 @@ def run(given: Given) -> None:
     for line in given.remarks:
         remark(line)
 
-    from truetune.training.releasing import release
+    from truetune.training.export import export_whole
 
     with quiet_libraries():
-        release(settings)
+        export_whole(settings)
     show(f"Saved to {settings.output_dir}.")

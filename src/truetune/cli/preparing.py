@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from truetune.cli.output import quiet_libraries
@@ -44,12 +44,17 @@ def prepared_run(
     import torch
 
     from truetune.ranks.group import joined
+    from truetune.training.checkpoint.output_dir import reserved
     from truetune.training.prepare import prepare
     from truetune.training.summary import summary
     from truetune.training.terminal import Terminal
 
     is_sharded = settings.spread.sharding is not None
-    with quiet_libraries(), joined(settings.model.use_cpu, is_sharded) as ranks:
+    with (
+        quiet_libraries(),
+        joined(settings.model.use_cpu, is_sharded) as ranks,
+        ExitStack() as exits,
+    ):
         terminal = (
             Terminal(bar=not settings.output.disable_tqdm) if ranks.is_first else Terminal.silent()
         )
@@ -61,6 +66,9 @@ def prepared_run(
         usual_precision = matmul.fp32_precision
         try:
             matmul.fp32_precision = "tf32" if settings.model.tf32 else usual_precision
+            if will_write:
+                may_replace = settings.output.overwrite_output_dir or settings.checkpoints.resumes
+                exits.enter_context(reserved(settings.output, ranks, may_replace))
             prepared = prepare(settings, terminal.say, will_write, ranks)
             for line in summary(prepared):
                 terminal.say(line)

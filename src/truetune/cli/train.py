@@ -24,7 +24,7 @@ def run(given: Given) -> int:
         outcome = train(cleared_for_training(prepared, terminal.say), terminal)
     if outcome.statement:
         terminal.say(outcome.statement["guarantee"])
-        terminal.say(f"Epsilon does not cover the figures above, nor {prepared.folder / 'run'}.")
+        terminal.say(f"Epsilon does not cover the figures above, nor {prepared.run_folder}.")
     folder = shlex.quote(str(prepared.folder))
     terminal.say(f'Saved. Try it: truetune generate {folder} --prompt "..."')
     return 0

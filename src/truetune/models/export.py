@@ -1,6 +1,8 @@
 """Write a trained model so that plain transformers or peft loads it, and read it back."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,11 @@ from truetune.errors import InputError
 from truetune.gradients.gathered import is_sharded
 from truetune.gradients.passes import trainable
 from truetune.models.tasks import TASK_NAMES
+from truetune.privacy.release import USAGE_FILE
 from truetune.ranks.layout import whole
 from truetune.storage import read_versioned, write_atomically
 
-USAGE_FILE, _USAGE_VERSION = "truetune.json", 1
+_USAGE_VERSION = 2
 _FILE_BYTES = 1 << 27
 
 
@@ -48,6 +51,21 @@ def export(model: nn.Module, tokenizer: Any, usage: Usage | None, to: Path | Non
     if to is not None and usage is not None:
         stored = {"format_version": _USAGE_VERSION, **asdict(usage)}
         write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
+
+
+@contextmanager
+def keeping_configs(model: nn.Module) -> Iterator[None]:
+    """Undoes what `export` sets for generation, since training is still to come."""
+    configs = []
+    if isinstance(model, PreTrainedModel) and model.can_generate():
+        configs = [model.config.get_text_config(), model.generation_config]
+    before = [dict(vars(config)) for config in configs]
+    try:
+        yield
+    finally:
+        for config, values in zip(configs, before, strict=True):
+            vars(config).clear()
+            vars(config).update(values)
 
 
 def _export_whole(model: nn.Module, to: Path | None) -> None:

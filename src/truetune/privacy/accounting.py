@@ -17,6 +17,7 @@ from scipy.optimize import brentq
 from truetune.errors import InputError
 
 MAX_STEPS = 1_000_000
+LARGEST_DEFAULT_DELTA = 1e-5
 # Below this, one step's privacy loss is in the thousands, and epsilon is reported as infinite.
 MIN_NOISE_MULTIPLIER = 0.01
 MAX_NOISE_MULTIPLIER = 1e6
@@ -60,7 +61,7 @@ def default_delta(records: int) -> float:
     if records < 1:
         raise InputError(f"A private run needs at least one record, not {records}.")
     exponent = len(str(10 * records - 1))
-    return min(1e-5, float(f"{10**exponent // (10 * records)}e-{exponent}"))
+    return min(LARGEST_DEFAULT_DELTA, float(f"{10**exponent // (10 * records)}e-{exponent}"))
 
 
 def check_delta(delta: float, steps: int) -> None:
@@ -97,7 +98,8 @@ def deltas_of_phases(phases: Sequence[Phase], epsilons: np.ndarray) -> np.ndarra
     phases = [phase for phase in phases if phase.steps > 0 and phase.sample_rate > 0]
     if not phases:
         return np.zeros(len(epsilons))
-    deltas = np.asarray(_whole_run(phases).get_delta_for_epsilon(list(epsilons)))
+    # One at a time, since the library's form for a list overflows once epsilon nears 700.
+    deltas = np.array(list(map(_whole_run(phases).get_delta_for_epsilon, epsilons.tolist())))
     return (deltas + _reserved_delta(sum(phase.steps for phase in phases))).clip(0, 1)
 
 
@@ -133,12 +135,14 @@ def noise_for(
     return noise
 
 
-def estimated_noise(target_epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
+def estimated_noise(
+    target_epsilon: float, sample_rate: float, steps: int, delta: float, spent: Sequence[Phase] = ()
+) -> float:
     """`noise_for` on a coarse grid, in a third of the time. For advice, never for a run."""
 
     @functools.cache
     def overspend(noise: float) -> float:
-        pld = _whole_run([Phase(noise, sample_rate, steps)], coarseness=5)
+        pld = _whole_run([*spent, Phase(noise, sample_rate, steps)], coarseness=5)
         return _epsilon_at(pld, delta - _reserved_delta(steps)) / target_epsilon - 1
 
     too_little, enough = _bracket(overspend)

@@ -11,11 +11,12 @@ from uuid import uuid4
 from filelock import FileLock
 
 from truetune.errors import InputError, PrivacyError
-from truetune.privacy.accounting import Phase, epsilon_of_phases
+from truetune.privacy.accounting import Phase
 from truetune.privacy.ledger import Ledger
+from truetune.privacy.unit import is_same_unit
 from truetune.storage import read_versioned, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECEIPT_FILE = "receipt.txt"
 
 
@@ -29,7 +30,8 @@ class Charge:
 def _covering(paid: Ledger, wanted: Ledger) -> Ledger:
     """For each noise and rate, the larger number of steps. Their order does not change epsilon."""
     most = _steps_by_settings(paid) | _steps_by_settings(wanted)
-    return Ledger(tuple(Phase(*settings, steps) for settings, steps in most.items()))
+    phases = tuple(Phase(*settings, steps) for settings, steps in most.items())
+    return Ledger(phases, paid.censuses).with_censuses(wanted.censuses)
 
 
 def _steps_by_settings(ledger: Ledger) -> Counter[tuple[float, float]]:
@@ -46,8 +48,7 @@ class Budget:
 
     @property
     def spent(self) -> float:
-        phases = [phase for charge in self.charges for phase in charge.ledger.phases]
-        return epsilon_of_phases(phases, self.delta)
+        return Ledger.composed(charge.ledger for charge in self.charges).epsilon(self.delta)
 
     def plus(self, charge: Charge, shown: str | None) -> "Budget":
         """A run that has `shown` an earlier charge's receipt pays only for what that left out."""
@@ -62,10 +63,12 @@ class Budget:
         stored = read_versioned(path, FORMAT_VERSION)
         try:
             charges = tuple(
-                Charge(str(run["output_dir"]), Ledger.of(run["phases"], path), str(run["receipt"]))
+                Charge(str(run["output_dir"]), Ledger.of(run, path), str(run["receipt"]))
                 for run in stored["runs"]
             )
-            budget = cls(float(stored["budget"]), float(stored["delta"]), stored["unit"], charges)
+            budget = cls(
+                float(stored["budget"]), float(stored["delta"]), str(stored["unit"]), charges
+            )
             if not (0 < budget.epsilon < math.inf and 0 < budget.delta < 1):
                 raise ValueError("the budget")
         except (KeyError, TypeError, ValueError) as error:
@@ -93,6 +96,7 @@ class Claim:
     delta: float
     unit: str
     ledger: Ledger  # the run's whole plan
+    output_dir: Path
     run_folder: Path  # where its receipt lies
     resumes: bool
 
@@ -104,13 +108,18 @@ class Claim:
                 f"{self.path} has a budget of {before.epsilon:g}, not {self.budget:g}. "
                 "Leave out --privacy_budget."
             )
-        if before.unit != self.unit:
+        if not is_same_unit(before.unit, self.unit):
             raise PrivacyError(
                 f"{self.path} counts for one {before.unit}, and this run for one {self.unit}, so "
-                "they cannot be added. Give every run the same --user_column, or none."
+                "they cannot be added. Give every run the same --user_column or --sample_by."
             )
-        charge = Charge(str(self.run_folder.resolve().parent), self.ledger, uuid4().hex)
+        charge = Charge(str(self.output_dir.resolve()), self.ledger, uuid4().hex)
         after = before.plus(charge, self._receipt())
+        if Ledger.composed(each.ledger for each in after.charges).threshold_delta >= after.delta:
+            raise PrivacyError(
+                f"{self.path}: the censuses of labels would use up its delta. Declare the classes "
+                "with --labels."
+            )
         if (total := after.spent) > after.epsilon:
             raise PrivacyError(
                 f"{self.path}: earlier runs have spent epsilon {before.spent:.3f}. This one would "
@@ -126,16 +135,15 @@ class Claim:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_name(f"{path.name}.lock")):
                 (after := self.granted()).write(path)
-                self.run_folder.mkdir(parents=True, exist_ok=True)
                 write_atomically(self.run_folder / _RECEIPT_FILE, after.charges[-1].receipt)
         except OSError as error:
             name = error.filename or self.path
             raise InputError(f"{name} cannot be written: {error.strerror}.") from error
         return after
 
-    def renew(self) -> None:
+    def renew(self) -> Budget:
         """Before a result is stored. Older copies of the folder must then pay for themselves."""
-        replace(self, resumes=True).enter()
+        return replace(self, resumes=True).enter()
 
     def _receipt(self) -> str | None:
         path = self.run_folder / _RECEIPT_FILE

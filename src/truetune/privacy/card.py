@@ -1,34 +1,37 @@
 """The model card: a private run's statement, for people to read."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from truetune.storage import write_atomically
+from truetune.privacy.history import History
 
 CARD, BESIDE_ANOTHER = "README.md", "PRIVACY.md"
 _MARK = "<!-- truetune writes this card from privacy.json, and replaces it with the model. -->"
 _MECHANISM = """unit user_column max_records_per_user adjacency sampler sample_rate noise_multiplier
     max_grad_norm clipping steps accountant"""
+_CHARGE_COLUMNS = ("Date", "Charge", "Noise multiplier", "Sample rate", "Steps", "Added to delta")
 
 
 def is_our_card(path: Path) -> bool:
     return path.is_file() and _MARK.encode() in path.read_bytes()
 
 
-def write_card(path: Path, statement: dict[str, Any], base_model: str) -> None:
-    write_atomically(path, "\n".join(_lines(statement, base_model)))
+def card_of(statement: dict[str, Any]) -> str:
+    return "\n".join(_lines(statement))
 
 
-def _lines(statement: dict[str, Any], base_model: str) -> Iterator[str]:
+def _lines(statement: dict[str, Any]) -> Iterator[str]:
     tag = "tags: [differential-privacy]" if statement["private"] else "tags: []"
-    yield from ("---", tag, "---", _MARK, "", f"# {_text(base_model)}, fine-tuned", "")
-    yield f"**{_text(statement['guarantee'])}**"
+    title = f"# {_text(statement['base_model']['name'])}, fine-tuned"
+    yield from ("---", tag, "---", _MARK, "", title, "", f"**{_text(statement['guarantee'])}**")
     if attack := statement.get("membership_attack"):
         yield from ("", attack["in_words"])
+    yield from _table("The run", ("Field", "Value"), _facts(statement))
     facts = {name: statement[name] for name in _MECHANISM.split() if name in statement}
     yield from _table("The mechanism: DP-SGD", ("Field", "Value"), facts.items())
+    yield from _table("Every charge", _CHARGE_COLUMNS, _charges(statement))
     if curve := statement.get("curve"):
         points = ((f"{p['epsilon'] + 5e-4:.3f}", f"{p['delta'] * 1.005:.2e}") for p in curve)
         yield from _table("Other pairs that hold", ("Epsilon", "Delta"), points)
@@ -40,12 +43,41 @@ def _lines(statement: dict[str, Any], base_model: str) -> Iterator[str]:
         if statement[name]:
             yield from ("", f"## {title}", "", *(f"- {_text(each)}" for each in statement[name]))
     yield from _table("Versions", ("Library", "Version"), statement["versions"].items())
-    yield from ("", "`truetune epsilon FOLDER` works epsilon out again from `privacy.json`.")
+    yield from (
+        "",
+        "`truetune epsilon FOLDER` checks the files against their digests in `privacy.json`, and "
+        "works epsilon out again.",
+    )
 
 
-def _table(title: str, header: tuple[str, str], rows: Iterable[tuple[str, Any]]) -> Iterator[str]:
-    yield from ("", f"## {title}", "", "| {} | {} |".format(*header), "| --- | --- |")
-    yield from (f"| {_text(name)} | {_text(value)} |" for name, value in rows)
+def _facts(statement: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    base, census = statement["base_model"], statement["census"]
+    yield "What is protected", statement["unit_in_words"]
+    source = "treated as public" if census["count_is_public"] else "a noised count"
+    yield f"Number of {statement['unit']}s", f"{census['count']:,}, {source}"
+    yield "Base model", base["name"]
+    yield "Its revision", base["revision"] or "not known"
+    yield "Date", statement["date"]
+    if shared := statement["shared_ledger"]:
+        total = f"epsilon {shared['epsilon'] + 5e-4:.3f} at delta {shared['delta']:g}"
+        runs = f"All runs in the shared ledger ({shared['runs']})"
+        yield runs, f"{total}, of a budget of {shared['budget']:g}"
+
+
+def _charges(statement: dict[str, Any]) -> Iterator[Sequence[object]]:
+    for run in History.of(statement["history"], "privacy.json").undeclared:
+        date = run.date or "not known"
+        for census in run.ledger.censuses:
+            noise = f"{census.noise_multiplier:g}"
+            yield date, "census", noise, 1, 1, f"{census.threshold_delta:g}"
+        for phase in run.ledger.phases:
+            yield date, "training", phase.noise_multiplier, f"{phase.sample_rate:g}", phase.steps, 0
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    yield from ("", f"## {title}", "")
+    for cells in (header, ["---"] * len(header), *rows):
+        yield f"| {' | '.join(map(_text, cells))} |"
 
 
 def _text(value: object) -> str:

@@ -1,37 +1,90 @@
-"""The steps whose results were ever stored. It is written first, so it is never behind."""
+"""What a run has been charged: its censuses and its steps.
+
+The ledger is written before any result that it covers, so it is never behind.
+"""
 
 import json
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import Phase
+from truetune.privacy.accounting import Phase, check_delta, epsilon_of_phases, noise_for
 from truetune.storage import read_versioned, write_atomically
 
 FILE_NAME = "ledger.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class CensusCharge:
+    """The cost of one Gaussian release over all units. However often it is used, it counts once."""
+
+    id: str
+    noise_multiplier: float
+    threshold_delta: float  # the chance that it releases a label which only one unit holds
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.threshold_delta < 1 and self.noise_multiplier >= 0):
+            raise InputError("A census has a noise of 0 or more, and a delta below 1.")
 
 
 @dataclass(frozen=True)
 class Ledger:
-    phases: tuple[Phase, ...] = ()
+    phases: tuple[Phase, ...] = ()  # of training steps
+    censuses: tuple[CensusCharge, ...] = ()
 
     @property
     def steps(self) -> int:
         return sum(phase.steps for phase in self.phases)
+
+    @property
+    def all_phases(self) -> tuple[Phase, ...]:
+        """To the accountant, a census is one step that draws every unit."""
+        return (*(Phase(each.noise_multiplier, 1.0, 1) for each in self.censuses), *self.phases)
+
+    @property
+    def threshold_delta(self) -> float:
+        return sum(each.threshold_delta for each in self.censuses)
+
+    def epsilon(self, delta: float) -> float:
+        """An upper bound for everything charged. The thresholds' share of delta is taken off."""
+        check_delta(delta, self.steps)
+        if delta <= self.threshold_delta:
+            return math.inf
+        return epsilon_of_phases(self.all_phases, delta - self.threshold_delta)
+
+    def noise_for(self, epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
+        """The noise with which these further steps keep the whole ledger within `epsilon`."""
+        return noise_for(epsilon, sample_rate, steps, delta - self.threshold_delta, self.all_phases)
 
     def plus(self, phase: Phase) -> "Ledger":
         earlier, steps = list(self.phases), phase.steps
         settings = phase.noise_multiplier, phase.sample_rate
         if earlier and (earlier[-1].noise_multiplier, earlier[-1].sample_rate) == settings:
             steps += earlier.pop().steps
-        return Ledger((*earlier, Phase(*settings, steps))) if steps else self
+        return replace(self, phases=(*earlier, Phase(*settings, steps))) if steps else self
+
+    def with_censuses(self, censuses: Iterable[CensusCharge]) -> "Ledger":
+        return replace(self, censuses=tuple(dict.fromkeys((*self.censuses, *censuses))))
+
+    @classmethod
+    def composed(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
+        """The cost of separate runs on the same units."""
+        total = cls()
+        for each in ledgers:
+            total = replace(total, phases=total.phases + each.phases).with_censuses(each.censuses)
+        return total
 
     def joined(self, other: "Ledger") -> "Ledger":
         """Covers both: the longer, if it goes on from the shorter, and else one after the other."""
         if self._starts_with(other):
-            return self
-        return other if other._starts_with(self) else Ledger(self.phases + other.phases)
+            return self.with_censuses(other.censuses)
+        if other._starts_with(self):
+            return other.with_censuses(self.censuses)
+        return Ledger.composed([self, other])
 
     def _starts_with(self, start: "Ledger") -> bool:
         count = len(start.phases)
@@ -42,7 +95,7 @@ class Ledger:
         return goes_on and self.phases[: count - 1] == start.phases[:-1]
 
     def write(self, folder: Path) -> None:
-        stored = {"format_version": FORMAT_VERSION, "phases": [asdict(p) for p in self.phases]}
+        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
         write_atomically(folder / FILE_NAME, json.dumps(stored, indent=2))
 
     @classmethod
@@ -50,14 +103,16 @@ class Ledger:
         """Empty if the folder has none."""
         if not (path := folder / FILE_NAME).exists():
             return cls()
-        return cls.of(read_versioned(path, FORMAT_VERSION).get("phases"), path)
+        return cls.of(read_versioned(path, FORMAT_VERSION), path)
 
     @classmethod
-    def of(cls, phases: object, path: Path) -> "Ledger":
+    def of(cls, stored: Mapping[str, Any], source: object) -> "Ledger":
         try:
-            return cls(tuple(Phase(**phase) for phase in phases))  # type: ignore[attr-defined]
-        except (TypeError, InputError) as error:
-            raise InputError(f'{path}: "phases" is damaged. Restore the original.') from error
+            censuses = stored.get("censuses", ())  # Format 1 had none.
+            phases = tuple(Phase(**phase) for phase in stored["phases"])
+            return cls(phases, tuple(CensusCharge(**each) for each in censuses))
+        except (AttributeError, KeyError, TypeError, InputError) as error:
+            raise InputError(f'{source}: "phases" is damaged. Restore the original.') from error
 
 
 class Accountant:

@@ -1,22 +1,22 @@
 """What a guarantee means for someone who tries to tell whether a record was in the data."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from truetune.privacy.accounting import Phase, deltas_of_phases
+from truetune.privacy.accounting import deltas_of_phases
+from truetune.privacy.ledger import Ledger
 
 _FALSE_ALARMS = (0.001, 0.01, 0.1)
 _POINTS = 200
 _POINTS_SHOWN = 10
 
 
-def meaning_of(phases: Sequence[Phase], epsilon: float, unit: str) -> dict[str, Any]:
+def meaning_of(ledger: Ledger, epsilon: float, unit: str) -> dict[str, Any]:
     """Fields for the statement. Each figure is an upper bound."""
     epsilons = np.linspace(0, epsilon, _POINTS + 1)
-    deltas = deltas_of_phases(phases, epsilons)
+    deltas = (deltas_of_phases(ledger.all_phases, epsilons) + ledger.threshold_delta).clip(0, 1)
     # Any test has power <= e^epsilon x size + delta, and the same with its two errors swapped.
     with np.errstate(over="ignore"):
         bounds = (

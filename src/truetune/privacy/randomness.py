@@ -63,6 +63,12 @@ class SecretKey:
         address = json.dumps([purpose, operator.index(step), name]).encode()
         return Stream(hmac.digest(self._secret, address, "sha256"), offset)
 
+    def token(self, purpose: str, step: int = 0, name: str = "") -> str:
+        """32 hexadecimal digits that may be shown, as they say nothing of any other stream."""
+        words = np.empty(16, np.uint8)
+        self.stream(purpose, step, name).fill(words)
+        return words.tobytes().hex()
+
     def __repr__(self) -> str:
         return f"<SecretKey, {'insecure' if self.is_insecure else 'fresh'}>"
 

@@ -1,114 +1,137 @@
 """privacy.json: what a run guarantees, under which assumptions, and what it does not cover."""
 
-import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune.errors import InputError
 from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER, epsilon_of_phases
+from truetune.privacy.budget import Budget
+from truetune.privacy.history import History, HistoryEntry
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.meaning import meaning_of
 from truetune.privacy.mechanism import Mechanism
-from truetune.storage import read_versioned, write_atomically
+from truetune.privacy.unit import Unit
+from truetune.storage import read_versioned
+
+if TYPE_CHECKING:  # `truetune epsilon` does without torch, which the census needs.
+    from truetune.privacy.census import Census
 
 FILE_NAME = "privacy.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_TREATED_AS_PUBLIC = (
-    "the number of {unit}s, from which the sample rate and the divisor come",
-    "the data file's format and the names of its columns",
-    "the pretrained model, its tokenizer and every setting of the run",
-)
 _NOT_COVERED = (
-    "everything under run/ and on the terminal: losses, norms, batch sizes, counts of records",
+    "the run folder and the terminal, which show losses, norms and exact counts",
     "the evaluation data and figures computed from it",
-    "other runs on the same records, including those that chose the settings",
-    "the data on which the model was pretrained",
+    "runs on the same records that this model does not descend from, such as those that chose the "
+    "settings",
+    "the data on which the base model was trained outside truetune",
     "attacks on the low bits of a floating-point noisy gradient",
 )
 _BEYOND_THE_UNIT = {
     "record": "a person who appears in several records: epsilon is for one record",
     "user": "a person who has several user names, or who appears in other users' records",
 }
-_TRAINED_ELSEWHERE = (
-    "The model was loaded from an earlier private run, whose epsilon is not included here. For a "
-    "record that was in both runs, add the two epsilons and the two deltas."
-)
+_DECLARED = {"public": "was public", "other_people": "held other people"}
 _LIBRARIES = ("truetune", "torch", "transformers", "peft", "dp-accounting", "cryptography")
 _NUMBERS = ("delta", "noise_multiplier", "sample_rate", "steps", "max_grad_norm")
 
 
-def write_statement(
-    folder: str | os.PathLike[str],
+def statement_of(
+    history: History,
     mechanism: Mechanism,
-    ledger: Ledger,
     delta: float,
-    records: int,
+    unit: Unit,
+    census: "Census",
     *,
     insecure_seed: bool,
+    has_labels: bool = False,
+    shared_ledger: Budget | None = None,
     notes: Sequence[str] = (),
-    users: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Writes `folder`/privacy.json, whole or not at all, and returns what it holds.
+    """The guarantee of the weights after the last run of `history`, from public and noised values.
 
-    A run with no guarantee has `"private": false` and a null epsilon, so that no reader can take a
-    number from it for a promise. `users` holds the options that define the unit, if that is a user.
+    Without a guarantee, `"private"` is false and epsilon is null, so that no reader can take a
+    number from it for a promise.
     """
-    unit = "user" if users else "record"
-    epsilon = epsilon_of_phases(ledger.phases, delta)
-    noise = min((p.noise_multiplier for p in ledger.phases), default=mechanism.noise_multiplier)
+    run, total = history.runs[-1], history.ledger
+    epsilon = total.epsilon(delta)
+    noises = [phase.noise_multiplier for phase in run.ledger.phases]
+    noise = min(noises, default=mechanism.noise_multiplier)
     flaws = _flaws(noise, epsilon, insecure_seed)
     statement = {
         "format_version": FORMAT_VERSION,
         "private": not flaws,
-        "guarantee": _guarantee(epsilon, delta, flaws, unit),
+        "guarantee": _guarantee(epsilon, delta, flaws, unit.kind),
         "epsilon": None if flaws else epsilon,
         "delta": delta,
+        "date": run.date,
+        "base_model": {"name": run.base_model, "revision": run.revision},
+        **_of_unit(unit, census),
         "noise_multiplier": noise,
         "sample_rate": mechanism.sample_rate,
-        "steps": ledger.steps,
-        "phases": [asdict(phase) for phase in ledger.phases],
+        "steps": run.ledger.steps,
         "max_grad_norm": mechanism.max_grad_norm,
         "clipping": mechanism.clipping,
-        "unit": unit,
-        **(users or {}),
-        f"{unit}s": records,
-        "adjacency": f"add or remove one {unit}",
         "sampler": "Poisson",
+        "census": asdict(census),
+        "history": history.stored(),
+        "phases": [asdict(phase) for phase in total.all_phases],
+        "threshold_delta": total.threshold_delta,
         "accountant": f"privacy loss distributions, dp-accounting {version('dp-accounting')}",
+        "shared_ledger": shared_ledger and _of_shared_ledger(shared_ledger),
         "insecure_seed": insecure_seed,
-        "treated_as_public": [each.format(unit=unit) for each in _TREATED_AS_PUBLIC],
-        "not_covered": [_BEYOND_THE_UNIT[unit], *_NOT_COVERED],
-        "notes": list(notes),
-        **({} if flaws else meaning_of(ledger.phases, epsilon, unit)),
+        "treated_as_public": list(_treated_as_public(unit, census, has_labels)),
+        "not_covered": [_BEYOND_THE_UNIT[unit.kind], *_NOT_COVERED],
+        "notes": [*notes_on(History(history.runs[:-1])), *notes],
+        **({} if flaws else meaning_of(total, epsilon, unit.kind)),
         "versions": {name: version(name) for name in _LIBRARIES},
     }
     if insecure_seed and math.isfinite(epsilon):
         statement["epsilon_if_the_seed_were_secret"] = epsilon
-    write_atomically(Path(folder) / FILE_NAME, json.dumps(statement, indent=2, allow_nan=False))
     return statement
 
 
-def notes_on_source(model_name_or_path: str) -> list[str]:
-    """For a run that starts from this model."""
-    return [_TRAINED_ELSEWHERE] * (Path(model_name_or_path) / FILE_NAME).is_file()
+def notes_on(ancestors: History) -> Iterator[str]:
+    """One sentence for each earlier run: whether epsilon covers it, or why not."""
+    for run in ancestors.runs:
+        start = f"The base model was {run.in_words}."
+        if run.declared:
+            yield (
+                f"{start} The holder of the data declared that the data of that run "
+                f"{_DECLARED[run.declared]}, and epsilon does not cover it."
+            )
+        elif run.private and run.date is None:
+            yield f"{start} Epsilon includes that run, which took its count and labels as public."
+        elif run.private:
+            yield f"{start} Epsilon includes that run."
+        else:
+            yield start
 
 
-def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """The contents of `folder`/privacy.json, checked to hold what epsilon is computed from."""
-    path = Path(folder) / FILE_NAME
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Name the folder of a private run.")
-    statement = read_versioned(path, FORMAT_VERSION)
-    problem = _problem_with(statement)
-    if problem:
-        raise InputError(f"{path}: {problem}")
-    return statement
+def _of_unit(unit: Unit, census: "Census") -> dict[str, Any]:
+    fields = {"unit": unit.kind, "unit_in_words": unit.in_words, f"{unit.kind}s": census.count}
+    if unit.user_column is not None:
+        fields |= {name: getattr(unit, name) for name in ("user_column", "max_records_per_user")}
+    return fields | {"adjacency": f"add or remove one {unit.kind}"}
+
+
+def _of_shared_ledger(budget: Budget) -> dict[str, Any]:
+    figures = {"epsilon": budget.spent, "delta": budget.delta, "budget": budget.epsilon}
+    return figures | {"runs": len(budget.charges)}
+
+
+def _treated_as_public(unit: Unit, census: "Census", has_labels: bool) -> Iterator[str]:
+    if census.count_is_public:
+        yield f"the number of {unit.kind}s, from which the sample rate and the divisor come"
+    if has_labels and census.histogram is None:
+        yield "the names of the classes"
+    yield "the data's format and the names of its columns"
+    yield "the base model, its tokenizer and every setting of the run"
 
 
 def _flaws(noise: float, epsilon: float, insecure_seed: bool) -> list[str]:
@@ -116,7 +139,7 @@ def _flaws(noise: float, epsilon: float, insecure_seed: bool) -> list[str]:
     if noise == 0 and epsilon > 0:
         flaws.append("no noise was added")
     elif math.isinf(epsilon):
-        flaws.append(f"the noise multiplier was below {MIN_NOISE_MULTIPLIER}")
+        flaws.append(f"a noise multiplier was below {MIN_NOISE_MULTIPLIER}")
     if insecure_seed:
         flaws.append("the draws and the noise came from --insecure_privacy_seed")
     return flaws
@@ -129,11 +152,38 @@ def _guarantee(epsilon: float, delta: float, flaws: Sequence[str], unit: str) ->
     return f"The weights are ({rounded_up}, {delta})-differentially private for one {unit}."
 
 
-def _problem_with(statement: Any) -> str | None:
+def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The contents of `folder`/privacy.json, checked to hold what epsilon is computed from."""
+    path = Path(folder) / FILE_NAME
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name the folder of a private run.")
+    statement = read_versioned(path, FORMAT_VERSION)
     if not isinstance(statement.get("private"), bool):
-        return '"private" must be true or false. Restore the original.'
-    for field in (*_NUMBERS, "epsilon") if statement["private"] else _NUMBERS:
+        raise InputError(f'{path}: "private" must be true or false. Restore the original.')
+    numbers = _NUMBERS if statement["format_version"] == 1 else (*_NUMBERS, "threshold_delta")
+    for field in (*numbers, "epsilon") if statement["private"] else numbers:
         value = statement.get(field, math.nan)
         if type(value) not in (int, float) or not 0 <= value < math.inf:
-            return f'"{field}" must be a number, 0 or more. Restore the original.'
-    return None
+            raise InputError(
+                f'{path}: "{field}" must be a number, 0 or more. Restore the original.'
+            )
+    return statement
+
+
+def epsilon_in(statement: dict[str, Any], delta: float, source: object) -> float:
+    """Works epsilon out again from the charges that a statement lists."""
+    phases, left = Ledger.of(statement, source).phases, delta - statement.get("threshold_delta", 0)
+    return epsilon_of_phases(phases, left) if statement["private"] and left > 0 else math.inf
+
+
+def history_in(statement: dict[str, Any], run_id: str, source: object) -> History:
+    """`run_id` names the run of a statement of format 1, which has no history of its own."""
+    if statement["format_version"] > 1:
+        return History.of(statement.get("history"), source)
+    unit = Unit("", user_column=statement.get("user_column")).name
+    ledger = Ledger.of(statement, source)
+    run = HistoryEntry(run_id, private=statement["private"], unit=unit, ledger=ledger)
+    # Such a note told of an earlier run, but not what it had cost.
+    if any(str(note).startswith("The model was ") for note in statement.get("notes") or ()):
+        return History((HistoryEntry(f"before {run_id}"), run))
+    return History((run,))

@@ -4,7 +4,7 @@ import atexit
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -52,6 +52,19 @@ class Ranks:
 
     def of_first(self, value: T) -> T:
         return self.gathered(value if self.is_first else None)[0]  # type: ignore[return-value]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Only the first rank does the work. Every rank gets its result, or raises its error."""
+        outcome: Any = None
+        if self.is_first:
+            try:
+                outcome = work()
+            except (InputError, PrivacyError, TrainingError) as error:
+                self.of_first(error)
+                raise
+        if isinstance(outcome := self.of_first(outcome), Exception):
+            raise outcome
+        return outcome
 
     def _reduced(self, numbers: Any, operation: Any) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")

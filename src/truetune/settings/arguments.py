@@ -63,7 +63,7 @@ FIELDS: dict[str, Fate] = {
         generation_config""",
         Read("as in transformers"),
     ),
-    "logging_dir": Read("TensorBoard's folder; by default run/tensorboard"),
+    "logging_dir": Read("TensorBoard's folder; by default `tensorboard` in the run folder"),
     **each_of("do_train do_eval do_predict", Read("left to the script, as in transformers")),
     **each_of(
         """dataset_text_field max_length max_seq_length truncation_mode completion_only_loss
@@ -73,7 +73,7 @@ FIELDS: dict[str, Fate] = {
     "dataset_kwargs": Read("`skip_prepare_dataset`, as in TRL"),
     "chat_template_path": Read("a file that holds a template"),
     "model_init_kwargs": Read(
-        "`attn_implementation`, `num_labels`, or 4-bit `quantization_config`"
+        "`attn_implementation`, `num_labels`, `id2label`, or 4-bit `quantization_config`"
     ),
     **each_of(
         """group_by_length sortish_sampler length_column_name packing packing_strategy eval_packing
@@ -123,7 +123,7 @@ FIELDS: dict[str, Fate] = {
         "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
         NoEffect("nothing is uploaded"),
     ),
-    "push_to_hub": Refused("upload the folder that `truetune export` writes"),
+    "push_to_hub": Refused("upload output_dir yourself"),
     **each_of("optim_args optim_target_modules", Refused("pass optimizer_cls_and_kwargs")),
     "neftune_noise_alpha": Refused("add the noise in a hook on the embeddings"),
     "full_determinism": Refused("call transformers.enable_full_determinism yourself"),

@@ -320,8 +320,19 @@ class OutputSettings(Group):
     disable_tqdm: bool = option("Print plain lines in place of the progress bar.", False)
 
     @property
+    def run_folder(self) -> Path:
+        return self.run_dir or run_folder_beside(self.output_dir)
+
+    @property
     def evaluates(self) -> str:
         return self.eval_strategy or ("steps" if self.eval_steps else "no")
+
+
+def run_folder_beside(output_dir: Path) -> Path:
+    """Every name of one output folder leads to the same run folder."""
+    if output_dir.name in ("", "..") or output_dir.is_symlink():
+        output_dir = output_dir.resolve()
+    return output_dir.parent / f"{output_dir.name}.run"
 
 
 @dataclass(frozen=True)
@@ -330,7 +341,7 @@ class CheckpointSettings(Group):
 
     save_strategy: Literal["no", "steps", "epoch"] | None = option(
         "When to save a checkpoint; by default steps if --save_steps is given, and otherwise no. "
-        "SIGTERM always saves one.",
+        "SIGTERM and SIGHUP always save one.",
         None,
     )
     save_steps: float | None = option(
@@ -340,7 +351,7 @@ class CheckpointSettings(Group):
     )
     save_total_limit: int | None = option("Keep only this many checkpoints.", None, limit=POSITIVE)
     resume_from_checkpoint: str | None = option(
-        "A checkpoint's folder. Alone, or as `latest`: the newest in --output_dir, if any.",
+        "A checkpoint's folder. Alone, or as `latest`: the newest in the run folder, if any.",
         None,
         bare="latest",
     )
@@ -348,6 +359,10 @@ class CheckpointSettings(Group):
     @property
     def saves(self) -> str:
         return self.save_strategy or ("steps" if self.save_steps else "no")
+
+    @property
+    def resumes(self) -> bool:
+        return self.resumes_latest or self.named_checkpoint is not None
 
     @property
     def resumes_latest(self) -> bool:

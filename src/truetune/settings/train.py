@@ -44,7 +44,7 @@ REFUSED = {
         ),
         ("local_rank",): "start the ranks with --num_processes or torchrun",
         ("trust_remote_code",): "only architectures that transformers ships are loaded",
-        ("report_to",): "the log is run/log.jsonl and run/report.html; truetune.Trainer takes this",
+        ("report_to",): "the log and the report are in the run folder; truetune.Trainer takes this",
     }.items()
     for name in names
 }
@@ -73,11 +73,6 @@ class RunSettings:
         """The options that say who a user is, if users are protected."""
         names = ("user_column", "max_records_per_user") if self.protects_users else ()
         return {name: getattr(self.units, name) for name in names}
-
-    @property
-    def unit(self) -> str:
-        """Of privacy."""
-        return "user" if self.protects_users else "record"
 
     def __post_init__(self) -> None:
         if self.model.bias_only and (self.lora.use_peft or self.model.load_in_4bit):

@@ -19,7 +19,7 @@ def noise_over_the_run(plan: PoissonPlan) -> float:
 
 
 def advice(ours: PoissonPlan, epsilon: float) -> Iterator[str]:
-    """Depends on the settings and the number of records alone, so it costs no privacy."""
+    """Depends on the settings and the count alone, so it costs no privacy."""
     same_work = list(_calibrated(ours, epsilon, [(k, 1) for k in (1 / 4, 1 / 2, 2, 4)]))
     other_work = list(_calibrated(ours, epsilon, [(1, 1 / 2), (2, 2)]))
     yield f"At epsilon {epsilon:.3g}, other choices would need about:"
@@ -55,17 +55,20 @@ def _calibrated(
     ours: PoissonPlan, epsilon: float, changes: list[tuple[float, float]]
 ) -> Iterator[PoissonPlan]:
     """`changes` are factors for the batch size and for the work."""
+    delta = ours.delta - ours.spent.threshold_delta
     for wider, more in changes:
         size = max(round(ours.batch_size * wider), 1)
         steps = round(more * _work(ours) / size)
         is_ours = (size, steps) == _size_and_steps(ours)
-        if is_ours or size > ours.records or steps < 1:
+        if is_ours or size > ours.census.count or steps < 1:
             continue
         with suppress(InputError):  # past what the accountant takes
-            noise = estimated_noise(epsilon, size / ours.records, steps, ours.delta)
+            noise = estimated_noise(
+                epsilon, size / ours.census.count, steps, delta, ours.spent.all_phases
+            )
             mechanism = replace(
                 ours.mechanism,
-                sample_rate=size / ours.records,
+                sample_rate=size / ours.census.count,
                 expected_batch_size=size,
                 noise_multiplier=noise,
             )

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from truetune.errors import InputError, PrivacyError
-from truetune.privacy.accounting import default_delta, noise_for
+from truetune.privacy.accounting import check_delta, default_delta
+from truetune.privacy.census import Census
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.ranks.group import Ranks
@@ -11,9 +13,9 @@ from truetune.settings.groups import (
     CheckpointSettings,
     OptimizerSettings,
     OutputSettings,
-    PrivacySettings,
     StepSettings,
 )
+from truetune.settings.train import RunSettings
 from truetune.training import defaults
 from truetune.training.cadence import Cadence, Interval
 from truetune.training.optimizer import Recipe
@@ -22,56 +24,68 @@ from truetune.training.resuming import Start
 from truetune.training.terminal import Say
 
 
-def choose_plan(
-    steps: StepSettings,
-    privacy: PrivacySettings,
-    records: int,
-    ranks: Ranks,
-    start: Start,
-    say: Say,
-) -> Plan:
-    asked = defaults.batch_size(steps, records, privacy.enabled, ranks.count)
+def shuffled_plan(steps: StepSettings, records: int, ranks: Ranks, say: Say) -> ShuffledPlan:
+    size = _batch_size(defaults.batch_size(steps, records, False, ranks.count), records, say)
+    order = steps.seed, steps.order_seed, steps.dataloader_drop_last
+    plan = ShuffledPlan(records, size, steps.fixed_steps or 0, *order)
+    epochs = steps.num_train_epochs or defaults.epochs(records, size, False)
+    return plan if steps.fixed_steps else plan.lasting(epochs)
+
+
+def poisson_plan(
+    settings: RunSettings, census: Census, units: int, ranks: Ranks, start: Start, say: Say
+) -> PoissonPlan:
+    """A collective. The rate, the divisor, the steps and delta all come from the census."""
+    steps, privacy, count = settings.steps, settings.privacy, census.count
+    size = _batch_size(defaults.batch_size(steps, count, True, ranks.count), count, say)
+    epochs = steps.num_train_epochs or defaults.epochs(count, size, True)
+    length = steps.fixed_steps or PoissonPlan.steps_in(epochs, count, size)
+    rate, delta = size / count, privacy.target_delta or default_delta(count)
+    check_delta(delta, length)
+    counted = Ledger(censuses=(census.charge,) if census.charge else ())
+    noise = privacy.noise_multiplier
+    if noise is None:
+        assert privacy.target_epsilon
+        _require_room(counted, privacy.target_epsilon, delta)
+        noise = counted.noise_for(privacy.target_epsilon, rate, length, delta)
+    norm = privacy.per_example_max_grad_norm or defaults.CLIPPING_NORM
+    mechanism = Mechanism(rate, size, noise, norm, privacy.clipping or "flat")
+    seed = privacy.insecure_privacy_seed
+    key = SecretKey.shared(ranks.of_first) if seed is None else SecretKey.insecure(seed)
+    taken, spent = min(start.step, length), start.spent.joined(counted)
+    plan = PoissonPlan(mechanism, census, units, length, delta, key, taken, spent)
+    if privacy.target_epsilon and not key.is_insecure:
+        plan = _within_target(plan, privacy.target_epsilon, say)
+    # Machines may round differently, and all must add the same noise.
+    return replace(plan, mechanism=ranks.of_first(plan.mechanism))
+
+
+def _batch_size(asked: int, records: int, say: Say) -> int:
     if asked > records:
         say(
             f"The batch asked for ({asked:,}) is larger than the data ({records:,} records), "
             "so each step takes every record."
         )
-    size = min(asked, records)
-    epochs = steps.num_train_epochs or defaults.epochs(records, size, privacy.enabled)
-    if not privacy.enabled:
-        order = steps.seed, steps.order_seed, steps.dataloader_drop_last
-        shuffled = ShuffledPlan(records, size, steps.fixed_steps or 0, *order)
-        return shuffled if steps.fixed_steps else shuffled.lasting(epochs)
-    count = steps.fixed_steps or PoissonPlan.steps_in(epochs, records, size)
-    seed = privacy.insecure_privacy_seed
-    key = SecretKey.shared(ranks.of_first) if seed is None else SecretKey.insecure(seed)
-    delta, norm = privacy.target_delta or default_delta(records), privacy.per_example_max_grad_norm
-    noise = privacy.noise_multiplier
-    if noise is None:
-        noise = noise_for(privacy.target_epsilon or 0, size / records, count, delta)
-    clipping = privacy.clipping or "flat"
-    mechanism = Mechanism(size / records, size, noise, norm or defaults.CLIPPING_NORM, clipping)
-    plan = PoissonPlan(mechanism, records, count, delta, key, min(start.step, count), start.spent)
-    if privacy.target_epsilon and start.spent.steps and not key.is_insecure:
-        plan = _within_target(plan, privacy.target_epsilon, say)
-    # Machines may round differently, and all must add the same noise.
-    return replace(plan, mechanism=ranks.of_first(plan.mechanism))
+    return min(asked, records)
 
 
 def _within_target(plan: PoissonPlan, target: float, say: Say) -> PoissonPlan:
     """Steps that were stored and are now taken again count twice, so the rest need more noise."""
     if plan.epsilon_after(plan.steps) <= target:
         return plan
-    spent, mechanism = plan.epsilon_after(plan.start), plan.mechanism
-    if spent > 0.999 * target:
-        raise PrivacyError(
-            f"The {plan.spent.steps} steps whose results were stored have spent epsilon "
-            f"{spent:.3f}, which leaves nothing of {target:g}. Raise --target_epsilon."
-        )
+    _require_room(plan.spent, target, plan.delta)
     left = plan.steps - plan.start
-    noise = noise_for(target, mechanism.sample_rate, left, plan.delta, plan.spent.phases)
+    noise = plan.spent.noise_for(target, plan.mechanism.sample_rate, left, plan.delta)
     say(f"The ledger holds {plan.spent.steps} steps, so the rest get a noise of {noise:g}.")
-    return replace(plan, mechanism=replace(mechanism, noise_multiplier=noise))
+    return replace(plan, mechanism=replace(plan.mechanism, noise_multiplier=noise))
+
+
+def _require_room(spent: Ledger, target: float, delta: float) -> None:
+    if (epsilon := spent.epsilon(delta)) > 0.999 * target:
+        raise PrivacyError(
+            f"The census and the {spent.steps} steps whose results were stored have spent epsilon "
+            f"{epsilon:.3f}, which leaves nothing of {target:g}. Raise --target_epsilon."
+        )
 
 
 def choose_recipe(settings: OptimizerSettings, plan: Plan, adaptive_rate: float) -> Recipe:

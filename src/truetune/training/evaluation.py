@@ -12,7 +12,6 @@ from truetune.models.losses import TaskLosses, evaluating
 from truetune.reporting.page import Sample
 from truetune.storage import write_atomically
 from truetune.training.feed import Feed, Tokens
-from truetune.training.folder import run_folder
 from truetune.training.run import Run
 
 _SAMPLES, _TOKENS_IN_A_SAMPLE = 4, 48
@@ -85,7 +84,7 @@ class HeldOut:
         if self.run.layout.ranks.is_first:
             pairs = zip(answers, map(self._target, self._tokens.items), strict=True)
             lines = (json.dumps({"answer": answer, "target": target}) for answer, target in pairs)
-            write_atomically(run_folder(self.run.folder) / "predictions.jsonl", "\n".join(lines))
+            write_atomically(self.run.run_folder / "predictions.jsonl", "\n".join(lines))
 
     def _answers(self, records: Sequence[int], answering: Answering) -> list[str]:
         run, tokens, ranks = self.run, self._tokens, self.run.layout.ranks

@@ -11,10 +11,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from truetune.errors import Stopped
+from truetune.privacy.ledger import Accountant
 from truetune.training import checkpoints
 from truetune.training.averaging import Average
-from truetune.training.folder import run_folder
-from truetune.training.plan import PoissonPlan, Step
+from truetune.training.plan import Step
 from truetune.training.run import Run
 from truetune.training.scaling import LossScale
 from truetune.training.terminal import Say
@@ -22,47 +22,59 @@ from truetune.training.terminal import Say
 
 class Keeper:
     def __init__(
-        self, run: Run, optimizer: Optimizer, average: Average, scale: LossScale, say: Say
+        self,
+        run: Run,
+        optimizer: Optimizer,
+        average: Average,
+        scale: LossScale,
+        accountant: Accountant,
+        say: Say,
     ) -> None:
         self._run, self._optimizer, self._scale, self._say = run, optimizer, scale, say
         self._average, self._was_told_to_stop = average, False
+        self.accountant = accountant
         self._saved_after: int | None = None
         self.best: Path | None = None  # outlasts the limit on checkpoints
         self.supervisors_state: Callable[[], dict[str, Any]] = dict
 
     @contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
+    def catching_stop_signals(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = signal.signal(signal.SIGTERM, self._on_sigterm)
+        numbers = [signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)  # Under nohup it is ignored, and training goes on.
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
-    def _on_sigterm(self, *_: object) -> None:
+    def _on_signal(self, *_: object) -> None:
         self._was_told_to_stop = True
 
     def stop_if_told(self, step: Step) -> None:
-        """A collective. Raises Stopped, on every rank, if any one was sent SIGTERM."""
+        """A collective. Raises Stopped, on every rank, if any one was sent SIGTERM or SIGHUP."""
         ranks = self._run.layout.ranks
         if ranks.most(self._was_told_to_stop) and step.number < self._run.plan.steps:
-            if self._saved_after != step.number:
-                self.save(step.number)
+            self.save(step.number)
             ranks.wait()  # a launcher may end the others once one has exited
             self._say(f"Stopped after step {step.number}. To go on, add --resume_from_checkpoint.")
             raise Stopped
 
     def path_after(self, taken: int) -> Path:
-        return run_folder(self._run.folder) / f"checkpoint-{taken}"
+        return self._run.run_folder / f"checkpoint-{taken}"
 
     def save(self, taken: int) -> None:
         """A collective."""
-        run, folder, ranks = self._run, run_folder(self._run.folder), self._run.layout.ranks
-        state = {"loss_scale": self._scale.state(), "supervisor": self.supervisors_state()}
-        progress = replace(run.identity, step=taken, **state)
-        ledger = run.plan.ledger_after(taken) if isinstance(run.plan, PoissonPlan) else None
+        if self._saved_after == taken:
+            return
+        run, folder, ranks = self._run, self._run.run_folder, self._run.layout.ranks
+        scale, supervisor = self._scale.state(), self.supervisors_state()
+        progress = replace(run.identity, step=taken, loss_scale=scale, supervisor=supervisor)
+        ledger = self.accountant.ledger if run.is_private else None
         run.renew_claim()
         newest = checkpoints.save(
             folder, run.model, self._optimizer, self._average, progress, ledger, ranks

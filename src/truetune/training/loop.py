@@ -6,12 +6,15 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+from truetune.console import detachable_streams
+from truetune.errors import InputError, TrainingError
 from truetune.gradients.products import quick_products
-from truetune.privacy.ledger import Accountant
+from truetune.models.history import stamp
+from truetune.privacy.ledger import Accountant, Ledger
 from truetune.settings.options import AUTO
 from truetune.training import checkpoints
 from truetune.training.averaging import Average
-from truetune.training.folder import open_log
+from truetune.training.checkpoint.output_dir import run_folder_reserved, start_log
 from truetune.training.gradients import (
     Gradients,
     PlainGradients,
@@ -20,9 +23,10 @@ from truetune.training.gradients import (
 )
 from truetune.training.keeping import Keeper
 from truetune.training.monitor import Entry, Monitor
-from truetune.training.outputs import save_model, save_report
+from truetune.training.outputs import SaveError, save_report, save_run, try_saving
 from truetune.training.plan import PoissonPlan
 from truetune.training.probing import loss_scale_for
+from truetune.training.resuming import store_census
 from truetune.training.run import Run
 from truetune.training.scaling import LossScale
 from truetune.training.seeding import seeded
@@ -34,36 +38,68 @@ from truetune.training.terminal import Say, Terminal
 @dataclass(frozen=True)
 class Outcome:
     log: list[Entry]
-    statement: dict[str, Any] | None  # privacy.json, on the first rank of a private run
+    statement: dict[str, Any] | None  # privacy.json, of a private run
 
 
+@detachable_streams()
 def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) -> Outcome:
     """Take the steps that the plan has left, then write the model. All ranks call this."""
     supervisor, start = supervisor or Supervisor(run), run.start
     scale, optimizer = loss_scale_for(run), supervisor.optimizer()
     schedule = supervisor.schedule(optimizer)
     average = Average(run.model, run.settings.optimizer.average_weights)
-    keeper = Keeper(run, optimizer, average, scale, terminal.say)
+    accountant = Accountant(run.plan.spent if isinstance(run.plan, PoissonPlan) else Ledger())
+    keeper, ranks = (
+        Keeper(run, optimizer, average, scale, accountant, terminal.say),
+        run.layout.ranks,
+    )
+    try_saving(run)
     if start.checkpoint:
+        stamp(run.model, run.history)
         checkpoints.load(start.checkpoint, run.model, optimizer, average)
     if run.settings.steps.per_device_train_batch_size is AUTO:
         room = room_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
         terminal.say(f"A forward pass holds up to {room.tokens:,} tokens.")
         run = replace(run, train=replace(run.train, room=room))
-    if run.claim and run.layout.ranks.is_first:
-        run.claim.enter()  # the others wait for it in `open_log`
-    resumed_after = start.step if start.continues_folder else None
-    with keeper.catching_sigterm():
-        with open_log(run.folder, run.layout.ranks, resumed_after, start.spent) as log:
-            monitor = Monitor(run.plan, log, terminal, start.step)
-            controls = Controls(optimizer, schedule, average, monitor, keeper)
-            with monitor.watching(), supervisor.supervising(controls), _collecting_only_new():
-                _take_steps(run, gradients_for(run, scale, terminal.say), controls, supervisor)
+    with run_folder_reserved(run.settings.output, ranks), keeper.catching_stop_signals():
+        ranks.on_first(lambda: _charge_the_plan(run))
+        resumed_after = start.step if start.continues_folder else None
+        log = start_log(run.run_folder, ranks, resumed_after, accountant.ledger)
+        monitor = Monitor(run.plan, log, terminal, start.step)
+        controls = Controls(optimizer, schedule, average, monitor, keeper)
+        with monitor.watching(), supervisor.supervising(controls), _collecting_only_new():
+            gradients = gradients_for(run, scale, terminal.say, accountant)
+            _take_steps(run, gradients, controls, supervisor)
+        statement = _save_or_checkpoint(run, controls, terminal.say)
         average.settle()
-        run.renew_claim()
-        statement = save_model(run, run.folder, monitor.taken)
-    save_report(run, supervisor.samples(), statement)
+        save_report(run, supervisor.samples(), statement, terminal.say)
     return Outcome(monitor.entries, statement)
+
+
+def _charge_the_plan(run: Run) -> None:
+    if run.claim:
+        run.claim.enter()
+    if isinstance(run.plan, PoissonPlan):
+        store_census(run.plan.census, run.settings)
+
+
+def _save_or_checkpoint(run: Run, controls: Controls, say: Say) -> dict[str, Any] | None:
+    """If the model cannot be written, a checkpoint in the run folder may still keep the work."""
+    taken, spent = controls.monitor.taken, controls.keeper.accountant.ledger
+    try:
+        with controls.average.in_the_model():
+            return save_run(run, run.folder, taken, spent, say)
+    except SaveError as error:
+        if run.layout.shards is not None:  # The other ranks may be in the middle of a gather.
+            raise
+        try:
+            controls.keeper.save(taken)
+        except (TrainingError, InputError):
+            raise error from None
+        raise TrainingError(
+            f"{error} The work is kept in {controls.keeper.path_after(taken)}: make room, then "
+            "run again with --resume_from_checkpoint."
+        ) from error
 
 
 @contextmanager
@@ -94,6 +130,8 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
                 loss = gradients.finish(step)  # reduce, noise, divide
             if most := run.recipe.max_grad_norm:
                 figures["grad_norm"] = clip_whole_gradient(run.model, run.layout, most)
+            if step.number == run.start.step + 1:  # A run that fails sooner has spent nothing.
+                stamp(run.model, run.history)
             with supervisor.updating():
                 optimizer.step()
             schedule.step()
@@ -105,20 +143,23 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
         controls.keeper.stop_if_told(step)
 
 
-def gradients_for(run: Run, scale: LossScale, say: Say) -> Gradients:
-    if not isinstance(run.plan, PoissonPlan):
+def gradients_for(
+    run: Run, scale: LossScale, say: Say, accountant: Accountant | None = None
+) -> Gradients:
+    """Without an `accountant` they are for a trial, whose gradients are thrown away."""
+    if not run.is_private:
         is_fp32 = run.settings.model.precision == "fp32"
         products = quick_products(run.model) if is_fp32 else nullcontext()
         return PlainGradients(run.model, run.losses_of, run.layout, scale, products)
-    filler = run.train.filler().tensors
+    assert isinstance(run.plan, PoissonPlan)
     return PrivateGradients(
         run.model,
         run.losses_of_a_unit,
         run.plan.mechanism,
         run.plan.key,
-        Accountant(run.plan.spent),
+        accountant or Accountant(Ledger()),
         run.layout,
         scale.value,
-        filler,
+        run.train.filler().tensors,
         say,
     )

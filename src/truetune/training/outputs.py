@@ -1,22 +1,30 @@
-"""What a run leaves behind: the model with its guarantee, and the report."""
+"""What a run leaves behind: the model with its history and its guarantee, and the report."""
 
 import json
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from safetensors import SafetensorError
-
-from truetune.errors import TrainingError
-from truetune.models.export import export
-from truetune.privacy.card import BESIDE_ANOTHER, write_card
-from truetune.privacy.statement import write_statement
+from truetune.errors import InputError, PrivacyError, TrainingError
+from truetune.models.export import export, keeping_configs
+from truetune.models.history import history_of
+from truetune.privacy.budget import Budget
+from truetune.privacy.card import card_of
+from truetune.privacy.ledger import Ledger
+from truetune.privacy.release import is_temporary, try_release, write_release
+from truetune.privacy.statement import statement_of
 from truetune.reporting.page import Sample, write_report
-from truetune.training.folder import LOG_FILE, replacing_model, run_folder
+from truetune.settings.text import listed
+from truetune.training.checkpoint.output_dir import LOG_FILE, make_run_folder, set_leftovers_aside
 from truetune.training.gradients import require_finite_weights
 from truetune.training.plan import PoissonPlan
 from truetune.training.run import Run, Subject
+from truetune.training.terminal import Say
+
+T = TypeVar("T")
+WriteModel = Callable[[Path], None]
 
 _STOPPED_EARLY = (
     "The weights were saved after step {taken}. When to stop may depend on earlier steps' results, "
@@ -24,51 +32,112 @@ _STOPPED_EARLY = (
 )
 
 
-def save_model(subject: Subject, folder: Path, taken: int = 0) -> dict[str, Any] | None:
-    """A collective. On the first rank of a private run, gives the statement that was written."""
-    ranks, statement = subject.layout.ranks, None
-    require_finite_weights(subject.model, ranks)
-    try:
-        with ExitStack() as exits:
-            staging = exits.enter_context(replacing_model(folder)) if ranks.is_first else None
-            if staging and isinstance(subject, Run):
-                statement = _state_privacy(subject, staging, taken)
-            export(subject.model, subject.tokenizer, subject.usage, staging)
-    except (OSError, SafetensorError) as error:
-        raise TrainingError(f"The model could not be saved to {folder}: {error}") from error
-    ranks.wait()
-    return statement
+class SaveError(TrainingError):
+    """The model could not be written. The output folder is as it was."""
 
 
-def _state_privacy(run: Run, folder: Path, taken: int) -> dict[str, Any] | None:
+def try_saving(run: Run) -> None:
+    """A collective. Does all that the final save will do, but keeps nothing."""
+
+    def attempt(write_model: WriteModel) -> None:
+        if isinstance(run.plan, PoissonPlan):
+            statement = _statement(run, run.plan, run.plan.steps, None)
+            json.dumps(statement, allow_nan=False)
+            card_of(statement)
+        try_release(run.folder, write_model, run.is_private)
+
+    with keeping_configs(run.model):
+        _writing(run, run.folder, attempt)
+
+
+def save_subject(subject: Subject, folder: Path) -> None:
+    """A collective. Saves a model with its history and no statement."""
+    require_finite_weights(subject.model, subject.layout.ranks)
+    _writing(subject, folder, lambda write: write_release(folder, write, history_of(subject.model)))
+
+
+def save_run(run: Run, folder: Path, taken: int, spent: Ledger, say: Say) -> dict[str, Any] | None:
+    """A collective. Gives the statement of a private run, whose accountant has counted `spent`."""
+    require_finite_weights(run.model, run.layout.ranks)
     if not isinstance(plan := run.plan, PoissonPlan):
+        _writing(run, folder, lambda write: write_release(folder, write, run.history))
         return None
-    plan.ledger_after(taken).write(run_folder(run.folder))
-    notes = [*run.privacy_notes, *[_STOPPED_EARLY.format(taken=taken)] * (taken < plan.steps)]
-    ledger, insecure = plan.ledger_after(plan.steps), plan.key.is_insecure
-    users, name = run.settings.users, run.settings.model.model_name_or_path
-    statement = write_statement(
-        folder,
+    charged = run.history.runs[-1].ledger
+    if charged.joined(spent) != charged:
+        raise PrivacyError("More steps were taken than were planned, so no epsilon is stated.")
+    budget = run.renew_claim()
+
+    def release(write_model: WriteModel) -> dict[str, Any]:
+        spent.write(make_run_folder(run.settings.output))
+        statement = _statement(run, plan, taken, budget)
+        if moved := set_leftovers_aside(folder, run.run_folder):
+            say(f"Earlier runs' files were moved out of {folder}: {listed(moved)}.")
+        names = write_release(folder, write_model, run.history, statement, card_of(statement))
+        released = {Path(name).parts[0] for name in names}
+        others = [p.name for p in sorted(folder.iterdir()) if not is_temporary(p)]
+        if others := [name for name in others if name not in released]:
+            say(f"{folder} also holds your own {listed(others)}, which epsilon does not cover.")
+        return statement
+
+    return _writing(run, folder, release)
+
+
+def _statement(run: Run, plan: PoissonPlan, taken: int, budget: Budget | None) -> dict[str, Any]:
+    notes = list(run.privacy_notes)
+    if taken < plan.steps:
+        notes.append(_STOPPED_EARLY.format(taken=taken))
+    return statement_of(
+        run.history,
         plan.mechanism,
-        ledger,
         plan.delta,
-        plan.records,
-        insecure_seed=insecure,
+        run.unit,
+        plan.census,
+        insecure_seed=plan.key.is_insecure,
+        has_labels=bool(run.usage and run.usage.labels),
+        shared_ledger=budget,
         notes=notes,
-        users=users,
     )
-    write_card(folder / BESIDE_ANOTHER, statement, Path(name).name if Path(name).exists() else name)
-    return statement
 
 
-def save_report(run: Run, samples: Sequence[Sample], statement: dict[str, Any] | None) -> None:
+def _writing(subject: Subject, folder: Path, use: Callable[[WriteModel], T]) -> T:
+    """A collective. The first rank writes, while the others send it their shards."""
+    ranks, write = (
+        subject.layout.ranks,
+        partial(export, subject.model, subject.tokenizer, subject.usage),
+    )
+
+    def on_first() -> T:
+        with saving_to(folder):
+            return use(write)
+
+    if subject.layout.shards is None:
+        return ranks.on_first(on_first)
+    if ranks.is_first:
+        return ranks.of_first(on_first())
+    write(None)
+    return ranks.of_first(None)  # type: ignore[return-value]
+
+
+@contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, PrivacyError):
+        raise
+    except Exception as error:  # safetensors and tokenizers raise plain Exceptions.
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise SaveError(f"The model cannot be saved to {folder}: {cause.rstrip('.')}.") from error
+
+
+def save_report(
+    run: Run, samples: Sequence[Sample], statement: dict[str, Any] | None, say: Say
+) -> None:
     if not run.layout.ranks.is_first:
         return
-    folder = run_folder(run.folder)
     try:
-        lines = (folder / LOG_FILE).read_text(encoding="utf-8").splitlines()
+        lines = (run.run_folder / LOG_FILE).read_text(encoding="utf-8").splitlines()
         write_report(
-            folder / "report.html",
+            run.run_folder / "report.html",
             title=str(run.folder),
             log=[json.loads(line) for line in lines],
             settings=run.described,
@@ -76,4 +145,4 @@ def save_report(run: Run, samples: Sequence[Sample], statement: dict[str, Any] |
             guarantee=statement["guarantee"] if statement else None,
         )
     except OSError as error:
-        raise TrainingError(f"The model was saved, but its report was not: {error}") from error
+        say(f"The model was saved, but its report was not: {error.strerror}.")

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.privacy.accounting import epsilon_of_phases
+from truetune.privacy.census import Census
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 
-_epsilon_of = lru_cache(maxsize=4)(epsilon_of_phases)  # the bar and the log both ask
+_epsilon_of = lru_cache(maxsize=4)(Ledger.epsilon)  # the bar and the log both ask
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,13 @@ class PoissonPlan:
     """Each step draws each record independently, at the rate that the accountant is told."""
 
     mechanism: Mechanism
-    records: int
+    census: Census = field(compare=False)
+    units: int = field(repr=False)  # The exact number is confidential: only the sampler reads it.
     steps: int
     delta: float
     key: SecretKey = field(repr=False)
     start: int = 0  # the steps that a checkpoint brought
-    spent: Ledger = field(default_factory=Ledger)  # before this process began
+    spent: Ledger = field(default_factory=Ledger)  # before this process's first step
 
     @staticmethod
     def steps_in(epochs: float, records: int, batch_size: int) -> int:
@@ -106,9 +107,13 @@ class PoissonPlan:
     def batch_size(self) -> int:
         return self.mechanism.expected_batch_size
 
+    @property
+    def has_guarantee(self) -> bool:
+        return not self.key.is_insecure and math.isfinite(self.epsilon_after(self.steps))
+
     def steps_from(self, taken: int = 0) -> Iterator[Step]:
         for number in range(taken + 1, self.steps + 1):
-            drawn = self.mechanism.sample(self.key, number, self.records).tolist()
+            drawn = self.mechanism.sample(self.key, number, self.units).tolist()
             ends_epoch = int(self.epochs_after(number)) > int(self.epochs_after(number - 1))
             yield Step(number, drawn, ends_epoch, self._secret_seed(number))
 
@@ -119,10 +124,10 @@ class PoissonPlan:
         return int(word[0])
 
     def epochs_after(self, taken: int) -> float:
-        return taken * self.batch_size / self.records
+        return taken * self.batch_size / self.census.count
 
     def epsilon_after(self, taken: int) -> float:
-        return _epsilon_of(self.ledger_after(taken).phases, self.delta)
+        return _epsilon_of(self.ledger_after(taken), self.delta)
 
     def ledger_after(self, taken: int) -> Ledger:
         return self.spent.plus(self.mechanism.phase(taken - self.start))

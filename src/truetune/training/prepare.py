@@ -2,21 +2,27 @@
 
 from dataclasses import asdict, replace
 
+from transformers import PreTrainedConfig
+
+from truetune.data.tokens import in_label_order, label_names
 from truetune.errors import InputError
 from truetune.models.export import Usage
 from truetune.models.load import position_limit
 from truetune.models.setup import Blueprint, set_up_model
-from truetune.privacy.statement import notes_on_source
+from truetune.models.tasks import is_classifier
+from truetune.privacy.census import Census
+from truetune.privacy.unit import Unit
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.train import TrainSettings
 from truetune.training import defaults
+from truetune.training.checkpoint.output_dir import check_folders
 from truetune.training.feed import Feed
-from truetune.training.folder import check_usable
-from truetune.training.records import LABELS_NOTE, Records, choose_max_length
+from truetune.training.records import Records, choose_max_length
 from truetune.training.resuming import Start
 from truetune.training.run import Row, Run, Subject, planned
 from truetune.training.seeding import seeded
+from truetune.training.setup.census import census_of_labels, kept_labels
 from truetune.training.setup.loaders import by_unit, feed_of, tokens_for
 from truetune.training.summary import described, marked
 from truetune.training.terminal import Say
@@ -30,14 +36,15 @@ def prepare(
     name, output, ranks = settings.model.model_name_or_path, settings.output, ranks or Ranks()
     start = Start.find(settings)
     if will_write:
-        check_usable(output.output_dir, output.overwrite_output_dir or start.continues_folder, name)
+        check_folders(settings, output.overwrite_output_dir or start.continues_folder)
     records = Records.read(settings.data, settings.units.user_column, settings.privacy.enabled)
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
     blueprint = Blueprint.read(name, records.kind, has_weights=not ranks.are_imagined)
-    labels, reads_labels = settings.data.labels, False
+    labels, census = settings.data.labels, None
+    unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
     if blueprint.task == "classification" and labels is None:
-        labels, reads_labels = records.labels(blueprint.config), True
+        labels, census = _labels(records, blueprint.config, settings, start, ranks, say)
     layout = Layout.of(ranks, settings.spread.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(blueprint, labels, settings, layout, say)
@@ -47,19 +54,44 @@ def prepare(
     usage = Usage(blueprint.task, records.kind, max_length, labels, settings.model.load_in_4bit)
     subject = Subject(model, blueprint.tokenizer, usage, losses_of, layout)
     if blueprint.tokenizer is None:
-        run = planned(subject, _untokenised(records, subject, settings), settings, start, say)
+        run = planned(
+            subject, _untokenised(records, subject, settings), settings, start, unit, say, census
+        )
         return replace(run, described=described(run, _data_rows(records, usage, settings)))
-    items, held_out = records.tokens(blueprint, max_length, labels, say)
+    items, held_out = records.tokens(blueprint, max_length, labels, say, census is not None)
     train = feed_of(items, subject, settings, say)
-    run = planned(subject, by_unit(train, settings, say), settings, start, say)
+    run = planned(subject, by_unit(train, settings, say), settings, start, unit, say, census)
     if held_out is not None:
         size = output.per_device_eval_batch_size
         room = replace(train.room, examples=size, tokens=None) if size else train.room
         source = tokens_for(held_out, subject)
         run = replace(run, held_out=replace(train, source=source, room=room))
-    notes = (*[LABELS_NOTE] * reads_labels, *notes_on_source(name)) if run.is_private else ()
     rows = described(run, _data_rows(records, usage, settings))
-    return replace(run, privacy_notes=notes, described=rows)
+    return replace(run, described=rows)
+
+
+def _labels(
+    records: Records,
+    config: PreTrainedConfig,
+    settings: TrainSettings,
+    start: Start,
+    ranks: Ranks,
+    say: Say,
+) -> tuple[tuple[str, ...], Census | None]:
+    """Classes that no flag declares. A private run knows only those that its census releases."""
+    if not settings.privacy.enabled or start.began_in_format_1:
+        return records.labels(config), None
+    examples = records.train.examples
+    found = label_names(examples)
+    labelled = ((each.user, each.target) for each in records.train_examples())
+    census = census_of_labels(labelled, settings, start, ranks)
+    assert census.histogram is not None
+    if is_classifier(config) and config.id2label:  # Its own classes are public.
+        known = tuple(str(label) for _, label in sorted(config.id2label.items()))
+        if set(census.histogram) <= set(known) and set(found) & set(known):
+            return known, census
+    kept = kept_labels(census, found, examples.source, "declare them with --labels", say)
+    return tuple(kept if examples.classes else in_label_order(kept)), census
 
 
 def _untokenised(records: Records, subject: Subject, settings: TrainSettings) -> Feed:

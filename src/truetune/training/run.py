@@ -1,6 +1,6 @@
 """A run that is ready to start, wherever its model and records came from."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,10 @@ from truetune.models.export import Usage
 from truetune.models.losses import TaskLosses
 from truetune.models.own_loss import OwnLoss
 from truetune.models.quantised import count_weights
-from truetune.privacy.budget import Claim
+from truetune.privacy.budget import Budget, Claim
+from truetune.privacy.census import Census
+from truetune.privacy.history import History
+from truetune.privacy.unit import Unit
 from truetune.ranks.layout import Layout
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
@@ -21,16 +24,18 @@ from truetune.training.cadence import Cadence
 from truetune.training.checkpoint.meta import CheckpointMeta
 from truetune.training.choices import (
     choose_cadence,
-    choose_plan,
     choose_recipe,
     corrected_for_noise,
+    poisson_plan,
+    shuffled_plan,
 )
 from truetune.training.feed import Feed
-from truetune.training.folder import run_folder
 from truetune.training.optimizer import Recipe
 from truetune.training.people import ByPerson
 from truetune.training.plan import Plan, PoissonPlan
 from truetune.training.resuming import Start, binding_settings
+from truetune.training.setup.census import census_of_count
+from truetune.training.setup.history import history_after
 from truetune.training.terminal import Say
 
 Row = tuple[str, str]
@@ -56,6 +61,7 @@ class Run(Subject):
     cadence: Cadence
     start: Start
     identity: CheckpointMeta  # what its checkpoints say of it
+    unit: Unit
     held_out: Feed | None = None
     privacy_notes: tuple[str, ...] = ()
     described: tuple[Row, ...] = ()  # its settings, in words
@@ -63,6 +69,15 @@ class Run(Subject):
     @property
     def folder(self) -> Path:
         return self.settings.output.output_dir
+
+    @property
+    def run_folder(self) -> Path:
+        return self.settings.output.run_folder
+
+    @property
+    def history(self) -> History:
+        """Of the weights once this run has changed them. It is charged its whole plan."""
+        return self.identity.history
 
     @cached_property
     def losses_of_a_unit(self) -> LossesOf:
@@ -75,30 +90,43 @@ class Run(Subject):
         privacy, plan = self.settings.privacy, self.plan
         if privacy.privacy_ledger is None or not isinstance(plan, PoissonPlan):
             return None
-        column = self.settings.users.get("user_column")
         return Claim(
             privacy.privacy_ledger,
             privacy.privacy_budget,
             plan.delta,
-            self.settings.unit + (f' of the column "{column.strip().lower()}"' if column else ""),
+            self.unit.name,
             plan.ledger_after(plan.steps),
-            run_folder(self.folder),
+            self.folder,
+            self.run_folder,
             self.start.continues_folder,
         )
 
-    def renew_claim(self) -> None:
-        if self.claim and self.layout.ranks.is_first:
-            self.claim.renew()
+    def renew_claim(self) -> Budget | None:
+        """A collective."""
+        return self.layout.ranks.on_first(self.claim.renew) if self.claim else None
 
     @property
     def is_private(self) -> bool:
-        return isinstance(self.plan, PoissonPlan)
+        return self.settings.privacy.enabled
 
 
-def planned(subject: Subject, train: Feed, settings: RunSettings, start: Start, say: Say) -> Run:
-    """A collective."""
+def planned(
+    subject: Subject,
+    train: Feed,
+    settings: RunSettings,
+    start: Start,
+    unit: Unit,
+    say: Say,
+    census: Census | None = None,
+) -> Run:
+    """A collective. A private run takes its census here, unless its labels needed one sooner."""
     ranks = subject.layout.ranks
-    plan = choose_plan(settings.steps, settings.privacy, len(train), ranks, start, say)
+    plan: Plan
+    if settings.privacy.enabled:
+        census = census or census_of_count(len(train), settings, start, ranks)
+        plan = poisson_plan(settings, census, len(train), ranks, start, say)
+    else:
+        plan = shuffled_plan(settings.steps, len(train), ranks, say)
     recipe = _recipe(settings, subject, plan)
     identity = _identity(settings, train, plan, recipe)
     if len({(str(other), step) for other, step in ranks.gathered((identity, start.step))}) > 1:
@@ -107,6 +135,10 @@ def planned(subject: Subject, train: Feed, settings: RunSettings, start: Start, 
             "command and files, and an --output_dir that they share."
         )
     start.require_same_run(identity, say)
+    history = ranks.on_first(lambda: history_after(subject.model, settings, plan, start, unit, say))
+    identity = replace(
+        identity, census=census, history=history, began_in_format_1=start.began_in_format_1
+    )
     cadence = choose_cadence(settings.output, settings.checkpoints, plan.steps)
     parts: dict[str, Any] = {
         "plan": plan,
@@ -114,7 +146,7 @@ def planned(subject: Subject, train: Feed, settings: RunSettings, start: Start, 
         "cadence": cadence,
         "identity": identity,
     }
-    run = Run(**vars(subject) | parts, settings=settings, train=train, start=start)
+    run = Run(**vars(subject) | parts, settings=settings, train=train, start=start, unit=unit)
     if run.claim:
         after = run.claim.granted()
         say(

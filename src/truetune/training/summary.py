@@ -1,14 +1,14 @@
 """A prepared run in a few lines, with every choice that the user did not make marked."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from truetune.gradients.passes import trainable
 from truetune.models.losses import TaskLosses
 from truetune.models.quantised import count_weights
 from truetune.models.tasks import TASK_NAMES
+from truetune.privacy.history import History
+from truetune.privacy.statement import notes_on
 from truetune.ranks.layout import Layout
-from truetune.settings.groups import PrivacySettings
 from truetune.settings.options import AUTO
 from truetune.settings.spread import Sharding
 from truetune.settings.train import RunSettings
@@ -20,7 +20,7 @@ def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
     settings = run.settings
     rows = [*_model_rows(run, settings), *data_rows, *_step_rows(run, settings)]
     if isinstance(run.plan, PoissonPlan):
-        return (*rows, *_privacy_rows(run.plan, settings.privacy, settings.unit))
+        return (*rows, *_privacy_rows(run, run.plan))
     return (*rows, ("privacy", "none; --target_epsilon turns it on"))
 
 
@@ -80,22 +80,39 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     yield "schedule", marked(recipe.schedule, optimizer.lr_scheduler_type) + warmup
 
 
-def _privacy_rows(plan: PoissonPlan, privacy: PrivacySettings, unit: str) -> Iterator[Row]:
-    mechanism, epsilon = plan.mechanism, plan.epsilon_after(plan.steps)
+def _privacy_rows(run: Run, plan: PoissonPlan) -> Iterator[Row]:
+    mechanism, privacy, unit = plan.mechanism, run.settings.privacy, run.unit.kind
+    yield "protects", run.unit.in_words
+    if plan.census.count_is_public:
+        source = "treated as public"
+    elif run.layout.ranks.are_imagined:
+        source = "exactly; the run will use a noised count, so its steps may differ a little"
+    else:
+        source = "by the census, which adds noise"
+    yield f"{unit}s", f"{plan.census.count:,}, {source}"
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
     yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
     yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
     yield "delta", marked(f"{plan.delta:g}", privacy.target_delta)
-    yield "epsilon", f"{epsilon:.3f}, with the number of {unit}s treated as public"
+    epsilon = f"{plan.epsilon_after(plan.steps):.3f}"
+    if len(run.history.undeclared) > 1:
+        epsilon += f", and {run.history.ledger.epsilon(plan.delta):.3f} with the earlier runs"
+    yield "epsilon", epsilon
 
 
 def _cautions(run: Run) -> Iterator[str]:
-    if not isinstance(run.plan, PoissonPlan):
+    if not isinstance(plan := run.plan, PoissonPlan):
         return
+    yield from notes_on(History(run.history.runs[:-1]))
     yield from run.privacy_notes
-    if run.plan.key.is_insecure:
+    if plan.census.count_is_public and not 0.5 <= plan.units / plan.census.count <= 2:
+        yield (
+            f"--num_records is far from the true {plan.units:,}, so a step will hold about "
+            f"{plan.units * plan.mechanism.sample_rate:,.0f} {run.unit.kind}s."
+        )
+    if plan.key.is_insecure:
         yield "This run is NOT PRIVATE: whoever knows --insecure_privacy_seed can undo the noise."
-    elif math.isinf(run.plan.epsilon_after(run.plan.steps)):
+    elif not plan.has_guarantee:
         yield "This run is NOT PRIVATE: it adds too little noise for any epsilon to hold."
-    elif run.plan.delta * run.plan.records >= 1:
+    elif plan.delta * plan.units >= 1:
         yield "Delta is 1 / records or more, which allows whole records to leak. Lower it."

@@ -57,9 +57,7 @@ class Supervisor:
         is_last = step.number == self.run.plan.steps
         evaluates = self.run.held_out and (is_last or cadence.evaluates.ends_with(step))
         if is_last or evaluates or step.number % cadence.log_every == 0:
-            monitor.write(
-                monitor.training_figures() | (self._scores(controls) if evaluates else {})
-            )
+            monitor.write_with_training_figures(self._scores(controls) if evaluates else {})
         if cadence.saves_after(step, is_last):
             controls.keeper.save(step.number)
         return True

@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import TrainerControl, TrainerState, get_scheduler
 from transformers.trainer_callback import CallbackHandler, ExportableState
 
-from truetune.compat.trainer.history import History
 from truetune.errors import InputError
 from truetune.models.losses import TaskLosses
 from truetune.reporting.page import Sample
@@ -52,7 +51,6 @@ class Callbacks(Supervisor):
         self._handler = trainer.callback_handler
         self._is_in_an_epoch = False
         self.controls: Controls | None = None
-        self._earlier = self.history = History.of(run.model)
         self.frozen_norms = [
             module
             for module in run.model.modules()
@@ -99,8 +97,6 @@ class Callbacks(Supervisor):
         trainer.state, trainer.control = self._first_state(), TrainerControl()
         if best := trainer.state.best_model_checkpoint:
             controls.keeper.best = Path(best)
-        if self.run.start.checkpoint:
-            self._charge_the_model()
         self._tell("on_train_begin")
         if self._arguments.eval_on_start and not self.run.start.step:
             controls.monitor.write(self._scores_of_trainer(controls))
@@ -119,15 +115,9 @@ class Callbacks(Supervisor):
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        self._charge_the_model()
         self._tell("on_pre_optimizer_step")
         yield
         self._tell("on_optimizer_step")
-
-    def _charge_the_model(self) -> None:
-        """Once, and not before it changes: a run that fails sooner has spent nothing."""
-        if self.history is self._earlier:
-            self.history = self._earlier.continued_by(self.run)
 
     def after_step(self, step: Step, controls: Controls) -> bool:
         trainer = self._trainer

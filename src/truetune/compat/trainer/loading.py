@@ -54,6 +54,6 @@ def _loading_options(loading: dict[str, Any], say: Say) -> dict[str, Any]:
         say(
             f"No effect, since weights are loaded in fp32 on each rank's device: {', '.join(idle)}."
         )
-    if unknown := loading.keys() - {"num_labels"}:
+    if unknown := loading.keys() - {"num_labels", "id2label"}:
         raise InputError(f"model_init_kwargs cannot hold {min(unknown)}. Load the model yourself.")
     return options

@@ -6,10 +6,10 @@ import transformers
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from truetune.compat.trainer.history import History
 from truetune.errors import InputError, PrivacyError
+from truetune.models.history import state_digest
 from truetune.settings.train import RunSettings
-from truetune.training.run import Subject
+from truetune.training.run import Run, Subject
 
 _WAYS_OUT = {
     "dataloader": "truetune draws the batches; use data_collator",
@@ -18,7 +18,7 @@ _WAYS_OUT = {
     "scheduler": "pass optimizers",
 }
 _INSTEAD = _WAYS_OUT | {
-    "hub": "upload output_dir yourself, without its run/ folder",
+    "hub": "upload output_dir yourself",
     "model_card": "write README.md yourself, since epsilon does not cover the losses in a card",
     "tokenizer": "use processing_class",
     "accelerator": "use trainer.model, is_world_process_zero() and torch.distributed",
@@ -77,11 +77,13 @@ def require_same_model(trainer: Any, subject: Subject, old: RunSettings, new: Ru
         raise InputError(f"{what} was changed after the Trainer was made. Make a new Trainer.")
 
 
-def require_same_history(model: nn.Module, covered: History) -> None:
-    if History.of(model) != covered:
+def require_same_weights(model: nn.Module, run: Run, digest: str | None) -> None:
+    """A collective. `digest` is of the weights as the run left them, or None while it goes on."""
+    if digest is not None and run.layout.ranks.most(state_digest(model) != digest):
         raise PrivacyError(
-            "Another Trainer has trained this model since, so this one's epsilon does not "
-            "cover it. Call save_model on that one."
+            "The weights have changed since this Trainer trained them, so its epsilon does not "
+            "cover them. Call save_model on the Trainer that changed them, or the model's own "
+            "save_pretrained, which states no epsilon."
         )
 
 

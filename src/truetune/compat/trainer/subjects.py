@@ -16,17 +16,18 @@ import transformers
 from torch import nn
 
 from truetune.compat.trainer.arguments import field_of, is_for_sft
+from truetune.compat.trainer.labels import Labels, labels_for
 from truetune.compat.trainer.rows import Rows
 from truetune.errors import InputError
 from truetune.gradients.gathered import is_sharded
 from truetune.gradients.passes import trainable
 from truetune.models.balancing import balancing_weight
 from truetune.models.export import Usage
-from truetune.models.load import load_tokenizer, position_limit
+from truetune.models.load import Loaded, load_tokenizer, position_limit
 from truetune.models.losses import Computing, unwrapped
 from truetune.models.own_loss import OwnLoss, skips_first_label
 from truetune.models.setup import Blueprint, fit_to_tokenizer, load_for, make_ready
-from truetune.models.tasks import is_classifier, predicts_next_token, stock_task
+from truetune.models.tasks import predicts_next_token, stock_task
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.train import RunSettings
@@ -44,15 +45,17 @@ def subject_of(
     settings: RunSettings,
     layout: Layout,
     say: Say,
-) -> tuple[Subject, float]:
-    """A collective. Also gives the weight of a router's balancing loss."""
+) -> tuple[Subject, float, Labels | None]:
+    """A collective. Also gives the weight of a router's balancing loss, and any classes."""
     arguments, asked, is_given = trainer.args, settings.model, isinstance(model, nn.Module)
+    labels = None
     with seeded(settings.steps.seed):
         if not is_given:
-            data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
-            rows = None if data is None or isinstance(data, Mapping) else Rows.of(data, "the data")
-            model, new_weights, its_own = _loaded_by_name(settings, arguments, rows, say)
-            peft_config = peft_config and _saving(peft_config, new_weights)
+            loaded, its_own, labels = _loaded_by_name(trainer, settings, layout.ranks, say)
+            model, peft_config = (
+                loaded.model,
+                peft_config and _saving(peft_config, loaded.new_weights),
+            )
             tokenizer = its_own if tokenizer is None else tokenizer
         if peft_config is not None:
             model = peft.get_peft_model(model, peft_config)
@@ -76,7 +79,7 @@ def subject_of(
     make_ready(model, settings, layout)
     computing = Computing(asked.precision, asked.load_in_4bit)
     own = OwnLoss(_loss_of(trainer), computing, skips_first_label(model))
-    return Subject(model, tokenizer, usage, own, layout), balancing
+    return Subject(model, tokenizer, usage, own, layout), balancing, labels
 
 
 def _loss_of(trainer: Any) -> Callable[..., Any]:
@@ -92,17 +95,20 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
 
 
 def _loaded_by_name(
-    settings: RunSettings, arguments: Any, rows: Rows | None, say: Say
-) -> tuple[nn.Module, Sequence[str], Any]:
+    trainer: Any, settings: RunSettings, ranks: Ranks, say: Say
+) -> tuple[Loaded, Any, Labels | None]:
     """A classifier if the records have one label each, and else a model that writes text."""
+    data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
+    rows = None if data is None or isinstance(data, Mapping) else Rows.of(data, "the data")
     first = rows.first if rows and isinstance(rows.first, Mapping) else {}
     column = next((k for k in ("label", "labels") if k in first and not np.ndim(first[k])), None)
     blueprint = Blueprint.read(settings.model.model_name_or_path, "labelled" if column else "pairs")
-    labels = _labels(blueprint, arguments, rows, column) if rows and column else None
-    loaded = load_for(blueprint, labels, settings, say)
-    if labels and len(labels) == 1:
+    labels = labels_for(trainer, blueprint.config, column, settings, ranks, say) if column else None
+    names = labels.names if labels else None
+    loaded = load_for(blueprint, names, settings, say)
+    if names and len(names) == 1:
         loaded.model.config.problem_type = "regression"
-    return loaded.model, loaded.new_weights, blueprint.tokenizer
+    return loaded, blueprint.tokenizer, labels
 
 
 def _saving(config: Any, new_weights: Sequence[str]) -> Any:
@@ -113,19 +119,6 @@ def _saving(config: Any, new_weights: Sequence[str]) -> Any:
     if config.task_type == "SEQ_CLS":  # peft saves the head, and cannot load a layer inside it
         layers = {name for name in layers if not name.startswith(("classifier.", "score."))}
     return replace(config, modules_to_save=sorted(layers))
-
-
-def _labels(blueprint: Blueprint, arguments: Any, rows: Rows, column: str) -> Sequence[str] | None:
-    """Never from the records themselves, which epsilon would not cover."""
-    if count := (field_of(arguments, "model_init_kwargs") or {}).get("num_labels"):
-        return [f"LABEL_{index}" for index in range(count)]
-    names = getattr(getattr(rows.dataset, "features", {}).get(column), "names", None)
-    if not names and not is_classifier(blueprint.config):
-        raise InputError(
-            f'How many classes are there in "{column}"? Make it a datasets.ClassLabel, or give '
-            'model_init_kwargs={"num_labels": N}.'
-        )
-    return names
 
 
 def _hold_in_full_precision(model: nn.Module, settings: RunSettings, say: Say) -> None:

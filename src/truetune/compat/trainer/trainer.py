@@ -3,7 +3,8 @@
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ import peft
 import torch
 from torch import nn
 from transformers import EvalPrediction, TrainerCallback, TrainerControl, TrainerState
+from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 from transformers.utils import find_labels
 
 from truetune.checking.runs import cleared_for_training
-from truetune.compat.trainer.arguments import DEFAULTS, TrainingArguments, changed_fields
+from truetune.compat.trainer.arguments import DEFAULTS, TrainingArguments, changed_fields, field_of
 from truetune.compat.trainer.callbacks import Callbacks
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.metrics import prefixed, speed_since, write_metrics
@@ -26,24 +28,31 @@ from truetune.compat.trainer.refusals import (
     absence_of,
     refuse_overrides,
     require_own_optimizer_fits,
-    require_same_history,
     require_same_model,
+    require_same_weights,
 )
-from truetune.compat.trainer.reporters import place_tensorboard_logs, reporters_for
+from truetune.compat.trainer.reporters import log_tensorboard_to, reporters_for
 from truetune.compat.trainer.rows import Rows
-from truetune.compat.trainer.runs import run_for
+from truetune.compat.trainer.runs import may_overwrite, run_for
 from truetune.compat.trainer.subjects import subject_of
 from truetune.compat.trainer.workbench import Workbench
 from truetune.errors import InputError
+from truetune.models.history import stamped_history, state_digest
 from truetune.models.losses import unwrapped
 from truetune.models.own_loss import usual_loss
 from truetune.ranks.group import join
 from truetune.ranks.launch import launched_ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.arguments import settings_of
-from truetune.training.folder import check_usable, run_folder
-from truetune.training.loop import train
-from truetune.training.outputs import save_model
+from truetune.settings.groups import OutputSettings
+from truetune.training.checkpoint.output_dir import (
+    check_usable,
+    is_within,
+    make_run_folder,
+    reserved,
+)
+from truetune.training.loop import Outcome, train
+from truetune.training.outputs import save_run, save_subject
 from truetune.training.predicting import predictions_for
 from truetune.training.seeding import seeded
 from truetune.training.summary import summary
@@ -108,12 +117,14 @@ class Trainer:
             self._terminal.say(line)
         layout = Layout.of(self._ranks, self._settings.spread.sharding)
         processor = tokenizer if processing_class is None else processing_class
-        self._subject, self._balancing = subject_of(
+        self._subject, self._balancing, self._labels = subject_of(
             self, model, processor, peft_config, self._settings, layout, self._terminal.say
         )
         self.model, self.processing_class = self._subject.model, self._subject.tokenizer
         self.label_names = args.label_names or find_labels(type(unwrapped(self.model)))
         self._latest: Callbacks | None = None
+        self._is_training = False
+        self._trained_digest: str | None = None  # of the weights, as a private run left them
         self._held_out: tuple[Any, Any] | None = None
         self._start_callbacks([DefaultFlowCallback, *reporters, *(callbacks or ())])
 
@@ -121,12 +132,25 @@ class Trainer:
         self.callback_handler = handler = CallbackHandler(
             callbacks, self.model, self.processing_class, *self.given_optimizers
         )
-        place_tensorboard_logs(handler.callbacks, self.args, self._settings.output.output_dir)
+        self._place_tensorboard_logs()
         self.state = TrainerState(
             is_world_process_zero=self.is_world_process_zero(),
             is_local_process_zero=self.is_local_process_zero(),
         )
         self.control = handler.on_init_end(self.args, self.state, TrainerControl())
+
+    def _place_tensorboard_logs(self) -> None:
+        """They hold exact losses, so a private run keeps them out of its release."""
+        callbacks, output = self.callback_handler.callbacks, self._settings.output
+        if not any(isinstance(each, TensorBoardCallback) for each in callbacks):
+            return
+        folder = field_of(self.args, "logging_dir")
+        if folder and self._settings.privacy.enabled and is_within(Path(folder), output.output_dir):
+            self._terminal.say(f"logging_dir lies in the release, so {output.run_folder} is used.")
+            folder = None
+        if folder is None:
+            folder = self._ranks.on_first(lambda: make_run_folder(output)) / "tensorboard"
+        log_tensorboard_to(callbacks, Path(folder))
 
     def compute_loss(
         self,
@@ -146,16 +170,16 @@ class Trainer:
         self._take_late_changes()
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
-        run = run_for(self, self._workbench(), resume)
-        for line in summary(run):
-            say(line)
-        supervisor = Callbacks(run, self)
-        supervisor.set_training_mode()
-        if supervisor.frozen_norms:
-            say("Batch norms stay in eval mode, since epsilon would not cover their statistics.")
-        supervisor.run = cleared_for_training(run, say)
-        self._latest = supervisor
-        outcome = train(supervisor.run, self._terminal, supervisor)
+        with reserved(self._settings.output, self._ranks, bool(resume) or may_overwrite(self.args)):
+            run = run_for(self, self._workbench(), self._labels, resume)
+            for line in summary(run):
+                say(line)
+            supervisor = Callbacks(run, self)
+            supervisor.set_training_mode()
+            if supervisor.frozen_norms:
+                say("Batch norms stay in eval mode, as epsilon would not cover their statistics.")
+            supervisor.run = cleared_for_training(run, say)
+            outcome = self._train(supervisor)
         if outcome.statement:
             say(outcome.statement["guarantee"])
             say("Epsilon does not cover losses and metrics, wherever they were shown or sent.")
@@ -167,6 +191,18 @@ class Trainer:
         self.log(metrics)
         self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
         return TrainOutput(steps, loss, metrics)
+
+    def _train(self, supervisor: Callbacks) -> Outcome:
+        earlier = self._latest, self._trained_digest
+        self._latest, self._trained_digest, self._is_training = supervisor, None, True
+        try:
+            return train(supervisor.run, self._terminal, supervisor)
+        finally:
+            self._is_training = False
+            if stamped_history(self.model) != supervisor.run.history:  # It changed no weight.
+                self._latest, self._trained_digest = earlier
+            elif supervisor.run.is_private:
+                self._trained_digest = state_digest(self.model)
 
     def evaluate(
         self,
@@ -210,6 +246,10 @@ class Trainer:
         self._take_late_changes()
         source = rows.dataset, rows.name, self.data_collator
         if self._held_out is None or not all(map(operator.is_, self._held_out[0], source)):
+            if self._labels is not None:
+                rows = replace(
+                    rows, dataset=self._labels.applied(rows.dataset, is_for_training=False)
+                )
             self._held_out = source, self._workbench().for_evaluation(rows)  # tokenised once
         feed, keeps = self._held_out[1], keeps_outputs and not self.args.prediction_loss_only
         predictor = Predictor(
@@ -232,13 +272,22 @@ class Trainer:
         """After private training, `privacy.json` goes with the weights."""
         self._take_late_changes()
         folder = Path(output_dir or self._settings.output.output_dir).expanduser()
-        check_usable(folder, overwrite=True, model="")
-        latest = self._latest
-        if latest and latest.run.is_private:
-            require_same_history(self.model, latest.history)
-        taken = latest.controls.monitor.taken if latest and latest.controls else 0
-        with self._released_weights():
-            save_model(latest.run if latest else self._subject, folder, taken)
+        is_adapter = isinstance(self.model, peft.PeftModel)  # It needs its base model to stay.
+        check_usable(folder, True, self._settings.model.model_name_or_path if is_adapter else "")
+        latest, output = self._latest, self._settings.output
+        with ExitStack() as exits:
+            if folder.resolve() != output.output_dir.resolve():
+                exits.enter_context(reserved(OutputSettings(folder), self._ranks, True))
+            elif not self._is_training:
+                exits.enter_context(reserved(output, self._ranks, True))
+            if latest is None or latest.controls is None or not latest.run.is_private:
+                with self._released_weights():
+                    save_subject(latest.run if latest else self._subject, folder)
+                return
+            require_same_weights(self.model, latest.run, self._trained_digest)
+            taken, spent = latest.controls.monitor.taken, latest.controls.keeper.accountant.ledger
+            with self._released_weights():
+                save_run(latest.run, folder, taken, spent, self._terminal.say)
 
     def _released_weights(self) -> AbstractContextManager[None]:
         """A callback may evaluate or save while the mean is not yet the model."""
@@ -255,18 +304,18 @@ class Trainer:
             self._terminal.say(f"{split}  {name} = {value}")
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
-        """To `run/`, since epsilon does not cover them."""
+        """To the run folder, since epsilon does not cover them."""
         if self._ranks.is_first:
-            write_metrics(run_folder(self._settings.output.output_dir), split, metrics, combined)
+            write_metrics(make_run_folder(self._settings.output), split, metrics, combined)
 
     def save_state(self) -> None:
         if self._ranks.is_first:
-            folder = run_folder(self._settings.output.output_dir)
-            folder.mkdir(parents=True, exist_ok=True)
+            folder = make_run_folder(self._settings.output)
             self.state.save_to_json(str(folder / "trainer_state.json"))
 
     def add_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> None:
         self.callback_handler.add_callback(callback)
+        self._place_tensorboard_logs()
 
     def pop_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> Any:
         return self.callback_handler.pop_callback(callback)

@@ -1,0 +1,123 @@
+"""Where a model's history is found: on its modules, in its configs, and in its folder."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.utils import CONFIG_NAME, cached_file
+
+from truetune.models.losses import unwrapped
+from truetune.privacy.history import CONFIG_KEY, History
+from truetune.privacy.release import (
+    USAGE_FILE,
+    history_of_folder,
+    verified_statement,
+    weights_revision,
+)
+from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+from truetune.ranks.layout import own_part
+
+# As text on every module, the history follows copies, new adapters and merges.
+_STAMP = "_truetune_history"
+
+
+def stamp(model: nn.Module, history: History) -> None:
+    """Records the history on a model that is about to change, and in the configs that it saves."""
+    text = json.dumps(history.stored())
+    for module in model.modules():
+        vars(module)[_STAMP] = text
+    inner = unwrapped(model)
+    if inner is not model:
+        for config in _adapter_configs(model):
+            config.auto_mapping = (config.auto_mapping or {}) | {CONFIG_KEY: history.stored()}
+    # A model that was built from a config, and not loaded, may share that with other models.
+    if isinstance(getattr(inner, "config", None), PreTrainedConfig) and inner.config.name_or_path:
+        setattr(inner.config, CONFIG_KEY, history.stored())
+
+
+def stamped_history(model: nn.Module) -> History:
+    """What the model has been through in this process."""
+    texts = dict.fromkeys(vars(each)[_STAMP] for each in model.modules() if _STAMP in vars(each))
+    return History.merged(History.of(json.loads(text), "the model") for text in texts)
+
+
+def history_of(model: nn.Module) -> History:
+    """Every run of truetune that any part of the model is known to have been through."""
+    histories = [stamped_history(model)]
+    for config in _adapter_configs(model):
+        if stored := (config.auto_mapping or {}).get(CONFIG_KEY):
+            histories.append(History.of(stored, "adapter_config.json"))
+    for config in _configs(model):
+        if stored := getattr(config, CONFIG_KEY, None):
+            histories.append(History.of(stored, f"The config of {config.name_or_path}"))
+    histories += [history_of_folder(folder) for folder in _folders(model)]
+    return History.merged(histories)
+
+
+def verify_sources(model: nn.Module) -> None:
+    """Refuses a model from a private run's folder whose files have changed since."""
+    for name in {config.name_or_path for config in _configs(model)}:
+        if name and (Path(name) / STATEMENT_FILE).is_file():
+            verified_statement(Path(name))
+
+
+def revision_of(name: str) -> str | None:
+    """A digest of a folder's weights, or the Hub's commit that was last fetched under this name."""
+    if Path(name).is_dir():
+        return weights_revision(Path(name))
+    snapshot = _snapshot_of(name)
+    return snapshot.name if snapshot else None
+
+
+def state_digest(model: nn.Module) -> str:
+    """A digest of this rank's part of all that would be saved."""
+    digest = hashlib.sha256()
+    for name, tensor in model.state_dict().items():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(name.encode())
+            values = own_part(tensor).detach().cpu().contiguous().view(-1)
+            digest.update(values.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _configs(model: nn.Module) -> list[PreTrainedConfig]:
+    """A script's own module may hold several pretrained models."""
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values())
+
+
+def _adapter_configs(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        yield from (vars(module).get("peft_config") or {}).values()
+
+
+def _folders(model: nn.Module) -> Iterator[Path]:
+    for name in dict.fromkeys(config.name_or_path for config in _configs(model)):
+        if name and Path(name).is_dir():
+            yield Path(name)
+        elif name and (snapshot := _snapshot_of(name)):
+            # A model of format 1 has no history in its config, so these files are fetched.
+            for file in (USAGE_FILE, STATEMENT_FILE):
+                cached_file(
+                    name,
+                    file,
+                    revision=snapshot.name,
+                    _raise_exceptions_for_missing_entries=False,
+                    _raise_exceptions_for_connection_errors=False,
+                )
+            yield snapshot
+
+
+def _snapshot_of(name: str) -> Path | None:
+    try:
+        config = try_to_load_from_cache(name, CONFIG_NAME)
+    except HFValidationError:  # It is no name on the Hub.
+        return None
+    return Path(config).parent if isinstance(config, str) else None

@@ -1,0 +1,94 @@
+"""Takes a private run's census, or finds the one that the run it resumes took."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from truetune.errors import InputError
+from truetune.privacy.census import Census, noise_beside_training, noise_for_budget, take_census
+from truetune.privacy.randomness import SecretKey
+from truetune.ranks.group import Ranks
+from truetune.settings.text import listed
+from truetune.settings.train import RunSettings
+from truetune.training.resuming import Start
+from truetune.training.terminal import Say
+
+# For each training record, its user's number (0 if the record is the unit) and its label.
+Labelled = Iterable[tuple[int, str]]
+
+
+def census_of_count(units: int, settings: RunSettings, start: Start, ranks: Ranks) -> Census:
+    """A collective."""
+    return _census(lambda _: (units, None), settings, start, ranks)
+
+
+def census_of_labels(
+    records: Labelled, settings: RunSettings, start: Start, ranks: Ranks
+) -> Census:
+    """A collective. A user counts for the label of one of their records, drawn at random."""
+
+    def units_and_labels(key: SecretKey) -> tuple[int, list[str]]:
+        if not settings.protects_users:
+            labels = [label for _, label in records]
+            return len(labels), labels
+        by_user = defaultdict(list)
+        for user, label in records:
+            by_user[user].append(label)
+        if settings.privacy.noise_multiplier == 0:  # An exact census misses no label.
+            return len(by_user), [label for own in by_user.values() for label in set(own)]
+        draws = ((own, int(key.token("label", user), 16)) for user, own in by_user.items())
+        return len(by_user), [own[draw % len(own)] for own, draw in draws]
+
+    if start.census is not None and start.census.histogram is None:
+        raise InputError("The run that is resumed had its classes declared. Declare the same.")
+    return _census(units_and_labels, settings, start, ranks)
+
+
+def _census(
+    exact: Callable[[SecretKey], tuple[int, list[str] | None]],
+    settings: RunSettings,
+    start: Start,
+    ranks: Ranks,
+) -> Census:
+    privacy, declared = settings.privacy, settings.units.num_records
+    if start.census is not None:
+        if declared not in (None, start.census.count):
+            raise InputError(
+                f"The run that is resumed was planned for a count of {start.census.count:,}, not "
+                f"{declared:,}. Leave out --num_records."
+            )
+        return start.census
+    if privacy.target_epsilon:
+        std = noise_for_budget(privacy.target_epsilon, privacy.target_delta)
+    else:
+        std = noise_beside_training(privacy.noise_multiplier or 0)
+    seed = privacy.insecure_privacy_seed
+    key = SecretKey.fresh() if seed is None else SecretKey.insecure(seed)
+
+    def take() -> Census:
+        is_preview = ranks.are_imagined  # A plan trains nothing, so it spends nothing.
+        return take_census(
+            *exact(key), declared, std, privacy.target_delta, None if is_preview else key
+        )
+
+    return ranks.on_first(take)
+
+
+def kept_labels(
+    census: Census, found: Sequence[str], source: str, remedy: str, say: Say
+) -> list[str]:
+    """The labels of `found` that the census released. The holder is told of the others."""
+    assert census.histogram is not None
+    kept = [label for label in found if label in census.histogram]
+    rule = f"a private run keeps a label only if about {census.threshold:,.0f} or more hold it"
+    if len(kept) < 2:
+        raise InputError(
+            f"{source}: {len(kept)} of its {len(found):,} labels can be released, as {rule}. If "
+            f"the classes are public knowledge, {remedy}. Measurements are not classes."
+        )
+    if rare := [json.dumps(label, ensure_ascii=False) for label in found if label not in kept]:
+        say(
+            f"The records labelled {listed(rare)} count as zero, as {rule}. If the classes are "
+            f"public knowledge, {remedy}."
+        )
+    return kept
