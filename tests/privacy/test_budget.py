@@ -21,10 +21,8 @@ def test_runs_at_once_are_all_counted_and_the_one_too_many_is_refused(flags_for,
 
     def command(name, noise):
         flags = f"--privacy_ledger {ledger} --privacy_budget 5 --noise_multiplier {noise} "
-        flags += (
-            f"--global_batch_size 5 --max_steps 3 --output_dir {tmp_path / name}"
-        flags += " --num_records 10"
-        )
+        flags += f"--global_batch_size 5 --max_steps 3 --output_dir {tmp_path / name} "
+        flags += "--num_records 10"
         return ["train", *flags_for("gpt2", flags)]
 
     at_once = [Crew(command(name, noise), 1) for name, noise in (("a", 2), ("b", 3))]
