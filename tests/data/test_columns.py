@@ -178,6 +178,11 @@ def test_a_table_saved_as_one_object_is_named(tmp_path, orient):
         read_examples(path, Columns())
 
 
+def test_records_of_lists_are_not_taken_for_a_whole_table(read):
+    with pytest.raises(InputError, match="not clear which columns"):
+        read([{"tokens": ["a", "b"], "tags": ["O", "O"]}] * 2)
+
+
 def test_two_spellings_of_a_user_are_named(read):
     records = [{"text": "a", "id": name} for name in ("001aB", "x", "001aB", "001Ab")]
     users = [item.user for item in read(records[:3], Columns(user_column="id")).items]

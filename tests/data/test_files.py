@@ -251,7 +251,7 @@ BROKEN = {
     "d.csv, line 3: a quoted cell is not closed": 'a,b\n1,2\n3,"four\n5,6\n',
     'd.csv, line 1: two columns are named "a"': "a,A\n1,2\n",
     "d.csv, line 3: the last row looks like": "a,b\nx,1\nTotal,1\n",
-    "d.csv, line 2: this is not UTF-8 text. Name": "a,b\n1,\0\n",
+    "d.csv, line 2: this is not UTF-8 text, as it holds a zero byte": "a,b\n1,\0\n",
     "d.csv, line 3: this is not UTF-8": "a,b\né,1\n".encode() + b"\xe9,2\n",
     "d.csv, line 2: this is not UTF-8": b"a,b\n" + "жизнь".encode("cp1251"),
     "d.xlsx cannot be read as a workbook": b"PK\x03\x04...",

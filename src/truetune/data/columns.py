@@ -86,13 +86,14 @@ class UnclearColumnsError(Exception):
 
 def choose_columns(flags: Columns, fields: Mapping[str, object]) -> Columns:
     """Chooses for one record, from that record alone. As flags, the result chooses the same."""
-    columns = _by_names(flags, tuple(fields), holds_turns(fields.get("conversation")))
+    has_conversation = "conversation" in fields and holds_turns(fields["conversation"])
+    columns = _by_names(flags, tuple(fields), has_conversation)
     if isinstance(columns, str):
         raise UnclearColumnsError(columns)
-    pair = columns.prompt_column, columns.target_column
-    if all(name and holds_turns(fields[name]) for name in pair):
+    prompt, target = columns.prompt_column, columns.target_column
+    if prompt and target and holds_turns(fields[prompt]) and holds_turns(fields[target]):
         return Columns(
-            messages_column=pair[0], completion_column=pair[1], user_column=columns.user_column
+            messages_column=prompt, completion_column=target, user_column=columns.user_column
         )
     return columns
 

@@ -91,8 +91,12 @@ def _text_pieces(path: Path, encoding: str | None) -> Iterator[str]:
     encoding = encoding or "utf-8"
     try:
         for piece in _read_lines(path, encoding, "strict"):
-            if "\0" in piece:  # UTF-16 without its mark can pass for UTF-8
-                raise UnicodeError
+            if "\0" in piece:
+                raise InputError(
+                    f"{path}, line {_first_bad_line(path, encoding)}: this is not "
+                    f"{encoding.upper()} text, as it holds a zero byte. Remove that, or name the "
+                    "file's encoding with --encoding, such as utf-16-le."
+                )
             # Joined files have a byte-order mark each, and old DOS tools end a file with Ctrl-Z.
             yield piece.lstrip("\ufeff").removesuffix("\x1a")
     except UnicodeError:

@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"\s*-?\d+([.,]\d+)?\s*")
 _MAX_NAME_CHARACTERS = 200
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
     line: int
     cells: list[str]
@@ -56,8 +56,8 @@ class Row:
     def has_number(self) -> bool:
         return any(map(_NUMBER.fullmatch, self.cells))
 
-    def count_named(self, names: Collection[str]) -> int:
-        keys = {column_key(cell) for cell in self.cells if len(cell) <= _MAX_NAME_CHARACTERS}
+    def count_named(self, names: Collection[str], longest: int = _MAX_NAME_CHARACTERS) -> int:
+        keys = {column_key(cell) for cell in self.cells if len(cell) <= longest}
         return len(keys.intersection(names))
 
 

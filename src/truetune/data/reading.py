@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from truetune.data.columns import Columns, UnclearColumnsError, choose_columns
@@ -105,7 +106,7 @@ def _check_bad_records(
 ) -> None:
     """Raises the first bad record's fault, unless the bad records are to be skipped."""
     record, fault = first_bad
-    if not survey.count:
+    if len(list(islice(found.records(flags, notes=[]), 2))) == 1:
         refuse_whole_table(record)
     if fitting is None:
         raise InputError(f"{found.name}: {fault}")

@@ -69,9 +69,10 @@ def _records_under_header(
     keys = next(rows).keys
     names = (USUAL_NAMES | set(keys)) - {""}
     in_use = flags.expected.intersection(keys)
+    longest = 2 * max(map(len, names))  # with room for spaces
     record, repeats = None, []
     for row in rows:
-        known = row.count_named(names)
+        known = row.count_named(names, longest)
         if known and row.keys == keys:  # joined files repeat their header
             repeats.append(row.line)
             continue
