@@ -10,14 +10,20 @@ from torch.utils.data import DataLoader
 
 from truetune.compat import checkpoints
 from truetune.compat.accountant import Accountant
-from truetune.compat.loader import PrivateLoader, original_of, records_in, sample_rate_of
+from truetune.compat.loader import (
+    PrivateLoader,
+    original_of,
+    records_in,
+    require_independent_records,
+    sample_rate_of,
+)
 from truetune.compat.module import ModelHooks, standard, validate
 from truetune.compat.optimizer import PrivateOptimizer, weights_held
 from truetune.errors import PrivacyError
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.privacy.accounting import noise_for
 from truetune.privacy.mechanism import Mechanism
-from truetune.userloop.collation import Collator
+from truetune.userloop.collation import Collator, secret_draws
 
 _MODES = ("hooks", "functorch", "ew", "ghost")
 _CALIBRATION_OPTIONS = ("epsilon_tolerance", "alphas", "eps_error", "delta_error")
@@ -71,7 +77,11 @@ class PrivacyEngine:
         validate(module)
         if not weights_held(module, original):
             raise ValueError("The optimizer holds none of the model's trainable parameters.")
-        model, filler = standard(module), data_loader.dataset[0]
+        if noise_multiplier > 0:
+            require_independent_records(data_loader)
+        with secret_draws(poisson_sampling):
+            filler = data_loader.dataset[0]
+        model = standard(module)
         sample_rate = sample_rate_of(data_loader)
         expected_batch_size = max(int(records * sample_rate), 1)
         private = PrivateOptimizer(
@@ -79,7 +89,7 @@ class PrivacyEngine:
             model,
             self.accountant,
             Mechanism(sample_rate, expected_batch_size, noise_multiplier, max_grad_norm),
-            collator=Collator(data_loader.collate_fn, filler),
+            collator=Collator(data_loader.collate_fn, filler, is_secret=poisson_sampling),
             filler=filler,
             poisson_sampling=poisson_sampling,
             loss_reduction=loss_reduction,
@@ -168,7 +178,7 @@ class PrivacyEngine:
         if optimizer is not None:
             weights_held(module, optimizer)
         if data_loader is not None:
-            records_in(data_loader)
+            require_independent_records(data_loader)
 
     @classmethod
     def get_compatible_module(cls, module: nn.Module) -> nn.Module:

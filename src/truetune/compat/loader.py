@@ -11,6 +11,7 @@ from typing import Any, cast
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -20,6 +21,8 @@ from truetune.compat.optimizer import USE_OUR_MANAGER, PrivateOptimizer
 from truetune.errors import PrivacyError
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
+from truetune.training.record_rng import require_stateless
+from truetune.userloop.collation import secret_draws
 
 _FETCHED_AT_ONCE = 32  # each tensor from a worker takes a file descriptor
 
@@ -43,6 +46,15 @@ def records_in(loader: DataLoader[Any]) -> int:
             "The data loader gives no batch. Lower batch_size, or leave out drop_last."
         )
     return records
+
+
+def require_independent_records(loader: DataLoader[Any]) -> None:
+    """Refuses a data set or collator that carries state from one record to the next."""
+
+    def read(record: int) -> Any:
+        return loader.collate_fn([copy.copy(loader.dataset[record])])
+
+    require_stateless(read, records_in(loader), "The data set or collate_fn")
 
 
 def original_of(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -80,6 +92,29 @@ class _Draws:
     def __iter__(self) -> Iterator[list[int]]:
         for number in itertools.islice(self._numbers, self._steps):
             yield self._mechanism.sample(self._key, number, self._records).tolist()
+
+
+class _ReadAlone(Dataset[Any]):
+    """Reads each record by itself. `__getitems__` would give a transform several at once."""
+
+    def __init__(self, dataset: Dataset[Any], is_secret: bool) -> None:
+        vars(self).update(_dataset=dataset, _is_secret=is_secret, __getitems__=None)
+
+    def __getitem__(self, record: int) -> Any:
+        with secret_draws(self._is_secret):
+            return self._dataset[record]
+
+    # A `worker_init_fn` is given this in place of the user's data set, and may set it up.
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Pickle asks for these before there is a data set.
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
 
 
 class _Chunks:
@@ -147,7 +182,7 @@ class PrivateLoader(DataLoader[Any]):
         chunks, like = _Chunks(self._draws), self._original
         fetched = iter(
             DataLoader(
-                self.dataset,
+                _ReadAlone(self.dataset, is_secret=self._optimizer.poisson_sampling),
                 batch_sampler=chunks,
                 collate_fn=list,
                 num_workers=like.num_workers,

@@ -1,11 +1,23 @@
 """The user's collator, and where it puts the examples."""
 
 import copy
+import secrets
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from truetune.training.record_rng import seeded_for_record
+
+
+def secret_draws(is_secret: bool = True) -> AbstractContextManager[None]:
+    """Draws in here follow no seed and no other draw, and the user's generators are put back.
+
+    Under a known seed, one more record would shift the others' draws in a known way.
+    """
+    return seeded_for_record(secrets.randbits(256), 0) if is_secret else nullcontext()
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -62,16 +74,17 @@ class NotSeparable(Exception):
 
 
 class Collator:
-    def __init__(self, collate_fn: Callable[[list[Any]], Any], item: Any) -> None:
+    def __init__(self, collate_fn: Callable[[list[Any]], Any], item: Any, is_secret: bool) -> None:
         """Which axis holds the examples is measured, on one record and two copies of it."""
-        self._collate_fn = collate_fn
+        self._collate_fn, self._is_secret = collate_fn, is_secret
         one, two = leaves_of(self([item])), leaves_of(self([item, item]))
         axes = [_doubled_axis(*pair) for pair in zip(one, two, strict=False)]
         self.axes = [axis for axis in axes if axis is not None]
         self._knows_axes = len(self.axes) == len(one) == len(two) > 0
 
     def __call__(self, items: Sequence[Any]) -> Any:
-        return self._collate_fn([copy.copy(item) for item in items])  # some pop their keys
+        with secret_draws(self._is_secret):
+            return self._collate_fn([copy.copy(item) for item in items])  # some pop their keys
 
     def rows(self, batch: Any, examples: Sequence[int]) -> Any:
         picked = [

@@ -28,6 +28,10 @@ _SKIPS_SINGLES = (
     "The loop skipped a batch of one example. truetune hands such batches out to check or to "
     "compute each example's gradient, so train on them too: remove the test of their size."
 )
+_NO_REPLAY = Cause(
+    "in half precision each example needs a pass of its own, and this loop's loss cannot be "
+    "replayed for that; without autocast, batches stay whole"
+)
 
 
 @dataclass
@@ -102,7 +106,8 @@ class Conductor:
             mine = self.handout = (
                 step.doubt.comparison.hand_out() if step.doubt else self._next(step)
             )
-            mine.secret_dropout = step.is_noised
+            if step.is_noised:
+                mine.keep_draws_secret()
             try:
                 yield mine.batch
             except GeneratorExit:
@@ -110,6 +115,7 @@ class Conductor:
                     self.abandon()
                 elif self.handout is mine:  # `next(iter(loader))`: a step may still follow
                     _LEFT_OUT.add(self)
+                    mine.put_generators_back()
                 raise
         if step is not None and step.turns:  # the last piece was skipped, which must not show
             self._complete(step)
@@ -150,6 +156,7 @@ class Conductor:
         if self.handout is not None:
             self.handout.traced.gradients.clear()
             self.handout.traced.class_weights.forget()
+            self.handout.tape.forget_backward()
             self.handout.watcher.backward_calls = 0
 
     def abandon(self) -> None:
@@ -205,7 +212,7 @@ class Conductor:
         if cause and (not cause.recurs or handout.watcher.used_other_input):
             self._fall_back(step, items, cause)
         elif gradients and (len(items) == 1 or self._trust.covers(handout, items)):
-            self._add_clipped(step, gradients)
+            self._accept(step, items, handout, gradients)
         else:
             comparison = Comparison(self.model, self._collator, items, cause, step.most)
             step.doubt = _Doubt(items, handout, gradients, comparison)
@@ -215,40 +222,60 @@ class Conductor:
         doubt = step.doubt
         if doubt is None:
             return
+        devices = {weight.device for weight in self._weights().values() if weight.is_cuda}
         while doubt.comparison.trial is not None:
-            if not self._replay(doubt):
-                return
+            trial = doubt.comparison.hand_out()
+            with torch.random.fork_rng(devices):
+                if not self._replay(doubt.handout, trial):
+                    return
+            doubt.comparison.take_back(trial)
         step.doubt = None
         if doubt.comparison.cause is None and doubt.gradients is not None:
             self._trust.extend(doubt.handout, doubt.items)
-            self._add_clipped(step, doubt.gradients)
+            self._accept(step, doubt.items, doubt.handout, doubt.gradients)
         elif doubt.comparison.cause is not None:
             self._fall_back(step, doubt.items, doubt.comparison.cause)
 
-    def _replay(self, doubt: _Doubt) -> bool:
-        trial = self.handout = doubt.comparison.hand_out()
-        devices = {weight.device for weight in self._weights().values() if weight.is_cuda}
+    def _replay(self, recorded: Handout, other: Handout) -> bool:
+        self.handout = other
         try:
-            with torch.random.fork_rng(devices):
-                try:
-                    doubt.handout.tape.replay(trial.inputs)
-                finally:
-                    self.handout = None
-                    trial.close()
+            try:
+                recorded.tape.replay(other.inputs)
+            finally:
+                self.handout = None
+                other.close()
         except PrivacyError:
             raise
         except Exception:  # most often a size that the user's code wrote into a constant
-            trial.state.restore()
+            other.state.restore()
             return False
-        doubt.comparison.take_back(trial)
         return True
+
+    def _accept(
+        self, step: _Step, items: list[Any], handout: Handout, gradients: ExampleGradients
+    ) -> None:
+        """Adds these records to the step, each rounded in a way that the others have no say in.
+
+        In half precision, rounding follows a batch's shape closely enough to break the bound. So
+        the batch's gradients are dropped there, and each record is replayed alone.
+        """
+        if len(items) == 1 or not handout.traced.trace.used_half_precision:
+            gradients.clipped(Clipping(step.max_norm)).move_all_to(self._sums(step))
+            return
+        for done, item in enumerate(items):
+            handout.state.restore()  # Every example of a step meets the same model.
+            alone = Handout(self.model, self._collator([item]), 1, None, trial=False)
+            if step.is_noised:
+                alone.keep_draws_secret()
+            if not (handout.is_replayable and self._replay(handout, alone)):
+                alone.close()
+                self._fall_back(step, items[done:], _NO_REPLAY)
+                return
+            self._take_back(step, [item], alone)
 
     def _fall_back(self, step: _Step, items: list[Any], cause: Cause) -> None:
         self._trust.withdraw(cause)
         _one_by_one(step, items)
-
-    def _add_clipped(self, step: _Step, gradients: ExampleGradients) -> None:
-        gradients.clipped(Clipping(step.max_norm)).move_all_to(self._sums(step))
 
     def _sums(self, step: _Step) -> dict[str, Tensor]:
         for name, weight in self._weights().items():

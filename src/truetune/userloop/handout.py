@@ -5,7 +5,6 @@ that traces each operation on them. So a batch that is only looked at, or a loop
 leaves no trace behind. From the first differentiable operation, all of the thread's are traced.
 """
 
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,8 +19,7 @@ from truetune.gradients.ownership import holds_data
 from truetune.gradients.passes import Pass
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
-from truetune.training.seeding import seeded
-from truetune.userloop.collation import leaves_of, with_leaves
+from truetune.userloop.collation import leaves_of, secret_draws, with_leaves
 from truetune.userloop.tape import Tape
 from truetune.userloop.watcher import NOT_OUR_BATCH, Watcher
 
@@ -67,12 +65,27 @@ class Handout:
         self.is_active = False
         self._exits = ExitStack()
         self._call: Any = None
-        self.secret_dropout = False
+        self._has_secret_draws = self._seeds_on_first_use = False
+        self._early_draws = ExitStack()
+        self._settings: list[Any] = []  # of the model, after each call in half precision
+        self.is_replayable = True  # unless the loop switches something there, such as an adapter
         self._adopt(tensors)
+
+    def keep_draws_secret(self) -> None:
+        """From the batch's first use on, so that augmentation is covered as well as dropout."""
+        self._has_secret_draws = self._seeds_on_first_use = True
+
+    def put_generators_back(self) -> None:
+        """For a batch that may only have been looked at. A pass on it still draws in secret."""
+        self._seeds_on_first_use = False
+        self._early_draws.close()
 
     def trace_one(
         self, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
+        if self._seeds_on_first_use:
+            self._seeds_on_first_use = False
+            self._early_draws.enter_context(secret_draws())
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             self._activate()
             return func(*args, **kwargs)
@@ -105,6 +118,8 @@ class Handout:
             self.traced.distrust_reads()
         with internals.without_function_modes(), internals.without_dispatch_modes():
             self.tape.record(self.model, before, (), output)
+            if self.traced.trace.used_half_precision and not self.traced.trace.alone:
+                self._settings.append(_settings_of(self.model))
             if not ours:
                 self.watcher.foreign_outputs.update(t.grad_fn for t in internals.tensors_in(output))
             elif self.is_trial:
@@ -114,7 +129,9 @@ class Handout:
     def close(self) -> None:
         """Switch everything off. Raises PrivacyError if data was written into the model."""
         self._exits.close()
+        self.put_generators_back()
         self.is_active = False
+        self.is_replayable = all(each == _settings_of(self.model) for each in self._settings)
         for tensor in [tensor for tensor, owner in _HANDOUT_OF.items() if owner is self]:
             del _HANDOUT_OF[tensor]
             tensor.__class__ = Tensor
@@ -129,9 +146,8 @@ class Handout:
 
     def _activate(self) -> None:
         if not self.is_active:
-            if self.secret_dropout:
-                # Under a known seed, one more record would shift the others' masks in a known way.
-                self._exits.enter_context(seeded(secrets.randbits(63)))
+            if self._has_secret_draws:
+                self._exits.enter_context(secret_draws())
             self._exits.enter_context(self._steadied())
             self._exits.enter_context(self.traced)
             self.is_active = True
@@ -146,3 +162,10 @@ class Handout:
             if type(tensor) is Tensor:
                 tensor.__class__ = Handed
                 _HANDOUT_OF[tensor] = self
+
+
+def _settings_of(model: nn.Module) -> list[Any]:
+    """The flags, numbers and names that the modules hold, alone or in lists."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    values += [each for value in values if isinstance(value, list) for each in value]
+    return [value for value in values if isinstance(value, int | float | str)]

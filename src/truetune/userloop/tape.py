@@ -1,7 +1,7 @@
 """A recording of what the user's loop did with a batch, to run again on other batches.
 
-It serves the comparison with the loop only, never an update. Without it, each trial of that
-comparison has to be an extra turn of the user's loop.
+It serves the comparison with the loop, and in half precision it gives each example a pass of its
+own. Without it, each of those passes has to be an extra turn of the user's loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ class _Entry:
 class Tape:
     def __init__(self, inputs: Sequence[Tensor], device: torch.device) -> None:
         self._slots: Any = WeakIdKeyDictionary({t: _Slot(-1, k) for k, t in enumerate(inputs)})
-        self._device = device.type
+        self.device_type = device.type
         self._entries: list[_Entry] = []
         self._losses: list[_Slot] = []
 
@@ -91,8 +91,8 @@ class Tape:
             return
         if writes_in_place(func) and not isinstance(leaves[0], _Slot):
             leaves[0] = _UNKNOWN  # never write to one of the user's tensors again
-        casts = torch.is_autocast_enabled(self._device)
-        autocast = torch.get_autocast_dtype(self._device) if casts else None
+        casts = torch.is_autocast_enabled(self.device_type)
+        autocast = torch.get_autocast_dtype(self.device_type) if casts else None
         answer = None if outputs else result
         entry = _Entry(func, leaves, structure, answer, torch.is_grad_enabled(), autocast)
         for place, output in enumerate(outputs):
@@ -103,6 +103,9 @@ class Tape:
     def record_backward(self, loss: Tensor) -> None:
         slot = self._slot(loss)
         self._losses.append(slot if isinstance(slot, _Slot) else _UNKNOWN)
+
+    def forget_backward(self) -> None:
+        self._losses.clear()
 
     def _slot(self, tensor: Tensor) -> _Slot | Tensor:
         slot = self._slots.get(tensor)
@@ -128,7 +131,7 @@ class Tape:
     def _run(self, entry: _Entry, values: dict[tuple[int, int], Tensor]) -> list[Tensor]:
         leaves = [values[x.entry, x.place] if isinstance(x, _Slot) else x for x in entry.leaves]
         args, kwargs = internals.tree_unflatten(leaves, entry.structure)
-        casts = torch.autocast(self._device, entry.autocast, enabled=entry.autocast is not None)
+        casts = torch.autocast(self.device_type, entry.autocast, enabled=entry.autocast is not None)
         with torch.set_grad_enabled(entry.grad_enabled), casts:
             result = entry.func(*args, **kwargs)
         outputs = _outputs(entry.func, args, result)

@@ -1,7 +1,8 @@
 """The function mode that is on while the user's own code works on a batch."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,7 +44,10 @@ class Watcher(AloneValues):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        with _without_tf32(self.tape.device_type):
+            return self._call(func, types, args, kwargs or {})
+
+    def _call(self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         if func in (Tensor.backward, torch.autograd.backward) and not self._in_backward:
             if self._is_for_the_model(args[0]):
                 return self._backward(*args, **kwargs)
@@ -104,6 +108,26 @@ class Watcher(AloneValues):
             self._pass.losses = each.detach() + (
                 self._pass.losses if self.backward_calls > 1 else 0
             )
+
+
+@contextmanager
+def _without_tf32(device_type: str) -> Iterator[None]:
+    """TF32's rounding changes with a batch's shape, so one record would move the others' gradients.
+
+    It is off for one call at a time, as torch's older `allow_tf32` cannot be read meanwhile.
+    """
+    backends: Any = torch.backends
+    switches = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
+    if device_type == "cuda":
+        switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
+    try:
+        for switch, _ in reduced:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch, precision in reduced:
+            switch.fp32_precision = precision
 
 
 def _unsqueezed(loss: Callable[..., Any], args: Any) -> Any:
