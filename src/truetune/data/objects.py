@@ -38,7 +38,7 @@ def json_records(pieces: Iterator[str], source: str, expected: Collection[str]) 
 
 
 def refuse_whole_table(record: Record) -> None:
-    """Names the cause if the one record of a file is really all the records, saved as one object."""
+    """Names the cause if a file's only record is really all the records, saved as one object."""
     cells = list(record.fields.values())
     lists = [cell for cell in cells if isinstance(cell, list) and len(cell) > 1]
     are_columns = len(cells) > 0 and all(isinstance(cell, dict) for cell in cells)

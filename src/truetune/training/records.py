@@ -20,10 +20,6 @@ from truetune.settings.data import DataSettings
 from truetune.training import defaults
 from truetune.training.terminal import Say
 
-LABELS_NOTE = (
-    "The set of labels was read from the training data and is released with the model. "
-    "Epsilon does not cover it; give --labels to keep it independent of the data."
-)
 # Less is tokenised in seconds, which is not worth a lasting copy of private records.
 LEAST_CACHED_BYTES = 4 << 20
 
