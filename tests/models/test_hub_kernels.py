@@ -14,6 +14,7 @@ from truetune.cli import main
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.load import load_config, load_model
 from truetune.models.losses import evaluating
+from truetune.opacus import PrivacyEngine
 
 IDS = torch.tensor([[5, 6, 7], [8, 9, 10]])
 
@@ -113,3 +114,28 @@ def test_a_config_file_cannot_ask_for_a_kernel(workshop, tmp_path, asked):
     config.write_text(json.dumps(json.loads(config.read_text()) | asked))
     model = load_model(str(folder), load_config(str(folder)), "causal_lm").model
     assert torch.equal(model(IDS).logits, usual(IDS).logits)
+
+
+def test_backward_clipped_runs_a_users_model_as_it_is_written(own_model, fetched):
+    truetune.backward_clipped(own_model, losses_of, {"input_ids": IDS})
+    own_model.train()(IDS)
+    assert not fetched
+
+
+def test_check_runs_a_users_model_as_it_is_written(own_model, fetched):
+    assert truetune.check(own_model, losses_of, {"input_ids": IDS}).ok
+    assert not fetched
+
+
+def test_privacy_engine_runs_a_users_model_as_it_is_written(own_model, fetched):
+    model, optimizer, loader = PrivacyEngine().make_private(
+        module=own_model,
+        optimizer=torch.optim.SGD(own_model.parameters()),
+        data_loader=torch.utils.data.DataLoader([{"input_ids": ids} for ids in IDS], 2),
+        noise_multiplier=1,
+        max_grad_norm=1,
+    )
+    for batch in loader:
+        losses_of(model.train(), batch).mean().backward()
+        optimizer.step()
+    assert not fetched

@@ -109,11 +109,11 @@ def test_data_in_a_folder_or_a_pattern_is_not_written_over(data, tmp_path):
             check_destination(path, source)
 
 
-def test_a_missing_library_names_the_extra(workshop, refusal, evaluated, monkeypatch):
+def test_a_missing_library_is_named(workshop, refusal, evaluated, monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     path = workshop.data("pairs")
     message = refusal(NO_MODEL, path)
-    assert 'pip install "truetune[metrics]"' in message
+    assert "pip install sacrebleu." in message
     way_out = message[message.index("--metrics") :].strip(".\n")
     assert "rougeL" in evaluated(workshop.model("t5"), path, f"{way_out} --max_new_tokens 1").scores
 
@@ -134,7 +134,8 @@ def test_the_way_out_of_a_missing_extra_needs_none_of_it(
     for module in ("sacrebleu", "rouge_score", "sklearn"):
         monkeypatch.setitem(sys.modules, module, None)
     message = refusal(NO_MODEL, path, f"--metrics {metric}")
-    assert message.endswith(f'pip install "truetune[metrics]". Or pass --metrics {left}.\n')
+    package = {"bleu": "sacrebleu", "rouge": "rouge-score"}.get(metric, "scikit-learn")
+    assert message.endswith(f"pip install {package}. Or pass --metrics {left}.\n")
 
 
 def test_what_is_ignored_skipped_or_cut_is_said(workshop, data, evaluated):

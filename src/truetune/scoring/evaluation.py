@@ -38,6 +38,8 @@ class Result:
 
 def evaluate(request: Request, say: Callable[[str], None]) -> Result:
     settings, examples = request.settings, request.examples
+    for note in examples.notes:
+        say(note)
     if request.skipped:
         say(f"{examples.source}: {request.skipped:,} skipped as broken.")
     saved = _saved_for(request)
