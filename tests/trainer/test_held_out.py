@@ -156,6 +156,12 @@ def test_every_choice_by_score_refuses_an_overlap(trainer, choice):
         trainer(held_out, **choice).train()
 
 
+def test_trainer_refuses_a_shared_user(trainer):
+    train, held_out = ([row | {"who": row["id"]} for row in tokens(n)] for n in ([0, 1], [9]))
+    with pytest.raises(truetune.PrivacyError, match=r"same user as train_dataset\[0\]"):
+        trainer(held_out, train=train, user_column="who", **BEST).train()
+
+
 def test_other_records_may_choose_and_the_same_may_be_watched(trainer):
     assert trainer(tokens([9, 10]), **BEST).train().global_step == 1
     assert trainer(tokens([6, 7]), folder="watched").train().global_step == 1

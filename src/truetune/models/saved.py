@@ -22,6 +22,7 @@ from truetune.models.load import (
 from truetune.models.quantised import round_as_quantised
 from truetune.models.setup import fit_to_tokenizer
 from truetune.models.tasks import saved_task
+from truetune.privacy.release import recover
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Saved:
     @classmethod
     def read(cls, name: str, device: torch.device | None = None) -> "Saved":
         """Adapters that were trained on 4-bit weights get those weights' values, in fp32."""
+        recover(Path(name))
         base = _base_of(name) if is_adapter_folder(name) else name
         config, usage = load_config(base), read_usage(Path(name))
         task = usage.task if usage else saved_task(config)

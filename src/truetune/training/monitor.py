@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import TextIO
 
 from truetune.training.gradients import Tally
 from truetune.training.plan import Plan, Step
@@ -50,10 +49,8 @@ class _LogFile:
 class Monitor:
     """The accountant is slow beside a quick step, so only a line of the log ever calls it."""
 
-    def __init__(self, plan: Plan, log: Path | TextIO | None, screen: Terminal, start: int) -> None:
+    def __init__(self, plan: Plan, log: Path | None, screen: Terminal, start: int) -> None:
         """`log` is None on every rank but the first."""
-        if log is not None and not isinstance(log, Path):
-            log = Path(log.name) if hasattr(log, "name") else None
         self._plan, self._screen, self._start = plan, screen, start
         self._log = None if log is None else _LogFile(log, screen.say)
         self._accounted_step: int | None = None

@@ -11,7 +11,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.training.seeding import seeded
 
 
-def require_held_out(trainer: Any, is_private: bool, user_column: str | None = None) -> None:
+def require_held_out(trainer: Any, is_private: bool, user_column: str | None) -> None:
     """A private run chooses its weights only on records, and users, that it does not train on."""
     arguments, held_out = trainer.args, trainer.eval_dataset
     if held_out is None and (arguments.eval_strategy != "no" or arguments.eval_on_start):

@@ -11,7 +11,6 @@ from transformers.integrations import (
     is_tensorboard_available,
 )
 
-from truetune.compat.trainer.arguments import field_of
 from truetune.errors import InputError
 
 
@@ -23,11 +22,6 @@ def reporters_for(arguments: Any) -> list[type[TrainerCallback]]:
             "or take it out of report_to."
         )
     return reporters
-
-
-def place_tensorboard_logs(callbacks: Iterable[Any], arguments: Any, output_dir: Path) -> None:
-    folder = field_of(arguments, "logging_dir") or Path(f"{output_dir}.run") / "tensorboard"
-    log_tensorboard_to(callbacks, Path(folder))
 
 
 def log_tensorboard_to(callbacks: Iterable[Any], folder: Path) -> None:
