@@ -181,5 +181,7 @@ def test_an_option_that_cannot_be_honoured_is_named(option):
 def test_an_option_with_no_effect_says_so():
     with pytest.warns(UserWarning, match="noise_generator has no effect"):
         Job().made_private(noise_generator=torch.Generator())
+    with pytest.warns(UserWarning, match="pin_memory has no effect"):
+        Job().made_private(data_loader=Job().loader(pin_memory=True))
     with pytest.warns(UserWarning, match="'rdp' has no effect"):
         PrivacyEngine(accountant="rdp")

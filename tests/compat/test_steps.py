@@ -26,7 +26,7 @@ from tests.compat.loops import (
     vectors,
     weights_of,
 )
-from truetune.errors import InputError
+from truetune.errors import InputError, PrivacyError
 from truetune.opacus import BatchMemoryManager, PrivacyEngine
 from truetune.privacy.mechanism import Mechanism
 
@@ -146,6 +146,18 @@ def test_the_target_epsilon_is_met_after_the_epochs_asked_for():
     for _ in range(4):
         epoch(job, *made)
     assert 2.97 < engine.get_epsilon(1e-5) <= 3
+
+
+def test_the_target_epsilon_also_covers_the_steps_already_taken():
+    job, engine = Job(), PrivacyEngine()
+    epoch(job, *job.made_private(engine, noise_multiplier=2.0, poisson_sampling=True))
+    options = {"module": job.model, "optimizer": torch.optim.SGD(job.model.parameters(), lr=RATE)}
+    options |= {"data_loader": job.loader(), "epochs": 1, "max_grad_norm": 1.0}
+    options |= {"target_epsilon": 2, "target_delta": 1e-5}
+    epoch(job, *engine.make_private_with_epsilon(**options))
+    assert 1.98 < engine.get_epsilon(1e-5) <= 2
+    with pytest.raises(PrivacyError, match="leaves nothing of 2"):
+        engine.make_private_with_epsilon(**options)
 
 
 def test_workers_fetch_the_same_steps():

@@ -30,8 +30,12 @@ class Accountant:
         last = Ledger(tuple(starmap(Phase, self.history[-1:])))
         self.history[-1:] = map(astuple, last.plus(phase).phases)
 
+    @property
+    def phases(self) -> list[Phase]:
+        return [Phase(*entry) for entry in self.history]
+
     def get_epsilon(self, delta: float) -> float:
-        return epsilon_of_phases([Phase(*entry) for entry in self.history], delta)
+        return epsilon_of_phases(self.phases, delta)
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": list(self.history), "mechanism": self.mechanism()}

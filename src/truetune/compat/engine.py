@@ -69,6 +69,9 @@ class PrivacyEngine:
             )
         if noise_generator is not None:
             _no_effect("noise_generator", "noise that can be repeated can be subtracted")
+        for option in ("pin_memory", "persistent_workers"):
+            if getattr(data_loader, option):
+                _no_effect(option, "each epoch's workers only fetch records, and collate none")
         records, original = (
             records_in(data_loader),
             getattr(optimizer, "original_optimizer", optimizer),
@@ -110,15 +113,23 @@ class PrivacyEngine:
         epochs: float,
         **options: Any,
     ) -> tuple[Any, ...]:
-        """`make_private` with the least noise that keeps `epochs` within the target."""
+        """`make_private` with the least noise that keeps `epochs` within the target.
+
+        The target also covers the steps that this engine has taken or loaded already.
+        """
         for name in _CALIBRATION_OPTIONS:
             if options.pop(name, None) is not None:
                 _no_effect(name, "the noise is calibrated to five digits")
         records_in(data_loader)
-        if len(self.accountant):
-            warnings.warn("The target covers the steps to come, not those taken.", stacklevel=2)
+        if 0 < 0.999 * target_epsilon < (epsilon := self.get_epsilon(target_delta)):
+            raise PrivacyError(
+                f"This engine's {len(self.accountant)} steps have spent epsilon {epsilon:.3f}, "
+                f"which leaves nothing of {target_epsilon:g}. Raise target_epsilon, or use a new "
+                "PrivacyEngine for other records."
+            )
         steps = math.ceil(epochs * len(original_of(data_loader)))
-        noise = noise_for(target_epsilon, sample_rate_of(data_loader), steps, target_delta)
+        rate, spent = sample_rate_of(data_loader), self.accountant.phases
+        noise = noise_for(target_epsilon, rate, steps, target_delta, spent)
         return self.make_private(data_loader=data_loader, noise_multiplier=noise, **options)
 
     def get_epsilon(self, delta: float) -> float:
