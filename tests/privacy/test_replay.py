@@ -1,0 +1,112 @@
+"""Only public and noised values reach a release, and the test of that can fail."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+from tests.privacy.replay import MODEL_FOR, ON_TWO_RANKS, Case, on_two_ranks, require
+from tests.ranks.crew import run
+from truetune.checking import runs
+from truetune.compat.trainer import labels
+from truetune.data import reading
+from truetune.privacy.census import Census
+from truetune.settings.groups import OutputSettings
+from truetune.training import collated, prepare
+from truetune.training import run as planning
+from truetune.training.checkpoint import output_dir
+
+CASES = [
+    Case("cli", "text", "plain"),
+    Case("cli", "text", "new key"),
+    Case("cli", "text", "nan", bf16=True),
+    Case("cli", "copies", "long", bf16=True),
+    Case("cli", "labelled", "plain"),
+    Case("cli", "labelled", "new label", bf16=True),
+    Case("cli", "labelled", "like a header"),
+    Case("cli", "text", "other case", by_person=True),
+    Case("cli", "labelled", "long", by_person=True),
+    Case("cli", "copies", "long", by_person=True, bf16=True),
+    Case("trainer", "text", "new key"),
+    Case("trainer", "text", "nan"),
+    Case("trainer", "copies", "long", bf16=True),
+    Case("trainer", "labelled", "new label"),
+    Case("trainer", "masked", "long"),
+    Case("trainer", "text", "other case", by_person=True),
+    Case("trainer", "text", "plain", by_person=True),
+    Case("trainer", "labelled", "long", by_person=True, bf16=True),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_one_more_unit_changes_only_what_is_noised(case, workshop, tmp_path):
+    require(replace(case, seed=CASES.index(case)), workshop.model(MODEL_FOR[case.data]), tmp_path)
+
+
+def test_the_same_holds_on_two_ranks(workshop, tmp_path):
+    for case in ON_TWO_RANKS:
+        workshop.model(MODEL_FOR[case.data])
+    run([workshop.folder, tmp_path], 2, before=on_two_ranks)
+
+
+def run_folder_in_the_output(patch):
+    patch.setattr(OutputSettings, "run_folder", property(lambda it: it.output_dir / "logs"))
+    patch.setattr(output_dir, "_check_run_folder", lambda _: None)
+
+
+def labels_from_the_file(patch):
+    patch.setattr(prepare, "_labels", lambda records, config, *_: (records.labels(config), None))
+
+
+def labels_from_the_class_label(patch):
+    patch.setattr(labels, "kept_labels", lambda census, found, *_: found)
+
+
+def the_exact_count(patch):
+    patch.setattr(planning, "census_of_count", lambda units, *_: Census(units, True))
+
+
+def columns_from_any_record(patch):
+    """As if a key of the first record chose the columns, with the others as bad records."""
+    choose, survey, keys = reading.choose_columns, reading.survey_of, {}
+
+    def survey_of(found, flags, *others):
+        (first,) = islice(found.records(flags, []), 1)
+        keys["has_summary"] = "summary" in first.fields
+        return survey(found, flags, *others)
+
+    def choose_columns(flags, fields):
+        if keys["has_summary"]:
+            fields.setdefault("summary", "w1")
+        return choose(flags, fields)
+
+    patch.setattr("truetune.data.corpus.survey_of", survey_of)
+    patch.setattr(reading, "choose_columns", choose_columns)
+
+
+def shapes_from_the_batch(patch):
+    patch.setattr(runs, "rounds_coarsely", lambda _: False)
+
+
+def one_stream_of_draws(patch):
+    patch.setattr(collated, "seeded_for_record", lambda *_: nullcontext())
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "sign"),
+    [
+        (run_folder_in_the_output, Case("cli", "text", "plain"), "another release.*logs"),
+        (labels_from_the_file, Case("cli", "labelled", "new label"), "another shape"),
+        (labels_from_the_class_label, Case("trainer", "labelled", "new label"), "another shape"),
+        (the_exact_count, Case("cli", "text", "plain"), "other questions"),
+        (columns_from_any_record, Case("cli", "text", "new key"), "past the sensitivity"),
+        (shapes_from_the_batch, Case("cli", "copies", "long", bf16=True), "past the sensitivity"),
+        (one_stream_of_draws, Case("trainer", "masked", "long"), "past the sensitivity"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_leak_that_is_put_back_is_found(fault, case, sign, workshop, tmp_path, monkeypatch):
+    fault(monkeypatch)
+    with pytest.raises(AssertionError, match=sign):
+        require(case, workshop.model(MODEL_FOR[case.data]), tmp_path)
