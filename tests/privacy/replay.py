@@ -27,7 +27,7 @@ from truetune.privacy.noise import add_noise
 from truetune.privacy.sampling import poisson_draw
 from truetune.ranks.group import join
 
-UNITS = 44
+UNITS, HELD_OUT = 44, 0.05
 MODEL_FOR = {"text": "llama", "copies": "gpt2", "labelled": "bert", "masked": "bert"}
 
 
@@ -100,8 +100,9 @@ def _through_the_cli(case, rows, model, folder):
             file.writelines(json.dumps(row) + "\n" for row in rows)
     flags = f"--model_name {model} --data_path {path} --output_dir {folder / 'out'} --use_cpu "
     flags += "--target_epsilon 10 --global_batch_size 32 --num_train_epochs 1 --skip_bad_records "
-    flags += f"--bf16 {case.bf16} --eval_fraction 0.05 --save_steps 1"
-    flags += " --user_column who" if case.by_person else ""
+    flags += f"--bf16 {case.bf16} --save_steps 1"
+    if case.by_person:
+        flags += f" --user_column who --eval_fraction {HELD_OUT}"
     status = main(["train", *flags.split(), *(["--fsdp"] if case.fsdp else [])])
     assert status in (0, 2)
     return status == 0
@@ -177,6 +178,7 @@ def _transcript(case, rows, model, folder, earlier=None, place=None):
         patch.setattr(mechanism, "poisson_draw", draw)
         front_end = _through_the_cli if case.front_end == "cli" else _through_trainer
         has_finished = front_end(case, rows, model, folder)
+    join(use_cpu=True).wait()
     files = sorted(path for path in (folder / "out").rglob("*") if path.is_file())
     assert has_finished or not files
     if has_finished:
@@ -190,7 +192,7 @@ def _place_of_the_newcomer(case, rows):
         return 0 if case.front_end == "cli" else len(rows)
     ids = {UserIds()(row["who"], "") for row in rows}
     if case.front_end == "cli":  # --eval_fraction holds some users out.
-        ids = {each for each in ids if each >= 0.05 * 2**64}
+        ids = {each for each in ids if each >= HELD_OUT * 2**64}
     return sum(each < UserIds()("newcomer", "") for each in ids)
 
 
@@ -238,7 +240,7 @@ ON_TWO_RANKS = [
     Case("cli", "copies", "long", bf16=True, fsdp=True),
     Case("cli", "labelled", "new label", by_person=True),
     Case("trainer", "text", "long", by_person=True, bf16=True, fsdp=True),
-    Case("trainer", "masked", "long"),
+    Case("trainer", "masked", "plain"),
 ]
 
 

@@ -32,7 +32,7 @@ CASES = [
     Case("trainer", "text", "nan"),
     Case("trainer", "copies", "long", bf16=True),
     Case("trainer", "labelled", "new label"),
-    Case("trainer", "masked", "long"),
+    Case("trainer", "masked", "plain"),
     Case("trainer", "text", "other case", by_person=True),
     Case("trainer", "text", "plain", by_person=True),
     Case("trainer", "labelled", "long", by_person=True, bf16=True),
@@ -102,7 +102,7 @@ def one_stream_of_draws(patch):
         (the_exact_count, Case("cli", "text", "plain"), "other questions"),
         (columns_from_any_record, Case("cli", "text", "new key"), "past the sensitivity"),
         (shapes_from_the_batch, Case("cli", "copies", "long", bf16=True), "past the sensitivity"),
-        (one_stream_of_draws, Case("trainer", "masked", "long"), "past the sensitivity"),
+        (one_stream_of_draws, Case("trainer", "masked", "plain"), "past the sensitivity"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -1,0 +1,174 @@
+"""The count and the labels are noised, charged, and all that a run knows of its records."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from datasets import Dataset
+from opacus.accountants import PRVAccountant
+from scipy import stats
+
+import truetune
+from truetune.cli import main
+from truetune.errors import InputError
+from truetune.privacy.accounting import default_delta, noise_for
+from truetune.privacy.census import noise_for_budget, take_census
+from truetune.privacy.ledger import Ledger
+from truetune.privacy.randomness import SecretKey
+from truetune.training import defaults
+from truetune.training.keeping import Keeper
+
+DIAGNOSES = ["flu", "cold"] * 20 + ["rare disease"]
+
+
+def second_opinion(statement):
+    accountant = PRVAccountant()
+    accountant.history = [tuple(phase.values()) for phase in statement["phases"]]
+    delta = statement["delta"] - statement["threshold_delta"]
+    return pytest.approx(accountant.get_epsilon(delta, eps_error=0.005) - 0.005, abs=0.005)
+
+
+@pytest.fixture
+def train(flags_for, tmp_path, capsys):
+    def run(labels, flags, status=0, command="train"):
+        rows = (json.dumps({"text": "w1 w2", "label": label}) for label in labels)
+        (data := tmp_path / "data.jsonl").write_text("\n".join(rows))
+        assert main([command, *flags_for("bert", f"--data_path {data} {flags}")]) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def stored(folder, name="privacy.json"):
+    return json.loads((folder / name).read_text())
+
+
+def test_the_noise_is_what_the_accountant_is_told():
+    taken = [
+        take_census(1000, ["a"] * 600 + ["b"] * 400, None, 8, None, SecretKey.insecure(seed))
+        for seed in range(1000)
+    ]
+    figures = np.array([[each.count, *each.histogram.values()] for each in taken])
+    assert figures.mean(0) == pytest.approx([1000, 600, 400], abs=2)
+    assert np.abs(np.corrcoef(figures.T) - np.eye(3)).max() < 0.1
+    # A unit moves the count and one bin by 1, which is this many deviations.
+    shift = math.hypot(*1 / figures.std(0)[:2])
+    assert 1 / taken[0].charge.noise_multiplier == pytest.approx(shift, rel=0.06)
+
+
+def test_a_label_that_one_unit_holds_is_released_less_often_than_delta():
+    labels, delta = [str(number) for number in range(10_000)], 0.2
+    census = take_census(len(labels), labels, None, 3, delta, SecretKey.insecure(0))
+    assert census.charge.threshold_delta < delta
+    chance = stats.binomtest(len(census.histogram), len(labels), census.charge.threshold_delta)
+    assert chance.pvalue > 1e-3
+    for epsilon in (1, 3, 8):
+        census = take_census(
+            42_061, ["a"], None, std := noise_for_budget(epsilon, None), None, None
+        )
+        assert stats.norm.sf(census.threshold, 1, std) < default_delta(42_061) / 10
+
+
+@pytest.mark.parametrize("epsilon", [1, 3, 8])
+def test_the_census_raises_the_training_noise_by_at_most_a_twentieth(epsilon):
+    count, size = 42_061, 1024
+    plan = size / count, math.ceil(defaults.epochs(count, size, True) * count / size), 2e-6
+    census = take_census(count, ["a"], None, noise_for_budget(epsilon, None), None, None)
+    noise = Ledger(censuses=(census.charge,)).noise_for(epsilon, *plan)
+    assert 1 < noise / noise_for(epsilon, *plan) <= 1.05
+
+
+def test_a_rare_label_is_left_out_and_the_census_is_charged(train, tmp_path):
+    said = train(DIAGNOSES * 2, "--target_epsilon 8 --max_steps 3 --global_batch_size 16")
+    assert 'labelled "rare disease" count as zero' in said
+    assert "--labels" in said
+    out = tmp_path / "out"
+    assert list(stored(out, "config.json")["label2id"]) == ["cold", "flu"]
+    assert not any(b"rare" in path.read_bytes() for path in out.glob("*.[jm]*"))
+    statement = stored(out)
+    assert [phase["steps"] for phase in statement["phases"]] == [1, 3]
+    assert statement["sample_rate"] == 16 / statement["records"]
+    assert 7.99 < statement["epsilon"] <= 8
+    assert statement["epsilon"] == second_opinion(statement)
+    assert not any("number" in line or "classes" in line for line in statement["treated_as_public"])
+
+
+def test_a_column_of_measurements_is_refused(train, tmp_path):
+    said = train([f"{n / 10:.1f}" for n in range(63)], "--target_epsilon 8", status=2)
+    assert "0 of its 63 labels" in said
+    assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
+
+
+def test_what_is_declared_is_public_and_free(train, tmp_path):
+    train(["b", "a", "a"], "--noise_multiplier 1 --max_steps 1 --num_records 4 --labels b a c")
+    statement = stored(tmp_path / "out")
+    assert (statement["records"], len(statement["phases"])) == (4, 1)
+    assert stored(tmp_path / "out", "truetune.json")["labels"] == ["b", "a", "c"]
+    assert {"the names of the classes"} < set(statement["treated_as_public"])
+
+
+def test_without_noise_the_census_is_exact(train, tmp_path):
+    train(DIAGNOSES, "--noise_multiplier 0 --max_steps 1")
+    census = stored(tmp_path / "out")["census"]
+    assert (census["count"], census["histogram"]) == (
+        41,
+        {"cold": 20, "flu": 20, "rare disease": 1},
+    )
+
+
+def test_a_plan_shows_what_the_census_will_leave_out(train):
+    said = train(DIAGNOSES, "--target_epsilon 8", command="plan")
+    assert '"rare disease" count as zero' in said
+    assert "41, exactly; the run will use a noised count" in said
+
+
+@pytest.mark.parametrize("first_save", [1, None])
+def test_a_resumed_run_reuses_its_census(train, tmp_path, monkeypatch, first_save):
+    def die(keeper, step):
+        raise KeyboardInterrupt
+
+    ledger = tmp_path / "ledger.json"
+    flags = f"--noise_multiplier 0.5 --privacy_ledger {ledger} --privacy_budget 30 --max_steps 2 "
+    flags += f"--resume_from_checkpoint {f'--save_steps {first_save}' if first_save else ''}"
+    with monkeypatch.context() as patch:
+        patch.setattr(Keeper, "stop_if_told", die)
+        train(DIAGNOSES * 3, flags, status=130)
+    census = stored(tmp_path / "out.run", "census.json")["census"]
+    train(DIAGNOSES * 3, flags)
+    statement = stored(tmp_path / "out")
+    assert statement["census"] == census
+    assert [phase["steps"] for phase in statement["phases"]] == [1, 2]
+    assert statement["shared_ledger"]["epsilon"] == statement["epsilon"]
+
+
+@pytest.fixture
+def trainer_of(workshop, tmp_path):
+    def of(labels, **fields):
+        rows = [{"input_ids": [3, 5, 1], "label": label} for label in labels]
+        data = Dataset.from_list(rows).class_encode_column("label")
+        args = truetune.TrainingArguments(
+            str(tmp_path / "out"), max_steps=1, use_cpu=True, **fields
+        )
+        return truetune.Trainer(str(workshop.model("bert")), args, None, data, data)
+
+    return of
+
+
+def test_trainer_numbers_the_classes_that_its_census_kept(trainer_of, tmp_path):
+    trainer = trainer_of(["a rare one", *["flu", "cold"] * 40], target_epsilon=8)
+    trainer.train()
+    assert stored(tmp_path / "out", "config.json")["id2label"] == {"0": "cold", "1": "flu"}
+    assert trainer.predict(trainer.eval_dataset).label_ids[:3].tolist() == [-100, 1, 0]
+    assert len(stored(tmp_path / "out")["phases"]) == 2
+
+
+def test_trainer_takes_declared_classes_and_refuses_those_read_before_privacy_was_on(trainer_of):
+    with pytest.raises(InputError, match="id2label"):
+        trainer_of(["a", "b"], target_epsilon=8)
+    declared = {"id2label": {0: "a", 1: "b"}}
+    trainer_of(["a", "b"], target_epsilon=8, model_init_kwargs=declared).train()
+    late = trainer_of(["a", "b"])
+    late.args.target_epsilon = 8
+    with pytest.raises(truetune.PrivacyError, match="with no census"):
+        late.train()
