@@ -17,7 +17,10 @@ from pathlib import Path
 
 from benchmarks.workloads import WORDS
 
-PRIVATE = "--noise_multiplier 1"
+
+def private_on(records):
+    """The count is declared, since a noised one would change the work in a step."""
+    return f"--noise_multiplier 1 --num_records {records}"
 
 
 def measured(*arguments):
@@ -52,7 +55,8 @@ def memory(model):
         for lora in (False, True):
             flags = "--global_batch_size 4 --batch_size 2 --max_steps 2 "
             flags += f"--use_peft {lora} --gradient_checkpointing {checkpoints} "
-            ordinary, private = (trained(model, 4, 1100, flags + way)[1] for way in ("", PRIVATE))
+            ways = "", private_on(4)
+            ordinary, private = (trained(model, 4, 1100, flags + way)[1] for way in ways)
             cells = "LoRA" if lora else "full", "yes" if checkpoints else "no"
             figures = (f"{each:.2f}" for each in (ordinary, private, private / ordinary))
             print("|", " | ".join([*cells, *figures]), "|", flush=True)
@@ -69,7 +73,7 @@ def growth(model):
         transformers.AutoTokenizer.from_pretrained(model).save_pretrained(tiny)
         sizes = (2000, 100, 1), (2000, 100, 20), (20_000, 100, 200), (2000, 1000, 20)
         for records, batch, steps in sizes:
-            flags = f"--global_batch_size {batch} --max_steps {steps} {PRIVATE}"
+            flags = f"--global_batch_size {batch} --max_steps {steps} {private_on(records)}"
             seconds, peak = trained(tiny, records, 7, flags)
             print(f"| {records:,} | {batch:,} | {steps} | {seconds:.1f} | {peak:.2f} |", flush=True)
 

@@ -1,7 +1,8 @@
 """Opacus with truetune's tokens, defaults and accountant, and as much work as fits in a given time.
 
 Only its steps count as its time. Its mode is the quickest that works, and what it cannot afford is
-taken from the batch size and the number of steps in equal shares.
+taken from the batch size and the number of steps in equal shares. It takes the number of records
+and the labels as public, so it spends none of its epsilon on a census.
 """
 
 import copy
@@ -70,12 +71,12 @@ def train(flags, seconds, folder):
     settings = TrainSettings.of(PARSER.parse(flags))
     run = prepare(settings, lambda _: None, will_write=False)
     costs = {mode: _seconds_a_record(run, mode) for mode in ("hooks", "ghost", "ew")}
-    mode, ours = min(costs, key=costs.get), run.plan.mechanism
+    mode, ours = min(costs, key=costs.get), run.plan
     if costs[mode] == math.inf:
         sys.exit("No mode of Opacus can train this model.")
-    share = math.sqrt(seconds / costs[mode] / (ours.steps * ours.expected_batch_size))
-    steps, size = math.ceil(ours.steps * share), math.ceil(ours.expected_batch_size * share)
-    noise = noise_for(settings.privacy.target_epsilon, size / ours.records, steps, ours.delta)
+    share = math.sqrt(seconds / costs[mode] / (ours.steps * ours.batch_size))
+    steps, size = math.ceil(ours.steps * share), math.ceil(ours.batch_size * share)
+    noise = noise_for(settings.privacy.target_epsilon, size / len(run.train), steps, ours.delta)
     began = time.process_time()
     for _ in itertools.islice(_steps(run, run.model, mode, size, noise), steps):
         pass

@@ -97,6 +97,8 @@ def main():
                 f"--output_dir {folder}/out --overwrite_output_dir --max_steps 2 --batch_size 2 "
                 f"--gradient_accumulation_steps 2 {more}"
             ).split()
+            if PRIVATE in more:  # A noised count would give the real run other batches.
+                flags += ["--num_records", str(4 * ranks)]
             ours, real = simulated(flags, ranks), measured(flags, ranks, folder)
             cells = f"{ours / 2**20:,.0f} | {real / 2**20:,.0f} | {ours / real:.2f}"
             print(f"| {ranks} | {more and f'`{more}`'} | {cells} |", flush=True)

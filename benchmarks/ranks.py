@@ -70,7 +70,8 @@ def measure(options, ranks, is_private):
         data.write_text("\n".join(json.dumps({"text": text}) for text in texts))
         flags = f"--model_name {options.model} --data_path {data} --output_dir {name}/out --fsdp "
         flags += f"--global_batch_size {options.records} --max_steps {options.steps} "
-        flags += "--max_grad_norm 0 " + "--noise_multiplier 5" * is_private
+        flags += "--max_grad_norm 0 "
+        flags += f"--noise_multiplier 5 --num_records {options.records}" * is_private
         if status := launch([sys.executable, __file__, name, *flags.split()], ranks):
             sys.exit(status)
         figures = [json.loads(path.read_text()) for path in Path(name).glob("rank-*.json")]

@@ -40,6 +40,7 @@ class Job:
     steps: int
     task: str = ""
     items: tuple = ()
+    labels: tuple | None = None
 
     @property
     def flags(self):
@@ -81,7 +82,8 @@ def prepared(job, data):
     (job.folder / "records.jsonl").write_text("\n".join(map(json.dumps, records)))
     settings = TrainSettings.of(PARSER.parse([*job.flags, "--use_peft", "False"]))
     run = prepare(settings, lambda _: None, will_write=False, ranks=Ranks(are_imagined=True))
-    job = replace(job, task=run.usage.task, items=tuple(run.train.source.items))
+    items = tuple(run.train.source.items)
+    job = replace(job, task=run.usage.task, items=items, labels=run.usage.labels)
     return job, useful_flops(job, run.model)
 
 
@@ -118,6 +120,13 @@ def fair_seed(job):
     firsts = _WARM_UP + 1, _WARM_UP + 1 + job.steps
     keys = enumerate(map(SecretKey.insecure, itertools.count()))
     return next(seed for seed, key in keys if all(is_fair(key, first) for first in firsts))
+
+
+def private_flags(job):
+    """A census of so few records would change the sample rate, and release no label."""
+    flags = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)} "
+    flags += f"--num_records {len(job.items)}"
+    return f"{flags} --labels {' '.join(job.labels)}" if job.labels else flags
 
 
 def quickest_opacus(job, worker):
@@ -157,8 +166,7 @@ def seconds_of(job, workers):
     """In two heats, to fit the memory. The private run takes an epoch in each."""
     private, seconds = workers["private"], {}
     mode = quickest_opacus(job, workers["Opacus"]) if "Opacus" in workers else None
-    flags = f"--noise_multiplier 1 --insecure_privacy_seed {fair_seed(job)}"
-    warm_up(job, private, "private", flags, _WARM_UP)
+    warm_up(job, private, "private", private_flags(job), _WARM_UP)
     workers = workers | ({mode: workers["Opacus"]} if mode else {})
     heats = {EARLIER: (mode, "padding-free"), "private": ("ordinary", "Trainer", "grouped")}
     for label, names in heats.items():

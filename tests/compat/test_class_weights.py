@@ -26,6 +26,7 @@ from tests.compat.loops import (
     weights_of,
 )
 from tests.ranks import crew
+from tests.training.by_hand import assert_same_update
 from truetune.ranks.layout import whole
 
 WEIGHTS = torch.tensor([1.0, 7.0])
@@ -211,9 +212,8 @@ def labelled_twice():
     return [{"points": x / 4, "labels": y} for (x, _), y in zip(vectors(), labels, strict=True)]
 
 
-def trainers_sum(model, folder, **fields):
-    start = weights_of(model)
-    arguments = truetune.TrainingArguments(
+def one_step(folder, **fields):
+    return truetune.TrainingArguments(
         str(folder),
         use_cpu=True,
         disable_tqdm=True,
@@ -227,8 +227,11 @@ def trainers_sum(model, folder, **fields):
         global_batch_size=RECORDS,
         **fields,
     )
-    collator = transformers.default_data_collator
-    truetune.Trainer(model, arguments, collator, labelled_twice()).train()
+
+
+def trainers_sum(model, folder, **fields):
+    start, collator = weights_of(model), transformers.default_data_collator
+    truetune.Trainer(model, one_step(folder, **fields), collator, labelled_twice()).train()
     end = torch.cat([whole(weight.detach()).flatten() for weight in model.parameters()])
     return (start - end) * RECORDS
 
@@ -251,6 +254,24 @@ def test_a_trainer_applies_them_in_every_style(fields, is_traceable, tmp_path, c
     found = trainers_sum(TwoHeads(is_traceable), tmp_path / "out", **fields)
     assert ("one example at a time" not in capsys.readouterr().out) == is_traceable
     assert_same(found, two_heads_by_hand(fields.get("clipping", "flat")))
+
+
+def test_a_subclass_of_trainer_weights_padded_texts(workshop, tmp_path, capsys):
+    class Weighted(truetune.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False):
+            labels = inputs.pop("labels")
+            return nn.CrossEntropyLoss(WEIGHTS)(model(**inputs).logits, labels)
+
+    path, auto = workshop.model("bert"), transformers.AutoModelForSequenceClassification
+    model, rows, each = auto.from_pretrained(path, num_labels=2), [], []
+    for number, ids in enumerate(sequences()):
+        label, share = number % 2, WEIGHTS[number % 2] / 7
+        rows.append({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": label})
+        each.append((model(ids[None], labels=torch.tensor([label])).loss * share, share))
+    start, expected = weights_of(model), by_hand(model, each)
+    Weighted(model, one_step(tmp_path / "out"), transformers.default_data_collator, rows).train()
+    assert "one example at a time" not in capsys.readouterr().out
+    assert_same_update((start - weights_of(model)) * RECORDS, expected)
 
 
 def save_a_sharded_sum(arguments):

@@ -25,7 +25,7 @@ DIAGNOSES = ["flu", "cold"] * 20 + ["rare disease"]
 def second_opinion(statement):
     accountant = PRVAccountant()
     accountant.history = [tuple(phase.values()) for phase in statement["phases"]]
-    delta = statement["delta"] - statement["threshold_delta"]
+    delta = (statement["delta"] - statement["threshold_delta"]) / statement["delta_margin"]
     return pytest.approx(accountant.get_epsilon(delta, eps_error=0.005) - 0.005, abs=0.005)
 
 

@@ -1,61 +1,71 @@
-"""What format 1 stored opens whole. Never write format_1/ again: add a migration instead.
+"""Format 1 kept its run folder inside the output folder, took no census and had no digests."""
 
-It holds a tiny model, its records, and two private runs stopped after two of four steps. `seeded`
-has an insecure seed, and unbroken.safetensors is where it ends. `secret` has LoRA adapters, a
-finished model and a shared ledger.
-"""
-
-import json
-import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from opacus.accountants import PRVAccountant
-from safetensors.torch import load_file
 
+from tests.promises.stored import (
+    NEW_RUN,
+    assert_ends_as_unbroken,
+    copy_of,
+    epsilon_by_opacus,
+    read,
+    resume,
+)
 from truetune.cli import main
-
-RESUME = ["--max_steps", "4", "--resume_from_checkpoint"]
 
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored"))
+    monkeypatch.chdir(copy_of(1, tmp_path))
 
 
-def epsilon_after(steps):
-    accountant = PRVAccountant()
-    accountant.history = [(2.0, 0.5, steps)]
-    return pytest.approx(accountant.get_epsilon(1e-5), abs=0.02)
+def names_in(folder):
+    return {path.name for path in Path(folder).iterdir()}
 
 
-def epsilon_shown(path, capsys):
-    capsys.readouterr()
-    assert main(["epsilon", path]) == 0
-    return float(capsys.readouterr().out.split()[1])
+def test_resuming_moves_the_run_folder_out_of_the_release(capsys):
+    released, kept = names_in("secret") - {"run"}, names_in("secret/run")
+    log = Path("secret/run/log.jsonl").read_text()
+    resume("secret", capsys)
+    assert names_in("secret") == released | {"truetune_history.json"}
+    assert names_in("secret.run") >= kept | {"checkpoint-4"}
+    assert Path("secret.run/log.jsonl").read_text().startswith(log)
+    assert Path("secret.run").stat().st_mode & 0o777 == 0o700
 
 
-def test_a_checkpoint_resumes_to_the_weights_of_the_unbroken_run(capsys):
-    assert main(["train", "seeded.yaml", *RESUME]) == 0
-    assert "Resuming after step 2" in capsys.readouterr().out
-    found, expected = load_file("seeded/model.safetensors"), load_file("unbroken.safetensors")
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+def test_a_checkpoint_is_found_by_its_old_path_before_and_after_the_move(capsys):
+    for _ in range(2):
+        resume("seeded", capsys, "seeded/run/checkpoint-2")
+        assert not Path("seeded/run").exists()
+        assert_ends_as_unbroken("seeded")
 
 
-def test_the_ledgers_count_each_step_once_before_and_after_resuming(capsys):
-    for path in ("secret", "shared.json"):
-        assert epsilon_shown(path, capsys) == epsilon_after(2)
-    assert main(["train", "secret.yaml", *RESUME]) == 0
-    assert "Resuming after step 2" in capsys.readouterr().out
-    assert json.loads(Path("secret/privacy.json").read_text())["epsilon"] == epsilon_after(4)
-    assert epsilon_shown("shared.json", capsys) == epsilon_after(4)
+def test_a_classifier_keeps_its_classes_when_it_is_resumed_a_second_time(capsys):
+    assert main(["train", "classifier.yaml", "--max_steps=3", "--resume_from_checkpoint"]) == 0
+    assert main(["train", "classifier.yaml", "--max_steps=4", "--resume_from_checkpoint"]) == 0
+    assert "Resuming after step 3" in capsys.readouterr().out
+    assert_ends_as_unbroken("classifier")
 
 
-def test_a_finished_model_is_exported_with_its_statement():
-    assert main(["export", "secret", "--output_dir", "whole"]) == 0
-    assert Path("whole/privacy.json").read_bytes() == Path("secret/privacy.json").read_bytes()
-    name = "model.layers.0.self_attn.q_proj.weight"
-    assert not load_file("whole/model.safetensors")[name].equal(
-        load_file("model/model.safetensors")[name]
-    )
+def test_a_resumed_run_still_says_that_its_count_is_public(capsys):
+    resume("secret", capsys)
+    census = read("secret/privacy.json")["census"]
+    assert (census["count"], census["count_is_public"], census["charge"]) == (10, True, None)
+
+
+def test_a_resumed_classifier_says_that_its_classes_were_taken_as_public(capsys):
+    resume("classifier", capsys)
+    assert "the names of the classes" in read("classifier/privacy.json")["treated_as_public"]
+
+
+def test_a_private_base_model_is_composed_with_a_note_on_what_it_took_as_public():
+    assert main([*NEW_RUN, "--model_name", "merged"]) == 0
+    statement = read("new/privacy.json")
+    assert statement["epsilon"] == epsilon_by_opacus((2.0, 0.5, 3))
+    assert "took its count and labels as public" in statement["notes"][0]
+
+
+def test_epsilon_says_that_the_weights_cannot_be_checked(capsys):
+    assert main(["epsilon", "secret"]) == 0
+    assert "no digests" in capsys.readouterr().err

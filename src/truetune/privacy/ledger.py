@@ -16,6 +16,9 @@ from truetune.storage import read_versioned, write_atomically
 
 FILE_NAME = "ledger.json"
 FORMAT_VERSION = 2
+# The accountant composes a plan that is fixed in advance, but a run's plan follows from its census.
+# That raises the true delta by a few percent (benchmarks/census.py), so a larger margin is kept.
+_DELTA_MARGIN_AFTER_A_CENSUS = 1.2
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,24 @@ class Ledger:
     def threshold_delta(self) -> float:
         return sum(each.threshold_delta for each in self.censuses)
 
+    @property
+    def delta_margin(self) -> float:
+        return _DELTA_MARGIN_AFTER_A_CENSUS if self.censuses else 1.0
+
+    def delta_left(self, delta: float) -> float:
+        """What the accountant may use of `delta`."""
+        return (delta - self.threshold_delta) / self.delta_margin
+
     def epsilon(self, delta: float) -> float:
-        """An upper bound for everything charged. The thresholds' share of delta is taken off."""
+        """An upper bound for everything charged."""
         check_delta(delta, self.steps)
         if delta <= self.threshold_delta:
             return math.inf
-        return epsilon_of_phases(self.all_phases, delta - self.threshold_delta)
+        return epsilon_of_phases(self.all_phases, self.delta_left(delta))
 
     def noise_for(self, epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
         """The noise with which these further steps keep the whole ledger within `epsilon`."""
-        return noise_for(epsilon, sample_rate, steps, delta - self.threshold_delta, self.all_phases)
+        return noise_for(epsilon, sample_rate, steps, self.delta_left(delta), self.all_phases)
 
     def plus(self, phase: Phase) -> "Ledger":
         earlier, steps = list(self.phases), phase.steps

@@ -16,7 +16,8 @@ _POINTS_SHOWN = 10
 def meaning_of(ledger: Ledger, epsilon: float, unit: str) -> dict[str, Any]:
     """Fields for the statement. Each figure is an upper bound."""
     epsilons = np.linspace(0, epsilon, _POINTS + 1)
-    deltas = (deltas_of_phases(ledger.all_phases, epsilons) + ledger.threshold_delta).clip(0, 1)
+    deltas = ledger.delta_margin * deltas_of_phases(ledger.all_phases, epsilons)
+    deltas = (deltas + ledger.threshold_delta).clip(0, 1)
     # Any test has power <= e^epsilon x size + delta, and the same with its two errors swapped.
     with np.errstate(over="ignore"):
         bounds = (

@@ -39,6 +39,7 @@ _BEYOND_THE_UNIT = {
 _DECLARED = {"public": "was public", "other_people": "held other people"}
 _LIBRARIES = ("truetune", "torch", "transformers", "peft", "dp-accounting", "cryptography")
 _NUMBERS = ("delta", "noise_multiplier", "sample_rate", "steps", "max_grad_norm")
+_NUMBERS_SINCE_FORMAT_2 = ("threshold_delta", "delta_margin")
 
 
 def statement_of(
@@ -82,6 +83,7 @@ def statement_of(
         "history": history.stored(),
         "phases": [asdict(phase) for phase in total.all_phases],
         "threshold_delta": total.threshold_delta,
+        "delta_margin": total.delta_margin,
         "accountant": f"privacy loss distributions, dp-accounting {version('dp-accounting')}",
         "shared_ledger": shared_ledger and _of_shared_ledger(shared_ledger),
         "insecure_seed": insecure_seed,
@@ -160,7 +162,7 @@ def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:
     statement = read_versioned(path, FORMAT_VERSION)
     if not isinstance(statement.get("private"), bool):
         raise InputError(f'{path}: "private" must be true or false. Restore the original.')
-    numbers = _NUMBERS if statement["format_version"] == 1 else (*_NUMBERS, "threshold_delta")
+    numbers = _NUMBERS if statement["format_version"] == 1 else _NUMBERS + _NUMBERS_SINCE_FORMAT_2
     for field in (*numbers, "epsilon") if statement["private"] else numbers:
         value = statement.get(field, math.nan)
         if type(value) not in (int, float) or not 0 <= value < math.inf:
@@ -172,7 +174,8 @@ def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 def epsilon_in(statement: dict[str, Any], delta: float, source: object) -> float:
     """Works epsilon out again from the charges that a statement lists."""
-    phases, left = Ledger.of(statement, source).phases, delta - statement.get("threshold_delta", 0)
+    phases = Ledger.of(statement, source).phases
+    left = (delta - statement.get("threshold_delta", 0)) / max(statement.get("delta_margin", 1), 1)
     return epsilon_of_phases(phases, left) if statement["private"] and left > 0 else math.inf
 
 

@@ -55,7 +55,7 @@ def _calibrated(
     ours: PoissonPlan, epsilon: float, changes: list[tuple[float, float]]
 ) -> Iterator[PoissonPlan]:
     """`changes` are factors for the batch size and for the work."""
-    delta = ours.delta - ours.spent.threshold_delta
+    delta = ours.spent.delta_left(ours.delta)
     for wider, more in changes:
         size = max(round(ours.batch_size * wider), 1)
         steps = round(more * _work(ours) / size)

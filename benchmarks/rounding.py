@@ -1,0 +1,92 @@
+"""How far one long record among copies moves a noiseless sum, and what fixed shapes cost.
+
+python -m benchmarks.rounding
+"""
+
+import contextlib
+import io
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import transformers
+
+import truetune
+from truetune.checking import runs
+
+NORM = 0.1
+MODELS = {
+    "distilbert/distilgpt2": transformers.AutoModelForCausalLM,
+    "distilbert/distilbert-base-uncased": transformers.AutoModelForQuestionAnswering,
+}
+
+
+def record(name: str, length: int) -> dict[str, Any]:
+    ids = list(range(2000, 2000 + length))
+    answer = {"labels": ids} if "gpt2" in name else {"start_positions": 1, "end_positions": 2}
+    return {"input_ids": ids, "attention_mask": [1] * length, **answer}
+
+
+def weights_of(model: torch.nn.Module) -> torch.Tensor:
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def noiseless_sum(name: str, lengths: list[int], bf16: bool, steps: int = 1) -> torch.Tensor:
+    transformers.set_seed(0)
+    model = MODELS[name].from_pretrained(name)
+    before = weights_of(model)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        arguments = truetune.TrainingArguments(
+            f"{folder}/out",
+            noise_multiplier=0,
+            per_example_max_grad_norm=NORM,
+            global_batch_size=len(lengths),
+            per_device_train_batch_size=32,
+            max_steps=steps,
+            optim="sgd",
+            learning_rate=len(lengths) if steps == 1 else 0,
+            max_grad_norm=0,
+            disable_dropout=True,
+            disable_tqdm=True,
+            bf16=bf16,
+        )
+        rows = [record(name, length) for length in lengths]
+        truetune.Trainer(model, arguments, transformers.default_data_collator, rows).train()
+    return before - weights_of(model)
+
+
+@contextlib.contextmanager
+def shapes(are_fixed: bool) -> Iterator[None]:
+    free = patch.object(runs, "rounds_coarsely", lambda _: False)
+    with contextlib.nullcontext() if are_fixed else free:
+        yield
+
+
+def main() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name, lengths in zip(MODELS, ([20] * 31, [20, 21, 22] * 10), strict=True):
+        for bf16, are_fixed in ((False, True), (True, False), (True, True)):
+            with shapes(are_fixed):
+                sums = [noiseless_sum(name, each, bf16) for each in (lengths, [*lengths, 120])]
+            moved = float((sums[1] - sums[0]).double().norm()) / NORM
+            way = f"bf16, {'fixed' if are_fixed else 'free'} shapes" if bf16 else "fp32"
+            print(f"{name}, {way}: {moved:.4f} clipping norms", flush=True)
+    lengths = np.random.default_rng(0).lognormal(3.3, 0.5, 256).astype(int).clip(4).tolist()
+    for are_fixed in (False, True):
+        seconds = []
+        for steps in (2, 5):
+            start = time.process_time()
+            with shapes(are_fixed):
+                noiseless_sum("distilbert/distilgpt2", lengths, True, steps)
+            seconds.append(time.process_time() - start)
+        step = (seconds[1] - seconds[0]) / 3
+        print(f"A step of 256 in bf16, {'fixed' if are_fixed else 'free'} shapes: {step:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

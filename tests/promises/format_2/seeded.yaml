@@ -1,0 +1,11 @@
+model_name_or_path: model
+data_path: records.jsonl
+use_cpu: true
+global_batch_size: 5
+save_steps: 2
+learning_rate: 1e-2
+output_dir: seeded
+noise_multiplier: 0.01
+insecure_privacy_seed: 1
+adam_epsilon: 1e-4
+average_weights: true

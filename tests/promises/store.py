@@ -1,0 +1,71 @@
+"""Write the runs of a new stored format, once, when that format is released.
+
+Copy model/, *.jsonl and *.yaml from the last format's folder, and then:
+
+    python -m tests.promises.store tests/promises/format_N
+
+Each run stops after two of four steps. unbroken/ has the weights at which the seeded ones end.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from tests.promises.programs import OwnLoop, private_trainer
+from truetune.cli import main
+
+
+def train(name, steps, output_dir):
+    if name == "trainer":
+        trainer = private_trainer(output_dir, steps)
+        trainer.train()
+        trainer.save_model()
+    else:
+        flags = ["--max_steps", str(steps), "--output_dir", output_dir]
+        assert main(["train", f"{name}.yaml", *flags]) == 0
+
+
+def store_seeded(name):
+    train(name, 4, f"whole/{name}")
+    Path("unbroken").mkdir(exist_ok=True)
+    next(Path("whole", name).glob("*.safetensors")).rename(f"unbroken/{name}.safetensors")
+    shutil.rmtree("whole")
+    train(name, 2, name)
+    for path in filter(Path.is_file, Path(name).iterdir()):  # as if it had been killed
+        path.unlink()
+
+
+def store_secret():
+    """Its noised count is above the true one, so that the sample rate shows which is used."""
+    statement = Path("secret/privacy.json")
+    while not statement.exists() or json.loads(statement.read_text())["records"] <= 10:
+        for folder in ("secret", "secret.run"):
+            shutil.rmtree(folder, ignore_errors=True)
+        Path("shared.json").unlink(missing_ok=True)
+        train("secret", 2, "secret")
+    config = Path("secret/adapter_config.json")
+    before = hashlib.sha256(config.read_bytes()).hexdigest()
+    for path in (config, Path("shared.json")):  # They hold absolute paths.
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+    after = hashlib.sha256(config.read_bytes()).hexdigest()
+    statement.write_text(statement.read_text().replace(before, after))
+
+
+def store():
+    for name in ("seeded", "classifier", "trainer"):
+        store_seeded(name)
+    store_secret()
+    train("ordinary", 2, "ordinary")
+    loop = OwnLoop()
+    loop.train_an_epoch()
+    loop.save("engine.pt")
+    for path in [*Path().rglob("report.html"), *Path().glob("*.lock")]:
+        path.unlink()
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    store()
