@@ -34,7 +34,7 @@ def cost(epsilon: float) -> str:
     return f"threshold {census.threshold:.0f}, training noise {rise - 1:+.1%}"
 
 
-def true_over_stated_delta(epsilon: float, count: int) -> float:
+def true_over_accounted_delta(epsilon: float, count: int) -> float:
     """Integrates over the noised count, with the plan that each value of it would bring."""
     std, delta = noise_for_budget(epsilon, None), default_delta(count)
     ledger = Ledger(censuses=(CensusCharge("", std, 0),))
@@ -53,15 +53,15 @@ def true_over_stated_delta(epsilon: float, count: int) -> float:
         noised, loss = max(round(count + 0.5 + offset * std), 1), offset / std
         removed += norm.pdf(offset, 0.5 / std) * delta_of_the_steps(noised, epsilon - loss)
         added += norm.pdf(offset, -0.5 / std) * delta_of_the_steps(noised, epsilon + loss)
-    return float(max(added, removed) * width / delta)
+    return float(max(added, removed) * width / ledger.delta_left(delta))
 
 
 def main() -> None:
     for epsilon in EPSILONS:
         print(f"epsilon {epsilon}, {E2E_RECORDS:,} records: {cost(epsilon)}", flush=True)
         for count in COUNTS:
-            ratio = true_over_stated_delta(epsilon, count)
-            print(f"  {count:,} records: true delta / stated = {ratio:.3f}", flush=True)
+            ratio = true_over_accounted_delta(epsilon, count)
+            print(f"  {count:,} records: true delta / the accountant's = {ratio:.3f}", flush=True)
 
 
 if __name__ == "__main__":
