@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truetune.data import objects
@@ -177,11 +177,10 @@ def test_a_json_number_keeps_its_digits(read):
     assert record.fields == {"a": "1.10", "b": [1.1]}
 
 
-FILMS = '"Great film,1\nAwful,0\nDull,0\nA must see",1\nFine,1\n'
 DOUBTFUL = [
-    ("d.tsv", "text\tlabel\n" + FILMS.replace(",", "\t"), "line 2: a quote opens.*joins 4 lines"),
-    ("d.tsv", "text\n" + re.sub(",.", "", FILMS), "line 2: a quote opens.*joins 4 lines"),
-    ("d.csv", "text,label\n" + FILMS, "line 2: a quote opens.*joins 4 lines"),
+    ("d.csv", "text,label\na,pos\nLabel,Comment\npos,b\n", "line 3: .*second header"),
+    ("d.csv", "text,label\na,pos\nb,neg\nText,Rating\nc,pos\n", "line 4: .*second header"),
+    ("d.csv", "text,patient\na,p1\npatient,note\np2,b\n", "line 3: .*second header"),
     ("d.csv", "id,body,stars\n1,a,2\n2,b,3\n\n3,text,4\n4,c,5\n", 'line 1: .*are "id", "body"'),
     ("d.csv", "body,mood\na,b\nc,d\n\ntext,good\ne,f\n", "line 5: .*above it look like records"),
     ("d.csv", "review,good\ntext,label\na,b\n", "line 2: .*could each be the header"),
@@ -205,6 +204,48 @@ def test_a_file_that_could_be_misread_is_refused(read, name, content, message):
         read(name, content, USUAL)
 
 
+def test_a_record_that_holds_a_columns_name_is_read_once_the_column_is_renamed(read):
+    rows = "a,pos\nb,neg\nlabel,pos\n"
+    with pytest.raises(InputError, match=r'line 4: .*record, rename the column "label"'):
+        read("d.csv", "text,label\n" + rows, USUAL)
+    assert len(read("d.csv", "text,mood\n" + rows, Columns(label_column="mood"))) == 3
+
+
+FILMS = '"Great film,1\nAwful,0\nDull,0\nA must see",1\nFine,1\n'
+JOINED = "line 2: quotes join 4 lines"
+NOTED = [
+    ("d.csv", "text,label\n" + FILMS, 2, JOINED),
+    ("d.tsv", "text\tlabel\n" + FILMS.replace(",", "\t"), 2, JOINED),
+    ("d.tsv", "text\n" + re.sub(",.", "", FILMS), 2, JOINED),
+    ("d.csv", "text\n" + re.sub(",.", "", FILMS), 2, JOINED),
+    ("d.csv", 'label,text\n1,"Great\n0,Awful, really\n0,Dull\n1,See"\n1,Fine\n', 2, JOINED),
+    ("d.csv", 'text,label\n"Dear Sir,\nthanks,\nBob",pos\n', 1, "line 2: quotes join 3 lines"),
+    ("d.csv", "text,label\na,x\nSentiment,Comment\nx,b\n", 3, "line 3 holds a column's name"),
+    ("d.csv", "Review\n\nid,body,stars\n1,a,3\n2,b,4\n", 3, "line 1 was read as a header of one"),
+]
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+@pytest.mark.parametrize(("name", "content", "count", "note"), NOTED, ids=range(len(NOTED)))
+def test_a_valid_table_that_may_mean_something_else_is_read_and_named(
+    read, notes, name, content, count, note, is_private
+):
+    assert len(read(name, content, USUAL, is_private=is_private)) == count
+    assert [note in each for each in notes] == [True]
+
+
+@pytest.mark.parametrize("content", [CSV, "The Prompt,reply\nreply,1\n"], ids=range(2))
+def test_a_plain_table_gets_no_message(read, notes, content):
+    assert read("d.csv", content)
+    assert not notes
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "gbk"])
+def test_utf_8_with_its_mark_is_not_read_in_a_code_page(read, encoding):
+    with pytest.raises(InputError, match=r"line 1: .*byte-order mark. Remove --encoding"):
+        read("d.csv", "id,text\n1,café\n".encode("utf-8-sig"), USUAL, encoding=encoding)
+
+
 def test_a_private_run_refuses_a_quote_that_could_close_another_rows(read):
     content = 'text,label\nA 12" pizza,1\nA must see",1\n'
     assert len(read("d.csv", content, USUAL)) == 2
@@ -220,11 +261,6 @@ def test_a_private_run_refuses_a_quote_that_could_close_another_rows(read):
 )
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, delimiter, flags):
     records = [{"x": f"a{first}", "y": second} for first, second in rows]
-    for record in records:  # a record whose lines all look like rows may be refused
-        lines = [
-            line for line in table([record], delimiter=delimiter).split("\n")[1:] if line.strip()
-        ]
-        assume(len(lines) == 1 or any(line.count(delimiter) != 1 for line in lines))
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     path.write_bytes(table(records, delimiter=delimiter).encode())
     assert fields(read_records(path, ReadOptions(flags, is_private=True), [])) == records

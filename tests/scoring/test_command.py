@@ -46,6 +46,18 @@ def test_another_spelling_of_a_class_is_understood(classifier, data, evaluated, 
     assert evaluated(classifier(*classes), path).scores["positive_class"] == labels[0]
 
 
+def test_a_label_that_a_private_run_dropped_is_left_out_and_counted(
+    flags_for, data, evaluated, refusal, tmp_path
+):
+    path = data({"text": "w1", "label": label} for label in ["flu", "cold"] * 150 + ["rare"])
+    flags = f"--data_path {path} --noise_multiplier 1 --max_steps 1"
+    assert main(["train", *flags_for("bert", flags)]) == 0
+    result = evaluated(tmp_path / "out", path)
+    assert result.scores["records"] == len(result.rows) == 300
+    assert "1 of 301 records are left out for a label" in result.remarks
+    assert "not one of the model's classes" in refusal(tmp_path / "out", data(NUMBERED))
+
+
 def test_a_model_that_does_not_suit_the_records_is_refused(classifier, workshop, refusal):
     labelled, text = workshop.data("labelled"), workshop.data("text")
     several = classifier("blue", "green", "red", problem_type="multi_label_classification")

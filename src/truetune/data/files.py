@@ -1,5 +1,6 @@
 """Streams a file's records, in the format that its suffix names."""
 
+import codecs
 import gzip
 import os
 import re
@@ -81,16 +82,22 @@ def _records(path: Path, options: ReadOptions, notes: list[str]) -> Iterator[Rec
         return json_records(pieces, str(path), flags.expected)
     lines = _whole_lines(pieces, path)
     if named == "CSV":
-        is_tsv, is_private = _suffix(path) != ".csv", options.is_private
-        return table_records(lines, str(path), flags, notes, is_tsv=is_tsv, is_private=is_private)
+        return table_records(lines, str(path), flags, notes, is_private=options.is_private)
     return _text_records(lines, path, options)
 
 
 def _text_pieces(path: Path, encoding: str | None) -> Iterator[str]:
     """Decodes strictly, and yields lines that end in a line feed. A long one comes in parts."""
     encoding = encoding or "utf-8"
+    is_code_page = not codecs.lookup(encoding).name.startswith("utf")
     try:
-        for piece in _read_lines(path, encoding, "strict"):
+        for number, piece in enumerate(_read_lines(path, encoding, "strict"), 1):
+            if is_code_page and piece[:3].encode(encoding, "ignore").startswith(codecs.BOM_UTF8):
+                raise InputError(
+                    f"{path}, line {number}: this is not {encoding.upper()} text, as it starts "
+                    "with UTF-8's byte-order mark. Remove --encoding, and save any file that "
+                    "needs it as UTF-8."
+                )
             if "\0" in piece:
                 raise InputError(
                     f"{path}, line {_first_bad_line(path, encoding)}: this is not "

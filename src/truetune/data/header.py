@@ -7,6 +7,7 @@ added row, even above the header, cannot change how the others are read.
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -116,7 +117,20 @@ def find_header(top: Sequence[Row], flags: Columns, where: str, notes: list[str]
     if above:
         rows = "1 row above it was" if index == 1 else f"{index} rows above it were"
         notes.append(f"{where} {header.line} is the header; {rows} not read.")
+    if len(header.keys) == 1 and (width := _usual_width(top[index + 1 :])) > 1:
+        notes.append(
+            f"{where} {header.line} was read as a header of one column, but the rows under it "
+            f"seem to have {width}. If it is a title, delete it, or name the real header's "
+            "columns with flags such as --text_column."
+        )
     return header
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    """The number of cells that at least half of the rows have by one separator, or else 1."""
+    shapes = Counter((row.separator, len(row.keys)) for row in rows)
+    widths = (width for (_, width), count in shapes.items() if count >= max(2, len(rows) / 2))
+    return max(widths, default=1)
 
 
 def _names_the_columns(row: Row, flags: Columns) -> bool:

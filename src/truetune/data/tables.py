@@ -15,12 +15,13 @@ from truetune.data.header import (
     is_empty_line,
     rows_starting_on,
 )
-from truetune.data.records import CODE_FENCE, MAX_RECORD_CHARACTERS, Record, too_long
+from truetune.data.records import CODE_FENCE, MAX_RECORD_CHARACTERS, Record, quoted, too_long
 from truetune.errors import InputError
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _FIGURE = re.compile(r"-?[\d., ]+")
 _MAX_TOP_LINES = 100_000  # empty ones included
+_LONGEST_LIKELY_NAME = 40
 _HOW_TO_QUOTE = 'Put double quotes around the whole cell, and write a quote inside it as "".'
 
 
@@ -30,7 +31,6 @@ def table_records(
     flags: Columns,
     notes: list[str],
     *,
-    is_tsv: bool,
     is_private: bool,
 ) -> Iterator[Record]:
     """One record for each row under the header. A row that does not fit the header is an error."""
@@ -38,7 +38,7 @@ def table_records(
     if not (top_rows := rows_starting_on(top, flags)):
         raise InputError(f"{source} has only empty rows. Add a header and records.")
     header = find_header(top_rows, flags, where, notes)
-    rows = _rows(chain(top[header.line - 1 :], lines), header, where, is_tsv, is_private)
+    rows = _rows(chain(top[header.line - 1 :], lines), header, where, notes, is_private)
     return _records_under_header(rows, flags, where, notes)
 
 
@@ -70,24 +70,44 @@ def _records_under_header(
     names = (USUAL_NAMES | set(keys)) - {""}
     in_use = flags.expected.intersection(keys)
     longest = 2 * max(map(len, names))  # with room for spaces
-    record, repeats = None, []
+    record, repeats, doubtful = None, [], 0
     for row in rows:
         known = row.count_named(names, longest)
         if known and row.keys == keys:  # joined files repeat their header
             repeats.append(row.line)
             continue
         if known > 1 and (known == row.filled or 1 < len(in_use) == row.count_named(in_use)):
-            raise InputError(
-                f"{where} {row.line}: this row looks like a second header, with other columns or "
-                "another order. Save the two tables as two files in one folder, or delete the row."
-            )
+            raise _second_header(f"{where} {row.line}", "save the data as JSON Lines")
+        if known and row.filled > 1 and not row.has_number:
+            shared = [key for key in row.keys if key and key in keys]
+            is_short = max(map(len, row.cells)) <= _LONGEST_LIKELY_NAME
+            if shared and is_short:
+                remedy = (
+                    f"rename the column {quoted(shared[0])} in the header, and pass the new name "
+                    "to its flag, such as --text_column"
+                )
+                raise _second_header(f"{where} {row.line}", remedy)
+            if shared or is_short:  # words such as "review" are too common in records to refuse
+                doubtful = doubtful or row.line
         yield (record := _record(keys, row, f"{where} {row.line}"))
     if repeats:
         notes.append(
             f"{where} {repeats[0]} repeats the header. Such rows were not read: {len(repeats):,}."
         )
+    if doubtful:
+        notes.append(
+            f"{where} {doubtful} holds a column's name, and was read as a record. If it is a "
+            "second header, save the two tables as two files in one folder."
+        )
     if record:
         _refuse_totals(record)
+
+
+def _second_header(place: str, if_a_record: str) -> InputError:
+    return InputError(
+        f"{place}: this row looks like a second header, with other columns or another order. Save "
+        f"the two tables as two files in one folder. If it is a record, {if_a_record}."
+    )
 
 
 def _refuse_totals(last: Record) -> None:
@@ -118,7 +138,7 @@ def _record(keys: list[str], row: Row, place: str) -> Record:
 
 
 def _rows(
-    lines: Iterable[str], header: Row, where: str, is_tsv: bool, is_private: bool
+    lines: Iterable[str], header: Row, where: str, notes: list[str], is_private: bool
 ) -> Iterator[Row]:
     """The header and the later rows that are not empty. `lines` starts with the header's."""
     lines, separator = iter(lines), header.separator or NO_SEPARATOR
@@ -127,6 +147,7 @@ def _rows(
     is_padded = bool(later_names) and all(name.startswith(" ") for name in later_names)
     line, size = header.line, 0
     written: list[str] = []  # the lines of the row that is being read
+    joins = []  # the length and the first line of each row that may be several
 
     def counted() -> Iterator[str]:  # a row of endless quoted cells is never complete
         nonlocal size
@@ -139,12 +160,8 @@ def _rows(
     reader = csv.reader(counted(), delimiter=separator, strict=True, skipinitialspace=is_padded)
     try:
         while (cells := _next_row(reader)) is not None:
-            if len(written) > 1 and _are_rows(written, cells, separator, is_tsv):
-                raise InputError(
-                    f"{where} {line}: a quote opens here and joins {len(written):,} lines that "
-                    f"each look like a row. {_HOW_TO_QUOTE} If they are one record, save the data "
-                    "as JSON Lines."
-                )
+            if len(written) > 1 and line > header.line and _are_rows(written, cells, separator):
+                joins.append((len(written), line))
             if is_private and _has_closing_quote(cells, written):
                 raise InputError(
                     f"{where} {line}: a cell ends with a quote that it does not open, so a quote "
@@ -160,20 +177,19 @@ def _rows(
         raise InputError(
             f"{where} {line}: a quoted cell is not closed where it should be. {_HOW_TO_QUOTE}"
         ) from None
+    if joins:  # a valid cell of several lines can have the same bytes, so this is no error
+        length, start = max(joins)
+        notes.append(
+            f"{where} {start}: quotes join {length:,} lines that look like rows into one record. "
+            f"Such records: {len(joins):,}. If the quotes are part of the text, correct them. "
+            f"{_HOW_TO_QUOTE}"
+        )
 
 
-def _are_rows(written: list[str], cells: list[str], separator: str, is_tsv: bool) -> bool:
-    """Whether the lines of one row look like several rows, which two stray quotes have joined."""
-    if separator == NO_SEPARATOR:
-        return is_tsv
-    lines = [line for line in written if line.strip()]
-    if any(line.count(separator) != len(cells) - 1 for line in lines):
-        return False
-    if sum("\n" in cell for cell in cells) > 1:
-        return False
-    # Unlike tabs, commas are common in prose, where a space follows them.
-    is_prose = len(lines) < 3 or any(f"{separator} " in line for line in lines)
-    return separator == "\t" or not is_prose
+def _are_rows(written: list[str], cells: list[str], separator: str) -> bool:
+    """Whether most lines of one row could be rows themselves, which two stray quotes joined."""
+    are_wide = [line.count(separator) >= len(cells) - 1 for line in written if line.strip()]
+    return 2 * sum(are_wide) > len(are_wide)
 
 
 def _has_closing_quote(cells: list[str], written: list[str]) -> bool:

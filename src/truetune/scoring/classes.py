@@ -1,7 +1,7 @@
 """Match the records' labels with a classifier's classes, and score what it predicts."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -17,7 +17,11 @@ _LOGITS_AT_ONCE = 1 << 20
 
 
 def class_names(
-    config: PreTrainedConfig, records: Iterable[Example], given: Sequence[str] | None, model: str
+    config: PreTrainedConfig,
+    records: Iterable[Example],
+    given: Sequence[str] | None,
+    model: str,
+    may_lack_labels: bool,
 ) -> list[str]:
     """What the records call each class, in the model's order. An order is never guessed."""
     own = [str(name) for _, name in sorted((config.id2label or {}).items())]
@@ -33,6 +37,8 @@ def class_names(
     known = set(names)
     if len(known) < len(names):
         raise InputError(f"{model} gives two classes one name. Name each with --labels.")
+    if may_lack_labels and not known.isdisjoint(places):
+        return names
     for label, place in places.items():
         if label in known:
             continue
@@ -47,6 +53,22 @@ def class_names(
             f"{example if is_numbered else ''}."
         )
     return names
+
+
+def with_known_labels(records: Iterable[Example], names: Sequence[str], say: Say) -> list[Example]:
+    known, kept, others = set(names), [], Counter[str]()
+    for record in records:
+        if record.target in known:
+            kept.append(record)
+        else:
+            others[record.target] += 1
+    if others:
+        say(
+            f"{others.total():,} of {len(kept) + others.total():,} records are left out for a "
+            f"label that the model does not have: {_listed(list(others))}. A private run drops "
+            "rare labels, unless it is trained with --labels."
+        )
+    return kept
 
 
 def _spelled(own: Sequence[str], labels: Iterable[str]) -> list[str]:

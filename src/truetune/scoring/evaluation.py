@@ -9,12 +9,13 @@ from truetune.data.examples import Example
 from truetune.data.tokens import Item, tokenize
 from truetune.errors import InputError
 from truetune.models.generate import Search, cuts, encode
+from truetune.models.history import history_of
 from truetune.models.load import position_limit
 from truetune.models.losses import TaskLosses
 from truetune.models.saved import Saved
 from truetune.models.tasks import TASK_NAMES
 from truetune.ranks.group import device_for
-from truetune.scoring.classes import auc, class_names, f1_scores
+from truetune.scoring.classes import auc, class_names, f1_scores, with_known_labels
 from truetune.scoring.overlap import bleu, rouge
 from truetune.scoring.passes import Passes
 from truetune.scoring.predictions import Probabilities, Row
@@ -76,13 +77,16 @@ class _Scorer:
     say: Callable[[str], None]
 
     def of_labelled_text(self) -> Result:
-        request, settings, records = self.request, self.request.settings, self.request.records()
+        request, settings, examples = self.request, self.request.settings, self.request.examples
         names = class_names(
             self.saved.model.config,
-            request.examples.items,
+            examples.items,
             settings.labels,
             settings.model_name_or_path,
+            may_lack_labels=any(run.private for run in history_of(self.saved.model).runs),
         )
+        kept = with_known_labels(examples.items, names, self.say)
+        records = replace(request, examples=replace(examples, items=kept)).records()
         losses, logits = self.passes.losses_and_logits(self._items(records, names))
         classes = {name: index for index, name in enumerate(names)}
         truth = [classes[record.target] for record in records]
