@@ -61,7 +61,7 @@ def noiseless_sum(name: str, lengths: list[int], bf16: bool, steps: int = 1) -> 
 
 @contextlib.contextmanager
 def shapes(are_fixed: bool) -> Iterator[None]:
-    free = patch.object(runs, "rounds_coarsely", lambda _: False)
+    free = patch.object(runs, "with_fixed_shapes", lambda run: run.train)
     with contextlib.nullcontext() if are_fixed else free:
         yield
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.models.tiny import LABELS
 from truetune.cli import main
 from truetune.models import losses
 
@@ -22,7 +23,8 @@ def batch_mean(monkeypatch):
 
 @pytest.mark.parametrize("name", ["gpt2_dropout", "t5", "bert", "llama_dynamic"])
 def test_a_sound_run_passes_and_nothing_is_written(name, flags_for, tmp_path, capsys):
-    assert main(["check", *flags_for(name, PRIVATE)]) == 0
+    labels = ["--labels", *LABELS] if name == "bert" else []
+    assert main(["check", *flags_for(name, PRIVATE), *labels]) == 0
     said = "".join(capsys.readouterr())
     assert "method: trace" in said
     assert "one example influences another: no" in said

@@ -14,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from datasets import Dataset
+from transformers.activations import NewGELUActivation
 
 import truetune
 from tests.models.tiny import LABELS, WORDS
@@ -27,6 +29,7 @@ from truetune.privacy.noise import add_noise
 from truetune.privacy.sampling import poisson_draw
 from truetune.ranks.group import join
 
+GELU = NewGELUActivation.forward
 UNITS, HELD_OUT = 44, 0.05
 MODEL_FOR = {"text": "llama", "copies": "gpt2", "labelled": "bert", "masked": "bert"}
 
@@ -43,7 +46,7 @@ class Case:
 
     def __str__(self):
         switches = (name for name in ("by_person", "bf16", "fsdp") if getattr(self, name))
-        return "-".join([self.front_end, self.data, self.newcomer, *switches])
+        return "-".join([self.front_end, self.data, self.newcomer, *switches]).replace(" ", "_")
 
 
 @dataclass
@@ -142,6 +145,12 @@ def _through_trainer(case, rows, model, folder):
     return True
 
 
+def _rounded_by_shape(activation, inputs):
+    """Large kernels round bf16 by the shape of their operands. Tiny ones may not, so this does."""
+    result = GELU(activation, inputs)
+    return result * (1 + sum(inputs.shape) % 4 / 128) if inputs.dtype == torch.bfloat16 else result
+
+
 def _transcript(case, rows, model, folder, earlier=None, place=None):
     """With `earlier`, its answers are replayed, and the unit at `place` is in every draw."""
     transcript, sizes = Transcript(), []
@@ -173,6 +182,7 @@ def _transcript(case, rows, model, folder, earlier=None, place=None):
     folder.mkdir(parents=True, exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(secrets, "token_bytes", bytes)
+        patch.setattr(NewGELUActivation, "forward", _rounded_by_shape)
         patch.setattr(census, "add_noise", answer)
         patch.setattr(private_step, "add_noise", answer)
         patch.setattr(mechanism, "poisson_draw", draw)

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from datasets import Dataset
+from datasets import ClassLabel, Dataset, Features, List, Value
 from opacus.accountants import PRVAccountant
 from scipy import stats
 
@@ -161,6 +161,14 @@ def test_trainer_numbers_the_classes_that_its_census_kept(trainer_of, tmp_path):
     assert stored(tmp_path / "out", "config.json")["id2label"] == {"0": "cold", "1": "flu"}
     assert trainer.predict(trainer.eval_dataset).label_ids[:3].tolist() == [-100, 1, 0]
     assert len(stored(tmp_path / "out")["phases"]) == 2
+
+
+def test_the_order_in_which_records_hold_the_classes_is_not_released(trainer_of):
+    features = Features({"input_ids": List(Value("int64")), "label": ClassLabel(names=["z", "a"])})
+    rows = Dataset.from_dict({"input_ids": [[4, 5]] * 60, "label": [0, 1] * 30}, features)
+    trainer = trainer_of(DIAGNOSES, target_epsilon=20)
+    trainer = truetune.Trainer(trainer.model.name_or_path, trainer.args, train_dataset=rows)
+    assert trainer.model.config.id2label == {0: "a", 1: "z"}
 
 
 def test_trainer_takes_declared_classes_and_refuses_those_read_before_privacy_was_on(trainer_of):

@@ -32,7 +32,7 @@ def test_a_chain_of_three_runs_states_their_composition(train, tmp_path, capsys)
         said = train(folder, "--target_epsilon 3", base)
     statement = stored(tmp_path / "c")
     assert [phase["steps"] for phase in statement["phases"]] == [1, 1, 1, 2, 2, 2]
-    assert 5 < statement["epsilon"] < 6
+    assert 4 < statement["epsilon"] < 6  # The noised counts move it.
     assert statement["epsilon"] == second_opinion(statement)
     assert "with the earlier runs" in said
     assert (tmp_path / "c/README.md").read_text().count("| census |") == 3
@@ -64,6 +64,15 @@ def test_a_declaration_is_repeated_and_handed_on(train, tmp_path):
     assert "that run held other people" in stored(tmp_path / "others")["notes"][0]
 
 
+def test_other_people_is_declared_by_each_run_and_spares_no_later_one(train, tmp_path):
+    declared = f"{PRIVATE} --base_model_data other_people"
+    train("a")
+    train("b", declared, "a")
+    assert "without privacy" in train("c", PRIVATE, "b", status=2)
+    train("c", declared, "b")
+    assert len(stored(tmp_path / "c")["phases"]) == 2
+
+
 def test_runs_for_different_units_are_not_composed(train, tmp_path):
     train("a", PRIVATE)
     assert "cannot be composed" in train("b", f"{PRIVATE} --user_column prompt", "a", status=2)
@@ -79,11 +88,28 @@ def test_the_history_outlasts_export_and_a_copy_made_with_transformers(train, tm
     assert "without privacy" in train("b", PRIVATE, "copy", status=2)
 
 
-def private_trainer(model, folder):
+def private_trainer(model, folder, **more):
     args = truetune.SFTConfig(
         str(folder), noise_multiplier=2, num_records=10, max_steps=1, bf16=False, use_cpu=True
     )
-    return truetune.Trainer(model, args, train_dataset=records_for("gpt2"))
+    return truetune.Trainer(model, args, train_dataset=records_for("gpt2"), **more)
+
+
+def test_a_declaration_does_not_spare_the_trainers_own_earlier_run(workshop, tmp_path):
+    model = str(workshop.model("gpt2"))
+    trainer = private_trainer(model, tmp_path / "out", base_model_data="other_people")
+    trainer.train()
+    trainer.train()
+    assert len(stored(tmp_path / "out")["phases"]) == 2
+
+
+def test_fresh_models_that_share_their_configs_share_no_history(workshop, tmp_path):
+    lora = peft.LoraConfig("CAUSAL_LM", target_modules=["q_proj"])
+    config = transformers.AutoConfig.from_pretrained(workshop.model("llama"))
+    for _ in range(2):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        private_trainer(model, tmp_path / "out", peft_config=lora).train()
+        assert len(stored(tmp_path / "out")["history"]["runs"]) == 1
 
 
 def test_trainer_knows_the_history_of_adapters_that_the_script_loaded(train, tmp_path):

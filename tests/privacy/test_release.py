@@ -86,6 +86,35 @@ def test_what_is_confidential_may_not_be_put_in_the_release(train, tmp_path, fla
     assert not list(tmp_path.iterdir())
 
 
+def test_another_runs_folder_or_the_base_model_may_not_lie_in_the_release(train, tmp_path):
+    out, flags = tmp_path / "out", f"{PRIVATE} --overwrite_output_dir"
+    train(f"--output_dir {out}/checkpoint-5")
+    assert "checkpoint-5.run is not for release" in train(flags, status=2)
+    shutil.rmtree(out / "checkpoint-5.run")
+    said = train(f"{flags} --use_peft --model_name_or_path {out}/checkpoint-5", status=2)
+    assert "checkpoint-5 is not for release" in said
+
+
+def test_a_pattern_may_not_name_data_in_the_release(train, workshop, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    shutil.copy(workshop.data_for("gpt2"), out)
+    said = train(f"{PRIVATE} --overwrite_output_dir --data_path {out}/*.jsonl", status=2)
+    assert "is not for release" in said
+
+
+def test_an_earlier_named_adapter_is_set_aside_and_export_refuses_leftovers(
+    train, command, tmp_path
+):
+    for folder in ("out/clinic", "whole/checkpoint-500"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "adapter_config.json").write_text("{}")
+    train(f"{PRIVATE} --overwrite_output_dir")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == RELEASE
+    assert (tmp_path / "out.run/set-aside-clinic").is_dir()
+    flags = "--output_dir", tmp_path / "whole", "--overwrite_output_dir"
+    assert "checkpoint-500 from another run" in command("export", tmp_path / "out", *flags)
+
+
 def test_the_run_folder_may_lie_elsewhere_but_not_among_other_files(train, tmp_path):
     (tmp_path / "notes.txt").touch()
     assert "--run_dir" in train(f"--run_dir {tmp_path}", status=2)

@@ -13,7 +13,7 @@ from truetune.compat.trainer import labels
 from truetune.data import reading
 from truetune.privacy.census import Census
 from truetune.settings.groups import OutputSettings
-from truetune.training import collated, prepare
+from truetune.training import collated, outputs, prepare
 from truetune.training import run as planning
 from truetune.training.checkpoint import output_dir
 
@@ -22,6 +22,7 @@ CASES = [
     Case("cli", "text", "new key"),
     Case("cli", "text", "nan", bf16=True),
     Case("cli", "copies", "long", bf16=True),
+    Case("cli", "copies", "plain", bf16=True),
     Case("cli", "labelled", "plain"),
     Case("cli", "labelled", "new label", bf16=True),
     Case("cli", "labelled", "like a header"),
@@ -53,6 +54,7 @@ def test_the_same_holds_on_two_ranks(workshop, tmp_path):
 def run_folder_in_the_output(patch):
     patch.setattr(OutputSettings, "run_folder", property(lambda it: it.output_dir / "logs"))
     patch.setattr(output_dir, "_check_run_folder", lambda _: None)
+    patch.setattr(outputs, "check_releasable", lambda *_: None)
 
 
 def labels_from_the_file(patch):
@@ -86,7 +88,7 @@ def columns_from_any_record(patch):
 
 
 def shapes_from_the_batch(patch):
-    patch.setattr(runs, "rounds_coarsely", lambda _: False)
+    patch.setattr(runs, "with_fixed_shapes", lambda run: run.train)
 
 
 def one_stream_of_draws(patch):
@@ -101,7 +103,7 @@ def one_stream_of_draws(patch):
         (labels_from_the_class_label, Case("trainer", "labelled", "new label"), "another shape"),
         (the_exact_count, Case("cli", "text", "plain"), "other questions"),
         (columns_from_any_record, Case("cli", "text", "new key"), "past the sensitivity"),
-        (shapes_from_the_batch, Case("cli", "copies", "long", bf16=True), "past the sensitivity"),
+        (shapes_from_the_batch, Case("cli", "copies", "plain", bf16=True), "past the sensitivity"),
         (one_stream_of_draws, Case("trainer", "masked", "plain"), "past the sensitivity"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

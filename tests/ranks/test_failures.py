@@ -26,7 +26,7 @@ def test_sigterm_to_one_rank_saves_for_any_number_of_ranks(optimizer, flags_for,
     flags = ["train", *flags_for("llama", f"{STEPS} --optim {optimizer}")]
     crew = Crew([*flags, "--fsdp"], 2, before=faults.is_told_to_stop)
     assert crew.statuses() == [143, 143], crew.said
-    assert [path.name for path in (tmp_path / "out/run").glob("check*")] == ["checkpoint-2"]
+    assert [path.name for path in (tmp_path / "out.run").glob("check*")] == ["checkpoint-2"]
     assert main([*flags, "--resume_from_checkpoint"]) == 0
     assert main([*flags, "--output_dir", str(tmp_path / "unbroken")]) == 0
     assert_same_weights(tmp_path / "out", tmp_path / "unbroken")
@@ -37,7 +37,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(flags_for, tmp_path):
     crew = Crew([*flags, "--fsdp"], 2, before=faults.fills_the_disk)
     assert crew.statuses() == [1, 1]
     assert crew.said.count("checkpoint-2 could not be written: No space left on device") == 1
-    assert [path.name for path in (tmp_path / "out/run").glob("*checkpoint*")] == ["checkpoint-1"]
+    assert [path.name for path in (tmp_path / "out.run").glob("*checkpoint*")] == ["checkpoint-1"]
     assert main([*flags, "--resume_from_checkpoint"]) == 0
 
 
@@ -108,6 +108,6 @@ def test_num_processes_starts_the_ranks_and_passes_sigterm_on(flags_for, tmp_pat
         ]
         assert job.wait(PATIENCE) == 143
     assert any("2, each with a copy" in line for line in said)
-    (checkpoint,) = (tmp_path / "out/run").glob("checkpoint-*")
+    (checkpoint,) = (tmp_path / "out.run").glob("checkpoint-*")
     step = json.loads((checkpoint / "progress.json").read_text())["step"]
     assert said[-1].startswith(f"Stopped after step {step}.")

@@ -84,6 +84,7 @@ def test_a_classifier_gets_the_same_new_head_and_is_saved_in_several_files(
 def test_secret_noise_is_added_once_and_ranks_split_one_draw(layout, flags_for, workshop, tmp_path):
     flags = (
         "--max_steps 1 --global_batch_size 10 --optim sgd --learning_rate 1 --noise_multiplier 3"
+        " --num_records 10"
     )
     run(["train", *flags_for("gpt2_unused", f"{flags} {layout}")], 2)
     before, after = (

@@ -11,7 +11,7 @@ from tests.training.by_hand import assert_same_update, batch_of, trained_weights
 from truetune.cli import main
 from truetune.errors import InputError, PrivacyError
 
-NAMES = ["ann", "Ann ", "bo", 7, "ANN", "7.0", "cy", "bo", "di", "ed"]
+NAMES = ["ann", "ann ", "bo", 7, " ann", "7.0", "cy", "bo", "di", "ed"]
 PEOPLE = [[0, 1, 4], [2, 7], [3, 5], [6], [8], [9]]
 ONE_STEP = "--optim sgd --learning_rate 1 --max_steps 1 --global_batch_size 6 --noise_multiplier 0"
 

@@ -20,5 +20,5 @@ def run(given: Given) -> None:
     from truetune.training.export import export_whole
 
     with quiet_libraries():
-        export_whole(settings)
+        export_whole(settings, remark)
     show(f"Saved to {settings.output_dir}.")

@@ -102,8 +102,8 @@ def add_clipped(
 
     With a `shape`, an example's rounding does not depend on the others, or on their number.
     """
-    disable_hub_kernels(model)
     check_model(model)
+    disable_hub_kernels(model)
     check_batch(batch)
     if is_sharded(model):
         raise PrivacyError("backward_clipped takes a model that is not sharded.")

@@ -1,5 +1,6 @@
 """Where a model's history is found: on its modules, in its configs, and in its folder."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
@@ -30,16 +31,22 @@ _STAMP = "_truetune_history"
 
 def stamp(model: nn.Module, history: History) -> None:
     """Records the history on a model that is about to change, and in the configs that it saves."""
+    entry = {CONFIG_KEY: history.stored()}
+    # The configs are copied first, since a script may give the same ones to its next model.
+    shared = vars(unwrapped(model)).get("config")
+    own = copy.copy(shared) if isinstance(shared, PreTrainedConfig) else None
+    if own is not None:
+        own.update(entry)
     text = json.dumps(history.stored())
     for module in model.modules():
-        vars(module)[_STAMP] = text
-    inner = unwrapped(model)
-    if inner is not model:
-        for config in _adapter_configs(model):
-            config.auto_mapping = (config.auto_mapping or {}) | {CONFIG_KEY: history.stored()}
-    # A model that was built from a config, and not loaded, may share that with other models.
-    if isinstance(getattr(inner, "config", None), PreTrainedConfig) and inner.config.name_or_path:
-        setattr(inner.config, CONFIG_KEY, history.stored())
+        attributes = vars(module)
+        attributes[_STAMP] = text
+        if own is not None and attributes.get("config") is shared:
+            attributes["config"] = own
+        adapters = attributes.get("peft_config") or {}
+        for name, config in adapters.items():
+            adapters[name] = copy.copy(config)
+            adapters[name].auto_mapping = (config.auto_mapping or {}) | entry
 
 
 def stamped_history(model: nn.Module) -> History:

@@ -1,6 +1,6 @@
 """The history of a model: every run of truetune that its weights have been through."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -52,14 +52,20 @@ class History:
             runs[run.id] = replace(first, ledger=first.ledger.joined(run.ledger))
         return cls(tuple(runs.values()))
 
-    def declaring(self, declaration: str | None) -> "History":
-        """Private runs stay in the composition unless their data held other people."""
+    def declaring(self, declaration: str | None, composed: Container[str] = ()) -> "History":
+        """The history as a new run sees it. The runs with the ids `composed` stay undeclared.
 
-        def is_covered(run: HistoryEntry) -> bool:
-            return run.declared is None and (declaration == "other_people" or not run.private)
+        "public" is a fact about an earlier run, and is handed on. "other_people" is said of the new
+        run's data, so each run must say it again.
+        """
 
-        each = (replace(run, declared=declaration) if is_covered(run) else run for run in self.runs)
-        return History(tuple(each))
+        def declared(run: HistoryEntry) -> str | None:
+            if run.declared == "public":
+                return run.declared
+            is_covered = declaration == "other_people" or not run.private
+            return declaration if is_covered and run.id not in composed else None
+
+        return History(tuple(replace(run, declared=declared(run)) for run in self.runs))
 
     @property
     def undeclared(self) -> list[HistoryEntry]:

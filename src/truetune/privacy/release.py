@@ -53,6 +53,7 @@ _MODEL_FILES = (
 # code, and adapters that have a name.
 _ALSO_ALLOWED = (
     *("*vocab*", "merges.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "tekken.json"),
+    *("*.tokenizer", "dict.txt", "emoji.json", "byte_maps.json", "normalizer.json", "word_*.json"),
     *("*processor_config.json", "additional_chat_templates/*.jinja", "*.py"),
     *("*/adapter_config.json", "*/adapter_model.safetensors"),
 )

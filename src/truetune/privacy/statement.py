@@ -29,7 +29,8 @@ _NOT_COVERED = (
     "the evaluation data and figures computed from it",
     "runs on the same records that this model does not descend from, such as those that chose the "
     "settings",
-    "the data on which the base model was trained outside truetune",
+    "the data on which the base model was trained outside truetune, or that of adapters which "
+    "other code merged into it",
     "attacks on the low bits of a floating-point noisy gradient",
 )
 _BEYOND_THE_UNIT = {

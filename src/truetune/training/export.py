@@ -18,11 +18,19 @@ from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.ranks.group import Ranks
 from truetune.settings.export import ExportSettings
 from truetune.settings.groups import OutputSettings
-from truetune.training.checkpoint.output_dir import check_usable, reserved
-from truetune.training.outputs import saving_to
+from truetune.settings.text import listed
+from truetune.training.checkpoint.output_dir import (
+    check_releasable,
+    check_usable,
+    leftovers_in,
+    named_adapters_in,
+    reserved,
+)
+from truetune.training.outputs import name_other_files, saving_to
+from truetune.training.terminal import Say
 
 
-def export_whole(settings: ExportSettings) -> None:
+def export_whole(settings: ExportSettings, say: Say) -> None:
     source, folder = Path(settings.model_name_or_path).expanduser(), settings.output_dir
     history, overwrite = history_of_folder(source), settings.overwrite_output_dir
     if read_usage(source) is None:
@@ -42,7 +50,21 @@ def export_whole(settings: ExportSettings) -> None:
     write_model = partial(export, model, saved.tokenizer, replace(saved.usage, base_in_4bit=False))
     with reserved(OutputSettings(folder), Ranks(), overwrite), saving_to(folder):
         check_usable(folder, overwrite, base)
-        write_release(folder, write_model, history, statement, card)
+        if statement is not None:
+            _require_no_leftovers(folder, base)
+        names = write_release(folder, write_model, history, statement, card)
+        if statement is not None:
+            name_other_files(folder, names, say)
+
+
+def _require_no_leftovers(folder: Path, base: str) -> None:
+    """An export has no run folder to move them to."""
+    check_releasable(folder, base)
+    if found := leftovers_in(folder) + named_adapters_in(folder):
+        raise InputError(
+            f"{folder} holds {listed([path.name for path in found])} from another run, which "
+            "epsilon does not cover. Move that away, or choose another --output_dir."
+        )
 
 
 def _require_same_base(statement: dict[str, Any], base: str, source: Path) -> None:

@@ -17,7 +17,14 @@ from truetune.privacy.release import is_temporary, try_release, write_release
 from truetune.privacy.statement import statement_of
 from truetune.reporting.page import Sample, write_report
 from truetune.settings.text import listed
-from truetune.training.checkpoint.output_dir import LOG_FILE, make_run_folder, set_leftovers_aside
+from truetune.training.checkpoint.output_dir import (
+    LOG_FILE,
+    check_releasable,
+    leftovers_in,
+    make_run_folder,
+    named_adapters_in,
+    set_aside,
+)
 from truetune.training.gradients import require_finite_weights
 from truetune.training.plan import PoissonPlan
 from truetune.training.run import Run, Subject
@@ -65,21 +72,29 @@ def save_run(run: Run, folder: Path, taken: int, spent: Ledger, say: Say) -> dic
     charged = run.history.runs[-1].ledger
     if charged.joined(spent) != charged:
         raise PrivacyError("More steps were taken than were planned, so no epsilon is stated.")
+    check_releasable(folder, run.settings.model.model_name_or_path)
     budget = run.renew_claim()
 
     def release(write_model: WriteModel) -> dict[str, Any]:
         spent.write(make_run_folder(run.settings.output))
         statement = _statement(run, plan, taken, budget)
-        if moved := set_leftovers_aside(folder, run.run_folder):
-            say(f"Earlier runs' files were moved out of {folder}: {listed(moved)}.")
+        moved = set_aside(leftovers_in(folder), run.run_folder)
         names = write_release(folder, write_model, run.history, statement, card_of(statement))
-        released = {Path(name).parts[0] for name in names}
-        others = [p.name for p in sorted(folder.iterdir()) if not is_temporary(p)]
-        if others := [name for name in others if name not in released]:
-            say(f"{folder} also holds your own {listed(others)}, which epsilon does not cover.")
+        released = {folder / Path(name).parts[0] for name in names}
+        moved += set_aside(sorted(set(named_adapters_in(folder)) - released), run.run_folder)
+        if moved:
+            say(f"Earlier runs' files were moved out of {folder}: {listed(moved)}.")
+        name_other_files(folder, names, say)
         return statement
 
     return _writing(run, folder, release)
+
+
+def name_other_files(folder: Path, released: Sequence[str], say: Say) -> None:
+    ours = {Path(name).parts[0] for name in released}
+    found = (path.name for path in sorted(folder.iterdir()) if not is_temporary(path))
+    if others := [name for name in found if name not in ours]:
+        say(f"{folder} also holds your own {listed(others)}, which epsilon does not cover.")
 
 
 def _statement(run: Run, plan: PoissonPlan, taken: int, budget: Budget | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from transformers import PreTrainedConfig
 
-from truetune.data.tokens import in_label_order, label_names
+from truetune.data.tokens import label_names
 from truetune.errors import InputError
 from truetune.models.export import Usage
 from truetune.models.load import position_limit
@@ -91,7 +91,7 @@ def _labels(
         if set(census.histogram) <= set(known) and set(found) & set(known):
             return known, census
     kept = kept_labels(census, found, examples.source, "declare them with --labels", say)
-    return tuple(kept if examples.classes else in_label_order(kept)), census
+    return tuple(kept), census
 
 
 def _untokenised(records: Records, subject: Subject, settings: TrainSettings) -> Feed:

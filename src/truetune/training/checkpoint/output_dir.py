@@ -1,13 +1,15 @@
 """The output folder, which holds only the release, and the run folder beside it."""
 
+import glob
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from truetune.errors import InputError
+from truetune.privacy.history import FILE_NAME as HISTORY_FILE
 from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.release import RUN_MARKER, is_temporary, locked
@@ -79,14 +81,29 @@ def check_folders(settings: RunSettings, overwrite: bool) -> None:
     _check_run_folder(settings.output)
     if not overwrite and checkpoints_in(run):
         raise _not_empty(f"{run} is not empty, and holds checkpoints for {folder}")
+    if settings.privacy.enabled:
+        check_releasable(folder, settings.model.model_name_or_path)
     confidential = {"--privacy_ledger": settings.privacy.privacy_ledger}
     if isinstance(settings, TrainSettings) and settings.privacy.enabled:
         data = settings.data
         confidential |= {"--data_path": data.data_path, "--eval_data_path": data.eval_data_path}
         confidential["--data_cache_dir"] = data.data_cache_dir
     for flag, path in confidential.items():
-        if path is not None and is_within(path, folder) and (path.exists() or "_path" not in flag):
+        if path is None or not is_within(path, folder):
+            continue
+        # A data path that matches no file may be a name on the Hub.
+        if "_path" not in flag or path.exists() or glob.glob(str(path), recursive=True):
             raise _in_the_release(flag, path, folder)
+
+
+def check_releasable(folder: Path, model: str) -> None:
+    """Refuses a folder that could not be uploaded even once its leftovers are set aside."""
+    for pattern in ("*", "*/*", "*/*/*"):
+        for marker in folder.glob(f"{pattern}/{RUN_MARKER}"):
+            if marker.parent != folder / "run":  # That of format 1 is moved out.
+                raise _in_the_release("--output_dir", marker.parent, folder)
+    if Path(model).is_dir() and any(is_within(Path(model), each) for each in leftovers_in(folder)):
+        raise _in_the_release("--model_name_or_path", Path(model), folder)
 
 
 def is_within(path: Path, folder: Path) -> bool:
@@ -168,10 +185,21 @@ def _move_old_run_folder(output: OutputSettings) -> None:
         ) from error
 
 
-def set_leftovers_aside(folder: Path, run: Path) -> list[Path]:
-    """Moves other runs' checkpoints and logs to the run folder, and gives their new paths."""
+def leftovers_in(folder: Path) -> list[Path]:
+    """Other runs' checkpoints and logs."""
+    return sorted({path for pattern in _LEFTOVERS for path in folder.glob(pattern)})
+
+
+def named_adapters_in(folder: Path) -> list[Path]:
+    """The subfolders in which peft saves adapters that have a name."""
+    found = (path.parent for path in folder.glob("*/adapter_config.json"))
+    return sorted(path for path in found if not (path / HISTORY_FILE).exists())
+
+
+def set_aside(paths: Iterable[Path], run: Path) -> list[Path]:
+    """Moves these to the run folder, and gives their new paths."""
     moved = []
-    for path in sorted({path for pattern in _LEFTOVERS for path in folder.glob(pattern)}):
+    for path in paths:
         aside = run / f"set-aside-{path.name}"
         while aside.exists():
             aside = aside.with_name(f"{aside.name}~")

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from truetune.data.tokens import in_label_order
 from truetune.errors import InputError
 from truetune.privacy.census import Census, noise_beside_training, noise_for_budget, take_census
 from truetune.privacy.randomness import SecretKey
@@ -77,7 +78,10 @@ def _census(
 def kept_labels(
     census: Census, found: Sequence[str], source: str, remedy: str, say: Say
 ) -> list[str]:
-    """The labels of `found` that the census released. The holder is told of the others."""
+    """The labels of `found` that the census released. The holder is told of the others.
+
+    They are sorted, since the order of `found` may be the order in which the records hold them.
+    """
     assert census.histogram is not None
     kept = [label for label in found if label in census.histogram]
     rule = f"a private run keeps a label only if about {census.threshold:,.0f} or more hold it"
@@ -91,4 +95,4 @@ def kept_labels(
             f"The records labelled {listed(rare)} count as zero, as {rule}. If the classes are "
             f"public knowledge, {remedy}."
         )
-    return kept
+    return in_label_order(kept)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import dropwhile
 from pathlib import Path
 from uuid import uuid4
 
@@ -10,7 +11,7 @@ from torch import nn
 from truetune.errors import PrivacyError
 from truetune.models.history import history_of, revision_of, stamped_history, verify_sources
 from truetune.privacy.history import History, HistoryEntry
-from truetune.privacy.unit import Unit
+from truetune.privacy.unit import Unit, is_same_unit
 from truetune.settings.train import RunSettings
 from truetune.training.plan import Plan, PoissonPlan
 from truetune.training.resuming import Start
@@ -28,9 +29,9 @@ def history_after(
     if not isinstance(plan, PoissonPlan):
         return ancestors.plus(run)
     declaration = settings.privacy.base_model_data
-    if declaration and ancestors.declaring(declaration) == ancestors:
+    ancestors = ancestors.declaring(declaration, _on_the_same_people(model, ancestors, unit))
+    if declaration and all(each.declared != declaration for each in ancestors.runs):
         say(f"--base_model_data has no effect, since {name} has no earlier run that it covers.")
-    ancestors = ancestors.declaring(declaration)
     run = replace(
         run,
         id=resumed_id or plan.key.token("run", len(ancestors.runs)),
@@ -49,6 +50,16 @@ def history_after(
                 f"{plan.delta:g}. Raise --target_delta above {history.ledger.threshold_delta:g}."
             )
     return history
+
+
+def _on_the_same_people(model: nn.Module, ancestors: History, unit: Unit) -> set[str]:
+    """The private runs that a repeated "other_people" is not taken to be about.
+
+    They are those of this process, and those that followed an earlier such declaration.
+    """
+    since = dropwhile(lambda run: run.declared != "other_people", ancestors.runs)
+    later = (run for run in (*since, *stamped_history(model).runs) if run.declared is None)
+    return {run.id for run in later if run.private and is_same_unit(run.unit or "", unit.name)}
 
 
 def _ancestors(model: nn.Module, start: Start) -> tuple[History, str | None]:
