@@ -148,7 +148,7 @@ def _through_trainer(case, rows, model, folder):
 def _rounded_by_shape(activation, inputs):
     """Large kernels round bf16 by the shape of their operands. Tiny ones may not, so this does."""
     result = GELU(activation, inputs)
-    return result * (1 + sum(inputs.shape) % 4 / 128) if inputs.dtype == torch.bfloat16 else result
+    return result * (1 + sum(inputs.shape) % 7 / 128) if inputs.dtype == torch.bfloat16 else result
 
 
 def _transcript(case, rows, model, folder, earlier=None, place=None):
