@@ -37,7 +37,9 @@ def weights_of(model: torch.nn.Module) -> torch.Tensor:
 
 def noiseless_sum(name: str, lengths: list[int], bf16: bool, steps: int = 1) -> torch.Tensor:
     transformers.set_seed(0)
-    model = MODELS[name].from_pretrained(name)
+    config = transformers.AutoConfig.from_pretrained(name)
+    rates = [key for key in config.to_dict() if "drop" in key]
+    model = MODELS[name].from_pretrained(name, **dict.fromkeys(rates, 0.0))
     before = weights_of(model)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         arguments = truetune.TrainingArguments(
@@ -50,7 +52,6 @@ def noiseless_sum(name: str, lengths: list[int], bf16: bool, steps: int = 1) -> 
             optim="sgd",
             learning_rate=len(lengths) if steps == 1 else 0,
             max_grad_norm=0,
-            disable_dropout=True,
             disable_tqdm=True,
             bf16=bf16,
         )
