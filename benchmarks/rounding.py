@@ -50,7 +50,7 @@ def noiseless_sum(name: str, lengths: list[int], bf16: bool, steps: int = 1) -> 
             per_device_train_batch_size=32,
             max_steps=steps,
             optim="sgd",
-            learning_rate=len(lengths) if steps == 1 else 0,
+            learning_rate=len(lengths) if steps == 1 else 1e-9,
             max_grad_norm=0,
             disable_tqdm=True,
             bf16=bf16,
@@ -71,22 +71,25 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name, lengths in zip(MODELS, ([20] * 31, [20, 21, 22] * 10), strict=True):
-        for bf16, are_fixed in ((False, True), (True, False), (True, True)):
+        for bf16, are_fixed in ((True, False), (True, True), (False, True)):
             with shapes(are_fixed):
                 sums = [noiseless_sum(name, each, bf16) for each in (lengths, [*lengths, 120])]
             moved = float((sums[1] - sums[0]).double().norm()) / NORM
             way = f"bf16, {'fixed' if are_fixed else 'free'} shapes" if bf16 else "fp32"
             print(f"{name}, {way}: {moved:.4f} clipping norms", flush=True)
-    lengths = np.random.default_rng(0).lognormal(3.3, 0.5, 256).astype(int).clip(4).tolist()
+    lengths = np.random.default_rng(0).lognormal(3.3, 0.5, 64).astype(int).clip(4).tolist()
     for are_fixed in (False, True):
         seconds = []
-        for steps in (2, 5):
+        for steps in (2, 4):
             start = time.process_time()
             with shapes(are_fixed):
                 noiseless_sum("distilbert/distilgpt2", lengths, True, steps)
             seconds.append(time.process_time() - start)
-        step = (seconds[1] - seconds[0]) / 3
-        print(f"A step of 256 in bf16, {'fixed' if are_fixed else 'free'} shapes: {step:.1f} s")
+        step = (seconds[1] - seconds[0]) / 2
+        print(
+            f"A step of 64 in bf16, {'fixed' if are_fixed else 'free'} shapes: {step:.1f} s",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
