@@ -33,6 +33,10 @@ ScheduleName = Literal[
     "polynomial",
     "inverse_sqrt",
 ]
+GradientMethod = Literal["auto", "reference"]
+
+REVISION_HELP = "The branch, tag or commit of a model on the Hub; by default main."
+TRUST_HELP = "Run the Python code that comes with the model. Read that code first."
 
 # Hugging Face's scripts pass -1 for "not set".
 _STEPS = Limit("above 0 (or -1, for not set)", lambda value: value > 0 or value == -1)
@@ -53,6 +57,8 @@ class ModelSettings(Group):
     model_name_or_path: str = option(
         "A model's name on the Hugging Face Hub, or its folder.", aliases=("model_name",)
     )
+    revision: str | None = option(REVISION_HELP, None, aliases=("model_revision",))
+    trust_remote_code: bool = option(TRUST_HELP, False)
     bf16: bool = option("Compute in bfloat16. Weights, norms and noise stay in fp32.", False)
     fp16: bool = option("Compute in float16, with loss scaling. Weights stay in fp32.", False)
     tf32: bool = option("Let a GPU round fp32 products to TF32. Clipping never does.", False)
@@ -254,6 +260,11 @@ class PrivacySettings(Group):
         None,
         limit=NOT_NEGATIVE,
     )
+    gradient_method: GradientMethod = option(
+        "How each example's gradient is computed. `reference` is plain autograd on one example at "
+        "a time, which is slow; `auto` falls back to it where the fast way cannot follow a model.",
+        "auto",
+    )
     insecure_privacy_seed: int | None = option(
         "For tests only: fixes sampling and noise, which voids the guarantee.", None, limit=SEED
     )
@@ -272,7 +283,8 @@ class PrivacySettings(Group):
         if self.privacy_ledger and self.insecure_privacy_seed is not None:
             raise InputError("A run with --insecure_privacy_seed has no epsilon for the ledger.")
         for name, value in vars(self).items():
-            if not self.enabled and value is not None and value is not False:
+            is_set = value is not None and value is not False and name != "gradient_method"
+            if is_set and not self.enabled:
                 raise InputError(
                     f"--{name} is for private runs, and this run would not be private. "
                     "Add --target_epsilon or --noise_multiplier, or remove it."

@@ -43,7 +43,6 @@ REFUSED = {
             "--load_in_4bit is always NF4, with fp32 scales"
         ),
         ("local_rank",): "start the ranks with --num_processes or torchrun",
-        ("trust_remote_code",): "only architectures that transformers ships are loaded",
         ("report_to",): "the log and the report are in the run folder; truetune.Trainer takes this",
     }.items()
     for name in names
@@ -139,7 +138,7 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
         names = ["per_device_eval_batch_size", "max_eval_samples", "predict_with_generate"]
         yield names, "without held-out records"
     if not settings.privacy.enabled:
-        yield ["num_records"], "in an ordinary run"
+        yield ["num_records", "gradient_method"], "in an ordinary run"
     if not settings.protects_users:
         yield ["max_records_per_user"], "unless the run is private and has a --user_column"
         if not (isinstance(settings, TrainSettings) and settings.data.eval_fraction):
