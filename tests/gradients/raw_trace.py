@@ -5,8 +5,10 @@
 
 import torch
 
-from truetune.gradients.clipping import Clipping, ExampleGradients, add_weighted
-from truetune.gradients.passes import run_pass, size_of, trainable
+from truetune.gradients.batch import size_of
+from truetune.gradients.clipped_sum import ExampleGradients, add_weighted
+from truetune.gradients.clipping import Clipping
+from truetune.gradients.passes import run_pass, trainable
 from truetune.gradients.state import ModelState
 
 

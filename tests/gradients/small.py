@@ -9,7 +9,8 @@ from torch import nn
 from tests.gradients.raw_trace import taken_apart
 from tests.gradients.zoo import Case, clipped_sum, example_gradients, flat_grad, relative_error
 from truetune import backward_clipped
-from truetune.gradients.passes import run_pass, size_of
+from truetune.gradients.batch import size_of
+from truetune.gradients.passes import run_pass
 from truetune.gradients.state import ModelState
 
 EXAMPLES, STEPS, WIDTH, CLASSES = 4, 5, 6, 3

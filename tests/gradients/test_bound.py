@@ -8,8 +8,9 @@ from torch.testing import assert_close
 from tests.gradients.small import looped, raw_pass, small, unchanged
 from tests.gradients.zoo import Case, build, clipped_sum, flat_grad
 from truetune import backward_clipped
-from truetune.gradients.clipping import Clipping, ExampleGradients, add_weighted
-from truetune.gradients.norms import full_precision
+from truetune.gradients.clipped_sum import ExampleGradients, add_weighted
+from truetune.gradients.clipping import Clipping
+from truetune.gradients.precision import full_precision
 from truetune.gradients.terms import Dense, Outer
 
 

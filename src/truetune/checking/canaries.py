@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item
+from truetune.gradients.batch import Batch, LossesOf
 from truetune.gradients.gathered import in_the_graph
-from truetune.gradients.passes import Batch, LossesOf
 from truetune.training.feed import MicroBatch, Specimens, Tokens
 from truetune.training.run import Run
 

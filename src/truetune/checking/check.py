@@ -12,12 +12,13 @@ from truetune.checking.refusals import Attributes, refusal
 from truetune.checking.report import Report
 from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
+from truetune.gradients.batch import Batch, LossesOf, LossShapeError, pick, size_of
 from truetune.gradients.causes import Cause
 from truetune.gradients.comparing import plain_sample, sampled
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.gathered import OutOfStep
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.gradients.passes import Batch, LossesOf, LossShapeError, pick, size_of, trainable
+from truetune.gradients.passes import trainable
 
 Collate = Callable[[Sequence[int]], Batch]
 

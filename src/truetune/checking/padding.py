@@ -7,9 +7,9 @@ from dataclasses import replace
 from truetune.checking.canaries import PlantedLosses
 from truetune.data.batches import padded
 from truetune.errors import PrivacyError
+from truetune.gradients.batch import Batch, LossesOf
 from truetune.gradients.comparing import FULL_PRECISION, difference, plain_sample
 from truetune.gradients.gathered import OutOfStep
-from truetune.gradients.passes import Batch, LossesOf
 from truetune.gradients.upcasting import in_fp32
 from truetune.models.losses import INPUTS, TaskLosses
 from truetune.models.made_up import MadeUp

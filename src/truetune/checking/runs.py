@@ -10,7 +10,7 @@ from truetune.checking.inquiry import Findings
 from truetune.checking.padding import PaddingProbe
 from truetune.checking.report import Report
 from truetune.errors import PrivacyError
-from truetune.gradients.passes import Batch
+from truetune.gradients.batch import Batch
 from truetune.models.own_loss import OwnLoss
 from truetune.models.padding import ONE_LENGTH
 from truetune.training.feed import Feed, Specimens

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import TrainingError
+from truetune.gradients.batch import Batch, LossesOf
 from truetune.gradients.class_weights import Shares
-from truetune.gradients.clipping import ClippedSum, Clipping, ExampleGradients
+from truetune.gradients.clipped_sum import ClippedSum, ExampleGradients
+from truetune.gradients.clipping import Clipping
 from truetune.gradients.gathered import in_the_graph
-from truetune.gradients.norms import full_precision, measured
-from truetune.gradients.passes import Batch, LossesOf, Pass, run_pass
+from truetune.gradients.norms import measured
+from truetune.gradients.passes import Pass, run_pass
+from truetune.gradients.precision import full_precision
 from truetune.gradients.state import ModelState
 from truetune.gradients.terms import Terms
 

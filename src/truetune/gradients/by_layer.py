@@ -1,17 +1,17 @@
-"""Clipping by layer: each of K trainable tensors on its own, to the bound over sqrt(K).
+"""Clipping by layer: each of K trainable tensors on its own, to its share of the bound.
 
 No tensor waits for the others' norms, so its gradients can be summed and freed as they arrive, and
 there is never a second pass.
 """
 
-import math
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from truetune.gradients.class_weights import Shares
-from truetune.gradients.clipping import ClippedSum, Clipping, add_weighted, clip_factors, is_tight
+from truetune.gradients.clipped_sum import ClippedSum, add_weighted, is_tight
+from truetune.gradients.clipping import Clipping, clip_factors
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.norms import measured
 from truetune.gradients.passes import RUNNING_PASS, Pass
@@ -27,11 +27,12 @@ class ByLayer:
     def __init__(self, model: nn.Module, clipping: Clipping, is_thrifty: bool) -> None:
         """If it `is_thrifty`, it never holds more than one whole gradient of the model."""
         self._weights, self._is_thrifty = in_the_graph(model), is_thrifty
-        self._bound = clipping.bound / math.sqrt(len(self._weights))
+        self._clipping = clipping
         self._device = next(iter(self._weights.values())).device
         self._arrived: set[str] = set()
         self._sums: dict[str, Tensor] = {}
         self._squares: list[Tensor] = []
+        self._bounds: list[float] = []  # one for each of `_squares`
         self.lost_a_norm = False  # a gradient came in parts, whose norms do not add
 
     def __call__(self, name: str, terms: Terms) -> Terms:
@@ -46,7 +47,8 @@ class ByLayer:
         if is_a_part or is_small or current.class_weights.pending:
             return terms
         self._sums[name] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
-        add_weighted(self._sums[name], *self._with_factors(terms, current.class_weights.shares()))
+        shares = current.class_weights.shares()
+        add_weighted(self._sums[name], *self._with_factors(name, terms, shares))
         return ()
 
     def clipped(self, finished: Pass) -> ClippedSum:
@@ -58,17 +60,20 @@ class ByLayer:
         while finished.gradients:
             name, kept = finished.gradients.popitem()
             if kept:
-                terms[name], factors[name] = self._with_factors(kept, shares)
+                terms[name], factors[name] = self._with_factors(name, kept, shares)
         nothing = torch.zeros(2, finished.examples, device=self._device)
         squares = torch.stack([nothing, *self._squares], 1)  # [2, tensors, examples]
-        is_exact = is_tight(squares) | (squares[0] <= self._bound**2)
+        bounds = torch.tensor([0.0, *self._bounds], device=self._device)[:, None]
+        is_exact = is_tight(squares) | (squares[0] <= bounds**2)
         return ClippedSum(terms, factors, squares[0].sum(0).sqrt(), bool(is_exact.all()))
 
-    def _with_factors(self, terms: Terms, shares: Shares) -> tuple[Terms, Tensor]:
+    def _with_factors(self, name: str, terms: Terms, shares: Shares) -> tuple[Terms, Tensor]:
         terms, squares = measured(terms, self._device)
         squares = squares / shares.divisor**2
+        bound = self._clipping.layer_bound(name, len(self._weights))
         self._squares.append(squares)
+        self._bounds.append(bound)
         norms = squares[0].sqrt()
         with torch.no_grad():
             finite = tuple(term.only(norms.isfinite()) for term in terms)
-        return finite, shares.factors(partial(clip_factors, max_norm=self._bound), norms)
+        return finite, shares.factors(partial(clip_factors, max_norm=bound), norms)

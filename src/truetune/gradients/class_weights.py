@@ -14,11 +14,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from truetune.gradients import internals
-from truetune.gradients.causes import Cause
-from truetune.gradients.marks import NOBODY, Mark, Mixed, Rows, merge
-from truetune.gradients.trace import Trace
 
 # For each loss, the argument that holds one weight a class.
 _ARGUMENT_OF: dict[Callable[..., Any], str] = {
@@ -30,7 +28,9 @@ _ARGUMENT_OF: dict[Callable[..., Any], str] = {
 }
 # Dividing by less would magnify a gradient so small that its squared norm had underflowed.
 _SMALLEST_DIVISOR = 1e-9
-_NOT_ITS_OWN = Cause("an example's class weight depends on the rest of the batch")
+
+# Given a loss's gradient and its targets, gives the example of each target, or None if unknown.
+OwnerFinder = Callable[[Tensor, Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,15 @@ def weighted_call(func: Callable[..., Any], args: Any, kwargs: Any) -> dict[str,
 
 
 class ClassWeights:
-    """Finds the examples' shares in one pass.
+    """Finds the share of a pass's one example.
 
     A target counts by the gradient that reaches its loss. So padding that the user masks later
     has no say in a share, and nor has a loss that is only logged.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+    def __init__(self, backward_scale: Callable[[], float | None], examples: int = 1) -> None:
+        """`backward_scale` gives the loss scale during the pass's own backward, else None."""
+        self._backward_scale, self._examples = backward_scale, examples
         self._maxima: list[Tensor] = []  # each [3, examples]
         self.pending = 0  # the weighted losses that the backward pass has not reached yet
 
@@ -85,15 +86,16 @@ class ClassWeights:
             if not loss.requires_grad:
                 return loss
             loss = loss.clone()  # Writing to a view in place would remove its hook.
-            mark = self._trace.ownership.read(loss)
-            if self._trace.ownership.read(given[_ARGUMENT_OF[func]]) is not None:
-                self._trace.give_up(_NOT_ITS_OWN)
+            find_owners = self._owner_finder(loss, given[_ARGUMENT_OF[func]])
             with internals.without_dispatch_modes(), torch.no_grad():
                 targets = _targets_of(func, given)
             is_mean = loss.ndim == 0 and _is_mean(given)
-            loss.register_hook(partial(self._on_gradient, targets, mark, is_mean))
+            loss.register_hook(partial(self._on_gradient, targets, find_owners, is_mean))
         self.pending += 1
         return loss
+
+    def _owner_finder(self, loss: Tensor, class_weights: Tensor) -> OwnerFinder:
+        return lambda gradient, targets: torch.zeros_like(targets, dtype=torch.long)
 
     def shares(self) -> Shares:
         """An example with no weighted target gets the whole clipping norm."""
@@ -110,25 +112,38 @@ class ClassWeights:
         self._maxima.clear()
 
     def _on_gradient(
-        self, targets: _Targets, mark: Mark, is_mean: bool, gradient: Tensor | None
+        self, targets: _Targets, find_owners: OwnerFinder, is_mean: bool, gradient: Tensor | None
     ) -> None:
-        if gradient is None or not self._trace.in_backward:  # The user's code asked for it.
+        scale = self._backward_scale()
+        if gradient is None or scale is None:  # The user's code asked for it.
             return
         self.pending -= 1
         with internals.without_function_modes(), internals.without_dispatch_modes():
-            mark = merge(mark, self._trace.ownership.read(gradient))
-            if self._trace.alone:
-                owners = torch.zeros_like(targets.weights, dtype=torch.long)
-            elif isinstance(mark, Rows) and NOBODY not in mark.owners:
-                owners = _owners_of(mark, targets.weights)
-            else:
-                cause = mark.cause if isinstance(mark, Mixed) else None
-                self._trace.give_up(cause or _NOT_ITS_OWN)
+            owners = find_owners(gradient, targets.weights)
+            if owners is None:
                 return
-            strength = gradient.detach().abs().to(targets.weights)
+            strength = gradient.detach().abs().to(targets.weights) / scale
             if is_mean:  # This is the gradient that each target's own loss gets.
                 strength /= targets.weights.sum() if targets.weights_cancel else owners.numel()
-            self._maxima.append(_maxima(targets, strength, owners, self._trace.examples))
+            self._maxima.append(_maxima(targets, strength, owners, self._examples))
+
+
+class ClassWeightMode(TorchFunctionMode):
+    """Shows `class_weights` every weighted loss, and changes no result."""
+
+    def __init__(self, class_weights: ClassWeights) -> None:
+        super().__init__()
+        self._class_weights = class_weights
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.autograd.backward:
+            with self:  # Reentrant checkpointing computes the loss again in there.
+                return redispatch_function(func, types, args, kwargs)
+        result, given = func(*args, **kwargs), weighted_call(func, args, kwargs)
+        return result if given is None else self._class_weights.watched(result, func, given)
 
 
 def _is_mean(given: Mapping[str, Any]) -> bool:
@@ -151,11 +166,6 @@ def _targets_of(func: Any, given: Mapping[str, Any]) -> _Targets:
     weights = by_class[target.long().where(is_class, 0)] * is_class
     weights_cancel = _is_mean(given) and func is not F.multi_margin_loss
     return _Targets(weights, weights > 0, by_class.max(), weights_cancel)
-
-
-def _owners_of(mark: Rows, like: Tensor) -> Tensor:
-    shape = [-1 if axis == mark.axis else 1 for axis in range(like.ndim)]
-    return torch.tensor(mark.owners, device=like.device).long().view(shape).expand(like.shape)
 
 
 def _maxima(targets: _Targets, strength: Tensor, owners: Tensor, examples: int) -> Tensor:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
+from truetune.gradients.batch import Batch, LossesOf, LossShapeError, pick, size_of
 from truetune.gradients.budget import AsAWhole
 from truetune.gradients.by_layer import ByLayer
 from truetune.gradients.causes import Cause
-from truetune.gradients.clipping import ClippedSum, Clipping
+from truetune.gradients.clipped_sum import ClippedSum
+from truetune.gradients.clipping import Clipping
 from truetune.gradients.comparing import against_the_loop, is_due
 from truetune.gradients.contract import check_batch, check_model
 from truetune.gradients.doubts import state_that_settles
@@ -23,15 +25,7 @@ from truetune.gradients.fingerprints import fingerprint
 from truetune.gradients.fixed_shapes import FixedShape, fixed_shapes
 from truetune.gradients.gathered import OutOfStep, is_sharded
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.gradients.passes import (
-    Batch,
-    LossesOf,
-    LossShapeError,
-    pick,
-    run_pass,
-    size_of,
-    trainable,
-)
+from truetune.gradients.passes import Pass, run_pass, trainable
 from truetune.gradients.state import MayHaveLearned, ModelState
 
 
@@ -253,6 +247,11 @@ def _by_trace(
         with taker.second_pass():
             clipper.add_dropped(losses_of, batch, clipped.norms, state)
     return Clipped(traced.losses, clipped.norms, "trace", metrics=traced.metrics)
+
+
+def clip_pass(finished: Pass, clipping: Clipping) -> ClippedSum:
+    """Clip the gradients of a finished traced pass, which gives them up."""
+    return _clipper(finished.model, clipping, is_thrifty=False).clipped(finished)
 
 
 def _clipper(model: nn.Module, clipping: Clipping, is_thrifty: bool) -> AsAWhole | ByLayer:

@@ -1,30 +1,20 @@
-"""From every example's gradient to their clipped sum."""
+"""The clipping styles, which bound what one example can add to a sum of gradients."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from truetune.gradients.norms import Grams, full_precision, in_cheapest_form, squared_norms
-from truetune.gradients.passes import Pass
-from truetune.gradients.terms import Terms
-
-# Beyond this share of a squared norm, the slack for rounding would visibly over-clip an example.
-_MOST_SLACK = 1e-3
-# Automatic clipping leaves gradients far shorter than this short. From Bu et al. (2023).
+# The stability constant gamma of automatic clipping, from Bu et al. (2023).
 _STABILITY = 0.01
 
 
 def clip_factors(norms: Tensor, max_norm: float) -> Tensor:
     """Scales that bring each finite gradient's norm to at most `max_norm`; 0 for the others."""
-    return torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), 0)
-
-
-def is_tight(squares: Tensor) -> Tensor:
-    """For each example, given its `squared_norms`."""
-    return ~(squares[1] > _MOST_SLACK * squares[0])
+    return torch.where(norms.isfinite(), (max_norm / norms).where(norms > max_norm, 1), 0)
 
 
 @dataclass(frozen=True)
@@ -34,66 +24,24 @@ class Clipping:
     max_norm: float
     style: Literal["flat", "automatic", "by_layer"] = "flat"
     loss_scale: float = 1.0  # the gradients are this many times their true size
+    shares: Mapping[str, float] | None = None  # of the bound, for each tensor clipped by layer
+
+    def __post_init__(self) -> None:
+        if self.shares is not None and not math.hypot(*self.shares.values()) <= 1 + 1e-6:
+            raise ValueError("The squares of the layers' shares must sum to at most 1.")
 
     @property
     def bound(self) -> float:
         return self.max_norm * self.loss_scale
+
+    def layer_bound(self, name: str, tensors: int) -> float:
+        """For clipping by layer: the bound of one of that many trainable tensors."""
+        if self.shares is None:
+            return self.bound / math.sqrt(tensors)
+        return self.bound * self.shares[name]
 
     def factors(self, norms: Tensor) -> Tensor:
         """For whole gradients."""
         if self.style != "automatic":
             return clip_factors(norms, self.bound)
         return torch.where(norms.isfinite(), self.bound / (norms + _STABILITY * self.loss_scale), 0)
-
-
-@dataclass(frozen=True)
-class ClippedSum:
-    """A sum that is not added up yet. It can be only once, as its terms are freed on the way."""
-
-    terms: dict[str, Terms]
-    factors: Mapping[str, Tensor]  # for each weight, one an example
-    norms: Tensor  # of the whole gradients, before clipping
-    norms_are_tight: bool
-
-    def move_to(self, total: Tensor, name: str) -> None:
-        add_weighted(total, self.terms.pop(name, ()), self.factors[name])
-
-    def move_all_to(self, totals: Mapping[str, Tensor]) -> None:
-        for name in list(self.terms):
-            self.move_to(totals[name], name)
-
-
-def add_weighted(total: Tensor, terms: Terms, weights: Tensor) -> None:
-    with torch.no_grad(), full_precision(total.device):
-        for term in terms:
-            term.add_to(total, weights)
-
-
-class ExampleGradients:
-    """The gradients that a pass found, and an upper bound on each example's norm."""
-
-    def __init__(self, finished: Pass, dropped: Iterable[Tensor] = ()) -> None:
-        """`dropped` holds the squared norms of gradients that the pass did not keep."""
-        self.parameters = finished.parameters
-        device = next(iter(self.parameters.values())).device
-        self._terms, finished.gradients = finished.gradients, {}
-        squares = sum(dropped, torch.zeros(2, finished.examples, device=device))
-        grams = Grams()
-        with torch.no_grad(), full_precision(device):
-            for name, terms in self._terms.items():
-                if terms:
-                    self._terms[name] = in_cheapest_form(terms)
-                    squares = squares + squared_norms(self._terms[name], grams).to(device)
-        self._shares = finished.class_weights.shares()
-        self.norms = squares[0].sqrt() / self._shares.divisor
-        finite = self.norms.isfinite()
-        all_finite, self.norms_are_tight = torch.stack([finite, is_tight(squares)]).all(1).tolist()
-        if not all_finite:  # a weight of zero is not enough: zero times NaN is NaN
-            for name, terms in self._terms.items():
-                self._terms[name] = tuple(term.only(finite) for term in terms)
-
-    def clipped(self, clipping: Clipping) -> ClippedSum:
-        """Each example adds a gradient whose whole norm is at most `clipping.bound`."""
-        each = self._shares.factors(clipping.factors, self.norms)
-        factors = dict.fromkeys(self.parameters, each)
-        return ClippedSum(self._terms, factors, self.norms, self.norms_are_tight)

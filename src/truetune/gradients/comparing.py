@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from truetune.gradients.batch import Batch, LossesOf, pick, size_of
 from truetune.gradients.budget import has_budget
 from truetune.gradients.causes import Cause
 from truetune.gradients.gathered import in_the_graph, is_sharded
-from truetune.gradients.passes import Batch, LossesOf, Pass, pick, run_pass, size_of
+from truetune.gradients.passes import Pass, run_pass
+from truetune.gradients.reference import ReferencePass
 from truetune.gradients.sketches import Sample, Sketcher
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
@@ -63,6 +65,11 @@ class Difference:
 
 def samples_of(finished: Pass, positions: Sequence[int]) -> list[Sample]:
     return Sketcher(positions, finished.parameters).samples(finished)
+
+
+def reference_sample(current: ReferencePass, half_precision: bool = False) -> Sample:
+    """To compare with `samples_of`. The pass keeps its gradients."""
+    return Sketcher([0], current.parameters).reference_sample(current, half_precision)
 
 
 def sampled(

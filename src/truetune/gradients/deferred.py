@@ -11,7 +11,7 @@ from truetune.gradients import internals
 from truetune.gradients.calls import Call, overloads
 from truetune.gradients.grouping import by_example, unowned_rows_are_zero
 from truetune.gradients.marks import Rows
-from truetune.gradients.norms import full_precision
+from truetune.gradients.precision import full_precision
 from truetune.gradients.terms import Dense, Lookup, Outer, Stacked, Term, Terms, added, written_out
 
 # Past this, one tensor's written-out gradients risk the machine; the loop needs one at a time.

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
+from truetune.gradients.batch import Batch, LossesOf, pick, size_of
 from truetune.gradients.causes import Cause
 from truetune.gradients.comparing import rehearsal
 from truetune.gradients.gathered import OutOfStep
-from truetune.gradients.passes import Batch, LossesOf, pick, run_pass, size_of
+from truetune.gradients.passes import run_pass
 from truetune.gradients.state import (
     ABSENT,
     MayHaveLearned,

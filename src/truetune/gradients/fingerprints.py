@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from truetune.gradients.passes import Batch, LossesOf, trainable
+from truetune.gradients.batch import Batch, LossesOf
+from truetune.gradients.passes import trainable
 
 
 def fingerprint(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Hashable:

@@ -16,7 +16,7 @@ from torch import Tensor
 from truetune.gradients import internals
 from truetune.gradients.deferred import Deferred, from_gradients
 from truetune.gradients.marks import Rows, rows
-from truetune.gradients.norms import full_precision
+from truetune.gradients.precision import full_precision
 from truetune.gradients.products import add_product, product, runs_unwatched
 from truetune.gradients.trace import Trace
 from truetune.gradients.zero_rows import among_zeros, rows_in_use, taken

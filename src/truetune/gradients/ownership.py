@@ -57,6 +57,15 @@ def holds_data(tensor: Tensor) -> bool:
     return record is not None and record.holds_data
 
 
+def marks_on(tensor: Tensor) -> object:
+    """For `put_marks_on`."""
+    return getattr(holder_of(tensor), _ATTRIBUTE, None)
+
+
+def put_marks_on(tensor: Tensor, marks: object) -> None:
+    setattr(holder_of(tensor), _ATTRIBUTE, marks)
+
+
 def forget(tensor: Tensor) -> None:
     setattr(holder_of(tensor), _ATTRIBUTE, None)
 

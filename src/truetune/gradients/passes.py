@@ -1,6 +1,6 @@
 """One forward and backward pass that yields every example's gradient and touches no `.grad`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from functools import partial
@@ -13,20 +13,20 @@ from torch.autograd.graph import get_gradient_edge
 
 from truetune.errors import InputError, PrivacyError
 from truetune.gradients import internals
+from truetune.gradients.batch import Batch, LossesOf, losses_and_metrics, size_of
 from truetune.gradients.causes import Cause, describe
-from truetune.gradients.class_weights import ClassWeights
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
 from truetune.gradients.detours import with_detours
 from truetune.gradients.gathered import OutOfStep, RefusedInPass, in_the_graph, is_sharded
+from truetune.gradients.graph import STRAY_BACKWARD, other_leaves
 from truetune.gradients.linear_layers import LINEAR_LAYERS
 from truetune.gradients.marks import Mark, Mixed, rows
 from truetune.gradients.python_side import PythonSide
 from truetune.gradients.state import ModelState
 from truetune.gradients.terms import Dense, Terms, added
 from truetune.gradients.trace import Trace
+from truetune.gradients.traced_class_weights import TracedClassWeights
 
-Batch = Mapping[str, Tensor]
-LossesOf = Callable[[Any, Any], Any]
 Keep = Callable[[str, Terms], Terms]
 
 # The pass that `run_pass` is taking, for the `losses_of` and the `keep` that it calls.
@@ -45,7 +45,7 @@ class Pass:
         self.parameters = in_the_graph(model)
         self.trace = Trace(model, state, examples)
         self.python_side = PythonSide(self.trace)
-        self.class_weights = ClassWeights(self.trace)
+        self.class_weights = TracedClassWeights(self.trace)
         self.gradients: dict[str, Terms] = {}
         self.losses = torch.empty(0)
         self.metrics: dict[str, Tensor] = {}
@@ -110,10 +110,7 @@ class Pass:
             raise self.state.refuse_memory()
         if self._stray_backward:
             self.state.restore()
-            raise PrivacyError(
-                "The code that computes the loss calls backward() itself, and that gradient would "
-                "not be clipped. Return the losses instead."
-            )
+            raise PrivacyError(STRAY_BACKWARD)
 
     def note_stale(self, mark: Mark) -> None:
         """For the mark of a loss or a gradient, which must owe nothing to an earlier batch."""
@@ -135,15 +132,7 @@ class Pass:
 
     def _intercept_other_leaves(self, losses: Tensor) -> None:
         """Keep unclipped gradients out of every `.grad`, and refuse weights that need one."""
-        for node in nodes_behind(losses) - self._nodes:
-            if not hasattr(node, "variable"):
-                continue
-            if isinstance(node.variable, nn.Parameter):
-                raise PrivacyError(
-                    f"The loss depends on a trainable parameter of shape "
-                    f"{tuple(node.variable.shape)} that is not part of the model, so its gradient "
-                    "would not be clipped. Make it an attribute of the model, or freeze it."
-                )
+        for node in other_leaves(losses, self._nodes):
             self._nodes.add(node)
             is_input = self.trace.ownership.read(node.variable) is not None
             self._exits.enter_context(node.register_prehook(partial(_kept_if, is_input)))
@@ -188,26 +177,6 @@ def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tens
     return (gradients[0] if is_input and not isinstance(gradients[0], Deferred) else None,)
 
 
-def nodes_behind(losses: Tensor) -> set[Any]:
-    waiting: list[Any] = [get_gradient_edge(losses).node]
-    seen = set(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                waiting.append(node)
-    return seen
-
-
-def size_of(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
-
-
-def pick(batch: Batch, examples: Iterable[int]) -> dict[str, Tensor]:
-    chosen = list(examples)
-    return {name: tensor[chosen] for name, tensor in batch.items()}
-
-
 def run_pass(
     model: nn.Module,
     losses_of: LossesOf,
@@ -226,7 +195,7 @@ def run_pass(
         layers = nullcontext() if current.trace.alone else with_detours(model, LINEAR_LAYERS)
         with torch.enable_grad(), layers, current:
             owned = {name: current.own(tensor) for name, tensor in batch.items()}
-            losses, metrics = _losses_and_metrics(losses_of(model, owned), count)
+            losses, metrics = losses_and_metrics(losses_of(model, owned), count)
             current.distrust_reads()
             current.backward(losses)
     except BaseException as error:
@@ -248,31 +217,3 @@ def idle_pass(model: nn.Module, losses_of: LossesOf, filler: Batch) -> None:
     """Keeps the other ranks of a sharded model company, and leaves nothing behind."""
     with torch.random.fork_rng(range(torch.cuda.device_count())):
         run_pass(model, losses_of, filler, ModelState(model), keep=lambda name, terms: ())
-
-
-def _losses_and_metrics(result: Any, count: int) -> tuple[Tensor, Mapping[str, Tensor]]:
-    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-    losses, metrics = result if is_pair else (result, {})
-    with internals.without_function_modes():
-        if isinstance(losses, Tensor) and count == 1 and losses.ndim == 0:
-            losses = losses[None]  # what squeeze() leaves of a batch of one
-        if not isinstance(losses, Tensor) or losses.shape != (count,):
-            got = (
-                f"shape {tuple(losses.shape)}"
-                if isinstance(losses, Tensor)
-                else type(losses).__name__
-            )
-            raise LossShapeError(
-                f"losses_of must return one loss an example, shape ({count},), but gave {got}. "
-                "Use reduction='none', then reduce over every axis but the first."
-            )
-        for name, values in metrics.items():
-            if not isinstance(values, Tensor) or values.shape[:1] != (count,):
-                raise LossShapeError(
-                    f"The metric {name!r} must be a tensor with one row an example."
-                )
-    return losses, metrics
-
-
-class LossShapeError(ValueError):
-    """`losses_of` broke its contract. The loop would hide that, so it is no cause to fall back."""

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from truetune.gradients.norms import full_precision, measured
+from truetune.gradients.norms import measured
 from truetune.gradients.passes import Pass
+from truetune.gradients.precision import full_precision
+from truetune.gradients.reference import ReferencePass
 from truetune.gradients.terms import Dense, Lookup, Outer, Streamed, Term, Terms
 
 _KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
@@ -72,14 +74,29 @@ class Sketcher:
         reached = frozenset(finished.gradients)
         for name in self._weights.keys() - self._sketches.keys():
             self(name, finished.gradients.pop(name, ()))
-        samples, half = [], finished.trace.used_half_precision
+        losses = finished.losses.sum()[None] if finished.trace.alone else finished.losses
+        return self._samples(losses, reached, finished.trace.used_half_precision)
+
+    def take_dense(self, name: str, gradient: Tensor) -> None:
+        """For the reference, whose one example is at position 0."""
+        self(name, (Dense(gradient[None]),))
+
+    def reference_sample(self, current: ReferencePass, half_precision: bool) -> Sample:
+        for name, gradient in current.gradients.items():
+            self.take_dense(name, gradient)
+        reached = frozenset(self._sketches)
+        for name in self._weights.keys() - reached:
+            self(name, ())
+        return self._samples(current.loss[None], reached, half_precision)[0]
+
+    def _samples(self, losses: Tensor, reached: frozenset[str], half: bool) -> list[Sample]:
+        samples = []
         for k, position in enumerate(self._positions):
             norm = float(self._squares[k].sqrt())
             sketches = {name: self._sketches[name][k] for name in self._weights}
             if not math.isfinite(norm):
                 sketches = {name: torch.zeros_like(each) for name, each in sketches.items()}
-            loss = finished.losses.sum() if finished.trace.alone else finished.losses[position]
-            samples.append(Sample(float(loss), norm, sketches, reached, half))
+            samples.append(Sample(float(losses[position]), norm, sketches, reached, half))
         return samples
 
 

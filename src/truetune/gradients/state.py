@@ -3,6 +3,7 @@
 import operator
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,14 @@ from truetune.gradients import internals
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred
 from truetune.gradients.layouts import View
-from truetune.gradients.ownership import forget, has_strides, holder_of, holds_data
+from truetune.gradients.ownership import (
+    forget,
+    has_strides,
+    holder_of,
+    holds_data,
+    marks_on,
+    put_marks_on,
+)
 
 ABSENT = object()
 # Most of what a module holds; `isinstance` is slow to say that something is no tensor.
@@ -49,7 +57,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module, doubts_attributes: bool = False) -> None:
         self.met_stale_data = False
-        self._doubts_attributes = doubts_attributes
+        self._model, self._doubts_attributes = model, doubts_attributes
         modules = list(model.named_modules())
         self.names = {id(module): owner for owner, module in modules}
         self._tables = [
@@ -69,6 +77,7 @@ class ModelState:
                     self._data[id(value)] = value, value.data if has_strides(value) else value
                     self._by_storage.setdefault(id(holder_of(value)), []).append(id(value))
         self._saved: dict[int, Tensor] = {}
+        self._saved_for_good: set[int] = set()  # these are put back by every `restore`
         self._writes: dict[int, int] = {}
         self._exposed: set[int] = set()
         self._read: Cause | None = None
@@ -81,6 +90,33 @@ class ModelState:
             for key in self._by_storage[storage]:
                 if key not in self._saved:
                     self._saved[key] = self._data[key][1].detach().clone()
+
+    def save_buffers(self) -> None:
+        """Copy every buffer now, so that each `restore` also undoes writes that no tracer saw."""
+        for key, (tensor, data) in self._data.items():
+            if not isinstance(tensor, nn.Parameter):
+                self._saved_for_good.add(key)
+                if key not in self._saved:
+                    self._saved[key] = data.detach().clone()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """After a pass: the model is as it was before it in here, and as it is now afterwards."""
+        self.save_buffers()
+        self._saved_for_good.update(self._saved)
+        later, before_read = ModelState(self._model), self._before_read
+        written = [self._data[key][1] for key in self._saved]
+        values = [(data, data.detach().clone(), marks_on(data)) for data in written]
+        self.restore(kept_data_too=True)
+        try:
+            yield
+        finally:
+            self.restore(kept_data_too=True)
+            later.restore(kept_data_too=True)
+            for data, value, marks in values:
+                _overwrite(data, value)
+                put_marks_on(data, marks)
+            self._before_read = before_read
 
     def expose(self, tensor: Tensor) -> None:
         """Its memory is being handed to numpy, which can write to it at any time, unseen."""
@@ -168,8 +204,9 @@ class ModelState:
         if not _same_memory(tensor, data):
             tensor.data = data
         if id(tensor) in self._saved:
-            with torch.no_grad():
-                data.copy_(self._saved.pop(id(tensor)))
+            _overwrite(data, self._saved[id(tensor)])
+            if id(tensor) not in self._saved_for_good:
+                del self._saved[id(tensor)]
             forget(data)
 
     def _version(self, value: Any) -> tuple[Any, ...]:
@@ -185,6 +222,14 @@ class ModelState:
             for name, value in table.items() if self._doubts_attributes or not plain else ():
                 if not isinstance(value, nn.Module):
                     yield Slot(owner, module, name, plain), value, entries.get(name, ABSENT)
+
+
+def _overwrite(tensor: Tensor, value: Tensor) -> None:
+    # An expanded buffer cannot be written to, and so has not changed.
+    if has_strides(tensor) and 0 in tensor.stride() and torch.equal(tensor, value):
+        return
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(value)
 
 
 def _refill(table: Any, entries: dict[str, Any], keeps_data: bool) -> None:

@@ -17,9 +17,9 @@ from truetune.gradients.causes import Cause, caller, is_called_from, located
 from truetune.gradients.deferred import Deferred, Unproved
 from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
 from truetune.gradients.marks import STALE, Mark, Mixed, Rows, merge, rows
-from truetune.gradients.norms import full_precision
 from truetune.gradients.ownership import Ownership, holder_of, is_among
 from truetune.gradients.precedents import Precedents, is_decided_by_form
+from truetune.gradients.precision import full_precision
 from truetune.gradients.rules import mark_of
 from truetune.gradients.rules.indexing import masks_of_data
 from truetune.gradients.state import ModelState

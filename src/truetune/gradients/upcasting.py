@@ -10,7 +10,7 @@ from torch import Tensor
 from truetune.gradients import internals
 from truetune.gradients.calls import facts_of
 from truetune.gradients.causes import is_called_from
-from truetune.gradients.norms import full_precision
+from truetune.gradients.precision import full_precision
 from truetune.gradients.steady import WithoutRandomness
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)

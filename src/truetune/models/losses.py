@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truetune.data.tokens import IGNORED, Task
+from truetune.gradients.batch import Batch
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.gradients.passes import Batch
 from truetune.gradients.terms import precise
 from truetune.models.balancing import balancing_losses, router_logits_of
 from truetune.models.head import Head, has_plain_output_layer

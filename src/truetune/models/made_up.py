@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from truetune.gradients.passes import Batch
+from truetune.gradients.batch import Batch
 
 _ORDINARY_TOKENS = range(4, 64)  # special tokens mostly lie below or far above
 _SHORT = 5

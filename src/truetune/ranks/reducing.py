@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truetune.gradients.norms import sum_of_squares
+from truetune.gradients.precision import sum_of_squares
 from truetune.ranks.layout import Layout, own_part
 
 _BUCKET_ELEMENTS = 1 << 22

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from truetune.data.batches import longest_first
 from truetune.errors import InputError, PrivacyError, TrainingError
+from truetune.gradients.batch import pick
 from truetune.gradients.clipped import gradient_totals
 from truetune.gradients.gathered import gathered_weights
-from truetune.gradients.passes import pick
 from truetune.models.setup import Blueprint, set_up_model
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout

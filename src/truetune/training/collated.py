@@ -16,7 +16,7 @@ from torch import Tensor
 from truetune.data.batches import Padding, Tensors, form_of, joined
 from truetune.data.tokens import IGNORED
 from truetune.errors import InputError, PrivacyError
-from truetune.gradients.passes import Batch
+from truetune.gradients.batch import Batch
 from truetune.models.own_loss import target_counts
 from truetune.training.feed import MicroBatch, Specimens
 from truetune.training.record_rng import require_stateless, seeded_for_record

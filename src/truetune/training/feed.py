@@ -25,8 +25,8 @@ from truetune.data.batches import (
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item
 from truetune.errors import PrivacyError
+from truetune.gradients.batch import Batch
 from truetune.gradients.fixed_shapes import FixedShape
-from truetune.gradients.passes import Batch
 from truetune.models.made_up import MadeUp
 from truetune.ranks.layout import Layout
 

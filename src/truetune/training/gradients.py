@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from truetune.errors import TrainingError
+from truetune.gradients.batch import Batch, LossesOf
 from truetune.gradients.clipped import add_clipped, gradient_totals
 from truetune.gradients.clipping import Clipping
 from truetune.gradients.detours import with_detours
 from truetune.gradients.dropout import DROPOUT_LAYERS
 from truetune.gradients.gathered import in_the_graph
+from truetune.gradients.graph import nodes_behind
 from truetune.gradients.linear_layers import LINEAR_LAYERS
-from truetune.gradients.passes import Batch, LossesOf, nodes_behind, trainable
+from truetune.gradients.passes import trainable
 from truetune.models.balancing import is_among_experts
 from truetune.privacy.ledger import Accountant
 from truetune.privacy.mechanism import Mechanism

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from truetune.data.batches import Padding, form_of
 from truetune.errors import PrivacyError
-from truetune.gradients.passes import Batch, LossesOf
+from truetune.gradients.batch import Batch, LossesOf
 from truetune.models.own_loss import OwnLoss
 from truetune.training.collated import CollatedAlone
 from truetune.training.feed import Feed, MicroBatch, Specimens, Tokens, joined_batches

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from truetune.errors import InputError
-from truetune.gradients.passes import LossesOf
+from truetune.gradients.batch import LossesOf
 from truetune.models.export import Usage
 from truetune.models.losses import TaskLosses
 from truetune.models.own_loss import OwnLoss

@@ -7,11 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from truetune.gradients.batch import Batch, LossesOf, pick, size_of
 from truetune.gradients.budget import has_budget
 from truetune.gradients.clipped import Clipped, Taker, clip_in_parts, gradient_totals
-from truetune.gradients.clipping import ClippedSum, Clipping
+from truetune.gradients.clipped_sum import ClippedSum
+from truetune.gradients.clipping import Clipping
 from truetune.gradients.fixed_shapes import FixedShape
-from truetune.gradients.passes import Batch, LossesOf, idle_pass, pick, size_of
+from truetune.gradients.passes import idle_pass
 from truetune.models.placing import reducing_gradients
 from truetune.ranks.layout import Layout
 from truetune.ranks.lockstep import Lockstep

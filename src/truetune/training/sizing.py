@@ -11,8 +11,9 @@ import psutil
 import torch
 
 from truetune.data.batches import Room, padded
+from truetune.gradients.batch import pick
 from truetune.gradients.fixed_shapes import FixedShape
-from truetune.gradients.passes import pick, trainable
+from truetune.gradients.passes import trainable
 from truetune.ranks.layout import own_part
 from truetune.settings.train import TrainSettings
 from truetune.training import defaults

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from truetune.data.batches import Padding
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item, Task
-from truetune.gradients.passes import Batch
+from truetune.gradients.batch import Batch
 from truetune.training.feed import MicroBatch, Specimens, Tokens
 
 _ANY_TOKEN = 3

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from truetune.errors import PrivacyError, TrainingError
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipped import CANCELLATION
-from truetune.gradients.clipping import Clipping, ExampleGradients
+from truetune.gradients.clipped_sum import ExampleGradients
+from truetune.gradients.clipping import Clipping
 from truetune.userloop.collation import Collator, NotSeparable
 from truetune.userloop.handout import Handout
 from truetune.userloop.schedules import ScheduleHold

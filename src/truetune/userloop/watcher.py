@@ -11,8 +11,9 @@ from torch import Tensor
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause
+from truetune.gradients.graph import nodes_behind
 from truetune.gradients.marks import Mixed
-from truetune.gradients.passes import Pass, nodes_behind
+from truetune.gradients.passes import Pass
 from truetune.gradients.reductions import CLASS_LOSSES, LOSSES, AloneValues
 from truetune.userloop.tape import Tape
 

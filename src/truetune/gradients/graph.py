@@ -1,0 +1,38 @@
+"""The autograd graph behind a loss, and the leaves in it whose gradients nothing would clip."""
+
+from collections.abc import Set
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from truetune.errors import PrivacyError
+
+STRAY_BACKWARD = (
+    "The code that computes the loss calls backward() itself, and that gradient would "
+    "not be clipped. Return the losses instead."
+)
+
+
+def nodes_behind(losses: Tensor) -> set[Any]:
+    waiting: list[Any] = [get_gradient_edge(losses).node]
+    seen = set(waiting)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+    return seen
+
+
+def other_leaves(losses: Tensor, known: Set[Any]) -> list[Any]:
+    """The nodes of the leaves that are not `known`. Raises PrivacyError if one is a parameter."""
+    leaves = [node for node in nodes_behind(losses) - known if hasattr(node, "variable")]
+    for node in leaves:
+        if isinstance(node.variable, nn.Parameter):
+            raise PrivacyError(
+                f"The loss depends on a trainable parameter of shape "
+                f"{tuple(node.variable.shape)} that is not part of the model, so its gradient "
+                "would not be clipped. Make it an attribute of the model, or freeze it."
+            )
+    return leaves
