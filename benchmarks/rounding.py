@@ -1,4 +1,4 @@
-"""How far one long record among copies moves a noiseless sum, and what fixed shapes cost.
+"""How far one longer record among copies moves a noiseless sum in bf16, and what fixed shapes cost.
 
 python -m benchmarks.rounding
 """
@@ -19,27 +19,22 @@ import truetune
 from truetune.checking import runs
 
 NORM = 0.1
-MODELS = {
-    "distilbert/distilgpt2": transformers.AutoModelForCausalLM,
-    "distilbert/distilbert-base-uncased": transformers.AutoModelForQuestionAnswering,
-}
+MODEL = "distilbert/distilgpt2"
 
 
-def record(name: str, length: int) -> dict[str, Any]:
+def record(length: int) -> dict[str, Any]:
     ids = list(range(2000, 2000 + length))
-    answer = {"labels": ids} if "gpt2" in name else {"start_positions": 1, "end_positions": 2}
-    return {"input_ids": ids, "attention_mask": [1] * length, **answer}
+    return {"input_ids": ids, "attention_mask": [1] * length, "labels": ids}
 
 
 def weights_of(model: torch.nn.Module) -> torch.Tensor:
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
-def noiseless_sum(name: str, lengths: list[int], bf16: bool, steps: int = 1) -> torch.Tensor:
+def noiseless_sum(lengths: list[int], steps: int = 1) -> torch.Tensor:
     transformers.set_seed(0)
-    config = transformers.AutoConfig.from_pretrained(name)
-    rates = [key for key in config.to_dict() if "drop" in key]
-    model = MODELS[name].from_pretrained(name, **dict.fromkeys(rates, 0.0))
+    rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, **rates)
     before = weights_of(model)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         arguments = truetune.TrainingArguments(
@@ -53,9 +48,9 @@ def noiseless_sum(name: str, lengths: list[int], bf16: bool, steps: int = 1) -> 
             learning_rate=len(lengths) if steps == 1 else 1e-9,
             max_grad_norm=0,
             disable_tqdm=True,
-            bf16=bf16,
+            bf16=True,
         )
-        rows = [record(name, length) for length in lengths]
+        rows = [record(length) for length in lengths]
         truetune.Trainer(model, arguments, transformers.default_data_collator, rows).train()
     return before - weights_of(model)
 
@@ -70,20 +65,18 @@ def shapes(are_fixed: bool) -> Iterator[None]:
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name, lengths in zip(MODELS, ([20] * 31, [20, 21, 22] * 10), strict=True):
-        for bf16, are_fixed in ((True, False), (True, True), (False, True)):
-            with shapes(are_fixed):
-                sums = [noiseless_sum(name, each, bf16) for each in (lengths, [*lengths, 120])]
-            moved = float((sums[1] - sums[0]).double().norm()) / NORM
-            way = f"bf16, {'fixed' if are_fixed else 'free'} shapes" if bf16 else "fp32"
-            print(f"{name}, {way}: {moved:.4f} clipping norms", flush=True)
+    for are_fixed in (False, True):
+        with shapes(are_fixed):
+            moved = noiseless_sum([*[20] * 31, 22]) - noiseless_sum([20] * 31)
+        way = "Fixed" if are_fixed else "Free"
+        print(f"{way} shapes: {moved.double().norm() / NORM:.4f} clipping norms", flush=True)
     lengths = np.random.default_rng(0).lognormal(3.3, 0.5, 64).astype(int).clip(4).tolist()
     for are_fixed in (False, True):
         seconds = []
         for steps in (2, 4):
             start = time.process_time()
             with shapes(are_fixed):
-                noiseless_sum("distilbert/distilgpt2", lengths, True, steps)
+                noiseless_sum(lengths, steps)
             seconds.append(time.process_time() - start)
         step = (seconds[1] - seconds[0]) / 2
         print(
