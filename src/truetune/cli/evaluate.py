@@ -9,6 +9,7 @@ from truetune.errors import TrainingError
 from truetune.scoring.predictions import check_destination, write_predictions
 from truetune.scoring.request import Request
 from truetune.settings.evaluate import WRITING_OPTIONS, EvaluateSettings
+from truetune.settings.groups import revision_without_effect
 from truetune.settings.parser import Given, Parser
 
 PARSER = Parser(
@@ -26,6 +27,8 @@ def run(given: Given) -> None:
     request = Request.read(settings)
     unread = [name for name in WRITING_OPTIONS if name in given.values and not request.generates]
     for line in [*given.remarks, *(f"--{n} has no effect: no text is generated." for n in unread)]:
+        remark(line)
+    for line in revision_without_effect(settings.model_name_or_path, settings.revision):
         remark(line)
 
     import torch

@@ -2,6 +2,7 @@
 
 from truetune.cli.output import quiet_libraries, remark, show
 from truetune.settings.export import ExportSettings
+from truetune.settings.groups import revision_without_effect
 from truetune.settings.parser import Given, Parser
 
 PARSER = Parser(
@@ -14,7 +15,8 @@ PARSER = Parser(
 
 def run(given: Given) -> None:
     settings = given.build(ExportSettings)
-    for line in given.remarks:
+    unread = revision_without_effect(settings.model_name_or_path, settings.revision)
+    for line in [*given.remarks, *unread]:
         remark(line)
 
     from truetune.training.export import export_whole

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from truetune.cli.output import output_is_read, quiet_libraries, remark, show
 from truetune.errors import InputError
 from truetune.settings.generate import SAMPLING_OPTIONS, WRITING_OPTIONS, GenerateSettings
+from truetune.settings.groups import revision_without_effect
 from truetune.settings.parser import Given, Parser
 
 PARSER = Parser(
@@ -23,6 +24,7 @@ def run(given: Given) -> None:
 
     from truetune.models.generate import Search, classify, cuts, encode, write
     from truetune.models.saved import Saved
+    from truetune.models.stored import StoredModel
     from truetune.ranks.group import device_for
     from truetune.training.seeding import seeded
 
@@ -35,9 +37,12 @@ def run(given: Given) -> None:
     )
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
     with quiet_libraries(), seeded(seed):
-        saved = Saved.read(settings.model_name_or_path, device_for(settings.use_cpu))
+        name, revision = settings.model_name_or_path, settings.revision
+        stored = StoredModel.read(name, revision, settings.trust_remote_code)
+        saved = Saved.read(stored, device_for(settings.use_cpu))
         classifies = saved.usage.task == "classification"
-        for line in [*given.remarks, *_without_effect(given, classifies, settings.do_sample)]:
+        unread = _without_effect(given, classifies, settings.do_sample)
+        for line in [*given.remarks, *revision_without_effect(name, revision), *unread]:
             remark(line)
         for prompt in prompts:
             if cuts(saved, prompt):

@@ -17,7 +17,7 @@ def run(given: Given) -> None:
     given, asked = with_files(given, PARSER), given.build(PlanSettings)
     count, on_a_node = asked.ranks_and_node(given.values.get("num_processes"))
     settings = TrainSettings.of(given, count)
-    for line in (*given.remarks, *without_effect(settings, given)):
+    for line in given.remarks:
         show(line)
 
     import torch
@@ -33,6 +33,8 @@ def run(given: Given) -> None:
     with quiet_libraries():
         ranks = Ranks(0, count, on_a_node, device, are_imagined=True)
         planned = prepare(settings, show, will_write=False, ranks=ranks)
+        for line in without_effect(planned.settings, given):
+            show(line)
         for line in (*summary(planned), "", *schedule_shown(planned), "", *records_shown(planned)):
             show(line)
         if asked.simulates:

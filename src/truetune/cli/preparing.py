@@ -39,7 +39,7 @@ def prepared_run(
     end_with_the_launcher()
     given = with_files(given, parser)
     settings = TrainSettings.of(given, launched_ranks() or 1)
-    remarks = [*given.remarks, *without_effect(settings, given), *_from_accelerate()]
+    remarks = [*given.remarks, *_from_accelerate()]
 
     import torch
 
@@ -70,7 +70,8 @@ def prepared_run(
                 may_replace = settings.output.overwrite_output_dir or settings.checkpoints.resumes
                 exits.enter_context(reserved(settings.output, ranks, may_replace))
             prepared = prepare(settings, terminal.say, will_write, ranks)
-            for line in summary(prepared):
+            # A stored model may turn LoRA on, so only now is it known which flags are read.
+            for line in [*without_effect(prepared.settings, given), *summary(prepared)]:
                 terminal.say(line)
             yield prepared, terminal
         except (torch.OutOfMemoryError, MemoryError) as error:

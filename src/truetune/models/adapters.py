@@ -1,5 +1,6 @@
 """LoRA adapters, added by peft."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
+from truetune.models.source import loaded_commit
 from truetune.settings.groups import LoraSettings
 
-_PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
+PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 _EVERY_LINEAR = ("all-linear",)
 
 
@@ -28,7 +30,7 @@ def add_adapters(
         if not any(f".{path}".endswith(f".{name}") for path, _ in model.named_parameters()):
             raise InputError(f'--lora_target_parameters: the model has no weight named "{name}".')
     config = peft.LoraConfig(
-        task_type=_PEFT_TASKS[task],
+        task_type=PEFT_TASKS[task],
         r=lora.lora_r,
         lora_alpha=lora.lora_alpha,
         lora_dropout=lora.lora_dropout,
@@ -42,9 +44,21 @@ def add_adapters(
     except (ValueError, TypeError) as error:
         raise InputError(_unadaptable(targets, error)) from error
     assert isinstance(adapted, peft.PeftModel)
-    if (base := Path(str(model.name_or_path))).is_dir():  # so that the adapters load from anywhere
-        adapted.active_peft_config.base_model_name_or_path = str(base.resolve())
     return adapted
+
+
+def pin_base_model(model: nn.Module) -> None:
+    """Makes saved adapters name their base by its full path, or with its commit on the Hub."""
+    if not isinstance(model, peft.PeftModel):
+        return
+    for key, config in list(model.peft_config.items()):
+        name = str(config.base_model_name_or_path or "")
+        # A script may give the same config to its next model.
+        config = model.peft_config[key] = copy.copy(config)
+        if name and Path(name).is_dir():
+            config.base_model_name_or_path = str(Path(name).resolve())
+        elif name:
+            config.revision = loaded_commit(model, name) or config.revision
 
 
 def trained_in_full(

@@ -11,19 +11,27 @@ import peft
 from safetensors.torch import save_file, save_model
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
 from truetune.gradients.gathered import is_sharded
 from truetune.gradients.passes import trainable
-from truetune.models.tasks import TASK_NAMES
+from truetune.models.losses import unwrapped
+from truetune.models.quantised import count_weights
+from truetune.models.remote_code import auto_map_of, has_remote_code
+from truetune.models.source import loaded_commit
+from truetune.models.tasks import TASK_NAMES, other_task
 from truetune.privacy.release import USAGE_FILE
 from truetune.ranks.layout import whole
 from truetune.storage import read_versioned, write_atomically
 
+# Under this key of `auto_mapping`, adapters with no `Usage` describe their base model's head.
+HEAD_KEY = "truetune_head"
 _USAGE_VERSION = 2
 _FILE_BYTES = 1 << 27
+_UNTRUSTED: dict[str, Any] = {"trust_remote_code": False}
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,13 @@ def export(model: nn.Module, tokenizer: Any, usage: Usage | None, to: Path | Non
 
     If the model is sharded, the other ranks call this too, with None.
     """
+    inner = unwrapped(model)
+    if isinstance(inner, PreTrainedModel) and other_task(inner.config, type(inner).__name__):
+        usage = None  # A classifier learns its problem type only from its first labels.
     if isinstance(model, peft.PeftModel):
         _export_adapters(model, to)
+        if to is not None and usage is None and isinstance(inner, PreTrainedModel):
+            _describe_head(inner, to / ADAPTER_CONFIG_NAME)
     else:
         _export_whole(model, to)
     if to is not None and tokenizer is not None:
@@ -91,9 +104,28 @@ def _export_adapters(model: peft.PeftModel, to: Path | None) -> None:
         (to / "README.md").unlink(missing_ok=True)  # peft's blank form would replace the user's
 
 
+def _describe_head(model: PreTrainedModel, path: Path) -> None:
+    if not path.is_file():  # Adapters that have a name are saved in a subfolder.
+        return
+    head = {
+        "architecture": type(model).__name__,
+        "labels": [label for _, label in sorted((model.config.id2label or {}).items())],
+        "problem_type": model.config.problem_type,
+        "in_4bit": count_weights(model)[1] > 0,
+    }
+    config = json.loads(path.read_bytes())
+    config["auto_mapping"] = (config.get("auto_mapping") or {}) | {HEAD_KEY: head}
+    write_atomically(path, json.dumps(config, indent=2, sort_keys=True))
+
+
 def _grown_tables(model: Any) -> set[nn.Parameter]:
     try:  # the model was loaded from these files, so the Hub need not be asked
-        stored = AutoConfig.from_pretrained(model.name_or_path, local_files_only=True)
+        name, has_code = model.name_or_path, "AutoConfig" in auto_map_of(model.config)
+        # The config's class is loaded already, so no further code has to be trusted.
+        reader, trust = (type(model.config), {}) if has_code else (AutoConfig, _UNTRUSTED)
+        stored = reader.from_pretrained(
+            name, revision=loaded_commit(model, name), local_files_only=True, **trust
+        )
         if stored.get_text_config().vocab_size == model.config.get_text_config().vocab_size:
             return set()
     except (OSError, ValueError, AttributeError):
@@ -130,6 +162,8 @@ def _export_in_parts(model: nn.Module, to: Path | None) -> None:
     if not isinstance(model, PreTrainedModel):
         return
     model.config.architectures = [type(model).__name__]
+    if has_remote_code(model):
+        custom_object_save(model, to, config=model.config)
     model.config.save_pretrained(to)
     if model.can_generate():
         model.generation_config.save_pretrained(to)

@@ -115,6 +115,7 @@ def _left_padding_moves_logits(saved: Saved) -> bool:
 
 
 def _generate(saved: Saved, prompts: Sequence[list[int]], **options: Any) -> Any:
+    saved.require_generation()
     inputs = _inputs(saved, prompts)
     return saved.model.generate(
         **inputs, **options, num_return_sequences=1, return_dict_in_generate=True

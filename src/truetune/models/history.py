@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
 from torch import nn
 from transformers import PreTrainedConfig
-from transformers.utils import CONFIG_NAME, cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from truetune.models.losses import unwrapped
+from truetune.models.source import ModelSource, cached_commits, loaded_commit, recorded_sources
 from truetune.privacy.history import CONFIG_KEY, History
 from truetune.privacy.release import (
     USAGE_FILE,
@@ -70,17 +69,14 @@ def history_of(model: nn.Module) -> History:
 
 def verify_sources(model: nn.Module) -> None:
     """Refuses a model from a private run's folder whose files have changed since."""
-    for name in {config.name_or_path for config in _configs(model)}:
-        if name and (Path(name) / STATEMENT_FILE).is_file():
-            verified_statement(Path(name))
+    for source in _sources(model):
+        if (Path(source.name) / STATEMENT_FILE).is_file():
+            verified_statement(Path(source.name))
 
 
-def revision_of(name: str) -> str | None:
-    """A digest of a folder's weights, or the Hub's commit that was last fetched under this name."""
-    if Path(name).is_dir():
-        return weights_revision(Path(name))
-    snapshot = _snapshot_of(name)
-    return snapshot.name if snapshot else None
+def revision_of(name: str, model: nn.Module) -> str | None:
+    """A digest of a folder's weights, or the commit that `model` was loaded from, if known."""
+    return weights_revision(Path(name)) if Path(name).is_dir() else loaded_commit(model, name)
 
 
 def state_digest(model: nn.Module) -> str:
@@ -105,26 +101,24 @@ def _adapter_configs(model: nn.Module) -> Iterator[Any]:
         yield from (vars(module).get("peft_config") or {}).values()
 
 
-def _folders(model: nn.Module) -> Iterator[Path]:
+def _sources(model: nn.Module) -> Iterator[ModelSource]:
+    """A script's model may come from any commit in the cache, so each of those counts."""
+    recorded = [source for source in recorded_sources(model) if source is not None]
+    yield from recorded
     for name in dict.fromkeys(config.name_or_path for config in _configs(model)):
-        if name and Path(name).is_dir():
-            yield Path(name)
-        elif name and (snapshot := _snapshot_of(name)):
-            # A model of format 1 has no history in its config, so these files are fetched.
-            for file in (USAGE_FILE, STATEMENT_FILE):
-                cached_file(
-                    name,
-                    file,
-                    revision=snapshot.name,
-                    _raise_exceptions_for_missing_entries=False,
-                    _raise_exceptions_for_connection_errors=False,
-                )
-            yield snapshot
+        if name and all(name != source.name for source in recorded):
+            if Path(name).is_dir():
+                yield ModelSource(name)
+            yield from (ModelSource(name, commit) for commit in cached_commits(name))
 
 
-def _snapshot_of(name: str) -> Path | None:
-    try:
-        config = try_to_load_from_cache(name, CONFIG_NAME)
-    except HFValidationError:  # It is no name on the Hub.
-        return None
-    return Path(config).parent if isinstance(config, str) else None
+def _folders(model: nn.Module) -> Iterator[Path]:
+    for source in _sources(model):
+        if source.commit is None:
+            yield Path(source.name)
+            continue
+        # A model of format 1 has no history in its config, so these files are fetched.
+        for file in (USAGE_FILE, STATEMENT_FILE):
+            source.file(file)
+        if config := source.file(CONFIG_NAME) or source.file(ADAPTER_CONFIG_NAME):
+            yield config.parent

@@ -13,44 +13,41 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
-from truetune.models.tasks import CLASSES_BY_CONFIG
+from truetune.models.quantised import mark_stored_layers
+from truetune.models.remote_code import auto_map_of, remote_class, untrusted
+from truetune.models.source import ModelSource
+from truetune.models.tasks import AUTO_CLASSES, CLASSES_BY_CONFIG
 
 
 @dataclass(frozen=True)
 class Loaded:
-    model: PreTrainedModel
+    model: Any  # a transformers model, inside a peft model if stored adapters were loaded
     new_weights: tuple[str, ...]  # not in the model's files, so they start from random values
 
 
-def is_adapter_folder(name: str) -> bool:
-    return (Path(name) / "adapter_config.json").is_file()
-
-
 def has_tokenizer_files(name: str) -> bool:
-    """A model on the Hub is taken to."""
+    """Hub models are assumed to have a tokenizer."""
     return not Path(name).is_dir() or any(Path(name).glob("tokenizer*"))
 
 
-def load_config(name: str) -> PreTrainedConfig:
-    if Path(name).is_file():
-        raise InputError(f"{name} is a file. Give the folder that holds the model's config.json.")
-    if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
-        raise InputError(f"{name} holds no config.json, so it is not a model's folder.")
+def load_config(model: str | ModelSource) -> PreTrainedConfig:
+    source = ModelSource.of(model)
+    if source.file("config.json") is None:
+        raise InputError(f"{source.name} holds no config.json, so it is not a model's folder.")
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # The Hub client, JSON and config validation each have their own.
-        if Path(name).is_dir() or not isinstance(error, OSError):
-            raise InputError(f"The config of {name} cannot be used: {_gist(error)}") from error
-        raise InputError(
-            f'The model "{name}" is not a folder, and could not be fetched from the Hugging Face '
-            "Hub. Check the spelling and the connection; a gated model needs `hf auth login`."
-        ) from error
+        return transformers.AutoConfig.from_pretrained(source.name, **_options_of(source))
+    except Exception as error:  # JSON, config validation and a model's code each have their own.
+        if _asks_for_trust(error, source):
+            raise untrusted(source.name) from error
+        raise InputError(f"The config of {source.name} cannot be used: {_gist(error)}") from error
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(model: str | ModelSource) -> PreTrainedTokenizerBase:
     """The model's tokenizer, with a pad token. No token is added, so no embedding has to grow."""
-    with refusing(f"The tokenizer of {name}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    source = ModelSource.of(model)
+    name = source.name
+    with refusing(f"The tokenizer of {name}", source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_options_of(source))
     # With no files to read, transformers builds a tokenizer of special tokens and says nothing.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
@@ -61,7 +58,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def load_model(
-    name: str,
+    model: str | ModelSource,
     config: PreTrainedConfig,
     task: Task,
     labels: Sequence[str] | None = None,
@@ -72,54 +69,96 @@ def load_model(
 
     `unread` stands in for the model's files.
     """
-    model_class, config = _class_and_config(config, task, labels)
+    source = ModelSource.of(model)
+    model_class, config = class_for(source, config, task), _with_labels(config, labels)
+    return load_as(model_class, source, config, labels is not None, attention, unread)
+
+
+def load_as(
+    model_class: Any,
+    source: ModelSource,
+    config: PreTrainedConfig,
+    may_replace_head: bool,
+    attention: str | None = None,
+    unread: dict[str, torch.Tensor] | None = None,
+) -> Loaded:
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
-    options |= {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    options["config"] = _config_for(model_class, config)
+    options |= {"dtype": torch.float32, "output_loading_info": True}
     options["use_kernels"] = False  # On a GPU, the default downloads code from the Hub.
-    options["ignore_mismatched_sizes"] = labels is not None  # a head with other classes is replaced
-    with refusing(f"The weights of {name}"):
+    options["ignore_mismatched_sizes"] = may_replace_head
+    with refusing(f"The weights of {source.name}"):
         if unread is None:
-            model, report = model_class.from_pretrained(name, **options)
+            options |= _options_of(source)
+            model, report = model_class.from_pretrained(source.name, **options)
         else:
             model, report = model_class.from_pretrained(None, state_dict=unread, **options)
-            _add_what_files_give(model, name)
+            _add_what_files_give(model, source)
+            mark_stored_layers(model)
     resized = [entry[0] for entry in report["mismatched_keys"]]
     return Loaded(model, tuple(sorted({*report["missing_keys"], *resized})))
 
 
 def without_weights(
-    config: PreTrainedConfig, task: Task, labels: Sequence[str] | None, attention: str | None
+    source: ModelSource,
+    config: PreTrainedConfig,
+    task: Task,
+    labels: Sequence[str] | None,
+    attention: str | None,
 ) -> PreTrainedModel:
     """For a device that holds no values."""
-    model_class, config = _class_and_config(config, task, labels)
+    model_class = class_for(source, config, task)
+    config = _config_for(model_class, _with_labels(config, labels))
     options = {"attn_implementation": attention} if attention else {}
     with refusing(f"The model {config.name_or_path}"):
         return model_class._from_config(config, dtype=torch.float32, **options)
 
 
-def _class_and_config(
-    config: PreTrainedConfig, task: Task, labels: Sequence[str] | None
-) -> tuple[Any, PreTrainedConfig]:
+def class_for(source: ModelSource, config: PreTrainedConfig, task: Task) -> Any:
+    """As in transformers, the model's own class is preferred only if its code is trusted."""
+    stock = getattr(transformers, CLASSES_BY_CONFIG[task])
+    has_own = AUTO_CLASSES[task] in auto_map_of(config)
+    if has_own and (source.trust_remote_code or type(config) not in stock):
+        with refusing(f"The code of {source.name}"):
+            return remote_class(source, config, AUTO_CLASSES[task])
+    if type(config) not in stock:
+        raise InputError(f"{source.name} ({config.model_type}) has no {AUTO_CLASSES[task]}.")
+    return stock[type(config)]
+
+
+def _options_of(source: ModelSource) -> dict[str, Any]:
+    """Trust is always stated, since transformers would otherwise ask on the terminal."""
+    return {"revision": source.commit, "trust_remote_code": source.trust_remote_code}
+
+
+def _with_labels(config: PreTrainedConfig, labels: Sequence[str] | None) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    if labels is not None:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+        config.problem_type = "single_label_classification"
+    return config
+
+
+def _config_for(model_class: Any, config: PreTrainedConfig) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     # A config file may name back ends that transformers would download from the Hub.
     if config._attn_implementation not in ("eager", "sdpa"):
         config._attn_implementation = None
     if config._experts_implementation not in ("eager", "grouped_mm", "batched_mm"):
         config._experts_implementation = None
-    if labels is not None:
-        config.id2label = dict(enumerate(labels))
-        config.label2id = {label: index for index, label in enumerate(labels)}
-        config.problem_type = "single_label_classification"
-    model_class = getattr(transformers, CLASSES_BY_CONFIG[task])[type(config)]
-    is_text_alone = model_class.config_class is config.sub_configs.get("text_config")
-    return model_class, config.get_text_config() if is_text_alone else config
+    text_class = config.sub_configs.get("text_config")
+    is_text_alone = text_class is not None and model_class.config_class is text_class
+    return config.get_text_config() if is_text_alone else config
 
 
-def _add_what_files_give(model: PreTrainedModel, name: str) -> None:
-    model.name_or_path = model.config.name_or_path = name
+def _add_what_files_give(model: PreTrainedModel, source: ModelSource) -> None:
+    model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate():
         with suppress(OSError):  # the model has no such file
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                source.name, revision=source.commit
+            )
 
 
 def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -145,11 +184,19 @@ def position_limit(model: torch.nn.Module, config: PreTrainedConfig) -> int | No
 
 
 @contextmanager
-def refusing(subject: str) -> Iterator[None]:
+def refusing(subject: str, source: ModelSource | None = None) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # safetensors and tokenizers raise plain Exceptions
+        if source is not None and _asks_for_trust(error, source):
+            raise untrusted(source.name) from error
         raise InputError(f"{subject} cannot be loaded: {_gist(error)}") from error
+
+
+def _asks_for_trust(error: Exception, source: ModelSource) -> bool:
+    return not source.trust_remote_code and "trust_remote_code=True" in str(error)
 
 
 def _gist(error: Exception) -> str:

@@ -25,7 +25,7 @@ from truetune.models.balancing import is_among_experts
 from truetune.models.unread import Unread, rows_of
 
 _BLOCK, _CODE_BYTES, _SCALE_BYTES = 64, 32, 4
-_RECIPE = "_truetune_dequantise"
+_RECIPE, _STORED = "_truetune_dequantise", "_truetune_stored_as_nf4"
 
 
 def bitsandbytes() -> ModuleType:
@@ -36,12 +36,25 @@ def bitsandbytes() -> ModuleType:
     return functional
 
 
+def mark_stored_layers(model: nn.Module) -> None:
+    """Notes which layers' files hold NF4, while their weights are still unread."""
+    for module in model.modules():
+        if any(getattr(w, "is_stored_as_nf4", False) for w in module.parameters(recurse=False)):
+            vars(module)[_STORED] = True
+
+
 def quantisable(model: Any) -> Iterator[tuple[nn.Module, str]]:
-    """As in transformers, the output layer, tied weights and those kept in fp32 are left out."""
+    """As in transformers, the output layer, tied weights and those kept in fp32 are left out.
+
+    So are the layers that a model which is stored as NF4 keeps in higher precision.
+    """
+    is_stored = any(_STORED in vars(module) for module in model.modules())
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     spared = {"original_module", "lm_head", *(getattr(model, "_keep_in_fp32_modules", None) or ())}
     output_layer = model.get_output_embeddings()
     for path, module in list(model.named_modules()):
+        if is_stored and _STORED not in vars(module):
+            continue
         parts = path.split(".")
         for name, weight in list(module.named_parameters(recurse=False)):
             is_linear = isinstance(module, nn.Linear | Conv1D) and name == "weight"

@@ -2,27 +2,36 @@
 
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+import transformers
 from transformers import PreTrainedTokenizerBase
 
+from truetune.data.tokens import Task
 from truetune.errors import InputError
-from truetune.models.export import Usage, read_usage
-from truetune.models.load import (
-    is_adapter_folder,
-    load_config,
-    load_model,
-    load_tokenizer,
-    position_limit,
-    refusing,
-)
+from truetune.models.export import Usage
+from truetune.models.load import Loaded, load_as, load_model, position_limit, refusing
+from truetune.models.losses import unwrapped
+from truetune.models.placing import place
 from truetune.models.quantised import round_as_quantised
+from truetune.models.remote_code import auto_map_of, remote_class
 from truetune.models.setup import fit_to_tokenizer
-from truetune.models.tasks import saved_task
-from truetune.privacy.release import recover
+from truetune.models.stored import StoredModel
+from truetune.models.tasks import other_task, saved_task
+from truetune.ranks.group import Ranks
+from truetune.ranks.layout import Layout
+
+_OTHER_PEFT_TASKS = {
+    "TOKEN_CLS": "token classification",
+    "QUESTION_ANS": "question answering",
+    "FEATURE_EXTRACTION": "feature extraction",
+}
+_OUTPUTS = {
+    "regression": "regression, and predicts a number",
+    "multi-label classification": "multi-label classification, and predicts several labels at once",
+}
 
 
 @dataclass(frozen=True)
@@ -32,44 +41,79 @@ class Saved:
     usage: Usage
 
     @classmethod
-    def read(cls, name: str, device: torch.device | None = None) -> "Saved":
-        """Adapters that were trained on 4-bit weights get those weights' values, in fp32."""
-        recover(Path(name))
-        base = _base_of(name) if is_adapter_folder(name) else name
-        config, usage = load_config(base), read_usage(Path(name))
-        task = usage.task if usage else saved_task(config)
-        if task is None:
-            raise InputError(f"{name} neither writes text nor classifies it. Train it first.")
-        if usage is None and base != name and task != "classification":
-            _refuse_unknown_classes(name)
-        has_tokenizer = (Path(name) / "tokenizer_config.json").is_file()
-        tokenizer = load_tokenizer(name if has_tokenizer else base)
-        loaded = load_model(base, config, task, usage.labels if usage else None)
-        if loaded.new_weights and base == name:  # adapters bring their own head
-            raise InputError(
-                f"{name} has no weights for {loaded.new_weights[0]}, so its outputs would be "
-                "random. Train it first, or restore its files."
-            )
-        model: Any = loaded.model
-        fit_to_tokenizer(model, tokenizer, task)
-        limit = position_limit(model, config) or sys.maxsize
+    def read(cls, name: str | StoredModel, device: torch.device | None = None) -> "Saved":
+        """Weights that are stored in 4 bits, or that adapters saw so, have those values in fp32."""
+        stored = StoredModel.read(name) if isinstance(name, str) else name
+        task, usage, tokenizer = _task_of(stored), stored.usage, stored.tokenizer()
+        labels = usage.labels if usage else None
+        unread = stored.unread_weights() if stored.quant_type else None
+        loaded = load_model(stored.base, stored.config, task, labels, unread=unread)
+        fit_to_tokenizer(loaded.model, tokenizer, task)
+        limit = position_limit(loaded.model, stored.config) or sys.maxsize
         usage = usage or Usage(task, "text", min(limit, tokenizer.model_max_length))
-        if base != name:
-            with refusing(f"The adapters in {name}"):
-                model = peft.PeftModel.from_pretrained(model, name, is_trainable=True)
-            if usage.base_in_4bit:
-                round_as_quantised(model)
-        return cls(model.to(device).eval(), tokenizer, usage)
+        return cls(_completed(loaded, stored).to(device).eval(), tokenizer, usage)
+
+    def require_generation(self) -> None:
+        if not (model := unwrapped(self.model)).can_generate():
+            raise InputError(
+                f"{type(model).__name__} has no `generate`, so it cannot write text. Make it "
+                "inherit from transformers.GenerationMixin."
+            )
 
 
-def _refuse_unknown_classes(adapters: str) -> None:
-    if peft.PeftConfig.from_pretrained(adapters).task_type == peft.TaskType.SEQ_CLS:
+def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
+    """For adapters that describe their base model's head, as those of a `Trainer` run do."""
+    assert stored.adapters
+    architecture, config = stored.adapters.head.get("architecture"), stored.config
+    own = {str(path).rpartition(".")[2]: auto for auto, path in auto_map_of(config).items()}
+    if architecture in own and stored.base.trust_remote_code:
+        with refusing(f"The code of {stored.base.name}"):
+            model_class = remote_class(stored.base, config, own[architecture])
+    elif (model_class := getattr(transformers, str(architecture), None)) is None:
+        remedy = "Add --trust_remote_code" if architecture in own else "Merge them with peft"
         raise InputError(
-            f"The adapters in {adapters} classify, but do not name their classes. Merge them into "
+            f"The adapters in {stored.name} belong to {architecture or 'a class'}, which truetune "
+            f"cannot build. {remedy}."
+        )
+    unread = stored.unread_weights() if stored.quant_type else None
+    return _completed(load_as(model_class, stored.base, config, True, unread=unread), stored)
+
+
+def _completed(loaded: Loaded, stored: StoredModel) -> Any:
+    stored.mark(model := loaded.model)
+    if stored.quant_type:  # Its weights are still unread.
+        place(model, Layout.of(Ranks(), None), None, is_private=False)
+    if stored.adapters is not None:
+        model = stored.adapters.added_to(model, loaded.new_weights)
+        if stored.adapters_saw_4_bits:
+            round_as_quantised(model)
+    elif loaded.new_weights:
+        raise InputError(
+            f"{stored.name} has no weights for {loaded.new_weights[0]}, so its outputs would be "
+            "random. Train it first, or restore its files."
+        )
+    return model
+
+
+def _task_of(stored: StoredModel) -> Task:
+    name, usage, adapters = stored.name, stored.usage, stored.adapters
+    peft_task = adapters.config.task_type if adapters else None
+    other = _OTHER_PEFT_TASKS.get(peft_task or "")
+    if adapters is None or adapters.head:  # Else the config tells only of the base model.
+        other = other_task(stored.config)
+    if other:
+        raise InputError(
+            f"{name} is a model for {_OUTPUTS.get(other, other)}. This command takes a model that "
+            "writes text or chooses one class for it. Train it for that first, or use it through "
+            "truetune.Trainer or transformers.pipeline."
+        )
+    task = usage.task if usage else saved_task(stored.config)
+    if peft_task == "SEQ_CLS" and task != "classification":
+        raise InputError(
+            f"The adapters in {name} classify, but do not name their classes. Merge them into "
             "their base model with peft, and give the result."
         )
-
-
-def _base_of(adapters: str) -> str:
-    with refusing(f"The adapters in {adapters}"):
-        return str(peft.PeftConfig.from_pretrained(adapters).base_model_name_or_path)
+    if task is None:
+        kind = next(iter(stored.config.architectures or ()), stored.config.model_type)
+        raise InputError(f"{name} ({kind}) neither writes text nor classifies it. Train it first.")
+    return task

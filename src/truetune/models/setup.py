@@ -1,12 +1,13 @@
 """The order in which a model is made ready to train."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import (
     GenerationConfig,
     PreTrainedConfig,
@@ -18,26 +19,25 @@ from truetune.data.tokens import Task
 from truetune.errors import InputError
 from truetune.gradients.budget import set_budget
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.models.adapters import add_adapters
+from truetune.models.adapters import PEFT_TASKS, add_adapters, pin_base_model
 from truetune.models.balancing import balancing_weight
 from truetune.models.biases import freeze_all_but_biases
 from truetune.models.load import (
     Loaded,
+    class_for,
     has_tokenizer_files,
-    is_adapter_folder,
-    load_config,
     load_model,
-    load_tokenizer,
-    refusing,
     without_dropout,
     without_weights,
 )
 from truetune.models.losses import TaskLosses, pools_last_token, unwrapped, with_head
 from truetune.models.placing import place
 from truetune.models.quantised import quantise
-from truetune.models.tasks import task_of
-from truetune.models.unread import unread_weights
+from truetune.models.remote_code import auto_map_of, has_remote_code
+from truetune.models.stored import StoredModel
+from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, other_task, task_of
 from truetune.ranks.layout import Layout
+from truetune.settings.groups import ModelSettings
 from truetune.settings.text import listed
 from truetune.settings.train import RunSettings
 
@@ -48,33 +48,45 @@ _LEAST_CLIPPING_BYTES = 1 << 27
 class Blueprint:
     """What is known of a model before its weights are read."""
 
-    name: str
-    config: PreTrainedConfig
+    stored: StoredModel
     tokenizer: Any  # None only without weights
     task: Task
     has_weights: bool = True  # else the model is built from its config, for a plan
 
-    @classmethod
-    def read(cls, name: str, kind_of_records: str, has_weights: bool = True) -> "Blueprint":
-        if is_adapter_folder(name):
-            raise InputError(
-                f"{name} holds LoRA adapters, not a whole model. Give its base model, or merge the "
-                "two with `truetune export` and give the result."
-            )
-        config = load_config(name)
-        if getattr(config, "quantization_config", None):
-            raise InputError(f"{name} is quantised. Give the model in full precision.")
-        task = task_of(config, kind_of_records, name)
-        try:
-            return cls(name, config, load_tokenizer(name), task, has_weights)
-        except InputError:
-            if has_weights or has_tokenizer_files(name):
-                raise
-            return cls(name, config, None, task, has_weights)
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self.stored.config
 
     @classmethod
-    def of_config(cls, name: str, task: Task) -> "Blueprint":
-        return cls(name, load_config(name), None, task, has_weights=False)
+    def read(
+        cls, model: str | ModelSettings, kind_of_records: str, has_weights: bool = True
+    ) -> "Blueprint":
+        """A bare name means the default revision, and no trust in the model's own code."""
+        stored = StoredModel.of(ModelSettings(model) if isinstance(model, str) else model)
+        task = task_of(stored.config, kind_of_records, stored.name)
+        _require_adapters_for(task, stored)
+        class_for(stored.base, stored.config, task)  # Code that cannot run is refused early.
+        try:
+            return cls(stored, stored.tokenizer(), task, has_weights)
+        except InputError:
+            if has_weights or has_tokenizer_files(stored.name):
+                raise
+            return cls(stored, None, task, has_weights)
+
+    @classmethod
+    def of_config(cls, model: ModelSettings, task: Task) -> "Blueprint":
+        return cls(StoredModel.of(model), None, task, has_weights=False)
+
+
+def _require_adapters_for(task: Task, stored: StoredModel) -> None:
+    if stored.adapters is None:
+        return
+    other = other_task(stored.config) if stored.adapters.head else None
+    if other or stored.adapters.config.task_type not in (None, PEFT_TASKS[task]):
+        raise InputError(
+            f"The adapters in {stored.name} were trained for another task than these records' "
+            f"({TASK_NAMES[task]}). Merge them with `truetune export`, and give the result."
+        )
 
 
 def set_up_model(
@@ -88,9 +100,10 @@ def set_up_model(
     asked, task = settings.model, blueprint.task
     with torch.device("meta") if layout.ranks.are_imagined else nullcontext():
         loaded = load_for(blueprint, labels, settings, say)
-        balancing = balancing_weight(loaded.model, asked.router_aux_loss_coef)
         model: nn.Module = loaded.model
-        if settings.lora.use_peft:
+        balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
+        _require_usual_inputs(unwrapped(model), blueprint.stored.name)
+        if settings.lora.use_peft and blueprint.stored.adapters is None:
             model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
     if settings.model.bias_only:
         freeze_all_but_biases(loaded.model, task, loaded.new_weights)
@@ -105,23 +118,57 @@ def load_for(
     settings: RunSettings,
     say: Callable[[str], None],
 ) -> Loaded:
-    """Weights that will be sharded or quantised stay in their files until `make_ready`."""
-    asked, task = settings.model, blueprint.task
+    """The model with any stored adapters, which are trainable.
+
+    Weights that will be sharded or quantised stay in their files until `make_ready`. `settings`
+    should have been through `StoredModel.applied_to`.
+    """
+    asked, task, stored = settings.model, blueprint.task, blueprint.stored
     config = without_dropout(blueprint.config) if asked.disable_dropout else blueprint.config
+    how, adapters = (stored.base, config, task, labels, asked.attn_implementation), stored.adapters
     if not blueprint.has_weights:
-        return Loaded(without_weights(config, task, labels, asked.attn_implementation), ())
-    in_parts = settings.spread.sharding or asked.load_in_4bit
-    unread = _unread(blueprint.name, say) if in_parts else None
-    loaded = load_model(blueprint.name, config, task, labels, asked.attn_implementation, unread)
-    if loaded.new_weights:
-        say(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
-    fit_to_tokenizer(loaded.model, blueprint.tokenizer, task)
-    return loaded
+        stored.mark(model := without_weights(*how))
+        return Loaded(adapters.added_without_weights(model) if adapters else model, ())
+    in_parts = settings.spread.sharding or asked.load_in_4bit or stored.quant_type
+    unread = stored.unread_weights() if in_parts else None
+    if in_parts and unread is None:
+        say(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
+    loaded = load_model(*how, unread)
+    stored.mark(model := loaded.model)
+    if AUTO_CLASSES[task] in auto_map_of(config) and not asked.trust_remote_code:
+        say(
+            f"{stored.name} has its own code, which only --trust_remote_code runs. "
+            f"transformers' {type(model).__name__} is used in its place."
+        )
+    fit_to_tokenizer(model, blueprint.tokenizer, task)
+    if adapters is None:
+        if loaded.new_weights:
+            say(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
+        return loaded
+    classes = stored.usage.labels if stored.usage else None
+    if replaces_head := bool(labels and classes and len(labels) != len(classes)):
+        say(f"The adapters in {stored.name} had other classes, so the output layer starts anew.")
+    return Loaded(adapters.added_to(model, loaded.new_weights, replaces_head), ())
+
+
+def _require_usual_inputs(model: nn.Module, name: str) -> None:
+    parameters = inspect.signature(model.forward).parameters
+    if not has_remote_code(model) or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return
+    wanted = ["input_ids", "attention_mask"]
+    if "Classification" not in type(model).__name__:
+        wanted.append("use_cache")
+    if missing := [each for each in wanted if each not in parameters]:
+        raise InputError(
+            f"{name}: {type(model).__name__}.forward does not take {missing[0]}. Add that "
+            "argument, or train the model with truetune.Trainer."
+        )
 
 
 def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
     """What follows the adapters."""
     disable_hub_kernels(model)
+    pin_base_model(model)
     if settings.model.load_in_4bit:
         quantise(model)
     if settings.model.gradient_checkpointing:
@@ -140,14 +187,6 @@ def _clipping_bytes(model: nn.Module, settings: RunSettings, layout: Layout) -> 
     # A trained weight also has a gradient, and two slots in AdamW.
     held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in model.parameters())
     return max(held / layout.shard_count / 10, _LEAST_CLIPPING_BYTES)
-
-
-def _unread(name: str, say: Callable[[str], None]) -> dict[str, Tensor] | None:
-    with refusing(f"The weights of {name}"):
-        weights = unread_weights(name)
-    if weights is None:
-        say(f"{name} has no safetensors files, so each rank has to load all of it first.")
-    return weights
 
 
 def fit_to_tokenizer(
@@ -169,6 +208,8 @@ def fit_to_tokenizer(
 
 def _fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make generation pad as the tokenizer does, and stop at the token that ends our targets."""
+    if not model.can_generate():  # A model's own class may not.
+        return
     try:
         model.generation_config.validate(strict=True)
     except ValueError:  # transformers loads such a config, then refuses to save it after training

@@ -1,12 +1,20 @@
 """Which task a model and a file of records make together."""
 
+import re
+
 import transformers
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from truetune.data.tokens import Task
 from truetune.errors import InputError
+from truetune.models.remote_code import auto_map_of
 
+AUTO_CLASSES: dict[Task, str] = {
+    "causal_lm": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "classification": "AutoModelForSequenceClassification",
+}
 CLASSES_BY_CONFIG: dict[Task, str] = {
     "causal_lm": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
@@ -17,12 +25,14 @@ TASK_NAMES: dict[Task, str] = {
     "seq2seq": "sequence to sequence",
     "classification": "sequence classification",
 }
+_HEADS_THAT_WRITE = ("CausalLM", "ConditionalGeneration", "Seq2SeqLM")
+_HEAD_NAMES = {"MaskedLM": "masked language modelling", "CTC": "speech recognition"}
 
 
 def task_of(config: PreTrainedConfig, kind: str, name: str) -> Task:
     """The task for records of this kind (a `Kind`), or a refusal."""
     if kind == "labelled":
-        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        if not _has_class(config, "classification"):
             raise InputError(
                 f"{name} ({config.model_type}) has no classification head in transformers. Choose "
                 "another model, or have it write the label: --prompt_column and --target_column."
@@ -48,6 +58,18 @@ def saved_task(config: PreTrainedConfig) -> Task | None:
     return "classification" if is_classifier(config) else _writing_task(config)
 
 
+def other_task(config: PreTrainedConfig, architecture: str | None = None) -> str | None:
+    """In words, the task of a model whose head neither writes text nor chooses one class for it."""
+    architecture = architecture or next(iter(config.architectures or ()), "")
+    if not (found := re.search(r"For([A-Z]\w*)$", architecture)) or found[1] in _HEADS_THAT_WRITE:
+        return None
+    if found[1] != "SequenceClassification":
+        return _HEAD_NAMES.get(found[1]) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", found[1]).lower()
+    if config.problem_type == "multi_label_classification":
+        return "multi-label classification"
+    return "regression" if config.problem_type == "regression" or config.num_labels == 1 else None
+
+
 def stock_task(model: object) -> Task | None:
     """The task of a model whose class is the one that transformers builds for it."""
     config = getattr(model, "config", None)
@@ -68,12 +90,17 @@ def is_classifier(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
+def _has_class(config: PreTrainedConfig, task: Task) -> bool:
+    is_stock = type(config) in getattr(transformers, CLASSES_BY_CONFIG[task])
+    return is_stock or AUTO_CLASSES[task] in auto_map_of(config)
+
+
 def _writing_task(config: PreTrainedConfig) -> Task | None:
     if getattr(config, "is_encoder_decoder", False):
-        known = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-        return "seq2seq" if known else None
+        return "seq2seq" if _has_class(config, "seq2seq") else None
     # BERT and its kin load as causal models too, but attend to the very token they should predict.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_encoder = is_encoder or "AutoModelForMaskedLM" in auto_map_of(config)
     if is_encoder and not getattr(config, "is_decoder", False):
         return None
-    return "causal_lm" if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
+    return "causal_lm" if _has_class(config, "causal_lm") else None

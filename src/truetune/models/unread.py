@@ -5,14 +5,14 @@ always does, and each operation is only noted. So a rank can read just its own s
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from truetune.gradients import internals
@@ -24,6 +24,7 @@ _ROW_BY_ROW = (aten.detach.default, aten.alias.default, aten.clone.default, aten
 class Unread(Tensor):
     __torch_function__ = internals.no_torch_function
     read: Callable[[slice], Tensor]
+    is_stored_as_nf4 = False  # so that rounding it to NF4 changes nothing
 
     @staticmethod
     def __new__(cls, like: Tensor, read: Callable[[slice], Tensor]) -> "Unread":
@@ -50,7 +51,9 @@ class Unread(Tensor):
             ]
         if like.ndim == 0:
             return _worked_out(op, args, kwargs)
-        return Unread(like, partial(_result_rows, op, args, kwargs))
+        result = Unread(like, partial(_result_rows, op, args, kwargs))
+        result.is_stored_as_nf4 = op in _ROW_BY_ROW and args[0].is_stored_as_nf4
+        return result
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Unread(shape={tuple(self.shape)})"
@@ -58,6 +61,19 @@ class Unread(Tensor):
 
 def rows_of(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
     return tensor.read(rows) if isinstance(tensor, Unread) else tensor.detach()[rows]
+
+
+def read_in(model: nn.Module, weights: Iterable[Tensor]) -> None:
+    """Reads those of the model's `weights` that are unread. Tied ones stay tied."""
+    read = {
+        id(weight): nn.Parameter(rows_of(weight).contiguous(), weight.requires_grad)
+        for weight in weights
+        if isinstance(weight, Unread)
+    }
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if id(weight) in read:
+                setattr(module, name, read[id(weight)])
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
@@ -83,10 +99,10 @@ def _result_rows(op: Any, args: Any, kwargs: Any, rows: slice) -> Tensor:
     return _worked_out(op, args, kwargs)[rows]
 
 
-def unread_weights(name: str) -> dict[str, Tensor] | None:
+def unread_weights(name: str, commit: str | None = None) -> dict[str, Tensor] | None:
     """Every tensor of the model's safetensors files; None if it has none."""
     weights: dict[str, Tensor] = {}
-    for path in _files_of(name):
+    for path in _files_of(name, commit):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118  # it is no mapping
                 entry = file.get_slice(key)
@@ -103,13 +119,13 @@ def _file_rows(path: str, key: str, rows: slice) -> Tensor:
         return file.get_tensor(key)[rows].clone()
 
 
-def _files_of(name: str) -> list[str]:
+def _files_of(name: str, commit: str | None) -> list[str]:
     def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return cached_file(name, file, revision=commit, _raise_exceptions_for_missing_entries=False)
 
     if single := find(SAFE_WEIGHTS_NAME):
         return [single]
     if not (index := find(SAFE_WEIGHTS_INDEX_NAME)):
         return []
     parts = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-    return [str(cached_file(name, part)) for part in parts]
+    return [str(cached_file(name, part, revision=commit)) for part in parts]

@@ -58,6 +58,8 @@ _ALSO_ALLOWED = (
     *("*/adapter_config.json", "*/adapter_model.safetensors"),
 )
 _CLAIMS = (CARD, BESIDE_ANOTHER, statements.FILE_NAME)
+# What a new model takes the place of, wherever the folder is copied to.
+REPLACED_FILES = (*_MODEL_FILES, BESIDE_ANOTHER, statements.FILE_NAME)
 
 
 @contextmanager
@@ -242,6 +244,23 @@ def history_of_folder(folder: Path) -> History:
     if (folder / USAGE_FILE).is_file() or (folder / "run" / RUN_MARKER).is_file():
         return History((HistoryEntry(hashlib.sha256(bytes(folder.resolve())).hexdigest()),))
     return History()
+
+
+def copy_release(folder: Path, to: Path, with_model: bool) -> None:
+    """Copies the tokenizer's and the processor's files, and `with_model` all that loads a model."""
+    left_out = [USAGE_FILE, histories.FILE_NAME]
+    if not with_model:
+        left_out += [*_WEIGHTS, "*.index.json", "*adapter_config.json", "*.safetensors"]
+        left_out += ["config.json", "generation_config.json"]
+    names = _names_in(folder)
+    if (folder / statements.FILE_NAME).is_file():  # The user's own files are not covered.
+        names = list(statements.read_statement(folder).get("sha256", names))
+    for name in names:
+        is_ours = _matches(name, (*_MODEL_FILES, *_ALSO_ALLOWED)) and not _matches(name, left_out)
+        is_nested = name.rpartition("/")[0] not in ("", "additional_chat_templates")
+        if is_ours and not is_nested:
+            (to / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / name, to / name)
 
 
 def weights_revision(folder: Path) -> str | None:

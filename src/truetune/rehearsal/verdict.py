@@ -16,7 +16,7 @@ _USABLE_SHARE = 0.9
 def verdict(run: Run, device_bytes: float | None) -> Iterator[str]:
     """Lines come as they are known, since each rehearsal of a large model takes a while."""
     assert run.usage
-    blueprint = Blueprint.of_config(run.settings.model.model_name_or_path, run.usage.task)
+    blueprint = Blueprint.of_config(run.settings.model, run.usage.task)
     needs = rehearse(run, blueprint)
     yield from _figures(needs)
     if device_bytes is None:

@@ -13,6 +13,7 @@ from truetune.models.history import history_of
 from truetune.models.load import position_limit
 from truetune.models.losses import TaskLosses
 from truetune.models.saved import Saved
+from truetune.models.stored import StoredModel
 from truetune.models.tasks import TASK_NAMES
 from truetune.ranks.group import device_for
 from truetune.scoring.classes import auc, class_names, f1_scores, with_known_labels
@@ -54,7 +55,9 @@ def evaluate(request: Request, say: Callable[[str], None]) -> Result:
 
 def _saved_for(request: Request) -> Saved:
     settings, examples = request.settings, request.examples
-    saved = Saved.read(settings.model_name_or_path, device_for(settings.use_cpu))
+    name = settings.model_name_or_path
+    stored = StoredModel.read(name, settings.revision, settings.trust_remote_code)
+    saved = Saved.read(stored, device_for(settings.use_cpu))
     kinds, flags = _READS[saved.usage.task]
     if examples.kind not in kinds:
         raise InputError(

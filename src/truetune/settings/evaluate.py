@@ -7,6 +7,7 @@ from pathlib import Path
 
 from truetune.errors import InputError
 from truetune.settings.data import ENCODING_HELP, check_encoding, check_labels
+from truetune.settings.groups import REVISION_HELP, TRUST_HELP
 from truetune.settings.options import POSITIVE, TWO_OR_MORE, Group, option
 
 METRICS = ("loss", "perplexity", "accuracy", "f1", "auc", "bleu", "rouge")
@@ -25,6 +26,8 @@ class EvaluateSettings(Group):
         "The records to score, in any form that `train` reads.",
         aliases=("eval_data_path", "validation_file", "test_file"),
     )
+    revision: str | None = option(REVISION_HELP, None, aliases=("model_revision",))
+    trust_remote_code: bool = option(TRUST_HELP, False)
     encoding: str | None = option(ENCODING_HELP, None)
     prompt_column: str | None = option("The column that the model is given.", None)
     target_column: str | None = option("The column that its answers are compared with.", None)

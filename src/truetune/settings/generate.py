@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from truetune.settings.groups import REVISION_HELP, TRUST_HELP
 from truetune.settings.options import POSITIVE, RATE, SEED, Group, option
 
 SAMPLING_OPTIONS = ("temperature", "top_p", "seed")
@@ -16,6 +17,8 @@ class GenerateSettings(Group):
         "A run's output folder, or any model's name. The flag itself may be left out.",
         aliases=("model_name",),
     )
+    revision: str | None = option(REVISION_HELP, None, aliases=("model_revision",))
+    trust_remote_code: bool = option(TRUST_HELP, False)
     prompt: str | None = option(
         "The prompt, or the text to classify; by default each line of standard input.", None
     )

@@ -35,7 +35,10 @@ ScheduleName = Literal[
 ]
 GradientMethod = Literal["auto", "reference"]
 
-REVISION_HELP = "The branch, tag or commit of a model on the Hub; by default main."
+REVISION_HELP = (
+    "The branch, tag or commit of a model on the Hub; by default main. Adapters load the commit "
+    "of their base model that they were trained on."
+)
 TRUST_HELP = "Run the Python code that comes with the model. Read that code first."
 
 # Hugging Face's scripts pass -1 for "not set".
@@ -90,6 +93,12 @@ class ModelSettings(Group):
     def check_together(self) -> None:
         if self.bf16 and self.fp16:
             raise InputError("Give --bf16 or --fp16, not both.")
+
+
+def revision_without_effect(model: str, revision: str | None) -> list[str]:
+    """For a folder of adapters, the revision is that of their base model."""
+    is_whole = Path(model).is_dir() and not Path(model, "adapter_config.json").is_file()
+    return ["--revision has no effect on a folder."] if is_whole and revision else []
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from truetune.settings.groups import (
     OutputSettings,
     PrivacySettings,
     StepSettings,
+    revision_without_effect,
 )
 from truetune.settings.options import Group, options_of
 from truetune.settings.parser import Given, Parser
@@ -112,12 +113,14 @@ def with_files(given: Given, parser: Parser) -> Given:
 
 def without_effect(settings: RunSettings, given: Given) -> list[str]:
     """One sentence for each option that the user gave and this run will not read."""
-    return [
+    unread = [
         f"--{name} has no effect {reason}."
         for names, reason in _unread(settings)
         for name in names
         if name in given.values
     ]
+    model = settings.model
+    return [*revision_without_effect(model.model_name_or_path, model.revision), *unread]
 
 
 def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:

@@ -6,14 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import peft
+from transformers.utils import ADAPTER_CONFIG_NAME
 
-from truetune.errors import InputError, PrivacyError
-from truetune.models.export import export, read_usage
-from truetune.models.history import history_of, revision_of
-from truetune.models.saved import Saved
+from truetune.errors import InputError
+from truetune.models.export import export
+from truetune.models.history import history_of
+from truetune.models.load import refusing
+from truetune.models.losses import unwrapped
+from truetune.models.saved import Saved, adapters_of_any_task
+from truetune.models.stored import StoredModel
+from truetune.models.tasks import other_task
 from truetune.privacy.card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.history import History
-from truetune.privacy.release import history_of_folder, verified_statement, write_release
+from truetune.privacy.release import (
+    USAGE_FILE,
+    copy_release,
+    history_of_folder,
+    holds_model,
+    verified_statement,
+    write_release,
+)
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.ranks.group import Ranks
 from truetune.settings.export import ExportSettings
@@ -26,28 +38,28 @@ from truetune.training.checkpoint.output_dir import (
     named_adapters_in,
     reserved,
 )
-from truetune.training.outputs import name_other_files, saving_to
+from truetune.training.outputs import WriteModel, name_other_files, saving_to
+from truetune.training.setup.history import require_same_base
 from truetune.training.terminal import Say
 
 
 def export_whole(settings: ExportSettings, say: Say) -> None:
     source, folder = Path(settings.model_name_or_path).expanduser(), settings.output_dir
     history, overwrite = history_of_folder(source), settings.overwrite_output_dir
-    if read_usage(source) is None:
+    if not history.runs or not holds_model(source):
         raise InputError(f"{source} holds no finished run. Name the --output_dir of one.")
     check_usable(folder, overwrite, str(source))
     statement = verified_statement(source) if (source / STATEMENT_FILE).exists() else None
     cards = filter(is_our_card, (source / CARD, source / BESIDE_ANOTHER))
     card = next((path.read_text(encoding="utf-8").rstrip("\n") for path in cards), None)
-    saved = Saved.read(str(source))
-    model, base = saved.model, str(source)
+    model, write_model = _whole_model(source, settings)
+    base = str(source)
     if isinstance(model, peft.PeftModel):
-        base = str(model.get_base_model().name_or_path)
-        if statement is not None:
-            _require_same_base(statement, base, source)
+        base = str(unwrapped(model).name_or_path)
+        require_same_base(model)
         history = History.merged([history, history_of(model)])
-        model = model.merge_and_unload()
-    write_model = partial(export, model, saved.tokenizer, replace(saved.usage, base_in_4bit=False))
+        with refusing(f"The merged model of {source}"):
+            model.merge_and_unload()
     with reserved(OutputSettings(folder), Ranks(), overwrite), saving_to(folder):
         check_usable(folder, overwrite, base)
         if statement is not None:
@@ -67,10 +79,23 @@ def _require_no_leftovers(folder: Path, base: str) -> None:
         )
 
 
-def _require_same_base(statement: dict[str, Any], base: str, source: Path) -> None:
-    stated = statement.get("base_model", {}).get("revision")
-    if stated and Path(base).is_dir() and revision_of(base) != stated:
-        raise PrivacyError(
-            f"The weights in {base} are not those that the adapters in {source} were trained on, "
-            "so the guarantee would not cover the merged model. Restore the base model."
-        )
+def _whole_model(source: Path, settings: ExportSettings) -> tuple[Any, WriteModel]:
+    """The model if it had to be loaded, and what writes it once any adapters are merged."""
+    has_adapters = (source / ADAPTER_CONFIG_NAME).is_file()
+    copy = partial(copy_release, source, with_model=not has_adapters)
+    if not has_adapters and not (source / USAGE_FILE).is_file():
+        return None, copy
+    stored = StoredModel.read(str(source), settings.revision, settings.trust_remote_code)
+    if not has_adapters and other_task(stored.config):
+        return None, copy
+    if stored.usage is not None:
+        saved = Saved.read(stored)
+        usage = replace(saved.usage, base_in_4bit=False)
+        return saved.model, partial(export, unwrapped(saved.model), saved.tokenizer, usage)
+    model = adapters_of_any_task(stored)
+
+    def write(to: Path) -> None:
+        copy(to)
+        export(unwrapped(model), None, None, to)
+
+    return model, write

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.models.export import export, keeping_configs
 from truetune.models.history import history_of
+from truetune.models.losses import unwrapped
 from truetune.privacy.budget import Budget
 from truetune.privacy.card import card_of
 from truetune.privacy.ledger import Ledger
@@ -20,6 +21,7 @@ from truetune.settings.text import listed
 from truetune.training.checkpoint.output_dir import (
     LOG_FILE,
     check_releasable,
+    check_usable,
     leftovers_in,
     make_run_folder,
     named_adapters_in,
@@ -116,6 +118,8 @@ def _statement(run: Run, plan: PoissonPlan, taken: int, budget: Budget | None) -
 
 def _writing(subject: Subject, folder: Path, use: Callable[[WriteModel], T]) -> T:
     """A collective. The first rank writes, while the others send it their shards."""
+    if (base := unwrapped(subject.model)) is not subject.model:  # Adapters need their base to stay.
+        check_usable(folder, True, str(getattr(base, "name_or_path", "")))
     ranks, write = (
         subject.layout.ranks,
         partial(export, subject.model, subject.tokenizer, subject.usage),

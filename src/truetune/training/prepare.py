@@ -16,13 +16,14 @@ from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.train import TrainSettings
 from truetune.training import defaults
-from truetune.training.checkpoint.output_dir import check_folders
+from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.feed import Feed
 from truetune.training.records import Records, choose_max_length
 from truetune.training.resuming import Start
 from truetune.training.run import Row, Run, Subject, planned
 from truetune.training.seeding import seeded
 from truetune.training.setup.census import census_of_labels, kept_labels
+from truetune.training.setup.history import commit_to_resume
 from truetune.training.setup.loaders import by_unit, feed_of, tokens_for
 from truetune.training.summary import described, marked
 from truetune.training.terminal import Say
@@ -33,14 +34,17 @@ def prepare(
     settings: TrainSettings, say: Say, will_write: bool = True, ranks: Ranks | None = None
 ) -> Run:
     """A collective. Cheap things are checked first, so that no typo waits for a long download."""
-    name, output, ranks = settings.model.model_name_or_path, settings.output, ranks or Ranks()
+    output, ranks = settings.output, ranks or Ranks()
     start = Start.find(settings)
     if will_write:
         check_folders(settings, output.overwrite_output_dir or start.continues_folder)
     records = Records.read(settings.data, settings.units.user_column, settings.privacy.enabled)
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
-    blueprint = Blueprint.read(name, records.kind, has_weights=not ranks.are_imagined)
+    blueprint = _blueprint(settings, records, start, ranks)
+    settings = blueprint.stored.applied_to(settings, say)
+    if will_write and settings.privacy.enabled:
+        check_releasable(output.output_dir, blueprint.stored.base.name)
     labels, census = settings.data.labels, None
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
     if blueprint.task == "classification" and labels is None:
@@ -68,6 +72,17 @@ def prepare(
         run = replace(run, held_out=replace(train, source=source, room=room))
     rows = described(run, _data_rows(records, usage, settings))
     return replace(run, described=rows)
+
+
+def _blueprint(settings: TrainSettings, records: Records, start: Start, ranks: Ranks) -> Blueprint:
+    """A collective. A resumed run reads the commit that it began from, wherever main is by now."""
+    asked = settings.model
+    revision = asked.revision or commit_to_resume(start, asked.model_name_or_path)
+    how = replace(asked, revision=revision), records.kind, not ranks.are_imagined
+    if asked.trust_remote_code and ranks.count > 1:
+        # transformers copies the code to a cache, and another rank could import half a file.
+        ranks.on_first(lambda: Blueprint.read(*how).task)
+    return Blueprint.read(*how)
 
 
 def _labels(

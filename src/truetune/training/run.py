@@ -13,6 +13,7 @@ from truetune.models.export import Usage
 from truetune.models.losses import TaskLosses
 from truetune.models.own_loss import OwnLoss
 from truetune.models.quantised import count_weights
+from truetune.models.source import recorded_sources
 from truetune.privacy.budget import Budget, Claim
 from truetune.privacy.census import Census
 from truetune.privacy.history import History
@@ -35,7 +36,7 @@ from truetune.training.people import ByPerson
 from truetune.training.plan import Plan, PoissonPlan
 from truetune.training.resuming import Start, binding_settings
 from truetune.training.setup.census import census_of_count
-from truetune.training.setup.history import history_after
+from truetune.training.setup.history import history_after, notes_on_adapters
 from truetune.training.terminal import Say
 
 Row = tuple[str, str]
@@ -129,7 +130,8 @@ def planned(
         plan = shuffled_plan(settings.steps, len(train), ranks, say)
     recipe = _recipe(settings, subject, plan)
     identity = _identity(settings, train, plan, recipe)
-    if len({(str(other), step) for other, step in ranks.gathered((identity, start.step))}) > 1:
+    commits = [source and source.commit for source in recorded_sources(subject.model)]
+    if len(set(ranks.gathered(str((identity, start.step, commits))))) > 1:
         raise InputError(
             "The ranks have different records, flags or checkpoints. Give every node the same "
             "command and files, and an --output_dir that they share."
@@ -145,6 +147,7 @@ def planned(
         "recipe": recipe,
         "cadence": cadence,
         "identity": identity,
+        "privacy_notes": notes_on_adapters(subject.model) if settings.privacy.enabled else (),
     }
     run = Run(**vars(subject) | parts, settings=settings, train=train, start=start, unit=unit)
     if run.claim:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from truetune.models.losses import unwrapped
+from truetune.models.remote_code import has_remote_code
 from truetune.reporting.page import Sample
 from truetune.training.averaging import Average
 from truetune.training.evaluation import HeldOut
@@ -65,7 +67,13 @@ class Supervisor:
     def samples(self) -> Sequence[Sample]:
         """For the report, which never quotes a private record."""
         feed = self.run.held_out or (None if self.run.is_private else self.run.train)
-        return HeldOut(self.run, feed).samples() if feed else ()
+        try:
+            return HeldOut(self.run, feed).samples() if feed else ()
+        except Exception:
+            # A model's own code often trains, but no longer fits transformers' `generate`.
+            if has_remote_code(unwrapped(self.run.model)):
+                return ()
+            raise
 
     def _scores(self, controls: Controls) -> Entry:
         held_out, monitor = self.run.held_out, controls.monitor

@@ -8,9 +8,13 @@ from uuid import uuid4
 
 from torch import nn
 
-from truetune.errors import PrivacyError
+from truetune.errors import InputError, PrivacyError
 from truetune.models.history import history_of, revision_of, stamped_history, verify_sources
+from truetune.models.source import is_commit, loaded_commit, recorded_sources
 from truetune.privacy.history import History, HistoryEntry
+from truetune.privacy.release import weights_revision
+from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+from truetune.privacy.statement import read_statement
 from truetune.privacy.unit import Unit, is_same_unit
 from truetune.settings.train import RunSettings
 from truetune.training.plan import Plan, PoissonPlan
@@ -22,10 +26,16 @@ def history_after(
     model: nn.Module, settings: RunSettings, plan: Plan, start: Start, unit: Unit, say: Say
 ) -> History:
     """The history of the weights that this run will make, with the run itself last."""
-    name = settings.model.model_name_or_path
+    name, (base, _) = settings.model.model_name_or_path, recorded_sources(model)
+    base_name = name if base is None else base.name  # They differ for stored adapters.
     ancestors, resumed_id = _ancestors(model, start)
-    public_name = Path(name).resolve().name if Path(name).is_dir() else name
-    run = HistoryEntry(resumed_id or uuid4().hex, datetime.now(UTC).date().isoformat(), public_name)
+    today, commit = datetime.now(UTC).date().isoformat(), loaded_commit(model, base_name)
+    if commit and (earlier := commit_to_resume(start, base_name)) not in (None, commit):
+        raise InputError(
+            f"{start.checkpoint} was trained from {base_name} at the revision {earlier}, and this "
+            f"run loaded {commit}. Give that revision, or start a new run."
+        )
+    run = HistoryEntry(resumed_id or uuid4().hex, today, _public_name(base_name), commit)
     if not isinstance(plan, PoissonPlan):
         return ancestors.plus(run)
     declaration = settings.privacy.base_model_data
@@ -35,7 +45,7 @@ def history_after(
     run = replace(
         run,
         id=resumed_id or plan.key.token("run", len(ancestors.runs)),
-        revision=revision_of(name),
+        revision=revision_of(base_name, model),
         private=plan.has_guarantee,
         unit=unit.name,
         ledger=plan.ledger_after(plan.steps),
@@ -43,6 +53,7 @@ def history_after(
     history = ancestors.plus(run)
     if plan.has_guarantee:
         verify_sources(model)
+        require_same_base(model)
         ancestors.require_composable(unit.name, name)
         if history.ledger.threshold_delta >= plan.delta:
             raise PrivacyError(
@@ -50,6 +61,40 @@ def history_after(
                 f"{plan.delta:g}. Raise --target_delta above {history.ledger.threshold_delta:g}."
             )
     return history
+
+
+def commit_to_resume(start: Start, name: str) -> str | None:
+    """The commit of the Hub model `name` that the checkpoint's run began from."""
+    runs = start.progress.history.runs if start.progress else ()
+    is_known = runs and runs[-1].base_model == name and is_commit(runs[-1].revision)
+    return runs[-1].revision if is_known else None
+
+
+def require_same_base(model: nn.Module) -> None:
+    """Refuses a private run's stored adapters if the folder of their base model has changed."""
+    base, adapters = recorded_sources(model)
+    if base is None or base.commit or adapters is None:
+        return
+    if not (statement := adapters.file(STATEMENT_FILE)):
+        return
+    stated = read_statement(statement.parent).get("base_model", {}).get("revision")
+    if stated and weights_revision(Path(base.name)) != stated:
+        raise PrivacyError(
+            f"The weights in {base.name} are not those that the adapters in {adapters.name} were "
+            "trained on, so the guarantee would not cover the two together. Restore the base model."
+        )
+
+
+def notes_on_adapters(model: nn.Module) -> tuple[str, ...]:
+    """The statement's base model is the one beneath stored adapters, so a note names those."""
+    if (adapters := recorded_sources(model)[1]) is None:
+        return ()
+    revision = adapters.commit or weights_revision(Path(adapters.name))
+    return (f"Training began from the adapters {_public_name(adapters.name)} ({revision}).",)
+
+
+def _public_name(name: str) -> str:
+    return Path(name).resolve().name if Path(name).is_dir() else name
 
 
 def _on_the_same_people(model: nn.Module, ancestors: History, unit: Unit) -> set[str]:

@@ -66,7 +66,11 @@ def tokens_for(items: Items, subject: Subject) -> Tokens:
 
 def _require_embeddings(highest: int, model: nn.Module) -> None:
     inner = unwrapped(model)
-    if highest >= (rows := len(inner.get_input_embeddings().weight)):
+    try:
+        rows = len(inner.get_input_embeddings().weight)
+    except NotImplementedError:  # A model's own class need not say which layer that is.
+        return
+    if highest >= rows:
         raise InputError(
             f"The tokenizer of {inner.name_or_path} gives token {highest}, but the model has only "
             f"{rows} embeddings. Save the model with its own tokenizer, or resize its embeddings."

@@ -1,0 +1,218 @@
+"""What a model's name stands for: whole weights, 4-bit weights, or adapters and their base."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import ADAPTER_CONFIG_NAME
+
+from truetune.errors import InputError
+from truetune.models.export import HEAD_KEY, Usage, read_usage
+from truetune.models.load import load_config, load_tokenizer, refusing
+from truetune.models.source import ModelSource, is_commit, record_sources
+from truetune.models.stored_4bit import dequantised, stored_4bit_type
+from truetune.models.unread import read_in, unread_weights
+from truetune.privacy.history import CONFIG_KEY, History
+from truetune.privacy.release import USAGE_FILE, recover
+from truetune.settings.groups import LoraSettings, ModelSettings
+from truetune.settings.train import RunSettings
+
+
+@dataclass(frozen=True)
+class StoredAdapters:
+    source: ModelSource
+    config: Any  # peft's
+
+    @classmethod
+    def read(cls, source: ModelSource) -> "StoredAdapters | None":
+        if (file := source.file(ADAPTER_CONFIG_NAME)) is None:
+            return None
+        with refusing(f"The adapters in {source.name}"):
+            config = peft.PeftConfig.from_pretrained(str(file.parent))
+        if not config.base_model_name_or_path:
+            raise InputError(f"{file} names no base model. Fill in base_model_name_or_path.")
+        return cls(source, config)
+
+    @property
+    def head(self) -> dict[str, Any]:
+        """What the base model's config must say for a task that `truetune.json` cannot hold."""
+        return (self.config.auto_mapping or {}).get(HEAD_KEY, {})
+
+    def base(self, revision: str | None) -> ModelSource:
+        """At the commit that the adapters were trained on. `revision` serves if they name none."""
+        name, recorded = str(self.config.base_model_name_or_path), self._base_revision()
+        trusts = self.source.trust_remote_code
+        try:
+            base = ModelSource.pinned(name, recorded or revision, trusts)
+        except InputError as error:
+            raise InputError(f"{self.source.name} holds adapters for {name}. {error}") from error
+        if recorded and revision and ModelSource.pinned(name, revision, trusts) != base:
+            raise InputError(
+                f"The adapters in {self.source.name} were trained on {name} at the revision "
+                f"{recorded}. Leave out --revision."
+            )
+        if base.file(ADAPTER_CONFIG_NAME):
+            raise InputError(
+                f"The base model of {self.source.name}, {name}, holds adapters itself. Merge those "
+                "with `truetune export`, and name the result in adapter_config.json."
+            )
+        return base
+
+    def _base_revision(self) -> str | None:
+        if self.config.revision:
+            return str(self.config.revision)
+        stored = (self.config.auto_mapping or {}).get(CONFIG_KEY)
+        runs = History.of(stored, self.source.name).runs if stored else ()
+        is_ours = runs and runs[-1].base_model == self.config.base_model_name_or_path
+        return runs[-1].revision if is_ours and is_commit(runs[-1].revision) else None
+
+    def added_to(
+        self, model: PreTrainedModel, new_weights: Sequence[str], replaces_head: bool = False
+    ) -> peft.PeftModel:
+        """The adapters are trainable. `new_weights` are those that the base model's files lack."""
+        name, config = self.source.name, copy.deepcopy(self.config)
+        saved = tuple(f".{each}" for each in getattr(config, "modules_to_save", None) or ())
+        heads = [child for key, child in model.named_children() if key != model.base_model_prefix]
+        layers = [layer for path, layer in model.named_modules() if f".{path}".endswith(saved)]
+        if str(config.task_type).endswith(("_CLS", "QUESTION_ANS")):  # peft adds these itself.
+            layers += heads
+        read_in(model, [weight for layer in layers for weight in layer.parameters()])
+        with refusing(f"The adapters in {name}"):
+            adapted = peft.PeftModel.from_pretrained(
+                model,
+                name,
+                is_trainable=True,
+                config=config,
+                revision=self.source.commit,
+                torch_device="cpu",
+                strict_adapter_check="error",
+                ignore_mismatched_sizes=replaces_head,
+            )
+        kept = (p for p, layer in model.named_modules() if isinstance(layer, ModulesToSaveWrapper))
+        inside = tuple(f"{path}." for path in kept)
+        if lost := [each for each in new_weights if not each.startswith(inside)]:
+            raise InputError(
+                f"Neither {name} nor its base model has weights for {lost[0]}, so its outputs "
+                "would be random. Train it again, with that layer among the modules to save."
+            )
+        return adapted
+
+    def added_without_weights(self, model: PreTrainedModel) -> Any:
+        with refusing(f"The adapters in {self.source.name}"):
+            return peft.get_peft_model(model, replace(self.config, inference_mode=False))
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Only small files are read to make one."""
+
+    name: str
+    base: ModelSource  # of the whole weights
+    config: PreTrainedConfig  # with the head that any adapters bring, and with no quantisation
+    adapters: StoredAdapters | None
+    usage: Usage | None
+    quant_type: str | None  # of weights that are stored in 4 bits
+
+    @classmethod
+    def of(cls, asked: ModelSettings) -> "StoredModel":
+        return cls.read(asked.model_name_or_path, asked.revision, asked.trust_remote_code)
+
+    @classmethod
+    def read(
+        cls, name: str, revision: str | None = None, trust_remote_code: bool = False
+    ) -> "StoredModel":
+        """`revision` is that of `name` on the Hub, or of the base of a folder of adapters."""
+        recover(Path(name))
+        base = source = ModelSource.pinned(name, revision, trust_remote_code)
+        if adapters := StoredAdapters.read(source):
+            is_for_the_base = source.commit is None and revision != "main"
+            base = adapters.base(revision if is_for_the_base else None)
+        config, file = load_config(base), source.file(USAGE_FILE)
+        usage = read_usage(file.parent) if file else None
+        if quant_type := stored_4bit_type(config, base.name):
+            del config.quantization_config
+        if adapters:
+            _set_head(config, adapters, usage)
+        return cls(name, base, config, adapters, usage, quant_type)
+
+    @property
+    def adapters_saw_4_bits(self) -> bool:
+        if self.adapters is None:
+            return False
+        return self.usage.base_in_4bit if self.usage else bool(self.adapters.head.get("in_4bit"))
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        has_own = self.adapters and self.adapters.source.file("tokenizer_config.json")
+        return load_tokenizer(self.adapters.source if self.adapters and has_own else self.base)
+
+    def unread_weights(self) -> dict[str, Tensor] | None:
+        """None if the model has no safetensors files."""
+        with refusing(f"The weights of {self.base.name}"):
+            weights = unread_weights(self.base.name, self.base.commit)
+            if self.quant_type is None:
+                return weights
+            if weights is None:
+                raise ValueError("4-bit weights are read only from safetensors files.")
+            return dequantised(weights)
+
+    def mark(self, model: torch.nn.Module) -> None:
+        record_sources(model, self.base, self.adapters.source if self.adapters else None)
+
+    def applied_to(self, settings: RunSettings, say: Callable[[str], None]) -> Any:
+        """The settings, with what the files decide: stored adapters go on, and 4 bits stay."""
+        if self.adapters is None and self.quant_type is None:
+            return settings
+        if settings.model.bias_only:
+            held = "adapters" if self.adapters else "4-bit weights"
+            raise InputError(
+                f"--bias_only needs a whole model in full precision, and {self.name} holds {held}. "
+                "Make one with `truetune export`, or leave the flag out."
+            )
+        lora = replace(settings.lora, use_peft=True)
+        if self.adapters:
+            lora = _lora_of(self.adapters, settings.lora, say)
+        elif not settings.lora.use_peft:
+            say(f"{self.name} is stored in 4 bits, which cannot be trained, so LoRA is added.")
+        in_4bit = settings.model.load_in_4bit or self.adapters_saw_4_bits
+        if self.quant_type == "fp4" and not in_4bit:
+            say("Its FP4 weights are held in fp32. --load_in_4bit would round them again, to NF4.")
+        model = replace(settings.model, load_in_4bit=in_4bit or self.quant_type == "nf4")
+        return replace(settings, model=model, lora=lora)
+
+
+def _set_head(config: PreTrainedConfig, adapters: StoredAdapters, usage: Usage | None) -> None:
+    head = dict(adapters.head)
+    if usage and usage.labels:
+        head = {"architecture": "ForSequenceClassification", "labels": usage.labels}
+        head["problem_type"] = "single_label_classification"
+    if head:
+        config.architectures, config.problem_type = [head["architecture"]], head["problem_type"]
+        config.id2label = dict(enumerate(head["labels"]))
+        config.label2id = {label: index for index, label in enumerate(head["labels"])}
+
+
+def _lora_of(
+    adapters: StoredAdapters, asked: LoraSettings, say: Callable[[str], None]
+) -> LoraSettings:
+    config, usual = adapters.config, LoraSettings()
+    stored = replace(
+        usual,
+        use_peft=True,
+        lora_r=getattr(config, "r", None) or usual.lora_r,
+        lora_alpha=getattr(config, "lora_alpha", None) or usual.lora_alpha,
+    )
+    idle = [
+        f"--{each.name}"
+        for each in fields(asked)
+        if getattr(asked, each.name) not in (getattr(usual, each.name), getattr(stored, each.name))
+    ]
+    no_effect = f" No effect, since they keep their own config: {', '.join(idle)}." if idle else ""
+    say(f"Training goes on with the adapters in {adapters.source.name}.{no_effect}")
+    return stored

@@ -1,0 +1,94 @@
+"""The commands on `Trainer` runs for tasks that the command line does not train."""
+
+import peft
+import pytest
+import torch
+import transformers as tf
+
+import truetune
+from truetune.cli import main
+
+IDS = [5, 9, 7, 11]
+PRIVATE = {"noise_multiplier": 1.0, "num_records": 4}
+
+
+def tagger(workshop):
+    names = {"id2label": dict(enumerate(["O", "B", "I"]))}
+    model = tf.AutoModelForTokenClassification.from_pretrained(workshop.model("gpt2"), **names)
+    return model, {"input_ids": IDS, "labels": [0, 1, 2, 0]}, "TOKEN_CLS", "token classification"
+
+
+def regressor(workshop):
+    auto = tf.AutoModelForSequenceClassification
+    model = auto.from_pretrained(workshop.model("roberta"), num_labels=1)
+    return model, {"input_ids": IDS, "labels": 0.7}, "SEQ_CLS", "regression"
+
+
+def multi_labeller(workshop):
+    auto = tf.AutoModelForSequenceClassification
+    model = auto.from_pretrained(workshop.model("roberta"), num_labels=3)
+    return model, {"input_ids": IDS, "labels": [1.0, 0.0, 1.0]}, "SEQ_CLS", "multi-label"
+
+
+def image_classifier(workshop):
+    if not (folder := workshop.folder / "vit").exists():
+        size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        config = tf.ViTConfig(**size, num_attention_heads=2, image_size=4, patch_size=2)
+        tf.ViTModel(config).save_pretrained(folder)
+    model = tf.ViTForImageClassification.from_pretrained(folder, num_labels=3)
+    return model, {"pixel_values": torch.rand(3, 4, 4), "labels": 2}, None, "image classification"
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+@pytest.mark.parametrize("case", [tagger, regressor, multi_labeller, image_classifier])
+def test_export_gives_the_trained_model_and_the_rest_name_the_task(
+    workshop, tmp_path, capsys, case, has_adapters
+):
+    model, record, peft_task, words = case(workshop)
+    kind, labels = type(model), model.config.id2label
+    if has_adapters:
+        saved = None if peft_task else ["classifier"]
+        layers = ["c_attn", "query", "q_proj"]
+        lora = peft.LoraConfig(task_type=peft_task, target_modules=layers, modules_to_save=saved)
+        model = peft.get_peft_model(model, lora)
+    out, whole = tmp_path / "out", tmp_path / "whole"
+    fields = PRIVATE if case is tagger else {}
+    arguments = truetune.TrainingArguments(
+        str(out), max_steps=2, learning_rate=0.05, use_cpu=True, **fields
+    )
+    tokenizer = tf.AutoTokenizer.from_pretrained(workshop.model("bert"))
+    rows, collate = [record] * 4, tf.default_data_collator
+    truetune.Trainer(model, arguments, collate, rows, processing_class=tokenizer).train()
+
+    assert main(["export", str(out), "--output_dir", str(whole)]) == 0
+    exported, inputs = kind.from_pretrained(whole), collate([record])
+    del inputs["labels"]
+    torch.testing.assert_close(exported(**inputs).logits, model.eval()(**inputs).logits)
+    assert exported.config.id2label == labels
+    assert (whole / "tokenizer.json").is_file()
+    if fields:
+        assert main(["epsilon", str(whole)]) == 0
+    for folder in (out, whole):
+        for flags in ("generate --prompt w1", f"evaluate --data_path {workshop.data('labelled')}"):
+            capsys.readouterr()
+            assert main([*flags.split(), "--model_name", str(folder)]) == 2
+            assert f"is a model for {words}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("fields", [{}, PRIVATE])
+def test_a_bf16_model_trains_with_its_output_layer_saved(workshop, tmp_path, fields, bf16):
+    folder = workshop.model("llama")
+    model = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    before = model.lm_head.weight.detach().float().clone()
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    arguments = truetune.SFTConfig(
+        str(tmp_path / "out"), max_steps=1, learning_rate=0.01, use_cpu=True, bf16=bf16, **fields
+    )
+    rows = [{"text": text} for text in ("w1 w2 w3", "w4 w5", "w6", "w7 w8 w9 w1")]
+    trainer = truetune.SFTTrainer(model, arguments, train_dataset=rows, peft_config=lora)
+    trainer.train()
+    trained = trainer.model.get_base_model().lm_head.modules_to_save["default"].weight
+    assert trained.dtype == torch.float32
+    assert (trained - before).abs().max().item() == pytest.approx(0.01, rel=0.1)
+    assert main(["export", str(tmp_path / "out"), "--output_dir", str(tmp_path / "whole")]) == 0
