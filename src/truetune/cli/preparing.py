@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from truetune.cli.output import quiet_libraries
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from truetune.training.run import Run
     from truetune.training.terminal import Terminal
 
+_ONLY_FOR_TRAINING = ("report_to", "load_best_model_at_end")
 _SET_BY_ACCELERATE = {
     "ACCELERATE_USE_FSDP": "--fsdp",
     "ACCELERATE_USE_DEEPSPEED": "--deepspeed",
@@ -38,8 +40,12 @@ def prepared_run(
 ) -> Iterator[tuple["Run", "Terminal"]]:
     end_with_the_launcher()
     given = with_files(given, parser)
-    settings = TrainSettings.of(given, launched_ranks() or 1)
     remarks = [*given.remarks, *_from_accelerate()]
+    if parser.command.endswith("audit"):  # It keeps no model, and its records hold canaries.
+        unread = [name for name in _ONLY_FOR_TRAINING if name in given.values]
+        remarks += [f"--{name} has no effect on an audit." for name in unread]
+        given = replace(given, values={k: v for k, v in given.values.items() if k not in unread})
+    settings = TrainSettings.of(given, launched_ranks() or 1)
 
     import torch
 

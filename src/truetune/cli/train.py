@@ -26,5 +26,7 @@ def run(given: Given) -> int:
         terminal.say(outcome.statement["guarantee"])
         terminal.say(f"Epsilon does not cover the figures above, nor {prepared.run_folder}.")
     folder = shlex.quote(str(prepared.folder))
+    if prepared.settings.model.trust_remote_code:
+        folder += " --trust_remote_code"
     terminal.say(f'Saved. Try it: truetune generate {folder} --prompt "..."')
     return 0

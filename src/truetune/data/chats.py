@@ -12,6 +12,7 @@ from truetune.data.conversations import Turn, tools_of, turns_of
 from truetune.data.examples import Example
 from truetune.data.layouts import IGNORED, Item
 from truetune.data.records import BadRecordError
+from truetune.data.rendered import TemplateMarkers
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
@@ -73,12 +74,18 @@ class ChatLayout:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
         self._plain = _Template(tokenizer, None, {})
+        self._markers = TemplateMarkers.of(tokenizer)
 
     def prompt_ids(self, text: str) -> list[int]:
-        try:
-            rendered = self._plain.render([Turn("user", text)], True)
-        except BadRecordError as fault:
-            raise InputError(f"The prompt: {fault}.") from None
+        """A prompt that is already rendered is not put through the template again."""
+        if self._markers.are_in(text):
+            start, rendered = self._markers.start, self._markers.as_prompt(text) or text.lstrip()
+            rendered = start + rendered.removeprefix(start)
+        else:
+            try:
+                rendered = self._plain.render([Turn("user", text)], True)
+            except BadRecordError as fault:
+                raise InputError(f"The prompt: {fault}.") from None
         return self._tokenizer(rendered, add_special_tokens=False)["input_ids"][-self._max_length :]
 
     def item(self, example: Example) -> Item | None:
@@ -86,9 +93,24 @@ class ChatLayout:
         template = self._plain
         if example.tools or example.template_options:
             template = _Template(self._tokenizer, example.tools, example.template_options or {})
-        ids, learnt = template.encoded(example.turns)
+        turns = [self._bare(turn, number) for number, turn in enumerate(example.turns, 1)]
+        ids, learnt = template.encoded(turns)
         labels = [each if wanted else IGNORED for each, wanted in zip(ids, learnt, strict=True)]
         return self._fitted(ids, labels)
+
+    def _bare(self, turn: Turn, number: int) -> Turn:
+        """The turn without a start or stop token that the template would write a second time."""
+        if turn.role in ("user", "system") and self._markers.are_in(turn.content):
+            raise BadRecordError(
+                f"turn {number} is already rendered by the chat template, which would be applied "
+                "twice. Keep only what was said, or give the rendered text as --text_column"
+            )
+        content, stop = turn.content, str(self._tokenizer.eos_token or "")
+        if number == 1:
+            content = content.removeprefix(self._markers.start)
+        if turn.role == "assistant" and stop and content.rstrip().endswith(stop):
+            content = content.rstrip().removesuffix(stop)
+        return turn._replace(content=content) if content.strip() else turn
 
     def _fitted(self, ids: list[int], labels: list[int]) -> Item | None:
         """Keeps the start, unless the first answer would then get less than half of the room."""

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -15,6 +16,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
+_RENDERED = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_]+\])")  # such as <|im_start|> or [INST]
 _OWN_FIELDS = ("role", "from", "content", "value", "tool_calls", "function_call", "weight")
 
 
@@ -50,6 +52,11 @@ def holds_turns(cell: object) -> bool:
 
 
 def turns_of(cell: object, column: str) -> tuple[Turn, ...]:
+    if isinstance(cell, str) and _RENDERED.match(cell):
+        raise BadRecordError(
+            f"column {quoted(column)} holds text that a chat template has rendered, not a list of "
+            "turns. Give it as --text_column"
+        )
     messages = structured(cell, f"column {quoted(column)}")
     if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
         raise BadRecordError(

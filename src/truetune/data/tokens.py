@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import tee
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from truetune.data.chats import ChatLayout
 from truetune.data.examples import Example, Examples
@@ -17,6 +17,7 @@ from truetune.data.layouts import (
     plain_ids,
 )
 from truetune.data.records import BadRecordError, quoted
+from truetune.data.rendered import TemplateMarkers
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Lost:
     dropped: int = 0  # for having no target
     refused: int = 0  # by the chat template, and skipped on request
     other_labels: int = 0  # left out on request, for a label that the model does not have
+    rendered: int = 0  # plain texts that are a chat template's output; these stay whole
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def item_stream(
     elif task == "seq2seq":
         made = _seq2seq_items(examples, tokenizer, max_length)
     else:
-        made = _causal_items(examples, tokenizer, max_length)
+        made = _causal_items(examples, tokenizer, max_length, lost)
     is_empty = True
     for item, example in zip(made, originals, strict=True):
         if item is None:
@@ -139,7 +141,7 @@ def encode_prompt(
     """
     if task != "causal_lm":
         return EncoderLayout(tokenizer, max_length).input_ids(plain_ids(tokenizer, [prompt])[0])
-    text = prompt if plain_text else _with_separator(prompt)
+    text = prompt if plain_text else _with_separator(prompt, TemplateMarkers.of(tokenizer))
     return CausalLayout(tokenizer, max_length).prompt_ids(plain_ids(tokenizer, [text])[0])
 
 
@@ -214,7 +216,10 @@ def _check_task(examples: Examples, task: str) -> None:
         )
 
 
-def _with_separator(prompt: str) -> str:
+def _with_separator(prompt: str, markers: TemplateMarkers) -> str:
+    """A prompt that a chat template has rendered ends as that template ends it."""
+    if rendered := markers.as_prompt(prompt):
+        return rendered
     return prompt if not prompt or prompt.endswith(SEPARATOR) else prompt + SEPARATOR
 
 
@@ -249,14 +254,23 @@ def _chat_items(
 
 
 def _causal_items(
-    examples: Examples, tokenizer: "PreTrainedTokenizerBase", max_length: int
+    examples: Examples, tokenizer: "PreTrainedTokenizerBase", max_length: int, lost: Lost
 ) -> Iterator[Item | None]:
-    layout = CausalLayout(tokenizer, max_length)
+    layout, markers = CausalLayout(tokenizer, max_length), TemplateMarkers.of(tokenizer)
+    start, stop = tokenizer.bos_token, tokenizer.eos_token
     for chunk in _chunks(examples.items):
+        lost.rendered += sum(not each.prompt and markers.are_in(each.target) for each in chunk)
         # Tokenised apart, so that no token straddles the boundary and the mask is a position.
-        prompts = plain_ids(tokenizer, [_with_separator(example.prompt) for example in chunk])
-        targets = plain_ids(tokenizer, [example.target for example in chunk])
-        yield from map(layout.item, prompts, targets)
+        prompts = [_with_separator(example.prompt, markers) for example in chunk]
+        targets = [_trimmed(example.target, start, stop) for example in chunk]
+        yield from map(layout.item, plain_ids(tokenizer, prompts), plain_ids(tokenizer, targets))
+
+
+def _trimmed(text: str, start: Any, stop: Any) -> str:
+    """White space outside a text's own start or stop token would get that token doubled."""
+    if start and text.lstrip().startswith(str(start)):
+        text = text.lstrip()
+    return text.rstrip() if stop and text.rstrip().endswith(str(stop)) else text
 
 
 def _seq2seq_items(

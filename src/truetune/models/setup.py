@@ -35,7 +35,7 @@ from truetune.models.placing import place
 from truetune.models.quantised import quantise
 from truetune.models.remote_code import auto_map_of, has_remote_code
 from truetune.models.stored import StoredModel
-from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, other_task, task_of
+from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, is_classifier, other_task, task_of
 from truetune.ranks.layout import Layout
 from truetune.settings.groups import ModelSettings
 from truetune.settings.text import listed
@@ -81,8 +81,10 @@ class Blueprint:
 def _require_adapters_for(task: Task, stored: StoredModel) -> None:
     if stored.adapters is None:
         return
-    other = other_task(stored.config) if stored.adapters.head else None
-    if other or stored.adapters.config.task_type not in (None, PEFT_TASKS[task]):
+    has_other_head = stored.adapters.head and other_task(stored.config)
+    if is_classifier(stored.config):  # A head for numbers or several labels has the same layers.
+        has_other_head = False
+    if has_other_head or stored.adapters.config.task_type not in (None, PEFT_TASKS[task]):
         raise InputError(
             f"The adapters in {stored.name} were trained for another task than these records' "
             f"({TASK_NAMES[task]}). Merge them with `truetune export`, and give the result."
@@ -145,7 +147,7 @@ def load_for(
         if loaded.new_weights:
             say(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
         return loaded
-    classes = stored.usage.labels if stored.usage else None
+    classes = stored.usage.labels if stored.usage else adapters.head.get("labels")
     if replaces_head := bool(labels and classes and len(labels) != len(classes)):
         say(f"The adapters in {stored.name} had other classes, so the output layer starts anew.")
     return Loaded(adapters.added_to(model, loaded.new_weights, replaces_head), ())

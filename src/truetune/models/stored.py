@@ -35,9 +35,14 @@ class StoredAdapters:
         if (file := source.file(ADAPTER_CONFIG_NAME)) is None:
             return None
         with refusing(f"The adapters in {source.name}"):
-            config = peft.PeftConfig.from_pretrained(str(file.parent))
+            config: Any = peft.PeftConfig.from_pretrained(str(file.parent))
         if not config.base_model_name_or_path:
             raise InputError(f"{file} names no base model. Fill in base_model_name_or_path.")
+        if config.is_prompt_learning:
+            raise InputError(
+                f"{source.name} holds a learned prompt ({config.peft_type.value}), which truetune "
+                "can neither merge nor load by name. Load it with peft."
+            )
         return cls(source, config)
 
     @property

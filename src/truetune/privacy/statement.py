@@ -24,6 +24,10 @@ if TYPE_CHECKING:  # `truetune epsilon` does without torch, which the census nee
 FILE_NAME = "privacy.json"
 FORMAT_VERSION = 2
 
+CHOSEN_BY_METRIC = (
+    "Which step's weights were kept was decided on the evaluation data, which epsilon does not "
+    "protect."
+)
 _NOT_COVERED = (
     "the run folder and the terminal, which show losses, norms and exact counts",
     "the evaluation data and figures computed from it",

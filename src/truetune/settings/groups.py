@@ -314,8 +314,8 @@ class OutputSettings(Group):
         "Replace the model in a folder that is not empty. Other files are kept.", False
     )
     eval_strategy: Literal["no", "steps", "epoch"] | None = option(
-        "When to evaluate between the start and the end; by default steps if --eval_steps is "
-        "given, and otherwise no.",
+        "When to evaluate between the start and the end; by default steps if --eval_steps or "
+        "--load_best_model_at_end is given, and otherwise no.",
         None,
         aliases=("evaluation_strategy",),
     )
@@ -339,6 +339,25 @@ class OutputSettings(Group):
         limit=_INTERVAL,
     )
     disable_tqdm: bool = option("Print plain lines in place of the progress bar.", False)
+    report_to: tuple[str, ...] = option(
+        "Also send the log's figures to tensorboard, wandb, mlflow or another of transformers' "
+        "integrations; `all` means every one that is installed. Epsilon does not cover them.",
+        ("none",),
+    )
+    run_name: str | None = option("The run's name there; by default the output folder's.", None)
+    logging_dir: Path | None = option(
+        "TensorBoard's folder; by default `tensorboard` in the run folder.", None
+    )
+    load_best_model_at_end: bool = option(
+        "Save the weights that scored best on the held-out records, in place of the last ones.",
+        False,
+    )
+    metric_for_best_model: str | None = option(
+        "That score: loss (the default), perplexity, or a classifier's accuracy.", None
+    )
+    greater_is_better: bool | None = option(
+        "Whether the highest score is the best; by default only for accuracy.", None
+    )
 
     @property
     def run_folder(self) -> Path:
@@ -346,7 +365,36 @@ class OutputSettings(Group):
 
     @property
     def evaluates(self) -> str:
-        return self.eval_strategy or ("steps" if self.eval_steps else "no")
+        is_wanted = self.eval_steps or self.load_best_model_at_end
+        return self.eval_strategy or ("steps" if is_wanted else "no")
+
+    @property
+    def reporters(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for name in self.report_to if name != "none"))
+
+    @property
+    def best_metric(self) -> str:
+        """Its key in the log."""
+        return "eval_" + (self.metric_for_best_model or "loss").removeprefix("eval_")
+
+    @property
+    def prefers_greater(self) -> bool:
+        asked = self.greater_is_better
+        return self.best_metric == "eval_accuracy" if asked is None else asked
+
+    def check_together(self) -> None:
+        if len(self.report_to) > 1 and {"all", "none"} & set(self.report_to):
+            raise InputError("--report_to takes `all` or `none` alone, or a list of integrations.")
+        if self.best_metric not in ("eval_loss", "eval_perplexity", "eval_accuracy"):
+            raise InputError(
+                f'--metric_for_best_model cannot be "{self.metric_for_best_model}". Choose from: '
+                "loss, perplexity, accuracy. truetune.Trainer takes any metric of your own."
+            )
+        if self.load_best_model_at_end and self.eval_strategy == "no":
+            raise InputError(
+                "--load_best_model_at_end needs scores to choose by. Set --eval_strategy to steps "
+                "or epoch."
+            )
 
 
 def run_folder_beside(output_dir: Path) -> Path:

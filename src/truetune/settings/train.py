@@ -44,7 +44,6 @@ REFUSED = {
             "--load_in_4bit is always NF4, with fp32 scales"
         ),
         ("local_rank",): "start the ranks with --num_processes or torchrun",
-        ("report_to",): "the log and the report are in the run folder; truetune.Trainer takes this",
     }.items()
     for name in names
 }
@@ -97,10 +96,26 @@ class TrainSettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.output.load_best_model_at_end:
+            self._require_records_to_choose_by()
         if self.output.evaluates != "no" and not self.data.holds_out:
             flag = "--eval_strategy" if self.output.eval_strategy else "--eval_steps"
             raise InputError(
                 f"{flag} needs records to evaluate on. Add --eval_data_path or --eval_fraction."
+            )
+
+    def _require_records_to_choose_by(self) -> None:
+        if self.privacy.enabled and self.data.eval_fraction:
+            raise PrivacyError(
+                "--eval_fraction holds out private records, and --load_best_model_at_end would "
+                "choose the released weights by their exact scores, so epsilon would not hold for "
+                "them. Give --eval_data_path with records that need no protection, or keep the "
+                "last weights; --average_weights also steadies them."
+            )
+        if not self.data.holds_out:
+            other = "" if self.privacy.enabled else " or --eval_fraction"
+            raise InputError(
+                f"--load_best_model_at_end needs records to choose by. Add --eval_data_path{other}."
             )
 
 
@@ -148,6 +163,12 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
             yield ["user_column"], "in an ordinary run without --eval_fraction"
     if not settings.output.predict_with_generate:
         yield ["generation_max_length", "generation_num_beams"], "without --predict_with_generate"
+    if not settings.output.load_best_model_at_end:
+        yield ["metric_for_best_model", "greater_is_better"], "without --load_best_model_at_end"
+    if not settings.output.reporters:
+        yield ["run_name"], "without --report_to"
+    if {"tensorboard", "all"}.isdisjoint(settings.output.reporters):
+        yield ["logging_dir"], "without --report_to tensorboard"
     if settings.checkpoints.saves != "steps":
         yield ["save_steps"], f"with --save_strategy {settings.checkpoints.saves}"
     if settings.spread.sharding is None:

@@ -123,9 +123,11 @@ def corrected_for_noise(recipe: Recipe, mechanism: Mechanism) -> Recipe:
 
 def choose_cadence(output: OutputSettings, saving: CheckpointSettings, steps: int) -> Cadence:
     evaluate_every = count_of(output.eval_steps or output.logging_steps or 0.1, steps)
+    # Choosing the best model saves at each evaluation. The best one outlasts any limit.
+    only_chooses = output.load_best_model_at_end and saving.saves == "no"
     return Cadence(
         log_every=count_of(output.logging_steps or 0.02, steps),
         evaluates=Interval(output.evaluates, evaluate_every),
         saves=Interval(saving.saves, count_of(saving.save_steps or 500, steps)),
-        checkpoints_kept=saving.save_total_limit,
+        checkpoints_kept=saving.save_total_limit or (1 if only_chooses else None),
     )

@@ -63,6 +63,8 @@ class Monitor:
         self._tokens, self._examples, self._seconds = 0, 0, 0.0
         self.taken = start
         self.entries: list[Entry] = []
+        self.listeners: list[Callable[[Entry], None]] = []  # Each gets every line of the log.
+        self.say = screen.say
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -128,6 +130,8 @@ class Monitor:
         # JSON has no infinity and no NaN.
         strict = {k: v if v is not None and math.isfinite(v) else None for k, v in entry.items()}
         self._log.append(json.dumps(strict, allow_nan=False))
+        for listener in self.listeners:
+            listener(entry)
 
     def _update_bar(self) -> None:
         if self._screen.has_bar and self._tallies:

@@ -11,6 +11,7 @@ from truetune.models.load import position_limit
 from truetune.models.setup import Blueprint, set_up_model
 from truetune.models.tasks import is_classifier
 from truetune.privacy.census import Census
+from truetune.privacy.statement import CHOSEN_BY_METRIC
 from truetune.privacy.unit import Unit
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
@@ -18,6 +19,7 @@ from truetune.settings.train import TrainSettings
 from truetune.training import defaults
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.feed import Feed
+from truetune.training.integrations import check_reporters
 from truetune.training.records import Records, choose_max_length
 from truetune.training.resuming import Start
 from truetune.training.run import Row, Run, Subject, planned
@@ -38,12 +40,17 @@ def prepare(
     start = Start.find(settings)
     if will_write:
         check_folders(settings, output.overwrite_output_dir or start.continues_folder)
-    records = Records.read(settings.data, settings.units.user_column, settings.privacy.enabled)
+    check_reporters(settings)
+    is_private = settings.privacy.enabled
+    chooses_privately = is_private and output.load_best_model_at_end
+    records = Records.read(settings.data, settings.units.user_column, is_private, chooses_privately)
+    if output.load_best_model_at_end:
+        _require_metric(output.best_metric, records.kind)
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
     blueprint = _blueprint(settings, records, start, ranks)
     settings = blueprint.stored.applied_to(settings, say)
-    if will_write and settings.privacy.enabled:
+    if will_write and is_private:
         check_releasable(output.output_dir, blueprint.stored.base.name)
     labels, census = settings.data.labels, None
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
@@ -65,6 +72,8 @@ def prepare(
     items, held_out = records.tokens(blueprint, max_length, labels, say, census is not None)
     train = feed_of(items, subject, settings, say)
     run = planned(subject, by_unit(train, settings, say), settings, start, unit, say, census)
+    if chooses_privately:
+        run = replace(run, privacy_notes=(*run.privacy_notes, CHOSEN_BY_METRIC))
     if held_out is not None:
         size = output.per_device_eval_batch_size
         room = replace(train.room, examples=size, tokens=None) if size else train.room
@@ -72,6 +81,15 @@ def prepare(
         run = replace(run, held_out=replace(train, source=source, room=room))
     rows = described(run, _data_rows(records, usage, settings))
     return replace(run, described=rows)
+
+
+def _require_metric(metric: str, kind: str) -> None:
+    offered = ("loss", "accuracy" if kind == "labelled" else "perplexity")
+    if (name := metric.removeprefix("eval_")) not in offered:
+        raise InputError(
+            f"--metric_for_best_model {name} is not measured on these records. "
+            f"Choose from: {', '.join(offered)}."
+        )
 
 
 def _blueprint(settings: TrainSettings, records: Records, start: Start, ranks: Ranks) -> Blueprint:

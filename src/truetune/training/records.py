@@ -10,10 +10,11 @@ from truetune.data.columns import Columns, Kind
 from truetune.data.corpus import Corpus, Part
 from truetune.data.examples import Example, Examples
 from truetune.data.keys import stamps
+from truetune.data.overlap import overlap
 from truetune.data.sources import Found, Source, check_encoding_is_used, find
 from truetune.data.store import Items
 from truetune.data.tokens import label_names
-from truetune.errors import InputError
+from truetune.errors import InputError, PrivacyError
 from truetune.models.setup import Blueprint
 from truetune.models.tasks import is_classifier
 from truetune.settings.data import DataSettings
@@ -32,7 +33,11 @@ class Records:
 
     @classmethod
     def read(
-        cls, data: DataSettings, user_column: str | None = None, is_private: bool = False
+        cls,
+        data: DataSettings,
+        user_column: str | None = None,
+        is_private: bool = False,
+        must_not_overlap: bool = False,
     ) -> "Records":
         """The held-out records are read by the same columns as the training records."""
         found, found_held_out = _find(data, is_private)
@@ -61,6 +66,8 @@ class Records:
             return cls(train, train, data.max_eval_samples)
         columns = train.examples.columns.for_held_out(named)
         held_out = _corpus(found_held_out, columns, data) if found_held_out else None
+        if held_out and must_not_overlap:
+            _require_no_overlap(train, held_out, replace(columns, user_column=user_column), data)
         return cls(train, held_out, data.max_eval_samples)
 
     @property
@@ -154,6 +161,28 @@ def _require_both_sides(corpus: Corpus, fraction: float) -> None:
         )
 
 
+def _require_no_overlap(
+    train: Corpus, held_out: Corpus, columns: Columns, data: DataSettings
+) -> None:
+    """A private run chooses its weights only on records, and users, that it does not train on."""
+    theirs, has_users = held_out.examples, columns.user_column is not None
+    if has_users:
+        try:  # No record may be skipped here, or a user would go unchecked.
+            theirs = Corpus(held_out.found, columns, data.skip_bad_records, None, None).examples
+            if theirs.skipped > held_out.examples.skipped:
+                raise InputError(f"{held_out.found.name}: some records name no user.")
+        except InputError as error:
+            raise PrivacyError(
+                "--load_best_model_at_end must check that no held-out user is trained on, so the "
+                f"held-out records need the --user_column too. {error}"
+            ) from error
+    if found := overlap(theirs.items, train.examples.items, theirs.kind == "labelled", has_users):
+        raise PrivacyError(
+            f"{found}, so --load_best_model_at_end would read private records without noise. "
+            "Hold other records out."
+        )
+
+
 def _remarks(corpus: Corpus) -> Iterator[str]:
     yield from corpus.examples.notes
     if left_out := corpus.found.left_out:
@@ -205,4 +234,10 @@ def _tokens_of(
     }
     counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)
     say(f"{corpus.found.name}: {len(items):,} records{' held out' * is_carved_out}{counts}.")
+    if lost.rendered and not part.held_out:
+        say(
+            f"{lost.rendered:,} texts are already rendered by the chat template, so it is not "
+            "applied again, and the loss covers every turn. For a loss on the assistant's turns "
+            "alone, give the conversations as --messages_column."
+        )
     return items

@@ -12,6 +12,7 @@ from truetune.ranks.layout import Layout
 from truetune.settings.options import AUTO
 from truetune.settings.spread import Sharding
 from truetune.settings.train import RunSettings
+from truetune.training.integrations import reporters_of
 from truetune.training.plan import PoissonPlan
 from truetune.training.run import Row, Run
 
@@ -78,6 +79,11 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     yield "learning rate", marked(f"{recipe.learning_rate:g}", optimizer.learning_rate)
     warmup = f", {recipe.warmup_steps} steps of warm-up" if recipe.warmup_steps else ""
     yield "schedule", marked(recipe.schedule, optimizer.lr_scheduler_type) + warmup
+    if (output := settings.output).load_best_model_at_end:
+        best = f"{'highest' if output.prefers_greater else 'lowest'} {output.best_metric}"
+        interval = run.cadence.evaluates
+        when = f"every {interval.steps:,} steps" if interval.strategy == "steps" else "every epoch"
+        yield "weights kept", f"those with the {best}, measured {when}"
 
 
 def _privacy_rows(run: Run, plan: PoissonPlan) -> Iterator[Row]:
@@ -105,6 +111,11 @@ def _cautions(run: Run) -> Iterator[str]:
         return
     yield from notes_on(History(run.history.runs[:-1]))
     yield from run.privacy_notes
+    if reporters := reporters_of(run.settings.output):
+        yield (
+            f"Epsilon does not cover what is sent to {', '.join(reporters)}: losses, norms and "
+            "scores carry no noise. Guard them like the data."
+        )
     if plan.census.count_is_public and not 0.5 <= plan.units / plan.census.count <= 2:
         yield (
             f"--num_records is far from the true {plan.units:,}, so a step will hold about "

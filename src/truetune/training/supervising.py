@@ -11,7 +11,9 @@ from truetune.models.losses import unwrapped
 from truetune.models.remote_code import has_remote_code
 from truetune.reporting.page import Sample
 from truetune.training.averaging import Average
+from truetune.training.best_model import BestModel
 from truetune.training.evaluation import HeldOut
+from truetune.training.integrations import Reporters
 from truetune.training.keeping import Keeper
 from truetune.training.monitor import Entry, Monitor
 from truetune.training.optimizer import build_optimizer, build_schedule
@@ -33,6 +35,7 @@ class Supervisor:
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self._best: BestModel | None = None
 
     def optimizer(self) -> Optimizer:
         return build_optimizer(self.run.model, self.run.recipe)
@@ -42,9 +45,17 @@ class Supervisor:
 
     @contextmanager
     def supervising(self, controls: Controls) -> Iterator[None]:
-        if self.run.held_out and not self.run.start.step:
-            controls.monitor.write(self._scores(controls))
-        yield
+        run, monitor = self.run, controls.monitor
+        if run.held_out and run.settings.output.load_best_model_at_end:
+            self._best = BestModel(run, controls.keeper, monitor.say)
+        reporters = Reporters(run, monitor.say)
+        monitor.listeners.append(reporters.log)
+        with reporters.reporting():
+            if run.held_out and not run.start.step:
+                monitor.write(self._scores(controls))
+            yield
+        if self._best:
+            self._best.load(controls.average)
 
     def before_step(self, step: Step) -> None:
         """Nothing is due."""
@@ -58,8 +69,11 @@ class Supervisor:
         cadence, monitor = self.run.cadence, controls.monitor
         is_last = step.number == self.run.plan.steps
         evaluates = self.run.held_out and (is_last or cadence.evaluates.ends_with(step))
+        scores = self._scores(controls) if evaluates else {}
         if is_last or evaluates or step.number % cadence.log_every == 0:
-            monitor.write_with_training_figures(self._scores(controls) if evaluates else {})
+            monitor.write_with_training_figures(scores)
+        if evaluates and self._best:
+            self._best.consider(step.number, scores)
         if cadence.saves_after(step, is_last):
             controls.keeper.save(step.number)
         return True

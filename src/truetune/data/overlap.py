@@ -1,0 +1,52 @@
+"""Finds a record, or a user, that the held-out and the training records share."""
+
+import hashlib
+import unicodedata
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from truetune.data.examples import Example
+
+Place = TypeVar("Place")
+
+
+def first_shared(
+    held_out: Iterable[tuple[Place, Any]],
+    train: Iterable[tuple[Place, Any]],
+    keys: Mapping[str, Callable[[Any], Hashable]],
+) -> tuple[Place, str, Place] | None:
+    """The places of the first two records that agree in a key, with that key's name between them.
+
+    Each side is read once, and only the held-out records' keys are kept.
+    """
+    seen: dict[Hashable, Place] = {}
+    for place, record in held_out:
+        for name, key in keys.items():
+            seen.setdefault((name, key(record)), place)
+    for place, record in train:
+        for name, key in keys.items():
+            if (found := (name, key(record))) in seen:
+                return seen[found], name, place
+    return None
+
+
+def overlap(
+    held_out: Iterable[Example], train: Iterable[Example], has_labels: bool, has_users: bool
+) -> str | None:
+    """The first pair of examples that are one record or one user's, in words."""
+    keys: dict[str, Callable[[Example], Hashable]] = {}
+    keys["has the same content as"] = lambda example: _content_digest(example, has_labels)
+    if has_users:
+        keys["has the same user as"] = lambda example: example.user
+    pair = first_shared(((e.place, e) for e in held_out), ((e.place, e) for e in train), keys)
+    return " ".join(pair) if pair else None
+
+
+def _content_digest(example: Example, has_label: bool) -> bytes:
+    """A copy of a record may differ in its label, its system turn, its case or its spacing."""
+    parts = [example.prompt, "" if has_label else example.target]
+    for turn in example.turns:
+        if turn.role != "system":
+            parts += [turn.content, *map(str, turn.calls)]
+    text = "".join(unicodedata.normalize("NFKC", "".join(parts)).casefold().split())
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()

@@ -1,0 +1,91 @@
+"""`--load_best_model_at_end`: release the weights that scored best on the held-out records."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError, TrainingError
+from truetune.storage import rename_durably
+from truetune.training import checkpoints
+from truetune.training.averaging import Average
+from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.keeping import Keeper
+from truetune.training.run import Run
+from truetune.training.terminal import Say
+
+_STATE_KEY, _UNFINISHED = "best_model", ".unfinished-copy"
+
+
+class BestModel:
+    """The best weights are a checkpoint, so they outlast a restart and fit any number of ranks.
+
+    Every method is a collective.
+    """
+
+    def __init__(self, run: Run, keeper: Keeper, say: Say) -> None:
+        assert run.held_out
+        output = run.settings.output
+        self._run, self._keeper, self._say = run, keeper, say
+        self._metric, self._sign = output.best_metric, 1 if output.prefers_greater else -1
+        # Two scores can be compared only if they agree in all of this.
+        self._criterion = [self._metric, self._sign, run.held_out.source.fingerprint]
+        self._best: dict[str, Any] | None = run.layout.ranks.on_first(self._restored)
+        keeper.supervisors_state = lambda: {_STATE_KEY: self._best}
+        keeper.best = keeper.path_after(self._best["step"]) if self._best else None
+
+    def consider(self, step: int, scores: Mapping[str, float | None]) -> None:
+        """Saves a checkpoint even after a worse score.
+
+        Otherwise the step that a crashed run resumes from would depend on later steps, which a
+        private run's ledger would not have counted.
+        """
+        score = self._run.layout.ranks.of_first(scores[self._metric])
+        is_valid = score is not None and math.isfinite(score)
+        if is_valid and (not self._best or self._sign * score > self._sign * self._best["score"]):
+            self._best = {"step": step, "score": score, "criterion": self._criterion}
+            self._keeper.best = self._keeper.path_after(step)
+        self._keeper.save(step)
+
+    def load(self, average: Average) -> None:
+        if self._best is None or self._keeper.best is None:
+            self._say(f"No step had a finite {self._metric}, so the last weights are kept.")
+            return
+        checkpoints.load(self._keeper.best, self._run.model, None, average)
+        step, score = self._best["step"], self._best["score"]
+        self._say(f"The best {self._metric} was {score:.4g}, so step {step}'s weights are kept.")
+
+    def _restored(self) -> dict[str, Any] | None:
+        start = self._run.start
+        if start.checkpoint is None or start.progress is None:
+            return None
+        best = start.progress.supervisor.get(_STATE_KEY)
+        if not isinstance(best, dict) or best.get("criterion") != self._criterion:
+            cause = f"The checkpoint has no best {self._metric} on these held-out records"
+        elif not _holds(path := start.checkpoint.with_name(f"checkpoint-{best['step']}"), best):
+            cause = f"{path}, which was the best, is gone"
+        else:
+            _copy(path, self._keeper.path_after(best["step"]))
+            return best
+        self._say(f"{cause}, so the best model is chosen among the steps from here on.")
+        return None
+
+
+def _holds(checkpoint: Path, best: dict[str, Any]) -> bool:
+    """Another run's checkpoint may have taken its name."""
+    try:
+        return CheckpointMeta.read(checkpoint).supervisor.get(_STATE_KEY) == best
+    except InputError:
+        return False
+
+
+def _copy(checkpoint: Path, to: Path) -> None:
+    """A run that resumes into another folder takes its best checkpoint along."""
+    if to.exists():
+        return
+    try:
+        shutil.rmtree(staging := to.with_name(_UNFINISHED), ignore_errors=True)
+        rename_durably(shutil.copytree(checkpoint, staging), to)
+    except OSError as error:
+        raise TrainingError(f"{checkpoint} could not be copied to {to}: {error}.") from error
