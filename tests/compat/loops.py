@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -13,6 +14,9 @@ from truetune.opacus import PrivacyEngine
 
 RECORDS, BATCH, WIDTH, CLASSES, WORDS = 12, 4, 6, 3, 17
 MAX_NORM, RATE = 0.5, 0.3
+STEPS = RECORDS // BATCH
+ALL_TRACED = pytest.mark.filterwarnings("error:optimizer.step.. now takes")
+MAY_FALL_BACK = pytest.mark.filterwarnings("ignore:optimizer.step.. now takes")
 
 
 def class_loss(model, batch):
@@ -68,7 +72,6 @@ class Job:
 
 
 def epoch(job, model, optimizer, loader, after_step=lambda: None):
-    """Returns how many turns the loop took."""
     turns = 0
     for batch in loader:
         optimizer.zero_grad()
@@ -76,7 +79,7 @@ def epoch(job, model, optimizer, loader, after_step=lambda: None):
         optimizer.step()
         after_step()
         turns += 1
-    return turns
+    assert turns == (len(loader) if isinstance(loader, DataLoader) else turns)
 
 
 def weights_of(model):
@@ -108,8 +111,10 @@ def assert_moved_alike(found, expected, start):
 
 
 def assert_follows_the_definition(job, **options):
-    """Returns how many turns the epoch took."""
     start, expected = weights_of(job.model), by_definition(job)
-    turns = epoch(job, *job.made_private(**options))
+    epoch(job, *job.made_private(**options))
     assert_moved_alike(weights_of(job.model), expected, start)
-    return turns
+
+
+def falls_back(cause):
+    return pytest.warns(UserWarning, match=rf"step\(\) now takes.*{cause}")

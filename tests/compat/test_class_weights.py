@@ -11,6 +11,7 @@ from torch import nn
 
 import truetune
 from tests.compat.loops import (
+    ALL_TRACED,
     BATCH,
     MAX_NORM,
     RATE,
@@ -27,10 +28,11 @@ from tests.compat.loops import (
 )
 from tests.ranks import crew
 from tests.training.by_hand import assert_same_update
+from truetune.opacus import PrivacyEngine
 from truetune.ranks.layout import whole
 
 WEIGHTS = torch.tensor([1.0, 7.0])
-pytestmark = pytest.mark.filterwarnings("ignore:The data loader now hands out")
+pytestmark = ALL_TRACED
 
 
 def by_hand(model, losses_and_shares, style="flat"):
@@ -50,11 +52,11 @@ def by_hand(model, losses_and_shares, style="flat"):
     return total
 
 
-def update_of(job, **options):
-    """The noiseless sum of one step over all the records, and the turns that the loop took."""
+def update_of(job, engine=None, **options):
+    """The noiseless sum of one step over all the records."""
     start, loader = weights_of(job.model), job.loader(batch_size=len(job.records))
-    turns = epoch(job, *job.made_private(data_loader=loader, loss_reduction="sum", **options))
-    return (start - weights_of(job.model)) / RATE, turns
+    epoch(job, *job.made_private(engine, data_loader=loader, loss_reduction="sum", **options))
+    return (start - weights_of(job.model)) / RATE
 
 
 def assert_same(found, expected):
@@ -89,19 +91,16 @@ def two_classes():
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.parametrize("path", ["trace", "loop"])
-def test_every_spelling_of_class_weights_gives_the_same_step(name, path):
+@pytest.mark.parametrize("method", ["auto", "reference"])
+def test_every_spelling_of_class_weights_gives_the_same_step(name, method):
     model, records = two_classes()
     each = [
         (F.cross_entropy(model(x), torch.tensor(y)) * WEIGHTS[y] / 7, WEIGHTS[y] / 7)
         for x, y in records
     ]
     expected = by_hand(model, each)
-    if path == "loop":
-        records = [(*record, "text") for record in records]
-    found, turns = update_of(Job(model, records, lambda m, b: SPELLINGS[name](m(b[0]), b[1])))
-    assert turns == (1 if path == "trace" else RECORDS)
-    assert_same(found, expected)
+    job = Job(model, records, lambda m, b: SPELLINGS[name](m(b[0]), b[1]))
+    assert_same(update_of(job, PrivacyEngine(gradient_method=method)), expected)
 
 
 @pytest.mark.parametrize("name", ["mean", "none"])
@@ -110,7 +109,7 @@ def test_the_ratio_of_two_classes_is_that_of_their_weights_clipped_or_not(name):
         model = nn.Linear(1, 2, bias=False)
         nn.init.zeros_(model.weight)
         job = Job(model, [(torch.ones(1), label)] * 2, lambda m, b: SPELLINGS[name](m(b[0]), b[1]))
-        return update_of(job, max_grad_norm=max_norm)[0].norm().item() / 2
+        return update_of(job, max_grad_norm=max_norm).norm().item() / 2
 
     assert [added(0, 0.01), added(1, 0.01)] == pytest.approx([0.01 / 7, 0.01], rel=1e-4)
     assert [added(0, 100), added(1, 100)] == pytest.approx([0.5**0.5 / 7, 0.5**0.5], rel=1e-4)
@@ -154,8 +153,7 @@ def test_an_example_with_several_targets_gets_the_share_of_its_heaviest(name, mo
 
     job = Job(model, sequences(), lambda m, ids: OF_TAGS[name](m(ids), ids), padded)
     model, optimizer, loader = job.made_private(data_loader=job.loader(batch_size=RECORDS))
-    turns = epoch(job, model, optimizer, loader.in_pieces_of(most))
-    assert turns == RECORDS // most
+    epoch(job, model, optimizer, loader.in_micro_batches_of(most))
     assert_same((start - weights_of(model)) / RATE * RECORDS, expected)
 
 

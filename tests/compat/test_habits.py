@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from tests.compat.loops import (
+    ALL_TRACED,
     BATCH,
     CLASSES,
-    RECORDS,
     WIDTH,
     WORDS,
     Job,
@@ -18,16 +18,15 @@ from tests.compat.loops import (
     by_definition,
     class_loss,
     epoch,
+    falls_back,
     padded,
     sequences,
     vectors,
     weights_of,
 )
-from truetune.errors import TrainingError
 from truetune.opacus import PrivacyEngine
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data loader now hands out")
-STEPS = RECORDS // BATCH
+pytestmark = ALL_TRACED
 
 
 def test_a_collator_that_mixes_records_only_now_and_then_mixes_none():
@@ -37,7 +36,7 @@ def test_a_collator_that_mixes_records_only_now_and_then_mixes_none():
 
     job = Job(collate=rescaled)
     job.records[9] = (job.records[9][0] * 100, 0)
-    assert assert_follows_the_definition(job) == STEPS
+    assert_follows_the_definition(job)
 
 
 def test_a_random_collator_is_traced():
@@ -46,7 +45,7 @@ def test_a_random_collator_is_traced():
         return inputs + torch.randn_like(inputs), labels
 
     job = Job(collate=jittered)
-    assert epoch(job, *job.made_private()) == STEPS
+    epoch(job, *job.made_private())
 
 
 class Packing(nn.Module):
@@ -69,7 +68,8 @@ def test_a_collator_may_sort_by_length_for_packing(sorted_already):
         return F.cross_entropy(model(*batch), batch[0][:, 0] % CLASSES)
 
     records = sorted(sequences(), key=len, reverse=True) if sorted_already else sequences()
-    assert_follows_the_definition(Job(Packing(), records, loss_of, longest_first))
+    with falls_back("collator does more"):
+        assert_follows_the_definition(Job(Packing(), records, loss_of, longest_first))
 
 
 def test_padding_on_the_left_is_traced_where_it_changes_nothing():
@@ -80,7 +80,7 @@ def test_padding_on_the_left_is_traced_where_it_changes_nothing():
         return F.cross_entropy(model(ids), ids[:, -1] % CLASSES)
 
     job = Job(nn.EmbeddingBag(WORDS, CLASSES, padding_idx=0), sequences(), loss_of, on_the_left)
-    assert assert_follows_the_definition(job) == STEPS
+    assert_follows_the_definition(job)
 
 
 def test_a_batch_may_be_an_object_of_ones_own():
@@ -89,7 +89,7 @@ def test_a_batch_may_be_an_object_of_ones_own():
             self.inputs, self.labels = default_collate(records)
 
     job = Job(loss_of=lambda model, b: class_loss(model, (b.inputs, b.labels)), collate=Batch)
-    assert assert_follows_the_definition(job) == STEPS
+    assert_follows_the_definition(job)
 
 
 def test_a_record_with_no_target_counts_as_zero_and_costs_no_speed():
@@ -99,7 +99,7 @@ def test_a_record_with_no_target_counts_as_zero_and_costs_no_speed():
         by_definition(job, [range(1, 4), range(4, 8), range(8, 12)]),
     )
     job.records[0] = (job.records[0][0], -100)
-    assert epoch(job, *job.made_private()) == STEPS
+    epoch(job, *job.made_private())
     assert_moved_alike(weights_of(job.model), expected, start)
 
 
@@ -113,7 +113,8 @@ def test_a_term_divided_by_the_batch_size_may_be_warmed_up_from_zero():
     job.loss_of = lambda model, batch: loss_of(model, batch, int(batch[2]) / 2)
     start, expected = weights_of(job.model), by_definition(job)
     job.loss_of = lambda model, batch: loss_of(model, batch, len(engine.accountant) / 2)
-    epoch(job, *job.made_private(engine))
+    with falls_back("size of the batch"):
+        epoch(job, *job.made_private(engine))
     assert_moved_alike(weights_of(job.model), expected, start)
 
 
@@ -141,7 +142,7 @@ def test_squeeze_may_take_the_axis_of_examples_from_a_batch_of_one():
     job = Job(nn.Linear(WIDTH, 1), loss_of=lambda model, batch: loss_of(model, batch, 1))
     start, expected = weights_of(job.model), by_definition(job)
     job.loss_of = loss_of
-    assert epoch(job, *job.made_private()) == STEPS
+    epoch(job, *job.made_private())
     assert_moved_alike(weights_of(job.model), expected, start)
 
 
@@ -157,7 +158,8 @@ def test_a_discriminator_also_sees_made_up_input_and_is_told_so():
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore:The loss uses the model on input")
 def test_a_copy_that_loses_its_mark_goes_one_example_at_a_time():
     job = Job(loss_of=lambda model, batch: class_loss(model, (torch.tensor(batch[0]), batch[1])))
-    assert assert_follows_the_definition(job) >= RECORDS
+    with falls_back("not the batch's"):
+        assert_follows_the_definition(job)
 
 
 def test_a_penalty_may_have_a_backward_pass_of_its_own():
@@ -167,15 +169,9 @@ def test_a_penalty_may_have_a_backward_pass_of_its_own():
     job = Job(loss_of=lambda model, batch: class_loss(model, batch) + penalty(model))
     start, expected = weights_of(job.model), by_definition(job)
     job.loss_of = lambda model, batch: class_loss(model, batch).backward() or penalty(model)
-    epoch(job, *job.made_private())
+    with falls_back("no mean or sum"):
+        epoch(job, *job.made_private())
     assert_moved_alike(weights_of(job.model), expected, start)
-
-
-def test_a_loop_that_skips_single_examples_is_told_that_it_must_not():
-    job = Job(loss_of=lambda model, b: class_loss(model, (b[0].view(len(b[0]), -1), b[1])))
-    model, optimizer, loader = job.made_private()
-    with pytest.raises(TrainingError, match="skipped a batch of one"):
-        epoch(job, model, optimizer, (batch for batch in loader if len(batch[0]) > 1))
 
 
 def test_trying_the_model_on_a_batch_disturbs_no_later_training():

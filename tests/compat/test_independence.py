@@ -13,9 +13,11 @@ from torch import nn
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from tests.compat.loops import (
+    ALL_TRACED,
     BATCH,
     CLASSES,
     MAX_NORM,
+    MAY_FALL_BACK,
     RECORDS,
     WIDTH,
     Job,
@@ -31,8 +33,7 @@ from tests.models.tiny import MODELS
 from truetune import PrivacyError
 from truetune.opacus import PrivacyEngine
 
-pytestmark = pytest.mark.filterwarnings("error:The data loader now hands out")
-STEPS = RECORDS // BATCH
+pytestmark = ALL_TRACED
 NOISED = {"noise_multiplier": 1.0, "poisson_sampling": True}
 
 
@@ -46,7 +47,7 @@ def noiseless_sum(job):
     return torch.cat([weight.grad.flatten() for weight in job.model.parameters()])
 
 
-@pytest.mark.filterwarnings("ignore:The data loader now hands out")
+@MAY_FALL_BACK
 def test_a_longer_record_moves_the_sum_by_one_norm_in_a_model_that_feels_padding():
     def job_of(rows):
         torch.manual_seed(0)
@@ -64,7 +65,7 @@ def test_a_longer_record_moves_the_sum_by_one_norm_in_a_model_that_feels_padding
     assert 0.999 * MAX_NORM <= moved.norm() <= 1.001 * MAX_NORM
 
 
-def test_in_half_precision_each_example_is_rounded_as_alone_without_extra_turns():
+def test_in_half_precision_each_example_is_rounded_as_alone():
     torch.manual_seed(0)
     loss_of = in_bf16(lambda model, batch: model(**batch).loss)
     job = Job(
@@ -98,11 +99,10 @@ def with_a_size(model, batch):
 
 
 @pytest.mark.parametrize("loss_of", [with_a_switch, with_a_size])
-def test_in_half_precision_a_loop_that_cannot_be_replayed_is_given_single_examples(loss_of):
+def test_in_half_precision_a_replay_sets_the_loops_switches_and_sizes(loss_of):
     job = Job(Switchable(WIDTH, CLASSES), loss_of=in_bf16(loss_of))
     expected = sum(noiseless_sum(Job(job.copy().model, [row], job.loss_of)) for row in job.records)
-    with pytest.warns(UserWarning, match="one example at a time.*half precision"):
-        assert (noiseless_sum(job) - expected).norm() < 1e-5 * MAX_NORM
+    assert (noiseless_sum(job) - expected).norm() < 1e-5 * MAX_NORM
 
 
 def test_autocast_may_enclose_the_whole_step():
@@ -217,7 +217,7 @@ def test_a_data_sets_transform_sees_one_record_at_a_time():
     rows = [{"inputs": inputs.tolist(), "label": label} for inputs, label in vectors()]
     records = datasets.Dataset.from_list(rows).with_transform(scaled)
     job = Job(records=records, loss_of=lambda m, b: class_loss(m, (b["inputs"], b["label"])))
-    assert assert_follows_the_definition(job) == STEPS
+    assert_follows_the_definition(job)
 
 
 def test_a_worker_may_set_up_the_data_set():

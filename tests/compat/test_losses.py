@@ -7,13 +7,13 @@ import transformers
 from torch import nn
 
 from tests.compat.loops import (
-    BATCH,
+    ALL_TRACED,
     CLASSES,
-    RECORDS,
     WIDTH,
     WORDS,
     Job,
     assert_follows_the_definition,
+    falls_back,
     padded,
     sequences,
     vectors,
@@ -21,8 +21,7 @@ from tests.compat.loops import (
 from tests.gradients.small import collector
 from tests.models.tiny import MODELS
 
-STEPS = RECORDS // BATCH
-pytestmark = pytest.mark.filterwarnings("error:The data loader now hands out")
+pytestmark = ALL_TRACED
 
 OF_CLASSES, of_classes = collector()
 
@@ -94,8 +93,8 @@ def classifying(reduce):
 
 
 @pytest.mark.parametrize("name", OF_CLASSES)
-def test_a_reduced_loss_is_traced_in_one_turn_a_step(name):
-    assert assert_follows_the_definition(classifying(OF_CLASSES[name])) == STEPS
+def test_a_reduced_loss_is_traced(name):
+    assert_follows_the_definition(classifying(OF_CLASSES[name]))
 
 
 def test_a_sum_divided_by_the_batch_size_gives_what_it_would_alone():
@@ -148,7 +147,7 @@ def test_a_mean_over_masked_positions_counts_each_examples_own(name):
     def loss_of(model, ids):
         return OF_POSITIONS[name](model(ids), ids % 2, ids > 0)
 
-    assert assert_follows_the_definition(Job(Tagger(), sequences(), loss_of, padded)) == STEPS
+    assert_follows_the_definition(Job(Tagger(), sequences(), loss_of, padded))
 
 
 def test_a_collator_may_put_the_examples_on_another_axis():
@@ -156,7 +155,7 @@ def test_a_collator_may_put_the_examples_on_another_axis():
         return ignored_label(model(ids.T), ids.T % 2, ids.T > 0)
 
     job = Job(Tagger(), sequences(), loss_of, nn.utils.rnn.pad_sequence)
-    assert assert_follows_the_definition(job) == STEPS
+    assert_follows_the_definition(job)
 
 
 def tokenised(rows, labels_of):
@@ -186,29 +185,19 @@ def test_a_hugging_face_models_own_loss_is_traced(name, checkpointing):
         lambda model, batch: model(**batch.to("cpu")).loss,
         lambda rows: tokenised(rows, LABELS[name]),
     )
-    assert assert_follows_the_definition(job) == STEPS
+    assert_follows_the_definition(job)
 
 
-def test_sizes_read_outside_the_model_cost_extra_turns_only_once():
-    def loss_of(model, batch):
-        images, labels = batch
-        return F.cross_entropy(model(images.view(images.size(0), -1)), labels)
-
-    turns = assert_follows_the_definition(Job(records=vectors(2, WIDTH // 2), loss_of=loss_of))
-    assert STEPS <= turns <= STEPS + 5
-
-
-def test_unmasked_padding_is_avoided_by_handing_out_single_examples():
+def test_unmasked_padding_is_avoided_by_taking_one_length_at_a_time():
     job = Job(Tagger(), sequences(), lambda model, ids: model(ids).square().mean(), padded)
-    with pytest.warns(UserWarning, match="one example at a time.*padding"):
-        assert assert_follows_the_definition(job) >= RECORDS
+    with falls_back("one length at a time.*padding"):
+        assert_follows_the_definition(job)
 
 
-def test_a_batch_that_holds_text_goes_one_example_at_a_time():
+def test_names_may_travel_with_a_batch():
     records = [(*record, f"name {k}") for k, record in enumerate(vectors())]
     job = Job(records=records, loss_of=lambda m, batch: F.cross_entropy(m(batch[0]), batch[1]))
-    with pytest.warns(UserWarning, match="more than tensors"):
-        assert assert_follows_the_definition(job) == RECORDS
+    assert_follows_the_definition(job)
 
 
 def test_a_model_that_the_trace_cannot_follow_is_slower_but_right():
@@ -218,4 +207,4 @@ def test_a_model_that_the_trace_cannot_follow_is_slower_but_right():
             return super().forward(inputs)
 
     with pytest.warns(UserWarning, match=r"Branching.*test_losses.py:\d+"):
-        assert assert_follows_the_definition(Job(Branching(WIDTH, CLASSES))) >= RECORDS
+        assert_follows_the_definition(Job(Branching(WIDTH, CLASSES)))

@@ -1,5 +1,8 @@
 """Whatever would make epsilon untrue is refused by name, before any weight moves."""
 
+import itertools
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,16 +10,25 @@ from torch import nn
 from torch.utils import data
 
 from tests.checking.faulty import MIXING, REMEMBERING
-from tests.compat.loops import CLASSES, RECORDS, WIDTH, Job, epoch, perceptron, weights_of
+from tests.compat.loops import (
+    CLASSES,
+    MAY_FALL_BACK,
+    RECORDS,
+    WIDTH,
+    Job,
+    epoch,
+    perceptron,
+    weights_of,
+)
 from tests.gradients.small import losses_of
 from truetune import PrivacyError
 from truetune.opacus import BatchMemoryManager, PrivacyEngine
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data loader now hands out")
+pytestmark = MAY_FALL_BACK
 
 
-def assert_refused(job, message, loop=epoch):
-    engine, before = PrivacyEngine(), weights_of(job.model)
+def assert_refused(job, message, loop=epoch, **options):
+    engine, before = PrivacyEngine(**options), weights_of(job.model)
     with pytest.raises(PrivacyError, match=message):
         loop(job, *job.made_private(engine))
     assert torch.equal(weights_of(job.model), before)
@@ -45,7 +57,7 @@ def test_batch_norm_is_refused_until_it_is_frozen():
     assert_refused(job, r"0 \(BatchNorm1d\).*GroupNorm")
     job.model[0].eval()
     made = job.made_private()
-    assert epoch(job, *made) == 3
+    epoch(job, *made)
     job.model.train()
     with pytest.raises(PrivacyError, match=r"0 \(BatchNorm1d\).*GroupNorm"):
         epoch(job, *made)
@@ -121,7 +133,7 @@ def without_backward(job, model, optimizer, loader):
 def test_a_step_on_a_batch_that_our_loader_did_not_give_is_refused(loop, extra):
     job = Job(loss_of=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
     job.records = [(*record, *extra) for record in job.records]
-    assert_refused(job, "private data loader gave last", loop)
+    assert_refused(job, "private data loader gave last|skipped a batch", loop)
 
 
 def test_a_second_step_on_one_batch_is_refused():
@@ -138,6 +150,44 @@ def test_accumulating_by_hand_is_refused():
             job.loss_of(model, batch).backward()
 
     assert_refused(Job(), "BatchMemoryManager", accumulating)
+
+
+def skipping_after_the_loss(job, model, optimizer, loader):
+    for batch in loader:
+        if not (loss := job.loss_of(model, batch)).isfinite():
+            continue
+        loss.backward()
+        optimizer.step()
+
+
+def skipping_before_the_model(job, model, optimizer, loader):
+    epoch(job, model, optimizer, (b for b in loader if not math.isnan(b[0].sum().item())))
+
+
+def ending_the_epoch(job, model, optimizer, loader):
+    for _ in range(2):
+        for batch in loader:
+            if not job.loss_of(model, batch).isfinite():
+                break
+
+
+@pytest.mark.parametrize(
+    "loop", [skipping_after_the_loss, skipping_before_the_model, ending_the_epoch]
+)
+def test_a_record_cannot_make_the_loop_skip_a_step(loop):
+    job = Job()
+    job.records[0][0][0] = math.nan
+    assert_refused(job, "skipped a batch.*not finite counts as zero", loop)
+
+
+def test_batches_may_be_passed_over_unseen_or_only_evaluated():
+    job, engine = Job(), PrivacyEngine()
+    model, optimizer, loader = job.made_private(engine)
+    with torch.no_grad():
+        assert all(job.loss_of(model, batch) > 0 for batch in loader)
+    assert sum(len(inputs) for inputs, _ in loader) == RECORDS
+    epoch(job, model, optimizer, itertools.islice(loader, 1, None))
+    assert len(engine.accountant) == 2
 
 
 def test_stepping_the_original_optimizer_moves_nothing_and_is_refused():
@@ -165,6 +215,7 @@ def test_only_our_own_memory_manager_splits_a_batch():
 @pytest.mark.parametrize(
     "option",
     [
+        {"clipping": "adaptive"},
         {"clipping": "per_layer"},
         {"max_grad_norm": 0},
         {"noise_multiplier": -1},

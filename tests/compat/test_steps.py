@@ -15,8 +15,10 @@ from tests.compat.loops import (
     BATCH,
     CLASSES,
     MAX_NORM,
+    MAY_FALL_BACK,
     RATE,
     RECORDS,
+    STEPS,
     WIDTH,
     Job,
     assert_moved_alike,
@@ -30,8 +32,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.opacus import BatchMemoryManager, PrivacyEngine
 from truetune.privacy.mechanism import Mechanism
 
-pytestmark = pytest.mark.filterwarnings("ignore:The data loader now hands out")
-STEPS = RECORDS // BATCH
+pytestmark = MAY_FALL_BACK
 
 
 class Unfollowable(nn.Linear):
@@ -80,7 +81,7 @@ def test_poisson_steps_follow_the_definition_however_they_are_cut(kind, most, dr
 
 @pytest.mark.parametrize("held_by", ["private", "original"])
 @pytest.mark.parametrize("kind", JOBS)
-def test_a_scheduler_counts_steps_and_not_the_turns_that_we_add(kind, held_by):
+def test_a_scheduler_counts_steps_however_they_are_computed(kind, held_by):
     job = JOBS[kind]()
     start, expected = weights_of(job.model), by_definition(job, rate_at=lambda k: RATE * 0.5**k)
     original = torch.optim.SGD(job.model.parameters(), lr=RATE)
@@ -158,6 +159,74 @@ def test_the_target_epsilon_also_covers_the_steps_already_taken():
     assert 1.98 < engine.get_epsilon(1e-5) <= 2
     with pytest.raises(PrivacyError, match="leaves nothing of 2"):
         engine.make_private_with_epsilon(**options)
+
+
+def with_a_target(job, engine):
+    optimizer = torch.optim.SGD(job.model.parameters(), lr=RATE)
+    options = {"target_epsilon": 1, "target_delta": 1e-5, "epochs": 2, "max_grad_norm": 1.0}
+    return engine.make_private_with_epsilon(
+        module=job.model, optimizer=optimizer, data_loader=job.loader(), **options
+    )
+
+
+@pytest.mark.parametrize("noise_factor", [1, 0.8])
+def test_the_first_step_past_the_target_is_refused(noise_factor):
+    job, engine = Job(), PrivacyEngine()
+    made = with_a_target(job, engine)
+    epoch(job, *made)
+    made[1].noise_multiplier *= noise_factor
+    weights = []
+    with pytest.raises(PrivacyError, match="more than target_epsilon=1"):
+        [epoch(job, *made, lambda: weights.append(weights_of(job.model))) for _ in range(2)]
+    assert len(engine.accountant) == (2 * STEPS if noise_factor == 1 else STEPS + 1)
+    assert engine.get_epsilon(1e-5) <= 1
+    assert torch.equal(weights[-1], weights_of(job.model))
+
+
+def test_an_optimizers_state_carries_the_steps_into_a_new_engine():
+    job, engine, later = Job(), PrivacyEngine(), PrivacyEngine()
+    made = with_a_target(job, engine)
+    epoch(job, *made)
+    with_a_target(Job(), later)[1].load_state_dict(made[1].state_dict())
+    assert later.accountant.history == engine.accountant.history
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_a_loop_that_stops_at_the_managers_length_takes_every_step(most):
+    job, engine, sizes = Job(records=vectors(count=40)), PrivacyEngine(), []
+    job.loss_of = lambda model, batch: sizes.append(len(batch[1])) or class_loss(model, batch)
+    model, optimizer, loader = job.made_private(engine, poisson_sampling=True, noise_multiplier=1)
+    manager = BatchMemoryManager(
+        data_loader=loader, max_physical_batch_size=most, optimizer=optimizer
+    )
+    counts = []
+    with manager as parts:
+        batches = itertools.islice(parts, len(parts))
+        epoch(job, model, optimizer, batches, lambda: counts.append(len(engine.accountant)))
+    assert max(sizes) <= most
+    # Each step takes as many iterations as any other, so a scheduler cannot tell what was drawn.
+    assert counts == [(turn + 1) * 10 // len(parts) for turn in range(len(parts))]
+
+
+@pytest.mark.parametrize("method", ["auto", "reference"])
+def test_each_tensor_may_have_a_norm_of_its_own(method):
+    job, norms = Job(), [0.05, 0.2, 0.4, 0.1, 0.3]
+    job.model.append(nn.Identity()).unused = nn.Parameter(torch.zeros(40_000))
+    weights, expected = list(job.model.parameters())[::-1], []
+    for record in job.records:
+        loss = class_loss(job.model, job.collate([record]))
+        parts = torch.autograd.grad(loss, weights, materialize_grads=True)
+        expected.append([g * min(1, n / g.norm()) for g, n in zip(parts, norms, strict=True)])
+    options = {"optimizer": torch.optim.SGD(weights, lr=0), "loss_reduction": "sum"}
+    options |= {"data_loader": job.loader(batch_size=RECORDS), "poisson_sampling": True}
+    options |= {"clipping": "per_layer", "max_grad_norm": norms}
+    made = job.made_private(PrivacyEngine(gradient_method=method), **options)
+    epoch(job, *made)
+    for weight, *parts in zip(weights, *expected, strict=True):
+        torch.testing.assert_close(weight.grad, sum(parts))
+    made[1].noise_multiplier = 2.0
+    epoch(job, *made)
+    assert job.model.unused.grad.std().item() == pytest.approx(2 * np.linalg.norm(norms), rel=0.03)
 
 
 def test_workers_fetch_the_same_steps():

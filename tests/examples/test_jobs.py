@@ -23,7 +23,7 @@ from tests.compat.loops import (
 from tests.models.tiny import records
 
 pytestmark = [
-    pytest.mark.filterwarnings("error:The data loader now hands out"),
+    pytest.mark.filterwarnings("error:optimizer.step.. now takes"),
     pytest.mark.filterwarnings("ignore:enable_nested_tensor"),
 ]
 

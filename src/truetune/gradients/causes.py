@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 
@@ -13,7 +13,6 @@ from truetune.gradients.internals import running_backward_node
 _PLUMBING = (
     "torch.",
     "truetune.gradients",
-    "truetune.userloop",
     "truetune.compat",
     "truetune.checking",
     "contextlib",
@@ -66,11 +65,22 @@ def located(
     return Cause(problem, operator, module, _source_line(), recurs)
 
 
+def users_line() -> str | None:
+    """The file and line of the nearest code that is neither torch's nor the engine's."""
+    frame = _users_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+
+
+def users_line_in(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The innermost such line of a traceback."""
+    lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if _is_users(frame)]
+    return lines[-1] if lines else None
+
+
 def _source_line() -> str | None:
     node = running_backward_node()
     if node is None:
-        frame = _users_frame()
-        return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
+        return users_line()
     # Autograd knows the forward line only in anomaly mode, which `check` turns on.
     for entry in reversed(node.metadata.get("traceback_", ())):
         found = _RECORDED_FRAME.search(entry)
@@ -80,10 +90,11 @@ def _source_line() -> str | None:
 
 
 def _users_frame() -> FrameType | None:
-    for frame in _frames():
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
-            return frame
-    return None
+    return next(filter(_is_users, _frames()), None)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING)
 
 
 def _frames() -> Iterator[FrameType]:

@@ -1,6 +1,6 @@
 """The optimizer that `make_private` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,20 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truetune.compat.accountant import Accountant
+from truetune.compat.opacus.accountant import Accountant, Target
+from truetune.compat.opacus.intercept.clipper import LoopClipper
+from truetune.compat.opacus.intercept.step_driver import StepDriver
+from truetune.compat.opacus.sums import StepSums
 from truetune.errors import PrivacyError
+from truetune.gradients.clipping import Clipping
 from truetune.gradients.passes import trainable
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.private_step import private_step
 from truetune.privacy.randomness import SecretKey
-from truetune.userloop.collation import Collator
-from truetune.userloop.conductor import Conductor
-from truetune.userloop.schedules import ScheduleHold
+from truetune.ranks.layout import Layout, own_part
 
 USE_OUR_MANAGER = (
     "Only truetune's own loader can split a private batch. "
     "Import BatchMemoryManager from truetune.opacus."
 )
+_SPENT = "truetune_privacy_spent"
 
 
 def weights_held(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
@@ -37,33 +40,48 @@ def weights_held(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Paramet
     return {name: weight for name, weight in trainable(model).items() if id(weight) in held}
 
 
+def _shared(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.original_optimizer, name),
+        lambda self, value: setattr(self.original_optimizer, name, value),
+    )
+
+
 class PrivateOptimizer(Optimizer):
     """Shares its groups and state with `original_optimizer`, so schedulers may hold either."""
+
+    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
+    _step_supports_amp_scaling = False  # A GradScaler must not hand a fused optimizer its scale.
 
     def __init__(
         self,
         original: Optimizer,
         model: nn.Module,
+        layout: Layout,
         accountant: Accountant,
         mechanism: Mechanism,
         *,
-        collator: Collator,
-        filler: Any,
+        clipper: LoopClipper,
+        layer_shares: Mapping[str, float] | None,
         poisson_sampling: bool,
         loss_reduction: str,
     ) -> None:
+        """A collective."""
         self.original_optimizer = original
         # Opacus's schedulers and its users write to these attributes.
         self.noise_multiplier = mechanism.noise_multiplier
         self.max_grad_norm = mechanism.max_grad_norm
         self.expected_batch_size = mechanism.expected_batch_size
         self.loss_reduction, self.poisson_sampling = loss_reduction, poisson_sampling
+        self.layout = layout
+        self.target: Target | None = None
         self._model, self._accountant, self._mechanism = model, accountant, mechanism
+        self._layer_shares = layer_shares
         self._step_hooks: list[Callable[[PrivateOptimizer], None]] = []
-        self._key, self._steps = SecretKey.fresh(), 0
+        # With one key, a coordinate gets the same noise on every rank that holds it.
+        self._key, self._steps = SecretKey.shared(layout.ranks.of_first), 0
         self._is_last_step_skipped = False
-        hold = ScheduleHold(self, original)
-        self.conductor = Conductor(model, collator, filler, self._weights, self._move, hold)
+        self.driver = StepDriver(clipper, StepSums(model, layout, self._weights), self._update)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer":
@@ -87,22 +105,31 @@ class PrivateOptimizer(Optimizer):
             expected_batch_size=self.expected_batch_size if self.loss_reduction == "mean" else 1,
         )
 
+    @property
+    def clipping(self) -> Clipping:
+        mechanism = self.mechanism
+        return Clipping(mechanism.max_grad_norm, mechanism.clipping, shares=self._layer_shares)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Moves the weights once the last part of a sampled batch has been through the model."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._is_last_step_skipped = not self.conductor.take_turn()
+        self._is_last_step_skipped = not self.driver.on_optimizer_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.conductor.forget_gradients()
+        self.driver.forget_gradients()
         self.original_optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.original_optimizer.state_dict()
+        """It holds the steps taken too, so that a framework's own checkpoint keeps epsilon."""
+        return self.original_optimizer.state_dict() | {_SPENT: self._accountant.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.original_optimizer.load_state_dict(state_dict)
+        own = {key: value for key, value in state_dict.items() if key != _SPENT}
+        self.original_optimizer.load_state_dict(own)
+        if _SPENT in state_dict:
+            self._accountant.load_state_dict(state_dict[_SPENT])
 
     def attach_step_hook(self, fn: Callable[["PrivateOptimizer"], None]) -> None:
         """Called once the noisy gradient is in place. It never replaces the accounting."""
@@ -114,13 +141,18 @@ class PrivateOptimizer(Optimizer):
     def _weights(self) -> dict[str, nn.Parameter]:
         return weights_held(self._model, self.original_optimizer)
 
-    def _move(self, sums: dict[str, Tensor], max_norm: float) -> None:
+    def _update(self, sums: dict[str, Tensor], clipping: Clipping) -> None:
         # The noise must fit the norm that the sums were clipped to, whatever was scheduled since.
-        mechanism = replace(self.mechanism, max_grad_norm=max_norm)
+        mechanism = replace(self.mechanism, max_grad_norm=clipping.max_norm)
         if mechanism.noise_multiplier and not self.poisson_sampling:
             raise PrivacyError("With poisson_sampling=False no epsilon holds; leave it out.")
+        if self.target is not None:
+            self.target.require_room(self._accountant, mechanism.phase(1))
         self._steps += 1
-        private_step(sums, mechanism, self._key, self._steps, self._accountant.charge)
+        parts = {name: own_part(total) for name, total in sums.items()}
+        offsets = {name: self.layout.first_coordinate(total) for name, total in sums.items()}
+        charge = self._accountant.charge
+        private_step(parts, mechanism, self._key, self._steps, charge, offsets=offsets)
         self.original_optimizer.zero_grad(set_to_none=True)  # of anything that was not clipped
         for name, weight in self._weights().items():
             weight.grad = sums[name]

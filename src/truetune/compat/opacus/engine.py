@@ -2,36 +2,50 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from truetune.compat import checkpoints
-from truetune.compat.accountant import Accountant
-from truetune.compat.loader import (
+from truetune.compat.opacus import checkpoint as checkpoints
+from truetune.compat.opacus.accountant import Accountant, Target
+from truetune.compat.opacus.data_loader import (
     PrivateLoader,
     original_of,
     records_in,
     require_independent_records,
     sample_rate_of,
 )
-from truetune.compat.module import ModelHooks, standard, validate
-from truetune.compat.optimizer import PrivateOptimizer, weights_held
+from truetune.compat.opacus.distributed import fsdp_units, layout_of, require_same_on_all, unwrapped
+from truetune.compat.opacus.hooks import ModelHooks, standard
+from truetune.compat.opacus.intercept.clipper import LoopClipper
+from truetune.compat.opacus.intercept.collator import Collator, secret_draws
+from truetune.compat.opacus.optimizer import PrivateOptimizer, weights_held
+from truetune.compat.opacus.validation import upcast, validate, without_batch_statistics
 from truetune.errors import PrivacyError
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.privacy.accounting import noise_for
+from truetune.privacy.accounting import Phase, noise_for
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
-from truetune.userloop.collation import Collator, secret_draws
 
-_MODES = ("hooks", "functorch", "ew", "ghost")
+_MODES = ("hooks", "functorch", "ew", "ghost", "hooks_fsdp", "ghost_fsdp")
 _CALIBRATION_OPTIONS = ("epsilon_tolerance", "alphas", "eps_error", "delta_error")
 
 
 class PrivacyEngine:
-    def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
+    def __init__(
+        self, *, accountant: str = "prv", secure_mode: bool = False, gradient_method: str = "auto"
+    ) -> None:
         """Sampling and noise are always cryptographic, whatever `secure_mode` says."""
+        if gradient_method not in ("auto", "reference"):
+            raise ValueError(
+                f'gradient_method must be "auto" or "reference", not {gradient_method!r}.'
+            )
+        self.gradient_method = gradient_method
         if accountant not in ("prv", "pld", "rdp", "gdp"):
             raise ValueError(f'accountant must be "prv", "rdp" or "gdp", not {accountant!r}.')
         if accountant in ("rdp", "gdp"):
@@ -45,7 +59,7 @@ class PrivacyEngine:
         optimizer: Optimizer,
         data_loader: DataLoader[Any],
         noise_multiplier: float,
-        max_grad_norm: float,
+        max_grad_norm: float | Sequence[float],
         criterion: Any = None,
         batch_first: bool = True,
         loss_reduction: str = "mean",
@@ -72,35 +86,47 @@ class PrivacyEngine:
         for option in ("pin_memory", "persistent_workers"):
             if getattr(data_loader, option):
                 _no_effect(option, "each epoch's workers only fetch records, and collate none")
-        records, original = (
-            records_in(data_loader),
-            getattr(optimizer, "original_optimizer", optimizer),
-        )
-        disable_hub_kernels(module)
+        records = records_in(data_loader, _ranks_of(module))
+        original = getattr(optimizer, "original_optimizer", optimizer)
         validate(module)
-        if not weights_held(module, original):
-            raise ValueError("The optimizer holds none of the model's trainable parameters.")
         if noise_multiplier > 0:
             require_independent_records(data_loader)
+        module = standard(module)
+        model = unwrapped(module)
+        upcast(model, original)
+        layout = layout_of(module)
+        validate(module)
+        disable_hub_kernels(model)
+        if not (weights := weights_held(model, original)):
+            raise ValueError("The optimizer holds none of the model's trainable parameters.")
+        norm, shares = _norm_and_shares(max_grad_norm, weights, original)
+        rate = sample_rate_of(data_loader)
+        style: Any = "flat" if shares is None else "by_layer"
+        mechanism = Mechanism(rate, max(int(records * rate), 1), noise_multiplier, norm, style)
+        dataset = data_loader.dataset
+        require_same_on_all(layout.ranks, dataset, arguments=(mechanism, shares, loss_reduction))
         with secret_draws(poisson_sampling):
-            filler = data_loader.dataset[0]
-        model = standard(module)
-        sample_rate = sample_rate_of(data_loader)
-        expected_batch_size = max(int(records * sample_rate), 1)
+            filler = dataset[0]
+        collator = Collator(data_loader.collate_fn, filler, is_secret=poisson_sampling)
+        # accelerate's loader and DDP move a batch to the device, and neither will run.
+        if getattr(data_loader, "device", None) or getattr(module, "device_ids", None):
+            collator.device = next(iter(weights.values())).device
         private = PrivateOptimizer(
             original,
             model,
+            layout,
             self.accountant,
-            Mechanism(sample_rate, expected_batch_size, noise_multiplier, max_grad_norm),
-            collator=Collator(data_loader.collate_fn, filler, is_secret=poisson_sampling),
-            filler=filler,
+            mechanism,
+            clipper=LoopClipper(model, collator, filler, self.gradient_method == "reference"),
+            layer_shares=shares,
             poisson_sampling=poisson_sampling,
             loss_reduction=loss_reduction,
         )
-        loader = PrivateLoader(data_loader, private)
-        hooks = ModelHooks(model, private.conductor)
-        first = model if wrap_model else hooks
-        if grad_sample_mode == "ghost":
+        loader = PrivateLoader(data_loader, private, collator)
+        _hand_to_lightning(model, loader)
+        hooks = ModelHooks(module, private.driver)
+        first = module if wrap_model else hooks
+        if grad_sample_mode.startswith("ghost"):
             return first, private, _Criterion(criterion, loss_reduction), loader
         return first, private, loader
 
@@ -120,7 +146,7 @@ class PrivacyEngine:
         for name in _CALIBRATION_OPTIONS:
             if options.pop(name, None) is not None:
                 _no_effect(name, "the noise is calibrated to five digits")
-        records_in(data_loader)
+        records_in(data_loader, _ranks_of(options.get("module")))
         if 0 < 0.999 * target_epsilon < (epsilon := self.get_epsilon(target_delta)):
             raise PrivacyError(
                 f"This engine's {len(self.accountant)} steps have spent epsilon {epsilon:.3f}, "
@@ -130,7 +156,10 @@ class PrivacyEngine:
         steps = math.ceil(epochs * len(original_of(data_loader)))
         rate, spent = sample_rate_of(data_loader), self.accountant.phases
         noise = noise_for(target_epsilon, rate, steps, target_delta, spent)
-        return self.make_private(data_loader=data_loader, noise_multiplier=noise, **options)
+        made = self.make_private(data_loader=data_loader, noise_multiplier=noise, **options)
+        planned = Ledger(tuple(spent)).plus(Phase(noise, rate, steps))
+        made[1].target = Target(target_epsilon, target_delta, planned)
+        return made
 
     def get_epsilon(self, delta: float) -> float:
         return self.accountant.get_epsilon(delta)
@@ -189,13 +218,15 @@ class PrivacyEngine:
         if optimizer is not None:
             weights_held(module, optimizer)
         if data_loader is not None:
+            records_in(data_loader, _ranks_of(module))
             require_independent_records(data_loader)
 
     @classmethod
     def get_compatible_module(cls, module: nn.Module) -> nn.Module:
-        """The model itself: no layer needs replacing, and BatchNorm is refused, not swapped."""
-        validate(module)
-        return module
+        """A copy with GroupNorm in place of BatchNorm. No other layer needs replacing."""
+        compatible = without_batch_statistics(module)
+        validate(compatible)
+        return compatible
 
     def is_compatible(
         self, *, module: nn.Module, optimizer: Any = None, data_loader: Any = None
@@ -219,6 +250,37 @@ class _Criterion:
         return self.criterion(*args, **kwargs)
 
 
+def _ranks_of(module: Any) -> int:
+    is_spread = isinstance(module, nn.Module) and (
+        unwrapped(module) is not module or fsdp_units(module)
+    )
+    return dist.get_world_size() if is_spread else 1
+
+
+def _norm_and_shares(
+    max_grad_norm: float | Sequence[float], weights: dict[str, nn.Parameter], optimizer: Optimizer
+) -> tuple[float, dict[str, float] | None]:
+    """The bound on a whole gradient, and each tensor's share of it."""
+    if not isinstance(max_grad_norm, Sequence):
+        return max_grad_norm, None
+    if len(max_grad_norm) != len(weights):
+        raise ValueError(
+            f"max_grad_norm has {len(max_grad_norm)} norms for {len(weights)} trained tensors."
+        )
+    # As in Opacus, the norms follow the order of the optimizer's parameters.
+    names = {weight: name for name, weight in weights.items()}
+    held = (weight for group in optimizer.param_groups for weight in group["params"])
+    order, whole = [names[weight] for weight in held if weight in names], math.hypot(*max_grad_norm)
+    return whole, {name: float(n) / whole for name, n in zip(order, max_grad_norm, strict=True)}
+
+
+def _hand_to_lightning(model: nn.Module, loader: PrivateLoader) -> None:
+    """`configure_optimizers` can return only the optimizer, so `fit` is given the loader here."""
+    trainer = vars(model).get("_trainer")
+    if trainer is not None and trainer.state.fn == "fit" and trainer.state.status == "running":
+        trainer.fit_loop._data_source.instance, trainer.fit_loop._combined_loader = loader, None
+
+
 def _model(module: Any) -> nn.Module:
     return getattr(module, "_module", module)
 
@@ -236,9 +298,14 @@ def _no_effect(option: str, reason: str) -> None:
 
 
 def _check_options(noise: float, max_norm: Any, reduction: str, clipping: str, mode: str) -> None:
-    if clipping != "flat" or isinstance(max_norm, list | tuple):
-        raise ValueError('Only clipping="flat", with one max_grad_norm, is supported.')
-    if not 0 < max_norm < math.inf:
+    if clipping not in ("flat", "per_layer"):
+        raise ValueError(f'clipping must be "flat" or "per_layer", not {clipping!r}.')
+    if (clipping == "per_layer") != isinstance(max_norm, list | tuple):
+        raise ValueError(
+            'With clipping="per_layer", max_grad_norm is a list with a norm for each trained '
+            "tensor. Otherwise it is one number."
+        )
+    if not all(0 < each < math.inf for each in np.ravel(max_norm)):
         raise ValueError(f"max_grad_norm must be above 0 and finite, not {max_norm}.")
     if not 0 <= noise < math.inf:
         raise ValueError(f"noise_multiplier must be finite and not negative, not {noise}.")

@@ -1,10 +1,11 @@
 """The steps taken so far, kept as Opacus's accountants keep them."""
 
 from collections.abc import Mapping
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from itertools import starmap
 from typing import Any
 
+from truetune.errors import PrivacyError
 from truetune.privacy.accounting import Phase, epsilon_of_phases
 from truetune.privacy.ledger import Ledger
 
@@ -45,3 +46,26 @@ class Accountant:
         loaded = [(float(noise), float(rate), int(n)) for noise, rate, n in state["history"]]
         theirs, ours = (Ledger(tuple(starmap(Phase, each))) for each in (loaded, self.history))
         self.history = [astuple(phase) for phase in theirs.joined(ours).phases]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The budget that `make_private_with_epsilon` calibrated the noise for."""
+
+    epsilon: float
+    delta: float
+    planned: Ledger  # the steps before the call, and those that it planned
+
+    def require_room(self, accountant: Accountant, step: Phase) -> None:
+        """Refuses a step after which more than the target would be spent."""
+        after = Ledger(tuple(accountant.phases)).plus(step)
+        if self.planned.joined(after) == self.planned:
+            return
+        # A scheduler or a checkpoint may have changed the noise, so the plan no longer tells.
+        is_past_the_plan = after.joined(self.planned) == after
+        if is_past_the_plan or after.epsilon(self.delta) > self.epsilon:
+            raise PrivacyError(
+                f"Step {after.steps:,} would spend more than target_epsilon={self.epsilon:g}, "
+                f"whose noise was set for {self.planned.steps:,} steps. Give "
+                "make_private_with_epsilon all the epochs that the loop runs, or use make_private."
+            )

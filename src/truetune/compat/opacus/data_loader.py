@@ -8,26 +8,32 @@ from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, cast
 
+from scipy.stats import binom
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
 )
 
-from truetune.compat.optimizer import USE_OUR_MANAGER, PrivateOptimizer
+from truetune.compat.opacus.intercept.collator import Collator, secret_draws
+from truetune.compat.opacus.intercept.step_driver import Step
+from truetune.compat.opacus.optimizer import USE_OUR_MANAGER, PrivateOptimizer
 from truetune.errors import PrivacyError
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
+from truetune.ranks.group import Ranks
 from truetune.training.record_rng import require_stateless
-from truetune.userloop.collation import secret_draws
 
 _FETCHED_AT_ONCE = 32  # each tensor from a worker takes a file descriptor
+# A step has enough iterations for all but this share of draws. Those get larger micro-batches.
+_CHANCE_OF_TOO_MANY = 1e-9
 
 
-def records_in(loader: DataLoader[Any]) -> int:
+def records_in(loader: DataLoader[Any], ranks: int = 1) -> int:
     """Refuses a loader whose choice of records Poisson sampling would silently replace."""
     if isinstance(loader.dataset, IterableDataset):
         raise PrivacyError(
@@ -35,7 +41,7 @@ def records_in(loader: DataLoader[Any]) -> int:
             "known rate. Use a data set with __len__ and __getitem__."
         )
     records = len(cast(Sized, loader.dataset))
-    if (foreign := _foreign_sampler(loader, records)) is not None:
+    if (foreign := _foreign_sampler(loader, records, ranks)) is not None:
         raise PrivacyError(
             f"The data loader uses {foreign}, but epsilon holds only if every record is drawn "
             "independently at one rate. Pass a DataLoader with a batch_size and no sampler; to "
@@ -54,7 +60,7 @@ def require_independent_records(loader: DataLoader[Any]) -> None:
     def read(record: int) -> Any:
         return loader.collate_fn([copy.copy(loader.dataset[record])])
 
-    require_stateless(read, records_in(loader), "The data set or collate_fn")
+    require_stateless(read, len(cast(Sized, loader.dataset)), "The data set or collate_fn")
 
 
 def original_of(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -67,7 +73,7 @@ def sample_rate_of(loader: DataLoader[Any]) -> float:
     return 1 / len(original_of(loader))
 
 
-def _foreign_sampler(loader: DataLoader[Any], records: int) -> str | None:
+def _foreign_sampler(loader: DataLoader[Any], records: int, ranks: int) -> str | None:
     batches: Any = loader.batch_sampler
     if (
         isinstance(loader, PrivateLoader)
@@ -77,21 +83,41 @@ def _foreign_sampler(loader: DataLoader[Any], records: int) -> str | None:
     if type(batches) is not BatchSampler:
         return "batch_size=None" if batches is None else type(batches).__name__
     order: Any = batches.sampler
+    if type(order) is DistributedSampler and order.num_replicas == ranks:
+        return None  # Its length gives the rate for all ranks together.
     shuffles = type(order) is RandomSampler and not order.replacement
     plain = shuffles or type(order) is SequentialSampler
     return None if plain and len(order) == records else type(order).__name__
 
 
-class _Draws:
-    """An epoch of Poisson draws. No step number comes twice, so no draw does."""
+class _PoissonDraws:
+    """An epoch of Poisson draws. No step number comes twice, so no draw does.
 
-    def __init__(self, mechanism: Mechanism, records: int, steps: int) -> None:
-        self._mechanism, self._records, self._steps = mechanism, records, steps
+    Each record belongs to one rank, which draws for it. Together that is one draw of all records.
+    """
+
+    def __init__(self, mechanism: Mechanism, records: int, steps: int, ranks: Ranks) -> None:
+        self._mechanism, self._steps = mechanism, steps
+        self._own = range(ranks.rank, records, ranks.count)
         self._key, self._numbers = SecretKey.fresh(), itertools.count()
 
     def __iter__(self) -> Iterator[list[int]]:
         for number in itertools.islice(self._numbers, self._steps):
-            yield self._mechanism.sample(self._key, number, self._records).tolist()
+            drawn = self._mechanism.sample(self._key, number, len(self._own))
+            yield [self._own[place] for place in drawn.tolist()]
+
+
+class _OwnBatches:
+    """The user's own batches, split between the ranks unless their sampler has done so."""
+
+    def __init__(self, batches: Any, ranks: Ranks) -> None:
+        self._batches, self._ranks = batches, ranks
+
+    def __iter__(self) -> Iterator[list[int]]:
+        ranks = self._ranks
+        if ranks.count == 1 or isinstance(self._batches.sampler, DistributedSampler):
+            return iter(self._batches)
+        return (batch[ranks.rank :: ranks.count] for batch in ranks.of_first(list(self._batches)))
 
 
 class _ReadAlone(Dataset[Any]):
@@ -142,41 +168,58 @@ class _NotForOthers:
 
 
 class PrivateLoader(DataLoader[Any]):
-    """An epoch is as many steps as the original loader has batches."""
+    """An epoch is as many steps as the original loader has batches. Its length is exact."""
 
-    def __init__(self, original: DataLoader[Any], optimizer: PrivateOptimizer) -> None:
+    def __init__(
+        self, original: DataLoader[Any], optimizer: PrivateOptimizer, collator: Collator
+    ) -> None:
         self._original: DataLoader[Any] = original_of(original)
         self._optimizer, self._steps = optimizer, len(self._original)
+        self._collator = collator
         self.sample_rate = optimizer.mechanism.sample_rate
-        self._draws: Any = self._original.batch_sampler
+        records, ranks = len(cast(Sized, original.dataset)), optimizer.layout.ranks
+        self._draws: Iterable[list[int]]
         if optimizer.poisson_sampling:
-            records = len(cast(Sized, original.dataset))
-            self._draws = _Draws(optimizer.mechanism, records, self._steps)
-        self._most: int | None = None
-        self._turns = 1
+            self._draws = _PoissonDraws(optimizer.mechanism, records, self._steps, ranks)
+            own = math.ceil(records / ranks.count)
+            self._largest_draw = int(binom.isf(_CHANCE_OF_TOO_MANY, own, self.sample_rate))
+        else:
+            self._draws = _OwnBatches(self._original.batch_sampler, ranks)
+            self._largest_draw = self._original.batch_size or records
+        self._iterations = 1  # of a step
         super().__init__(
             original.dataset,
             batch_sampler=_NotForOthers(self.sample_rate),
             collate_fn=original.collate_fn,
         )
 
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """accelerate then leaves this loader alone, and expects batches on the model's device."""
+        self._collator.device = self._optimizer.params[0].device
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        pass
+
     def __len__(self) -> int:
-        return self._steps * self._turns
+        return self._steps * self._iterations
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        conductor = self._optimizer.conductor
-        yield from conductor.resume()
-        for items in self._records_of_each_step():
-            mechanism = self._optimizer.mechanism
-            max_norm, noise = mechanism.max_grad_norm, mechanism.noise_multiplier
-            conductor.begin(items, self._most, self._turns, max_norm, is_noised=noise > 0)
-            yield from conductor.batches()
+        steps = map(self._step_of, self._records_of_each_step())
+        return self._optimizer.driver.batches(steps, self._iterations, len(self))
 
-    def in_pieces_of(self, most: int) -> "PrivateLoader":
+    def in_micro_batches_of(self, most: int) -> "PrivateLoader":
         split = copy.copy(self)
-        split._most = most
-        split._turns = max(math.ceil(self._optimizer.expected_batch_size / most), 1)
+        split._iterations = max(math.ceil(self._largest_draw / most), 1)
         return split
+
+    def _step_of(self, items: list[Any]) -> Step:
+        count, optimizer = self._iterations, self._optimizer
+        ends = [math.ceil(len(items) * part / count) for part in range(count + 1)]
+        parts = deque(items[start:end] for start, end in itertools.pairwise(ends))
+        return Step(parts, count, optimizer.clipping, optimizer.mechanism.noise_multiplier > 0)
 
     def _records_of_each_step(self) -> Iterator[list[Any]]:
         chunks, like = _Chunks(self._draws), self._original
@@ -204,6 +247,7 @@ class BatchMemoryManager:
     def __init__(
         self, *, data_loader: DataLoader[Any], max_physical_batch_size: int, optimizer: Any
     ) -> None:
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate and Lightning wrap it.
         if not isinstance(data_loader, PrivateLoader) or data_loader._optimizer is not optimizer:
             raise PrivacyError(
                 "BatchMemoryManager needs the data loader and the optimizer that one call of "
@@ -213,7 +257,7 @@ class BatchMemoryManager:
             raise ValueError(
                 f"max_physical_batch_size must be 1 or more, not {max_physical_batch_size}."
             )
-        self._loader = data_loader.in_pieces_of(max_physical_batch_size)
+        self._loader = data_loader.in_micro_batches_of(max_physical_batch_size)
 
     def __enter__(self) -> PrivateLoader:
         return self._loader

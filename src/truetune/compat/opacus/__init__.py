@@ -1,0 +1,1 @@
+"""The interface of Opacus, for loops that users write themselves."""

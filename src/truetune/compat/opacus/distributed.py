@@ -1,0 +1,99 @@
+"""A model that the user's script has wrapped in DDP or sharded with FSDP2."""
+
+from collections.abc import Sized
+from typing import Any, cast
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Subset
+
+from truetune.errors import PrivacyError
+from truetune.gradients.gathered import declare_gathered
+from truetune.ranks.group import Ranks
+from truetune.ranks.layout import Layout
+
+_OPACUS_WRAPPER = "DifferentiallyPrivateDistributedDataParallel"
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside torch's DDP or Opacus's."""
+    is_wrapper = isinstance(module, DistributedDataParallel)
+    return module.module if is_wrapper or type(module).__name__ == _OPACUS_WRAPPER else module  # type: ignore[return-value]
+
+
+def fsdp_units(model: nn.Module) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def layout_of(module: nn.Module) -> Layout:
+    """A collective. A model that is neither wrapped nor sharded belongs to its process alone."""
+    units = fsdp_units(module)
+    if unwrapped(module) is module and not units:
+        return Layout()
+    device = next(module.parameters()).device
+    if units:
+        return _sharded(module, units)
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), device=device)
+    if dist.get_world_size(getattr(module, "process_group", None)) != ranks.count:
+        raise PrivacyError("The model's DDP spans only some ranks. Leave out process_group.")
+    return Layout(ranks, replicas=dist.group.WORLD)
+
+
+def bypass_reduction(module: nn.Module) -> None:
+    """DDP would wait for gradients to average. Clipped sums are added up in their place."""
+    if isinstance(module, DistributedDataParallel):
+        vars(module)["forward"] = module.module
+
+
+def restore_reduction(module: nn.Module) -> None:
+    if isinstance(module, DistributedDataParallel):
+        vars(module).pop("forward", None)
+
+
+def require_same_on_all(ranks: Ranks, dataset: Any, **settings: Any) -> None:
+    """A collective. Ranks split the records by index, so each must number them alike."""
+    settings["number of records"] = len(cast(Sized, dataset))
+    chosen = []
+    while isinstance(dataset, Subset):
+        chosen.append(hash(tuple(map(int, dataset.indices))))
+        dataset = dataset.dataset
+    settings["choice of records (seed random_split)"] = chosen
+    for theirs in ranks.gathered(settings):
+        if differing := [name for name in settings if theirs[name] != settings[name]]:
+            raise PrivacyError(
+                f"The ranks differ in their {differing[0]}. Give each the whole data set and the "
+                "same arguments: make_private splits every batch between them."
+            )
+
+
+def _sharded(model: nn.Module, units: list[FSDPModule]) -> Layout:
+    for unit in units:
+        unit.reshard()
+    weights: dict[str, Any] = dict(model.named_parameters())
+    mesh = getattr(next(iter(weights.values())), "device_mesh", None)
+    for name, weight in weights.items():
+        is_by_rows = isinstance(weight, DTensor) and weight.placements in (
+            (Shard(0),),
+            (Replicate(), Shard(0)),
+        )
+        if not (is_by_rows and weight.device_mesh == mesh and mesh.size() == dist.get_world_size()):  # type: ignore[union-attr]
+            raise PrivacyError(
+                f"{name} is not sharded by rows over all the ranks. Call fully_shard on the whole "
+                "model last, with one mesh and the default placement."
+            )
+    assert mesh is not None
+    gathered: dict[str, nn.Parameter] = {}
+    for unit in units:  # FSDP2 keeps these objects for good, and only frees and refills them.
+        unit.unshard()
+        gathered |= {n: w for n, w in model.named_parameters() if not isinstance(w, DTensor)}
+        unit.reshard()
+    declare_gathered(model, {name: gathered[name] for name in weights})
+    ranks = Ranks(
+        dist.get_rank(), dist.get_world_size(), device=next(iter(gathered.values())).device
+    )
+    if mesh.ndim == 1:
+        return Layout(ranks, mesh)
+    return Layout(ranks, mesh[mesh.mesh_dim_names[1]], mesh.get_group(0))

@@ -1,0 +1,1 @@
+"""Finds each example's gradient in a loop that only ever sees whole batches."""

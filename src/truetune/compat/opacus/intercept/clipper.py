@@ -1,0 +1,147 @@
+"""Turns one iteration of the loop into clipped gradients, by the quickest way that holds."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any
+
+from torch import nn
+
+from truetune.compat.opacus.intercept.collator import Collator, NotSeparable
+from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
+from truetune.compat.opacus.intercept.structure import tensors_of
+from truetune.compat.opacus.intercept.tape import Attribute
+from truetune.compat.opacus.intercept.traced_batch import TracedBatch
+from truetune.compat.opacus.intercept.verification import (
+    Verdict,
+    VerificationSchedule,
+    set_up_of,
+    shapes_of,
+    verify,
+)
+from truetune.compat.opacus.sums import Contribution
+from truetune.gradients.causes import Cause
+from truetune.gradients.clipped import clip_pass
+from truetune.gradients.clipping import Clipping
+from truetune.gradients.passes import Pass
+from truetune.gradients.reference import ReferencePass
+
+_HALF_PRECISION = Cause("in half precision an example's rounding follows the shape of its batch")
+_FORCED = Verdict(Cause('gradient_method is "reference"'))
+
+
+class LoopClipper:
+    """Whichever way is taken, an example adds its own gradient, clipped, and nothing else."""
+
+    def __init__(
+        self, model: nn.Module, collator: Collator, filler: Any, always_reference: bool
+    ) -> None:
+        self._model, self._collator, self._filler = model, collator, filler
+        self._schedule = VerificationSchedule()
+        self._fallback = _FORCED if always_reference else None
+        self._seen: set[Hashable] = set()
+        self._counts: set[Attribute] = set()
+        self._was_half = False
+
+    def micro_batch(self, items: list[Any], is_secret: bool) -> MicroBatch:
+        singles = [self._collator([item]) for item in items or [self._filler]]
+        batch = self._collator(items) if len(items) > 1 else singles[0]
+        tensors, axes = tensors_of(batch), None
+        if len(items) > 1:
+            try:
+                tensors = self._collator.separated(batch, [tensors_of(each) for each in singles])
+                axes = None if self._fallback or self._was_half else self._collator.axes
+            except NotSeparable as problem:
+                self._fall_back(Verdict(Cause(str(problem))))
+        traced = TracedBatch(
+            self._model, tensors, len(singles), axes, is_secret=is_secret, counts=self._counts
+        )
+        return MicroBatch(items, batch, singles, traced)
+
+    def clip(
+        self,
+        taken: MicroBatch,
+        replayer: Replayer,
+        clipping: Clipping,
+        trained: Container[str],
+        add: Callable[[Contribution], None],
+    ) -> None:
+        """Only the weights named in `trained` count towards an example's norm."""
+
+        def add_alone(current: ReferencePass) -> None:
+            current.gradients = {k: v for k, v in current.gradients.items() if k in trained}
+            add(current.clipped(clipping))
+
+        def add_traced(finished: Pass, examples: Sequence[int]) -> bool:
+            if self._holds(finished.cause or replayer.cause, taken, replayer, examples):
+                finished.gradients = {k: v for k, v in finished.gradients.items() if k in trained}
+                if (clipped := clip_pass(finished, clipping)).norms_are_tight:
+                    add(clipped)
+                    return True
+            return False
+
+        if taken.traced.reference is not None:
+            if taken.items:
+                add_alone(taken.traced.reference)
+            return
+        everyone, own_pass = range(len(taken.items)), taken.traced.traced
+        is_new_code = set_up_of(replayer) not in self._seen
+        replayer.require_replayable(is_new_code)
+        if is_new_code:
+            replayer.require_no_memory()
+        self._was_half = own_pass.trace.used_half_precision
+        if self._was_half or self._fallback is _FORCED:
+            if is_new_code:  # Examples that influence one another are refused here too.
+                verify(replayer, self._collator, taken, everyone, _HALF_PRECISION)
+        elif not own_pass.trace.alone and add_traced(own_pass, everyone):
+            self._seen.add(set_up_of(replayer))
+            return
+        self._seen.add(set_up_of(replayer))
+        own_pass.gradients = {}
+        for group in self._groups_of_one_shape(replayer):
+            if len(group) > 1 and self._traces_groups:
+                tensors = self._collator.stacked([replayer.alone[example] for example in group])
+                traced = replayer.traced(tensors, self._collator.axes, group, is_trial=False)
+                if add_traced(traced.traced, group):
+                    continue
+            for example in group:
+                add_alone(replayer.reference(example))
+
+    @property
+    def _traces_groups(self) -> bool:
+        return bool(self._fallback and self._fallback.holds_without_padding and not self._was_half)
+
+    def _groups_of_one_shape(self, replayer: Replayer) -> list[list[int]]:
+        groups = defaultdict(list)
+        for example, tensors in enumerate(replayer.alone):
+            groups[shapes_of(tensors)].append(example)
+        return sorted(groups.values(), key=len, reverse=True)
+
+    def _holds(
+        self, cause: Cause | None, taken: MicroBatch, replayer: Replayer, examples: Sequence[int]
+    ) -> bool:
+        """Whether the trace of these examples may be used. It is compared first, if that is due."""
+        if cause is None and self._schedule.covers(replayer, examples):
+            return True
+        # Trials could not vary input that is not the batch's, so they would only mislead.
+        if cause and (not cause.recurs or taken.traced.mode.used_other_input):
+            verdict = Verdict(cause)
+        else:
+            verdict = verify(replayer, self._collator, taken, examples, cause)
+        if verdict.cause is None:
+            self._schedule.extend(replayer, examples)
+        elif verdict.cause.recurs:
+            self._fall_back(verdict)
+        return verdict.cause is None
+
+    def _fall_back(self, verdict: Verdict) -> None:
+        if self._fallback is None or self._fallback.holds_without_padding:
+            self._fallback = verdict
+            way = (
+                "one length at a time" if verdict.holds_without_padding else "one example at a time"
+            )
+            warnings.warn(
+                f"optimizer.step() now takes {way}. This is exact, but slower. "
+                f"The cause: {verdict.cause}",
+                stacklevel=2,
+            )

@@ -1,0 +1,215 @@
+"""Follows a number that the loop read from a tensor through the source of the loop.
+
+Once `len(x)` or `loss.item()` has returned, torch no longer sees the number. The source shows
+whether it is only logged, is given back to torch, or decides what the code does.
+"""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+# For a shape, the axes that an expression holds. Any other number has the single axis 0.
+Axes = tuple[int, ...]
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.Module)
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_KEEPS_ITS_ARGUMENT = ("append", "extend", "insert", "add", "update", "setdefault")
+
+
+class Span(NamedTuple):
+    start: tuple[int, int]
+    end: tuple[int, int]
+
+    def contains(self, other: "Span") -> bool:
+        return self.start <= other.start and other.end <= self.end
+
+
+@dataclass(frozen=True)
+class Use:
+    """An expression that holds the number."""
+
+    span: Span
+    axes: Axes
+    node: ast.AST | None = None
+
+    @property
+    def is_stored(self) -> bool:
+        """It is an argument of a call such as `append`, which gives nothing back."""
+        match self.node and vars(self.node).get("parent"):
+            case ast.Call(ast.Attribute(attr=method)):
+                return method in _KEEPS_ITS_ARGUMENT
+        return False
+
+    def multiplies(self, other: "Use") -> bool:
+        match self.node and vars(self.node).get("parent"):
+            case ast.BinOp(op=ast.Mult(), right=right):
+                return right is other.node
+        return False
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A simple statement, or the head of a compound one."""
+
+    node: ast.AST
+    parts: tuple[ast.AST, ...]
+
+    def contains(self, span: Span) -> bool:
+        whole = span == _span_of(self.node)  # `if tensor:` reads at the statement's own span.
+        return whole or any(_span_of(part).contains(span) for part in self.parts)
+
+    @functools.cached_property
+    def loads(self) -> list[tuple[str, ast.AST]]:
+        nodes: Iterator[Any] = (node for part in self.parts for node in ast.walk(part))
+        names = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+        return [(ast.unparse(node), node) for node in names if isinstance(node.ctx, ast.Load)]
+
+    @property
+    def targets(self) -> list[ast.expr]:
+        match self.node:
+            case ast.Assign(targets=targets):
+                return targets
+            case ast.AugAssign(target=target) | ast.AnnAssign(target=target):
+                return [target]
+            case ast.Expr(ast.Call(ast.Attribute(held, method))) if method in _KEEPS_ITS_ARGUMENT:
+                return [held]
+        return []
+
+    @property
+    def returns(self) -> bool:
+        yields = isinstance(getattr(self.node, "value", None), ast.Yield | ast.YieldFrom)
+        return yields or isinstance(self.node, ast.Return | ast.Lambda)
+
+    @property
+    def only_checks(self) -> bool:
+        """It stops or skips, and otherwise changes nothing."""
+        match self.node:
+            case ast.If(body=[*_, last], orelse=[]):
+                returned = last.value if isinstance(last, ast.Return) else last
+                is_none = isinstance(returned, ast.Constant) and returned.value is None
+                stops = isinstance(returned, ast.Raise | ast.Continue | ast.Break | None)
+                return stops or is_none
+        return isinstance(self.node, ast.Assert | ast.Raise)
+
+    def branches_on(self, use: Use) -> bool:
+        if isinstance(self.node, ast.If | ast.While | ast.For | ast.Match):
+            return True
+        return not use.is_stored and any(_span_of(each).contains(use.span) for each in self._tests)
+
+    @functools.cached_property
+    def _tests(self) -> list[ast.AST]:
+        found: list[ast.AST] = []
+        for node in (node for part in self.parts for node in ast.walk(part)):
+            if isinstance(node, ast.IfExp):
+                found.append(node.test)
+            elif isinstance(node, ast.BoolOp | ast.NamedExpr):
+                found.append(node)
+            elif isinstance(node, ast.comprehension):
+                found += [node.iter, *node.ifs]
+        return found
+
+    def writes_at(self, span: Span) -> bool:
+        return any(_span_of(target) == span for target in self.targets)
+
+    def use_at(self, span: Span, axes: Axes) -> Use:
+        nodes = (node for part in self.parts for node in ast.walk(part))
+        reads = (node for node in nodes if isinstance(node, ast.Attribute | ast.Call))
+        node = next((node for node in reads if _span_of(node).end == span.end), None)
+        return Use(span, axes) if node is None else self.use_of(node, axes)
+
+    def use_of(self, node: ast.AST, axes: Axes) -> Use:
+        """`x.shape[0]` holds only one axis of the shape."""
+        parent = vars(node).get("parent")
+        if isinstance(parent, ast.Subscript) and parent.value is node and len(axes) > 1:
+            try:
+                picked = axes[_literal_index(parent.slice)]
+                return Use(_span_of(parent), picked if type(picked) is tuple else (picked,), parent)
+            except (ValueError, IndexError, TypeError):
+                pass
+        return Use(_span_of(node), axes, node)
+
+    def assigned(self, use: Use) -> Iterator[tuple[str, Axes]]:
+        """The variables that may now hold the number."""
+        for target in self.targets:
+            names = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
+            is_unpacked = getattr(self.node, "value", None) is use.node
+            is_unpacked &= len(names) == len(use.axes)
+            for place, name in enumerate(names):
+                while isinstance(name, ast.Subscript | ast.Starred):
+                    name = name.value
+                yield ast.unparse(name), use.axes[place : place + 1] if is_unpacked else use.axes
+
+
+def is_comprehension(frame: FrameType) -> bool:
+    """Its code is part of a statement of its caller."""
+    return frame.f_code.co_name in _COMPREHENSIONS
+
+
+def span_at(code: CodeType, instruction: int) -> Span:
+    line, end_line, column, end_column = _positions(code)[instruction // 2]
+    return Span((line or 0, column or 0), (end_line or 0, end_column or 0))
+
+
+def statements_from(code: CodeType, span: Span) -> list[Statement]:
+    """The statement that holds `span` and those after it. Empty if there is no such source."""
+    source = "".join(linecache.getlines(code.co_filename))
+    return _statements_from(source, span)
+
+
+@functools.lru_cache(maxsize=1024)
+def _statements_from(source: str, span: Span) -> list[Statement]:
+    scope: ast.AST = _parsed(source)
+    for node in ast.walk(scope):  # Inner scopes come later.
+        if isinstance(node, _SCOPES[:-1]) and _span_of(node).contains(span):
+            scope = node
+    is_lambda = isinstance(scope, ast.Lambda)
+    found = [Statement(scope, (vars(scope)["body"],))] if is_lambda else list(_statements(scope))
+    first = next((place for place, each in enumerate(found) if each.contains(span)), len(found))
+    return found[first:]
+
+
+def _statements(parent: ast.AST) -> Iterator[Statement]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, (ast.expr, *_SCOPES)):
+            continue
+        children = list(ast.iter_child_nodes(node))
+        if any(isinstance(child, ast.stmt | ast.match_case) for child in children):
+            heads = [getattr(child, "context_expr", child) for child in children]
+            if isinstance(node, ast.stmt):
+                yield Statement(node, tuple(head for head in heads if isinstance(head, ast.expr)))
+            yield from _statements(node)
+        elif isinstance(node, ast.stmt):
+            yield Statement(node, (node,))
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(source: str) -> ast.Module:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # The file was edited after it was imported.
+        return ast.Module([], [])
+    for parent in ast.walk(tree):
+        for child in ast.iter_child_nodes(parent):
+            if isinstance(child, ast.expr):
+                vars(child)["parent"] = parent
+    return tree
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())
+
+
+def _span_of(node: Any) -> Span:
+    return Span((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
+
+
+def _literal_index(index: ast.expr) -> Any:
+    if isinstance(index, ast.Slice):
+        parts = (index.lower, index.upper, index.step)
+        return slice(*(part and ast.literal_eval(part) for part in parts))
+    return ast.literal_eval(index)

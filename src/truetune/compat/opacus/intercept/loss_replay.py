@@ -1,0 +1,150 @@
+"""Runs the loop's recorded loss again on other inputs, most often on one example alone."""
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.compat.opacus.intercept.loss_graph import LossGraph, sizes_in
+from truetune.compat.opacus.intercept.structure import tensors_of
+from truetune.compat.opacus.intercept.tape import Constant, Entry, Slot, outputs_of, weights_version
+from truetune.compat.opacus.intercept.traced_batch import SQUEEZED
+from truetune.errors import PrivacyError
+from truetune.gradients import internals
+from truetune.gradients.state import same_value
+
+
+class NotReplayable(PrivacyError):
+    """The loop might do something else on one example than it did on the batch."""
+
+    def __init__(self, source: str, problem: str, remedy: str) -> None:
+        super().__init__(
+            f"{source}: {problem}, so the loss cannot be replayed on each example alone. {remedy}, "
+            "or give the loop one example at a time: BatchMemoryManager(max_physical_batch_size=1)."
+        )
+
+
+@dataclass
+class LossReplay:
+    """One replay. Whatever the loop only logged or counted is left out, so it happens once."""
+
+    graph: LossGraph
+    device_type: str
+    examples: int
+    backward: Callable[[Tensor, bool], object]
+    zero_grad: Callable[[], None]
+    rows: Sequence[int] | None  # the examples' places in the recorded batch, or None in a trial
+    outputs: list[Tensor] = field(default_factory=list)  # of the model, in a trial
+    _values: dict[Slot, Tensor] = field(default_factory=dict)
+    _answers: dict[Entry, Any] = field(default_factory=dict)
+
+    def run(self, inputs: Sequence[Tensor]) -> None:
+        self._values = {Slot(-1, place): tensor for place, tensor in enumerate(inputs)}
+        # Under one outer context, calls share autocast's copies of weights, as they do in a loop.
+        torch.clear_autocast_cache()
+        with torch.autocast(self.device_type, enabled=False):
+            self._run_entries()
+        self._values.clear()
+
+    def _run_entries(self) -> None:
+        for entry in self.graph.entries:
+            if entry.kind == "zero_grad":
+                self.zero_grad()
+            elif entry.kind == "backward":
+                is_last = entry is self.graph.entries[-1]
+                self.backward(self._leaf(entry, 0), not is_last)
+            elif entry.rows is not None and self.rows is not None:
+                self._values[entry.outputs[0]] = entry.rows[list(self.rows)]
+            else:
+                self._call(entry)
+
+    def _call(self, entry: Entry) -> None:
+        leaves = iter([self._leaf(entry, place) for place in range(len(entry.leaves))])
+        attributes, args, kwargs = (rebuild(leaves) for rebuild in entry.parts)
+        for (module, name), value in zip(entry.attributes, attributes, strict=True):
+            vars(module)[name] = value
+        is_other = isinstance(entry.func, nn.Module) and not entry.runs_the_model
+        if is_other and self.rows is not None:
+            self._require_unchanged(entry, entry.weights_version, weights_version(entry.func))  # type: ignore[arg-type]
+        # A cast that was cached without a gradient would cut the weight off from the loss.
+        is_on, caches = entry.autocast is not None, entry.grad_enabled
+        casts = torch.autocast(self.device_type, entry.autocast, is_on, cache_enabled=caches)
+        try:
+            with torch.set_grad_enabled(entry.grad_enabled), casts:
+                result = entry.func(*args, **kwargs)
+        except (PrivacyError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise _failure(entry, error) from error
+        outputs = outputs_of(entry.func, args, kwargs, result)
+        if len(outputs) != len(entry.outputs):
+            problem = f"{entry.name} gives another number of tensors for one example"
+            raise NotReplayable(entry.source, problem, "Move the loop over them into a module")
+        self._values.update(zip(entry.outputs, outputs, strict=True))
+        self._answers[entry] = result if entry.answer is not None else None
+        self._check_guards(entry, result)
+        if entry.runs_the_model and self.rows is None:
+            with internals.without_function_modes(), internals.without_dispatch_modes():
+                floats = (each for each in tensors_of(result) if each.is_floating_point())
+                self.outputs += [each.detach().to("cpu", copy=True) for each in floats]
+
+    def _leaf(self, entry: Entry, place: int) -> Any:
+        leaf = entry.leaves[place]
+        if isinstance(leaf, Slot):
+            if leaf not in self._values:
+                problem = "a tensor here was made out of sight, as by a custom autograd function"
+                raise NotReplayable(entry.source, problem, "Compute it in a module's forward")
+            return self._values[leaf]
+        if isinstance(leaf, Constant) and leaf.version is None:
+            return leaf.tensor.clone()
+        if isinstance(leaf, Constant):
+            if self.rows is not None and not isinstance(leaf.tensor, nn.Parameter):
+                self._require_unchanged(entry, leaf.version, internals.version_of(leaf.tensor))
+            return leaf.tensor
+        if (entry, place) not in self.graph.sizes:
+            return leaf
+        read, axes = self.graph.sizes[entry, place]
+        if read is None:
+            return self.examples
+        sizes = sizes_in(self._answers[read])
+        if len(sizes) != len(sizes_in(read.answer)):
+            raise PrivacyError(f"{read.source}: this tensor has lost an axis. {SQUEEZED}")
+        return math.prod(sizes[axis] for axis in axes)
+
+    def _check_guards(self, read: Entry, answer: Any) -> None:
+        if read not in self.graph.guards:
+            return
+        if read.kind == "size":
+            found, recorded = sizes_in(answer), sizes_in(read.answer)
+            axes = self.graph.guards[read]
+            if len(found) != len(recorded) or any(found[k] != recorded[k] for k in axes):
+                problem = "the loop computes with a size of the batch in Python, or branches on it"
+                remedy = "Use mean() or -1 in its place, or pass it to torch unchanged"
+                raise NotReplayable(read.source, problem, remedy)
+        elif isinstance(answer, np.ndarray) or not same_value(answer, read.answer):
+            problem = "a value of the batch is read into Python, and the loss may depend on it"
+            remedy = "Keep it as a tensor, or read it only after backward()"
+            raise NotReplayable(read.source, problem, remedy)
+
+    def _require_unchanged(self, entry: Entry, recorded: int | None, version: int) -> None:
+        if version != recorded:
+            problem = "a tensor or module that is used here has been changed in place since"
+            raise NotReplayable(entry.source, problem, "Change it after optimizer.step()")
+
+
+def _failure(entry: Entry, error: Exception) -> PrivacyError:
+    said = f"{type(error).__name__}: {error}".rstrip(".")
+    if not entry.runs_the_model:
+        problem = f"{entry.name} fails on one example ({said})"
+        remedy = "Take sizes from the batch's tensors, and name the axis of any squeeze()"
+        return NotReplayable(entry.source, problem, remedy)
+    source = entry.source
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "truetune.")):
+            source = f"{frame.f_code.co_filename}:{line}"
+    return PrivacyError(f"{source}: the model fails on a batch of one ({said}). {SQUEEZED}")

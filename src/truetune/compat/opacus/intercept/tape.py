@@ -1,0 +1,205 @@
+"""A recording of the calls that a user's loop makes on a batch. A module's call is one entry."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from truetune.compat.opacus.intercept.structure import Rebuild, flatten, tensors_of
+from truetune.gradients import internals
+from truetune.gradients.causes import Cause
+from truetune.gradients.ownership import holder_of, holds_data
+from truetune.gradients.reductions import writes_in_place
+
+Kind = Literal["call", "size", "value", "backward", "zero_grad"]
+Attribute = tuple[nn.Module, str]
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("shape", "size", "__len__", "numel", "nelement"), "size"),
+    **dict.fromkeys(("item", "tolist", "numpy", "__array__", "__dlpack__"), "value"),
+    **dict.fromkeys(("__bool__", "__int__", "__index__", "__float__", "__complex__"), "value"),
+    **dict.fromkeys(("__format__", "__repr__", "__contains__"), "value"),
+    **dict.fromkeys(("equal", "allclose", "is_nonzero"), "value"),
+}
+_CHANGES_ITS_TENSOR = ("__set__", "register_hook", "retain_grad")
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential")
+_NOT_THE_LOOP = ("truetune.", "torch._tensor.", "torch.overrides.", "torch.nn.", "contextlib.")
+# A batch that is only looked at may stay out for good, so its recording must not grow for ever.
+MOST_ENTRIES = 10_000
+_LARGEST_COPIED = 1 << 16
+
+
+class Slot(NamedTuple):
+    """A tensor that an entry returned."""
+
+    entry: int  # -1 for the batch itself
+    place: int
+
+
+# A tensor that depends on the batch or the weights, and was made out of sight.
+UNKNOWN = Slot(-2, 0)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A tensor from before the batch. A copy is kept if it is small, or about to be written to."""
+
+    tensor: Tensor
+    version: int | None  # None for a copy
+
+
+@dataclass(eq=False)
+class Entry:
+    func: Callable[..., Any]
+    kind: Kind
+    grad_enabled: bool
+    autocast: torch.dtype | None
+    frames: dict[FrameType, int]  # the callers and their instructions, innermost first
+    source: str
+    leaves: list[Any] = field(default_factory=list)  # slots, constants and plain values
+    parts: list[Rebuild] = field(default_factory=list)  # attributes, arguments and keywords
+    attributes: list[Attribute] = field(default_factory=list)  # set by the loop before a module ran
+    attribute_leaves: int = 0
+    outputs: list[Slot] = field(default_factory=list)
+    writes: list[Slot] = field(default_factory=list)
+    answer: Any = None  # what Python was told
+    cause: Cause | None = None  # why the trace does not hold if the loss depends on this entry
+    weights_version: int = 0  # of a module
+    runs_the_model: bool = False
+    shared: tuple[Tensor, Tensor] | None = None  # memory that NumPy was given, and its values then
+    rows: Tensor | None = None  # random input of the model, with a row for each example
+
+    @property
+    def name(self) -> str:
+        return name_of(self.func)
+
+    @property
+    def inputs(self) -> list[Slot]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Slot)]
+
+
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", type(func).__name__)
+    return func.__self__.__name__ if name == "__get__" else name
+
+
+class Tape:
+    def __init__(self, inputs: Sequence[Tensor], device: torch.device) -> None:
+        self.device_type = device.type
+        self.entries: list[Entry] = []
+        self.is_too_long = self.has_read = self.has_tested = False
+        self._slots: Any = WeakIdKeyDictionary()
+        self._bases: dict[Slot, Slot] = {}
+        self._random: set[Slot] = set()
+        for place, tensor in enumerate(inputs):
+            self._slots[tensor] = Slot(-1, place), False
+
+    def base_of(self, slot: Slot) -> Slot:
+        """The first tensor that had this one's memory."""
+        return self._bases.get(slot, slot)
+
+    def holds(self, tensor: Any) -> bool:
+        return isinstance(tensor, Tensor) and tensor in self._slots
+
+    def is_random(self, tensor: Tensor) -> bool:
+        return self.holds(tensor) and self._slots[tensor][0] in self._random
+
+    def kind_of(self, func: Any, args: Any) -> Kind:
+        return _KINDS.get(name_of(func), "call") if any(map(self.holds, args)) else "call"
+
+    def begin(
+        self,
+        func: Any,
+        args: Any,
+        kind: Kind = "call",
+        attributes: Mapping[Attribute, Any] | None = None,
+    ) -> Entry:
+        """Notes the arguments, before the call can change them. Keywords are added by `note`."""
+        casts = torch.is_autocast_enabled(self.device_type)
+        autocast = torch.get_autocast_dtype(self.device_type) if casts else None
+        self.has_read |= kind in ("size", "value")
+        self.has_tested |= name_of(func) == "__bool__" and kind == "value"
+        frames = _callers()
+        source = next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in frames), "The loop")
+        # Frames keep their variables alive, and are needed only to follow a read.
+        kept = frames if self.has_read else {}
+        entry = Entry(func, kind, torch.is_grad_enabled(), autocast, kept, source)
+        entry.attributes = list(attributes or ())
+        self.note(entry, list((attributes or {}).values()))
+        entry.attribute_leaves = len(entry.leaves)
+        self.note(entry, args, writes_in_place(func) and any(map(self.holds, tensors_of(args))))
+        return entry
+
+    def note(self, entry: Entry, part: Any, writes_the_first: bool = False) -> None:
+        leaves, rebuild = flatten(part)
+        entry.parts.append(rebuild)
+        entry.leaves += [
+            self._noted(leaf, writes_the_first and not place) if isinstance(leaf, Tensor) else leaf
+            for place, leaf in enumerate(leaves)
+        ]
+
+    def end(self, entry: Entry, args: Any, kwargs: Any, result: Any) -> None:
+        written = tensors_of(_written(entry.func, args, kwargs))
+        if written and not entry.inputs:
+            return  # It changes a constant, whose later uses are noted with its new values.
+        self.is_too_long |= len(self.entries) >= MOST_ENTRIES
+        if self.is_too_long:
+            self.entries.clear()
+            return
+        given = {id(holder_of(t)): self._slots[t][0] for t in tensors_of(args) if self.holds(t)}
+        entry.writes = [self._slots[tensor][0] for tensor in written if self.holds(tensor)]
+        is_random = entry.name.startswith(_RANDOM) or not self._random.isdisjoint(entry.inputs)
+        for place, output in enumerate(outputs_of(entry.func, args, kwargs, result)):
+            entry.outputs.append(slot := Slot(len(self.entries), place))
+            is_unchanged = self.holds(output) and not (written or isinstance(entry.func, nn.Module))
+            if isinstance(output, nn.Parameter) or (is_unchanged and entry.name != "grad"):
+                continue
+            self._slots[output] = slot, output.requires_grad
+            self._bases[slot] = self.base_of(given.get(id(holder_of(output)), slot))
+            if is_random and entry.cause is None:
+                self._random.add(slot)
+        if entry.kind in ("size", "value"):
+            entry.answer = result
+        self.entries.append(entry)
+
+    def _noted(self, tensor: Tensor, is_written: bool) -> Slot | Constant:
+        if self.holds(tensor):
+            slot, required_grad = self._slots[tensor]
+            # A custom autograd function attaches its gradient after its last operator.
+            return slot if required_grad == tensor.requires_grad else UNKNOWN
+        if tensor.grad_fn is not None or holds_data(tensor):
+            return UNKNOWN
+        is_small = tensor.numel() <= _LARGEST_COPIED
+        if not tensor.requires_grad and (is_small or is_written or tensor.is_inference()):
+            return Constant(tensor.clone(), None)
+        return Constant(tensor, internals.version_of(tensor))
+
+
+def weights_version(module: nn.Module) -> int:
+    return sum(internals.version_of(weight) for weight in module.parameters())
+
+
+def outputs_of(func: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+    return tensors_of(_written(func, args, kwargs)) or tensors_of(result)
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> Any:
+    if isinstance(func, nn.Module):
+        return None
+    if writes_in_place(func) or name_of(func) in _CHANGES_ITS_TENSOR or kwargs.get("inplace"):
+        return args[:1]
+    return kwargs.get("out")
+
+
+def _callers() -> dict[FrameType, int]:
+    found, frame = {}, sys._getframe().f_back
+    while frame is not None:
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_THE_LOOP):
+            found[frame] = frame.f_lasti
+        frame = frame.f_back
+    return found

@@ -1,0 +1,288 @@
+"""One batch in the user's hands, from the data loader to `optimizer.step()`.
+
+Until the batch is read or a gradient is being recorded, no mode is on: the batch's tensors are of a
+subclass that traces each operation on them. From then on, all of the thread's operations are.
+"""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
+
+from truetune.compat.opacus.intercept.backward_mode import (
+    OTHER_INPUT,
+    BackwardInterceptMode,
+    unobserved,
+)
+from truetune.compat.opacus.intercept.collator import secret_draws
+from truetune.compat.opacus.intercept.structure import tensors_of
+from truetune.compat.opacus.intercept.tape import Attribute, Entry, Tape, weights_version
+from truetune.errors import PrivacyError
+from truetune.gradients import internals
+from truetune.gradients.causes import Cause
+from truetune.gradients.ownership import holds_data
+from truetune.gradients.passes import Pass
+from truetune.gradients.reference import ReferencePass
+from truetune.gradients.state import ModelState
+from truetune.gradients.steady import WithoutRandomness
+
+SQUEEZED = (
+    "Each example's gradient is what the model gives on that example alone, so it must take a "
+    "batch of one. If it calls .squeeze(), that also removes the axis of examples: name the axis."
+)
+_WRAPPED_LATER = (
+    "The model was wrapped in DistributedDataParallel after make_private, so each rank would train "
+    "on its own. Wrap it first, and pass the wrapper to make_private."
+)
+_BATCH_OF: Any = WeakIdKeyDictionary()
+_DEPENDS_ON_THE_CLASS = {
+    *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__)
+}
+_SWITCHES = (bool, str)
+
+
+class TracedTensor(Tensor):
+    """A tensor of a batch that is still out. It is a plain tensor again once the step is over."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = internals.tensors_in((args, kwargs))
+        batch = next((_BATCH_OF[each] for each in tensors if each in _BATCH_OF), None)
+        with internals.without_subclass_functions():
+            if func in _DEPENDS_ON_THE_CLASS:
+                args = (args[0].as_subclass(Tensor), *args[1:])
+            if batch is None or batch.is_active:
+                return func(*args, **kwargs)
+            return batch.trace_one(func, args, kwargs, tensors)
+
+
+@dataclass(frozen=True)
+class _ModuleCall:
+    entry: Entry
+    earlier_read: Cause | None
+
+
+class TracedBatch:
+    def __init__(
+        self,
+        model: nn.Module,
+        tensors: Sequence[Tensor],
+        examples: int,
+        axes: Sequence[int] | None,
+        *,
+        is_secret: bool = False,
+        is_trial: bool = False,
+        counts: set[Attribute] | None = None,
+    ) -> None:
+        """Without `axes`, examples are not told apart, and the pass is only watched for leaks.
+
+        `counts` gathers the integers that the loop sets on modules. Setting one to the value that
+        it already has would otherwise go unnoticed.
+        """
+        self._counts = set() if counts is None else counts
+        self.model, self.examples, self._is_trial = model, examples, is_trial
+        self.state = ModelState(model)
+        self.traced = Pass(model, 1 if axes is None else examples, self.state)
+        if axes is None:
+            self.traced.keep = lambda name, terms: ()
+        self.reference = ReferencePass(model) if examples == 1 else None
+        self.inputs = list(map(self.traced.own, tensors, axes or [0] * len(tensors)))
+        self.tape = Tape(self.inputs, next(iter(self.traced.parameters.values())).device)
+        self.mode = BackwardInterceptMode(self.traced, self.tape, self.reference)
+        self.traced.python_side = self.mode
+        self.is_active = self.was_used = self.has_graph = self._is_left_out = False
+        self._is_secret = is_secret
+        self._exits, self._early_draws, self._hooks = ExitStack(), ExitStack(), ExitStack()
+        self._call: _ModuleCall | None = None
+        self._attributes = {module: dict(vars(module)) for module in model.modules()}
+        self._thread = threading.get_ident()
+        self._adopt(self.inputs)
+        self._watch_modules()
+
+    def leave_out(self) -> None:
+        """For a batch that may only be looked at. Nothing stays on until a gradient is recorded."""
+        self._is_left_out = True
+        self._early_draws.close()
+        self._hooks.close()
+
+    def trace_one(
+        self, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]
+    ) -> Any:
+        if not (self.was_used or self._is_left_out):  # Augmentation must draw in secret too.
+            self._early_draws.enter_context(secret_draws(self._is_secret))
+        self.was_used = True
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            self.has_graph = True
+            self._activate()
+            return func(*args, **kwargs)
+        with self._steadied(), self.traced.trace, self.mode:
+            result = func(*args, **kwargs)
+        # Data may now be in a tensor whose other views would not be seen, or in a number.
+        unwatched = (each for each in tensors if not isinstance(each, TracedTensor))
+        if any(map(holds_data, unwatched)) or (self.tape.has_read and not self._is_left_out):
+            self._activate()
+        self._adopt(internals.tensors_in(result))
+        return result
+
+    def before_module(self, module: nn.Module, args: Any) -> Any:
+        """Gives the arguments to call it with."""
+        if threading.get_ident() != self._thread or self.traced.trace.in_backward:
+            return args
+        if id(module) in self.state.names and torch.is_grad_enabled():
+            self.has_graph = True
+            self._activate()
+        if not self.mode.running:
+            with unobserved():
+                args = self._begin_call(module, args)
+        self.mode.running.append(module)
+        return args
+
+    def after_module(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        """`rest` is the keywords and the output, or after an error only the output."""
+        running = self.mode.running
+        if threading.get_ident() != self._thread or not running or running[-1] is not module:
+            return
+        running.pop()
+        if running or self._call is None:
+            return
+        call, self._call = self._call, None
+        if len(rest) == 2:
+            with unobserved():
+                self._end_call(call, args, *rest)
+        elif self.examples == 1 and isinstance(error := sys.exception(), IndexError):
+            error.add_note(SQUEEZED)
+
+    def forget_gradients(self) -> None:
+        if self.mode.backward_calls:
+            entry = self.tape.begin(nn.Module.zero_grad, (), "zero_grad")
+            self.tape.end(entry, (), {}, None)
+        self.mode.backward_calls, self.mode.used_the_batch = 0, False
+        self.traced.gradients.clear()
+        self.traced.class_weights.forget()
+        if self.reference is not None:
+            self.reference.zero_grad()
+
+    def close(self) -> None:
+        """Switches everything off. Raises PrivacyError if data was written into the model."""
+        try:
+            self._exits.close()
+        finally:
+            self.leave_out()
+            self.is_active = False
+            for tensor in [tensor for tensor, owner in _BATCH_OF.items() if owner is self]:
+                del _BATCH_OF[tensor]
+                tensor.__class__ = Tensor
+        self.traced.finish()
+
+    def _begin_call(self, module: nn.Module, args: Any) -> Any:
+        parts = list(module.modules())
+        runs_the_model = any(id(part) in self.state.names for part in parts)
+        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+        if runs_the_model and is_ddp and "forward" not in vars(module):
+            raise PrivacyError(_WRAPPED_LATER)
+        if runs_the_model and self.tape.has_read and self.examples > 1:
+            is_made_up = not any(map(self.mode.holds_data, tensors_of(args)))
+            args = tuple(self._with_owners(each, is_made_up) for each in args)
+        entry = self.tape.begin(module, args, attributes=self._changed_attributes(parts))
+        entry.runs_the_model = runs_the_model
+        if not runs_the_model:
+            entry.weights_version = weights_version(module)
+            norms = (part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm))
+            if any(norm.training for norm in norms):
+                entry.cause = Cause("normalises over the batch", entry.name, source=entry.source)
+        self._call = _ModuleCall(entry, self.traced.trace.first_read)
+        return args
+
+    def _end_call(self, call: _ModuleCall, args: Any, kwargs: Any, output: Any) -> None:
+        entry, trace = call.entry, self.traced.trace
+        self._attributes |= {part: dict(vars(part)) for part in entry.func.modules()}  # type: ignore[attr-defined]
+        if trace.first_read is not call.earlier_read:
+            if entry.runs_the_model:
+                self.traced.distrust_reads()
+            else:  # A metric may read what it likes, since the loss does not depend on it.
+                entry.cause, trace.first_read = trace.first_read, call.earlier_read
+        self.tape.note(entry, kwargs)
+        if self.is_active or entry.inputs:
+            self.tape.end(entry, args, kwargs, output)
+        if entry.runs_the_model and not any(map(self.mode.holds_data, tensors_of((args, kwargs)))):
+            self.mode.other_outputs.update(each.grad_fn for each in tensors_of(output))
+
+    def _with_owners(self, value: Any, is_made_up: bool) -> Any:
+        """Input that the loop made with a row for each example, such as a GAN's fakes."""
+        if not self.tape.holds(value) or value.requires_grad or self.mode.holds_data(value):
+            return value
+        is_random = self.tape.is_random(value)
+        if value.shape[:1] != (self.examples,) or not (is_random or is_made_up):
+            return value
+        entry, owned = self.tape.begin(torch.clone, (value,)), self.traced.own(value)
+        if is_random:
+            entry.rows = value.clone()
+        else:
+            warnings.warn(OTHER_INPUT, stacklevel=1)
+        self.tape.note(entry, {})
+        self.tape.end(entry, (value,), {}, owned)
+        return owned
+
+    def _changed_attributes(self, modules: list[nn.Module]) -> dict[Attribute, Any]:
+        """What the loop has set since the modules last ran. A replay must set it too."""
+        changed = {}
+        for module in modules:
+            earlier = self._attributes.get(module)
+            for name, value in vars(module).items():
+                if earlier is None:
+                    is_changed = type(value) in _SWITCHES or self.tape.holds(value)
+                else:
+                    is_changed = value is not earlier.get(name)
+                if is_changed and type(value) is int:
+                    self._counts.add((module, name))
+                if is_changed or (type(value) is int and (module, name) in self._counts):
+                    changed[module, name] = value
+        return changed
+
+    def _watch_modules(self) -> None:
+        """The model has hooks of its own. These see its parts, a teacher, or a criterion."""
+
+        def before(module: nn.Module, args: Any) -> Any:
+            return args if module is self.model else self.before_module(module, args)
+
+        def after(module: nn.Module, *call: Any) -> None:
+            if module is not self.model:
+                self.after_module(module, *call)
+
+        self._hooks.enter_context(register_module_forward_pre_hook(before))
+        self._hooks.enter_context(
+            register_module_forward_hook(after, with_kwargs=True, always_call=True)
+        )
+
+    def _activate(self) -> None:
+        if self.is_active:
+            return
+        if self._is_left_out:
+            self._watch_modules()
+        self._exits.enter_context(secret_draws(self._is_secret))
+        self._exits.enter_context(self._steadied())
+        # Its hooks must come before the trace's, which would leave it no gradient.
+        self._exits.enter_context(self.reference or nullcontext())
+        self._exits.enter_context(self.traced)
+        self.is_active = self.was_used = True
+
+    def _steadied(self) -> Any:
+        return WithoutRandomness() if self._is_trial else nullcontext()
+
+    def _adopt(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if type(tensor) is Tensor:
+                tensor.__class__ = TracedTensor
+                _BATCH_OF[tensor] = self

@@ -1,1 +1,0 @@
-"""Private training inside a loop that the user wrote."""
