@@ -18,12 +18,10 @@ from tests.gradients.small import (
     small,
 )
 from truetune import PrivacyError, backward_clipped
-from truetune.gradients.clipped import clip_by_loop
-from truetune.gradients.clipping import Clipping
 
 PATHS = {
     "trace": backward_clipped,
-    "loop": lambda *case: clip_by_loop(*case, Clipping(1.0), "asked for"),
+    "loop": lambda *case: backward_clipped(*case, gradient_method="reference"),
     "one_example": lambda m, losses_of, b: backward_clipped(m, losses_of, first_row(b)),
 }
 WRITES, writes = collector()

@@ -13,24 +13,33 @@ from truetune.checking.report import Report
 from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
 from truetune.gradients.batch import Batch, LossesOf, LossShapeError, pick, size_of
+from truetune.gradients.batch_of_one import BatchOfOneError
 from truetune.gradients.causes import Cause
+from truetune.gradients.clipped import CHANGES_AFTER_A_READ, REFERENCE_ASKED_FOR, check_method
 from truetune.gradients.comparing import plain_sample, sampled
 from truetune.gradients.contract import check_batch, check_model
+from truetune.gradients.fast_paths import GradientMethod
 from truetune.gradients.gathered import OutOfStep
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.passes import trainable
+from truetune.gradients.reference_loop import rehearse_examples
+from truetune.gradients.snapshot import Snapshot
+from truetune.gradients.state import MayHaveLearned
 
 Collate = Callable[[Sequence[int]], Batch]
 
 MOST_EXAMPLES = 8
 
 
-def check(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Report:
+def check(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, *, gradient_method: GradientMethod = "auto"
+) -> Report:
     """Whether private training of this set-up would give each example's own gradient.
 
     Takes the arguments of `backward_clipped`, and runs the first few examples alone and together
     with randomness off. Padding is told from `batch["attention_mask"]` or `batch["mask"]`.
     """
+    check_method(gradient_method)
     disable_hub_kernels(model)
     check_batch(batch)
     if size_of(batch) < 2:
@@ -39,9 +48,9 @@ def check(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Report:
         return Report((*quiet.adapter_problems(model), "No weight is trainable."))
     few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
     try:
-        findings, refused = _inquire_unpadded(model, losses_of, few)
+        findings, refused = _inquire_unpadded(model, losses_of, few, gradient_method)
         _, losses = plain_sample(model, losses_of, few)
-    except PrivacyError as error:
+    except (PrivacyError, BatchOfOneError) as error:
         return Report((str(error),))
     report = report_of(model, findings, refused)
     problems = [*report.problems, *quiet.target_problems(batch, losses, findings.alone)]
@@ -55,18 +64,18 @@ def check(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Report:
 
 
 def _inquire_unpadded(
-    model: nn.Module, losses_of: LossesOf, batch: Batch
+    model: nn.Module, losses_of: LossesOf, batch: Batch, method: GradientMethod
 ) -> tuple[Findings, str | None]:
     collate = Unpadding(batch)
     try:
-        return findings_for(model, losses_of, collate, collate.sizes, thorough=True)
-    except PrivacyError:
+        return findings_for(model, losses_of, collate, collate.sizes, thorough=True, method=method)
+    except (PrivacyError, BatchOfOneError):
         raise
     except (RuntimeError, ValueError, IndexError):  # a model may take one length only
         if len(set(collate.sizes)) == 1:
             raise
     collate = Unpadding(batch, trims=False)
-    return findings_for(model, losses_of, collate, collate.sizes, thorough=True)
+    return findings_for(model, losses_of, collate, collate.sizes, thorough=True, method=method)
 
 
 def findings_for(
@@ -76,6 +85,7 @@ def findings_for(
     sizes: Sequence[int],
     thorough: bool,
     summed: bool = True,
+    method: GradientMethod = "auto",
 ) -> tuple[Findings, str | None]:
     """What the trials show, and the refusal that follows from it, if any."""
 
@@ -88,12 +98,19 @@ def findings_for(
         return Seen([sample], [losses.cpu()] if summed else [])
 
     check_model(model)
-    attributes = Attributes(model)
+    is_reference = method == "reference"
+    rehearse_examples(model, losses_of, collate((0, len(sizes) - 1)), is_reference)
+    attributes, snapshot = Attributes(model), Snapshot(model)
+    unproved = REFERENCE_ASKED_FOR if is_reference else None
     try:
-        findings = answer(inquire(sizes, unproved=None, summed=summed, thorough=thorough), run)
+        findings = answer(inquire(sizes, unproved=unproved, summed=summed, thorough=thorough), run)
     finally:
         changed = attributes.put_back()
-    return findings, refusal(findings, changed)
+        snapshot.restore()
+    # A refusal starts with the place that the trace gave up at, and the reference knows none.
+    return findings, refusal(
+        replace(findings, unproved=None) if is_reference else findings, changed
+    )
 
 
 def _traced(model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequence[int]) -> Seen:
@@ -103,6 +120,8 @@ def _traced(model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequen
             # In this mode autograd remembers the forward line behind each backward operator.
             with torch.autograd.set_detect_anomaly(True, check_nan=False):
                 traced, samples = sampled(model, losses_of, batch, watched)
+    except MayHaveLearned as doubt:  # The reference has found that the change holds no data.
+        return Seen((), cause=doubt.read or CHANGES_AFTER_A_READ)
     except (PrivacyError, LossShapeError, OutOfStep):
         raise
     except Exception as error:  # if the fault is the model's, a plain pass raises it again

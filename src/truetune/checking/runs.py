@@ -108,4 +108,5 @@ def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
     sizes = [sorted(few.shapes).index(shape) for shape in few.shapes]
     summed = not isinstance(run.losses_of, OwnLoss)  # which may weight examples in any way
     with in_step(run.model, run.losses_of_a_unit, run.layout, feed.filler().tensors) as losses_of:
-        return findings_for(run.model, losses_of, collated, sizes, thorough, summed)
+        method = run.settings.privacy.gradient_method
+        return findings_for(run.model, losses_of, collated, sizes, thorough, summed, method)

@@ -74,9 +74,9 @@ class ClassWeights:
     has no say in a share, and nor has a loss that is only logged.
     """
 
-    def __init__(self, backward_scale: Callable[[], float | None], examples: int = 1) -> None:
-        """`backward_scale` gives the loss scale during the pass's own backward, else None."""
-        self._backward_scale, self._examples = backward_scale, examples
+    def __init__(self, examples: int = 1) -> None:
+        self._examples = examples
+        self.loss_scale: float | None = None  # set only during the pass's own backward
         self._maxima: list[Tensor] = []  # each [3, examples]
         self.pending = 0  # the weighted losses that the backward pass has not reached yet
 
@@ -93,6 +93,9 @@ class ClassWeights:
             loss.register_hook(partial(self._on_gradient, targets, find_owners, is_mean))
         self.pending += 1
         return loss
+
+    def _backward_scale(self) -> float | None:
+        return self.loss_scale
 
     def _owner_finder(self, loss: Tensor, class_weights: Tensor) -> OwnerFinder:
         return lambda gradient, targets: torch.zeros_like(targets, dtype=torch.long)

@@ -1,10 +1,10 @@
-"""The clipped sum of per-example gradients: by the trace where it holds, else by the loop."""
+"""The clipped sum of per-example gradients: by the trace, or else by the reference."""
 
 import functools
 from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,14 +18,16 @@ from truetune.gradients.by_layer import ByLayer
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipped_sum import ClippedSum
 from truetune.gradients.clipping import Clipping
-from truetune.gradients.comparing import against_the_loop, is_due
+from truetune.gradients.comparing import against_the_loop, is_due, rehearsal
 from truetune.gradients.contract import check_batch, check_model
-from truetune.gradients.doubts import state_that_settles
+from truetune.gradients.fast_paths import GradientMethod
 from truetune.gradients.fingerprints import fingerprint
 from truetune.gradients.fixed_shapes import FixedShape, fixed_shapes
 from truetune.gradients.gathered import OutOfStep, is_sharded
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.passes import Pass, run_pass, trainable
+from truetune.gradients.reference import ClippedGradient
+from truetune.gradients.reference_loop import clip_each
 from truetune.gradients.state import MayHaveLearned, ModelState
 
 
@@ -34,13 +36,14 @@ class Taker:
     """Where clipped gradients go."""
 
     clipping: Clipping
-    take: Callable[[ClippedSum], None]
+    take: Callable[[ClippedSum | ClippedGradient], None]
     second_pass: Callable[[], AbstractContextManager[None]] = nullcontext  # is entered around one
 
 
 CANCELLATION = Cause("an example's gradient nearly cancels, so its norm is inexact", recurs=False)
 _COMES_IN_PARTS = Cause("a gradient comes in parts, and the first was not kept, to save memory")
-_CHANGES_AFTER_A_READ = Cause("the model changes after values reached Python", recurs=False)
+CHANGES_AFTER_A_READ = Cause("the model changes after values reached Python", recurs=False)
+REFERENCE_ASKED_FOR = Cause("gradient_method is 'reference'")
 _IS_REAL = "the row is not a filler"
 
 
@@ -69,20 +72,31 @@ _EXPERIENCE: WeakKeyDictionary[nn.Module, dict[Hashable, _Experience]] = WeakKey
 
 
 def backward_clipped(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, max_norm: float = 1.0
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    max_norm: float = 1.0,
+    *,
+    gradient_method: GradientMethod = "auto",
 ) -> Clipped:
     """Add each example's gradient, clipped to `max_norm`, to the `.grad` of every trainable weight.
 
     An example's gradient is what `losses_of(model, batch)` gives on its row of `batch` alone. One
     that is not finite counts as zero. `losses_of` returns one loss an example, or those and a dict
-    of per-example metrics; it may be called several times, on any of the rows.
+    of per-example metrics; it may be called several times, on any of the rows. With
+    `gradient_method="reference"`, each example takes a plain pass of its own and nothing is traced.
 
     Raises PrivacyError if the model writes data into itself. After any error, `.grad`, the
     parameters and the buffers are as they were.
     """
     if not max_norm > 0:
         raise ValueError(f"max_norm must be above 0, not {max_norm}.")
-    return add_clipped(model, losses_of, batch, Clipping(max_norm))
+    return add_clipped(model, losses_of, batch, Clipping(max_norm), method=gradient_method)
+
+
+def check_method(method: str) -> None:
+    if method not in get_args(GradientMethod):
+        raise ValueError(f"gradient_method must be 'auto' or 'reference', not {method!r}.")
 
 
 def add_clipped(
@@ -91,40 +105,25 @@ def add_clipped(
     batch: Batch,
     clipping: Clipping,
     shape: FixedShape | None = None,
+    method: GradientMethod = "auto",
 ) -> Clipped:
     """`backward_clipped`, in any style.
 
     With a `shape`, an example's rounding does not depend on the others, or on their number.
     """
+    check_method(method)
     check_model(model)
     disable_hub_kernels(model)
     check_batch(batch)
     if is_sharded(model):
         raise PrivacyError("backward_clipped takes a model that is not sharded.")
     with torch.inference_mode(False):
-        state = ModelState(model, doubts_attributes=True)
-        try:
-            return _by_either_path(model, losses_of, batch, clipping, state, shape)
-        except BaseException:
-            state.restore(kept_data_too=True)
-            raise
-
-
-def _by_either_path(
-    model: nn.Module,
-    losses_of: LossesOf,
-    batch: Batch,
-    clipping: Clipping,
-    state: ModelState,
-    shape: FixedShape | None,
-) -> Clipped:
-    if size_of(batch) == 0:
-        nothing = next(iter(gradient_totals(model).values())).new_zeros(0)
-        return Clipped(nothing, nothing.clone(), "trace")
-
-    taker = Taker(clipping, lambda clipped: clipped.move_all_to(gradient_totals(model)))
-    by_loop = functools.partial(clip_by_loop, model, losses_of, batch, clipping)
-    return _by_trace_or(by_loop, model, losses_of, batch, taker, state, shape)
+        if size_of(batch) == 0:
+            nothing = next(iter(gradient_totals(model).values())).new_zeros(0)
+            return Clipped(nothing, nothing.clone(), "trace" if method == "auto" else "loop")
+        taker = Taker(clipping, lambda clipped: clipped.move_all_to(gradient_totals(model)))
+        by_loop = functools.partial(clip_by_loop, model, losses_of, batch, clipping)
+        return _trace_or_fall_back(by_loop, model, losses_of, batch, taker, shape, method)
 
 
 def clip_in_parts(
@@ -133,39 +132,80 @@ def clip_in_parts(
     batch: Batch,
     taker: Taker,
     shape: FixedShape | None = None,
+    method: GradientMethod = "auto",
 ) -> Clipped:
     """For a sharded model: `taker` is given the examples' gradients, all at once or one by one.
 
     What was taken cannot be taken back, so any error must end the job.
     """
     check_model(model)
-    state = ModelState(model, doubts_attributes=True)
-    by_loop = functools.partial(_each_alone, model, losses_of, batch, taker, state)
-    return _by_trace_or(by_loop, model, losses_of, batch, taker, state, shape)
+    by_loop = functools.partial(_per_example_loop, model, losses_of, batch, taker)
+    return _trace_or_fall_back(by_loop, model, losses_of, batch, taker, shape, method)
 
 
-def _by_trace_or(
-    by_loop: Callable[[str], Clipped],
+def _trace_or_fall_back(
+    by_loop: Callable[[str, bool], Clipped],
     model: nn.Module,
     losses_of: LossesOf,
     batch: Batch,
     taker: Taker,
-    state: ModelState,
     shape: FixedShape | None,
+    method: GradientMethod,
 ) -> Clipped:
     # What is learnt at one fixed shape stays there, since the data decides which shapes occur.
     sizes = shape and (shape.rows, *(each.shape[1:] for each in batch.values()))
     known = _EXPERIENCE.setdefault(model, {})
-    experience = known.setdefault((fingerprint(model, losses_of, batch), sizes), _Experience())
+    setup = fingerprint(model, losses_of, batch), sizes, method
+    experience = known.setdefault(setup, _Experience())
+    if method == "reference":
+        experience.batches += 1
+        experience.is_due |= is_due(experience.batches) or experience.largest_verified == 1
+        result = by_loop(str(REFERENCE_ASKED_FOR), experience.is_due)
+        if size_of(batch) > 1:
+            experience.is_due, experience.largest_verified = False, size_of(batch)
+        return result
+    state = ModelState(model, doubts_attributes=True)
     by_trace = _by_trace if shape is None else functools.partial(_by_filled_trace, shape=shape)
-    outcome = experience.lasting_cause or by_trace(
-        model, losses_of, batch, taker, experience, state
-    )
-    if isinstance(outcome, Clipped):
-        return outcome
-    result = by_loop(str(outcome))
+    try:
+        outcome = experience.lasting_cause or by_trace(
+            model, losses_of, batch, taker, experience, state
+        )
+        if isinstance(outcome, Clipped):
+            return outcome
+        state.restore(kept_data_too=True)
+        if state.kept_data():  # An earlier batch left it, and any example might read it.
+            _refuse_stale_data(model, losses_of, batch)
+        elif outcome.recurs and experience.lasting_cause is None:
+            trial = shape.made_up(batch) if shape and shape.made_up else batch
+            _refuse_stale_data(model, losses_of, pick(trial, [0, -1]))
+        state.restore(kept_data_too=True)
+        result = by_loop(str(outcome), False)
+    except OutOfStep:
+        raise
+    except BaseException:
+        state.restore(kept_data_too=True)
+        raise
     experience.lasting_cause = outcome if outcome.recurs else None
     return result
+
+
+def _refuse_stale_data(model: nn.Module, losses_of: LossesOf, batch: Batch) -> None:
+    """Run the examples in a row under the trace, whose marks find a kept tensor wherever it lies.
+
+    The reference guards only what the model itself holds. No gradient of these passes is used.
+    """
+    for row in range(size_of(batch)):
+        with rehearsal(model) as state:
+            try:
+                run_pass(model, losses_of, pick(batch, [row]), state, lambda name, terms: ())
+            except MayHaveLearned:  # The reference settles that.
+                continue
+            except (PrivacyError, OutOfStep):
+                raise
+            except Exception as error:  # If the fault is the model's, the reference meets it too.
+                # A hidden state from a batch of another size often fails before the loss.
+                if state.met_stale_data and state.kept_data():
+                    raise state.refuse_memory() from error
 
 
 def gradient_totals(model: nn.Module, only: Container[str] | None = None) -> dict[str, Tensor]:
@@ -223,6 +263,8 @@ def _by_trace(
             trial = shape.made_up(batch) if shape and shape.made_up else batch
             if cause := _disagreement(model, losses_of, trial):
                 return cause
+            if state.kept_data():  # It may be read only by a batch of the same size.
+                _refuse_stale_data(model, losses_of, pick(trial, [0, -1]))
             experience.is_due = False
             experience.largest_verified = max(size_of(batch), experience.largest_verified)
         clipper = _clipper(model, taker.clipping, is_thrifty=True)
@@ -230,7 +272,7 @@ def _by_trace(
         cause = traced.cause or (_COMES_IN_PARTS if clipper.lost_a_norm else None)
         clipped = None if cause else clipper.clipped(traced)
     except MayHaveLearned as doubt:  # only the loop can settle it
-        return doubt.read or _CHANGES_AFTER_A_READ
+        return doubt.read or CHANGES_AFTER_A_READ
     except (PrivacyError, LossShapeError, OutOfStep):
         raise
     except Exception as error:  # if the fault is the model's, the loop raises it again
@@ -270,55 +312,29 @@ def _disagreement(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause 
 
 
 def clip_by_loop(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, clipping: Clipping, reason: str
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    clipping: Clipping,
+    reason: str,
+    probes_outside_state: bool = False,
 ) -> Clipped:
-    """The definition itself: one pass an example. Nothing reaches `.grad` until all succeed."""
-
-    def all_or_nothing(state: ModelState) -> Clipped:
-        sums = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
-        taker = Taker(clipping, lambda clipped: clipped.move_all_to(sums))
-        result = _each_alone(model, losses_of, batch, taker, state, reason)
-        for name, total in gradient_totals(model).items():
-            total += sums.pop(name)
-        return result
-
-    state = ModelState(model, doubts_attributes=True)
-    try:
-        try:
-            return all_or_nothing(state)
-        except MayHaveLearned as doubt:
-            settling = state_that_settles(doubt, model, losses_of, batch)
-        try:
-            return all_or_nothing(settling)
-        except BaseException:
-            settling.restore(kept_data_too=True)
-            raise
-    except BaseException as error:
-        # A hidden state from a batch of another size often fails before it reaches the loss.
-        by_memory = isinstance(error, RuntimeError | ValueError) and state.met_stale_data
-        refusal = state.refuse_memory() if by_memory and state.kept_data() else None
-        state.restore(kept_data_too=True)
-        if refusal is None or isinstance(error, PrivacyError):
-            raise
-        raise refusal from error
+    """The reference, one pass an example. Nothing reaches `.grad` until all have succeeded."""
+    sums = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}
+    taker = Taker(clipping, lambda clipped: clipped.move_all_to(sums))
+    result = _per_example_loop(model, losses_of, batch, taker, reason, probes_outside_state)
+    for name, total in gradient_totals(model).items():
+        total += sums.pop(name)
+    return result
 
 
-def _each_alone(
+def _per_example_loop(
     model: nn.Module,
     losses_of: LossesOf,
     batch: Batch,
     taker: Taker,
-    state: ModelState,
     reason: str,
+    probes_outside_state: bool,
 ) -> Clipped:
-    losses, norms, metrics = [], [], []
-    for example in range(size_of(batch)):
-        state.restore()  # every example meets the same model
-        alone = run_pass(model, losses_of, pick(batch, [example]), state)
-        clipped = _clipper(model, taker.clipping, is_thrifty=False).clipped(alone)
-        taker.take(clipped)
-        losses.append(alone.losses)
-        norms.append(clipped.norms)
-        metrics.append(alone.metrics)
-    joined = {name: torch.cat([each[name] for each in metrics]) for name in metrics[0]}
-    return Clipped(torch.cat(losses), torch.cat(norms), "loop", reason, joined)
+    looped = clip_each(model, losses_of, batch, taker.clipping, taker.take, probes_outside_state)
+    return Clipped(looped.losses, looped.norms, "loop", reason, looped.metrics)

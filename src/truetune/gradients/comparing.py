@@ -1,7 +1,7 @@
 """Compare the gradients of two passes without holding either in full."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +12,9 @@ from truetune.gradients.budget import has_budget
 from truetune.gradients.causes import Cause
 from truetune.gradients.gathered import in_the_graph, is_sharded
 from truetune.gradients.passes import Pass, run_pass
-from truetune.gradients.reference import ReferencePass
+from truetune.gradients.reference import ReferencePass, run_reference
 from truetune.gradients.sketches import Sample, Sketcher
+from truetune.gradients.snapshot import Snapshot
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
 from truetune.gradients.versions import torch_is_tested
@@ -73,21 +74,38 @@ def reference_sample(current: ReferencePass, half_precision: bool = False) -> Sa
 
 
 def sampled(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, positions: Sequence[int] | None
+    model: nn.Module, losses_of: LossesOf, batch: Batch, positions: Sequence[int]
 ) -> tuple[Pass, list[Sample]]:
-    """Rehearse the batch: traced, for the examples at `positions`, or with None as a plain pass."""
-    sketcher = Sketcher([0] if positions is None else positions, in_the_graph(model))
-    # Where memory is short, each gradient is sketched as it arrives.
-    keep = sketcher if is_sharded(model) or has_budget(model) else None
+    """Rehearse the batch under the trace, and sketch the examples at `positions`."""
+    sketcher = Sketcher(positions, in_the_graph(model))
     with rehearsal(model) as state:
-        finished = run_pass(model, losses_of, batch, state, positions is None, keep)
+        finished = run_pass(model, losses_of, batch, state, sketcher if _is_short(model) else None)
     return finished, [] if finished.cause else sketcher.samples(finished)
 
 
 def plain_sample(model: nn.Module, losses_of: LossesOf, batch: Batch) -> tuple[Sample, Tensor]:
-    """The gradient of the batch's summed loss by a plain pass, and each example's loss."""
-    finished, (sample,) = sampled(model, losses_of, batch, None)
-    return sample, finished.losses
+    """The gradient of the batch's summed loss by the reference, and each example's loss.
+
+    The pass has no randomness, and leaves the model and torch's generators alone.
+    """
+    sketcher, snapshot = Sketcher([0], in_the_graph(model)), Snapshot(model)
+    on_gradient = sketcher.take_dense if _is_short(model) else None
+    try:
+        with _forked_generators(model), WithoutRandomness() as steady, snapshot.watching():
+            current, losses, _ = run_reference(model, losses_of, batch, on_gradient)
+    finally:
+        snapshot.restore()
+    return sketcher.reference_sample(current, steady.used_half_precision), losses
+
+
+def _is_short(model: nn.Module) -> bool:
+    """Whether memory is so short that each gradient must be sketched as it arrives."""
+    return is_sharded(model) or has_budget(model)
+
+
+def _forked_generators(model: nn.Module) -> AbstractContextManager[None]:
+    devices = {weight.device for weight in in_the_graph(model).values() if weight.is_cuda}
+    return torch.random.fork_rng(devices)
 
 
 def tolerance_for(samples: Sequence[Sample]) -> Tolerance:
@@ -132,9 +150,8 @@ def _relative(found: Tensor, expected: Tensor, floor: float) -> float:
 def rehearsal(model: nn.Module) -> Iterator[ModelState]:
     """Passes in here have no randomness, and leave the model and torch's generators alone."""
     state = ModelState(model)
-    devices = {weight.device for weight in in_the_graph(model).values() if weight.is_cuda}
     try:
-        with torch.random.fork_rng(devices), WithoutRandomness():
+        with _forked_generators(model), WithoutRandomness():
             yield state
     finally:
         state.restore()

@@ -4,6 +4,8 @@ Autograd never sees the shards: it accumulates into whole weights that FSDP2 fil
 Gradients are taken there, before FSDP2 could add up those of different ranks' examples.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -28,6 +30,19 @@ def declare_gathered(model: nn.Module, weights: dict[str, nn.Parameter]) -> None
 
 def is_sharded(model: nn.Module) -> bool:
     return model in _GATHERED
+
+
+@contextmanager
+def ending_the_job_on_error(model: nn.Module) -> Iterator[None]:
+    """For a pass. If the model is sharded, an error becomes one that no caller recovers from."""
+    try:
+        yield
+    except Exception as error:
+        if not is_sharded(model):
+            raise
+        if isinstance(error, InputError):
+            raise RefusedInPass(str(error)) from error
+        raise OutOfStep(f"{type(error).__name__}: {error}") from error
 
 
 def gathered_weights(model: nn.Module) -> list[nn.Parameter]:

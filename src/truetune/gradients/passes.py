@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from truetune.errors import InputError, PrivacyError
+from truetune.errors import PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.batch import Batch, LossesOf, losses_and_metrics, size_of
 from truetune.gradients.causes import Cause, describe
 from truetune.gradients.deferred import Deferred, Unproved, from_rows
 from truetune.gradients.detours import with_detours
-from truetune.gradients.gathered import OutOfStep, RefusedInPass, in_the_graph, is_sharded
+from truetune.gradients.gathered import OutOfStep, ending_the_job_on_error, in_the_graph, is_sharded
 from truetune.gradients.graph import STRAY_BACKWARD, other_leaves
 from truetune.gradients.linear_layers import LINEAR_LAYERS
 from truetune.gradients.marks import Mark, Mixed, rows
@@ -182,27 +182,24 @@ def run_pass(
     losses_of: LossesOf,
     batch: Batch,
     state: ModelState,
-    pooled: bool = False,
     keep: Keep | None = None,
 ) -> Pass:
-    """The pass for one batch. `pooled` takes the batch as one example: a plain backward pass."""
+    """The traced pass for one batch."""
     count = size_of(batch)
-    current = Pass(model, 1 if pooled else count, state)
+    current = Pass(model, count, state)
     current.keep = keep or current.keep
     token = RUNNING_PASS.set(current)
     try:
-        # One example meets the model's own code, which every comparison then has as its reference.
+        # One example has no factors to keep, so it meets the layers' own code.
         layers = nullcontext() if current.trace.alone else with_detours(model, LINEAR_LAYERS)
-        with torch.enable_grad(), layers, current:
+        with ending_the_job_on_error(model), torch.enable_grad(), layers, current:
             owned = {name: current.own(tensor) for name, tensor in batch.items()}
             losses, metrics = losses_and_metrics(losses_of(model, owned), count)
             current.distrust_reads()
             current.backward(losses)
-    except BaseException as error:
-        if is_sharded(model) and isinstance(error, InputError):
-            raise RefusedInPass(str(error)) from error
-        if is_sharded(model) and isinstance(error, Exception):
-            raise OutOfStep(f"{type(error).__name__}: {error}") from error
+    except OutOfStep:
+        raise
+    except BaseException:
         state.restore()
         raise
     finally:
@@ -211,9 +208,3 @@ def run_pass(
     current.losses = losses.detach().clone()
     current.metrics = {name: values.detach().clone() for name, values in metrics.items()}
     return current
-
-
-def idle_pass(model: nn.Module, losses_of: LossesOf, filler: Batch) -> None:
-    """Keeps the other ranks of a sharded model company, and leaves nothing behind."""
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        run_pass(model, losses_of, filler, ModelState(model), keep=lambda name, terms: ())

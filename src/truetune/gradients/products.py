@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.gradients import internals
+from truetune.gradients.fast_paths import fast_paths_are_on
 
 aten = torch.ops.aten
 
@@ -77,6 +78,8 @@ def runs_unwatched() -> bool:
 
 def quick_products(model: nn.Module) -> AbstractContextManager[object]:
     """`QuickProducts`, if the model's are large enough to pay for Python at every operator."""
+    if not fast_paths_are_on():
+        return nullcontext()
     is_wide = any(w.is_cpu and w.ndim > 1 and w.numel() >= 1 << 17 for w in model.parameters())
     return (
         QuickProducts()

@@ -19,11 +19,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.gradients import internals
+from truetune.gradients.batch import size_of
 from truetune.gradients.calls import axes_of
 from truetune.gradients.class_weights import weighted_call
 from truetune.gradients.marks import NOBODY, Mixed, Rows, merge, rows
 from truetune.gradients.passes import RUNNING_PASS, Pass
 from truetune.gradients.python_side import PythonSide
+from truetune.gradients.reference import RUNNING_REFERENCE
 from truetune.gradients.trace import Trace
 
 _SUMS = frozenset({torch.sum, Tensor.sum})
@@ -53,12 +55,15 @@ def for_each_example(loss_of_batch: Callable[[], Tensor], batch: Mapping[str, Te
     Where that cannot be told, each gets the batch's loss, whose mark sends the pass to the loop.
     """
     current = RUNNING_PASS.get()
+    if (reference := RUNNING_REFERENCE.get()) is not None:
+        with reference.finding_class_weights():
+            return loss_of_batch().expand(size_of(batch))
     if current is None:
         return loss_of_batch()
     with AloneValues(current) as mode:
         loss = loss_of_batch()
     own = mode.alone_values(loss)
-    return loss.expand(len(next(iter(batch.values())))) if own is None else own
+    return loss.expand(size_of(batch)) if own is None else own
 
 
 class AloneValues(PythonSide):

@@ -5,10 +5,11 @@ It imports no tracer and no fused layer.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,18 @@ from torch.autograd.graph import get_gradient_edge
 
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
+from truetune.gradients.batch import Batch, LossesOf, losses_and_metrics, size_of
 from truetune.gradients.class_weights import ClassWeightMode, ClassWeights
 from truetune.gradients.clipping import Clipping, clip_factors
-from truetune.gradients.gathered import in_the_graph
+from truetune.gradients.fast_paths import fast_paths_off
+from truetune.gradients.gathered import ending_the_job_on_error, in_the_graph
 from truetune.gradients.graph import STRAY_BACKWARD, other_leaves
 from truetune.gradients.precision import sum_of_squares
+
+OnGradient = Callable[[str, Tensor], object]
+
+# The pass that is open, for the loss that is computed inside it.
+RUNNING_REFERENCE: ContextVar["ReferencePass | None"] = ContextVar("reference pass", default=None)
 
 
 @dataclass(frozen=True)
@@ -54,11 +62,11 @@ class ReferencePass:
     ) -> None:
         """With `fills_other_grads`, leaves that are not parameters get their `.grad` as usual."""
         self.model, self.parameters = model, in_the_graph(model)
-        self.class_weights = ClassWeights(lambda: self._scale)
+        self.class_weights = ClassWeights()
         self.gradients: dict[str, Tensor] = {}
         self.loss = torch.zeros(())
         # If this is set, it is handed each gradient as it arrives, and `gradients` stays empty.
-        self.on_gradient: Callable[[str, Tensor], object] | None = None
+        self.on_gradient: OnGradient | None = None
         self._finds_class_weights, self._fills_other_grads = finds_class_weights, fills_other_grads
         self._scale: float | None = None  # set only during `backward`
         self._nodes: set[Any] = set()
@@ -72,6 +80,8 @@ class ReferencePass:
                 node = get_gradient_edge(weight).node
                 self._nodes.add(node)  # Else autograd would make a new node, without the hook.
                 exits.enter_context(node.register_prehook(partial(self._take, name)))
+            exits.enter_context(fast_paths_off())
+            exits.callback(RUNNING_REFERENCE.reset, RUNNING_REFERENCE.set(self))
             if self._finds_class_weights:
                 exits.enter_context(ClassWeightMode(self.class_weights))
             self._exits = exits.pop_all()
@@ -82,6 +92,10 @@ class ReferencePass:
         self._nodes.clear()
         if self._stray_backward and kind is None:
             raise PrivacyError(STRAY_BACKWARD)
+
+    def finding_class_weights(self) -> AbstractContextManager[object]:
+        """The class weights of a loss that is computed in here act after clipping."""
+        return nullcontext() if self._finds_class_weights else ClassWeightMode(self.class_weights)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale: float = 1.0) -> None:
         """Add the gradient of `loss`. It is taken of `loss * scale`, and divided by `scale`."""
@@ -97,12 +111,12 @@ class ReferencePass:
                     self._exits.enter_context(node.register_prehook(lambda gradients: (None,)))
             scaled = loss if scale == 1 else _at_least_fp32(loss) * scale
             seed = torch.ones_like(scaled)
-        self._scale = scale
+        self._scale = self.class_weights.loss_scale = scale
         try:
             with torch.autocast(loss.device.type, enabled=False):
                 torch.autograd.backward(scaled, seed, retain_graph=retain_graph)
         finally:
-            self._scale = None
+            self._scale = self.class_weights.loss_scale = None
 
     def zero_grad(self) -> None:
         self.gradients, self.loss = {}, torch.zeros(())
@@ -155,6 +169,33 @@ class ReferencePass:
                 else:
                     self.gradients[name] = gradient
         return (None,)
+
+
+class ExamplePass(NamedTuple):
+    current: ReferencePass
+    losses: Tensor
+    metrics: dict[str, Tensor]
+
+
+def run_reference(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, on_gradient: OnGradient | None = None
+) -> ExamplePass:
+    """The gradient of the summed losses of `batch`, which usually holds one example."""
+    current = ReferencePass(model, finds_class_weights=False, fills_other_grads=False)
+    current.on_gradient = on_gradient
+    own = {
+        name: each.detach().clone(memory_format=torch.contiguous_format)
+        for name, each in batch.items()
+    }
+    with ending_the_job_on_error(model), torch.enable_grad(), current:
+        losses, metrics = losses_and_metrics(losses_of(model, own), size_of(batch))
+        current.backward(losses)
+    metrics = {name: values.detach().clone() for name, values in metrics.items()}
+    return ExamplePass(current, losses.detach().clone(), metrics)
+
+
+def discard(name: str, gradient: Tensor) -> None:
+    """The `on_gradient` of a pass whose gradients are not wanted."""
 
 
 def _at_least_fp32(tensor: Tensor) -> Tensor:

@@ -4,15 +4,14 @@ import operator
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
-from truetune.gradients.causes import Cause, describe
+from truetune.gradients.causes import Cause
 from truetune.gradients.deferred import Deferred
 from truetune.gradients.layouts import View
 from truetune.gradients.ownership import (
@@ -23,21 +22,11 @@ from truetune.gradients.ownership import (
     marks_on,
     put_marks_on,
 )
+from truetune.gradients.snapshot import ABSENT, Slot, containers_of, overwrite, same_value
+from truetune.gradients.state_guard import learned, remembered
 
-ABSENT = object()
 # Most of what a module holds; `isinstance` is slow to say that something is no tensor.
 _NO_TENSORS = frozenset({OrderedDict, dict, set, list, bool, int, float, str, type(None)})
-_COMPARABLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
-
-
-class Slot(NamedTuple):
-    owner: str
-    module: nn.Module
-    name: str
-    is_attribute: bool  # a plain one, which no state dict holds
-
-    def __str__(self) -> str:
-        return describe(self.owner, self.module)
 
 
 class MayHaveLearned(PrivacyError):
@@ -65,6 +54,7 @@ class ModelState:
             for owner, module in modules
             for table in (*internals.registries(module), vars(module))
         ]
+        self._containers = [each for _, module in modules for each in containers_of(module)]
         self._data: dict[int, tuple[Tensor, Tensor]] = {}
         self._by_storage: dict[int, list[int]] = {}
         for _, module, table, entries in self._tables:
@@ -182,21 +172,21 @@ class ModelState:
         self.restore()
         return PrivacyError(remembered(next(iter(self.kept_data()), None)))
 
-    def restore(self, kept_data_too: bool = False, attributes_of: nn.Module | None = None) -> None:
-        """Put the model back, or only one module's plain attributes.
+    def restore(self, kept_data_too: bool = False) -> None:
+        """Put the model back.
 
         A plain attribute that now holds marked data stays unless `kept_data_too`: it is harmless
         until it is used, and then the next pass sees that.
         """
         for _, module, table, entries in self._tables:
             plain = table is vars(module)
-            if attributes_of is None or (plain and module is attributes_of):
-                _refill(table, entries, keeps_data=plain and not kept_data_too)
-                for value in entries.values():
-                    if id(value) in self._data and (
-                        kept_data_too or not (plain and _is_data(value))
-                    ):
-                        self._put_back(value)
+            _refill(table, entries, keeps_data=plain and not kept_data_too)
+            for value in entries.values():
+                if id(value) in self._data and (kept_data_too or not (plain and _is_data(value))):
+                    self._put_back(value)
+        if kept_data_too:
+            for container in self._containers:
+                container.restore()
         self._before_read = None
 
     def _put_back(self, tensor: Tensor) -> None:
@@ -228,8 +218,7 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
     # An expanded buffer cannot be written to, and so has not changed.
     if has_strides(tensor) and 0 in tensor.stride() and torch.equal(tensor, value):
         return
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(value)
+    overwrite(tensor, value)
 
 
 def _refill(table: Any, entries: dict[str, Any], keeps_data: bool) -> None:
@@ -254,44 +243,6 @@ def _is_data(tensor: Tensor) -> bool:
 
 
 def _contains_data(value: Any) -> bool:
+    if type(value) in _NO_TENSORS and not value:  # Most of a module's tables are empty.
+        return False
     return any(isinstance(leaf, Tensor) and _is_data(leaf) for leaf in internals.tree_leaves(value))
-
-
-def same_value(first: Any, second: Any) -> bool:
-    """Equal to the bit. Objects that cannot be compared are equal only to themselves."""
-    (ours, our_form), (theirs, their_form) = map(internals.tree_flatten, (first, second))
-    return our_form == their_form and all(map(_same_leaf, ours, theirs))
-
-
-def _same_leaf(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        kinds = [(each.shape, each.dtype, each.device) for each in (first, second)]
-        return kinds[0] == kinds[1] and torch.allclose(
-            first.to_dense(), second.to_dense(), rtol=0, atol=0, equal_nan=True
-        )
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second)
-    return first is second or (
-        type(first) is type(second) and isinstance(first, _COMPARABLE) and bool(first == second)
-    )
-
-
-def learned(slot: Slot) -> str:
-    if slot.name in ("running_mean", "running_var", "num_batches_tracked"):
-        remedy = "Use GroupNorm or LayerNorm, or freeze it in eval mode."
-    elif getattr(slot.module, "max_norm", None) is not None:
-        remedy = "Leave out `max_norm`."
-    else:
-        remedy = "Freeze it, compute it from public data, or make it a trained parameter."
-    return (
-        f"{slot} updates `{slot.name}` from the data, without clipping or noise, so no epsilon "
-        f"would hold. {remedy}"
-    )
-
-
-def remembered(slot: Slot | None) -> str:
-    keeps = "The code keeps a tensor" if slot is None else f"{slot} keeps `{slot.name}`"
-    return (
-        f"{keeps} from one batch and uses it in the next, so an example would shape other "
-        "examples' gradients and no epsilon would hold. Start every batch from a fresh state."
-    )

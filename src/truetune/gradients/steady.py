@@ -29,8 +29,16 @@ _MAY_USE_TF32 = _CUDNN_RECURRENT | frozenset(
 
 class WithoutRandomness(internals.TorchDispatchMode):
     supports_higher_order_operators = True
+    used_half_precision = False  # which calls for a wider tolerance
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._run(op, args, kwargs)
+        if isinstance(result, Tensor) and not self.used_half_precision:
+            with internals.without_function_modes():
+                self.used_half_precision = result.dtype in (torch.bfloat16, torch.float16)
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, internals.OpOverload):
             return op(*args, **kwargs or {})
         with _without_tf32() if facts_of(op).name in _MAY_USE_TF32 else nullcontext():
@@ -74,11 +82,11 @@ def _steady(call: Call) -> Any:
     if turned_off := _dropout_argument(call.op):
         return call.run(**turned_off)
     if family == "aten.native_dropout" and (call["train"] is False or call["p"] == 1):
-        return call.run()
+        return call.op(*call.args, **call.kwargs)
     if family == "aten.rrelu_with_noise":
         slope = (call["lower"] + call["upper"]) / 2
         return call.run(lower=slope, upper=slope)
-    result = call.run()
+    result = call.op(*call.args, **call.kwargs)
     if family == "aten.native_dropout":
         return result[0].copy_(call["input"]), result[1].fill_(True)
     if family in ("aten.bernoulli", "aten.bernoulli_"):

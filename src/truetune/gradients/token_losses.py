@@ -33,7 +33,14 @@ def token_losses(
     trace = running_trace()
     if trace is None or trace.alone or _is_plainly_owned(trace, hidden, weight, bias, labels):
         return _TokenLosses.apply(hidden, weight, bias, labels, cap, trace, torch.is_grad_enabled())
-    logits = precise(F.linear(hidden, weight, bias))  # in operators that the trace can judge
+    return plain_token_losses(hidden, weight, bias, labels, cap)
+
+
+def plain_token_losses(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
+) -> Tensor:
+    """The same in torch's own operators, which the trace can judge."""
+    logits = precise(F.linear(hidden, weight, bias))
     logits = (logits / cap).tanh() * cap if cap else logits
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
 

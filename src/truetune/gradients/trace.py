@@ -2,7 +2,7 @@
 
 The trace never raises inside a pass. It records why it gave up and lets the pass finish, still
 watching for data that is written into the model. With one example there is nothing to keep apart,
-so every operator runs unchanged and only that watch remains: this is the loop.
+so every operator runs unchanged and only that watch remains.
 """
 
 from collections.abc import Sequence

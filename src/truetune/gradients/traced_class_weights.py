@@ -15,8 +15,11 @@ _NOT_ITS_OWN = Cause("an example's class weight depends on the rest of the batch
 
 class TracedClassWeights(ClassWeights):
     def __init__(self, trace: Trace) -> None:
-        super().__init__(lambda: 1.0 if trace.in_backward else None, trace.examples)
+        super().__init__(trace.examples)
         self._trace = trace
+
+    def _backward_scale(self) -> float | None:
+        return 1.0 if self._trace.in_backward else None
 
     def _owner_finder(self, loss: Tensor, class_weights: Tensor) -> OwnerFinder:
         if self._trace.alone:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from truetune.gradients import internals
 from truetune.gradients.detours import is_as_written
-from truetune.gradients.token_losses import token_losses
+from truetune.gradients.token_losses import plain_token_losses, token_losses
 
 
 def has_plain_output_layer(model: Any) -> bool:
@@ -61,7 +61,9 @@ class Head:
             return False
         return torch.allclose(found.to(expected[0]), expected[0], rtol=1e-5, atol=1e-5)
 
-    def losses(self, model: Any, forward: Callable[[], object], labels: Tensor) -> Tensor:
+    def losses(
+        self, model: Any, forward: Callable[[], object], labels: Tensor, fused: bool = True
+    ) -> Tensor:
         """[examples, positions]. `forward` runs the model, whose output layer is given no token."""
         layer, states = model.get_output_embeddings(), []
 
@@ -73,7 +75,10 @@ class Head:
             forward()
         (hidden,) = states
         hidden = hidden if self.scale == 1 else hidden * self.scale
-        return token_losses(hidden, layer.weight, _bias_of(model), labels, self.cap)
+        # A subclass, such as a quantised weight, may support nothing but its layer's own call.
+        is_plain = type(layer.weight) in (nn.Parameter, Tensor) or internals.is_simulating()
+        losses_of = token_losses if fused and is_plain else plain_token_losses
+        return losses_of(hidden, layer.weight, _bias_of(model), labels, self.cap)
 
 
 def _bias_of(model: Any) -> Tensor | None:

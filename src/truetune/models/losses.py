@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from truetune.data.tokens import IGNORED, Task
 from truetune.gradients.batch import Batch
+from truetune.gradients.fast_paths import fast_paths_are_on
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.terms import precise
 from truetune.models.balancing import balancing_losses, router_logits_of
@@ -68,11 +69,16 @@ class TaskLosses:
         return losses + self.balancing_weight * balancing
 
     def cross_entropies(self, model: nn.Module, batch: Batch) -> Tensor:
-        if (head := self.head) is None or not has_plain_output_layer(unwrapped(model)):
+        head = self.head if fast_paths_are_on() else None
+        if head is None or not has_plain_output_layer(unwrapped(model)):
             return self.of_logits(self.logits(model, batch), batch)
+        return self.through(head, model, batch, fused=True)
+
+    def through(self, head: Head, model: nn.Module, batch: Batch, fused: bool) -> Tensor:
+        """The cross-entropies, with `head` in place of the model's own output layer."""
         labels, forward = self.targets(batch), partial(_LOGITS[self.task], model, batch)
-        each = self.computing.of(model, partial(head.losses, unwrapped(model), forward, labels))
-        return _means(each, labels)
+        losses = partial(head.losses, unwrapped(model), forward, labels, fused)
+        return _means(self.computing.of(model, losses), labels)
 
     @property
     def computing(self) -> Computing:
@@ -106,18 +112,19 @@ def with_head(losses_of: TaskLosses, model: nn.Module) -> TaskLosses:
         return losses_of
     ids = torch.arange(4, 10, device=device_of(model))[None]
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
-    ways = [replace(losses_of, head=way) for way in (None, head)]
     forward = partial(_LOGITS[losses_of.task], model, batch)
     try:  # every rank takes all three passes before it judges any
         with evaluating(model):
             is_all = losses_of.computing.of(
                 model, partial(head.is_all_that_follows, inner, forward)
             )
-            expected, found = (way.cross_entropies(model, batch) for way in ways)
+            expected = replace(losses_of, head=None).cross_entropies(model, batch)
+            found = losses_of.through(head, model, batch, fused=False)
     except Exception:  # it calls its output layer in another way, or its own fault shows later
         return losses_of
     tolerance = 1e-4 if losses_of.precision == "fp32" else 2e-2
-    return ways[1] if is_all and torch.allclose(found, expected, tolerance, 0) else losses_of
+    agrees = is_all and torch.allclose(found, expected, tolerance, 0)
+    return replace(losses_of, head=head) if agrees else losses_of
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from truetune.gradients.clipped import add_clipped, gradient_totals
 from truetune.gradients.clipping import Clipping
 from truetune.gradients.detours import with_detours
 from truetune.gradients.dropout import DROPOUT_LAYERS
+from truetune.gradients.fast_paths import GradientMethod
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.graph import nodes_behind
 from truetune.gradients.linear_layers import LINEAR_LAYERS
@@ -156,15 +157,19 @@ class PrivateGradients:
         scale: float,
         filler: Batch,
         say: Say,
+        method: GradientMethod = "auto",
     ) -> None:
         self._model, self._layout, self._scale, self._sums = model, layout, scale, _Sums()
         self._mechanism, self._key, self._say = mechanism, key, say
         self._accountant = accountant
+        self._method: GradientMethod = method
         self._losses_of = lambda model, batch: losses_of(model, batch) * scale
         self._clipping = Clipping(mechanism.max_grad_norm, mechanism.clipping, scale)
         self._sharded = None
         if layout.shards is not None:
-            self._sharded = ShardedClipping(model, self._losses_of, layout, filler, self._clipping)
+            self._sharded = ShardedClipping(
+                model, self._losses_of, layout, filler, self._clipping, method
+            )
         self._told: set[str] = set()
         self._to_tell: set[str] = set()
 
@@ -175,13 +180,18 @@ class PrivateGradients:
             clipped = self._sharded.add(batch.tensors, batch.shape)
         else:
             clipped = add_clipped(
-                self._model, self._losses_of, batch.tensors, self._clipping, batch.shape
+                self._model,
+                self._losses_of,
+                batch.tensors,
+                self._clipping,
+                batch.shape,
+                self._method,
             )
         finite, is_clipped = clipped.losses.isfinite(), clipped.norms > self._clipping.bound
         total = clipped.losses.where(finite, 0).sum() / self._scale
         lost = (~clipped.norms.isfinite()).sum()
         self._sums.add(total, finite.sum(), (is_clipped & finite).sum(), lost)
-        if clipped.method == "loop" and len(clipped.losses) > 1:
+        if clipped.method == "loop" and self._method == "auto" and len(clipped.losses) > 1:
             self._to_tell.add(
                 f"Taking one example at a time, which is exact but slower: {clipped.reason}"
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 from truetune.console import detachable_streams
 from truetune.errors import InputError, TrainingError
+from truetune.gradients.fast_paths import fast_paths_off
 from truetune.gradients.products import quick_products
 from truetune.models.history import stamp
 from truetune.privacy.ledger import Accountant, Ledger
@@ -44,7 +45,13 @@ class Outcome:
 @detachable_streams()
 def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) -> Outcome:
     """Take the steps that the plan has left, then write the model. All ranks call this."""
-    supervisor, start = supervisor or Supervisor(run), run.start
+    is_reference = run.is_private and run.settings.privacy.gradient_method == "reference"
+    with fast_paths_off() if is_reference else nullcontext():
+        return _train(run, terminal, supervisor or Supervisor(run))
+
+
+def _train(run: Run, terminal: Terminal, supervisor: Supervisor) -> Outcome:
+    start = run.start
     scale, optimizer = loss_scale_for(run), supervisor.optimizer()
     schedule = supervisor.schedule(optimizer)
     average = Average(run.model, run.settings.optimizer.average_weights)
@@ -162,4 +169,5 @@ def gradients_for(
         scale.value,
         run.train.filler().tensors,
         say,
+        run.settings.privacy.gradient_method,
     )

@@ -12,8 +12,10 @@ from truetune.gradients.budget import has_budget
 from truetune.gradients.clipped import Clipped, Taker, clip_in_parts, gradient_totals
 from truetune.gradients.clipped_sum import ClippedSum
 from truetune.gradients.clipping import Clipping
+from truetune.gradients.fast_paths import GradientMethod
 from truetune.gradients.fixed_shapes import FixedShape
-from truetune.gradients.passes import idle_pass
+from truetune.gradients.reference import ClippedGradient
+from truetune.gradients.reference_loop import idle_pass
 from truetune.models.placing import reducing_gradients
 from truetune.ranks.layout import Layout
 from truetune.ranks.lockstep import Lockstep
@@ -62,13 +64,15 @@ class ShardedClipping:
         layout: Layout,
         filler: Batch,
         clipping: Clipping,
+        method: GradientMethod,
     ) -> None:
+        self._method: GradientMethod = method
         self._model, self._layout, self._clipping = model, layout, clipping
         self._losses_of = InStep(model, losses_of, layout, filler)
         # A lone example's gradient is written out whole. Beside a weightless twin it stays as
         # factors, which matters only if most of the model is trained.
         is_all_trained = all(weight.requires_grad for weight in model.parameters())
-        self._needs_twin = is_all_trained and not has_budget(model)
+        self._needs_twin = is_all_trained and not has_budget(model) and method == "auto"
 
     def add(self, batch: Batch, shape: FixedShape | None) -> Clipped:
         """Ranks may call this different numbers of times in a step."""
@@ -80,7 +84,7 @@ class ShardedClipping:
         weight = torch.arange(size_of(batch), device=self._layout.ranks.device) < count
         taker = Taker(self._clipping, self._take, self._losses_of.lockstep.reducing_pass)
         clipped = clip_in_parts(
-            self._model, self._losses_of, {**batch, _WEIGHT: weight}, taker, shape
+            self._model, self._losses_of, {**batch, _WEIGHT: weight}, taker, shape, self._method
         )
         return Clipped(
             clipped.losses[:count], clipped.norms[:count], clipped.method, clipped.reason
@@ -89,7 +93,7 @@ class ShardedClipping:
     def wait_for_the_others(self) -> None:
         self._losses_of.lockstep.wait_for_the_others(lambda: self._reduce(lambda *_: None))
 
-    def _take(self, clipped: ClippedSum) -> None:
+    def _take(self, clipped: ClippedSum | ClippedGradient) -> None:
         self._losses_of.lockstep.before_reduce()
         self._reduce(clipped.move_to)
 

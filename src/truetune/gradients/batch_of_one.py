@@ -1,0 +1,77 @@
+"""Says so when a model takes a batch of several examples but not a batch of one."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from truetune.errors import InputError, PrivacyError
+from truetune.gradients.causes import users_line, users_line_in
+from truetune.gradients.gathered import OutOfStep
+from truetune.gradients.state_guard import StateGuard
+
+
+class BatchOfOneError(InputError):
+    """The model cannot be run on one example, which is how an example's gradient is defined."""
+
+
+class SqueezeFinder(TorchFunctionMode):
+    """Notes the first line that calls `squeeze()` with no axis and so drops a leading one."""
+
+    line: str | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_squeeze = func in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_)
+        if is_squeeze and len(args) == 1 and not kwargs and 1 in args[0].shape[:2]:
+            self.line = self.line or users_line()
+        return func(*args, **kwargs or {})
+
+
+def batch_of_one_error(error: BaseException, squeezed_at: str | None = None) -> BatchOfOneError:
+    """For an `error` that one example alone raised, though a larger batch runs."""
+    line = users_line_in(traceback.walk_tb(error.__traceback__))
+    if squeezed_at is None:
+        remedy = "Make it keep the axis of examples when that has size 1: look for `.squeeze()`."
+    else:
+        remedy = (
+            f"`.squeeze()` at {squeezed_at} also drops the axis of examples when that has size 1. "
+            "Name the axis to drop, as in `.squeeze(-1)`."
+        )
+    return BatchOfOneError(
+        "The model runs on a batch of several examples but fails on a batch of one, which private "
+        f"training needs. It raised {type(error).__name__}{f' at {line}' if line else ''}: "
+        f"{str(error).rstrip('.')}. {remedy}"
+    )
+
+
+@contextmanager
+def explaining_failure(guard: StateGuard, row: int) -> Iterator[None]:
+    """For the pass on that row alone. If it fails, two copies of the row are tried together."""
+    try:
+        yield
+    except (InputError, PrivacyError, OutOfStep, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if not _runs_in_a_pair(guard, row):
+            raise
+        with SqueezeFinder() as finder, suppress(Exception):
+            guard.run([row], keeps_gradients=False)
+        raise batch_of_one_error(error, finder.line) from error
+
+
+def _runs_in_a_pair(guard: StateGuard, row: int) -> bool:
+    """BatchNorm fails on one example too, and is refused here for what it learns."""
+    guard.start_again()
+    try:
+        guard.run([row, row], keeps_gradients=False)
+    except PrivacyError:
+        raise
+    except Exception:
+        return False
+    return True
