@@ -59,7 +59,7 @@ class Sketcher:
         with torch.no_grad(), full_precision(weight.device):
             if (
                 weight.numel() > _KEPT_WHOLE
-                and weight.squeeze().ndim > 1
+                and len(_long_axes(weight)) > 1
                 and not weight.is_complex()
             ):
                 directions = _directions(name, weight)
@@ -100,9 +100,14 @@ class Sketcher:
         return samples
 
 
+def _long_axes(weight: Tensor) -> list[int]:
+    """The shape that `squeeze` would give. FSDP2 may have freed the memory that a view needs."""
+    return [size for size in weight.shape if size != 1]
+
+
 def _directions(name: str, weight: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    width = weight.numel() // len(weight.squeeze())
+    width = weight.numel() // _long_axes(weight)[0]
     directions = torch.randn(width, _PROJECTIONS, generator=generator, device="cpu")
     return directions.to(weight) / _PROJECTIONS**0.5
 
