@@ -164,7 +164,7 @@ def test_an_example_with_no_weighted_target_still_learns_from_the_other_terms():
 
     model, records = two_classes()
     expected = by_hand(model, [(model(x).square().sum(), 1) for x, _ in records])
-    assert_same(update_of(Job(model, [(x, -100) for x, _ in records], loss_of))[0], expected)
+    assert_same(update_of(Job(model, [(x, -100) for x, _ in records], loss_of)), expected)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e15, -1, math.inf, math.nan])

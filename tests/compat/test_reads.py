@@ -212,6 +212,34 @@ def a_loop_over_the_examples(model, x, y):
     return sum(F.cross_entropy(model(row), label) for row, label in zip(x, y, strict=True))
 
 
+@refused
+def an_inner_loop_that_may_end_early(model, x, y):
+    for _ in range(2):
+        if (y == 1).any():
+            break
+        x = x * 2
+    return F.cross_entropy(model(x), y)
+
+
+class Largest(nn.Module):
+    def forward(self, x):
+        return x.abs().max().item()
+
+
+@refused
+def a_statistic_from_a_module(model, x, y):
+    largest = Largest()(x)
+    return F.cross_entropy(model(x / largest), y)
+
+
+@refused
+def a_statistic_from_a_hook(model, x, y):
+    seen = []
+    with model[0].register_forward_hook(lambda *call: seen.append(call[2])):
+        loss = F.cross_entropy(model(x), y)
+    return loss * seen[0].abs().max().item()
+
+
 class Doubling(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)
     backward = staticmethod(lambda ctx, gradient: gradient * 2)
@@ -314,6 +342,24 @@ def test_a_loss_made_from_more_than_tensors_is_refused(extra, weights, message):
         ).sum()
 
     assert_refused(Job(records=vectors(), loss_of=loss_of, collate=collate), message)
+
+
+def test_code_with_no_source_file_is_told_so():
+    loss_of = eval("lambda m, b: class_loss(m, (b[0].view(len(b[0]), -1), b[1]))")
+    assert_refused(Job(loss_of=loss_of), "no source file")
+
+
+class Penalised(nn.Linear):
+    def forward(self, inputs):
+        logits = super().forward(inputs)
+        self.penalty = logits.square().mean()
+        return logits
+
+
+@ALL_TRACED
+def test_a_term_that_the_model_leaves_on_itself_is_followed():
+    job = Job(Penalised(WIDTH, CLASSES), loss_of=lambda m, b: class_loss(m, b) + m.penalty)
+    assert_follows_the_definition(job)
 
 
 class Squeezing(nn.Linear):

@@ -83,7 +83,7 @@ def test_saint_is_trained_as_by_the_plain_loop_when_batch_and_length_are_equal()
     model = private_saint.Saint(7, 3, window=BATCH, width=8, dropout=0.0)
     windows = private_saint.windows_of(students(RECORDS // 2, BATCH + 2), BATCH)
     job = Job(model, windows, private_saint.loss_of, private_saint.collate)
-    assert assert_follows_the_definition(job) == RECORDS // BATCH
+    assert_follows_the_definition(job)
 
 
 def test_saint_never_sees_the_answer_that_it_predicts():

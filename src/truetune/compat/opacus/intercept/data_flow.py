@@ -84,16 +84,17 @@ class Statement:
         yields = isinstance(getattr(self.node, "value", None), ast.Yield | ast.YieldFrom)
         return yields or isinstance(self.node, ast.Return | ast.Lambda)
 
-    @property
-    def only_checks(self) -> bool:
-        """It stops or skips, and otherwise changes nothing."""
+    def only_checks(self, backward: Span | None) -> bool:
+        """It raises, or skips the `backward` call of this function, and else changes nothing."""
         match self.node:
-            case ast.If(body=[*_, last], orelse=[]):
-                returned = last.value if isinstance(last, ast.Return) else last
-                is_none = isinstance(returned, ast.Constant) and returned.value is None
-                stops = isinstance(returned, ast.Raise | ast.Continue | ast.Break | None)
-                return stops or is_none
-        return isinstance(self.node, ast.Assert | ast.Raise)
+            case ast.If(body=[*_, ast.Raise()], orelse=[]) | ast.Assert() | ast.Raise():
+                return True
+            case ast.If(body=[*_, ast.Continue() | ast.Break()], orelse=[]) if backward:
+                loop = self.node
+                while not isinstance(loop, ast.For | ast.AsyncFor | ast.While):
+                    loop = vars(loop)["parent"]
+                return _span_of(loop).contains(backward)
+        return False
 
     def branches_on(self, use: Use) -> bool:
         if isinstance(self.node, ast.If | ast.While | ast.For | ast.Match):
@@ -194,7 +195,7 @@ def _parsed(source: str) -> ast.Module:
         return ast.Module([], [])
     for parent in ast.walk(tree):
         for child in ast.iter_child_nodes(parent):
-            if isinstance(child, ast.expr):
+            if isinstance(child, ast.expr | ast.stmt | ast.excepthandler | ast.match_case):
                 vars(child)["parent"] = parent
     return tree
 

@@ -33,6 +33,7 @@ class LossGraph:
         # An argument is the product of these axes of a read, or with None the number of examples.
         self.sizes: dict[Argument, tuple[Entry | None, Axes]] = {}
         self.guards: dict[Entry, set[int]] = defaultdict(set)
+        self.lack_source: set[Entry] = set()  # reads in code such as that of `python -c`
         self._tape, self._known = tape, known
         needed: set[Slot] = set()
         bases: set[Slot] = set()
@@ -55,18 +56,21 @@ class LossGraph:
         if examples > 1:
             self._note_sizes(examples)
 
+    @property
+    def _backward(self) -> Entry:
+        return next(entry for entry in reversed(self.entries) if entry.kind == "backward")
+
     def _is_used(self, read: Entry) -> bool:
         later = [entry for entry in self.entries if entry.kind not in ("backward", "zero_grad")]
         axes = tuple(range(len(sizes_in(read.answer)))) if read.kind == "size" else (0,)
         if not later or not axes:
             return False
         self._follow_into_attributes(read, axes, later)
-        still_running = next(e.frames for e in reversed(self.entries) if e.kind == "backward")
         for frame, instruction in read.frames.items():
             if is_comprehension(frame):
                 continue
             axes = self._follow(read, axes, frame, instruction, later)
-            if not axes or frame in still_running:
+            if not axes or frame in self._backward.frames:
                 break
             later = [entry for entry in later if frame not in entry.frames]
         return read in self.guards or any(each is read for each, _ in self.sizes.values())
@@ -90,11 +94,14 @@ class LossGraph:
         if not (statements := statements_from(frame.f_code, start)):
             if calls:
                 self.guards[read].update(axes)
+                self.lack_source.add(read)
             return axes
+        at_the_end = self._backward.frames.get(frame)
+        backward = None if at_the_end is None else span_at(frame.f_code, at_the_end)
         held: dict[str, set[int]] = defaultdict(set)
         returned: set[int] = set()
         for statement in statements:
-            if statement.only_checks:
+            if statement.only_checks(backward):
                 continue
             loads = ((node, held[name]) for name, node in statement.loads if name in held)
             uses = [statement.use_of(node, tuple(sorted(own))) for node, own in loads]

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 
 from truetune.compat.opacus.intercept.loss_graph import LossGraph, sizes_in
 from truetune.compat.opacus.intercept.structure import tensors_of
-from truetune.compat.opacus.intercept.tape import Constant, Entry, Slot, outputs_of, weights_version
+from truetune.compat.opacus.intercept.tape import (
+    Constant,
+    Entry,
+    Slot,
+    numbers_in,
+    outputs_of,
+    weights_version,
+)
 from truetune.compat.opacus.intercept.traced_batch import SQUEEZED
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
@@ -81,13 +88,13 @@ class LossReplay:
             raise
         except Exception as error:
             raise _failure(entry, error) from error
-        outputs = outputs_of(entry.func, args, kwargs, result)
+        outputs = outputs_of(entry, args, kwargs, result)
         if len(outputs) != len(entry.outputs):
             problem = f"{entry.name} gives another number of tensors for one example"
             raise NotReplayable(entry.source, problem, "Move the loop over them into a module")
         self._values.update(zip(entry.outputs, outputs, strict=True))
         self._answers[entry] = result if entry.answer is not None else None
-        self._check_guards(entry, result)
+        self._check_guards(entry, numbers_in(result) if entry.kind == "call" else result)
         if entry.runs_the_model and self.rows is None:
             with internals.without_function_modes(), internals.without_dispatch_modes():
                 floats = (each for each in tensors_of(result) if each.is_floating_point())
@@ -97,8 +104,8 @@ class LossReplay:
         leaf = entry.leaves[place]
         if isinstance(leaf, Slot):
             if leaf not in self._values:
-                problem = "a tensor here was made out of sight, as by a custom autograd function"
-                raise NotReplayable(entry.source, problem, "Compute it in a module's forward")
+                problem = "a tensor here comes from a hook or a custom autograd function"
+                raise NotReplayable(entry.source, problem, "Return it from a module's forward")
             return self._values[leaf]
         if isinstance(leaf, Constant) and leaf.version is None:
             return leaf.tensor.clone()
@@ -122,13 +129,17 @@ class LossReplay:
         if read.kind == "size":
             found, recorded = sizes_in(answer), sizes_in(read.answer)
             axes = self.graph.guards[read]
-            if len(found) != len(recorded) or any(found[k] != recorded[k] for k in axes):
-                problem = "the loop computes with a size of the batch in Python, or branches on it"
-                remedy = "Use mean() or -1 in its place, or pass it to torch unchanged"
-                raise NotReplayable(read.source, problem, remedy)
-        elif isinstance(answer, np.ndarray) or not same_value(answer, read.answer):
+            is_same = len(found) == len(recorded) and all(found[k] == recorded[k] for k in axes)
+            problem = "the loop computes with a size of the batch in Python, or branches on it"
+            remedy = "Use mean() or -1 in its place, or pass it to torch unchanged"
+        else:
+            is_same = not isinstance(answer, np.ndarray) and same_value(answer, read.answer)
             problem = "a value of the batch is read into Python, and the loss may depend on it"
             remedy = "Keep it as a tensor, or read it only after backward()"
+        if read in self.graph.lack_source:
+            problem = "the loop reads from the batch, and has no source file that shows what for"
+            remedy = "Run it from a file"
+        if not is_same:
             raise NotReplayable(read.source, problem, remedy)
 
     def _require_unchanged(self, entry: Entry, recorded: int | None, version: int) -> None:

@@ -75,7 +75,12 @@ class Replayer:
     @property
     def cause(self) -> Cause | None:
         """Why the trace of the loop's own pass does not hold, as far as the tape shows."""
-        return next((entry.cause for entry in self.graph.entries if entry.cause), None)
+        for entry in self.graph.entries:
+            if entry.cause:
+                return entry.cause
+            if entry.kind == "call" and entry in self.graph.guards:
+                return Cause("returns a number that the loss depends on", entry.name)
+        return None
 
     def require_replayable(self, is_new_code: bool) -> None:
         """Refuses a loss that may hold more of the batch than the tape has seen."""

@@ -65,6 +65,7 @@ class Entry:
     parts: list[Rebuild] = field(default_factory=list)  # attributes, arguments and keywords
     attributes: list[Attribute] = field(default_factory=list)  # set by the loop before a module ran
     attribute_leaves: int = 0
+    kept: list[Attribute] = field(default_factory=list)  # tensors that a module's call left on it
     outputs: list[Slot] = field(default_factory=list)
     writes: list[Slot] = field(default_factory=list)
     answer: Any = None  # what Python was told
@@ -110,7 +111,9 @@ class Tape:
         return self.holds(tensor) and self._slots[tensor][0] in self._random
 
     def kind_of(self, func: Any, args: Any) -> Kind:
-        return _KINDS.get(name_of(func), "call") if any(map(self.holds, args)) else "call"
+        kind = _KINDS.get(name_of(func), "call")
+        tensors = (each for each in args if kind != "call" and isinstance(each, Tensor))
+        return kind if any(self.holds(each) or holds_data(each) for each in tensors) else "call"
 
     def begin(
         self,
@@ -154,7 +157,7 @@ class Tape:
         given = {id(holder_of(t)): self._slots[t][0] for t in tensors_of(args) if self.holds(t)}
         entry.writes = [self._slots[tensor][0] for tensor in written if self.holds(tensor)]
         is_random = entry.name.startswith(_RANDOM) or not self._random.isdisjoint(entry.inputs)
-        for place, output in enumerate(outputs_of(entry.func, args, kwargs, result)):
+        for place, output in enumerate(outputs_of(entry, args, kwargs, result)):
             entry.outputs.append(slot := Slot(len(self.entries), place))
             is_unchanged = self.holds(output) and not (written or isinstance(entry.func, nn.Module))
             if isinstance(output, nn.Parameter) or (is_unchanged and entry.name != "grad"):
@@ -165,6 +168,8 @@ class Tape:
                 self._random.add(slot)
         if entry.kind in ("size", "value"):
             entry.answer = result
+        elif isinstance(entry.func, nn.Module) and (numbers := numbers_in(result)):
+            entry.answer, entry.frames, self.has_read = numbers, _callers(), True
         self.entries.append(entry)
 
     def _noted(self, tensor: Tensor, is_written: bool) -> Slot | Constant:
@@ -184,8 +189,14 @@ def weights_version(module: nn.Module) -> int:
     return sum(internals.version_of(weight) for weight in module.parameters())
 
 
-def outputs_of(func: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
-    return tensors_of(_written(func, args, kwargs)) or tensors_of(result)
+def outputs_of(entry: Entry, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+    kept = [vars(module).get(name) for module, name in entry.kept]
+    return tensors_of(_written(entry.func, args, kwargs)) or tensors_of((result, kept))
+
+
+def numbers_in(output: Any) -> list[Any]:
+    """What a module tells Python."""
+    return [leaf for leaf in internals.tree_leaves(output) if isinstance(leaf, int | float)]
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Any:

@@ -71,6 +71,7 @@ class TracedTensor(Tensor):
 @dataclass(frozen=True)
 class _ModuleCall:
     entry: Entry
+    modules: list[nn.Module]
     earlier_read: Cause | None
 
 
@@ -202,12 +203,16 @@ class TracedBatch:
             norms = (part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm))
             if any(norm.training for norm in norms):
                 entry.cause = Cause("normalises over the batch", entry.name, source=entry.source)
-        self._call = _ModuleCall(entry, self.traced.trace.first_read)
+        self._call = _ModuleCall(entry, parts, self.traced.trace.first_read)
         return args
 
     def _end_call(self, call: _ModuleCall, args: Any, kwargs: Any, output: Any) -> None:
         entry, trace = call.entry, self.traced.trace
-        self._attributes |= {part: dict(vars(part)) for part in entry.func.modules()}  # type: ignore[attr-defined]
+        for part in call.modules:
+            earlier = self._attributes.get(part, {})
+            self._attributes[part] = now = dict(vars(part))
+            tensors = (name for name, value in now.items() if isinstance(value, Tensor))
+            entry.kept += [(part, name) for name in tensors if now[name] is not earlier.get(name)]
         if trace.first_read is not call.earlier_read:
             if entry.runs_the_model:
                 self.traced.distrust_reads()

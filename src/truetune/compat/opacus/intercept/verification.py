@@ -62,7 +62,8 @@ class VerificationSchedule:
 
 def set_up_of(replayer: Replayer) -> Hashable:
     """Changes when the loop's code or the model's settings do."""
-    outline = frozenset(entry.name for entry in replayer.graph.entries)
+    graph = replayer.graph
+    outline = frozenset(entry.name for entry in graph.entries), len(graph.guards)
     return outline, tuple(in_the_graph(replayer.model)), settings_of(replayer.model)
 
 
