@@ -25,7 +25,7 @@ def test_every_field_has_a_fate_and_every_fate_a_field():
     def names(kind):
         return {field.name for field in dataclasses.fields(kind) if field.init}
 
-    assert names(truetune.TrainingArguments) == FIELDS.keys()
+    assert names(truetune.TrainingArguments(load_in_4bit=False)) == FIELDS.keys()
     assert names(trl.SFTConfig) | names(transformers.Seq2SeqTrainingArguments) <= FIELDS.keys()
 
 
@@ -78,7 +78,7 @@ def test_a_scripts_own_fields_are_left_to_it(parts, arguments):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"push_to_hub": True}, "push_to_hub=True is not supported"),
+        ({"neftune_noise_alpha": 5}, "neftune_noise_alpha=5 is not supported"),
         ({"optim": "lion_32bit"}, 'optim cannot be "lion_32bit"'),
         ({"target_delta": 1e-5}, "is for private runs"),
         ({"target_epsilon": 1, "train_sampling_strategy": "sequential"}, "at random"),
@@ -234,8 +234,8 @@ def test_records_without_names_need_a_collator(arguments):
 
 
 def test_a_method_that_is_not_offered_names_the_way_out(arguments):
-    with pytest.raises(AttributeError, match="has no push_to_hub: upload output_dir"):
-        truetune.Trainer(Regressor(), arguments()).push_to_hub()
+    with pytest.raises(AttributeError, match="has no hyperparameter_search: make one Trainer"):
+        truetune.Trainer(Regressor(), arguments()).hyperparameter_search()
 
 
 def test_model_init_does_not_silently_go_on_from_the_last_run(arguments):

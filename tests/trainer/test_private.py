@@ -162,7 +162,7 @@ def test_a_run_that_stops_early_is_charged_for_its_whole_plan(parts, arguments, 
     args = arguments(noise_multiplier=1, max_steps=9)
     assert truetune.Trainer(args=args, callbacks=[Impatient], **parts("bert")).train()[0] == 2
     assert statement_in(tmp_path / "out")["steps"] == 9
-    assert "saved after step 2" in statement_in(tmp_path / "out")["notes"][0]
+    assert "saved after step 2" in statement_in(tmp_path / "out")["notes"][-1]
 
 
 def test_the_best_model_may_not_be_chosen_on_the_private_records(parts, arguments):

@@ -9,13 +9,15 @@ from truetune.privacy.history import History
 
 CARD, BESIDE_ANOTHER = "README.md", "PRIVACY.md"
 _MARK = "<!-- truetune writes this card from privacy.json, and replaces it with the model. -->"
+ORDINARY_MARK = "<!-- truetune removes this card when it replaces the model. -->"
 _MECHANISM = """unit user_column max_records_per_user adjacency sampler sample_rate noise_multiplier
     max_grad_norm clipping steps accountant"""
 _CHARGE_COLUMNS = ("Date", "Charge", "Noise multiplier", "Sample rate", "Steps", "Added to delta")
 
 
 def is_our_card(path: Path) -> bool:
-    return path.is_file() and _MARK.encode() in path.read_bytes()
+    text = path.read_bytes() if path.is_file() else b""
+    return _MARK.encode() in text or ORDINARY_MARK.encode() in text
 
 
 def card_of(statement: dict[str, Any]) -> str:

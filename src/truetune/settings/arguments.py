@@ -28,16 +28,20 @@ OURS = (
     "clipping_memory",
     "insecure_privacy_seed",
     "global_batch_size",
+    "gradient_method",
     "load_in_4bit",
 )
 _AS_THE_FLAG = """output_dir overwrite_output_dir per_device_train_batch_size num_train_epochs
     gradient_accumulation_steps learning_rate warmup_steps warmup_ratio weight_decay adam_beta1
     adam_beta2 adam_epsilon max_grad_norm bf16 fp16 tf32 gradient_checkpointing seed data_seed
     dataloader_drop_last use_cpu disable_tqdm save_total_limit fsdp fsdp_config deepspeed
-    fsdp_transformer_layer_cls_to_wrap router_aux_loss_coef max_steps"""
-# Where Hugging Face's default is not ours, a script means theirs.
-_THEIR_DEFAULTS = ("learning_rate", "lr_scheduler_type", "max_grad_norm", "num_train_epochs")
+    fsdp_transformer_layer_cls_to_wrap router_aux_loss_coef max_steps trust_remote_code"""
 _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+# Left unset, these have Hugging Face's defaults in an ordinary run, and ours in a private one.
+CHOSEN_IF_UNSET = (
+    *_BATCH,
+    *("num_train_epochs", "learning_rate", "lr_scheduler_type", "max_grad_norm"),
+)
 _PLAIN_ADAMW = ("paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit")
 _OTHER_SCHEDULES = ("cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay")
 _GROUPED = ("group_by_length", "batch_rebalance")
@@ -73,7 +77,8 @@ FIELDS: dict[str, Fate] = {
     "dataset_kwargs": Read("`skip_prepare_dataset`, as in TRL"),
     "chat_template_path": Read("a file that holds a template"),
     "model_init_kwargs": Read(
-        "`attn_implementation`, `num_labels`, `id2label`, or 4-bit `quantization_config`"
+        "`attn_implementation`, `revision`, `trust_remote_code`, `num_labels`, `id2label`, or "
+        "4-bit `quantization_config`"
     ),
     **each_of(
         """group_by_length sortish_sampler length_column_name packing packing_strategy eval_packing
@@ -119,27 +124,25 @@ FIELDS: dict[str, Fate] = {
     ),
     "ignore_data_skip": NoEffect("a resumed run goes straight to its place in the data"),
     "shuffle_dataset": NoEffect("train_sampling_strategy decides the order"),
-    **each_of(
-        "hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision",
-        NoEffect("nothing is uploaded"),
-    ),
-    "push_to_hub": Refused("upload output_dir yourself"),
+    "push_to_hub": Read("uploads the model after `train` and `save_model`"),
+    **each_of("hub_token hub_private_repo hub_model_id hub_revision", Read("as in transformers")),
+    **each_of("hub_strategy hub_always_push", NoEffect("checkpoints are never uploaded")),
     **each_of("optim_args optim_target_modules", Refused("pass optimizer_cls_and_kwargs")),
     "neftune_noise_alpha": Refused("add the noise in a hook on the embeddings"),
     "full_determinism": Refused("call transformers.enable_full_determinism yourself"),
     "parallelism_config": Refused("only data parallelism is offered; use fsdp"),
     **each_of("batch_eval_metrics eval_do_concat_batches", Refused("metrics get whole arrays")),
     "loss_type": Refused("pass compute_loss_func"),
-    "trust_remote_code": Refused("load the model yourself, and pass it"),
 }
 
 
 def settings_of(
-    changed: Mapping[str, Any], defaults: Mapping[str, Any], implied: Mapping[str, Any], ranks: int
+    changed: Mapping[str, Any], unset: Mapping[str, Any], implied: Mapping[str, Any], ranks: int
 ) -> tuple[RunSettings, list[str]]:
     """The settings, and remarks on them, from the fields that a script has `changed`.
 
-    `implied` holds options that follow from Trainer's other arguments, such as the model's name.
+    `unset` holds the script's defaults for the rest of `CHOSEN_IF_UNSET`. `implied` holds options
+    that follow from Trainer's other arguments, such as the model's name.
     """
     parser, values = Parser("Trainer", "", GROUPS), dict(implied)
     remarks = _idle_fields(changed)
@@ -147,11 +150,22 @@ def settings_of(
         is_block = isinstance(value, dict)  # a DeepSpeed or FSDP file, given in place
         values[name] = value if is_block else parser.value_of(name, words_of(value), name)
     given = with_files(Given(values, sources={name: name for name in values}), parser)
-    usual = [*_THEIR_DEFAULTS, *(() if "global_batch_size" in given.values else _BATCH)]
-    whole = Given({name: defaults[name] for name in usual} | dict(given.values), (), given.sources)
+    whole = Given(_their_defaults(changed, unset, given) | dict(given.values), (), given.sources)
     settings = RunSettings.of(whole, ranks)
     unread = (line.replace("--", "") for line in without_effect(settings, given))
     return settings, [*remarks, *given.remarks, *unread]
+
+
+def _their_defaults(
+    changed: Mapping[str, Any], unset: Mapping[str, Any], given: Given
+) -> dict[str, Any]:
+    # A schedule that only transformers can build is not ours to choose either.
+    has_schedule = changed.keys() & {"lr_scheduler_type", "lr_scheduler_kwargs"}
+    usual: dict[str, Any] = {"lr_scheduler_type": "linear"} if has_schedule else {}
+    if given.values.keys() & {"target_epsilon", "noise_multiplier"}:
+        return usual
+    left_out = _BATCH if "global_batch_size" in given.values else ()
+    return usual | {name: value for name, value in unset.items() if name not in left_out}
 
 
 def _idle_fields(changed: Mapping[str, Any]) -> list[str]:

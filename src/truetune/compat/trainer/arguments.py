@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 import transformers
+from transformers.training_args import ParallelMode
 
+from truetune.compat.trainer.unset import Unset, UnsetName, unset_field, without_mark
 from truetune.errors import InputError
 from truetune.ranks.group import device_for, join
 from truetune.ranks.launch import launched_ranks
-from truetune.settings.arguments import OURS
+from truetune.settings.arguments import CHOSEN_IF_UNSET, OURS
 
 # transformers would act on these at once: patch every later model, or refuse a CPU.
 _HIDDEN_FROM_TRANSFORMERS = ("deepspeed", "fsdp", "tf32", "bf16", "torch_compile")
@@ -33,7 +35,20 @@ class _Resolved(int):
 
 @dataclass(repr=False)
 class TrainingArguments(transformers.Seq2SeqTrainingArguments):
-    """The fields of `TrainingArguments`, `Seq2SeqTrainingArguments` and `SFTConfig`, and ours."""
+    """The fields of `TrainingArguments` and `Seq2SeqTrainingArguments`, and ours.
+
+    The constructor also takes those of `SFTConfig`, and `load_in_4bit`. They are not fields of
+    this class, because scripts have flags of the same names, which `HfArgumentParser` would refuse.
+    """
+
+    # A private run chooses these, unless the script gives them.
+    per_device_train_batch_size: int = unset_field("per_device_train_batch_size")
+    gradient_accumulation_steps: int = unset_field("gradient_accumulation_steps")
+    num_train_epochs: float = unset_field("num_train_epochs")
+    learning_rate: float = unset_field("learning_rate")
+    max_grad_norm: float = unset_field("max_grad_norm")
+    # argparse would take the mark off a default that is text.
+    lr_scheduler_type: str | None = None  # type: ignore[assignment]
 
     target_epsilon: float | None = None
     noise_multiplier: float | None = None
@@ -47,7 +62,7 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     clipping_memory: float | None = None
     insecure_privacy_seed: int | None = None
     global_batch_size: int | None = None
-    load_in_4bit: bool = False
+    gradient_method: str = "auto"
     base_model_data: str | None = None
     user_column: str | None = None
     max_records_per_user: int | None = None
@@ -63,40 +78,22 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     no_cuda: bool = False
     save_safetensors: bool = True
     fsdp_transformer_layer_cls_to_wrap: str | None = None
-    max_seq_length: int | None = None
 
-    # TRL's.
-    model_init_kwargs: dict[str, Any] | None = None
-    trust_remote_code: bool = False
-    router_aux_loss_coef: float | None = None
-    chat_template_path: str | None = None
-    dataset_text_field: str = "text"
-    dataset_kwargs: dict[str, Any] | None = None
-    dataset_num_proc: int | None = None
-    eos_token: str | None = None
-    pad_token: str | None = None
-    max_length: int | None = 1024
-    truncation_mode: str = "keep_start"
-    shuffle_dataset: bool = False
-    packing: bool = False
-    packing_strategy: str = "bfd"
-    eval_packing: bool | None = None
-    padding_free: bool = False
-    pad_to_multiple_of: int | None = None
-    completion_only_loss: bool | None = None
-    assistant_only_loss: bool = False
-    loss_type: str = "nll"
-    activation_offloading: bool = False
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        wider: Any = _WITH_EVERY_FIELD.get(cls)
+        needs_more = wider and given.keys() - cls.__dataclass_fields__.keys()
+        return super().__new__(wider if needs_more else cls)
 
     def __post_init__(self) -> None:
         self._take_old_spelling("evaluation_strategy", "eval_strategy", unless="no")
-        self._take_old_spelling("max_seq_length", "max_length", unless=1024)
         if isinstance(self.activation_checkpointing, _Resolved | None):
             self.activation_checkpointing = self.gradient_checkpointing
         self.use_cpu |= self.no_cuda
         self.distributed_state = None
         hidden = {name: getattr(self, name) for name in _HIDDEN_FROM_TRANSFORMERS}
         vars(self).update(dict.fromkeys(hidden))
+        if isinstance(self.lr_scheduler_type, Unset | None):
+            self.lr_scheduler_type = hidden["lr_scheduler_type"] = UnsetName("linear")
         try:
             super().__post_init__()
         finally:
@@ -104,7 +101,8 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
         vars(self).update(activation_checkpointing=_Resolved(bool(self.gradient_checkpointing)))
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"activation_checkpointing": bool(self.activation_checkpointing)}
+        values = {name: without_mark(value) for name, value in super().to_dict().items()}
+        return values | {"activation_checkpointing": bool(self.activation_checkpointing)}
 
     def _take_old_spelling(self, old: str, new: str, unless: object) -> None:
         if (value := getattr(self, old)) is None:
@@ -124,6 +122,10 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     @property
     def world_size(self) -> int:
         return launched_ranks() or 1
+
+    @property
+    def parallel_mode(self) -> ParallelMode:
+        return ParallelMode.DISTRIBUTED if self.world_size > 1 else ParallelMode.NOT_PARALLEL
 
     @property
     def process_index(self) -> int:
@@ -153,10 +155,46 @@ Seq2SeqTrainingArguments = TrainingArguments
 
 
 @dataclass(repr=False)
-class SFTConfig(TrainingArguments):
-    """With TRL's defaults."""
+class _WithTrlFields(TrainingArguments):
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [  # type: ignore[misc]
+        *TrainingArguments._VALID_DICT_FIELDS,
+        "model_init_kwargs",
+        "dataset_kwargs",
+    ]
 
-    learning_rate: float = 2e-5
+    model_init_kwargs: dict[str, Any] | str | None = None
+    trust_remote_code: bool = False
+    router_aux_loss_coef: float | None = None
+    chat_template_path: str | None = None
+    dataset_text_field: str = "text"
+    dataset_kwargs: dict[str, Any] | str | None = None
+    dataset_num_proc: int | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    max_length: int | None = 1024
+    truncation_mode: str = "keep_start"
+    shuffle_dataset: bool = False
+    packing: bool = False
+    packing_strategy: str = "bfd"
+    eval_packing: bool | None = None
+    padding_free: bool = False
+    pad_to_multiple_of: int | str | None = None
+    completion_only_loss: bool | None = None
+    assistant_only_loss: bool = False
+    loss_type: str = "nll"
+    activation_offloading: bool = False
+    max_seq_length: int | None = None  # The name that max_length had in earlier releases.
+
+    def __post_init__(self) -> None:
+        self._take_old_spelling("max_seq_length", "max_length", unless=1024)
+        super().__post_init__()
+
+
+@dataclass(repr=False)
+class SFTConfig(_WithTrlFields):
+    """With TRL's fields and defaults. The constructor also takes `load_in_4bit`."""
+
+    learning_rate: float = unset_field("learning_rate", 2e-5)
     logging_steps: float = 10
     bf16: bool | None = None  # type: ignore[assignment]
 
@@ -165,6 +203,26 @@ class SFTConfig(TrainingArguments):
         if self.gradient_checkpointing is None and self.activation_checkpointing is None:
             self.activation_checkpointing = True
         super().__post_init__()
+
+
+@dataclass(repr=False)
+class FullTrainingArguments(_WithTrlFields):
+    """What `TrainingArguments(...)` gives when it is passed more than its own fields."""
+
+    load_in_4bit: bool = False
+
+
+@dataclass(repr=False)
+class FullSFTConfig(SFTConfig):
+    """What `SFTConfig(...)` gives when it is passed `load_in_4bit`."""
+
+    load_in_4bit: bool = False
+
+
+_WITH_EVERY_FIELD: dict[type, type] = {
+    TrainingArguments: FullTrainingArguments,
+    SFTConfig: FullSFTConfig,
+}
 
 
 def is_for_sft(arguments: Any) -> bool:
@@ -176,8 +234,20 @@ def field_of(arguments: Any, name: str) -> Any:
     return getattr(arguments, name, DEFAULTS[name])
 
 
+def unset_fields(arguments: Any) -> dict[str, Any]:
+    """Those of `CHOSEN_IF_UNSET` that the script did not give, with their defaults.
+
+    Another library's object does not show that, so there a default is taken as not given.
+    """
+    values = {name: getattr(arguments, name) for name in CHOSEN_IF_UNSET}
+    if isinstance(arguments, TrainingArguments):
+        return {name: _plain(value) for name, value in values.items() if isinstance(value, Unset)}
+    usual = _library_defaults(type(arguments))
+    return {name: usual[name] for name, value in values.items() if _plain(value) == usual[name]}
+
+
 def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
-    """Those that differ from `DEFAULTS`. A script's own fields are its own business."""
+    """Those that the script is known to have given. Its own fields are its own business."""
     if not isinstance(arguments, transformers.TrainingArguments):
         raise InputError(f"args must be a TrainingArguments, not a {type(arguments).__name__}.")
     if getattr(arguments, "hf_deepspeed_config", None):
@@ -193,6 +263,9 @@ def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
         is_untouched = isinstance(arguments.activation_checkpointing, _Resolved)
         del values["activation_checkpointing" if is_untouched else "gradient_checkpointing"]
     changed = {name: value for name, value in values.items() if _differs(name, value, defaults)}
+    changed |= {name: values[name] for name in CHOSEN_IF_UNSET}
+    for name in unset_fields(arguments):
+        del changed[name]
     for name, value in extra.items():
         if name not in OURS:
             raise TypeError(f"Trainer() got an unexpected keyword argument {name!r}")
@@ -215,7 +288,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(each) for each in value]
     is_untouched = is_dataclass(value) and type(value).__name__ == "AcceleratorConfig"
-    return None if is_untouched and value == type(value)() else value
+    return None if is_untouched and value == type(value)() else without_mark(value)
 
 
 def _library_defaults(kind: type) -> dict[str, Any]:
@@ -227,4 +300,4 @@ def _default_of(field: Field[Any]) -> Any:
     return field.default if field.default_factory is MISSING else field.default_factory()
 
 
-DEFAULTS = _library_defaults(TrainingArguments)
+DEFAULTS = _library_defaults(FullTrainingArguments)

@@ -16,11 +16,16 @@ def require_held_out(trainer: Any, is_private: bool, user_column: str | None) ->
     arguments, held_out = trainer.args, trainer.eval_dataset
     if held_out is None and (arguments.eval_strategy != "no" or arguments.eval_on_start):
         raise InputError("eval_strategy and eval_on_start need records. Pass eval_dataset.")
-    if held_out is None or not is_private or (choice := _choice_by_score(trainer)) is None:
+    if held_out is None:
         return
     parts = {"eval_dataset": held_out}
     if isinstance(held_out, Mapping):
         parts = {f'eval_dataset["{name}"]': part for name, part in held_out.items()}
+    if arguments.eval_strategy != "no":  # What cannot be read must not stop the run halfway.
+        for name, part in parts.items():
+            Rows.of(part, name)
+    if not is_private or (choice := _choice_by_score(trainer)) is None:
+        return
     comparison = Comparison.for_trainer(trainer, user_column)
     train = Rows.of(trainer.train_dataset, "train_dataset")
     for name, part in parts.items():

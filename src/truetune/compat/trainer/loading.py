@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 from torch import nn
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from truetune.compat.trainer.arguments import field_of
 from truetune.errors import InputError
 from truetune.training.terminal import Say
 
+_AS_THE_FLAG = ("attn_implementation", "revision", "trust_remote_code")
 _LOADED_OUR_WAY = ("dtype", "torch_dtype", "device_map", "low_cpu_mem_usage", "use_cache")
 
 
@@ -33,7 +36,10 @@ def implied_options(
         lora = {"lora_r": getattr(peft_config, "r", 0)}
         lora["lora_alpha"] = getattr(peft_config, "lora_alpha", 0)
         options |= {"use_peft": True} | {name: value for name, value in lora.items() if value}
-    loading = dict(field_of(arguments, "model_init_kwargs") or {})
+    elif not isinstance(model, nn.Module) and (Path(model) / ADAPTER_CONFIG_NAME).is_file():
+        options["use_peft"] = True
+    given = field_of(arguments, "model_init_kwargs") or {}
+    loading = {name: value for name, value in given.items() if not _is_as_usual(name, value)}
     loading |= {"quantization_config": quantisation} if quantisation else {}
     if loading and isinstance(model, nn.Module):
         say(f"No effect, since the model is loaded already: {', '.join(loading)}.")
@@ -41,10 +47,16 @@ def implied_options(
     return options | _loading_options(loading, say)
 
 
+def _is_as_usual(name: str, value: Any) -> bool:
+    """Scripts pass on every option that they have, also those that nobody has set."""
+    if name in ("dtype", "torch_dtype") and value in ("float32", torch.float32):
+        return True
+    is_off = value is False and name in ("trust_remote_code", "use_cache", "use_kernels")
+    return value is None or is_off or (name, value) == ("revision", "main")
+
+
 def _loading_options(loading: dict[str, Any], say: Say) -> dict[str, Any]:
-    options = {}
-    if attention := loading.pop("attn_implementation", None):
-        options["attn_implementation"] = attention
+    options = {name: loading.pop(name) for name in _AS_THE_FLAG if name in loading}
     if (quantisation := loading.pop("quantization_config", None)) is not None:
         if not getattr(quantisation, "load_in_4bit", False):
             raise InputError("quantization_config must be a BitsAndBytesConfig with load_in_4bit.")

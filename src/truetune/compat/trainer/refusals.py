@@ -1,7 +1,9 @@
 """What a script may ask of transformers' Trainer, and truetune could not honour."""
 
+import os
 from typing import Any
 
+import peft
 import transformers
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -18,10 +20,7 @@ _WAYS_OUT = {
     "scheduler": "pass optimizers",
 }
 _INSTEAD = _WAYS_OUT | {
-    "hub": "upload output_dir yourself",
-    "model_card": "write README.md yourself, since epsilon does not cover the losses in a card",
     "tokenizer": "use processing_class",
-    "accelerator": "use trainer.model, is_world_process_zero() and torch.distributed",
     "hyperparameter": "make one Trainer for each trial; epsilon does not cover the search",
 }
 
@@ -40,6 +39,23 @@ def refuse_overrides(subclass: type, ours: type) -> None:
                 usual = "override compute_loss or evaluate, or use a callback"
                 way_out = next((way for word, way in _WAYS_OUT.items() if word in name), usual)
                 raise InputError(f"{kind.__name__}.{name} would never be called: {way_out}.")
+
+
+def refuse_near_misses(processing_class: Any, data_collator: Any, peft_config: Any) -> None:
+    """Each of these would fail later, with an error that does not name the argument."""
+    if isinstance(processing_class, str | os.PathLike):
+        raise InputError(
+            f'processing_class is a name. Pass AutoTokenizer.from_pretrained("{processing_class}").'
+        )
+    if isinstance(data_collator, transformers.PreTrainedTokenizerBase):
+        raise InputError("data_collator is a tokenizer. Pass it as processing_class.")
+    if isinstance(data_collator, type) and data_collator.__module__.startswith("transformers."):
+        raise InputError(f"data_collator is a class. Pass {data_collator.__name__}(...).")
+    if peft_config is not None and not isinstance(peft_config, peft.PeftConfig):
+        raise InputError(
+            f"peft_config is a {type(peft_config).__name__}. Pass peft.LoraConfig(...), or give "
+            "a folder of adapters as the model."
+        )
 
 
 def require_own_optimizer_fits(

@@ -1,6 +1,7 @@
 """A script's data set, read by index."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,8 +29,8 @@ class Rows:
     def of(cls, dataset: Any, name: str) -> "Rows":
         if dataset is None:
             raise InputError(f"{name} is missing. Pass it to Trainer.")
-        if isinstance(dataset, Mapping):
-            raise InputError(f"{name} holds several splits: {', '.join(dataset)}. Pass one.")
+        if cause := _near_miss(dataset):
+            raise InputError(f"{name} {cause}")
         is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
         if is_stream or not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
             raise InputError(
@@ -131,6 +132,31 @@ class Rows:
         if self.kept is None or not isinstance(row, Mapping):
             return row
         return {name: value for name, value in row.items() if name in self.kept}
+
+
+def _near_miss(dataset: Any) -> str | None:
+    """What it is in place of a data set, and the way from there."""
+    if isinstance(dataset, str | os.PathLike):
+        return (
+            f'is the name "{dataset}", not its records. Load them with datasets.load_dataset, or '
+            "give the name to `truetune train --data_path`."
+        )
+    if isinstance(dataset, torch.utils.data.DataLoader):
+        return "is a DataLoader. Pass its dataset, and its collate_fn as data_collator."
+    if type(dataset).__name__ == "DataFrame":
+        return "is a DataFrame, which is indexed by column. Pass datasets.Dataset.from_pandas(...)."
+    if not isinstance(dataset, Mapping):
+        return None
+    names = ", ".join(map(str, dataset))
+    if all(map(_is_column, dataset.values())):
+        return f"is a dict of columns: {names}. Pass datasets.Dataset.from_dict(...)."
+    return f"holds several splits: {names}. Pass one."
+
+
+def _is_column(values: Any) -> bool:
+    if isinstance(values, list):
+        return bool(values) and not isinstance(values[0], Mapping)
+    return isinstance(values, torch.Tensor | np.ndarray)
 
 
 def _scalar(cell: Any) -> Any:

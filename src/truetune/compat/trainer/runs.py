@@ -1,7 +1,10 @@
 """One call of `train`, as a run."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+
+from transformers import SchedulerType
 
 from truetune.compat.trainer.held_out import require_held_out
 from truetune.compat.trainer.labels import Labels
@@ -9,16 +12,25 @@ from truetune.compat.trainer.refusals import require_trainable
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.workbench import Workbench
 from truetune.errors import InputError
+from truetune.models.losses import unwrapped
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.unit import Unit
-from truetune.training.checkpoint.output_dir import check_folders
+from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.resuming import Start, with_resume
-from truetune.training.run import Run, planned
+from truetune.training.run import Row, Run, planned
 from truetune.training.summary import described
 
 _CHOSEN_BY_METRIC = (
     "Which step's weights were kept was decided on the evaluation data, which epsilon does not "
     "protect."
+)
+_CLASSES_OF_THE_SCRIPT = (
+    "The script chose the model's classes, so their number and names are treated as public. If it "
+    "read them from the records, a rare class shows that some record holds it."
+)
+_TOKENISED_BY_THE_SCRIPT = (
+    "Epsilon is for one sequence of tokens, as the script made it. If the script joined texts and "
+    "cut them into blocks, one text changes many blocks, and epsilon does not hold for a text."
 )
 
 
@@ -39,6 +51,8 @@ def run_for(trainer: Any, workbench: Workbench, labels: Labels | None, resume: A
     if resume and not (start.checkpoint or start.continues_folder):
         may_replace = False  # a finished model is there, and the script did not mean to start over
     check_folders(settings, may_replace or start.continues_folder)
+    if settings.privacy.enabled and (base := getattr(trainer.model, "name_or_path", "")):
+        check_releasable(settings.output.output_dir, base)
     if trainer.model_init and trainer.state.global_step and not start.checkpoint:
         raise InputError("model_init is called once. For a fresh model, make a new Trainer.")
     dataset, census = trainer.train_dataset, None
@@ -51,9 +65,46 @@ def run_for(trainer: Any, workbench: Workbench, labels: Labels | None, resume: A
             census = labels.census if labels.counted is dataset else None
     if labels is not None:
         dataset = labels.applied(dataset, is_for_training=True)
-    subject, feed = workbench.for_training(Rows.of(dataset, "train_dataset"))
+    rows = Rows.of(dataset, "train_dataset")
+    subject, feed = workbench.for_training(rows)
     unit = Unit("one element of train_dataset", **settings.users)
     run = planned(subject, feed, settings, start, unit, workbench.say, census)
-    if run.is_private and arguments.metric_for_best_model:
-        run = replace(run, privacy_notes=(_CHOSEN_BY_METRIC,))
-    return replace(run, described=described(run))
+    if run.is_private:
+        notes = (*run.privacy_notes, *_privacy_notes(trainer, workbench, labels, rows))
+        run = replace(run, privacy_notes=notes)
+    return replace(run, described=tuple(_described(run, trainer)))
+
+
+def _privacy_notes(
+    trainer: Any, workbench: Workbench, labels: Labels | None, rows: Rows
+) -> Iterator[str]:
+    """For the holder and the statement. No record's values decide which are given."""
+    if trainer.args.metric_for_best_model:
+        yield _CHOSEN_BY_METRIC
+    model = unwrapped(trainer.model)
+    is_classifier = any(kind.__name__.endswith("Classification") for kind in type(model).__mro__)
+    num_labels = getattr(getattr(model, "config", None), "num_labels", 0)
+    if labels is None and is_classifier and num_labels > 1:
+        yield _CLASSES_OF_THE_SCRIPT
+    is_tokenised = isinstance(rows.first, Mapping) and "input_ids" in rows.first
+    if workbench.is_causal and is_tokenised and not workbench.settings.protects_users:
+        yield _TOKENISED_BY_THE_SCRIPT
+
+
+def _described(run: Run, trainer: Any) -> Iterator[Row]:
+    """The run's summary, with the optimizer and the schedule that the script has put in place."""
+    optimizer, schedule = trainer.given_optimizers
+    kind, options = trainer.optimizer_cls_and_kwargs or (optimizer and type(optimizer), {})
+    rows = dict(described(run))
+    if kind:
+        clipping = run.recipe.max_grad_norm
+        rows["optimizer"] = f"the script's {getattr(kind, '__name__', 'own')}"
+        rows["optimizer"] += f", step clipped to {clipping:g}" if clipping else ""
+    if optimizer or "lr" in options:
+        rows["learning rate"] = "the optimizer's own"
+    if schedule:
+        rows["schedule"] = f"the script's {type(schedule).__name__}"
+    elif run.recipe.schedule == "linear":  # It also stands for those that transformers builds.
+        name = SchedulerType(trainer.args.lr_scheduler_type).value
+        rows["schedule"] = rows["schedule"].replace("linear", name)
+    yield from rows.items()

@@ -21,25 +21,30 @@ from truetune.compat.trainer.rows import Rows
 from truetune.errors import InputError
 from truetune.gradients.gathered import is_sharded
 from truetune.gradients.passes import trainable
+from truetune.models.adapters import add_adapters
 from truetune.models.balancing import balancing_weight
 from truetune.models.export import Usage
-from truetune.models.load import Loaded, load_tokenizer, position_limit
+from truetune.models.load import load_tokenizer, position_limit
 from truetune.models.losses import Computing, unwrapped
 from truetune.models.own_loss import OwnLoss, skips_first_label
 from truetune.models.setup import Blueprint, fit_to_tokenizer, load_for, make_ready
+from truetune.models.source import ModelSource, loaded_commit
 from truetune.models.tasks import predicts_next_token, stock_task
 from truetune.ranks.group import Ranks
 from truetune.ranks.layout import Layout
+from truetune.settings.groups import ModelSettings
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
+from truetune.training.resuming import Start, with_resume
 from truetune.training.run import Subject
 from truetune.training.seeding import seeded
+from truetune.training.setup.history import commit_to_resume
 from truetune.training.terminal import Say
 
 
 def subject_of(
     trainer: Any,
-    model: Any,
+    model: nn.Module | Blueprint,
     tokenizer: Any,
     peft_config: peft.PeftConfig | None,
     settings: RunSettings,
@@ -50,16 +55,13 @@ def subject_of(
     arguments, asked, is_given = trainer.args, settings.model, isinstance(model, nn.Module)
     labels = None
     with seeded(settings.steps.seed):
-        if not is_given:
-            loaded, its_own, labels = _loaded_by_name(trainer, settings, layout.ranks, say)
-            model, peft_config = (
-                loaded.model,
-                peft_config and _saving(peft_config, loaded.new_weights),
-            )
-            tokenizer = its_own if tokenizer is None else tokenizer
-        if peft_config is not None:
-            model = peft.get_peft_model(model, peft_config)
-    inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments)
+        if isinstance(model, Blueprint):
+            tokenizer = model.tokenizer if tokenizer is None else tokenizer
+            labels = _labels_of(trainer, model, settings, layout.ranks, say)
+            model = _loaded(model, labels, peft_config, settings, say)
+        elif peft_config is not None:
+            model = peft.get_peft_model(model, peft_config)  # type: ignore[arg-type]
+    inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments, asked)
     if is_given:
         _hold_in_full_precision(model, settings, say)
         _copy_from_the_first_rank(model, layout.ranks)
@@ -94,21 +96,54 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
     return compute_loss
 
 
-def _loaded_by_name(
-    trainer: Any, settings: RunSettings, ranks: Ranks, say: Say
-) -> tuple[Loaded, Any, Labels | None]:
-    """A classifier if the records have one label each, and else a model that writes text."""
-    data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
-    rows = None if data is None or isinstance(data, Mapping) else Rows.of(data, "the data")
-    first = rows.first if rows and isinstance(rows.first, Mapping) else {}
-    column = next((k for k in ("label", "labels") if k in first and not np.ndim(first[k])), None)
-    blueprint = Blueprint.read(settings.model.model_name_or_path, "labelled" if column else "pairs")
-    labels = labels_for(trainer, blueprint.config, column, settings, ranks, say) if column else None
+def blueprint_for(trainer: Any, settings: RunSettings, ranks: Ranks) -> Blueprint:
+    """A collective. A classifier if the records have one label each, else a model that writes."""
+    asked, resume = settings.model, trainer.args.resume_from_checkpoint
+    if asked.revision is None and resume:  # The Hub's main branch may have moved since.
+        start = Start.find(with_resume(settings, resume))
+        asked = replace(asked, revision=commit_to_resume(start, asked.model_name_or_path))
+    kind = "labelled" if _label_column(trainer) else "pairs"
+    if asked.trust_remote_code and ranks.count > 1:
+        # transformers copies the code to a cache, and another rank could import half a file.
+        ranks.on_first(lambda: Blueprint.read(asked, kind).task)
+    return Blueprint.read(asked, kind)
+
+
+def _label_column(trainer: Any) -> str | None:
+    if trainer.train_dataset is not None:
+        first = Rows.of(trainer.train_dataset, "train_dataset").first
+    elif trainer.eval_dataset is None or isinstance(trainer.eval_dataset, Mapping):
+        return None
+    else:
+        first = Rows.of(trainer.eval_dataset, "eval_dataset").first
+    names = [name for name in ("label", "labels") if isinstance(first, Mapping) and name in first]
+    return next((name for name in names if not np.ndim(first[name])), None)
+
+
+def _labels_of(
+    trainer: Any, blueprint: Blueprint, settings: RunSettings, ranks: Ranks, say: Say
+) -> Labels | None:
+    column = _label_column(trainer)
+    return labels_for(trainer, blueprint.config, column, settings, ranks, say) if column else None
+
+
+def _loaded(
+    blueprint: Blueprint, labels: Labels | None, peft_config: Any, settings: RunSettings, say: Say
+) -> nn.Module:
+    """With its stored adapters, or those of `peft_config`, or those that 4-bit weights need."""
     names = labels.names if labels else None
     loaded = load_for(blueprint, names, settings, say)
     if names and len(names) == 1:
         loaded.model.config.problem_type = "regression"
-    return loaded, blueprint.tokenizer, labels
+    if blueprint.stored.adapters is not None:
+        if peft_config is not None:
+            say("No effect, since the stored adapters keep their own config: peft_config.")
+        return loaded.model
+    if peft_config is not None:
+        return peft.get_peft_model(loaded.model, _saving(peft_config, loaded.new_weights))
+    if settings.lora.use_peft:
+        return add_adapters(loaded.model, blueprint.task, settings.lora, loaded.new_weights)
+    return loaded.model
 
 
 def _saving(config: Any, new_weights: Sequence[str]) -> Any:
@@ -145,6 +180,12 @@ def _copy_from_the_first_rank(model: nn.Module, ranks: Ranks) -> None:
             tensor.detach().copy_(values)
 
 
+def is_causal_lm(model: nn.Module) -> bool:
+    """Also under a learned prompt, and where its class is the script's or comes with the model."""
+    inner = unwrapped(model)
+    return predicts_next_token(inner) or type(inner).__name__.endswith("ForCausalLM")
+
+
 def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> Usage | None:
     """For a model that is just what transformers builds for one of our tasks."""
     inner = unwrapped(model)
@@ -160,13 +201,14 @@ def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> Usage | None
     return Usage(task, "labelled", length, labels, quantised) if is_usual else None
 
 
-def _tokenizer_for(model: nn.Module, given: Any, arguments: Any) -> Any:
+def _tokenizer_for(model: nn.Module, given: Any, arguments: Any, asked: ModelSettings) -> Any:
     """The script's own, or the model's if SFTTrainer would load it; changed as the fields say."""
     tokenizer, name = given, getattr(model, "name_or_path", "")
-    is_causal = predicts_next_token(unwrapped(model))
+    is_causal = is_causal_lm(model)
     if tokenizer is None and name and is_causal:
         with suppress(InputError):  # said later, if one is needed
-            tokenizer = load_tokenizer(name)
+            commit = loaded_commit(model, name)
+            tokenizer = load_tokenizer(ModelSource.pinned(name, commit, asked.trust_remote_code))
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         return tokenizer
     for role in ("eos_token", "pad_token"):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -25,6 +26,7 @@ from truetune.training.terminal import Say
 Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
 
 _ROLES = {"human": "user", "gpt": "assistant"}
+_PLACEHOLDER = "TRUETUNEWORDS"
 _RECORDS_TRIED = 64  # to see whether reading them draws random numbers
 
 
@@ -120,9 +122,18 @@ class Texts:
             return self._plain("", _text(self.formatting_func(row), "formatting_func", place))
         if "prompt" in row and "completion" in row:
             if isinstance(row["prompt"], list):
-                return self._chat(row["prompt"], row["completion"], row, place)
+                answer = row["completion"]
+                if isinstance(answer, str):
+                    answer = [{"role": "assistant", "content": answer}]
+                return self._chat(row["prompt"], answer, row, place)
             return self._plain(*(_text(row[k], f'"{k}"', place) for k in ("prompt", "completion")))
         if turns := row.get("messages") or row.get("conversations"):
+            if isinstance(turns, str):
+                raise InputError(
+                    f"{place}: its conversation is one string, not a list of messages. Parse it "
+                    "if it is JSON. If a chat template has rendered it, make it the column "
+                    f'"{column}".'
+                )
             return self._chat([], turns, row, place)
         if column not in row:
             raise InputError(
@@ -152,13 +163,18 @@ class Texts:
 
     def _plain(self, prompt: str, completion: str) -> Encoded:
         if field_of(self.arguments, "assistant_only_loss"):
-            raise InputError("assistant_only_loss needs conversations, and the records are text.")
+            raise InputError(
+                "assistant_only_loss needs conversations, and the records are text. If a chat "
+                'template has rendered them, pass the "messages" instead: Trainer applies it.'
+            )
         if self.formatting_func and field_of(self.arguments, "completion_only_loss"):
             raise InputError(
                 "completion_only_loss cannot tell the prompt in formatting_func's text."
             )
         stop = self.tokenizer.eos_token or ""
-        text = prompt + completion + stop * (not completion.endswith(stop))
+        # A chat template may have put a line break after the stop token.
+        has_stop = completion.endswith(stop) or completion.rstrip().endswith(stop)
+        text = prompt + completion + ("" if has_stop else stop)
         ids = self._ids(text)
         return ids, self._after(self._ids(prompt) if prompt else [], ids)
 
@@ -175,7 +191,15 @@ class Texts:
     def _chat(self, prompt: Any, answer: Any, row: Mapping[str, Any], place: str) -> Encoded:
         tools = json.loads(tools) if isinstance(tools := row.get("tools"), str) else tools
         options = {"tools": plain(tools) or None, **plain(row.get("chat_template_kwargs") or {})}
+        if not all(isinstance(turn, Mapping) for turn in (*prompt, *answer)):
+            raise InputError(f'{place}: each message must be a dict with "role" and "content".')
         turns = [_turn(plain(turn)) for turn in (*prompt, *answer)]
+        if any(self._is_rendered(turn.get("content")) for turn in turns):
+            raise InputError(
+                f"{place}: a message is already rendered by the chat template, which would be "
+                "applied twice. Give its plain words, or pass the rendered conversation as "
+                f'"{field_of(self.arguments, "dataset_text_field")}".'
+            )
         if field_of(self.arguments, "assistant_only_loss"):
             ids, supervised = rendered_chat(self.tokenizer, turns, place, **options)
         else:
@@ -186,6 +210,25 @@ class Texts:
         options["add_generation_prompt"] = True
         follows = self._after(self._templated(turns[: len(prompt)], place, options), ids)
         return ids, [first and second for first, second in zip(supervised, follows, strict=True)]
+
+    def _is_rendered(self, content: Any) -> bool:
+        """Whether it starts as a rendered conversation does, and also opens an answer."""
+        opening, between = self._markers
+        if not (isinstance(content, str) and opening and between):
+            return False
+        return content.lstrip().startswith(opening) and between in content
+
+    @cached_property
+    def _markers(self) -> tuple[str, str]:
+        """The template's first line, and what it puts between a question and its answer."""
+        turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
+        try:
+            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
+            opening, between, _ = text.split(_PLACEHOLDER)
+        except Exception:  # A template raises what it likes, and need not show both turns.
+            return "", ""
+        # Some templates open an empty block of reasoning in the last answer alone.
+        return opening.strip().partition("\n")[0], between.partition("<think>")[0].strip()
 
     def _templated(self, turns: list[Any], place: str, options: dict[str, Any]) -> list[int]:
         try:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,22 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_
 from transformers.utils import find_labels
 
 from truetune.checking.runs import cleared_for_training
-from truetune.compat.trainer.arguments import DEFAULTS, TrainingArguments, changed_fields, field_of
+from truetune.compat.trainer.accelerator import Accelerator
+from truetune.compat.trainer.arguments import (
+    TrainingArguments,
+    changed_fields,
+    field_of,
+    unset_fields,
+)
 from truetune.compat.trainer.callbacks import Callbacks
+from truetune.compat.trainer.hub import create_repository, upload
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.metrics import prefixed, speed_since, write_metrics
+from truetune.compat.trainer.model_card import holds_statement, write_card
 from truetune.compat.trainer.predictor import Predictor
 from truetune.compat.trainer.refusals import (
     absence_of,
+    refuse_near_misses,
     refuse_overrides,
     require_own_optimizer_fits,
     require_same_model,
@@ -34,17 +42,20 @@ from truetune.compat.trainer.refusals import (
 from truetune.compat.trainer.reporters import log_tensorboard_to, reporters_for
 from truetune.compat.trainer.rows import Rows
 from truetune.compat.trainer.runs import may_overwrite, run_for
-from truetune.compat.trainer.subjects import subject_of
+from truetune.compat.trainer.subjects import blueprint_for, subject_of
+from truetune.compat.trainer.tf32 import matmul_precision
 from truetune.compat.trainer.workbench import Workbench
-from truetune.errors import InputError
+from truetune.errors import InputError, PrivacyError
 from truetune.models.history import stamped_history, state_digest
 from truetune.models.losses import unwrapped
 from truetune.models.own_loss import usual_loss
+from truetune.models.stored import StoredModel
 from truetune.ranks.group import join
 from truetune.ranks.launch import launched_ranks
 from truetune.ranks.layout import Layout
 from truetune.settings.arguments import settings_of
 from truetune.settings.groups import OutputSettings
+from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.output_dir import (
     check_usable,
     is_within,
@@ -62,13 +73,14 @@ from truetune.training.terminal import Terminal
 class Trainer:
     """Takes the arguments of `Trainer`, `Seq2SeqTrainer` and `SFTTrainer`.
 
-    `ours` are truetune's fields of `TrainingArguments`, such as `target_epsilon`, for scripts whose
-    `args` come from another library. With several ranks, all must make the same calls.
+    `model` is a module or a name. `ours` are truetune's fields of `TrainingArguments`, such as
+    `target_epsilon`, for scripts whose `args` come from another library. With several ranks, all
+    must make the same calls.
     """
 
     def __init__(
         self,
-        model: nn.Module | str | None = None,
+        model: Any = None,
         args: Any = None,
         data_collator: Callable[[list[Any]], Any] | None = None,
         train_dataset: Any = None,
@@ -99,24 +111,31 @@ class Trainer:
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         if (model is None) == (model_init is None):
             raise InputError("Give Trainer either model or model_init.")
+        processor = tokenizer if processing_class is None else processing_class
+        refuse_near_misses(processor, data_collator, peft_config)
         reporters = reporters_for(args)  # before the model, whose loading may take long
         self.model_init = model_init
         with seeded(args.seed):
             model = model_init() if model_init else model
         remarks: list[str] = []
-        implied = implied_options(model, args, peft_config, quantization_config, remarks.append)
-        self._settings_of = partial(
-            settings_of, defaults=DEFAULTS, implied=implied, ranks=launched_ranks() or 1
+        self._implied = implied_options(
+            model, args, peft_config, quantization_config, remarks.append
         )
+        self._stored: StoredModel | None = None  # what a model's name stands for
         self._settings, more = self._settings_of(self._changed)
         require_own_optimizer_fits(self, self._settings, peft_config is not None, model)
         self._ranks = join(args.use_cpu, self._settings.spread.sharding is not None)
-        is_first = self._ranks.is_first
+        self.accelerator, is_first = Accelerator(self._ranks), self._ranks.is_first
+        if args.tf32 and self._ranks.device.type != "cuda":
+            remarks.append("tf32 has no effect on a CPU.")
         self._terminal = Terminal(bar=not args.disable_tqdm) if is_first else Terminal.silent()
         for line in (*remarks, *more):
             self._terminal.say(line)
         layout = Layout.of(self._ranks, self._settings.spread.sharding)
-        processor = tokenizer if processing_class is None else processing_class
+        if not isinstance(model, nn.Module):
+            model = blueprint_for(self, self._settings, self._ranks)
+            self._stored = model.stored
+            self._settings = model.stored.applied_to(self._settings, self._terminal.say)
         self._subject, self._balancing, self._labels = subject_of(
             self, model, processor, peft_config, self._settings, layout, self._terminal.say
         )
@@ -126,7 +145,18 @@ class Trainer:
         self._is_training = False
         self._trained_digest: str | None = None  # of the weights, as a private run left them
         self._held_out: tuple[Any, Any] | None = None
+        self._card: dict[str, Any] | None = None  # the arguments of create_model_card
+        self.hub_model_id: str | None = None
+        if args.push_to_hub:  # A missing token must not wait for the end of training.
+            self.init_hf_repo()
         self._start_callbacks([DefaultFlowCallback, *reporters, *(callbacks or ())])
+
+    def _settings_of(self, changed: dict[str, Any]) -> tuple[RunSettings, list[str]]:
+        unset, ranks = unset_fields(self.args), launched_ranks() or 1
+        settings, remarks = settings_of(changed, unset, self._implied, ranks)
+        if self._stored is not None:
+            settings = self._stored.applied_to(settings, lambda _: None)
+        return settings, remarks
 
     def _start_callbacks(self, callbacks: list[Any]) -> None:
         self.callback_handler = handler = CallbackHandler(
@@ -170,10 +200,15 @@ class Trainer:
         self._take_late_changes()
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
-        with reserved(self._settings.output, self._ranks, bool(resume) or may_overwrite(self.args)):
+        with (
+            reserved(self._settings.output, self._ranks, bool(resume) or may_overwrite(self.args)),
+            matmul_precision(self.args.tf32),
+        ):
             run = run_for(self, self._workbench(), self._labels, resume)
             for line in summary(run):
                 say(line)
+            if run.is_private and not isinstance(self.args, TrainingArguments):
+                self._say_what_may_have_been_given()
             supervisor = Callbacks(run, self)
             supervisor.set_training_mode()
             if supervisor.frozen_norms:
@@ -190,7 +225,15 @@ class Trainer:
         metrics = prefixed("train", speed | {"loss": loss})
         self.log(metrics)
         self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        self._after_saving()
         return TrainOutput(steps, loss, metrics)
+
+    def _say_what_may_have_been_given(self) -> None:
+        if names := list(unset_fields(self.args)):
+            self._terminal.say(
+                "These are at their library's defaults, and so are taken as not given: "
+                f"{', '.join(names)}. To keep such a value, import the arguments from truetune."
+            )
 
     def _train(self, supervisor: Callbacks) -> Outcome:
         earlier = self._latest, self._trained_digest
@@ -213,7 +256,8 @@ class Trainer:
     ) -> dict[str, Any]:
         """Each record counts once. A dict of data sets gives metrics for each."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        if isinstance(dataset, str) and isinstance(self.eval_dataset, Mapping):
+            dataset = self.eval_dataset.get(dataset, dataset)
         if isinstance(dataset, Mapping):
             each = (
                 self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}", **generation)
@@ -236,6 +280,8 @@ class Trainer:
     ) -> PredictionOutput:
         rows, handler = Rows.of(test_dataset, "test_dataset"), self.callback_handler
         output = self._predicted(rows, ignore_keys, metric_key_prefix, generation, True)
+        if holds_statement(folder := self._settings.output.output_dir):
+            self._terminal.say(f"Epsilon does not cover predictions. Keep them out of {folder}.")
         self.control = handler.on_predict(self.args, self.state, self.control, output.metrics)
         return output
 
@@ -256,7 +302,7 @@ class Trainer:
             self._subject, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
         )
         self.model.eval()  # and stays so, for scripts that go on to call the model
-        with torch.no_grad(), self._released_weights():
+        with torch.no_grad(), self._released_weights(), matmul_precision(self.args.tf32):
             found = predictions_for(feed, predictor)
         predictions, labels, inputs, losses = found.outputs or (None,) * 4
         predictions = predictor.decodable(predictions)
@@ -272,6 +318,11 @@ class Trainer:
         """After private training, `privacy.json` goes with the weights."""
         self._take_late_changes()
         folder = Path(output_dir or self._settings.output.output_dir).expanduser()
+        self._save(folder)
+        if folder.resolve() == self._settings.output.output_dir.resolve():
+            self._after_saving()
+
+    def _save(self, folder: Path) -> None:
         is_adapter = isinstance(self.model, peft.PeftModel)  # It needs its base model to stay.
         check_usable(folder, True, self._settings.model.model_name_or_path if is_adapter else "")
         latest, output = self._latest, self._settings.output
@@ -288,6 +339,81 @@ class Trainer:
             taken, spent = latest.controls.monitor.taken, latest.controls.keeper.accountant.ledger
             with self._released_weights():
                 save_run(latest.run, folder, taken, spent, self._terminal.say)
+
+    def _after_saving(self) -> None:
+        """A new model in `output_dir` has taken the card's place too."""
+        if self._card is not None:
+            self.create_model_card(**self._card)
+        if self.args.push_to_hub and not self._is_training:
+            self._upload(None, commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_model_card(
+        self,
+        language: str | None = None,
+        license: str | None = None,
+        tags: str | list[str] | None = None,
+        model_name: str | None = None,
+        finetuned_from: str | None = None,
+        tasks: str | list[str] | None = None,
+        dataset_tags: str | list[str] | None = None,
+        dataset: str | list[str] | None = None,
+        dataset_args: str | list[str] | None = None,
+        dataset_name: str | None = None,
+    ) -> None:
+        """transformers' card; or after a private run its statement, with these as metadata."""
+        self._card = fields = {
+            "language": language,
+            "license": license,
+            "tags": tags,
+            "model_name": model_name,
+            "finetuned_from": finetuned_from,
+            "tasks": tasks,
+            "dataset_tags": dataset_tags or dataset_name,  # The latter is TRL's name.
+            "dataset": dataset or dataset_name,
+            "dataset_args": dataset_args,
+        }
+        if self._ranks.is_first:
+            folder, is_private = self._settings.output.output_dir, self._settings.privacy.enabled
+            write_card(self, folder, fields, is_private, self._terminal.say)
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        self.hub_model_id = self._ranks.on_first(
+            lambda: create_repository(self.args, token, private)
+        )
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Saves the model and uploads it. Of a private run, only the release is uploaded."""
+        self._take_late_changes()
+        if self._settings.privacy.enabled and self._latest is None:
+            raise PrivacyError("This Trainer has no private model to upload. Call train first.")
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, private)
+        self._save(self._settings.output.output_dir)
+        self.create_model_card(**(self._card or {}) | card)
+        revision = revision or self.args.hub_revision
+        options = {"commit_message": commit_message, "run_as_future": not blocking}
+        return self._upload(token, revision=revision, **options)
+
+    def _upload(self, token: str | None, **options: Any) -> Any:
+        if self.hub_model_id is None:
+            self.init_hf_repo()
+        if not self._ranks.is_first:
+            return None
+        assert self.hub_model_id
+        folder, is_private = self._settings.output.output_dir, self._settings.privacy.enabled
+        token = token or self.args.hub_token
+        return upload(folder, self.hub_model_id, is_private, token, **options)
+
+    def end(self) -> None:
+        self.accelerator.end_training()
 
     def _released_weights(self) -> AbstractContextManager[None]:
         """A callback may evaluate or save while the mean is not yet the model."""
@@ -327,7 +453,7 @@ class Trainer:
         return self._ranks.is_first
 
     def is_local_process_zero(self) -> bool:
-        return self._ranks.rank % self._ranks.on_a_node == 0
+        return self.accelerator.is_local_main_process
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(absence_of(name))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.rows import Rows
+from truetune.compat.trainer.subjects import is_causal_lm
 from truetune.compat.trainer.texts import Texts, is_conversation
 from truetune.data.batches import Room, collate
 from truetune.data.store import Items
@@ -22,7 +23,6 @@ from truetune.models.losses import INPUTS, TaskLosses, evaluating, unwrapped, wi
 from truetune.models.made_up import MadeUp
 from truetune.models.own_loss import OwnLoss, skips_first_label
 from truetune.models.padding import rescales_with_length
-from truetune.models.tasks import predicts_next_token
 from truetune.settings.train import RunSettings
 from truetune.training import defaults
 from truetune.training.collated import Collated, CollatedAlone
@@ -101,11 +101,10 @@ class Workbench:
         return Feed(self._collated(rows, items), size, False, layout)
 
     @property
-    def _is_causal(self) -> bool:
+    def is_causal(self) -> bool:
         if self.subject.usage:
             return self.subject.usage.task == "causal_lm"
-        inner = unwrapped(self.subject.model)  # under a learned prompt, or of the script's class
-        return predicts_next_token(inner) or type(inner).__name__.endswith("ForCausalLM")
+        return is_causal_lm(self.subject.model)
 
     @property
     def _keeps_examples_apart(self) -> bool:
@@ -126,7 +125,7 @@ class Workbench:
     def _is_for_texts(self, rows: Rows) -> bool:
         """Whether SFTTrainer would tokenise these rows, or at least give them labels."""
         first, options = rows.first, field_of(self.arguments, "dataset_kwargs") or {}
-        if not self._is_causal or not isinstance(first, Mapping):
+        if not self.is_causal or not isinstance(first, Mapping):
             return False
         if options.get("skip_prepare_dataset"):
             return False
@@ -169,7 +168,11 @@ class Workbench:
             return Collated(tokenised, collator, items.lengths, shifts)
         if self.formatting_func:
             raise InputError("formatting_func is for causal language models. Tokenise the records.")
-        if self.collator is None and isinstance(rows.first, tuple | list | Tensor | str):
+        if self.collator is None and isinstance(rows.first, str):
+            raise InputError(
+                f'{rows.name}[0] is a str. Give each record as a dict, such as {{"text": ...}}.'
+            )
+        if self.collator is None and isinstance(rows.first, tuple | list | Tensor):
             raise InputError(
                 f"{rows.name}[0] is a {type(rows.first).__name__}, so its values have no names. "
                 "Pass a data_collator that returns a dict of the model's inputs."
