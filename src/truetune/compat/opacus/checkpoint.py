@@ -56,14 +56,16 @@ def read(path: Any, options: dict[str, Any], schedulers: Sequence[Any]) -> dict[
 def _load(path: Any, options: dict[str, Any], schedulers: Sequence[Any]) -> Any:
     """The file may name no code but the functions that the caller's own schedulers hold."""
     if "pickle_module" in options or options.get("weights_only") is False:
-        return torch.load(path, **{"weights_only": False} | options)
+        trusting: dict[str, Any] = {"weights_only": False} | options
+        return torch.load(path, **trusting)
     held = [value for scheduler in schedulers for value in vars(scheduler).values()]
-    needed = [*_NUMPY_SCALARS, *filter(inspect.isfunction, held)]
+    needed: list[Any] = [*_NUMPY_SCALARS, *filter(inspect.isfunction, held)]
     # Torch forgets these afterwards, even those that the user had allowed before.
     added = [each for each in needed if each not in torch.serialization.get_safe_globals()]
+    restricted: dict[str, Any] = options | {"weights_only": True}
     try:
         with torch.serialization.safe_globals(added):
-            return torch.load(path, **options | {"weights_only": True})
+            return torch.load(path, **restricted)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} holds more than tensors and plain values, so loading it could run its "

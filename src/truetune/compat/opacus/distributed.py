@@ -79,7 +79,7 @@ def _sharded(model: nn.Module, units: list[FSDPModule]) -> Layout:
             (Shard(0),),
             (Replicate(), Shard(0)),
         )
-        if not (is_by_rows and weight.device_mesh == mesh and mesh.size() == dist.get_world_size()):  # type: ignore[union-attr]
+        if not (is_by_rows and weight.device_mesh == mesh and mesh.size() == dist.get_world_size()):
             raise PrivacyError(
                 f"{name} is not sharded by rows over all the ranks. Call fully_shard on the whole "
                 "model last, with one mesh and the default placement."
