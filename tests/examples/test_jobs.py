@@ -30,7 +30,8 @@ pytestmark = [
 
 def example(name):
     """By path, since Opacus installs a package named `examples`."""
-    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    return SimpleNamespace(**runpy.run_path(str(path)))
 
 
 private_t5, private_saint = example("private_t5"), example("private_saint")
