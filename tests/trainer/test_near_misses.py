@@ -38,10 +38,6 @@ def chatting(parts, arguments):
         (["w1 w2"], r"train_dataset\[0\] is a str. Give each record as a dict"),
         ([{"messages": "<s> w1 w0 w2 </s>"}], 'rendered it, make it the column "text"'),
         ([{"messages": ["w1", "w2"]}], "each message must be a dict"),
-        (
-            [{"messages": [{"role": "user", "content": "<s> w1 w0 "}, CHATS[0][1]]}],
-            r"train_dataset\[0\]: a message is already rendered",
-        ),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -70,6 +66,17 @@ def test_rendered_text_has_the_tokens_of_its_conversation(chatting):
     assert trainer.evaluate(texts)["eval_loss"] == trainer.evaluate(chats)["eval_loss"]
     with pytest.raises(InputError, match='pass the "messages" instead'):
         chatting(texts, assistant_only_loss=True).train()
+
+
+def test_a_message_that_is_rendered_already_is_named(chatting):
+    trainer = chatting(None)
+    tokenizer, (question, answer) = trainer.processing_class, CHATS[0]
+    tokenizer.chat_template = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
+    rendered = question | {"content": tokenizer.apply_chat_template([question], tokenize=False)}
+    mention = question | {"content": "w1 [INST] w2"}
+    trainer.train_dataset = [{"messages": [turn, answer]} for turn in (mention, rendered)]
+    with pytest.raises(InputError, match=r"train_dataset\[1\]: a message is already rendered"):
+        trainer.train()
 
 
 def test_a_plain_answer_to_a_conversation_is_the_assistants(chatting):

@@ -14,16 +14,13 @@ from truetune.compat.trainer.workbench import Workbench
 from truetune.errors import InputError
 from truetune.models.losses import unwrapped
 from truetune.privacy.ledger import Ledger
+from truetune.privacy.statement import CHOSEN_BY_METRIC
 from truetune.privacy.unit import Unit
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.resuming import Start, with_resume
 from truetune.training.run import Row, Run, planned
 from truetune.training.summary import described
 
-_CHOSEN_BY_METRIC = (
-    "Which step's weights were kept was decided on the evaluation data, which epsilon does not "
-    "protect."
-)
 _CLASSES_OF_THE_SCRIPT = (
     "The script chose the model's classes, so their number and names are treated as public. If it "
     "read them from the records, a rare class shows that some record holds it."
@@ -80,7 +77,7 @@ def _privacy_notes(
 ) -> Iterator[str]:
     """For the holder and the statement. No record's values decide which are given."""
     if trainer.args.metric_for_best_model:
-        yield _CHOSEN_BY_METRIC
+        yield CHOSEN_BY_METRIC
     model = unwrapped(trainer.model)
     is_classifier = any(kind.__name__.endswith("Classification") for kind in type(model).__mro__)
     num_labels = getattr(getattr(model, "config", None), "num_labels", 0)

@@ -60,7 +60,7 @@ def subject_of(
             labels = _labels_of(trainer, model, settings, layout.ranks, say)
             model = _loaded(model, labels, peft_config, settings, say)
         elif peft_config is not None:
-            model = peft.get_peft_model(model, peft_config)  # type: ignore[arg-type]
+            model = peft.get_peft_model(model, peft_config)
     inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments, asked)
     if is_given:
         _hold_in_full_precision(model, settings, say)

@@ -17,6 +17,7 @@ from truetune.compat.trainer.arguments import field_of
 from truetune.compat.trainer.arrow_rows import plain
 from truetune.compat.trainer.rows import Rows
 from truetune.data.chats import give_template, rendered_chat
+from truetune.data.rendered import TemplateMarkers
 from truetune.data.store import Items
 from truetune.data.tokens import IGNORED, Item
 from truetune.errors import InputError
@@ -26,7 +27,6 @@ from truetune.training.terminal import Say
 Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
 
 _ROLES = {"human": "user", "gpt": "assistant"}
-_PLACEHOLDER = "TRUETUNEWORDS"
 _RECORDS_TRIED = 64  # to see whether reading them draws random numbers
 
 
@@ -194,7 +194,7 @@ class Texts:
         if not all(isinstance(turn, Mapping) for turn in (*prompt, *answer)):
             raise InputError(f'{place}: each message must be a dict with "role" and "content".')
         turns = [_turn(plain(turn)) for turn in (*prompt, *answer)]
-        if any(self._is_rendered(turn.get("content")) for turn in turns):
+        if any(map(self._is_rendered, turns)):
             raise InputError(
                 f"{place}: a message is already rendered by the chat template, which would be "
                 "applied twice. Give its plain words, or pass the rendered conversation as "
@@ -211,24 +211,13 @@ class Texts:
         follows = self._after(self._templated(turns[: len(prompt)], place, options), ids)
         return ids, [first and second for first, second in zip(supervised, follows, strict=True)]
 
-    def _is_rendered(self, content: Any) -> bool:
-        """Whether it starts as a rendered conversation does, and also opens an answer."""
-        opening, between = self._markers
-        if not (isinstance(content, str) and opening and between):
-            return False
-        return content.lstrip().startswith(opening) and between in content
+    def _is_rendered(self, turn: Mapping[str, Any]) -> bool:
+        content, is_asked = turn.get("content"), turn.get("role") in ("user", "system")
+        return is_asked and isinstance(content, str) and self._markers.are_in(content)
 
     @cached_property
-    def _markers(self) -> tuple[str, str]:
-        """The template's first line, and what it puts between a question and its answer."""
-        turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
-        try:
-            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
-            opening, between, _ = text.split(_PLACEHOLDER)
-        except Exception:  # A template raises what it likes, and need not show both turns.
-            return "", ""
-        # Some templates open an empty block of reasoning in the last answer alone.
-        return opening.strip().partition("\n")[0], between.partition("<think>")[0].strip()
+    def _markers(self) -> TemplateMarkers:
+        return TemplateMarkers.of(self.tokenizer)
 
     def _templated(self, turns: list[Any], place: str, options: dict[str, Any]) -> list[int]:
         try:

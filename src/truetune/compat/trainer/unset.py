@@ -33,12 +33,11 @@ class UnsetName(Unset, str):
 
 def unset_field(name: str, default: float | None = None) -> Any:
     """transformers' numeric field of this name, with a marked default."""
-    default = _THEIRS[name].default if default is None else default
-    marked = _UnsetInt(default) if isinstance(default, int) else _UnsetFloat(default)
+    usual: Any = _THEIRS[name].default if default is None else default
+    marked = _UnsetInt(usual) if isinstance(usual, int) else _UnsetFloat(usual)
     return field(default=marked, metadata=_THEIRS[name].metadata)
 
 
 def without_mark(value: Any) -> Any:
-    if not isinstance(value, Unset):
-        return value
-    return next(kind(value) for kind in (int, float, str) if isinstance(value, kind))
+    kind = {_UnsetInt: int, _UnsetFloat: float, UnsetName: str}.get(type(value))
+    return kind(value) if kind else value
