@@ -74,7 +74,7 @@ def test_a_broken_line_is_named(refused_run, tmp_path, second_line, expected):
         ("model.safetensors", None, "weights of"),
         ("model.safetensors", "cut short", "weights of"),
         ("tokenizer.json tokenizer_config.json", None, "tokenizer"),
-        ("adapter_config.json", "{}", "The adapters in"),
+        ("adapter_config.json", "{}", "names no base model"),
     ],
 )
 def test_a_damaged_model_folder_is_refused(

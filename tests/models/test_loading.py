@@ -92,6 +92,20 @@ def test_training_on_from_adapters_equals_one_longer_run(command, workshop, name
     assert "LoRA of rank 2" in command(f"plan {again}", kind=kind)
 
 
+def test_another_tools_adapters_keep_their_added_tokens(command, workshop, tmp_path):
+    tokenizer = tf.AutoTokenizer.from_pretrained(workshop.model("llama"))
+    tokenizer.add_special_tokens({"pad_token": "<new>"})
+    model = tf.AutoModelForCausalLM.from_pretrained(workshop.model("llama"))
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    adapted = peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", init_lora_weights=False))
+    adapted.save_pretrained("theirs", save_embedding_layers=True)
+    tokenizer.save_pretrained("theirs")
+    torch.testing.assert_close(logits(Saved.read("theirs").model), logits(adapted))
+    command("train --model_name theirs --max_steps 1 --output_dir out")
+    command("export out --output_dir whole")
+    assert torch.equal(load_file("whole/model.safetensors")["lm_head.weight"], model.lm_head.weight)
+
+
 def test_the_epsilons_of_adapters_compose_and_their_base_is_kept(command, workshop, tmp_path):
     base = shutil.copytree(workshop.model("llama"), tmp_path / "base")
     command(f"train --model_name base --use_peft {PRIVATE} --output_dir first")

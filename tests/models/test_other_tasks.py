@@ -75,20 +75,31 @@ def test_export_gives_the_trained_model_and_the_rest_name_the_task(
             assert f"is a model for {words}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("fields", [{}, PRIVATE])
-def test_a_bf16_model_trains_with_its_output_layer_saved(workshop, tmp_path, fields, bf16):
-    folder = workshop.model("llama")
-    model = tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    ("name", "saved", "is_upcast", "fields"),
+    [
+        ("llama", ["lm_head"], False, {"bf16": False}),
+        ("llama", ["lm_head"], False, {"bf16": True, **PRIVATE}),
+        ("llama", ["lm_head"], True, {"bf16": False, **PRIVATE}),
+        ("gpt2", ["lm_head", "wte"], False, {"bf16": True, **PRIVATE}),
+    ],
+)
+def test_a_bf16_model_trains_with_whole_layers_beside_its_adapters(
+    workshop, tmp_path, name, saved, is_upcast, fields
+):
+    model = tf.AutoModelForCausalLM.from_pretrained(workshop.model(name), dtype=torch.bfloat16)
     before = model.lm_head.weight.detach().float().clone()
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=saved)
+    adapted = peft.get_peft_model(model, lora)
+    head = model.lm_head.modules_to_save["default"]
+    if is_upcast:
+        head.float()
     arguments = truetune.SFTConfig(
-        str(tmp_path / "out"), max_steps=1, learning_rate=0.01, use_cpu=True, bf16=bf16, **fields
+        str(tmp_path / "out"), max_steps=1, learning_rate=0.01, use_cpu=True, **fields
     )
     rows = [{"text": text} for text in ("w1 w2 w3", "w4 w5", "w6", "w7 w8 w9 w1")]
-    trainer = truetune.SFTTrainer(model, arguments, train_dataset=rows, peft_config=lora)
-    trainer.train()
-    trained = trainer.model.get_base_model().lm_head.modules_to_save["default"].weight
-    assert trained.dtype == torch.float32
-    assert (trained - before).abs().max().item() == pytest.approx(0.01, rel=0.1)
+    truetune.SFTTrainer(adapted, arguments, train_dataset=rows).train()
+    assert head.weight.dtype == torch.float32
+    # Adam's first step has the length of the learning rate.
+    assert (head.weight - before).abs().max().item() == pytest.approx(0.01, rel=0.1)
     assert main(["export", str(tmp_path / "out"), "--output_dir", str(tmp_path / "whole")]) == 0

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import subprocess
 import sys
 
@@ -62,7 +63,8 @@ def test_a_model_that_does_not_suit_the_records_is_refused(classifier, workshop,
     labelled, text = workshop.data("labelled"), workshop.data("text")
     several = classifier("blue", "green", "red", problem_type="multi_label_classification")
     assert "several labels at once" in refusal(several, labelled)
-    assert "--text_column and --label_column" in refusal(several, text)
+    shutil.rmtree(several)
+    assert "--text_column and --label_column" in refusal(classifier("0", "1"), text)
     assert "--prompt_column and --target_column" in refusal(workshop.model("gpt2"), labelled)
     assert "--max_length cannot be above 32" in refusal(
         workshop.model("gpt2"), text, "--max_length 33"

@@ -163,7 +163,7 @@ def _export_in_parts(model: nn.Module, to: Path | None) -> None:
         return
     model.config.architectures = [type(model).__name__]
     if has_remote_code(model):
-        custom_object_save(model, to, config=model.config)
+        custom_object_save(model, to, config=model.config)  # type: ignore[arg-type]
     model.config.save_pretrained(to)
     if model.can_generate():
         model.generation_config.save_pretrained(to)

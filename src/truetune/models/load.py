@@ -157,7 +157,7 @@ def _add_what_files_give(model: PreTrainedModel, source: ModelSource) -> None:
     if model.can_generate():
         with suppress(OSError):  # the model has no such file
             model.generation_config = transformers.GenerationConfig.from_pretrained(
-                source.name, revision=source.commit
+                source.name, revision=source.commit or "main"
             )
 
 

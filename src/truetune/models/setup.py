@@ -22,6 +22,7 @@ from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.adapters import PEFT_TASKS, add_adapters, pin_base_model
 from truetune.models.balancing import balancing_weight
 from truetune.models.biases import freeze_all_but_biases
+from truetune.models.dtypes import upcast_frozen_weights
 from truetune.models.load import (
     Loaded,
     class_for,
@@ -81,9 +82,9 @@ class Blueprint:
 def _require_adapters_for(task: Task, stored: StoredModel) -> None:
     if stored.adapters is None:
         return
-    has_other_head = stored.adapters.head and other_task(stored.config)
-    if is_classifier(stored.config):  # A head for numbers or several labels has the same layers.
-        has_other_head = False
+    # A head for a number, or for several labels, has the same layers as any classifier's.
+    config = stored.config
+    has_other_head = stored.adapters.head and other_task(config) and not is_classifier(config)
     if has_other_head or stored.adapters.config.task_type not in (None, PEFT_TASKS[task]):
         raise InputError(
             f"The adapters in {stored.name} were trained for another task than these records' "
@@ -171,6 +172,7 @@ def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
     """What follows the adapters."""
     disable_hub_kernels(model)
     pin_base_model(model)
+    upcast_frozen_weights(model, settings.model.precision)
     if settings.model.load_in_4bit:
         quantise(model)
     if settings.model.gradient_checkpointing:

@@ -9,9 +9,10 @@ from typing import Any
 import peft
 import torch
 from peft.utils import ModulesToSaveWrapper
+from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import ADAPTER_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from truetune.errors import InputError
 from truetune.models.export import HEAD_KEY, Usage, read_usage
@@ -83,6 +84,8 @@ class StoredAdapters:
     ) -> peft.PeftModel:
         """The adapters are trainable. `new_weights` are those that the base model's files lack."""
         name, config = self.source.name, copy.deepcopy(self.config)
+        with refusing(f"The adapters in {name}"):
+            self._fit_vocabulary(model)
         saved = tuple(f".{each}" for each in getattr(config, "modules_to_save", None) or ())
         heads = [child for key, child in model.named_children() if key != model.base_model_prefix]
         layers = [layer for path, layer in model.named_modules() if f".{path}".endswith(saved)]
@@ -108,6 +111,26 @@ class StoredAdapters:
                 "would be random. Train it again, with that layer among the modules to save."
             )
         return adapted
+
+    def _fit_vocabulary(self, model: Any) -> None:
+        """Adapters that were trained with added tokens bring their own embedding tables."""
+        path = self.source.file(ADAPTER_SAFE_WEIGHTS_NAME)
+        try:
+            table = model.get_input_embeddings()
+        except NotImplementedError:
+            return
+        if path is None or not isinstance(table, torch.nn.Embedding):
+            return
+        places = [key for key, each in model.named_modules(remove_duplicate=False) if each is table]
+        keys = {
+            f"base_model.model.{at}{end}.weight" for at in places for end in ("", ".base_layer")
+        }
+        with safe_open(path, "pt") as file:
+            rows = [file.get_slice(key).get_shape()[0] for key in keys.intersection(file.keys())]
+        if rows:
+            layers = filter(None, (table, model.get_output_embeddings()))
+            read_in(model, [weight for layer in layers for weight in layer.parameters()])
+            model.resize_token_embeddings(rows[0], mean_resizing=False)
 
     def added_without_weights(self, model: PreTrainedModel) -> Any:
         with refusing(f"The adapters in {self.source.name}"):

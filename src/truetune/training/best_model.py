@@ -42,8 +42,8 @@ class BestModel:
         private run's ledger would not have counted.
         """
         score = self._run.layout.ranks.of_first(scores[self._metric])
-        is_valid = score is not None and math.isfinite(score)
-        if is_valid and (not self._best or self._sign * score > self._sign * self._best["score"]):
+        best = self._sign * self._best["score"] if self._best else -math.inf
+        if score is not None and math.isfinite(score) and self._sign * score > best:
             self._best = {"step": step, "score": score, "criterion": self._criterion}
             self._keeper.best = self._keeper.path_after(step)
         self._keeper.save(step)

@@ -168,7 +168,7 @@ class Reporters:
 
 def _arguments_of(run: Run, names: list[str]) -> _Arguments:
     output, settings = run.settings.output, run.settings
-    shown = {name.replace(" ", "_"): words for name, words in run.described}
+    shown: dict[str, Any] = {name.replace(" ", "_"): words for name, words in run.described}
     shown |= {"max_steps": run.plan.steps, "global_batch_size": run.plan.batch_size}
     shown |= asdict(run.recipe) | (asdict(settings.lora) if settings.lora.use_peft else {})
     return _Arguments(
