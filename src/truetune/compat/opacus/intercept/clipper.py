@@ -15,7 +15,6 @@ from truetune.compat.opacus.intercept.traced_batch import TracedBatch
 from truetune.compat.opacus.intercept.verification import (
     Verdict,
     VerificationSchedule,
-    set_up_of,
     shapes_of,
     verify,
 )
@@ -85,7 +84,7 @@ class LoopClipper:
                 add_alone(taken.traced.reference)
             return
         everyone, own_pass = range(len(taken.items)), taken.traced.traced
-        is_new_code = set_up_of(replayer) not in self._seen
+        is_new_code = replayer.set_up not in self._seen
         replayer.require_replayable(is_new_code)
         if is_new_code:
             replayer.require_no_memory()
@@ -94,9 +93,9 @@ class LoopClipper:
             if is_new_code:  # Examples that influence one another are refused here too.
                 verify(replayer, self._collator, taken, everyone, _HALF_PRECISION)
         elif not own_pass.trace.alone and add_traced(own_pass, everyone):
-            self._seen.add(set_up_of(replayer))
+            self._seen.add(replayer.set_up)
             return
-        self._seen.add(set_up_of(replayer))
+        self._seen.add(replayer.set_up)
         own_pass.gradients = {}
         for group in self._groups_of_one_shape(replayer):
             if len(group) > 1 and self._traces_groups:

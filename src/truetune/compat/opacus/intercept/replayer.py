@@ -1,7 +1,7 @@
 """Further passes over the examples of a batch that the loop has finished with."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,8 @@ from truetune.compat.opacus.intercept.structure import other_values, tensors_of
 from truetune.compat.opacus.intercept.tape import MOST_ENTRIES, Constant
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
 from truetune.gradients.causes import Cause
+from truetune.gradients.fingerprints import settings_of
+from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.reference import ReferencePass
 from truetune.gradients.state import ModelState, same_value
 from truetune.gradients.steady import WithoutRandomness
@@ -71,6 +73,12 @@ class Replayer:
         if all(entry.rows is None for entry in self.graph.entries):
             return self.graph
         return LossGraph(self._tape, self._recorded.examples, self._known, keeps_rows=True)
+
+    @functools.cached_property
+    def set_up(self) -> Hashable:
+        """Changes when the loop's code or the model's settings do."""
+        outline = frozenset(entry.name for entry in self.graph.entries), len(self.graph.guards)
+        return outline, tuple(in_the_graph(self.model)), settings_of(self.model)
 
     @property
     def cause(self) -> Cause | None:

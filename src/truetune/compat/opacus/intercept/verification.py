@@ -14,8 +14,7 @@ from truetune.compat.opacus.intercept.tape import Constant
 from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
 from truetune.gradients.comparing import is_due, reference_sample, samples_of
-from truetune.gradients.fingerprints import magnitude, settings_of
-from truetune.gradients.gathered import in_the_graph
+from truetune.gradients.fingerprints import magnitude
 
 Shapes = tuple[int, ...]
 
@@ -41,7 +40,7 @@ class VerificationSchedule:
         self._covered: dict[Hashable, _Covered] = {}
 
     def covers(self, replayer: Replayer, examples: Sequence[int]) -> bool:
-        covered = self._covered.setdefault(set_up_of(replayer), _Covered())
+        covered = self._covered.setdefault(replayer.set_up, _Covered())
         covered.batches += 1
         if is_due(covered.batches) or not _constants(replayer.graph) <= covered.constants:
             return False
@@ -52,19 +51,12 @@ class VerificationSchedule:
         return len(examples) <= 2 * covered.examples and (within or not longest)
 
     def extend(self, replayer: Replayer, examples: Sequence[int]) -> None:
-        covered = self._covered[set_up_of(replayer)]
+        covered = self._covered[replayer.set_up]
         covered.examples = max(covered.examples, len(examples))
         covered.constants |= _constants(replayer.graph)
         if longest := _padded_to(replayer, examples):
             same_axes = len(longest) == len(covered.padded_to)
             covered.padded_to = list(map(max, longest, covered.padded_to)) if same_axes else longest
-
-
-def set_up_of(replayer: Replayer) -> Hashable:
-    """Changes when the loop's code or the model's settings do."""
-    graph = replayer.graph
-    outline = frozenset(entry.name for entry in graph.entries), len(graph.guards)
-    return outline, tuple(in_the_graph(replayer.model)), settings_of(replayer.model)
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
