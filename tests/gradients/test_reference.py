@@ -69,8 +69,9 @@ def test_an_unknown_method_is_named():
             function(*small(), gradient_method="loop")
 
 
-def test_a_fault_in_the_fused_output_layer_is_caught_and_not_repeated(monkeypatch):
-    model, _, batch = zoo.build("llama")
+@pytest.mark.parametrize("examples", [1, 3])
+def test_a_fault_in_the_fused_output_layer_is_caught_and_not_repeated(examples, monkeypatch):
+    model, _, batch = first_rows(zoo.build("llama"), examples)
     plain = TaskLosses("causal_lm")
     fused, right = with_head(plain, model), output_layer.OutputLayer.losses
     assert fused.head

@@ -237,7 +237,6 @@ def test_memory_of_an_earlier_batch_is_refused(name, path):
 
 def test_memory_is_refused_in_batches_of_one_too():
     case = first_rows(small(hidden_state, kept=None), 1)
-    backward_clipped(*case)
     with pytest.raises(PrivacyError, match="keeps `kept`"):
         backward_clipped(*case)
 

@@ -35,7 +35,6 @@ class SqueezeFinder(TorchFunctionMode):
 
 def batch_of_one_error(error: BaseException, squeezed_at: str | None = None) -> BatchOfOneError:
     """For an `error` that one example alone raised, though a larger batch runs."""
-    line = users_line_in(traceback.walk_tb(error.__traceback__))
     if squeezed_at is None:
         remedy = "Make it keep the axis of examples when that has size 1: look for `.squeeze()`."
     else:
@@ -45,9 +44,13 @@ def batch_of_one_error(error: BaseException, squeezed_at: str | None = None) -> 
         )
     return BatchOfOneError(
         "The model runs on a batch of several examples but fails on a batch of one, which private "
-        f"training needs. It raised {type(error).__name__}{f' at {line}' if line else ''}: "
-        f"{str(error).rstrip('.')}. {remedy}"
+        f"training needs. It raised {_described(error)}. {remedy}"
     )
+
+
+def _described(error: BaseException) -> str:
+    line = users_line_in(traceback.walk_tb(error.__traceback__))
+    return f"{type(error).__name__}{f' at {line}' if line else ''}: {str(error).rstrip('.')}"
 
 
 @contextmanager
@@ -55,8 +58,16 @@ def explaining_failure(guard: StateGuard, row: int) -> Iterator[None]:
     """For the pass on that row alone. If it fails, two copies of the row are tried together."""
     try:
         yield
-    except (InputError, PrivacyError, OutOfStep, torch.OutOfMemoryError):
+    except (InputError, PrivacyError, torch.OutOfMemoryError):
         raise
+    except OutOfStep as error:  # Sharded ranks cannot take another pass to find out.
+        cause = error.__cause__
+        if cause is None or isinstance(cause, PrivacyError | torch.OutOfMemoryError):
+            raise
+        raise OutOfStep(
+            f"On a batch of one example, the model raised {_described(cause)}. If it takes larger "
+            "batches, look for a `.squeeze()` that drops the axis of examples."
+        ) from cause
     except Exception as error:
         if not _runs_in_a_pair(guard, row):
             raise

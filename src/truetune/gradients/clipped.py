@@ -62,10 +62,22 @@ class Clipped:
 class _Experience:
     """What earlier calls found out about one model in one set-up."""
 
-    largest_verified: int = 1
+    largest_verified: int = 0
     batches: int = 0
     is_due: bool = False
     lasting_cause: Cause | None = None
+
+    def must_verify(self, size: int) -> bool:
+        """Counts a batch. A simulated one has no values to compare."""
+        self.batches += 1
+        is_due_now = is_due(self.batches)
+        self.is_due |= is_due_now
+        is_wanted = is_due_now or size > self.largest_verified or (self.is_due and size > 1)
+        return is_wanted and not internals.is_simulating()
+
+    def note_verified(self, size: int) -> None:
+        self.is_due &= size == 1  # One example shows nothing of how examples meet.
+        self.largest_verified = max(size, self.largest_verified)
 
 
 _EXPERIENCE: WeakKeyDictionary[nn.Module, dict[Hashable, _Experience]] = WeakKeyDictionary()
@@ -158,11 +170,11 @@ def _trace_or_fall_back(
     setup = fingerprint(model, losses_of, batch), sizes, method
     experience = known.setdefault(setup, _Experience())
     if method == "reference":
-        experience.batches += 1
-        experience.is_due |= is_due(experience.batches) or experience.largest_verified == 1
-        result = by_loop(str(REFERENCE_ASKED_FOR), experience.is_due)
-        if size_of(batch) > 1:
-            experience.is_due, experience.largest_verified = False, size_of(batch)
+        # The probe for outside state needs two examples, however many the batch holds.
+        verifies = experience.must_verify(min(size_of(batch), 2))
+        result = by_loop(str(REFERENCE_ASKED_FOR), verifies)
+        if verifies:
+            experience.note_verified(min(size_of(batch), 2))
         return result
     state = ModelState(model, doubts_attributes=True)
     by_trace = _by_trace if shape is None else functools.partial(_by_filled_trace, shape=shape)
@@ -194,6 +206,8 @@ def _refuse_stale_data(model: nn.Module, losses_of: LossesOf, batch: Batch) -> N
 
     The reference guards only what the model itself holds. No gradient of these passes is used.
     """
+    if internals.is_simulating():
+        return
     for row in range(size_of(batch)):
         with rehearsal(model) as state:
             try:
@@ -257,16 +271,13 @@ def _by_trace(
     shape: FixedShape | None = None,
 ) -> Clipped | Cause:
     try:
-        experience.batches += 1
-        experience.is_due |= is_due(experience.batches)
-        if size_of(batch) > (1 if experience.is_due else experience.largest_verified):
+        if experience.must_verify(size_of(batch)):
             trial = shape.made_up(batch) if shape and shape.made_up else batch
             if cause := _disagreement(model, losses_of, trial):
                 return cause
             if state.kept_data():  # It may be read only by a batch of the same size.
                 _refuse_stale_data(model, losses_of, pick(trial, [0, -1]))
-            experience.is_due = False
-            experience.largest_verified = max(size_of(batch), experience.largest_verified)
+            experience.note_verified(size_of(batch))
         clipper = _clipper(model, taker.clipping, is_thrifty=True)
         traced = run_pass(model, losses_of, batch, state, keep=clipper)
         cause = traced.cause or (_COMES_IN_PARTS if clipper.lost_a_norm else None)
@@ -301,8 +312,6 @@ def _clipper(model: nn.Module, clipping: Clipping, is_thrifty: bool) -> AsAWhole
 
 
 def _disagreement(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Cause | None:
-    if internals.is_simulating():  # there are no values to compare
-        return None
     outcome = against_the_loop(model, losses_of, batch)
     if isinstance(outcome, Cause):
         return outcome
