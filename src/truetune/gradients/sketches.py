@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from truetune.gradients import internals
 from truetune.gradients.norms import measured
 from truetune.gradients.passes import Pass
 from truetune.gradients.precision import full_precision
@@ -108,7 +109,8 @@ def _long_axes(weight: Tensor) -> list[int]:
 def _directions(name: str, weight: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     width = weight.numel() // _long_axes(weight)[0]
-    directions = torch.randn(width, _PROJECTIONS, generator=generator, device="cpu")
+    with internals.without_dispatch_modes():  # A trial would replace the draws with a constant.
+        directions = torch.randn(width, _PROJECTIONS, generator=generator, device="cpu")
     return directions.to(weight) / _PROJECTIONS**0.5
 
 

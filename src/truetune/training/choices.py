@@ -116,7 +116,7 @@ def corrected_for_noise(recipe: Recipe, mechanism: Mechanism) -> Recipe:
     if recipe.max_grad_norm:
         raise InputError(
             "--noise_corrected_adam must know the size of the noise, which --max_grad_norm would "
-            "change. Set that to 0; in TrainingArguments it is 1 unless you do."
+            "change. Set that to 0."
         )
     return replace(recipe, known_noise=mechanism.noise_std / mechanism.expected_batch_size)
 
