@@ -1,10 +1,12 @@
 """The audit stays under the claim on the real pipeline, and goes over it for each planted fault."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
+from opacus.accountants import PRVAccountant
 
 from tests.ranks.crew import run
 from truetune.checking.canaries import Canary, Planted, PlantedLosses
@@ -25,11 +27,15 @@ def audit_in(folder):
     return json.loads((folder / "out" / "audit.json").read_text())
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (2, "--fsdp")])
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(1, ""), (2, "--fsdp"), (2, "--privacy_engine"), (2, "--privacy_engine --fsdp")],
+)
 def test_the_real_pipeline_stays_under_its_claim(flags_for, tmp_path, ranks, layout):
     said = run(["audit", *flags_for("gpt2", f"{FLAGS} {layout}")], ranks)
     assert "one example at a time" not in said
     found = audit_in(tmp_path)
+    assert found["claimed_epsilon"] == pytest.approx(1, abs=0.01)
     assert found["gradient_canaries"]["epsilon"] < 1 < found["gradient_canaries"]["most"]
     assert not list(tmp_path.glob("out*/**/*.safetensors"))
 
@@ -54,8 +60,41 @@ def test_a_planted_fault_refutes_the_claim(flags_for, tmp_path, monkeypatch, fau
     assert audit_in(tmp_path)["gradient_canaries"]["epsilon"] > 1
 
 
+@pytest.mark.filterwarnings("error:optimizer.step.. now takes")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_shows_through_the_engine(flags_for, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(*FAULTS[fault])
+    monkeypatch.delattr("truetune.checking.audit.train")
+    assert main(["audit", *flags_for("gpt2", f"{FLAGS} --privacy_engine")]) == 1
+    assert audit_in(tmp_path)["gradient_canaries"]["epsilon"] > 1
+
+
+def test_the_claim_is_the_engines_own_for_the_steps_asked_for(flags_for, tmp_path, capsys):
+    flags = "--privacy_engine --noise_multiplier 2 --canaries 50 --global_batch_size 28 "
+    flags += "--batch_size 40 --max_steps 5 --target_delta 1e-5 --compare_without_privacy False"
+    assert main(["audit", *flags_for("gpt2", f"{flags} --confidence 0.9999")]) == 0
+    opacus = PRVAccountant()
+    opacus.history = [(2, 1 / int(re.search(r"drawing 1 in (\d+)", capsys.readouterr().out)[1]), 5)]
+    assert audit_in(tmp_path)["claimed_epsilon"] == pytest.approx(
+        opacus.get_epsilon(1e-5), abs=0.02
+    )
+
+
 @pytest.mark.parametrize(
-    ("name", "option"), [("llama", "--clipping by_layer"), ("gpt2", "--bias_only --canaries 50")]
+    "option", ["--user_column who", "--clipping automatic", "--insecure_privacy_seed 0"]
+)
+def test_what_the_engine_lacks_is_refused(flags_for, capsys, option):
+    assert main(["audit", *flags_for("gpt2", f"{FLAGS} --privacy_engine {option}")]) == 2
+    assert f"PrivacyEngine has nothing like {option.split()[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        ("llama", "--clipping by_layer"),
+        ("llama", "--clipping by_layer --privacy_engine"),
+        ("gpt2", "--bias_only --canaries 50"),
+    ],
 )
 def test_too_little_noise_shows_under_other_options(flags_for, monkeypatch, capsys, name, option):
     monkeypatch.setattr(

@@ -78,9 +78,10 @@ def test_a_crash_in_the_first_step_has_been_charged_the_whole_round(tmp_path, mo
         stored.append(spent(data))  # No handler has run yet, as after a power cut.
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("truetune.privacy.private_step.add_noise", crash)
+    monkeypatch.setattr("truetune.privacy.private_step.add_noise", crash)
+    with pytest.raises(KeyboardInterrupt):
         ask(data)
+    monkeypatch.undo()
     assert stored == [by_opacus(rounds=1, steps=3)]
     assert ask(data).content["metrics"]["epsilon"] == by_opacus(rounds=2, steps=3)
 

@@ -3,7 +3,7 @@
 import math
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -27,7 +27,7 @@ from truetune.training.checkpoint.output_dir import make_run_folder
 from truetune.training.feed import Tokens
 from truetune.training.loop import train
 from truetune.training.people import People
-from truetune.training.plan import PoissonPlan, Step
+from truetune.training.plan import PoissonPlan
 from truetune.training.run import Run, Subject, planned
 from truetune.training.supervising import Supervisor
 from truetune.training.terminal import Terminal
@@ -59,7 +59,49 @@ class Audit:
         return max(self.by_gradients.epsilon, self.by_text.epsilon) > self.claimed
 
 
-def audit(real: Run, settings: AuditSettings, terminal: Terminal) -> Audit:
+class Attacker:
+    """Sees every noisy gradient, as the guarantee allows, and tries known seeds."""
+
+    def __init__(self, run: Run, weights: tuple[str, ...], coordinates: np.ndarray) -> None:
+        seeds = {*_KNOWN_SEEDS, run.settings.steps.seed, run.settings.privacy.insecure_privacy_seed}
+        self._keys = [SecretKey.insecure(seed) for seed in seeds if seed is not None]
+        self._run, self._weights, self._coordinates = run, weights, torch.from_numpy(coordinates)
+        self._sums = torch.zeros(1 + len(self._keys), len(coordinates), dtype=torch.float64)
+        self.steps = 0
+
+    def look(self, prefix: str = "") -> None:
+        """A collective, before each update. Noise follows the names, which a wrapper prefixes."""
+        self.steps += 1
+        for name in self._weights:
+            gradient = trainable(self._run.model)[name].grad
+            assert gradient is not None
+            seen = whole(gradient.to(self._run.train.device)).cpu().flatten()
+            self._sums[0] += seen[self._coordinates]
+            for sums, key in zip(self._sums[1:], self._keys, strict=True):
+                noise = torch.zeros_like(seen)
+                add_noise({prefix + name: noise}, 1.0, key, self.steps)
+                share = seen @ noise / (noise @ noise)  # whatever the gradient was scaled by since
+                sums += (seen - share * noise)[self._coordinates]
+
+    def scores(self) -> np.ndarray:
+        """Less the guessed noise that explains most of them."""
+        return self._sums[self._sums.var(1).argmin()].numpy()
+
+
+# Trains a run, lets the attacker look at each step, and gives the epsilon that it claims.
+Training = Callable[[Run, Terminal, Attacker], float]
+
+
+def train_through_loop(run: Run, terminal: Terminal, attacker: Attacker) -> float:
+    """As `truetune train` and `Trainer` do."""
+    assert isinstance(run.plan, PoissonPlan)
+    train(run, terminal, _Watched(run, attacker))
+    return run.plan.epsilon_after(run.plan.steps)
+
+
+def audit(
+    real: Run, settings: AuditSettings, terminal: Terminal, training: Training = train_through_loop
+) -> Audit:
     """A collective. The model that it trains is not kept."""
     count, draw = settings.canaries, np.random.default_rng(_shared_seed(real))
     names = _weights_for(real, count)
@@ -81,13 +123,14 @@ def audit(real: Run, settings: AuditSettings, terminal: Terminal) -> Audit:
             f"By layer, a gradient canary reaches {reach:.0%} of the clipping norm, which lowers "
             "the bound that it can show."
         )
-    watcher = _Watcher(run, names, coordinates)
-    _train_and_discard(watcher, terminal)
+    attacker = Attacker(run, names, coordinates)
+    with _discarding(run):
+        claimed = training(run, terminal, attacker)
     delta, risk = plan.delta, (1 - settings.confidence) / 2
     return Audit(
-        claimed=plan.epsilon_after(plan.steps),
+        claimed=claimed,
         delta=delta,
-        by_gradients=bound_from(watcher.scores(), pushers_in, delta, risk),
+        by_gradients=bound_from(attacker.scores(), pushers_in, delta, risk),
         by_text=bound_from(before - _scores(real, texts)[:, 0], texts_in, delta, risk),
         secret=_extraction(real, [secret, *rivals]),
         secrets=[secret, *rivals],
@@ -100,7 +143,8 @@ def extraction_without_privacy(
 ) -> Extraction | None:
     """A collective, for an ordinary run that has not started."""
     run = _with([Canary(private.secrets[0])] * settings.secret_copies, real, terminal)
-    _train_and_discard(_Quiet(run), terminal)
+    with _discarding(run):
+        train(run, terminal, _Quiet(run))
     return _extraction(real, private.secrets)
 
 
@@ -156,12 +200,13 @@ def _with(
     return cleared_for_training(replace(run, losses_of=losses_of), terminal.say)
 
 
-def _train_and_discard(supervisor: Supervisor, terminal: Terminal) -> None:
+@contextmanager
+def _discarding(run: Run) -> Iterator[None]:
     try:
-        train(supervisor.run, terminal, supervisor)
+        yield
     finally:
-        if supervisor.run.layout.ranks.is_first:
-            shutil.rmtree(supervisor.run.folder.parent, ignore_errors=True)
+        if run.layout.ranks.is_first:
+            shutil.rmtree(run.folder.parent, ignore_errors=True)
 
 
 class _Quiet(Supervisor):
@@ -169,39 +214,15 @@ class _Quiet(Supervisor):
         return ()
 
 
-class _Watcher(_Quiet):
-    """An attacker who sees every noisy gradient, as the guarantee allows, and tries known seeds."""
-
-    def __init__(self, run: Run, weights: tuple[str, ...], coordinates: np.ndarray) -> None:
+class _Watched(_Quiet):
+    def __init__(self, run: Run, attacker: Attacker) -> None:
         super().__init__(run)
-        seeds = {*_KNOWN_SEEDS, run.settings.steps.seed, run.settings.privacy.insecure_privacy_seed}
-        self._keys = [SecretKey.insecure(seed) for seed in seeds if seed is not None]
-        self._weights, self._coordinates, self._step = weights, torch.from_numpy(coordinates), 0
-        self._sums = torch.zeros(1 + len(self._keys), len(coordinates), dtype=torch.float64)
-
-    def before_step(self, step: Step) -> None:
-        self._step = step.number
+        self._attacker = attacker
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        for name in self._weights:
-            self._look_at(name)
+        self._attacker.look()
         yield
-
-    def _look_at(self, name: str) -> None:
-        gradient = trainable(self.run.model)[name].grad
-        assert gradient is not None
-        seen = whole(gradient.to(self.run.train.device)).cpu().flatten()
-        self._sums[0] += seen[self._coordinates]
-        for sums, key in zip(self._sums[1:], self._keys, strict=True):
-            noise = torch.zeros_like(seen)
-            add_noise({name: noise}, 1.0, key, self._step)
-            share = seen @ noise / (noise @ noise)  # whatever the gradient was scaled by since
-            sums += (seen - share * noise)[self._coordinates]
-
-    def scores(self) -> np.ndarray:
-        """Less the guessed noise that explains most of them."""
-        return self._sums[self._sums.var(1).argmin()].numpy()
 
 
 def _scores(run: Run, items: Sequence[Item]) -> np.ndarray:

@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from truetune.checking.audit import Audit, Extraction
 
 FORMAT_VERSION = 1
+_NOT_IN_THE_ENGINE = (
+    "user_column",
+    "privacy_ledger",
+    "insecure_privacy_seed",
+    "noise_corrected_adam",
+    "clipping_memory",
+)
 PARSER = Parser(
     "truetune audit",
     "Train once with planted canaries, and find a lower bound on epsilon. Keeps no model.",
@@ -31,15 +38,19 @@ def run(given: Given) -> int:
         raise InputError("There is no claim to audit. Add --target_epsilon or --noise_multiplier.")
     if "resume_from_checkpoint" in given.values:
         raise InputError("An audit's canaries are not stored. Leave out --resume_from_checkpoint.")
+    if settings.privacy_engine:
+        _refuse_what_the_engine_lacks(given)
     if (status := launched(given, PARSER)) is not None:
         return status
     with prepared_run(given, PARSER) as (real, terminal):
-        from truetune.checking.audit import audit, extraction_without_privacy
+        from truetune.checking.audit import audit, extraction_without_privacy, train_through_loop
+        from truetune.compat.opacus.audit_loop import train_through_engine
         from truetune.training.prepare import prepare
 
         if real.held_out:
             terminal.say("An audit evaluates nothing, so the held-out records have no effect.")
-        found, ranks, openly = audit(real, settings, terminal), real.layout.ranks, None
+        training = train_through_engine if settings.privacy_engine else train_through_loop
+        found, ranks, openly = audit(real, settings, terminal, training), real.layout.ranks, None
         if settings.compare_without_privacy and found.secret:
             terminal.say("Once more, without privacy.")
             ordinary = prepare(_without_privacy(found, real.settings), lambda _: None, False, ranks)
@@ -52,6 +63,21 @@ def run(given: Given) -> int:
         if found.refutes:
             raise TrainingError("The audit refutes the claimed epsilon. Release no such model.")
     return 0
+
+
+def _refuse_what_the_engine_lacks(given: Given) -> None:
+    lacking = [
+        name
+        for name in _NOT_IN_THE_ENGINE
+        if (value := given.values.get(name)) is not None and value is not False
+    ]
+    if given.values.get("clipping") == "automatic":
+        lacking.append("clipping automatic")
+    if lacking:
+        raise InputError(
+            f"PrivacyEngine has nothing like --{lacking[0]}. Leave that out, or audit without "
+            "--privacy_engine."
+        )
 
 
 def _without_privacy(found: "Audit", settings: RunSettings) -> TrainSettings:

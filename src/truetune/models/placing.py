@@ -39,6 +39,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device if root is None else root.device
 
 
+def with_root(model: nn.Module) -> nn.Module:
+    """The module that holds all of FSDP2's units, or the model itself if it is not sharded."""
+    return vars(model).get(_ROOT, model)
+
+
 def gathering(model: nn.Module, use: Callable[[], T]) -> T:
     """Call `use` with the model ready to run. If it is sharded, all ranks must do the same."""
     root = vars(model).get(_ROOT)

@@ -21,3 +21,6 @@ class AuditSettings(Group):
     compare_without_privacy: bool = option(
         "Train a second time without privacy, and try to extract the secret from that too.", True
     )
+    privacy_engine: bool = option(
+        "Audit PrivacyEngine, in a loop written for Opacus, in place of the loop of `train`.", False
+    )
