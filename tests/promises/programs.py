@@ -12,7 +12,7 @@ from truetune import Trainer, TrainingArguments
 from truetune.opacus import PrivacyEngine
 
 
-def private_trainer(output_dir, steps):
+def private_trainer(output_dir, steps, gives_a_rate=True):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained("model")
     model = get_peft_model(model, LoraConfig("CAUSAL_LM", r=2, target_modules=["q_proj"]))
@@ -25,11 +25,11 @@ def private_trainer(output_dir, steps):
         per_device_train_batch_size=5,
         max_steps=steps,
         save_steps=2,
-        learning_rate=1e-2,
         lr_scheduler_type="constant",
         adam_epsilon=1e-4,
         noise_multiplier=0.01,
         insecure_privacy_seed=1,
+        **{"learning_rate": 1e-2} if gives_a_rate else {},
     )
     return Trainer(model, arguments, DataCollatorForSeq2Seq(tokenizer), records)
 

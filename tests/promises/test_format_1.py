@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.promises.programs import private_trainer
 from tests.promises.stored import (
     NEW_RUN,
     assert_ends_as_unbroken,
@@ -46,6 +47,12 @@ def test_a_classifier_keeps_its_classes_when_it_is_resumed_a_second_time(capsys)
     assert main(["train", "classifier.yaml", "--max_steps=4", "--resume_from_checkpoint"]) == 0
     assert "Resuming after step 3" in capsys.readouterr().out
     assert_ends_as_unbroken("classifier")
+
+
+def test_a_resumed_trainer_keeps_the_defaults_of_transformers():
+    trainer = private_trainer("trainer", 4, gives_a_rate=False)
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.optimizer.param_groups[0]["lr"] == 5e-5
 
 
 def test_a_resumed_run_still_says_that_its_count_is_public(capsys):

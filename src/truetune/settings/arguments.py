@@ -137,12 +137,17 @@ FIELDS: dict[str, Fate] = {
 
 
 def settings_of(
-    changed: Mapping[str, Any], unset: Mapping[str, Any], implied: Mapping[str, Any], ranks: int
+    changed: Mapping[str, Any],
+    unset: Mapping[str, Any],
+    implied: Mapping[str, Any],
+    ranks: int,
+    may_choose: bool = True,
 ) -> tuple[RunSettings, list[str]]:
     """The settings, and remarks on them, from the fields that a script has `changed`.
 
     `unset` holds the script's defaults for the rest of `CHOSEN_IF_UNSET`. `implied` holds options
-    that follow from Trainer's other arguments, such as the model's name.
+    that follow from Trainer's other arguments, such as the model's name. Unless it `may_choose`,
+    a private run takes the script's defaults too.
     """
     parser, values = Parser("Trainer", "", GROUPS), dict(implied)
     remarks = _idle_fields(changed)
@@ -150,19 +155,21 @@ def settings_of(
         is_block = isinstance(value, dict)  # a DeepSpeed or FSDP file, given in place
         values[name] = value if is_block else parser.value_of(name, words_of(value), name)
     given = with_files(Given(values, sources={name: name for name in values}), parser)
-    whole = Given(_their_defaults(changed, unset, given) | dict(given.values), (), given.sources)
+    whole = Given(
+        _their_defaults(changed, unset, given, may_choose) | dict(given.values), (), given.sources
+    )
     settings = RunSettings.of(whole, ranks)
     unread = (line.replace("--", "") for line in without_effect(settings, given))
     return settings, [*remarks, *given.remarks, *unread]
 
 
 def _their_defaults(
-    changed: Mapping[str, Any], unset: Mapping[str, Any], given: Given
+    changed: Mapping[str, Any], unset: Mapping[str, Any], given: Given, may_choose: bool
 ) -> dict[str, Any]:
     # A schedule that only transformers can build is not ours to choose either.
     has_schedule = changed.keys() & {"lr_scheduler_type", "lr_scheduler_kwargs"}
     usual: dict[str, Any] = {"lr_scheduler_type": "linear"} if has_schedule else {}
-    if given.values.keys() & {"target_epsilon", "noise_multiplier"}:
+    if may_choose and given.values.keys() & {"target_epsilon", "noise_multiplier"}:
         return usual
     left_out = _BATCH if "global_batch_size" in given.values else ()
     return usual | {name: value for name, value in unset.items() if name not in left_out}

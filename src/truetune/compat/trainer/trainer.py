@@ -65,6 +65,7 @@ from truetune.training.checkpoint.output_dir import (
 from truetune.training.loop import Outcome, train
 from truetune.training.outputs import save_run, save_subject
 from truetune.training.predicting import predictions_for
+from truetune.training.resuming import Start, with_resume
 from truetune.training.seeding import seeded
 from truetune.training.summary import summary
 from truetune.training.terminal import Terminal
@@ -151,9 +152,11 @@ class Trainer:
             self.init_hf_repo()
         self._start_callbacks([DefaultFlowCallback, *reporters, *(callbacks or ())])
 
-    def _settings_of(self, changed: dict[str, Any]) -> tuple[RunSettings, list[str]]:
+    def _settings_of(
+        self, changed: dict[str, Any], may_choose: bool = True
+    ) -> tuple[RunSettings, list[str]]:
         unset, ranks = unset_fields(self.args), launched_ranks() or 1
-        settings, remarks = settings_of(changed, unset, self._implied, ranks)
+        settings, remarks = settings_of(changed, unset, self._implied, ranks, may_choose)
         if self._stored is not None:
             settings = self._stored.applied_to(settings, lambda _: None)
         return settings, remarks
@@ -200,6 +203,9 @@ class Trainer:
         self._take_late_changes()
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
+        if resume and Start.find(with_resume(self._settings, resume)).began_in_format_1:
+            # That run was planned with the script's defaults, and its steps rest on them.
+            self._settings, _ = self._settings_of(self._changed, may_choose=False)
         with (
             reserved(self._settings.output, self._ranks, bool(resume) or may_overwrite(self.args)),
             matmul_precision(self.args.tf32),
