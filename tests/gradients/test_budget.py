@@ -48,11 +48,12 @@ def test_both_passes_have_one_dropout_and_a_broken_example_stays_out(examples):
 
 
 def test_the_bound_holds_if_the_second_pass_differs():
-    model, scales = nn.Linear(4, 3), iter([1.0, 50.0])
+    model, scales = nn.Linear(4, 3), iter([1.0, 1.0, 1.0, 50.0])  # The first two are compared.
     set_budget(model, 0)
     backward_clipped(
         model, lambda *call: squares(*call) * next(scales), {"x": torch.ones(1, 4)}, 0.1
     )
+    assert next(scales, None) is None
     assert flat_grad(model).norm() <= 0.1 * (1 + 1e-5)
 
 

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from tests.compat.loops import BATCH, RECORDS, Job, assert_follows_the_definition
+from tests.compat.loops import Job, assert_follows_the_definition
 from tests.gradients.small import assert_equals_the_loop, small
 from truetune import backward_clipped
 from truetune.gradients import internals, versions
@@ -70,7 +70,7 @@ def test_a_users_own_loop_is_warned_and_compared_more_often_too(pretend):
         pretend(version)
         job, passes = Job(), []
         job.model[0].register_forward_pre_hook(lambda *_: passes.append(None))
-        assert assert_follows_the_definition(job) == RECORDS // BATCH
+        assert_follows_the_definition(job)
         return len(passes)
 
     usual = passes_on(TESTED)

@@ -46,6 +46,8 @@ def test_the_peak_is_that_of_a_real_run(flags_for, tmp_path, capsys, name, flags
     (data := tmp_path / "long.jsonl").write_text(
         (json.dumps({"prompt": words, "completion": words}) + "\n") * 64
     )
+    if PRIVATE in flags:  # A noised count would change the size of the batch from run to run.
+        flags += " --num_records 64"
     given = flags_for(name, f"{flags} --data_path {data} --use_cpu --max_steps 2 --batch_size 64")
     assert main(["plan", *given, "--world_size", "1"]) == 0
     simulated = figures_in(capsys.readouterr().out)["peak"]
