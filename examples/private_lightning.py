@@ -83,7 +83,7 @@ def parse(arguments):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("train_file")
     parser.add_argument("held_out_file")
-    parser.add_argument("--model", default="distilbert/distilroberta-base")
+    parser.add_argument("--model", default="distilbert/distilbert-base-uncased")
     parser.add_argument("--text_column", default="sentence")
     parser.add_argument("--label_column", default="label")
     parser.add_argument("--classes", type=int, default=2)
