@@ -13,7 +13,7 @@ from truetune.privacy.accounting import Phase, default_delta, deltas_of_phases, 
 from truetune.privacy.census import noise_for_budget, take_census
 from truetune.privacy.ledger import CensusCharge, Ledger
 from truetune.settings.groups import StepSettings
-from truetune.training import defaults
+from truetune.training.setup import defaults
 
 EPSILONS = (1, 3, 8)
 E2E_RECORDS = 42_061

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import truetune
 
 WORDS, WIDTH, HEADS, LAYERS, EXAMPLES = 64, 16, 2, 4, 4
-IGNORED = -100
+IGNORE_INDEX = -100
 WARM_UP = 8  # the trace is compared with the loop at batches 1 and 8, and next at 64
 ROUNDS = 40
 
@@ -39,7 +39,7 @@ class IdleFunctionMode(TorchFunctionMode):
 
 def mean_over_targets(logits, labels):
     losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-    return losses.view_as(labels).sum(1) / (labels != IGNORED).sum(1)
+    return losses.view_as(labels).sum(1) / (labels != IGNORE_INDEX).sum(1)
 
 
 def next_word_losses(model, batch):
@@ -89,7 +89,7 @@ def padded_batch(length):
     return {
         "input_ids": ids.masked_fill(padding, 0),
         "attention_mask": (~padding).long(),
-        "labels": ids.masked_fill(padding, IGNORED),
+        "labels": ids.masked_fill(padding, IGNORE_INDEX),
     }
 
 

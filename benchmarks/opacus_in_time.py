@@ -20,7 +20,7 @@ from truetune.cli.train import PARSER
 from truetune.models.export import export
 from truetune.privacy.accounting import noise_for
 from truetune.settings.train import TrainSettings
-from truetune.training.prepare import prepare
+from truetune.training.setup.from_flags import prepare
 
 MICRO_BATCH = 8
 

@@ -18,7 +18,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.workloads import WORDS
-from truetune.ranks.launch import launch, launched_ranks
+from truetune.distributed.launch import launch, launched_ranks
 
 PRIVATE = "--noise_multiplier 5"
 RUNS = [
@@ -36,7 +36,7 @@ def be_a_rank(result, flags):
     import torch
 
     from truetune.cli import main
-    from truetune.training.sizing import peak_bytes
+    from truetune.training.setup.auto_batch_size import peak_bytes
 
     def train(_):
         with contextlib.redirect_stdout(io.StringIO()):

@@ -19,7 +19,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from truetune.ranks.launch import launch, launched_ranks
+from truetune.distributed.launch import launch, launched_ranks
 
 GIB = 1 << 30
 WORDS = "the a of to and in is it you that he was for on are with as his they be at one have this"
@@ -31,19 +31,19 @@ def peak_bytes():
 
 
 def held_bytes(optimizer):
-    from truetune.ranks.layout import own_part
+    from truetune.distributed.mesh import local_shard
 
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     slots = [slot for state in optimizer.state.values() for slot in state.values()]
     tensors = [*weights, *(weight.grad for weight in weights), *slots]
-    storages = (own_part(tensor).untyped_storage() for tensor in tensors)
+    storages = (local_shard(tensor).untyped_storage() for tensor in tensors)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def be_a_rank(folder, flags):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    import truetune.checking.runs  # so that the libraries are loaded
+    import truetune.checking.preflight  # so that the libraries are loaded
     import truetune.training.loop  # noqa: F401
     from truetune.cli import main
 

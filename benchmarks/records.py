@@ -41,11 +41,11 @@ def write_records(path: Path, count: int) -> None:
 
 def measure(path: Path, model: str) -> None:
     started = time.perf_counter()
-    from truetune.models.setup import Blueprint
+    from truetune.models.setup import ModelSpec
     from truetune.settings.data import DataSettings
-    from truetune.training.records import Records
+    from truetune.training.setup.dataset import Records
 
-    blueprint = Blueprint.read(model, "pairs")
+    blueprint = ModelSpec.read(model, "pairs")
     imported, processor = time.perf_counter(), time.process_time()
     records = Records.read(DataSettings(path, data_cache_dir=path.parent))
     items, _ = records.tokens(blueprint, 128, None, lambda line: None)

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import truetune
-from truetune.checking import runs
+from truetune.checking import preflight
 
 NORM = 0.1
 MODEL = "distilbert/distilgpt2"
@@ -57,7 +57,7 @@ def noiseless_sum(lengths: list[int], steps: int = 1) -> torch.Tensor:
 
 @contextlib.contextmanager
 def shapes(are_fixed: bool) -> Iterator[None]:
-    free = patch.object(runs, "with_fixed_shapes", lambda run: run.train)
+    free = patch.object(preflight, "with_fixed_shapes", lambda run: run.train)
     with contextlib.nullcontext() if are_fixed else free:
         yield
 

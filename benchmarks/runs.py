@@ -74,14 +74,14 @@ def as_the_command_line():
 def prepared(job, data):
     """The job with truetune's tokens, and the multiplications and additions that they need."""
     from truetune.cli.train import PARSER
-    from truetune.ranks.group import Ranks
+    from truetune.distributed.process_group import Ranks
     from truetune.settings.train import TrainSettings
-    from truetune.training.prepare import prepare
+    from truetune.training.setup.from_flags import prepare
 
     records = job.workload.records(data, job.steps * job.workload.step)
     (job.folder / "records.jsonl").write_text("\n".join(map(json.dumps, records)))
     settings = TrainSettings.of(PARSER.parse([*job.flags, "--use_peft", "False"]))
-    run = prepare(settings, lambda _: None, will_write=False, ranks=Ranks(are_imagined=True))
+    run = prepare(settings, lambda _: None, will_write=False, ranks=Ranks(is_simulated=True))
     items = tuple(run.train.source.items)
     job = replace(job, task=run.usage.task, items=items, labels=run.usage.labels)
     return job, useful_flops(job, run.model)
@@ -187,7 +187,7 @@ def matmul_peak(device, bf16):
     import torch
     from torch.utils.benchmark import Timer
 
-    from truetune.gradients.products import product
+    from truetune.gradients.fused.cpu_matmul import product
 
     size, dtype = 1024 if device == "cpu" else 8192, torch.bfloat16 if bf16 else torch.float32
     matrix = torch.randn(size, size, dtype=dtype, device=device)

@@ -15,8 +15,8 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
-from tests.trainer.scripts import WRITTEN_FOR, curve, log_of
-from truetune.gradients.products import QuickProducts
+from tests.compat.trainer.scripts import WRITTEN_FOR, curve, log_of
+from truetune.gradients.fused.cpu_matmul import QuickProducts
 from truetune.models.load import without_dropout
 
 JOBS = {

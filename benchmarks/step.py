@@ -18,9 +18,9 @@ import torch
 import transformers
 
 from truetune import backward_clipped
-from truetune.gradients.clipped import gradient_totals
-from truetune.gradients.products import QuickProducts
-from truetune.models.losses import TaskLosses
+from truetune.gradients.api import gradient_totals
+from truetune.gradients.fused.cpu_matmul import QuickProducts
+from truetune.models.objectives.cross_entropy import TaskLosses
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
 

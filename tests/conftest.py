@@ -44,7 +44,7 @@ def prepared(flags_for):
     """A run of the named tiny model, ready to start."""
     from truetune.cli.train import PARSER
     from truetune.settings.train import TrainSettings
-    from truetune.training.prepare import prepare
+    from truetune.training.setup.from_flags import prepare
 
     def run(name, extra=""):
         return prepare(TrainSettings.of(PARSER.parse(flags_for(name, extra))), print)

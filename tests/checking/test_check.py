@@ -12,9 +12,9 @@ import truetune
 from tests.checking.faulty import MIXING, REMEMBERING, Centred, around
 from tests.gradients import zoo
 from tests.gradients.small import WIDTH, first_rows, small
-from truetune.gradients import deferred, passes
-from truetune.gradients.passes import trainable
-from truetune.gradients.sums import SUMS
+from truetune.gradients.tracing import deferred, traced_pass
+from truetune.gradients.tracing.grad_rules import GRAD_RULES
+from truetune.gradients.tracing.traced_pass import trainable
 
 
 def assert_fails(case, message):
@@ -67,19 +67,21 @@ def test_state_that_learns_from_data_is_found(name):
 
 
 def test_a_batch_mean_is_found_even_by_a_trace_that_overlooks_it(monkeypatch):
-    monkeypatch.setattr("truetune.gradients.trace.mark_of", lambda call, operands, *_: None)
+    monkeypatch.setattr(
+        "truetune.gradients.tracing.dispatch_mode.mark_of", lambda call, operands, *_: None
+    )
     assert assert_fails(around(Centred)(), "influence one another").examples_mix
 
 
 def test_a_wrong_rule_is_found_at_its_parameter(monkeypatch):
     name = "aten.native_layer_norm_backward.default"
-    right = SUMS[name]
+    right = GRAD_RULES[name]
 
     def swapped(call, batch):
         inputs, weight, bias = right(call, batch)
         return inputs, bias, weight
 
-    monkeypatch.setitem(SUMS, name, swapped)
+    monkeypatch.setitem(GRAD_RULES, name, swapped)
     report = assert_fails(around(lambda: nn.LayerNorm(WIDTH))(), r"gradient of layer\.\w+ is off")
     assert {name for name, error in report.errors.items() if error > 1e-4} == {
         "layer.weight",
@@ -89,7 +91,7 @@ def test_a_wrong_rule_is_found_at_its_parameter(monkeypatch):
 
 def test_a_dropped_term_of_a_tied_weight_is_found(monkeypatch):
     monkeypatch.setattr(deferred, "added", lambda first, second: first)
-    monkeypatch.setattr(passes, "added", lambda first, second: first or second)
+    monkeypatch.setattr(traced_pass, "added", lambda first, second: first or second)
     assert_fails(zoo.build("gpt2"), r"gradient of transformer\.wte\.weight is off")
 
 

@@ -13,11 +13,11 @@ import pytest
 from rich.console import Console
 
 from truetune.cli import main
-from truetune.ranks.launch import STOPPED, launch
-from truetune.training.gradients import Tally
+from truetune.distributed.launch import STOPPED, launch
 from truetune.training.loop import train
-from truetune.training.monitor import Monitor
-from truetune.training.plan import ShuffledPlan, Step
+from truetune.training.metrics import MetricsLogger
+from truetune.training.samplers import ShuffleSampler, Step
+from truetune.training.step import StepStats
 from truetune.training.terminal import Terminal
 
 EPSILON = "epsilon --noise_multiplier 1 --sample_rate 0.1 --steps 2 --target_delta 1e-5"
@@ -130,7 +130,7 @@ def room_for(size):
 def take_step(monitor, number):
     with monitor.timing():
         step = Step(number, [0], False, 0)
-    monitor.after_step(step, Tally(), 1, {})
+    monitor.after_step(step, StepStats(), 1, {})
 
 
 def logged(path, name):
@@ -139,7 +139,7 @@ def logged(path, name):
 
 def test_a_log_without_room_is_named_once_and_catches_up(tmp_path):
     log, screen = tmp_path / "log.jsonl", io.StringIO()
-    monitor = Monitor(ShuffledPlan(4, 1, 4, 0, 0), log, Terminal(Console(file=screen)), 0)
+    monitor = MetricsLogger(ShuffleSampler(4, 1, 4, 0, 0), log, Terminal(Console(file=screen)), 0)
 
     def log_step(number):
         take_step(monitor, number)
@@ -159,7 +159,7 @@ def test_a_log_without_room_is_named_once_and_catches_up(tmp_path):
 def test_only_a_line_of_the_log_runs_the_accountant(tmp_path, monkeypatch, keeps_log):
     asked = []
 
-    class Counting(ShuffledPlan):
+    class Counting(ShuffleSampler):
         def epsilon_after(self, taken):
             asked.append(taken)
             return taken / 10
@@ -167,7 +167,7 @@ def test_only_a_line_of_the_log_runs_the_accountant(tmp_path, monkeypatch, keeps
     monkeypatch.setenv("TERM", "xterm")
     log, screen = tmp_path / "log.jsonl", io.StringIO()
     terminal = Terminal(Console(file=screen, force_terminal=True, width=100))
-    monitor = Monitor(Counting(9, 1, 9, 0, 0), log if keeps_log else None, terminal, 0)
+    monitor = MetricsLogger(Counting(9, 1, 9, 0, 0), log if keeps_log else None, terminal, 0)
     with monitor.watching():
         for number in range(1, 10):
             take_step(monitor, number)

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from truetune.cli import main
+from truetune.planning.noise_tradeoffs import advice
 from truetune.privacy.accounting import epsilon_of
-from truetune.training.advice import advice
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from truetune.settings.data import DataSettings
-from truetune.training.records import Records
+from truetune.training.setup.dataset import Records
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|eot|>", "<|eom|>"]
 SPECIAL += ["[INST]", "[/INST]", "[TOOLS]", "[CALLS]", "[ARGS]", "[RESULT]", "[/RESULT]"]

@@ -10,7 +10,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from opacus.accountants import PRVAccountant
 
-from tests.compat.loops import ALL_TRACED, Job, assert_moved_alike, by_definition, weights_of
+from tests.compat.opacus.loops import ALL_TRACED, Job, assert_moved_alike, by_definition, weights_of
 from tests.examples.test_jobs import example
 
 pytestmark = ALL_TRACED
@@ -44,7 +44,7 @@ def ask(data, **config):
 
 def test_a_round_is_the_weighted_mean_of_the_plain_loops_weights(tmp_path, draws, monkeypatch):
     files = [enrolled(tmp_path / f"{count}.csv", count) for count in (8, 12)]
-    monkeypatch.setattr("tests.compat.loops.MAX_NORM", script.MAX_GRAD_NORM)
+    monkeypatch.setattr("tests.compat.opacus.loops.MAX_NORM", script.MAX_GRAD_NORM)
     monkeypatch.setattr(random, "sample", lambda nodes, _: nodes)  # FedAvg asks them in order.
     model, path = script.new_model(), tmp_path / "model.pt"
     torch.save(model.state_dict(), path)

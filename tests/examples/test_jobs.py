@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from tests.compat.loops import (
+from tests.compat.opacus.loops import (
     BATCH,
     RECORDS,
     Job,

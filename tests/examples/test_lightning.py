@@ -5,7 +5,7 @@ import torch
 import transformers
 from opacus.accountants import PRVAccountant
 
-from tests.compat.loops import (
+from tests.compat.opacus.loops import (
     ALL_TRACED,
     BATCH,
     MAX_NORM,

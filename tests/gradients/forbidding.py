@@ -4,31 +4,30 @@ import sys
 
 import pytest
 
-from truetune.gradients import (
-    detours,
+from truetune.gradients.fused import (
+    cpu_matmul,
+    cross_entropy,
     dropout,
-    linear_step,
+    forward_override,
+    linear,
     output_layer,
-    products,
-    python_side,
-    token_losses,
-    trace,
 )
+from truetune.gradients.tracing import dispatch_mode, function_mode
 
 _CLASSES = (
-    trace.Trace,
-    python_side.PythonSide,
+    dispatch_mode.TaintDispatchMode,
+    function_mode.TaintFunctionMode,
     output_layer.OutputLayer,
-    products.QuickProducts,
-    detours._Detour,
+    cpu_matmul.QuickProducts,
+    forward_override._ForwardOverride,
 )
 _FUNCTIONS = (
-    token_losses.token_losses,
-    linear_step.linear_step,
+    cross_entropy.token_losses,
+    linear.linear_step,
     dropout.draw_mask,
-    products.product,
-    products.products,
-    products.add_product,
+    cpu_matmul.product,
+    cpu_matmul.products,
+    cpu_matmul.add_product,
 )
 
 
@@ -48,7 +47,7 @@ def forbid_fast_paths(monkeypatch):
             for attribute, value in list(vars(module).items()):
                 if any(value is function for function in _FUNCTIONS):
                     monkeypatch.setattr(module, attribute, _raise)
-    monkeypatch.setattr("truetune.gradients.calls.Facts.run", _raise)
+    monkeypatch.setattr("truetune.gradients.tracing.op_call.OpInfo.run", _raise)
 
 
 def on_every_rank(rank):

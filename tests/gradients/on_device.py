@@ -10,10 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gradients import zoo
-from tests.gradients.raw_trace import by_raw_trace
-from tests.gradients.stand_ins import ATTENTION_OPERATORS, cuda_kernels
+from tests.gradients.tracing.raw_trace import by_raw_trace
+from tests.gradients.tracing.stand_ins import ATTENTION_OPERATORS, cuda_kernels
 from truetune import backward_clipped
-from truetune.gradients.steady import WithoutRandomness
+from truetune.gradients.verification.no_randomness import WithoutRandomness
 
 FULL, HALF = 1e-4, 5e-2  # relative errors allowed in fp32 and in bf16
 _BACKENDS = {

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.gradients.raw_trace import taken_apart
+from tests.gradients.tracing.raw_trace import taken_apart
 from tests.gradients.zoo import Case, clipped_sum, example_gradients, flat_grad, relative_error
 from truetune import backward_clipped
-from truetune.gradients.batch import size_of
-from truetune.gradients.passes import run_pass
-from truetune.gradients.state import ModelState
+from truetune.backend.batch import size_of
+from truetune.gradients.tracing.model_state import ModelState
+from truetune.gradients.tracing.traced_pass import run_pass
 
 EXAMPLES, STEPS, WIDTH, CLASSES = 4, 5, 6, 3
 
@@ -67,7 +67,7 @@ def raw_pass(case):
     return run_pass(*case, ModelState(case.model))
 
 
-def written_out(finished):
+def materialize(finished):
     """[examples, elements]"""
     rows, _ = taken_apart(finished)
     return torch.stack([torch.cat([gradient.flatten() for gradient in row]) for row in rows])
@@ -76,7 +76,7 @@ def written_out(finished):
 def assert_traced_exactly(case):
     expected, finished = looped(case), raw_pass(case)
     assert finished.cause is None
-    assert relative_error(written_out(finished), expected) < 1e-5
+    assert relative_error(materialize(finished), expected) < 1e-5
 
 
 def assert_equals_the_loop(case, tolerance=1e-5):

@@ -12,7 +12,7 @@ from tests.gradients.measuring import (
     prepared,
     with_checkpointing,
 )
-from tests.gradients.raw_trace import assert_traced_exactly
+from tests.gradients.tracing.raw_trace import assert_traced_exactly
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SAMPLE = "qwen3 opt deberta-v2 bart gpt_oss deepseek_v3 swin resnet llava wav2vec2 whisper mamba2"

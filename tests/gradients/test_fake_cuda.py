@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from tests.gradients.perturbing import Recorder
-from tests.gradients.stand_ins import ATTENTION, ATTENTION_OPERATORS, cuda_kernels
-from truetune.gradients.calls import Call
-from truetune.gradients.marks import NOBODY, Mixed, rows
-from truetune.gradients.passes import Pass
-from truetune.gradients.state import ModelState
-from truetune.gradients.steady import WithoutRandomness
-from truetune.gradients.terms import written_out
-from truetune.gradients.trace import Trace
+from tests.gradients.tracing.perturbing import Recorder
+from tests.gradients.tracing.stand_ins import ATTENTION, ATTENTION_OPERATORS, cuda_kernels
+from truetune.gradients.factored.forms import materialize
+from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
+from truetune.gradients.tracing.model_state import ModelState
+from truetune.gradients.tracing.op_call import Call
+from truetune.gradients.tracing.taint import NO_OWNER, Mixed, rows
+from truetune.gradients.tracing.traced_pass import TracedPass
+from truetune.gradients.verification.no_randomness import WithoutRandomness
 
 aten = torch.ops.aten
 # Flash attention's seed has two elements, and must not pass for a batch of two.
@@ -31,7 +31,7 @@ OWN, MIXED, PUBLIC, EMPTY = "each example's own", "mixed", "nobody's", "empty"
 def trace():
     model = nn.Identity()
     with FakeTensorMode(), cuda_kernels():
-        yield Trace(model, ModelState(model), EXAMPLES)
+        yield TaintDispatchMode(model, ModelState(model), EXAMPLES)
 
 
 def shared(*shape, dtype=torch.float32):
@@ -56,7 +56,7 @@ def marks(trace, outputs):
         mark = trace.ownership.read(output)
         if isinstance(mark, Mixed):
             return MIXED
-        if mark is None or (mark.owners == NOBODY).all():
+        if mark is None or (mark.owners == NO_OWNER).all():
             return PUBLIC if output.numel() else EMPTY
         each = len(output) // EXAMPLES
         return OWN if mark == rows(0, np.arange(EXAMPLES).repeat(each)) else mark
@@ -174,7 +174,7 @@ def test_frozen_batch_norm_without_cudnn_defers_its_weights(trace):
         trace.in_backward = True
         arguments = out, images, *[weight] * 3, *saved, False, 1e-5, [False, True, True]
         _, *gradients = aten.native_batch_norm_backward(*arguments)
-    assert [written_out(each.terms).shape for each in gradients] == [(EXAMPLES, 3)] * 2
+    assert [materialize(each.terms).shape for each in gradients] == [(EXAMPLES, 3)] * 2
 
 
 class Block(nn.Module):
@@ -199,9 +199,9 @@ class Block(nn.Module):
 def test_every_gradient_arrives_as_one_term_an_example(kind):
     with FakeTensorMode():
         model, signals = Block(kind), torch.empty(EXAMPLES, 3, LENGTH)
-        with Pass(model, EXAMPLES, ModelState(model)) as current:
+        with TracedPass(model, EXAMPLES, ModelState(model)) as current:
             current.backward(model(current.own(signals)))
-        shapes = {name: written_out(terms).shape for name, terms in current.gradients.items()}
+        shapes = {name: materialize(terms).shape for name, terms in current.gradients.items()}
     assert current.cause is None, str(current.cause)
     weights = current.parameters
     assert shapes == {name: (EXAMPLES, *weight.shape) for name, weight in weights.items()}

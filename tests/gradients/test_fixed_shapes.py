@@ -6,13 +6,13 @@ import torch.nn.functional as F
 import transformers as tf
 from torch import nn
 
-from truetune.gradients import internals
-from truetune.gradients.clipped import add_clipped, clip_by_loop
-from truetune.gradients.clipping import Clipping
+from truetune.backend import torch_private
+from truetune.gradients.api import add_clipped, clip_by_loop
+from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.fixed_shapes import FixedShape, grouped_product
-from truetune.gradients.reductions import for_each_example
-from truetune.models.losses import TaskLosses, with_head
-from truetune.models.made_up import MadeUp
+from truetune.gradients.tracing.unreduce_loss import per_example_losses
+from truetune.models.dummy_inputs import DummyInputs
+from truetune.models.objectives.cross_entropy import TaskLosses, with_head
 
 CLIPPING = Clipping(0.1)
 SIZE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 700}
@@ -71,7 +71,7 @@ def test_no_half_precision_product_takes_its_shape_from_the_batch(name, monkeypa
 def test_fillers_add_nothing_and_are_not_reported():
     torch.manual_seed(0)
     model, losses_of, batch = MODELS["llama"](), TaskLosses("causal_lm"), texts([9, 20, 32])
-    shape = FixedShape(5, MadeUp.for_model(model))
+    shape = FixedShape(5, DummyInputs.for_model(model))
     found, clipped = clipped_sum(model, with_head(losses_of, model), batch, shape)
     model.zero_grad()
     looped = clip_by_loop(model, losses_of, batch, CLIPPING, "the reference")
@@ -94,7 +94,7 @@ def signed_sums(model, batch):
 def test_an_awkward_example_does_not_send_the_others_to_the_loop(awkward):
     torch.manual_seed(0)
     model, points = nn.Linear(16, 16, bias=False), torch.randn(4, 2, 16)
-    shape = FixedShape(4, MadeUp.for_model(model))
+    shape = FixedShape(4, DummyInputs.for_model(model))
     without, _ = clipped_sum(model, signed_sums, {"points": points[1:]}, shape)
     points[0] = 1e3 * points[0, 0] + points[0] / 100 if awkward == "cancels" else torch.nan
     within, clipped = clipped_sum(model, signed_sums, {"points": points}, shape)
@@ -106,12 +106,12 @@ def test_the_trace_is_compared_with_the_loop_on_made_up_rows_alone():
     model, compared = nn.Linear(3, 1), []
 
     def by_position(model, batch):
-        with internals.without_dispatch_modes(), internals.without_function_modes():
+        with torch_private.without_dispatch_modes(), torch_private.without_function_modes():
             compared.append(bool((batch["points"] == 7).any()))
         return model(batch["points"])[:, 0] * torch.arange(1.0, 1 + len(batch["points"]))
 
     batch = {"points": torch.full((2, 3), 7.0)}
-    _, clipped = clipped_sum(model, by_position, batch, FixedShape(4, MadeUp.for_model(model)))
+    _, clipped = clipped_sum(model, by_position, batch, FixedShape(4, DummyInputs.for_model(model)))
     assert "another result in a batch than alone" in clipped.reason
     assert compared[-2:] == [True, True]  # the loop, which skips the fillers
     assert not any(compared[:-2])
@@ -135,7 +135,7 @@ def test_a_cause_at_one_shape_does_not_reach_another():
 def test_rows_that_a_mask_selects_take_the_loop_whatever_their_number():
     def selected(model, batch):
         mask = batch["points"][..., 0] > 0
-        return for_each_example(lambda: F.relu(model(batch["points"][mask])).mean(), batch)
+        return per_example_losses(lambda: F.relu(model(batch["points"][mask])).mean(), batch)
 
     model, batch = nn.Linear(3, 4), {"points": torch.rand(3, 2, 3) + 1}
     assert clipped_sum(model, selected, batch, None)[1].method == "trace"

@@ -14,8 +14,12 @@ from tests.gradients.on_device import (
     quantised_by_transformers,
     without_a_mask,
 )
-from tests.gradients.raw_trace import assert_equal_to_loop, assert_traced_exactly, by_raw_trace
-from tests.gradients.stand_ins import cuda_kernels
+from tests.gradients.tracing.raw_trace import (
+    assert_equal_to_loop,
+    assert_traced_exactly,
+    by_raw_trace,
+)
+from tests.gradients.tracing.stand_ins import cuda_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CPU = torch.device("cpu")

@@ -5,8 +5,13 @@ import torch
 
 import truetune
 from tests.gradients.random_models import APART, MIXING, random_case
-from tests.gradients.raw_trace import assert_equal_to_loop, by_plain_loop, by_raw_trace, flat
-from truetune.gradients.passes import trainable
+from tests.gradients.tracing.raw_trace import (
+    assert_equal_to_loop,
+    by_plain_loop,
+    by_raw_trace,
+    flat,
+)
+from truetune.gradients.tracing.traced_pass import trainable
 
 SEEDS = range(400)
 TOLERANCE = 1e-6  # norms carry a slack for rounding, and are added up in fp32
@@ -36,7 +41,7 @@ def test_the_seeds_cover_every_step():
 @pytest.mark.parametrize("seed", range(1000, 1060))
 def test_the_clipped_sum_equals_the_loop_by_either_method(seed, monkeypatch):
     if seed % 2:  # as PrivacyEngine traces linear layers
-        monkeypatch.setattr("truetune.gradients.passes.LINEAR_LAYERS", {})
+        monkeypatch.setattr("truetune.gradients.tracing.traced_pass.LINEAR_LAYERS", {})
     model, losses_of, batch = random_case(seed)
     gradients = by_plain_loop(model, losses_of, batch)
     norms = gradients.norm(dim=1)

@@ -21,14 +21,14 @@ from tests.gradients.small import STEPS, WIDTH, first_rows, looped, losses_of, s
 from tests.gradients.zoo import clipped_sum, flat_grad, relative_error
 from truetune import PrivacyError, backward_clipped
 from truetune.errors import InputError
-from truetune.gradients import output_layer
-from truetune.gradients.clipped import add_clipped
-from truetune.gradients.clipping import Clipping
-from truetune.gradients.passes import run_pass
-from truetune.gradients.reductions import for_each_example
+from truetune.gradients.api import add_clipped
+from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.fused import output_layer
 from truetune.gradients.reference import ReferencePass
-from truetune.gradients.state import ModelState
-from truetune.models.losses import TaskLosses, with_head
+from truetune.gradients.tracing.model_state import ModelState
+from truetune.gradients.tracing.traced_pass import run_pass
+from truetune.gradients.tracing.unreduce_loss import per_example_losses
+from truetune.models.objectives.cross_entropy import TaskLosses, with_head
 
 METHODS = ("auto", "reference")
 
@@ -46,7 +46,7 @@ def test_importing_the_reference_imports_no_tracer():
     code = "import sys, truetune.gradients.reference_loop; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "truetune.gradients.reference" in loaded
-    fast = ("trace", "marks", "products", "token_losses", "detours")
+    fast = ("tracing", "factored", "fused")
     assert not {f"truetune.gradients.{name}" for name in fast} & set(loaded)
 
 
@@ -99,7 +99,7 @@ STYLES = {
 
 
 def weighted(model, batch):
-    return for_each_example(lambda: F.cross_entropy(model(batch), batch["y"], WEIGHTS), batch)
+    return per_example_losses(lambda: F.cross_entropy(model(batch), batch["y"], WEIGHTS), batch)
 
 
 def clipped_by_hand(model, row, style):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:f
 @pytest.mark.parametrize("name", ZOO)
 def test_traced_clipped_sum_equals_the_plain_loop(name, lora, way, monkeypatch):
     if way == "by operators":  # as PrivacyEngine traces linear layers
-        monkeypatch.setattr("truetune.gradients.passes.LINEAR_LAYERS", {})
+        monkeypatch.setattr("truetune.gradients.tracing.traced_pass.LINEAR_LAYERS", {})
     case = build(name, lora, way == "checkpointed")
     gradients = example_gradients(*case)
     max_norm = float(gradients.norm(dim=1).median())  # so that some are clipped and some are not

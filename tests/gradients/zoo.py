@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 WORDS, WIDTH, HEADS, LONGEST = 61, 16, 2, 8
-IGNORED = -100
+IGNORE_INDEX = -100
 
 
 class Case(NamedTuple):
@@ -57,13 +57,13 @@ def sentences():
     return {
         "input_ids": ids.masked_fill(padding, 0),
         "attention_mask": (~padding).long(),
-        "labels": ids.masked_fill(padding, IGNORED),
+        "labels": ids.masked_fill(padding, IGNORE_INDEX),
     }
 
 
 def mean_over_targets(logits, labels):
     losses = F.cross_entropy(logits.reshape(-1, WORDS), labels.reshape(-1), reduction="none")
-    return losses.view_as(labels).sum(-1) / labels.ne(IGNORED).sum(-1)
+    return losses.view_as(labels).sum(-1) / labels.ne(IGNORE_INDEX).sum(-1)
 
 
 def next_word_losses(model, batch):

@@ -10,10 +10,10 @@ import transformers as tf
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_model
 
-from tests.ranks import crew
+from tests.distributed import crew
 from truetune.cli import main
 from truetune.models.quantised import count_weights
-from truetune.models.saved import Saved
+from truetune.models.saved import LoadedModel
 from truetune.models.source import loaded_commit
 from truetune.privacy.accounting import epsilon_of
 
@@ -100,7 +100,7 @@ def test_another_tools_adapters_keep_their_added_tokens(command, workshop, tmp_p
     adapted = peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", init_lora_weights=False))
     adapted.save_pretrained("theirs", save_embedding_layers=True)
     tokenizer.save_pretrained("theirs")
-    torch.testing.assert_close(logits(Saved.read("theirs").model), logits(adapted))
+    torch.testing.assert_close(logits(LoadedModel.read("theirs").model), logits(adapted))
     command("train --model_name theirs --max_steps 1 --output_dir out")
     command("export out --output_dir whole")
     assert torch.equal(load_file("whole/model.safetensors")["lm_head.weight"], model.lm_head.weight)
@@ -160,7 +160,7 @@ def test_a_stored_4_bit_model_trains_on_its_own_values(prepared, command, worksh
     command("export lora --output_dir merged")
     expected = logits(peft.PeftModel.from_pretrained(plain, "lora"))
     assert not torch.allclose(expected, logits(model), atol=1e-4)
-    torch.testing.assert_close(logits(Saved.read("lora").model), expected)
+    torch.testing.assert_close(logits(LoadedModel.read("lora").model), expected)
     torch.testing.assert_close(logits(tf.AutoModelForCausalLM.from_pretrained("merged")), expected)
 
 
@@ -247,7 +247,9 @@ def test_the_commit_that_was_loaded_is_stated_and_loaded_again(command, hub, tmp
     command(f"train --model_name {hub}/snapshots/{OLD} {run} --output_dir local")
     assert stored(tmp_path / "out/privacy.json")["base_model"]["revision"] == OLD
     assert stored(tmp_path / "out/adapter_config.json")["revision"] == OLD
-    assert torch.equal(logits(Saved.read("out").model), logits(Saved.read("local").model))
+    assert torch.equal(
+        logits(LoadedModel.read("out").model), logits(LoadedModel.read("local").model)
+    )
     assert command("evaluate out") == command("evaluate local") != command("evaluate org/tiny")
     (hub / "refs" / "v2").write_text(NEW)
     assert "Leave out --revision" in command("generate out --revision v2 --prompt w1", 2)

@@ -12,7 +12,7 @@ import transformers as tf
 from tests.models.tiny import LABELS, STOP, records_for
 from tests.training.by_hand import batch_of
 from truetune.cli import main
-from truetune.models.saved import Saved
+from truetune.models.saved import LoadedModel
 from truetune.training.loop import train
 from truetune.training.terminal import Terminal
 
@@ -40,7 +40,7 @@ def test_the_output_loads_in_plain_transformers_or_peft(prepared, name, lora):
     batch = batch_of(name, [0])
     expected = run.losses_of.logits(run.model.eval(), batch)
     torch.testing.assert_close(plain(**batch).logits, expected)
-    ours = Saved.read(str(run.folder)).model
+    ours = LoadedModel.read(str(run.folder)).model
     torch.testing.assert_close(run.losses_of.logits(ours, batch), expected)
     assert tf.AutoTokenizer.from_pretrained(run.folder).pad_token_id is not None
 

@@ -10,7 +10,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from tests.training.by_hand import batch_of, update_of
 from truetune.cli import main
-from truetune.models import quantised, unread
+from truetune.models import lazy_weights, quantised
 from truetune.models.load import load_config, load_model
 
 QLORA = "--use_peft --load_in_4bit --max_steps 3 --learning_rate 0.05"
@@ -56,7 +56,7 @@ def test_no_dequantised_weight_is_kept_for_the_backward_pass(prepared):
 def test_any_run_of_blocks_is_quantised_as_in_the_whole():
     weight = torch.randn(7, 45)
     blocks = quantised._blocks_of(weight)
-    parts = [unread.rows_of(blocks, slice(start, start + 2)) for start in (0, 2, 4, 6)]
+    parts = [lazy_weights.rows_of(blocks, slice(start, start + 2)) for start in (0, 2, 4, 6)]
     expected = dequantize_4bit(*quantize_4bit(weight.flatten()[:314], quant_type="nf4"))
     found = quantised._Nf4(weight.shape)(torch.cat(parts)).flatten()
     torch.testing.assert_close(found[:256], expected.flatten()[:256])
@@ -64,13 +64,15 @@ def test_any_run_of_blocks_is_quantised_as_in_the_whole():
 
 
 def test_a_shard_of_fused_experts_reads_only_those_experts(workshop, monkeypatch):
-    name, read, usual = str(workshop.model("mixtral")), [], unread._file_rows
-    monkeypatch.setattr(unread, "_file_rows", lambda *given: read.append(given[1]) or usual(*given))
+    name, read, usual = str(workshop.model("mixtral")), [], lazy_weights._file_rows
+    monkeypatch.setattr(
+        lazy_weights, "_file_rows", lambda *given: read.append(given[1]) or usual(*given)
+    )
     config = load_config(name)
-    model = load_model(name, config, "causal_lm", unread=unread.unread_weights(name)).model
+    model = load_model(name, config, "causal_lm", unread=lazy_weights.unread_weights(name)).model
     assert read == []
     key = "model.layers.0.mlp.experts.gate_up_proj"
-    shard = unread.rows_of(model.get_parameter(key), slice(2, 3))
+    shard = lazy_weights.rows_of(model.get_parameter(key), slice(2, 3))
     assert len(read) == 2
     assert all(".experts.2." in entry for entry in read)
     assert torch.equal(shard, load_model(name, config, "causal_lm").model.get_parameter(key)[2:3])

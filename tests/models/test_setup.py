@@ -6,7 +6,7 @@ import transformers as tf
 
 from tests.models.tiny import MODELS
 from tests.training.by_hand import batch_of, twin_of
-from truetune.gradients.passes import trainable
+from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.load import position_limit
 
 

@@ -22,12 +22,12 @@ from transformers.activations import NewGELUActivation
 import truetune
 from tests.models.tiny import LABELS, WORDS
 from truetune.cli import main
-from truetune.data.examples import UserIds
+from truetune.data.reading.examples import UserIds
+from truetune.distributed.process_group import join
 from truetune.errors import InputError
 from truetune.privacy import census, mechanism, private_step
 from truetune.privacy.noise import add_noise
 from truetune.privacy.sampling import poisson_draw
-from truetune.ranks.group import join
 
 GELU = NewGELUActivation.forward
 UNITS, HELD_OUT = 44, 0.05
@@ -224,7 +224,7 @@ def replay(case, model, folder):
         changes = (new.exact.get(name, 0) - old.exact.get(name, 0) for name in names)
         squares = sum(float(change.double().square().sum()) for change in changes)
         if case.fsdp and old.step:
-            (squares,) = ranks.sums(squares)
+            (squares,) = ranks.all_reduce_sum(squares)
         charged = statement if old.step else statement["census"]["charge"]
         moves.append(math.sqrt(squares) * charged["noise_multiplier"] / old.std)
     assert max(moves) <= 1.001, f"past the sensitivity: {max(moves):.3f}"

@@ -16,8 +16,8 @@ from truetune.privacy.accounting import default_delta, noise_for
 from truetune.privacy.census import noise_for_budget, take_census
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.randomness import SecretKey
-from truetune.training import defaults
-from truetune.training.keeping import Keeper
+from truetune.training.checkpoint.checkpointer import Checkpointer
+from truetune.training.setup import defaults
 
 DIAGNOSES = ["flu", "cold"] * 20 + ["rare disease"]
 
@@ -132,7 +132,7 @@ def test_a_resumed_run_reuses_its_census(train, tmp_path, monkeypatch, first_sav
     flags = f"--noise_multiplier 0.5 --privacy_ledger {ledger} --privacy_budget 30 --max_steps 2 "
     flags += f"--resume_from_checkpoint {f'--save_steps {first_save}' if first_save else ''}"
     with monkeypatch.context() as patch:
-        patch.setattr(Keeper, "stop_if_told", die)
+        patch.setattr(Checkpointer, "stop_if_told", die)
         train(DIAGNOSES * 3, flags, status=130)
     census = stored(tmp_path / "out.run", "census.json")["census"]
     train(DIAGNOSES * 3, flags)

@@ -13,13 +13,13 @@ import pytest
 import transformers
 
 import truetune
+from tests.distributed.crew import Crew
 from tests.models.tiny import records_for
-from tests.ranks.crew import Crew
 from truetune.cli import main
 from truetune.errors import PrivacyError
 from truetune.privacy.history import History
 from truetune.privacy.release import locked, recover, write_release
-from truetune.training.keeping import Keeper
+from truetune.training.checkpoint.checkpointer import Checkpointer
 
 PRIVATE = "--noise_multiplier 1"
 RELEASE = {
@@ -176,7 +176,7 @@ def test_a_second_run_on_the_same_folder_is_refused(train, tmp_path, monkeypatch
         for flags in (f"--run_dir {tmp_path / 'other'}", elsewhere):
             said.append(train(f"--overwrite_output_dir {flags}", status=2))
 
-    monkeypatch.setattr(Keeper, "stop_if_told", start_others)
+    monkeypatch.setattr(Checkpointer, "stop_if_told", start_others)
     train(PRIVATE)
     assert ["Another run is writing" in each for each in said] == [True, True]
     assert contents(tmp_path / "out").keys() == RELEASE

@@ -6,16 +6,18 @@ from itertools import islice
 
 import pytest
 
+from tests.distributed.crew import run
 from tests.privacy.replay import MODEL_FOR, ON_TWO_RANKS, Case, on_two_ranks, require
-from tests.ranks.crew import run
-from truetune.checking import runs
+from truetune.checking import preflight
 from truetune.compat.trainer import labels
-from truetune.data import reading
+from truetune.data.reading import survey as reading
 from truetune.privacy.census import Census
 from truetune.settings.groups import OutputSettings
-from truetune.training import collated, outputs, prepare
 from truetune.training import run as planning
+from truetune.training import save
+from truetune.training.batching import per_record_collator
 from truetune.training.checkpoint import output_dir
+from truetune.training.setup import from_flags
 
 CASES = [
     Case("cli", "text", "plain"),
@@ -54,11 +56,11 @@ def test_the_same_holds_on_two_ranks(workshop, tmp_path):
 def run_folder_in_the_output(patch):
     patch.setattr(OutputSettings, "run_folder", property(lambda it: it.output_dir / "logs"))
     patch.setattr(output_dir, "_check_run_folder", lambda _: None)
-    patch.setattr(outputs, "check_releasable", lambda *_: None)
+    patch.setattr(save, "check_releasable", lambda *_: None)
 
 
 def labels_from_the_file(patch):
-    patch.setattr(prepare, "_labels", lambda records, config, *_: (records.labels(config), None))
+    patch.setattr(from_flags, "_labels", lambda records, config, *_: (records.labels(config), None))
 
 
 def labels_from_the_class_label(patch):
@@ -83,16 +85,16 @@ def columns_from_any_record(patch):
             fields.setdefault("summary", "w1")
         return choose(flags, fields)
 
-    patch.setattr("truetune.data.corpus.survey_of", survey_of)
+    patch.setattr("truetune.data.dataset.survey_of", survey_of)
     patch.setattr(reading, "choose_columns", choose_columns)
 
 
 def shapes_from_the_batch(patch):
-    patch.setattr(runs, "with_fixed_shapes", lambda run: run.train)
+    patch.setattr(preflight, "with_fixed_shapes", lambda run: run.train)
 
 
 def one_stream_of_draws(patch):
-    patch.setattr(collated, "seeded_for_record", lambda *_: nullcontext())
+    patch.setattr(per_record_collator, "seeded_for_record", lambda *_: nullcontext())
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import truetune
 import truetune.opacus
 from truetune.checking.report import Report
 from truetune.cli.entry import COMMANDS
-from truetune.gradients.clipped import Clipped
+from truetune.gradients.api import ClipResult
 from truetune.privacy import accounting
 from truetune.settings.options import options_of
 from truetune.settings.train import GROUPS
@@ -66,7 +66,7 @@ def surface():
     ):
         for name in names:
             yield from _of(f"{module.__name__}.{name}", getattr(module, name))
-    for result in (Clipped, Report):
+    for result in (ClipResult, Report):
         properties = inspect.getmembers(result, lambda each: isinstance(each, property))
         names = [each.name for each in fields(result)] + [name for name, _ in properties]
         yield from (f"{result.__name__}.{name}" for name in names if not name.startswith("_"))

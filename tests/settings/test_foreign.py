@@ -6,7 +6,7 @@ import pytest
 
 from truetune.cli.train import PARSER
 from truetune.errors import InputError
-from truetune.settings.spread import Sharding
+from truetune.settings.distributed import Sharding
 from truetune.settings.train import TrainSettings, with_files
 
 

@@ -8,8 +8,8 @@ from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence
 
 from tests.models.tiny import LABELS, PAD, START, STOP, VOCABULARY, records_for
-from truetune.models.losses import unwrapped
-from truetune.ranks.layout import whole
+from truetune.distributed.mesh import full_tensor
+from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.training.loop import train
 from truetune.training.terminal import Terminal
 
@@ -22,8 +22,8 @@ def tokens(name, record):
     if "label" in record:
         return [START, *ids(record["text"]), STOP], LABELS.index(record["label"])
     if "text" in record:
-        whole = [START, *ids(record["text"]), STOP]
-        return whole, whole
+        full_tensor = [START, *ids(record["text"]), STOP]
+        return full_tensor, full_tensor
     prompt, target = ids(record["prompt"]), [*ids(record["completion"]), STOP]
     if name == "t5":
         return [*prompt, STOP], target
@@ -68,7 +68,7 @@ def norm_of(gradient):
 
 
 def flat(model):
-    return parameters_to_vector(map(whole, trained_weights(model))).clone()
+    return parameters_to_vector(map(full_tensor, trained_weights(model))).clone()
 
 
 def update_of(run):

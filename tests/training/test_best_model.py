@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from tests.distributed import crew
 from tests.models.tiny import records
-from tests.ranks import crew
 from truetune.cli import main
 
 STEADY = "--learning_rate 0.02 --lr_scheduler_type constant"

@@ -11,7 +11,7 @@ from scipy import stats
 
 from tests.models.tiny import records_for
 from tests.training.by_hand import assert_same_update, log_of, update_of
-from truetune.data.batches import Room
+from truetune.data.batching.collate import MicroBatchLimit
 from truetune.gradients import backward_clipped
 from truetune.privacy.accounting import epsilon_of
 from truetune.training.loop import train
@@ -148,7 +148,7 @@ def test_a_non_finite_example_counts_as_zero(prepared):
     assert math.isfinite(log_of(run)[0]["loss"])
     weights = list(rest.model.parameters())
     total = [torch.zeros_like(weight) for weight in weights]
-    for batch in replace(rest.train, room=Room(1)).micro_batches(range(10)):
+    for batch in replace(rest.train, room=MicroBatchLimit(1)).micro_batches(range(10)):
         if batch.tensors["input_ids"][0, 0] != token:
             rest.losses_of(rest.model, batch.tensors).sum().backward()
             torch.nn.utils.clip_grad_norm_(weights, 0.1)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import transformers
 
 import truetune
+from tests.distributed.crew import assert_same_weights, run
 from tests.gradients.forbidding import forbid_fast_paths, on_every_rank
 from tests.models.tiny import records_for
-from tests.ranks.crew import assert_same_weights, run
 from tests.training.by_hand import assert_same_update, flat
 from truetune.cli import main
 

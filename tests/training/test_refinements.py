@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.ranks.crew import assert_same_weights
+from tests.distributed.crew import assert_same_weights
 from tests.training.by_hand import (
     assert_same_update,
     gradient_alone,
@@ -16,9 +16,9 @@ from tests.training.by_hand import (
     update_of,
 )
 from truetune.cli import main
-from truetune.gradients.clipped import add_clipped
-from truetune.gradients.clipping import Clipping
-from truetune.training.corrected_adam import CorrectedAdamW
+from truetune.gradients.api import add_clipped
+from truetune.gradients.clipping.core import Clipping
+from truetune.training.optim.dp_adam_bc import CorrectedAdamW
 
 SEEDED = "--insecure_privacy_seed 1 --overwrite_output_dir"
 ONE_STEP = f"{SEEDED} --noise_multiplier 0 --optim sgd --learning_rate 1 --max_steps 1"

@@ -7,8 +7,8 @@ import pytest
 
 from tests.models.tiny import LABELS, MODELS, WORDS
 from tests.training.by_hand import flat
-from truetune.checking.runs import cleared_for_training
-from truetune.ranks.group import joined
+from truetune.checking.preflight import preflight_check
+from truetune.distributed.process_group import joined
 from truetune.training.loop import train
 from truetune.training.terminal import Terminal
 
@@ -55,7 +55,7 @@ def test_through_the_whole_of_train(seed, prepared, tmp_path):
     def noiseless_sum(rows):
         (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
         with joined(use_cpu=True, needs_group="--fsdp" in flags):
-            run = cleared_for_training(prepared(name, flags), print)
+            run = preflight_check(prepared(name, flags), print)
             before = flat(run.model)
             train(run, Terminal())
             return (before - flat(run.model)) * len(run.train), len(run.train)

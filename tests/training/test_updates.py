@@ -14,7 +14,7 @@ from tests.training.by_hand import (
     twin_of,
     update_of,
 )
-from truetune.training import sizing
+from truetune.training.setup import auto_batch_size
 
 TASKS = ["gpt2", "llama", "t5", "bert", "llama_classifier"]
 WAYS = ["", "--gradient_checkpointing", "--use_peft", "--use_peft --gradient_checkpointing"]
@@ -139,7 +139,7 @@ def test_a_run_leaves_the_callers_generator_alone(prepared):
 def test_auto_takes_what_fits_and_changes_no_weight(
     prepared, monkeypatch, capsys, privacy, free, tokens
 ):
-    monkeypatch.setattr(sizing, "free_bytes", lambda *_: free)
+    monkeypatch.setattr(auto_batch_size, "free_bytes", lambda *_: free)
     flags = f"--optim sgd --max_steps 2 --global_batch_size 10 {privacy} --overwrite_output_dir"
     found = update_of(prepared("llama", f"{flags} --per_device_train_batch_size auto"))
     assert f"holds up to {tokens} tokens" in capsys.readouterr().out

@@ -6,25 +6,31 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from truetune.checking import quiet
-from truetune.checking.inquiry import Findings, Seen, Trial, answer, inquire
+from truetune.backend.batch import Batch, LossesOf, LossShapeError, pick, size_of
+from truetune.backend.parameters import CollectiveDesyncError
+from truetune.checking import silent_failures
 from truetune.checking.refusals import Attributes, refusal
 from truetune.checking.report import Report
 from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
-from truetune.gradients.batch import Batch, LossesOf, LossShapeError, pick, size_of
+from truetune.gradients.api import CHANGES_AFTER_A_READ, REFERENCE_ASKED_FOR, check_method
 from truetune.gradients.batch_of_one import BatchOfOneError
-from truetune.gradients.causes import Cause
-from truetune.gradients.clipped import CHANGES_AFTER_A_READ, REFERENCE_ASKED_FOR, check_method
-from truetune.gradients.comparing import plain_sample, sampled
-from truetune.gradients.contract import check_batch, check_model
+from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.fast_paths import GradientMethod
-from truetune.gradients.gathered import OutOfStep
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.gradients.passes import trainable
+from truetune.gradients.preconditions import check_batch, check_model
 from truetune.gradients.reference_loop import rehearse_examples
-from truetune.gradients.snapshot import Snapshot
-from truetune.gradients.state import MayHaveLearned
+from truetune.gradients.state.snapshot import Snapshot
+from truetune.gradients.tracing.model_state import SuspectedStateLeak
+from truetune.gradients.tracing.traced_pass import trainable
+from truetune.gradients.verification.compare import plain_sample, sampled
+from truetune.gradients.verification.trials import (
+    Findings,
+    Trial,
+    TrialResult,
+    run_trials,
+    verification_trials,
+)
 
 Collate = Callable[[Sequence[int]], Batch]
 
@@ -45,7 +51,7 @@ def check(
     if size_of(batch) < 2:
         raise ValueError("check needs at least two examples, to see whether they keep apart.")
     if not trainable(model):
-        return Report((*quiet.adapter_problems(model), "No weight is trainable."))
+        return Report((*silent_failures.adapter_problems(model), "No weight is trainable."))
     few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
     try:
         findings, refused = _inquire_unpadded(model, losses_of, few, gradient_method)
@@ -53,7 +59,7 @@ def check(
     except (PrivacyError, BatchOfOneError) as error:
         return Report((str(error),))
     report = report_of(model, findings, refused)
-    problems = [*report.problems, *quiet.target_problems(batch, losses, findings.alone)]
+    problems = [*report.problems, *silent_failures.target_problems(batch, losses, findings.alone)]
     if findings.padding is not None:
         problems.append(
             f"Padding changes an example's result: {findings.padding}. One long record would move "
@@ -89,13 +95,13 @@ def findings_for(
 ) -> tuple[Findings, str | None]:
     """What the trials show, and the refusal that follows from it, if any."""
 
-    def run(trial: Trial) -> Seen:
+    def run(trial: Trial) -> TrialResult:
         batch = collate(trial.examples)
         if trial.watched:
             return _traced(model, losses_of, batch, trial.watched)
         batch = batch if trial.row is None else pick(batch, [trial.row])
         sample, losses = plain_sample(model, losses_of, batch)
-        return Seen([sample], [losses.cpu()] if summed else [])
+        return TrialResult([sample], [losses.cpu()] if summed else [])
 
     check_model(model)
     is_reference = method == "reference"
@@ -103,7 +109,9 @@ def findings_for(
     attributes, snapshot = Attributes(model), Snapshot(model)
     unproved = REFERENCE_ASKED_FOR if is_reference else None
     try:
-        findings = answer(inquire(sizes, unproved=unproved, summed=summed, thorough=thorough), run)
+        findings = run_trials(
+            verification_trials(sizes, unproved=unproved, summed=summed, thorough=thorough), run
+        )
     finally:
         changed = attributes.put_back()
         snapshot.restore()
@@ -113,27 +121,31 @@ def findings_for(
     )
 
 
-def _traced(model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequence[int]) -> Seen:
+def _traced(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequence[int]
+) -> TrialResult:
     try:
         traced, samples = sampled(model, losses_of, batch, watched)
         if traced.cause and (traced.cause.source or "").startswith("the backward pass"):
             # In this mode autograd remembers the forward line behind each backward operator.
             with torch.autograd.set_detect_anomaly(True, check_nan=False):
                 traced, samples = sampled(model, losses_of, batch, watched)
-    except MayHaveLearned as doubt:  # The reference has found that the change holds no data.
-        return Seen((), cause=doubt.read or CHANGES_AFTER_A_READ)
-    except (PrivacyError, LossShapeError, OutOfStep):
+    except SuspectedStateLeak as doubt:  # The reference has found that the change holds no data.
+        return TrialResult((), cause=doubt.read or CHANGES_AFTER_A_READ)
+    except (PrivacyError, LossShapeError, CollectiveDesyncError):
         raise
     except Exception as error:  # if the fault is the model's, a plain pass raises it again
-        return Seen((), cause=Cause(f"the batch raised {type(error).__name__}: {error}"))
-    return Seen(samples, cause=traced.cause)
+        return TrialResult(
+            (), cause=FallbackReason(f"the batch raised {type(error).__name__}: {error}")
+        )
+    return TrialResult(samples, cause=traced.cause)
 
 
 def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Report:
     """Everything but padding and targets, which depend on who collates."""
     samples, error = list(findings.alone.values()), findings.trace_error
     problems = [refused] if refused else []
-    notes = list(quiet.weight_notes(samples))
+    notes = list(silent_failures.weight_notes(samples))
     reason = str(findings.unproved) if findings.unproved else None
     if not findings.repeatable and not refused:
         reason = reason or "the trace cannot be compared with the loop"
@@ -148,7 +160,10 @@ def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Repo
                 f"The trace disagrees with the loop: {error}. The loop will be used, which is "
                 "right but slow. This is a fault in truetune: please report it."
             )
-    problems += [*quiet.adapter_problems(model), *quiet.weight_problems(samples)]
+    problems += [
+        *silent_failures.adapter_problems(model),
+        *silent_failures.weight_problems(samples),
+    ]
     return Report(
         problems=tuple(problems),
         notes=tuple(notes),

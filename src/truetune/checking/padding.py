@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from truetune.checking.canaries import PlantedLosses
-from truetune.data.batches import padded
+from truetune.backend.batch import Batch, LossesOf
+from truetune.backend.parameters import CollectiveDesyncError
+from truetune.data.batching.collate import padded
 from truetune.errors import PrivacyError
-from truetune.gradients.batch import Batch, LossesOf
-from truetune.gradients.comparing import FULL_PRECISION, difference, plain_sample
-from truetune.gradients.gathered import OutOfStep
-from truetune.gradients.upcasting import in_fp32
-from truetune.models.losses import INPUTS, TaskLosses
-from truetune.models.made_up import MadeUp
-from truetune.models.own_loss import OwnLoss
+from truetune.gradients.verification.compare import FULL_PRECISION, difference, plain_sample
+from truetune.gradients.verification.upcasting import in_fp32
+from truetune.models.dummy_inputs import DummyInputs
+from truetune.models.objectives.cross_entropy import INPUTS, TaskLosses
+from truetune.models.objectives.user_loss import UserLoss
 from truetune.training.run import Run
-from truetune.training.sharded import in_step
+from truetune.training.sharded_step import in_step
 
 _MORE_TOKENS = 3
 _USUAL_INPUTS = {*INPUTS, "labels", "position_ids", "start_positions", "end_positions"}
@@ -46,7 +45,7 @@ class PaddingProbe:
         if run.layout.shards is not None and not self._filler.keys() <= _USUAL_INPUTS:
             return None  # the model might reject such values, and an error would end a sharded job
         padding = run.train.source.padding(self._filler)
-        return self.on(MadeUp.for_model(run.model).short_example(self._filler, padding))
+        return self.on(DummyInputs.for_model(run.model).short_example(self._filler, padding))
 
     def on(self, example: Batch) -> bool | None:
         run = self._run
@@ -56,7 +55,7 @@ class PaddingProbe:
             with in_fp32(run.train.device):
                 alone, _ = plain_sample(run.model, self._losses_of, example)
                 within, _ = plain_sample(run.model, self._losses_of, longer)
-        except (PrivacyError, OutOfStep):
+        except (PrivacyError, CollectiveDesyncError):
             raise
         except Exception:  # the model may well reject this example
             return None
@@ -65,10 +64,9 @@ class PaddingProbe:
         return not replace(difference([within], [alone]), tolerance=FULL_PRECISION).agrees
 
 
-def _in_fp32(losses_of: LossesOf) -> TaskLosses | OwnLoss:
-    if isinstance(losses_of, PlantedLosses):
-        return _in_fp32(losses_of.losses_of)
-    if isinstance(losses_of, OwnLoss):
+def _in_fp32(losses_of: LossesOf) -> TaskLosses | UserLoss:
+    losses_of = getattr(losses_of, "task_losses", losses_of)  # An audit wraps the task's losses.
+    if isinstance(losses_of, UserLoss):
         return replace(losses_of, computing=replace(losses_of.computing, precision="fp32"))
     assert isinstance(losses_of, TaskLosses)
     return replace(losses_of, precision="fp32", head=None)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from truetune.checking.inquiry import Findings
-from truetune.gradients.causes import describe
+from truetune.gradients.fallback_reason import describe
+from truetune.gradients.verification.trials import Findings
 
 
 class Attributes:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from truetune.gradients.batch import Batch, pick, size_of
+from truetune.backend.batch import Batch, pick, size_of
 
 _MASK_NAMES = ("attention_mask", "mask")
 

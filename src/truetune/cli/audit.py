@@ -9,12 +9,12 @@ from truetune.cli.preparing import launched, prepared_run
 from truetune.errors import InputError, TrainingError
 from truetune.settings.audit import AuditSettings
 from truetune.settings.groups import PrivacySettings
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.train import GROUPS, REFUSED, RunSettings, TrainSettings
 from truetune.storage import write_atomically
 
 if TYPE_CHECKING:
-    from truetune.checking.audit import Audit, Extraction
+    from truetune.auditing.audit import Audit, Extraction
 
 FORMAT_VERSION = 1
 _NOT_IN_THE_ENGINE = (
@@ -32,7 +32,7 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> int:
+def run(given: ParsedArgs) -> int:
     settings = given.build(AuditSettings)
     if not given.build(PrivacySettings).enabled:
         raise InputError("There is no claim to audit. Add --target_epsilon or --noise_multiplier.")
@@ -43,9 +43,9 @@ def run(given: Given) -> int:
     if (status := launched(given, PARSER)) is not None:
         return status
     with prepared_run(given, PARSER) as (real, terminal):
-        from truetune.checking.audit import audit, extraction_without_privacy, train_through_loop
+        from truetune.auditing.audit import audit, extraction_without_privacy, train_through_loop
         from truetune.compat.opacus.audit_loop import train_through_engine
-        from truetune.training.prepare import prepare
+        from truetune.training.setup.from_flags import prepare
 
         if real.held_out:
             terminal.say("An audit evaluates nothing, so the held-out records have no effect.")
@@ -59,13 +59,13 @@ def run(given: Given) -> int:
             terminal.say(line)
         if ranks.is_first:
             write_atomically(real.folder / "audit.json", _as_json(found, openly, settings))
-        ranks.wait()
+        ranks.barrier()
         if found.refutes:
             raise TrainingError("The audit refutes the claimed epsilon. Release no such model.")
     return 0
 
 
-def _refuse_what_the_engine_lacks(given: Given) -> None:
+def _refuse_what_the_engine_lacks(given: ParsedArgs) -> None:
     lacking = [
         name
         for name in _NOT_IN_THE_ENGINE
@@ -89,7 +89,7 @@ def _without_privacy(found: "Audit", settings: RunSettings) -> TrainSettings:
 
 
 def _told(found: "Audit", openly: "Extraction | None", settings: AuditSettings) -> Iterator[str]:
-    from truetune.checking.audit import RIVALS
+    from truetune.auditing.audit import RIVALS
 
     yield f"Claimed: epsilon {found.claimed:.3f} at delta {found.delta:g}."
     for kind, bound in (("Gradient", found.by_gradients), ("Text", found.by_text)):

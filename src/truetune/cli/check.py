@@ -2,7 +2,7 @@
 
 from truetune.cli.preparing import launched, prepared_run
 from truetune.errors import TrainingError
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.train import GROUPS, REFUSED
 
 PARSER = Parser(
@@ -13,16 +13,16 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> int:
+def run(given: ParsedArgs) -> int:
     if (status := launched(given, PARSER)) is not None:
         return status
     with prepared_run(given, PARSER, will_write=False) as (prepared, terminal):
-        from truetune.checking.runs import check_run
+        from truetune.checking.preflight import check_run
 
         report = check_run(prepared)
         for line in str(report).splitlines():
             terminal.say(line)
         if not report.ok:
-            prepared.layout.ranks.wait()
+            prepared.layout.ranks.barrier()
             raise TrainingError("The check failed; its problems are listed above.")
     return 0

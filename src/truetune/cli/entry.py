@@ -9,8 +9,8 @@ from importlib.metadata import version
 from truetune.cli import audit, check, epsilon, evaluate, export, generate, plan, train
 from truetune.cli.output import remark, show
 from truetune.console import detachable_streams
+from truetune.distributed.launch import STOPPED
 from truetune.errors import InputError, PrivacyError, RankError, Stopped, TrainingError
-from truetune.ranks.launch import STOPPED
 
 COMMANDS = {
     "train": train,

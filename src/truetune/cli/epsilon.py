@@ -7,7 +7,7 @@ from pathlib import Path
 
 from truetune.cli.output import remark, show
 from truetune.settings.epsilon import EpsilonSettings
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 
 PARSER = Parser(
     "truetune epsilon",
@@ -17,7 +17,7 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> None:
+def run(given: ParsedArgs) -> None:
     settings = given.build(EpsilonSettings)
     for line in given.remarks:
         remark(line)
@@ -49,9 +49,9 @@ def _of_finished_run(folder: Path, delta: float | None) -> None:
 
 
 def _of_shared_ledger(path: Path, delta: float | None) -> None:
-    from truetune.privacy.budget import Budget
+    from truetune.privacy.shared_ledger import SharedLedger
 
-    budget = Budget.read(path)
+    budget = SharedLedger.read(path)
     budget = replace(budget, delta=delta or budget.delta)
     show(f"epsilon           {_rounded_up(budget.spent)}")
     show(f"delta             {budget.delta:g}")

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from truetune.cli.output import quiet_libraries, remark, show
 from truetune.errors import TrainingError
-from truetune.scoring.predictions import check_destination, write_predictions
-from truetune.scoring.request import Request
+from truetune.evaluation.predictions_file import check_destination, write_predictions
+from truetune.evaluation.request import Request
 from truetune.settings.evaluate import WRITING_OPTIONS, EvaluateSettings
 from truetune.settings.groups import revision_without_effect
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 
 PARSER = Parser(
     "truetune evaluate",
@@ -20,7 +20,7 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> None:
+def run(given: ParsedArgs) -> None:
     settings = given.build(EvaluateSettings)
     if settings.predictions_file:
         check_destination(settings.predictions_file, settings.data_path)
@@ -33,7 +33,7 @@ def run(given: Given) -> None:
 
     import torch
 
-    from truetune.scoring.evaluation import evaluate
+    from truetune.evaluation.evaluate import evaluate
 
     try:
         with quiet_libraries():

@@ -3,7 +3,7 @@
 from truetune.cli.output import quiet_libraries, remark, show
 from truetune.settings.export import ExportSettings
 from truetune.settings.groups import revision_without_effect
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 
 PARSER = Parser(
     "truetune export",
@@ -13,7 +13,7 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> None:
+def run(given: ParsedArgs) -> None:
     settings = given.build(ExportSettings)
     unread = revision_without_effect(settings.model_name_or_path, settings.revision)
     for line in [*given.remarks, *unread]:

@@ -8,7 +8,7 @@ from truetune.cli.output import output_is_read, quiet_libraries, remark, show
 from truetune.errors import InputError
 from truetune.settings.generate import SAMPLING_OPTIONS, WRITING_OPTIONS, GenerateSettings
 from truetune.settings.groups import revision_without_effect
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 
 PARSER = Parser(
     "truetune generate",
@@ -18,15 +18,15 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> None:
+def run(given: ParsedArgs) -> None:
     settings = given.build(GenerateSettings)
     prompts = _prompts(settings.prompt)
 
+    from truetune.backend.rng import seeded
+    from truetune.distributed.process_group import device_for
     from truetune.models.generate import Search, classify, cuts, encode, write
-    from truetune.models.saved import Saved
+    from truetune.models.saved import LoadedModel
     from truetune.models.stored import StoredModel
-    from truetune.ranks.group import device_for
-    from truetune.training.seeding import seeded
 
     search = Search(
         settings.max_new_tokens,
@@ -39,7 +39,7 @@ def run(given: Given) -> None:
     with quiet_libraries(), seeded(seed):
         name, revision = settings.model_name_or_path, settings.revision
         stored = StoredModel.read(name, revision, settings.trust_remote_code)
-        saved = Saved.read(stored, device_for(settings.use_cpu))
+        saved = LoadedModel.read(stored, device_for(settings.use_cpu))
         classifies = saved.usage.task == "classification"
         unread = _without_effect(given, classifies, settings.do_sample)
         for line in [*given.remarks, *revision_without_effect(name, revision), *unread]:
@@ -80,7 +80,7 @@ def _piped_prompts() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _without_effect(given: Given, classifies: bool, samples: bool) -> list[str]:
+def _without_effect(given: ParsedArgs, classifies: bool, samples: bool) -> list[str]:
     unread = WRITING_OPTIONS if classifies else () if samples else SAMPLING_OPTIONS
     reason = "on a classifier" if classifies else "without --do_sample"
     return [f"--{name} has no effect {reason}." for name in unread if name in given.values]

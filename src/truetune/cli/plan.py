@@ -1,7 +1,7 @@
 """`truetune plan`."""
 
 from truetune.cli.output import quiet_libraries, show
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.plan import PlanSettings
 from truetune.settings.train import GROUPS, REFUSED, TrainSettings, with_files, without_effect
 
@@ -13,25 +13,25 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> None:
+def run(given: ParsedArgs) -> None:
     given, asked = with_files(given, PARSER), given.build(PlanSettings)
-    count, on_a_node = asked.ranks_and_node(given.values.get("num_processes"))
+    count, local_world_size = asked.ranks_and_node(given.values.get("num_processes"))
     settings = TrainSettings.of(given, count)
     for line in given.remarks:
         show(line)
 
     import torch
 
-    from truetune.ranks.group import Ranks, device_for
-    from truetune.rehearsal.verdict import verdict
-    from truetune.training.prepare import prepare
-    from truetune.training.preview import records_shown, schedule_shown
-    from truetune.training.summary import summary
+    from truetune.distributed.process_group import Ranks, device_for
+    from truetune.planning.preview import records_shown, schedule_shown
+    from truetune.planning.report import memory_report
+    from truetune.training.setup.from_flags import prepare
+    from truetune.training.setup.summary import summary
 
     is_for_gpus = asked.simulates and not settings.model.use_cpu
     device = torch.device("cuda") if is_for_gpus else device_for(settings.model.use_cpu)
     with quiet_libraries():
-        ranks = Ranks(0, count, on_a_node, device, are_imagined=True)
+        ranks = Ranks(0, count, local_world_size, device, is_simulated=True)
         planned = prepare(settings, show, will_write=False, ranks=ranks)
         for line in without_effect(planned.settings, given):
             show(line)
@@ -39,5 +39,5 @@ def run(given: Given) -> None:
             show(line)
         if asked.simulates:
             show("")
-            for line in verdict(planned, asked.device_bytes):
+            for line in memory_report(planned, asked.device_bytes):
                 show(line)

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from truetune.cli.output import quiet_libraries
+from truetune.distributed.launch import end_with_the_launcher, launch, launched_ranks, must_launch
 from truetune.errors import TrainingError
-from truetune.ranks.launch import end_with_the_launcher, launch, launched_ranks, must_launch
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.train import TrainSettings, with_files, without_effect
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _SET_BY_ACCELERATE = {
 }
 
 
-def launched(given: Given, parser: Parser) -> int | None:
+def launched(given: ParsedArgs, parser: Parser) -> int | None:
     """If `--num_processes` asks for ranks, run the command as those and give their exit status."""
     count = given.values.get("num_processes")
     if not must_launch(count):
@@ -36,7 +36,7 @@ def launched(given: Given, parser: Parser) -> int | None:
 
 @contextmanager
 def prepared_run(
-    given: Given, parser: Parser, will_write: bool = True
+    given: ParsedArgs, parser: Parser, will_write: bool = True
 ) -> Iterator[tuple["Run", "Terminal"]]:
     end_with_the_launcher()
     given = with_files(given, parser)
@@ -49,10 +49,10 @@ def prepared_run(
 
     import torch
 
-    from truetune.ranks.group import joined
+    from truetune.distributed.process_group import joined
     from truetune.training.checkpoint.output_dir import reserved
-    from truetune.training.prepare import prepare
-    from truetune.training.summary import summary
+    from truetune.training.setup.from_flags import prepare
+    from truetune.training.setup.summary import summary
     from truetune.training.terminal import Terminal
 
     is_sharded = settings.spread.sharding is not None

@@ -3,7 +3,7 @@
 import shlex
 
 from truetune.cli.preparing import launched, prepared_run
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.train import GROUPS, REFUSED
 
 PARSER = Parser(
@@ -14,14 +14,14 @@ PARSER = Parser(
 )
 
 
-def run(given: Given) -> int:
+def run(given: ParsedArgs) -> int:
     if (status := launched(given, PARSER)) is not None:
         return status
     with prepared_run(given, PARSER) as (prepared, terminal):
-        from truetune.checking.runs import cleared_for_training
+        from truetune.checking.preflight import preflight_check
         from truetune.training.loop import train
 
-        outcome = train(cleared_for_training(prepared, terminal.say), terminal)
+        outcome = train(preflight_check(prepared, terminal.say), terminal)
     if outcome.statement:
         terminal.say(outcome.statement["guarantee"])
         terminal.say(f"Epsilon does not cover the figures above, nor {prepared.run_folder}.")

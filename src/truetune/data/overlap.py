@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from truetune.data.examples import Example
+from truetune.data.reading.examples import Example
 
 Place = TypeVar("Place")
 

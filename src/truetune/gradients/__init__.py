@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from truetune.gradients.clipped import Clipped, backward_clipped
+    from truetune.gradients.api import ClipResult, backward_clipped
 
-__all__ = ["Clipped", "backward_clipped"]
+__all__ = ["ClipResult", "backward_clipped"]
 
 
 def __getattr__(name: str) -> Any:
     """Loaded on first use, so that importing the reference does not import the tracer."""
     if name in __all__:
-        return getattr(import_module("truetune.gradients.clipped"), name)
+        return getattr(import_module("truetune.gradients.api"), name)
     raise AttributeError(f"module 'truetune.gradients' has no attribute {name!r}")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from truetune.backend.parameters import CollectiveDesyncError
 from truetune.errors import InputError, PrivacyError
-from truetune.gradients.causes import users_line, users_line_in
-from truetune.gradients.gathered import OutOfStep
-from truetune.gradients.state_guard import StateGuard
+from truetune.gradients.fallback_reason import users_line, users_line_in
+from truetune.gradients.state.guard import StateGuard
 
 
 class BatchOfOneError(InputError):
@@ -60,11 +60,11 @@ def explaining_failure(guard: StateGuard, row: int) -> Iterator[None]:
         yield
     except (InputError, PrivacyError, torch.OutOfMemoryError):
         raise
-    except OutOfStep as error:  # Sharded ranks cannot take another pass to find out.
+    except CollectiveDesyncError as error:  # Sharded ranks cannot take another pass to find out.
         cause = error.__cause__
         if cause is None or isinstance(cause, PrivacyError | torch.OutOfMemoryError):
             raise
-        raise OutOfStep(
+        raise CollectiveDesyncError(
             f"On a batch of one example, the model raised {_described(cause)}. If it takes larger "
             "batches, look for a `.squeeze()` that drops the axis of examples."
         ) from cause

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from truetune.gradients import internals
+from truetune.backend import torch_private
 
 # For each loss, the argument that holds one weight a class.
 _ARGUMENT_OF: dict[Callable[..., Any], str] = {
@@ -82,12 +82,12 @@ class ClassWeights:
 
     def watched(self, loss: Tensor, func: Any, given: Mapping[str, Any]) -> Tensor:
         """A copy of the `loss` that `func(**given)` gave, or of its unreduced form."""
-        with internals.without_function_modes():
+        with torch_private.without_function_modes():
             if not loss.requires_grad:
                 return loss
             loss = loss.clone()  # Writing to a view in place would remove its hook.
             find_owners = self._owner_finder(loss, given[_ARGUMENT_OF[func]])
-            with internals.without_dispatch_modes(), torch.no_grad():
+            with torch_private.without_dispatch_modes(), torch.no_grad():
                 targets = _targets_of(func, given)
             is_mean = loss.ndim == 0 and _is_mean(given)
             loss.register_hook(partial(self._on_gradient, targets, find_owners, is_mean))
@@ -121,7 +121,7 @@ class ClassWeights:
         if gradient is None or scale is None:  # The user's code asked for it.
             return
         self.pending -= 1
-        with internals.without_function_modes(), internals.without_dispatch_modes():
+        with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
             owners = find_owners(gradient, targets.weights)
             if owners is None:
                 return

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truetune.gradients import internals
-from truetune.gradients.products import product
+from truetune.backend import torch_private
+from truetune.gradients.fused.cpu_matmul import product
 
 _SHAPES_ARE_FIXED = ContextVar("shapes_are_fixed", default=False)
 _ROW_MULTIPLE = 16
@@ -43,7 +43,7 @@ def fixed_shapes() -> Iterator[None]:
 
 
 def shapes_are_fixed() -> bool:
-    return _SHAPES_ARE_FIXED.get() and not internals.is_simulating()
+    return _SHAPES_ARE_FIXED.get() and not torch_private.is_simulating()
 
 
 def block_height(rows: int, blocks: int) -> int:

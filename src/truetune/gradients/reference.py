@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from truetune.backend import torch_private
+from truetune.backend.batch import Batch, LossesOf, losses_and_metrics, size_of
+from truetune.backend.graph import STRAY_BACKWARD, other_leaves
+from truetune.backend.parameters import ending_the_job_on_error, unsharded_params
+from truetune.backend.precision import sum_of_squares
 from truetune.errors import PrivacyError
-from truetune.gradients import internals
-from truetune.gradients.batch import Batch, LossesOf, losses_and_metrics, size_of
 from truetune.gradients.class_weights import ClassWeightMode, ClassWeights
-from truetune.gradients.clipping import Clipping, clip_factors
+from truetune.gradients.clipping.core import Clipping, clip_factors
 from truetune.gradients.fast_paths import fast_paths_off
-from truetune.gradients.gathered import ending_the_job_on_error, in_the_graph
-from truetune.gradients.graph import STRAY_BACKWARD, other_leaves
-from truetune.gradients.precision import sum_of_squares
 
 OnGradient = Callable[[str, Tensor], object]
 
@@ -61,7 +61,7 @@ class ReferencePass:
         self, model: nn.Module, finds_class_weights: bool = True, fills_other_grads: bool = True
     ) -> None:
         """With `fills_other_grads`, leaves that are not parameters get their `.grad` as usual."""
-        self.model, self.parameters = model, in_the_graph(model)
+        self.model, self.parameters = model, unsharded_params(model)
         self.class_weights = ClassWeights()
         self.gradients: dict[str, Tensor] = {}
         self.loss = torch.zeros(())
@@ -74,7 +74,7 @@ class ReferencePass:
         self._must_copy = self._stray_backward = False
 
     def __enter__(self) -> Self:
-        self.parameters = in_the_graph(self.model)
+        self.parameters = unsharded_params(self.model)
         with ExitStack() as exits:
             for name, weight in self.parameters.items():
                 node = get_gradient_edge(weight).node
@@ -99,7 +99,7 @@ class ReferencePass:
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale: float = 1.0) -> None:
         """Add the gradient of `loss`. It is taken of `loss * scale`, and divided by `scale`."""
-        with internals.without_function_modes():
+        with torch_private.without_function_modes():
             self.loss = self.loss + loss.detach().sum()
             if not loss.requires_grad:
                 return
@@ -158,7 +158,7 @@ class ReferencePass:
         if self._scale is None:
             self._stray_backward = True
         elif gradients[0] is not None:
-            with internals.without_function_modes():
+            with torch_private.without_function_modes():
                 gradient = _at_least_fp32(gradients[0].detach().to_dense())
                 if self._scale != 1 or self._must_copy:
                     gradient = gradient / self._scale

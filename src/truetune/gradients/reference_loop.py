@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from truetune.gradients.batch import Batch, LossesOf, size_of
+from truetune.backend.batch import Batch, LossesOf, size_of
+from truetune.backend.parameters import CollectiveDesyncError
 from truetune.gradients.batch_of_one import explaining_failure
-from truetune.gradients.clipping import Clipping
-from truetune.gradients.gathered import OutOfStep
+from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.reference import ClippedGradient, discard, run_reference
-from truetune.gradients.snapshot import Snapshot
-from truetune.gradients.state_guard import RandomState, StateGuard
+from truetune.gradients.state.guard import RandomState, StateGuard
+from truetune.gradients.state.snapshot import Snapshot
 
 
 class Looped(NamedTuple):
@@ -48,7 +48,7 @@ def clip_each(
             metrics.append(example.metrics)
         if probes_outside_state:
             guard.refuse_outside_state()
-    except OutOfStep:
+    except CollectiveDesyncError:
         raise
     except BaseException:
         guard.snapshot.restore()

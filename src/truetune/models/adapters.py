@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from truetune.data.tokens import Task
+from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.source import loaded_commit
 from truetune.settings.groups import LoraSettings

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from truetune.data.tokens import IGNORED, Item
-from truetune.gradients.gathered import is_sharded
+from truetune.backend.parameters import is_sharded
+from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
+from truetune.distributed.lockstep import Lockstep
+from truetune.distributed.process_group import Ranks
 from truetune.models.load import position_limit
-from truetune.models.losses import Computing, TaskLosses, unwrapped
-from truetune.ranks.group import Ranks
-from truetune.ranks.lockstep import Lockstep
+from truetune.models.objectives.cross_entropy import ComputeContext, TaskLosses, unwrapped
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,14 @@ class Answering:
     num_beams: int
 
 
-def target_of(item: Item, tokenizer: PreTrainedTokenizerBase) -> str:
+def target_of(item: TokenizedExample, tokenizer: PreTrainedTokenizerBase) -> str:
     assert isinstance(item.labels, list)
-    ids = [label for label in item.labels if label != IGNORED]
+    ids = [label for label in item.labels if label != IGNORE_INDEX]
     return str(tokenizer.decode(ids, skip_special_tokens=True))
 
 
 def answers_to(
-    items: Sequence[Item],
+    items: Sequence[TokenizedExample],
     model: nn.Module,
     tokenizer: PreTrainedTokenizerBase,
     losses_of: TaskLosses,
@@ -57,7 +57,9 @@ def answers_to(
     return list(tokenizer.batch_decode(written[:, given:], skip_special_tokens=True))
 
 
-def generated(model: Any, options: dict[str, Any], computing: Computing, ranks: Ranks) -> Tensor:
+def generated(
+    model: Any, options: dict[str, Any], computing: ComputeContext, ranks: Ranks
+) -> Tensor:
     """`model.generate(**options)`. A collective, if the model is sharded."""
     write = partial(model.generate, **options | {"synced_gpus": False})
     if is_sharded(model):
@@ -86,9 +88,9 @@ def _in_step(write: Callable[[], Tensor], model: Any, ranks: Ranks) -> Tensor:
     return written
 
 
-def prompt_of(item: Item) -> list[int]:
+def prompt_of(item: TokenizedExample) -> list[int]:
     assert isinstance(item.labels, list)
-    return item.input_ids[: len(list(takewhile(lambda label: label == IGNORED, item.labels)))]
+    return item.input_ids[: len(list(takewhile(lambda label: label == IGNORE_INDEX, item.labels)))]
 
 
 def _padded(rows: list[list[int]], filler: int, side: str) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from truetune.data.tokens import Task
+from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.adapters import trained_in_full
 

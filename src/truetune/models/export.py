@@ -14,20 +14,20 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from truetune.data.tokens import Task
+from truetune.backend.parameters import is_sharded
+from truetune.data.tokenization.tokenize import Task
+from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError
-from truetune.gradients.gathered import is_sharded
-from truetune.gradients.passes import trainable
-from truetune.models.losses import unwrapped
+from truetune.gradients.tracing.traced_pass import trainable
+from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.quantised import count_weights
 from truetune.models.remote_code import auto_map_of, has_remote_code
 from truetune.models.source import loaded_commit
 from truetune.models.tasks import TASK_NAMES, other_task
 from truetune.privacy.release import USAGE_FILE
-from truetune.ranks.layout import whole
 from truetune.storage import read_versioned, write_atomically
 
-# Under this key of `auto_mapping`, adapters with no `Usage` describe their base model's head.
+# Under this key of `auto_mapping`, adapters with no `TaskInfo` describe their base model's head.
 HEAD_KEY = "truetune_head"
 _USAGE_VERSION = 2
 _FILE_BYTES = 1 << 27
@@ -35,7 +35,7 @@ _UNTRUSTED: dict[str, Any] = {"trust_remote_code": False}
 
 
 @dataclass(frozen=True)
-class Usage:
+class TaskInfo:
     """What it takes to put a prompt to the model as training did."""
 
     task: Task
@@ -45,7 +45,7 @@ class Usage:
     base_in_4bit: bool = False  # the adapters were trained on weights rounded to NF4
 
 
-def export(model: nn.Module, tokenizer: Any, usage: Usage | None, to: Path | None) -> None:
+def export(model: nn.Module, tokenizer: Any, usage: TaskInfo | None, to: Path | None) -> None:
     """Write the weights (only the adapters, with LoRA), the tokenizer and `usage` into `to`.
 
     If the model is sharded, the other ranks call this too, with None.
@@ -97,7 +97,7 @@ def _export_adapters(model: peft.PeftModel, to: Path | None) -> None:
     # Rows that a user added to the vocabulary are in no base model, so they must be saved too.
     tables = _grown_tables(model.get_base_model())
     saved = trainable(model) | {n: w for n, w in model.named_parameters() if w in tables}
-    gathered = {name: whole(weight).cpu() for name, weight in saved.items()}
+    gathered = {name: full_tensor(weight).cpu() for name, weight in saved.items()}
     if to is not None:
         weights = model.state_dict() | gathered
         model.save_pretrained(str(to), save_embedding_layers=bool(tables), state_dict=weights)
@@ -145,7 +145,7 @@ def _export_in_parts(model: nn.Module, to: Path | None) -> None:
         files[-1].append(name)
     places: dict[str, str] = {}
     for number, names in enumerate(files, 1):
-        gathered = ((name, whole(tensors[name])) for name in names)
+        gathered = ((name, full_tensor(tensors[name])) for name in names)
         part = {name: tensor.cpu().contiguous() for name, tensor in gathered if to is not None}
         file = (
             f"model-{number:05}-of-{len(files):05}.safetensors" if files[1:] else SAFE_WEIGHTS_NAME
@@ -169,7 +169,7 @@ def _export_in_parts(model: nn.Module, to: Path | None) -> None:
         model.generation_config.save_pretrained(to)
 
 
-def read_usage(folder: Path) -> Usage | None:
+def read_usage(folder: Path) -> TaskInfo | None:
     """None for a model that truetune did not write."""
     path = folder / USAGE_FILE
     if not path.is_file():
@@ -179,7 +179,7 @@ def read_usage(folder: Path) -> Usage | None:
         labels = tuple(stored["labels"]) if stored["labels"] else None
         if stored["task"] not in TASK_NAMES:
             raise ValueError(f"unknown task {stored['task']}")
-        return Usage(
+        return TaskInfo(
             stored["task"],
             stored["kind"],
             int(stored["max_length"]),

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from truetune.data.chats import ChatLayout
-from truetune.data.tokens import encode_prompt
+from truetune.data.tokenization.chat_template import ChatFormat
+from truetune.data.tokenization.tokenize import encode_prompt
 from truetune.errors import InputError
 from truetune.models.load import position_limit
-from truetune.models.losses import TaskLosses
+from truetune.models.objectives.cross_entropy import TaskLosses
 from truetune.models.padding import depends_on_padding
-from truetune.models.saved import Saved
+from truetune.models.saved import LoadedModel
 
 # A model's generation config may set these. They read the prompt's ids, padding included.
 _READ_THE_PROMPT = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
@@ -44,18 +44,18 @@ class Answer:
     is_cut: bool  # it ran out of tokens before the model ended it
 
 
-def encode(saved: Saved, prompt: str, where: str = "--prompt") -> list[int]:
+def encode(saved: LoadedModel, prompt: str, where: str = "--prompt") -> list[int]:
     if not (ids := _ids(saved, prompt, saved.usage.max_length)):
         raise InputError(f"{where}: the tokenizer makes no tokens of this text. Give some words.")
     return ids
 
 
-def cuts(saved: Saved, prompt: str) -> bool:
+def cuts(saved: LoadedModel, prompt: str) -> bool:
     return len(_ids(saved, prompt, sys.maxsize)) > len(_ids(saved, prompt, saved.usage.max_length))
 
 
 @torch.no_grad()
-def classify(saved: Saved, text: str) -> tuple[str, float]:
+def classify(saved: LoadedModel, text: str) -> tuple[str, float]:
     """The likeliest label, and its probability."""
     inputs = _inputs(saved, [encode(saved, text)])
     probability, index = (
@@ -64,14 +64,14 @@ def classify(saved: Saved, text: str) -> tuple[str, float]:
     return saved.model.config.id2label[int(index)], float(probability)
 
 
-def room_after(saved: Saved, prompt: list[int], max_new_tokens: int) -> int:
+def room_after(saved: LoadedModel, prompt: list[int], max_new_tokens: int) -> int:
     """How many tokens may be written, given the positions that the model has."""
     limit = position_limit(saved.model, saved.model.config) or sys.maxsize
     return max(1, min(max_new_tokens, limit - _given(saved, len(prompt))))
 
 
 @torch.no_grad()
-def write(saved: Saved, prompts: Sequence[list[int]], search: Search) -> list[Answer]:
+def write(saved: LoadedModel, prompts: Sequence[list[int]], search: Search) -> list[Answer]:
     """What the model writes after each encoded prompt, or in answer to it.
 
     An answer is the one that its prompt gets alone, if the prompts have the same `room_after`
@@ -92,7 +92,7 @@ def write(saved: Saved, prompts: Sequence[list[int]], search: Search) -> list[An
 
 
 @torch.no_grad()
-def ignores_padding(saved: Saved) -> bool:
+def ignores_padding(saved: LoadedModel) -> bool:
     """Whether prompts of different lengths may share a batch. Decided from the model alone."""
     model, continues = saved.model, saved.usage.task == "causal_lm"
     neutral = _READ_THE_PROMPT | (_READ_THE_HISTORY if continues else {})
@@ -104,7 +104,7 @@ def ignores_padding(saved: Saved) -> bool:
     return not continues or not _left_padding_moves_logits(saved)
 
 
-def _left_padding_moves_logits(saved: Saved) -> bool:
+def _left_padding_moves_logits(saved: LoadedModel) -> bool:
     ids = saved.tokenizer("one two three four")["input_ids"][-3:]
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 1, "do_sample": False}
     alone, padded = (
@@ -114,7 +114,7 @@ def _left_padding_moves_logits(saved: Saved) -> bool:
     return not (padded - alone).abs().max() <= _TOLERANCE * alone.abs().max()
 
 
-def _generate(saved: Saved, prompts: Sequence[list[int]], **options: Any) -> Any:
+def _generate(saved: LoadedModel, prompts: Sequence[list[int]], **options: Any) -> Any:
     saved.require_generation()
     inputs = _inputs(saved, prompts)
     return saved.model.generate(
@@ -122,7 +122,7 @@ def _generate(saved: Saved, prompts: Sequence[list[int]], **options: Any) -> Any
     )
 
 
-def _answer(saved: Saved, row: list[int]) -> Answer:
+def _answer(saved: LoadedModel, row: list[int]) -> Answer:
     stops = saved.model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else stops or ()
     # What follows the stop token only fills the batch.
@@ -130,19 +130,19 @@ def _answer(saved: Saved, row: list[int]) -> Answer:
     return Answer(str(saved.tokenizer.decode(row[:end], skip_special_tokens=True)), end is None)
 
 
-def _given(saved: Saved, prompt_length: int) -> int:
+def _given(saved: LoadedModel, prompt_length: int) -> int:
     """The tokens that come before the answer: the prompt, or a decoder's start token."""
     return prompt_length if saved.usage.task == "causal_lm" else 1
 
 
-def _ids(saved: Saved, prompt: str, max_length: int) -> list[int]:
+def _ids(saved: LoadedModel, prompt: str, max_length: int) -> list[int]:
     usage, tokenizer = saved.usage, saved.tokenizer
     if usage.kind == "chat":
-        return ChatLayout(tokenizer, max_length).prompt_ids(prompt)
+        return ChatFormat(tokenizer, max_length).prompt_ids(prompt)
     return encode_prompt(prompt, tokenizer, usage.task, max_length, plain_text=usage.kind == "text")
 
 
-def _inputs(saved: Saved, prompts: Sequence[list[int]]) -> dict[str, Tensor]:
+def _inputs(saved: LoadedModel, prompts: Sequence[list[int]]) -> dict[str, Tensor]:
     side = "left" if saved.usage.task == "causal_lm" else "right"
     rows = [torch.tensor(prompt, device=saved.model.device) for prompt in prompts]
     return {

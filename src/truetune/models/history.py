@@ -12,7 +12,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
-from truetune.models.losses import unwrapped
+from truetune.distributed.mesh import local_shard
+from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.source import ModelSource, cached_commits, loaded_commit, recorded_sources
 from truetune.privacy.history import CONFIG_KEY, History
 from truetune.privacy.release import (
@@ -22,7 +23,6 @@ from truetune.privacy.release import (
     weights_revision,
 )
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
-from truetune.ranks.layout import own_part
 
 # As text on every module, the history follows copies, new adapters and merges.
 _STAMP = "_truetune_history"
@@ -85,7 +85,7 @@ def state_digest(model: nn.Module) -> str:
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, torch.Tensor):
             digest.update(name.encode())
-            values = own_part(tensor).detach().cpu().contiguous().view(-1)
+            values = local_shard(tensor).detach().cpu().contiguous().view(-1)
             digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from truetune.data.tokens import Task
+from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.quantised import mark_stored_layers
 from truetune.models.remote_code import auto_map_of, remote_class, untrusted

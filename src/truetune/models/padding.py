@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from truetune.data.tokens import IGNORED, Task
-from truetune.gradients.upcasting import in_fp32
-from truetune.models.losses import TaskLosses, evaluating, unwrapped
+from truetune.data.tokenization.tokenize import IGNORE_INDEX, Task
+from truetune.gradients.verification.upcasting import in_fp32
+from truetune.models.objectives.cross_entropy import TaskLosses, evaluating, unwrapped
 
 ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
 _TOLERANCE = 1e-4  # relative; fp32 rounding stays well below it
@@ -45,7 +45,7 @@ def _padding_moves_logits(
 ) -> bool:
     ids = torch.tensor([tokenizer("one two three four")["input_ids"][-6:]], device=device)
     alone = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
-    fill = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "labels": IGNORED}
+    fill = {"input_ids": tokenizer.pad_token_id, "attention_mask": 0, "labels": IGNORE_INDEX}
     padded = {key: F.pad(value, (0, 2), value=fill[key]) for key, value in alone.items()}
     # Coarser rounding would hide the effect of padding, or be mistaken for it.
     with evaluating(model), in_fp32(device):

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
+from truetune.backend import torch_private
 from truetune.errors import InputError
-from truetune.gradients import internals
-from truetune.models.balancing import is_among_experts
-from truetune.models.unread import Unread, rows_of
+from truetune.models.lazy_weights import LazyTensor, rows_of
+from truetune.models.objectives.router_loss import is_among_experts
 
 _BLOCK, _CODE_BYTES, _SCALE_BYTES = 64, 32, 4
 _RECIPE, _STORED = "_truetune_dequantise", "_truetune_stored_as_nf4"
@@ -103,7 +103,7 @@ def count_weights(model: nn.Module) -> tuple[int, int]:
     return plain + quantised, quantised
 
 
-def _blocks_of(weight: Tensor) -> Unread:
+def _blocks_of(weight: Tensor) -> LazyTensor:
     count, width = -(-weight.numel() // _BLOCK), weight.shape[1:].numel()
 
     def read(rows: slice) -> Tensor:
@@ -119,7 +119,7 @@ def _blocks_of(weight: Tensor) -> Unread:
         return torch.cat([codes.view(-1, _CODE_BYTES), scales], 1)
 
     like = torch.empty(count, _CODE_BYTES + _SCALE_BYTES, dtype=torch.uint8, device="meta")
-    return Unread(like, read)
+    return LazyTensor(like, read)
 
 
 class _Nf4(nn.Module):
@@ -150,7 +150,7 @@ def dequantising_again() -> AbstractContextManager[None]:
     """Autograd would keep every weight in full for the backward pass. In here it keeps a recipe."""
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        with internals.without_function_modes():  # the trace would take this for a read of data
+        with torch_private.without_function_modes():  # the trace would take this for a read of data
             recipe = getattr(tensor.untyped_storage(), _RECIPE, None)
         if recipe is None:
             return tensor.detach().detach

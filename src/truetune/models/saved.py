@@ -9,19 +9,19 @@ import torch
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-from truetune.data.tokens import Task
+from truetune.data.tokenization.tokenize import Task
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.models.export import Usage
+from truetune.models.export import TaskInfo
+from truetune.models.fsdp import place
 from truetune.models.load import Loaded, load_as, load_model, position_limit, refusing
-from truetune.models.losses import unwrapped
-from truetune.models.placing import place
+from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.quantised import round_as_quantised
 from truetune.models.remote_code import auto_map_of, remote_class
 from truetune.models.setup import fit_to_tokenizer
 from truetune.models.stored import StoredModel
 from truetune.models.tasks import other_task, saved_task
-from truetune.ranks.group import Ranks
-from truetune.ranks.layout import Layout
 
 _OTHER_PEFT_TASKS = {
     "TOKEN_CLS": "token classification",
@@ -35,13 +35,13 @@ _OUTPUTS = {
 
 
 @dataclass(frozen=True)
-class Saved:
+class LoadedModel:
     model: Any
     tokenizer: PreTrainedTokenizerBase
-    usage: Usage
+    usage: TaskInfo
 
     @classmethod
-    def read(cls, name: str | StoredModel, device: torch.device | None = None) -> "Saved":
+    def read(cls, name: str | StoredModel, device: torch.device | None = None) -> "LoadedModel":
         """Weights that are stored in 4 bits, or that adapters saw so, have those values in fp32."""
         stored = StoredModel.read(name) if isinstance(name, str) else name
         task, usage, tokenizer = _task_of(stored), stored.usage, stored.tokenizer()
@@ -50,7 +50,7 @@ class Saved:
         loaded = load_model(stored.base, stored.config, task, labels, unread=unread)
         fit_to_tokenizer(loaded.model, tokenizer, task)
         limit = position_limit(loaded.model, stored.config) or sys.maxsize
-        usage = usage or Usage(task, "text", min(limit, tokenizer.model_max_length))
+        usage = usage or TaskInfo(task, "text", min(limit, tokenizer.model_max_length))
         return cls(_completed(loaded, stored).to(device).eval(), tokenizer, usage)
 
     def require_generation(self) -> None:
@@ -82,7 +82,7 @@ def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
 def _completed(loaded: Loaded, stored: StoredModel) -> Any:
     stored.mark(model := loaded.model)
     if stored.quant_type:  # Its weights are still unread.
-        place(model, Layout.of(Ranks(), None), None, is_private=False)
+        place(model, Mesh.of(Ranks(), None), None, is_private=False)
     if stored.adapters is not None:
         model = stored.adapters.added_to(model, loaded.new_weights)
         if stored.adapters_saw_4_bits:

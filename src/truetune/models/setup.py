@@ -15,14 +15,15 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from truetune.data.tokens import Task
+from truetune.data.tokenization.tokenize import Task
+from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
-from truetune.gradients.budget import set_budget
+from truetune.gradients.clipping.flat import set_memory_limit
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.adapters import PEFT_TASKS, add_adapters, pin_base_model
-from truetune.models.balancing import balancing_weight
 from truetune.models.biases import freeze_all_but_biases
 from truetune.models.dtypes import upcast_frozen_weights
+from truetune.models.fsdp import place
 from truetune.models.load import (
     Loaded,
     class_for,
@@ -31,13 +32,17 @@ from truetune.models.load import (
     without_dropout,
     without_weights,
 )
-from truetune.models.losses import TaskLosses, pools_last_token, unwrapped, with_head
-from truetune.models.placing import place
+from truetune.models.objectives.cross_entropy import (
+    TaskLosses,
+    pools_last_token,
+    unwrapped,
+    with_head,
+)
+from truetune.models.objectives.router_loss import balancing_weight
 from truetune.models.quantised import quantise
 from truetune.models.remote_code import auto_map_of, has_remote_code
 from truetune.models.stored import StoredModel
 from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, is_classifier, other_task, task_of
-from truetune.ranks.layout import Layout
 from truetune.settings.groups import ModelSettings
 from truetune.settings.text import listed
 from truetune.settings.train import RunSettings
@@ -46,7 +51,7 @@ _LEAST_CLIPPING_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """What is known of a model before its weights are read."""
 
     stored: StoredModel
@@ -61,7 +66,7 @@ class Blueprint:
     @classmethod
     def read(
         cls, model: str | ModelSettings, kind_of_records: str, has_weights: bool = True
-    ) -> "Blueprint":
+    ) -> "ModelSpec":
         """A bare name means the default revision, and no trust in the model's own code."""
         stored = StoredModel.of(ModelSettings(model) if isinstance(model, str) else model)
         task = task_of(stored.config, kind_of_records, stored.name)
@@ -75,7 +80,7 @@ class Blueprint:
             return cls(stored, None, task, has_weights)
 
     @classmethod
-    def of_config(cls, model: ModelSettings, task: Task) -> "Blueprint":
+    def of_config(cls, model: ModelSettings, task: Task) -> "ModelSpec":
         return cls(StoredModel.of(model), None, task, has_weights=False)
 
 
@@ -93,15 +98,15 @@ def _require_adapters_for(task: Task, stored: StoredModel) -> None:
 
 
 def set_up_model(
-    blueprint: Blueprint,
+    blueprint: ModelSpec,
     labels: Sequence[str] | None,
     settings: RunSettings,
-    layout: Layout,
+    layout: Mesh,
     say: Callable[[str], None],
 ) -> tuple[nn.Module, TaskLosses]:
     """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
     asked, task = settings.model, blueprint.task
-    with torch.device("meta") if layout.ranks.are_imagined else nullcontext():
+    with torch.device("meta") if layout.ranks.is_simulated else nullcontext():
         loaded = load_for(blueprint, labels, settings, say)
         model: nn.Module = loaded.model
         balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
@@ -112,11 +117,11 @@ def set_up_model(
         freeze_all_but_biases(loaded.model, task, loaded.new_weights)
     make_ready(model, settings, layout)
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
-    return model.train(), losses_of if layout.ranks.are_imagined else with_head(losses_of, model)
+    return model.train(), losses_of if layout.ranks.is_simulated else with_head(losses_of, model)
 
 
 def load_for(
-    blueprint: Blueprint,
+    blueprint: ModelSpec,
     labels: Sequence[str] | None,
     settings: RunSettings,
     say: Callable[[str], None],
@@ -168,7 +173,7 @@ def _require_usual_inputs(model: nn.Module, name: str) -> None:
         )
 
 
-def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
+def make_ready(model: nn.Module, settings: RunSettings, layout: Mesh) -> None:
     """What follows the adapters."""
     disable_hub_kernels(model)
     pin_base_model(model)
@@ -177,12 +182,12 @@ def make_ready(model: nn.Module, settings: RunSettings, layout: Layout) -> None:
         quantise(model)
     if settings.model.gradient_checkpointing:
         _checkpoint(unwrapped(model))
-    if not layout.ranks.are_imagined:
+    if not layout.ranks.is_simulated:
         place(model, layout, settings.spread.sharding, settings.privacy.enabled)
-    set_budget(model, _clipping_bytes(model, settings, layout))
+    set_memory_limit(model, _clipping_bytes(model, settings, layout))
 
 
-def _clipping_bytes(model: nn.Module, settings: RunSettings, layout: Layout) -> float | None:
+def _clipping_bytes(model: nn.Module, settings: RunSettings, layout: Mesh) -> float | None:
     """Without checkpointing, kept gradients only take the room that activations give up."""
     if (asked := settings.privacy.clipping_memory) is not None:
         return asked * 2**30

@@ -15,11 +15,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from truetune.errors import InputError
-from truetune.models.export import HEAD_KEY, Usage, read_usage
+from truetune.models.export import HEAD_KEY, TaskInfo, read_usage
+from truetune.models.lazy_weights import read_in, unread_weights
 from truetune.models.load import load_config, load_tokenizer, refusing
 from truetune.models.source import ModelSource, is_commit, record_sources
 from truetune.models.stored_4bit import dequantised, stored_4bit_type
-from truetune.models.unread import read_in, unread_weights
 from truetune.privacy.history import CONFIG_KEY, History
 from truetune.privacy.release import USAGE_FILE, recover
 from truetune.settings.groups import LoraSettings, ModelSettings
@@ -145,7 +145,7 @@ class StoredModel:
     base: ModelSource  # of the whole weights
     config: PreTrainedConfig  # with the head that any adapters bring, and with no quantisation
     adapters: StoredAdapters | None
-    usage: Usage | None
+    usage: TaskInfo | None
     quant_type: str | None  # of weights that are stored in 4 bits
 
     @classmethod
@@ -215,7 +215,7 @@ class StoredModel:
         return replace(settings, model=model, lora=lora)
 
 
-def _set_head(config: PreTrainedConfig, adapters: StoredAdapters, usage: Usage | None) -> None:
+def _set_head(config: PreTrainedConfig, adapters: StoredAdapters, usage: TaskInfo | None) -> None:
     head = dict(adapters.head)
     if usage and usage.labels:
         head = {"architecture": "ForSequenceClassification", "labels": usage.labels}

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from truetune.errors import InputError
-from truetune.models.unread import Unread, rows_of
+from truetune.models.lazy_weights import LazyTensor, rows_of
 
 _STATE = ".quant_state.bitsandbytes__"
 _TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
@@ -36,7 +36,7 @@ def dequantised(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         state = json.loads(bytes(weights.pop(key).tolist()))
         tables = {t: weights.pop(f"{name}.{t}") for t in _TABLES if f"{name}.{t}" in weights}
         like = torch.empty(state["shape"], dtype=torch.float32, device="meta")
-        weight = Unread(like, partial(_rows, weights[name], tables, state))
+        weight = LazyTensor(like, partial(_rows, weights[name], tables, state))
         weight.is_stored_as_nf4 = state["quant_type"] == "nf4" and state["blocksize"] == 64
         weights[name] = weight
     return weights

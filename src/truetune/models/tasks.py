@@ -6,7 +6,7 @@ import transformers
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from truetune.data.tokens import Task
+from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.remote_code import auto_map_of
 

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from truetune.errors import InputError, PrivacyError
 from truetune.privacy import history as histories
 from truetune.privacy import statement as statements
-from truetune.privacy.card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.history import CONFIG_KEY, History, HistoryEntry
+from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.storage import flush_to_disk, read_versioned, rename_durably, write_atomically
 
 USAGE_FILE = "truetune.json"

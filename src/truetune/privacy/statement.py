@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.errors import InputError
 from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER, epsilon_of_phases
-from truetune.privacy.budget import Budget
+from truetune.privacy.attack_bounds import attack_bounds
 from truetune.privacy.history import History, HistoryEntry
 from truetune.privacy.ledger import Ledger
-from truetune.privacy.meaning import meaning_of
 from truetune.privacy.mechanism import Mechanism
+from truetune.privacy.shared_ledger import SharedLedger
 from truetune.privacy.unit import Unit
 from truetune.storage import read_versioned
 
@@ -56,7 +56,7 @@ def statement_of(
     *,
     insecure_seed: bool,
     has_labels: bool = False,
-    shared_ledger: Budget | None = None,
+    shared_ledger: SharedLedger | None = None,
     notes: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The guarantee of the weights after the last run of `history`, from public and noised values.
@@ -95,7 +95,7 @@ def statement_of(
         "treated_as_public": list(_treated_as_public(unit, census, has_labels)),
         "not_covered": [_BEYOND_THE_UNIT[unit.kind], *_NOT_COVERED],
         "notes": [*notes_on(History(history.runs[:-1])), *notes],
-        **({} if flaws else meaning_of(total, epsilon, unit.kind)),
+        **({} if flaws else attack_bounds(total, epsilon, unit.kind)),
         "versions": {name: version(name) for name in _LIBRARIES},
     }
     if insecure_seed and math.isfinite(epsilon):
@@ -127,7 +127,7 @@ def _of_unit(unit: Unit, census: "Census") -> dict[str, Any]:
     return fields | {"adjacency": f"add or remove one {unit.kind}"}
 
 
-def _of_shared_ledger(budget: Budget) -> dict[str, Any]:
+def _of_shared_ledger(budget: SharedLedger) -> dict[str, Any]:
     figures = {"epsilon": budget.spent, "delta": budget.delta, "budget": budget.epsilon}
     return figures | {"runs": len(budget.charges)}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from truetune.errors import InputError
 from truetune.settings.foreign import Fate, Mapped, NoEffect, Read, Refused, each_of
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.train import GROUPS, RunSettings, with_files, without_effect
 from truetune.settings.values import words_of
 
@@ -154,8 +154,8 @@ def settings_of(
     for name, value in _options(changed, remarks).items():
         is_block = isinstance(value, dict)  # a DeepSpeed or FSDP file, given in place
         values[name] = value if is_block else parser.value_of(name, words_of(value), name)
-    given = with_files(Given(values, sources={name: name for name in values}), parser)
-    whole = Given(
+    given = with_files(ParsedArgs(values, sources={name: name for name in values}), parser)
+    whole = ParsedArgs(
         _their_defaults(changed, unset, given, may_choose) | dict(given.values), (), given.sources
     )
     settings = RunSettings.of(whole, ranks)
@@ -164,7 +164,7 @@ def settings_of(
 
 
 def _their_defaults(
-    changed: Mapping[str, Any], unset: Mapping[str, Any], given: Given, may_choose: bool
+    changed: Mapping[str, Any], unset: Mapping[str, Any], given: ParsedArgs, may_choose: bool
 ) -> dict[str, Any]:
     # A schedule that only transformers can build is not ours to choose either.
     has_schedule = changed.keys() & {"lr_scheduler_type", "lr_scheduler_kwargs"}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from truetune.errors import InputError
+from truetune.settings.distributed import fsdp_words, strategy_in
 from truetune.settings.foreign import (
     Fate,
     ForeignFile,
@@ -14,8 +15,7 @@ from truetune.settings.foreign import (
     each_of,
     switch,
 )
-from truetune.settings.parser import Given, Parser
-from truetune.settings.spread import fsdp_words, strategy_in
+from truetune.settings.parser import ParsedArgs, Parser
 
 _ZERO, _OPTIMIZER, _SCHEDULE = "zero_optimization.", "optimizer.params.", "scheduler.params."
 _OFFLOADS = (f"{_ZERO}offload_optimizer.device", f"{_ZERO}offload_param.device")
@@ -108,7 +108,7 @@ KEYS: dict[str, Fate] = {
 }
 
 
-def with_deepspeed(given: Given, parser: Parser) -> Given:
+def with_deepspeed(given: ParsedArgs, parser: Parser) -> ParsedArgs:
     file = ForeignFile("deepspeed", KEYS, given, parser)
     _layout(file)
     betas = file.converted(f"{_OPTIMIZER}betas", _pair, ())

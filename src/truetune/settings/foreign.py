@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.settings.parser import Given, Parser
+from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.values import words_of
 
 _MOST_BYTES = 1 << 20
@@ -65,7 +65,9 @@ switch = choice_of({True: True, False: False})
 class ForeignFile:
     """A file's keys, as dotted paths, merged one by one into the options that the flags gave."""
 
-    def __init__(self, flag: str, fates: Mapping[str, Fate], given: Given, parser: Parser) -> None:
+    def __init__(
+        self, flag: str, fates: Mapping[str, Fate], given: ParsedArgs, parser: Parser
+    ) -> None:
         """The flag names the file. From Python, it may hold the file's object instead."""
         named = given.values[flag]
         is_a_file = not isinstance(named, dict)
@@ -98,7 +100,7 @@ class ForeignFile:
     def say(self, remark: str) -> None:
         self._remarks.append(f"{self.path}: {remark}")
 
-    def translated(self) -> Given:
+    def translated(self) -> ParsedArgs:
         idle: dict[str, list[str]] = {}
         for key, value in self.keys.items():
             fate = self._fates.get(key) or self._refuse_unknown(key)
@@ -110,7 +112,7 @@ class ForeignFile:
                 self.set(fate.name, new, key)
         for reason, keys in idle.items():
             self.say(f"no effect, since {reason}: {', '.join(keys)}.")
-        return Given(self.values, tuple(self._remarks), self._sources, self._arguments)
+        return ParsedArgs(self.values, tuple(self._remarks), self._sources, self._arguments)
 
     def _flattened(self, block: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         """Leaves out "auto" and null, which both mean that the flags decide."""

@@ -1,6 +1,7 @@
 """`--fsdp_config FILE`, as our options."""
 
 from truetune.errors import InputError
+from truetune.settings.distributed import fsdp_words, strategy_in
 from truetune.settings.foreign import (
     Fate,
     ForeignFile,
@@ -12,8 +13,7 @@ from truetune.settings.foreign import (
     each_of,
     switch,
 )
-from truetune.settings.parser import Given, Parser
-from truetune.settings.spread import fsdp_words, strategy_in
+from truetune.settings.parser import ParsedArgs, Parser
 
 _NAMES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 _STRATEGY = choice_of(
@@ -43,7 +43,7 @@ KEYS: dict[str, Fate] = {
 }
 
 
-def with_fsdp_config(given: Given, parser: Parser) -> Given:
+def with_fsdp_config(given: ParsedArgs, parser: Parser) -> ParsedArgs:
     file = ForeignFile("fsdp_config", KEYS, given, parser)
     file.keys = {key.removeprefix("fsdp_"): value for key, value in file.keys.items()}
     words = fsdp_words(file.values.get("fsdp")) or {"auto_wrap"}

@@ -29,7 +29,7 @@ _OPTION_IN_VALUE = re.compile(r"(?:^|\s)(?:[-\u2010-\u2015\u2212]+([\w-]+)|([\w-
 
 
 @dataclass(frozen=True)
-class Given:
+class ParsedArgs:
     """The options that the user set, by their main names, and remarks on how they were set."""
 
     values: Mapping[str, Any]
@@ -75,14 +75,14 @@ class Parser:
             for spelling in option.spellings
         }
 
-    def parse(self, arguments: Sequence[str]) -> Given:
+    def parse(self, arguments: Sequence[str]) -> ParsedArgs:
         flags, files = self._split(arguments)
         if len(files) > 1:
             raise InputError(f"Give one YAML file, not {len(files)}: {', '.join(files)}.")
         typed = self._from_flags(flags)
         filed = self._from_file(Path(files[0])) if files else {}
         sources = {name: f"{files[0]}: {name}" for name in filed if name not in typed.values}
-        return Given({**filed, **typed.values}, typed.remarks, sources, tuple(arguments))
+        return ParsedArgs({**filed, **typed.values}, typed.remarks, sources, tuple(arguments))
 
     def value_of(self, name: str, words: Sequence[str], where: str) -> Any:
         """A checked value for the option `name`, from words that `where` holds."""
@@ -123,7 +123,7 @@ class Parser:
             for words in occurrences
         ]
 
-    def _from_flags(self, flags: list[str]) -> Given:
+    def _from_flags(self, flags: list[str]) -> ParsedArgs:
         values: dict[str, Any] = {}
         remarks = []
         for name, words in self._flag_entries(flags):
@@ -135,7 +135,7 @@ class Parser:
                     )
                 remarks.append(f"--{name} is given twice; the last value is used.")
             values[name] = value
-        return Given(values, tuple(remarks))
+        return ParsedArgs(values, tuple(remarks))
 
     def _from_file(self, path: Path) -> dict[str, Any]:
         """A null key is left out, unless it bears on privacy."""

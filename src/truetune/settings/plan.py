@@ -43,9 +43,10 @@ class PlanSettings(Group):
     def ranks_and_node(self, num_processes: int | None) -> tuple[int, int]:
         """How many ranks there are in all, and on a node."""
         count = self.world_size or num_processes or 1
-        on_a_node = num_processes or (count if count % _USUAL_NODE else _USUAL_NODE)
-        if count % on_a_node:
+        local_world_size = num_processes or (count if count % _USUAL_NODE else _USUAL_NODE)
+        if count % local_world_size:
             raise InputError(
-                f"--world_size {count} is no whole number of nodes of --num_processes {on_a_node}."
+                f"--world_size {count} is no whole number of nodes of "
+                f"--num_processes {local_world_size}."
             )
-        return count, on_a_node
+        return count, local_world_size

@@ -7,6 +7,7 @@ from typing import Any, Self, get_type_hints
 from truetune.errors import InputError, PrivacyError
 from truetune.settings.data import DataSettings, UnitSettings
 from truetune.settings.deepspeed import with_deepspeed
+from truetune.settings.distributed import DistributedSettings
 from truetune.settings.fsdp_config import with_fsdp_config
 from truetune.settings.groups import (
     CheckpointSettings,
@@ -19,8 +20,7 @@ from truetune.settings.groups import (
     revision_without_effect,
 )
 from truetune.settings.options import Group, options_of
-from truetune.settings.parser import Given, Parser
-from truetune.settings.spread import SpreadSettings
+from truetune.settings.parser import ParsedArgs, Parser
 
 GROUPS: tuple[type[Group], ...] = (
     ModelSettings,
@@ -32,7 +32,7 @@ GROUPS: tuple[type[Group], ...] = (
     OptimizerSettings,
     LoraSettings,
     CheckpointSettings,
-    SpreadSettings,
+    DistributedSettings,
 )
 
 # Flags that Hugging Face users bring, where "did you mean" would mislead.
@@ -61,7 +61,7 @@ class RunSettings:
     optimizer: OptimizerSettings
     lora: LoraSettings
     checkpoints: CheckpointSettings
-    spread: SpreadSettings
+    spread: DistributedSettings
 
     @property
     def protects_users(self) -> bool:
@@ -85,7 +85,7 @@ class RunSettings:
             )
 
     @classmethod
-    def of(cls, given: Given, ranks: int = 1) -> Self:
+    def of(cls, given: ParsedArgs, ranks: int = 1) -> Self:
         given.build(StepSettings).check_on(ranks, given.sources)
         return cls(**{name: given.build(group) for name, group in get_type_hints(cls).items()})
 
@@ -119,14 +119,14 @@ class TrainSettings(RunSettings):
             )
 
 
-def with_files(given: Given, parser: Parser) -> Given:
+def with_files(given: ParsedArgs, parser: Parser) -> ParsedArgs:
     """The options, with those that `--fsdp_config` and `--deepspeed` stand for."""
     if "fsdp_config" in given.values:
         given = with_fsdp_config(given, parser)
     return with_deepspeed(given, parser) if "deepspeed" in given.values else given
 
 
-def without_effect(settings: RunSettings, given: Given) -> list[str]:
+def without_effect(settings: RunSettings, given: ParsedArgs) -> list[str]:
     """One sentence for each option that the user gave and this run will not read."""
     unread = [
         f"--{name} has no effect {reason}."

@@ -8,10 +8,10 @@ from typing import Any
 
 from truetune.errors import InputError, TrainingError
 from truetune.storage import rename_durably
-from truetune.training import checkpoints
-from truetune.training.averaging import Average
+from truetune.training.checkpoint import store
+from truetune.training.checkpoint.checkpointer import Checkpointer
 from truetune.training.checkpoint.meta import CheckpointMeta
-from truetune.training.keeping import Keeper
+from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.run import Run
 from truetune.training.terminal import Say
 
@@ -24,7 +24,7 @@ class BestModel:
     Every method is a collective.
     """
 
-    def __init__(self, run: Run, keeper: Keeper, say: Say) -> None:
+    def __init__(self, run: Run, keeper: Checkpointer, say: Say) -> None:
         assert run.held_out
         output = run.settings.output
         self._run, self._keeper, self._say = run, keeper, say
@@ -41,18 +41,18 @@ class BestModel:
         Otherwise the step that a crashed run resumes from would depend on later steps, which a
         private run's ledger would not have counted.
         """
-        score = self._run.layout.ranks.of_first(scores[self._metric])
+        score = self._run.layout.ranks.broadcast(scores[self._metric])
         best = self._sign * self._best["score"] if self._best else -math.inf
         if score is not None and math.isfinite(score) and self._sign * score > best:
             self._best = {"step": step, "score": score, "criterion": self._criterion}
             self._keeper.best = self._keeper.path_after(step)
         self._keeper.save(step)
 
-    def load(self, average: Average) -> None:
+    def load(self, average: WeightAverage) -> None:
         if self._best is None or self._keeper.best is None:
             self._say(f"No step had a finite {self._metric}, so the last weights are kept.")
             return
-        checkpoints.load(self._keeper.best, self._run.model, None, average)
+        store.load(self._keeper.best, self._run.model, None, average)
         step, score = self._best["step"], self._best["score"]
         self._say(f"The best {self._metric} was {score:.4g}, so step {step}'s weights are kept.")
 

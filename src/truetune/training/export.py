@@ -8,16 +8,17 @@ from typing import Any
 import peft
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.export import export
 from truetune.models.history import history_of
 from truetune.models.load import refusing
-from truetune.models.losses import unwrapped
-from truetune.models.saved import Saved, adapters_of_any_task
+from truetune.models.objectives.cross_entropy import unwrapped
+from truetune.models.saved import LoadedModel, adapters_of_any_task
 from truetune.models.stored import StoredModel
 from truetune.models.tasks import other_task
-from truetune.privacy.card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.history import History
+from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.release import (
     USAGE_FILE,
     copy_release,
@@ -27,7 +28,6 @@ from truetune.privacy.release import (
     write_release,
 )
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
-from truetune.ranks.group import Ranks
 from truetune.settings.export import ExportSettings
 from truetune.settings.groups import OutputSettings
 from truetune.settings.text import listed
@@ -38,7 +38,7 @@ from truetune.training.checkpoint.output_dir import (
     named_adapters_in,
     reserved,
 )
-from truetune.training.outputs import WriteModel, name_other_files, saving_to
+from truetune.training.save import WriteModel, name_other_files, saving_to
 from truetune.training.setup.history import require_same_base
 from truetune.training.terminal import Say
 
@@ -89,7 +89,7 @@ def _whole_model(source: Path, settings: ExportSettings) -> tuple[Any, WriteMode
     if not has_adapters and other_task(stored.config):
         return None, copy
     if stored.usage is not None:
-        saved = Saved.read(stored)
+        saved = LoadedModel.read(stored)
         usage = replace(saved.usage, base_in_4bit=False)
         return saved.model, partial(export, unwrapped(saved.model), saved.tokenizer, usage)
     model = adapters_of_any_task(stored)

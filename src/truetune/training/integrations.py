@@ -179,7 +179,7 @@ def _arguments_of(run: Run, names: list[str]) -> _Arguments:
         output.load_best_model_at_end,
         output.best_metric,
         output.prefers_greater,
-        run.layout.ranks.count,
+        run.layout.ranks.world_size,
         shown,
     )
 

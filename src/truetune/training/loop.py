@@ -6,33 +6,33 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+from truetune.backend.rng import seeded
 from truetune.console import detachable_streams
 from truetune.errors import InputError, TrainingError
 from truetune.gradients.fast_paths import fast_paths_off
-from truetune.gradients.products import quick_products
+from truetune.gradients.fused.cpu_matmul import quick_products
 from truetune.models.history import stamp
 from truetune.privacy.ledger import Accountant, Ledger
 from truetune.settings.options import AUTO
-from truetune.training import checkpoints
-from truetune.training.averaging import Average
+from truetune.training.checkpoint import store
+from truetune.training.checkpoint.checkpointer import Checkpointer
 from truetune.training.checkpoint.output_dir import run_folder_reserved, start_log
-from truetune.training.gradients import (
-    Gradients,
-    PlainGradients,
-    PrivateGradients,
+from truetune.training.checkpoint.resume import store_census
+from truetune.training.hooks import TrainingHooks, TrainState
+from truetune.training.metrics import Entry, MetricsLogger
+from truetune.training.optim.loss_scale import LossScale
+from truetune.training.optim.weight_averaging import WeightAverage
+from truetune.training.run import Run
+from truetune.training.samplers import PoissonSampler
+from truetune.training.save import SaveError, save_report, save_run, try_saving
+from truetune.training.setup.auto_batch_size import room_that_fits
+from truetune.training.setup.fp16_probe import loss_scale_for
+from truetune.training.step import (
+    GradientStep,
+    PlainGradientStep,
+    PrivateGradientStep,
     clip_whole_gradient,
 )
-from truetune.training.keeping import Keeper
-from truetune.training.monitor import Entry, Monitor
-from truetune.training.outputs import SaveError, save_report, save_run, try_saving
-from truetune.training.plan import PoissonPlan
-from truetune.training.probing import loss_scale_for
-from truetune.training.resuming import store_census
-from truetune.training.run import Run
-from truetune.training.scaling import LossScale
-from truetune.training.seeding import seeded
-from truetune.training.sizing import room_that_fits
-from truetune.training.supervising import Controls, Supervisor
 from truetune.training.terminal import Say, Terminal
 
 
@@ -43,27 +43,27 @@ class Outcome:
 
 
 @detachable_streams()
-def train(run: Run, terminal: Terminal, supervisor: Supervisor | None = None) -> Outcome:
+def train(run: Run, terminal: Terminal, supervisor: TrainingHooks | None = None) -> Outcome:
     """Take the steps that the plan has left, then write the model. All ranks call this."""
     is_reference = run.is_private and run.settings.privacy.gradient_method == "reference"
     with fast_paths_off() if is_reference else nullcontext():
-        return _train(run, terminal, supervisor or Supervisor(run))
+        return _train(run, terminal, supervisor or TrainingHooks(run))
 
 
-def _train(run: Run, terminal: Terminal, supervisor: Supervisor) -> Outcome:
+def _train(run: Run, terminal: Terminal, supervisor: TrainingHooks) -> Outcome:
     start = run.start
     scale, optimizer = loss_scale_for(run), supervisor.optimizer()
     schedule = supervisor.schedule(optimizer)
-    average = Average(run.model, run.settings.optimizer.average_weights)
-    accountant = Accountant(run.plan.spent if isinstance(run.plan, PoissonPlan) else Ledger())
+    average = WeightAverage(run.model, run.settings.optimizer.average_weights)
+    accountant = Accountant(run.plan.spent if isinstance(run.plan, PoissonSampler) else Ledger())
     keeper, ranks = (
-        Keeper(run, optimizer, average, scale, accountant, terminal.say),
+        Checkpointer(run, optimizer, average, scale, accountant, terminal.say),
         run.layout.ranks,
     )
     try_saving(run)
     if start.checkpoint:
         stamp(run.model, run.history)
-        checkpoints.load(start.checkpoint, run.model, optimizer, average)
+        store.load(start.checkpoint, run.model, optimizer, average)
     if run.settings.steps.per_device_train_batch_size is AUTO:
         room = room_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
         terminal.say(f"A forward pass holds up to {room.tokens:,} tokens.")
@@ -72,9 +72,9 @@ def _train(run: Run, terminal: Terminal, supervisor: Supervisor) -> Outcome:
         ranks.on_first(lambda: _charge_the_plan(run))
         resumed_after = start.step if start.continues_folder else None
         log = start_log(run.run_folder, ranks, resumed_after, accountant.ledger)
-        monitor = Monitor(run.plan, log, terminal, start.step)
-        controls = Controls(optimizer, schedule, average, monitor, keeper)
-        with monitor.watching(), supervisor.supervising(controls), _collecting_only_new():
+        monitor = MetricsLogger(run.plan, log, terminal, start.step)
+        controls = TrainState(optimizer, schedule, average, monitor, keeper)
+        with monitor.watching(), supervisor.supervising(controls), _gc_frozen():
             gradients = gradients_for(run, scale, terminal.say, accountant)
             _take_steps(run, gradients, controls, supervisor)
         statement = _save_or_checkpoint(run, controls, terminal.say)
@@ -86,11 +86,11 @@ def _train(run: Run, terminal: Terminal, supervisor: Supervisor) -> Outcome:
 def _charge_the_plan(run: Run) -> None:
     if run.claim:
         run.claim.enter()
-    if isinstance(run.plan, PoissonPlan):
+    if isinstance(run.plan, PoissonSampler):
         store_census(run.plan.census, run.settings)
 
 
-def _save_or_checkpoint(run: Run, controls: Controls, say: Say) -> dict[str, Any] | None:
+def _save_or_checkpoint(run: Run, controls: TrainState, say: Say) -> dict[str, Any] | None:
     """If the model cannot be written, a checkpoint in the run folder may still keep the work."""
     taken, spent = controls.monitor.taken, controls.keeper.accountant.ledger
     try:
@@ -110,7 +110,7 @@ def _save_or_checkpoint(run: Run, controls: Controls, say: Say) -> dict[str, Any
 
 
 @contextmanager
-def _collecting_only_new() -> Iterator[None]:
+def _gc_frozen() -> Iterator[None]:
     """A traced pass makes enough objects that Python would go through every library's again."""
     if gc.get_freeze_count():  # the program has its own arrangement
         yield
@@ -123,7 +123,9 @@ def _collecting_only_new() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: Supervisor) -> None:
+def _take_steps(
+    run: Run, gradients: GradientStep, controls: TrainState, supervisor: TrainingHooks
+) -> None:
     optimizer, schedule, monitor = controls.optimizer, controls.schedule, controls.monitor
     for step in run.plan.steps_from(run.start.step):  # an empty draw is a step like any other
         supervisor.before_step(step)
@@ -152,14 +154,14 @@ def _take_steps(run: Run, gradients: Gradients, controls: Controls, supervisor: 
 
 def gradients_for(
     run: Run, scale: LossScale, say: Say, accountant: Accountant | None = None
-) -> Gradients:
+) -> GradientStep:
     """Without an `accountant` they are for a trial, whose gradients are thrown away."""
     if not run.is_private:
         is_fp32 = run.settings.model.precision == "fp32"
         products = quick_products(run.model) if is_fp32 else nullcontext()
-        return PlainGradients(run.model, run.losses_of, run.layout, scale, products)
-    assert isinstance(run.plan, PoissonPlan)
-    return PrivateGradients(
+        return PlainGradientStep(run.model, run.losses_of, run.layout, scale, products)
+    assert isinstance(run.plan, PoissonSampler)
+    return PrivateGradientStep(
         run.model,
         run.losses_of_a_unit,
         run.plan.mechanism,

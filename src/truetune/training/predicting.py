@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.data.tokens import IGNORED
+from truetune.data.tokenization.tokenize import IGNORE_INDEX
 from truetune.errors import InputError
-from truetune.training.feed import Feed
+from truetune.training.batching.loader import MicroBatchLoader
 
 # Given a batch: its mean loss if it has labels, and any nest of tensors with a row an example.
 Predict = Callable[[dict[str, Any]], tuple[Tensor | None, Any]]
@@ -22,7 +22,7 @@ class Predictions:
     outputs: Any  # the same nest, as arrays padded with -100
 
 
-def predictions_for(feed: Feed, predict: Predict) -> Predictions:
+def predictions_for(feed: MicroBatchLoader, predict: Predict) -> Predictions:
     """A collective."""
     ranks, parts, total, targets = feed.layout.ranks, [], 0.0, 0
     for batch in feed.micro_batches(range(len(feed))):
@@ -31,8 +31,8 @@ def predictions_for(feed: Feed, predict: Predict) -> Predictions:
             total, targets = total + loss.item() * count, targets + count
         if not batch.is_filler:
             parts.append((batch.records, _as_arrays(outputs, len(batch.records))))
-    total, weight = ranks.sums(total, targets)
-    everyones = [part for ranks_parts in ranks.gathered(parts) for part in ranks_parts]
+    total, weight = ranks.all_reduce_sum(total, targets)
+    everyones = [part for ranks_parts in ranks.all_gather(parts) for part in ranks_parts]
     return Predictions(total / weight if weight else None, _joined(everyones, len(feed)))
 
 
@@ -60,7 +60,9 @@ def _joined(parts: Sequence[tuple[Sequence[int], Any]], records: int) -> Any:
     if first is None:
         return None
     widest = np.max([array.shape[1:] for _, array in parts], 0).astype(int)
-    whole = np.full((records, *widest), IGNORED if first.dtype.kind in "if" else 0, first.dtype)
+    whole = np.full(
+        (records, *widest), IGNORE_INDEX if first.dtype.kind in "if" else 0, first.dtype
+    )
     for rows, array in parts:
         place: Any = (list(rows), *map(slice, array.shape[1:]))
         whole[place] = array

@@ -11,19 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from truetune.checking.audit import Attacker
-from truetune.checking.canaries import Planted, PlantedLosses
+from truetune.auditing.audit import Attacker
+from truetune.auditing.canaries import CanaryDataset, PlantedLosses
+from truetune.backend.batch import Batch
 from truetune.compat.opacus.data_loader import BatchMemoryManager
 from truetune.compat.opacus.distributed import unwrapped
 from truetune.compat.opacus.engine import PrivacyEngine
-from truetune.gradients.batch import Batch
-from truetune.gradients.passes import trainable
-from truetune.models.losses import TaskLosses
-from truetune.models.placing import with_root
-from truetune.training.averaging import Average
-from truetune.training.optimizer import build_optimizer, build_schedule
-from truetune.training.plan import PoissonPlan
+from truetune.gradients.tracing.traced_pass import trainable
+from truetune.models.fsdp import with_root
+from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.training.optim.build import build_optimizer, build_schedule
+from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.run import Run
+from truetune.training.samplers import PoissonSampler
 from truetune.training.terminal import Terminal
 
 
@@ -34,9 +34,9 @@ class _ModelWithLoss(nn.Module):
         super().__init__()
         planted: Any = run.losses_of
         assert isinstance(planted, PlantedLosses)
-        assert isinstance(planted.losses_of, TaskLosses)
+        assert isinstance(planted.task_losses, TaskLosses)
         # A user's loop calls the model's own output layer, not the fused one.
-        losses_of = replace(planted, losses_of=replace(planted.losses_of, head=None))
+        losses_of = replace(planted, task_losses=replace(planted.task_losses, head=None))
         self.losses_of = partial(losses_of, run.model)
         self.root = with_root(run.model)
 
@@ -47,11 +47,11 @@ class _ModelWithLoss(nn.Module):
 def train_through_engine(run: Run, terminal: Terminal, attacker: Attacker) -> float:
     """A collective. The engine draws, clips, noises and accounts, and its epsilon is returned."""
     plan = run.plan
-    assert isinstance(plan, PoissonPlan)
+    assert isinstance(plan, PoissonSampler)
     engine = PrivacyEngine(gradient_method=run.settings.privacy.gradient_method)
     original = build_optimizer(run.model, run.recipe)
     schedule = build_schedule(original, run.recipe, plan.steps)
-    average = Average(run.model, run.settings.optimizer.average_weights)
+    average = WeightAverage(run.model, run.settings.optimizer.average_weights)
     model, optimizer, loader = _made_private(engine, run, plan, original)
     terminal.say(
         f"Through PrivacyEngine: {plan.steps:,} steps, each drawing 1 in {len(loader):,} records, "
@@ -82,10 +82,10 @@ def train_through_engine(run: Run, terminal: Terminal, attacker: Attacker) -> fl
 
 
 def _made_private(
-    engine: PrivacyEngine, run: Run, plan: PoissonPlan, optimizer: Optimizer
+    engine: PrivacyEngine, run: Run, plan: PoissonSampler, optimizer: Optimizer
 ) -> tuple[Any, ...]:
     module: nn.Module = _ModelWithLoss(run)
-    if run.layout.ranks.count > 1 and run.layout.shards is None:
+    if run.layout.ranks.world_size > 1 and run.layout.shards is None:
         module = DistributedDataParallel(module)
     loader, privacy = _loader(run), run.settings.privacy
     norm, tensors = plan.mechanism.max_grad_norm, len(trainable(module))
@@ -107,7 +107,7 @@ def _made_private(
 def _loader(run: Run) -> DataLoader[Any]:
     """The engine's rate is one over the loader's length, which is made to fit the run's rate."""
     source = run.train.source
-    assert isinstance(source, Planted)
+    assert isinstance(source, CanaryDataset)
     records: Any = range(len(run.train))
     batches = max(round(len(records) / run.plan.batch_size), 1)
     return DataLoader(

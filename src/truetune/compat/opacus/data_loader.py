@@ -22,11 +22,11 @@ from torch.utils.data import (
 from truetune.compat.opacus.intercept.collator import Collator, secret_draws
 from truetune.compat.opacus.intercept.step_driver import Step
 from truetune.compat.opacus.optimizer import USE_OUR_MANAGER, PrivateOptimizer
+from truetune.distributed.process_group import Ranks
 from truetune.errors import PrivacyError
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
-from truetune.ranks.group import Ranks
-from truetune.training.record_rng import require_stateless
+from truetune.training.batching.record_rng import require_stateless
 
 _FETCHED_AT_ONCE = 32  # each tensor from a worker takes a file descriptor
 # A step has enough iterations for all but this share of draws. Those get larger micro-batches.
@@ -98,7 +98,7 @@ class _PoissonDraws:
 
     def __init__(self, mechanism: Mechanism, records: int, steps: int, ranks: Ranks) -> None:
         self._mechanism, self._steps = mechanism, steps
-        self._own = range(ranks.rank, records, ranks.count)
+        self._own = range(ranks.rank, records, ranks.world_size)
         self._key, self._numbers = SecretKey.fresh(), itertools.count()
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -115,9 +115,11 @@ class _OwnBatches:
 
     def __iter__(self) -> Iterator[list[int]]:
         ranks = self._ranks
-        if ranks.count == 1 or isinstance(self._batches.sampler, DistributedSampler):
+        if ranks.world_size == 1 or isinstance(self._batches.sampler, DistributedSampler):
             return iter(self._batches)
-        return (batch[ranks.rank :: ranks.count] for batch in ranks.of_first(list(self._batches)))
+        return (
+            batch[ranks.rank :: ranks.world_size] for batch in ranks.broadcast(list(self._batches))
+        )
 
 
 class _ReadAlone(Dataset[Any]):
@@ -181,7 +183,7 @@ class PrivateLoader(DataLoader[Any]):
         self._draws: Iterable[list[int]]
         if optimizer.poisson_sampling:
             self._draws = _PoissonDraws(optimizer.mechanism, records, self._steps, ranks)
-            own = math.ceil(records / ranks.count)
+            own = math.ceil(records / ranks.world_size)
             self._largest_draw = int(binom.isf(_CHANCE_OF_TOO_MANY, own, self.sample_rate))
         else:
             self._draws = _OwnBatches(self._original.batch_sampler, ranks)

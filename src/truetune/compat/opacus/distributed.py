@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Subset
 
+from truetune.backend.parameters import declare_gathered
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import Ranks
 from truetune.errors import PrivacyError
-from truetune.gradients.gathered import declare_gathered
-from truetune.ranks.group import Ranks
-from truetune.ranks.layout import Layout
 
 _OPACUS_WRAPPER = "DifferentiallyPrivateDistributedDataParallel"
 
@@ -28,18 +28,18 @@ def fsdp_units(model: nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def layout_of(module: nn.Module) -> Layout:
+def layout_of(module: nn.Module) -> Mesh:
     """A collective. A model that is neither wrapped nor sharded belongs to its process alone."""
     units = fsdp_units(module)
     if unwrapped(module) is module and not units:
-        return Layout()
+        return Mesh()
     device = next(module.parameters()).device
     if units:
         return _sharded(module, units)
     ranks = Ranks(dist.get_rank(), dist.get_world_size(), device=device)
-    if dist.get_world_size(getattr(module, "process_group", None)) != ranks.count:
+    if dist.get_world_size(getattr(module, "process_group", None)) != ranks.world_size:
         raise PrivacyError("The model's DDP spans only some ranks. Leave out process_group.")
-    return Layout(ranks, replicas=dist.group.WORLD)
+    return Mesh(ranks, replicas=dist.group.WORLD)
 
 
 def bypass_reduction(module: nn.Module) -> None:
@@ -61,7 +61,7 @@ def require_same_on_all(ranks: Ranks, dataset: Any, **settings: Any) -> None:
         chosen.append(hash(tuple(map(int, dataset.indices))))
         dataset = dataset.dataset
     settings["choice of records (seed random_split)"] = chosen
-    for theirs in ranks.gathered(settings):
+    for theirs in ranks.all_gather(settings):
         if differing := [name for name in settings if theirs[name] != settings[name]]:
             raise PrivacyError(
                 f"The ranks differ in their {differing[0]}. Give each the whole data set and the "
@@ -69,7 +69,7 @@ def require_same_on_all(ranks: Ranks, dataset: Any, **settings: Any) -> None:
             )
 
 
-def _sharded(model: nn.Module, units: list[FSDPModule]) -> Layout:
+def _sharded(model: nn.Module, units: list[FSDPModule]) -> Mesh:
     for unit in units:
         unit.reshard()
     weights: dict[str, Any] = dict(model.named_parameters())
@@ -95,5 +95,5 @@ def _sharded(model: nn.Module, units: list[FSDPModule]) -> Layout:
         dist.get_rank(), dist.get_world_size(), device=next(iter(gathered.values())).device
     )
     if mesh.ndim == 1:
-        return Layout(ranks, mesh)
-    return Layout(ranks, mesh[mesh.mesh_dim_names[1]], mesh.get_group(0))
+        return Mesh(ranks, mesh)
+    return Mesh(ranks, mesh[mesh.mesh_dim_names[1]], mesh.get_group(0))

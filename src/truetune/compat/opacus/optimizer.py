@@ -12,13 +12,13 @@ from truetune.compat.opacus.accountant import Accountant, Target
 from truetune.compat.opacus.intercept.clipper import LoopClipper
 from truetune.compat.opacus.intercept.step_driver import StepDriver
 from truetune.compat.opacus.sums import StepSums
+from truetune.distributed.mesh import Mesh, local_shard
 from truetune.errors import PrivacyError
-from truetune.gradients.clipping import Clipping
-from truetune.gradients.passes import trainable
+from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.tracing.traced_pass import trainable
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.private_step import private_step
 from truetune.privacy.randomness import SecretKey
-from truetune.ranks.layout import Layout, own_part
 
 USE_OUR_MANAGER = (
     "Only truetune's own loader can split a private batch. "
@@ -57,7 +57,7 @@ class PrivateOptimizer(Optimizer):
         self,
         original: Optimizer,
         model: nn.Module,
-        layout: Layout,
+        layout: Mesh,
         accountant: Accountant,
         mechanism: Mechanism,
         *,
@@ -79,7 +79,7 @@ class PrivateOptimizer(Optimizer):
         self._layer_shares = layer_shares
         self._step_hooks: list[Callable[[PrivateOptimizer], None]] = []
         # With one key, a coordinate gets the same noise on every rank that holds it.
-        self._key, self._steps = SecretKey.shared(layout.ranks.of_first), 0
+        self._key, self._steps = SecretKey.shared(layout.ranks.broadcast), 0
         self._is_last_step_skipped = False
         self.driver = StepDriver(clipper, StepSums(model, layout, self._weights), self._update)
 
@@ -149,7 +149,7 @@ class PrivateOptimizer(Optimizer):
         if self.target is not None:
             self.target.require_room(self._accountant, mechanism.phase(1))
         self._steps += 1
-        parts = {name: own_part(total) for name, total in sums.items()}
+        parts = {name: local_shard(total) for name, total in sums.items()}
         offsets = {name: self.layout.first_coordinate(total) for name, total in sums.items()}
         charge = self._accountant.charge
         private_step(parts, mechanism, self._key, self._steps, charge, offsets=offsets)

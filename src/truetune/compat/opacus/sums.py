@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from truetune.compat.opacus.distributed import fsdp_units
-from truetune.ranks.layout import Layout
-from truetune.ranks.lockstep import Lockstep
-from truetune.ranks.reducing import add_into_shards, add_over_replicas
+from truetune.distributed.collectives import add_into_shards, add_over_replicas
+from truetune.distributed.lockstep import Lockstep
+from truetune.distributed.mesh import Mesh
 
 
 class Contribution(Protocol):
@@ -25,7 +25,7 @@ class StepSums:
     """Each rank adds the examples that it holds. A sharded model's sums are sharded too."""
 
     def __init__(
-        self, model: nn.Module, layout: Layout, weights: Callable[[], dict[str, nn.Parameter]]
+        self, model: nn.Module, layout: Mesh, weights: Callable[[], dict[str, nn.Parameter]]
     ) -> None:
         self._layout, self._weights, self._units = layout, weights, fsdp_units(model)
         self._totals: dict[str, Tensor] = {}

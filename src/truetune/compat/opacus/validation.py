@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truetune.backend import torch_private
+from truetune.backend.parameters import is_sharded
 from truetune.compat.opacus.distributed import fsdp_units, unwrapped
 from truetune.errors import PrivacyError
-from truetune.gradients import internals
-from truetune.gradients.causes import describe
-from truetune.gradients.contract import check_model
-from truetune.gradients.gathered import is_sharded
+from truetune.gradients.fallback_reason import describe
+from truetune.gradients.preconditions import check_model
 
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_GROUPS = 32
@@ -75,4 +75,4 @@ def _with_fp32_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
     def upcast(tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype in _HALF else tensor
 
-    return internals.tree_map_only(Tensor, upcast, (args, kwargs))
+    return torch_private.tree_map_only(Tensor, upcast, (args, kwargs))

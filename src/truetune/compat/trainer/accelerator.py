@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from truetune.ranks.group import Ranks
+from truetune.distributed.process_group import Ranks
 
 
 class Accelerator:
@@ -14,9 +14,9 @@ class Accelerator:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self.device: torch.device = ranks.device
-        self.num_processes = ranks.count
+        self.num_processes = ranks.world_size
         self.process_index = ranks.rank
-        self.local_process_index = ranks.rank % ranks.on_a_node
+        self.local_process_index = ranks.rank % ranks.local_world_size
         self.is_main_process = ranks.is_first
         self.is_local_main_process = self.local_process_index == 0
 
@@ -25,11 +25,11 @@ class Accelerator:
             print(*values, **options)
 
     def wait_for_everyone(self) -> None:
-        self._ranks.wait()
+        self._ranks.barrier()
 
     def end_training(self) -> None:
         """The process group lasts until the process ends, as another Trainer may need it."""
-        self._ranks.wait()
+        self._ranks.barrier()
 
     def unwrap_model(self, model: nn.Module, **_: Any) -> nn.Module:
         """No model is wrapped."""

@@ -12,9 +12,9 @@ import transformers
 from transformers.training_args import ParallelMode
 
 from truetune.compat.trainer.unset import Unset, UnsetName, unset_field, without_mark
+from truetune.distributed.launch import launched_ranks
+from truetune.distributed.process_group import device_for, join
 from truetune.errors import InputError
-from truetune.ranks.group import device_for, join
-from truetune.ranks.launch import launched_ranks
 from truetune.settings.arguments import CHOSEN_IF_UNSET, OURS
 
 # transformers would act on these at once: patch every later model, or refuse a CPU.
@@ -143,12 +143,12 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
         ranks = join(self.use_cpu)
         goes_first = (self.local_process_index if local else self.process_index) == 0
         if not goes_first:
-            ranks.wait()
+            ranks.barrier()
         try:
             yield
         finally:
             if goes_first:
-                ranks.wait()
+                ranks.barrier()
 
 
 Seq2SeqTrainingArguments = TrainingArguments

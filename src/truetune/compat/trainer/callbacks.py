@@ -14,15 +14,15 @@ from transformers import TrainerControl, TrainerState, get_scheduler
 from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from truetune.errors import InputError
-from truetune.models.losses import TaskLosses
+from truetune.models.objectives.cross_entropy import TaskLosses
 from truetune.reporting.page import Sample
-from truetune.training import checkpoints
-from truetune.training.feed import Tokens
-from truetune.training.monitor import Entry
-from truetune.training.optimizer import decay_groups
-from truetune.training.plan import Step
+from truetune.training.batching.loader import TokenDataset
+from truetune.training.checkpoint import store
+from truetune.training.hooks import TrainingHooks, TrainState
+from truetune.training.metrics import Entry
+from truetune.training.optim.build import decay_groups
 from truetune.training.run import Run
-from truetune.training.supervising import Controls, Supervisor
+from truetune.training.samplers import Step
 
 _WISHES = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 
@@ -43,14 +43,14 @@ class Host(Protocol):
     def log(self, logs: dict[str, Any]) -> None: ...
 
 
-class Callbacks(Supervisor):
+class Callbacks(TrainingHooks):
     def __init__(self, run: Run, trainer: Host) -> None:
         super().__init__(run)
         self._trainer = trainer
         self._arguments = trainer.args
         self._handler = trainer.callback_handler
         self._is_in_an_epoch = False
-        self.controls: Controls | None = None
+        self.controls: TrainState | None = None
         self.frozen_norms = [
             module
             for module in run.model.modules()
@@ -89,7 +89,7 @@ class Callbacks(Supervisor):
         return schedule
 
     @contextmanager
-    def supervising(self, controls: Controls) -> Iterator[None]:
+    def supervising(self, controls: TrainState) -> Iterator[None]:
         trainer, handler = self._trainer, self._handler
         self.controls, controls.keeper.supervisors_state = controls, self._stored_state
         trainer.optimizer = handler.optimizer = controls.optimizer
@@ -104,7 +104,7 @@ class Callbacks(Supervisor):
         if self._is_in_an_epoch:
             self._tell("on_epoch_end")
         if self._arguments.load_best_model_at_end and controls.keeper.best:
-            checkpoints.load(controls.keeper.best, self.run.model, None, controls.average)
+            store.load(controls.keeper.best, self.run.model, None, controls.average)
 
     def before_step(self, step: Step) -> None:
         if not self._is_in_an_epoch:
@@ -119,7 +119,7 @@ class Callbacks(Supervisor):
         yield
         self._tell("on_optimizer_step")
 
-    def after_step(self, step: Step, controls: Controls) -> bool:
+    def after_step(self, step: Step, controls: TrainState) -> bool:
         trainer = self._trainer
         trainer.state.global_step = step.number
         trainer.state.epoch = self.run.plan.epochs_after(step.number)
@@ -131,14 +131,16 @@ class Callbacks(Supervisor):
             self._is_in_an_epoch = False
             self._tell("on_epoch_end")
             self._agree()
-        self._do_as_wished(step, controls)
+        self._log_evaluate_save(step, controls)
         return not trainer.control.should_training_stop
 
     def samples(self) -> Sequence[Sample]:
         is_ours = isinstance(self.run.losses_of, TaskLosses)
-        return super().samples() if is_ours and isinstance(self.run.train.source, Tokens) else ()
+        return (
+            super().samples() if is_ours and isinstance(self.run.train.source, TokenDataset) else ()
+        )
 
-    def _do_as_wished(self, step: Step, controls: Controls) -> None:
+    def _log_evaluate_save(self, step: Step, controls: TrainState) -> None:
         trainer, entry, is_best = self._trainer, {}, False
         if trainer.control.should_log:
             entry = controls.monitor.training_figures()
@@ -160,7 +162,7 @@ class Callbacks(Supervisor):
             self._tell("on_save")
             self._agree()
 
-    def _scores_of_trainer(self, controls: Controls) -> Entry:
+    def _scores_of_trainer(self, controls: TrainState) -> Entry:
         with controls.average.in_the_model():
             metrics = self._trainer.evaluate()
         scores = {
@@ -194,7 +196,7 @@ class Callbacks(Supervisor):
     def _agree(self) -> None:
         """A callback may act on one rank only, or by the clock."""
         control = self._trainer.control
-        votes = self.run.layout.ranks.sums(*(getattr(control, wish) for wish in _WISHES))
+        votes = self.run.layout.ranks.all_reduce_sum(*(getattr(control, wish) for wish in _WISHES))
         vars(control).update(
             {wish: bool(count) for wish, count in zip(_WISHES, votes, strict=True)}
         )

@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback
 
+from truetune.backend.rng import seeded
+from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.overlap import Comparison
-from truetune.compat.trainer.rows import Rows
 from truetune.errors import InputError, PrivacyError
-from truetune.training.seeding import seeded
 
 
 def require_held_out(trainer: Any, is_private: bool, user_column: str | None) -> None:
@@ -23,14 +23,14 @@ def require_held_out(trainer: Any, is_private: bool, user_column: str | None) ->
         parts = {f'eval_dataset["{name}"]': part for name, part in held_out.items()}
     if arguments.eval_strategy != "no":  # What cannot be read must not stop the run halfway.
         for name, part in parts.items():
-            Rows.of(part, name)
+            DatasetView.of(part, name)
     if not is_private or (choice := _choice_by_score(trainer)) is None:
         return
     comparison = Comparison.for_trainer(trainer, user_column)
-    train = Rows.of(trainer.train_dataset, "train_dataset")
+    train = DatasetView.of(trainer.train_dataset, "train_dataset")
     for name, part in parts.items():
         with seeded(0):  # A data set may draw random numbers as it is read.
-            overlap = comparison.overlap(Rows.of(part, name), train)
+            overlap = comparison.overlap(DatasetView.of(part, name), train)
         if overlap:
             raise PrivacyError(
                 f"{overlap}, so {choice} would read private records without noise. "

@@ -8,14 +8,14 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from truetune.compat.trainer.arguments import field_of
-from truetune.data.examples import UserIds
-from truetune.data.tokens import IGNORED
+from truetune.data.reading.examples import UserIds
+from truetune.data.tokenization.tokenize import IGNORE_INDEX
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, PrivacyError
 from truetune.models.tasks import is_classifier
 from truetune.privacy.census import Census
-from truetune.ranks.group import Ranks
 from truetune.settings.train import RunSettings
-from truetune.training.resuming import Start, with_resume
+from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.setup.census import census_of_labels, kept_labels
 from truetune.training.terminal import Say
 
@@ -41,7 +41,7 @@ class Labels:
         if self.census is None or self.names is None or not theirs or theirs == list(self.names):
             return dataset
         ours: dict[str | None, int] = {name: index for index, name in enumerate(self.names)}
-        ids = np.array([ours.get(name, IGNORED) for name in _labels_in(dataset, self.column)])
+        ids = np.array([ours.get(name, IGNORE_INDEX) for name in _labels_in(dataset, self.column)])
         relabelled = dataset.remove_columns(self.column).add_column(self.column, ids)
         if dataset.format["type"] == "custom":
             relabelled = relabelled.with_transform(dataset.format["format_kwargs"]["transform"])
@@ -49,9 +49,9 @@ class Labels:
             relabelled = relabelled.with_format(**_format_of(dataset))
         if not is_for_training:
             return relabelled
-        return relabelled.select(np.flatnonzero(ids != IGNORED), keep_in_memory=True)
+        return relabelled.select(np.flatnonzero(ids != IGNORE_INDEX), keep_in_memory=True)
 
-    def require_released(self, start: Start) -> None:
+    def require_released(self, start: ResumePoint) -> None:
         """Refuses a private run whose head was not built from its own census."""
         if self.are_from_the_data and self.census is None and not start.began_in_format_1:
             raise PrivacyError(
@@ -92,7 +92,7 @@ def labels_for(
         )
     if not found or not settings.privacy.enabled or dataset is None:
         return Labels(found, column, are_from_the_data=bool(found))
-    start = Start.find(with_resume(settings, trainer.args.resume_from_checkpoint))
+    start = ResumePoint.find(with_resume(settings, trainer.args.resume_from_checkpoint))
     if start.began_in_format_1:
         return Labels(found, column, are_from_the_data=True)
     records = zip(_users_in(dataset, settings), _labels_in(dataset, column), strict=True)

@@ -7,11 +7,11 @@ from typing import Any
 from huggingface_hub import ModelCard
 from transformers.modelcard import TrainingSummary
 
-from truetune.privacy.card import BESIDE_ANOTHER, CARD, ORDINARY_MARK, is_our_card
+from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, ORDINARY_MARK, is_our_card
 from truetune.privacy.release import verified_statement
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.storage import write_atomically
-from truetune.training.outputs import name_other_files
+from truetune.training.save import name_other_files
 from truetune.training.terminal import Say
 
 

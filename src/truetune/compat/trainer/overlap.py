@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from torch.utils.data import Subset
 
 from truetune.compat.trainer.arguments import field_of
-from truetune.compat.trainer.rows import Rows
-from truetune.data.examples import label_of
-from truetune.data.tokens import IGNORED
+from truetune.compat.trainer.dataset_view import DatasetView
+from truetune.data.reading.examples import label_of
+from truetune.data.tokenization.tokenize import IGNORE_INDEX
 from truetune.errors import PrivacyError
-from truetune.models.losses import unwrapped
+from truetune.models.objectives.cross_entropy import unwrapped
 
 Key = Callable[[Mapping[str, Any]], Hashable]
 
@@ -56,7 +56,7 @@ class Comparison:
             user_column,
         )
 
-    def overlap(self, held_out: Rows, train: Rows) -> str | None:
+    def overlap(self, held_out: DatasetView, train: DatasetView) -> str | None:
         """The first pair of rows that are one record or one user's, in words.
 
         Each set is read once, and only the held-out rows' digests are kept.
@@ -78,7 +78,7 @@ class Comparison:
                     return f"{held_out.name}[{twin}] {verb} {train.name}[{index}]"
         return None
 
-    def _keys(self, held_out: Rows, train: Rows) -> list[tuple[str, Key]]:
+    def _keys(self, held_out: DatasetView, train: DatasetView) -> list[tuple[str, Key]]:
         shared = _columns(held_out.first).keys() & _columns(train.first).keys()
         content = {name for name in shared if not _NOT_CONTENT.fullmatch(name)} - {self.user_column}
         inputs = content & self.model_inputs
@@ -124,7 +124,7 @@ class Comparison:
         return tokens[real[0] :] if len(real) else tokens
 
     def _is_padding(self, values: NDArray[Any]) -> NDArray[np.bool_]:
-        return (values == 0) | (values == IGNORED) | (values == (self.pad_token_id or 0))
+        return (values == 0) | (values == IGNORE_INDEX) | (values == (self.pad_token_id or 0))
 
     def _canonical(self, cell: Any) -> Any:
         if isinstance(cell, str):
@@ -177,17 +177,17 @@ def _user_name(cell: Any) -> str:
     return label_of(str(name)).casefold()
 
 
-def _each_row(rows: Rows) -> Iterator[tuple[int, Mapping[str, Any]]]:
+def _each_row(rows: DatasetView) -> Iterator[tuple[int, Mapping[str, Any]]]:
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         indices = range(start, min(start + _ROWS_AT_ONCE, len(rows)))
         yield from zip(indices, map(_columns, rows(indices)), strict=True)
 
 
-def _has_transform(rows: Rows) -> bool:
+def _has_transform(rows: DatasetView) -> bool:
     return hasattr(rows.dataset, "with_format") and rows.dataset.format["type"] == "custom"
 
 
-def _same_place(held_out: Rows, train: Rows) -> tuple[int, int] | None:
+def _same_place(held_out: DatasetView, train: DatasetView) -> tuple[int, int] | None:
     """Finds a row of one underlying data set, even if it reads differently each time."""
     (first, ours), (second, theirs) = _base_of(held_out.dataset), _base_of(train.dataset)
     if first is not second:

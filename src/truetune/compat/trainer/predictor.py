@@ -10,19 +10,19 @@ from torch import Tensor
 from transformers import Cache, GenerationConfig
 
 from truetune.compat.trainer.arguments import field_of
-from truetune.data.tokens import IGNORED
+from truetune.data.tokenization.tokenize import IGNORE_INDEX
 from truetune.errors import InputError
 from truetune.models.answering import generated
-from truetune.models.losses import unwrapped
-from truetune.models.own_loss import OwnLoss, without_cache
-from truetune.training.run import Subject
+from truetune.models.objectives.cross_entropy import unwrapped
+from truetune.models.objectives.user_loss import UserLoss, without_cache
+from truetune.training.run import ModelBundle
 
 _NOT_FOR_GENERATION = ("decoder_input_ids", "decoder_attention_mask")
 
 
 @dataclass(frozen=True)
 class Predictor:
-    subject: Subject
+    subject: ModelBundle
     arguments: Any
     label_names: Sequence[str]
     preprocess: Callable[[Any, Any], Any] | None
@@ -33,7 +33,7 @@ class Predictor:
     def __call__(self, batch: dict[str, Any]) -> tuple[Tensor | None, Any]:
         """The loss, and (predictions, labels, inputs, losses) for the metrics."""
         model, own = self.subject.model, self.subject.losses_of
-        assert isinstance(own, OwnLoss)
+        assert isinstance(own, UserLoss)
         labels = [batch.get(name) for name in self.label_names]
         has_labels = bool(labels) and all(each is not None for each in labels)
         generates = field_of(self.arguments, "predict_with_generate")
@@ -66,7 +66,7 @@ class Predictor:
             outputs = outputs[1:]
         return outputs[0] if isinstance(outputs, tuple) and len(outputs) == 1 else outputs
 
-    def _generated(self, batch: dict[str, Any], own: OwnLoss) -> Tensor:
+    def _generated(self, batch: dict[str, Any], own: UserLoss) -> Tensor:
         model, inner = self.subject.model, unwrapped(self.subject.model)
         if not hasattr(inner, "generation_config"):
             raise InputError("predict_with_generate needs a model that writes text.")
@@ -82,7 +82,7 @@ class Predictor:
             return predictions
         pad = getattr(self.subject.tokenizer, "pad_token_id", None)
         pad = unwrapped(self.subject.model).generation_config.pad_token_id if pad is None else pad
-        return np.where(predictions == IGNORED, pad or 0, predictions)
+        return np.where(predictions == IGNORE_INDEX, pad or 0, predictions)
 
     def _generation_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {}

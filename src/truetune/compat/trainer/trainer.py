@@ -17,7 +17,8 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 from transformers.utils import find_labels
 
-from truetune.checking.runs import cleared_for_training
+from truetune.backend.rng import seeded
+from truetune.checking.preflight import preflight_check
 from truetune.compat.trainer.accelerator import Accelerator
 from truetune.compat.trainer.arguments import (
     TrainingArguments,
@@ -25,13 +26,19 @@ from truetune.compat.trainer.arguments import (
     field_of,
     unset_fields,
 )
+from truetune.compat.trainer.build_run import may_overwrite, run_for
 from truetune.compat.trainer.callbacks import Callbacks
+from truetune.compat.trainer.data import DataBuilder
+from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.hub import create_repository, upload
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.metrics import prefixed, speed_since, write_metrics
+from truetune.compat.trainer.model import blueprint_for, subject_of
 from truetune.compat.trainer.model_card import holds_statement, write_card
 from truetune.compat.trainer.predictor import Predictor
-from truetune.compat.trainer.refusals import (
+from truetune.compat.trainer.reporters import log_tensorboard_to, reporters_for
+from truetune.compat.trainer.tf32 import matmul_precision
+from truetune.compat.trainer.unsupported import (
     absence_of,
     refuse_near_misses,
     refuse_overrides,
@@ -39,20 +46,14 @@ from truetune.compat.trainer.refusals import (
     require_same_model,
     require_same_weights,
 )
-from truetune.compat.trainer.reporters import log_tensorboard_to, reporters_for
-from truetune.compat.trainer.rows import Rows
-from truetune.compat.trainer.runs import may_overwrite, run_for
-from truetune.compat.trainer.subjects import blueprint_for, subject_of
-from truetune.compat.trainer.tf32 import matmul_precision
-from truetune.compat.trainer.workbench import Workbench
+from truetune.distributed.launch import launched_ranks
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import join
 from truetune.errors import InputError, PrivacyError
 from truetune.models.history import stamped_history, state_digest
-from truetune.models.losses import unwrapped
-from truetune.models.own_loss import usual_loss
+from truetune.models.objectives.cross_entropy import unwrapped
+from truetune.models.objectives.user_loss import usual_loss
 from truetune.models.stored import StoredModel
-from truetune.ranks.group import join
-from truetune.ranks.launch import launched_ranks
-from truetune.ranks.layout import Layout
 from truetune.settings.arguments import settings_of
 from truetune.settings.groups import OutputSettings
 from truetune.settings.train import RunSettings
@@ -62,12 +63,11 @@ from truetune.training.checkpoint.output_dir import (
     make_run_folder,
     reserved,
 )
+from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.loop import Outcome, train
-from truetune.training.outputs import save_run, save_subject
 from truetune.training.predicting import predictions_for
-from truetune.training.resuming import Start, with_resume
-from truetune.training.seeding import seeded
-from truetune.training.summary import summary
+from truetune.training.save import save_run, save_subject
+from truetune.training.setup.summary import summary
 from truetune.training.terminal import Terminal
 
 
@@ -132,7 +132,7 @@ class Trainer:
         self._terminal = Terminal(bar=not args.disable_tqdm) if is_first else Terminal.silent()
         for line in (*remarks, *more):
             self._terminal.say(line)
-        layout = Layout.of(self._ranks, self._settings.spread.sharding)
+        layout = Mesh.of(self._ranks, self._settings.spread.sharding)
         if not isinstance(model, nn.Module):
             model = blueprint_for(self, self._settings, self._ranks)
             self._stored = model.stored
@@ -203,7 +203,7 @@ class Trainer:
         self._take_late_changes()
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
-        if resume and Start.find(with_resume(self._settings, resume)).began_in_format_1:
+        if resume and ResumePoint.find(with_resume(self._settings, resume)).began_in_format_1:
             # That run was planned with the script's defaults, and its steps rest on them.
             self._settings, _ = self._settings_of(self._changed, may_choose=False)
         with (
@@ -219,7 +219,7 @@ class Trainer:
             supervisor.set_training_mode()
             if supervisor.frozen_norms:
                 say("Batch norms stay in eval mode, as epsilon would not cover their statistics.")
-            supervisor.run = cleared_for_training(run, say)
+            supervisor.run = preflight_check(run, say)
             outcome = self._train(supervisor)
         if outcome.statement:
             say(outcome.statement["guarantee"])
@@ -270,7 +270,7 @@ class Trainer:
                 for name, part in dataset.items()
             )
             return {name: value for metrics in each for name, value in metrics.items()}
-        rows, keeps = Rows.of(dataset, "eval_dataset"), self.compute_metrics is not None
+        rows, keeps = DatasetView.of(dataset, "eval_dataset"), self.compute_metrics is not None
         metrics = self._predicted(rows, ignore_keys, metric_key_prefix, generation, keeps).metrics
         self.log(metrics)
         handler = self.callback_handler
@@ -284,7 +284,7 @@ class Trainer:
         metric_key_prefix: str = "test",
         **generation: Any,
     ) -> PredictionOutput:
-        rows, handler = Rows.of(test_dataset, "test_dataset"), self.callback_handler
+        rows, handler = DatasetView.of(test_dataset, "test_dataset"), self.callback_handler
         output = self._predicted(rows, ignore_keys, metric_key_prefix, generation, True)
         if holds_statement(folder := self._settings.output.output_dir):
             self._terminal.say(f"Epsilon does not cover predictions. Keep them out of {folder}.")
@@ -292,7 +292,7 @@ class Trainer:
         return output
 
     def _predicted(
-        self, rows: Rows, ignore_keys: Any, prefix: str, generation: Any, keeps_outputs: bool
+        self, rows: DatasetView, ignore_keys: Any, prefix: str, generation: Any, keeps_outputs: bool
     ) -> Any:
         began, preprocess = time.perf_counter(), self.preprocess_logits_for_metrics
         self._take_late_changes()
@@ -315,7 +315,7 @@ class Trainer:
         scores: dict[str, Any] = {}
         if self.compute_metrics and labels is not None:
             given = EvalPrediction(predictions, labels, inputs, losses)
-            scores = self._ranks.of_first(denumpify_detensorize(self.compute_metrics(given)))
+            scores = self._ranks.broadcast(denumpify_detensorize(self.compute_metrics(given)))
         scores = ({} if found.loss is None else {"loss": found.loss}) | scores
         speed = speed_since(began, len(feed), steps=-(-len(feed) // feed.room.examples))
         return PredictionOutput(predictions, labels, prefixed(prefix, scores | speed))
@@ -482,12 +482,12 @@ class Trainer:
             require_own_optimizer_fits(self, settings, False, self.model)
             handler.optimizer, handler.lr_scheduler = pair
 
-    def _workbench(self) -> Workbench:
+    def _workbench(self) -> DataBuilder:
         """Made anew, as scripts set attributes such as `data_collator` late."""
         is_ours = type(self).compute_loss is Trainer.compute_loss
         is_replaced = "compute_loss" in vars(self) or self.compute_loss_func
         has_stock_loss = is_ours and not (is_replaced or self.args.label_smoothing_factor)
-        return Workbench(
+        return DataBuilder(
             self._subject,
             self._settings,
             self.args,

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.privacy.history import FILE_NAME as HISTORY_FILE
 from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.release import RUN_MARKER, is_temporary, locked
-from truetune.ranks.group import Ranks
 from truetune.settings.groups import OutputSettings
 from truetune.settings.train import RunSettings, TrainSettings
-from truetune.training.checkpoints import checkpoints_in, set_aside_after
+from truetune.training.checkpoint.store import checkpoints_in, set_aside_after
 
 LOG_FILE = "log.jsonl"
 _WHOLE_LINE = re.compile(r'\{"step": (\d+),.*\}\n')
@@ -210,7 +210,7 @@ def set_aside(paths: Iterable[Path], run: Path) -> list[Path]:
 def start_log(run: Path, ranks: Ranks, resumed_after: int | None, spent: Ledger) -> Path | None:
     """A collective. Only the first rank gets the log. A resumed run keeps the lines to its step."""
     ranks.on_first(lambda: _reset(run, resumed_after, spent))
-    if ranks.most(not is_run_folder(run)):  # Checkpoints would lose some of their shards.
+    if ranks.all_reduce_max(not is_run_folder(run)):  # Checkpoints would lose some of their shards.
         raise InputError(f"--run_dir: not every node sees {run}. Use a shared folder.")
     return run / LOG_FILE if ranks.is_first else None
 

@@ -4,27 +4,27 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from truetune.data.tokens import in_label_order
+from truetune.data.tokenization.tokenize import in_label_order
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.privacy.census import Census, noise_beside_training, noise_for_budget, take_census
 from truetune.privacy.randomness import SecretKey
-from truetune.ranks.group import Ranks
 from truetune.settings.text import listed
 from truetune.settings.train import RunSettings
-from truetune.training.resuming import Start
+from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.terminal import Say
 
 # For each training record, its user's number (0 if the record is the unit) and its label.
 Labelled = Iterable[tuple[int, str]]
 
 
-def census_of_count(units: int, settings: RunSettings, start: Start, ranks: Ranks) -> Census:
+def census_of_count(units: int, settings: RunSettings, start: ResumePoint, ranks: Ranks) -> Census:
     """A collective."""
     return _census(lambda _: (units, None), settings, start, ranks)
 
 
 def census_of_labels(
-    records: Labelled, settings: RunSettings, start: Start, ranks: Ranks
+    records: Labelled, settings: RunSettings, start: ResumePoint, ranks: Ranks
 ) -> Census:
     """A collective. A user counts for the label of one of their records, drawn at random."""
 
@@ -48,7 +48,7 @@ def census_of_labels(
 def _census(
     exact: Callable[[SecretKey], tuple[int, list[str] | None]],
     settings: RunSettings,
-    start: Start,
+    start: ResumePoint,
     ranks: Ranks,
 ) -> Census:
     privacy, declared = settings.privacy, settings.units.num_records
@@ -67,7 +67,7 @@ def _census(
     key = SecretKey.fresh() if seed is None else SecretKey.insecure(seed)
 
     def take() -> Census:
-        is_preview = ranks.are_imagined  # A plan trains nothing, so it spends nothing.
+        is_preview = ranks.is_simulated  # A plan trains nothing, so it spends nothing.
         return take_census(
             *exact(key), declared, std, privacy.target_delta, None if is_preview else key
         )

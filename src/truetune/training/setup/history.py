@@ -17,13 +17,18 @@ from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.privacy.statement import read_statement
 from truetune.privacy.unit import Unit, is_same_unit
 from truetune.settings.train import RunSettings
-from truetune.training.plan import Plan, PoissonPlan
-from truetune.training.resuming import Start
+from truetune.training.checkpoint.resume import ResumePoint
+from truetune.training.samplers import BatchSampler, PoissonSampler
 from truetune.training.terminal import Say
 
 
 def history_after(
-    model: nn.Module, settings: RunSettings, plan: Plan, start: Start, unit: Unit, say: Say
+    model: nn.Module,
+    settings: RunSettings,
+    plan: BatchSampler,
+    start: ResumePoint,
+    unit: Unit,
+    say: Say,
 ) -> History:
     """The history of the weights that this run will make, with the run itself last."""
     name, (base, _) = settings.model.model_name_or_path, recorded_sources(model)
@@ -36,7 +41,7 @@ def history_after(
             f"run loaded {commit}. Give that revision, or start a new run."
         )
     run = HistoryEntry(resumed_id or uuid4().hex, today, _public_name(base_name), commit)
-    if not isinstance(plan, PoissonPlan):
+    if not isinstance(plan, PoissonSampler):
         return ancestors.plus(run)
     declaration = settings.privacy.base_model_data
     ancestors = ancestors.declaring(declaration, _on_the_same_people(model, ancestors, unit))
@@ -63,7 +68,7 @@ def history_after(
     return history
 
 
-def commit_to_resume(start: Start, name: str) -> str | None:
+def commit_to_resume(start: ResumePoint, name: str) -> str | None:
     """The commit of the Hub model `name` that the checkpoint's run began from."""
     runs = start.progress.history.runs if start.progress else ()
     is_known = runs and runs[-1].base_model == name and is_commit(runs[-1].revision)
@@ -107,7 +112,7 @@ def _on_the_same_people(model: nn.Module, ancestors: History, unit: Unit) -> set
     return {run.id for run in later if run.private and is_same_unit(run.unit or "", unit.name)}
 
 
-def _ancestors(model: nn.Module, start: Start) -> tuple[History, str | None]:
+def _ancestors(model: nn.Module, start: ResumePoint) -> tuple[History, str | None]:
     """The earlier runs of the model and of the checkpoint, and the id of the run that goes on."""
     ancestors = history_of(model)
     if start.progress is None or not start.progress.history.runs:

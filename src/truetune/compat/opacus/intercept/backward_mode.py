@@ -10,32 +10,32 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from truetune.backend import torch_private
+from truetune.backend.graph import nodes_behind, other_leaves
+from truetune.backend.parameters import is_sharded
 from truetune.compat.opacus.intercept.tape import Entry, Tape
 from truetune.errors import PrivacyError
-from truetune.gradients import internals
-from truetune.gradients.causes import Cause, is_called_from
-from truetune.gradients.gathered import is_sharded
-from truetune.gradients.graph import nodes_behind, other_leaves
-from truetune.gradients.marks import Mixed
-from truetune.gradients.passes import Pass
-from truetune.gradients.reductions import CLASS_LOSSES, LOSSES, AloneValues
+from truetune.gradients.fallback_reason import FallbackReason, is_called_from
 from truetune.gradients.reference import ReferencePass
+from truetune.gradients.tracing.taint import Mixed
+from truetune.gradients.tracing.traced_pass import TracedPass
+from truetune.gradients.tracing.unreduce_loss import CLASS_LOSSES, LOSSES, UnreduceLossMode
 
 OTHER_INPUT = (
     "The loss uses the model on input that truetune cannot follow back to the batch. Epsilon holds "
     "only if that input is made from this batch or from public data."
 )
-_NOT_A_REDUCTION = Cause("the loss is no mean or sum of the examples' losses")
+_NOT_A_REDUCTION = FallbackReason("the loss is no mean or sum of the examples' losses")
 
 
-class BackwardInterceptMode(AloneValues):
+class BackwardInterceptMode(UnreduceLossMode):
     """Records the way to the loss, and keeps `loss.backward()` from writing to any `.grad`.
 
     A traced pass yields each example's gradient. A batch of one has its `reference`. Any other
     pass is only watched, and its gradients come from replaying the tape.
     """
 
-    def __init__(self, current: Pass, tape: Tape, reference: ReferencePass | None) -> None:
+    def __init__(self, current: TracedPass, tape: Tape, reference: ReferencePass | None) -> None:
         super().__init__(current)
         self.tape, self._pass, self._reference = tape, current, reference
         self.running: list[nn.Module] = []  # the modules that have been called and not returned
@@ -75,17 +75,17 @@ class BackwardInterceptMode(AloneValues):
         with unobserved():
             if entry.kind == "value" or self.trace.ownership.size_is_data(args[0]):
                 problem = "lets values of the batch reach Python, and the loss depends on them"
-                entry.cause = Cause(problem, entry.name, source=entry.source)
+                entry.cause = FallbackReason(problem, entry.name, source=entry.source)
             if entry.kind == "value":
                 self.trace.state.note_read()
             if entry.name in ("numpy", "__array__", "__dlpack__"):
                 entry.shared = args[0].detach(), args[0].detach().clone()
-        with internals.without_dispatch_modes():
+        with torch_private.without_dispatch_modes():
             return entry.func(*args, **kwargs)
 
     def _on_backward(self, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
         with unobserved():
-            losses = internals.tensors_in(args[0])
+            losses = torch_private.tensors_in(args[0])
             nodes = set().union(*(nodes_behind(loss) for loss in losses if loss.requires_grad))
             leaves = {node: node.variable for node in nodes if hasattr(node, "variable")}
             weights = {id(weight) for weight in self._pass.parameters.values()}
@@ -126,10 +126,12 @@ class BackwardInterceptMode(AloneValues):
         if not self.other_outputs.isdisjoint(nodes):
             self.used_other_input = True
             warnings.warn(OTHER_INPUT, stacklevel=1)
-            self.trace.give_up(Cause("the model also runs on input that is not the batch's"))
-        each = None if self.trace.alone else self.alone_values(loss)
+            self.trace.fall_back(
+                FallbackReason("the model also runs on input that is not the batch's")
+            )
+        each = None if self.trace.alone else self.per_example_values(loss)
         if each is None:
-            self.trace.give_up(
+            self.trace.fall_back(
                 (mark.cause if isinstance(mark, Mixed) else None) or _NOT_A_REDUCTION
             )
         if self._reference is not None:
@@ -143,7 +145,7 @@ class BackwardInterceptMode(AloneValues):
                 torch.autograd.backward(loss, retain_graph=retain)
 
     def _backward_each(self, each: Tensor, retain_graph: bool) -> None:
-        with internals.without_function_modes():
+        with torch_private.without_function_modes():
             each = each.reshape(self.trace.examples)
         # Torch has switched this mode off for the call that is being answered.
         with self._backpropagating(), self:
@@ -176,7 +178,7 @@ class UnsqueezeLossMode(TorchFunctionMode):
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    with internals.without_function_modes(), internals.without_dispatch_modes():
+    with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
         yield
 
 
@@ -209,7 +211,7 @@ def _unsqueezed(loss: Callable[..., Any], args: Any) -> Any:
     ):
         return args
     scores, target, *others = args
-    with internals.without_function_modes():
+    with torch_private.without_function_modes():
         takes_classes = loss in CLASS_LOSSES and not target.is_floating_point()
         is_squeezed = scores.ndim + 1 == target.ndim + takes_classes and target.shape[:1] == (1,)
     return (scores[None], target, *others) if is_squeezed else args

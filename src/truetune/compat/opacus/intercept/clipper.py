@@ -19,14 +19,16 @@ from truetune.compat.opacus.intercept.verification import (
     verify,
 )
 from truetune.compat.opacus.sums import Contribution
-from truetune.gradients.causes import Cause
-from truetune.gradients.clipped import clip_pass
-from truetune.gradients.clipping import Clipping
-from truetune.gradients.passes import Pass
+from truetune.gradients.api import clip_pass
+from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.reference import ReferencePass
+from truetune.gradients.tracing.traced_pass import TracedPass
 
-_HALF_PRECISION = Cause("in half precision an example's rounding follows the shape of its batch")
-_FORCED = Verdict(Cause('gradient_method is "reference"'))
+_HALF_PRECISION = FallbackReason(
+    "in half precision an example's rounding follows the shape of its batch"
+)
+_FORCED = Verdict(FallbackReason('gradient_method is "reference"'))
 
 
 class LoopClipper:
@@ -51,7 +53,7 @@ class LoopClipper:
                 tensors = self._collator.separated(batch, [tensors_of(each) for each in singles])
                 axes = None if self._fallback or self._was_half else self._collator.axes
             except NotSeparable as problem:
-                self._fall_back(Verdict(Cause(str(problem))))
+                self._fall_back(Verdict(FallbackReason(str(problem))))
         traced = TracedBatch(
             self._model, tensors, len(singles), axes, is_secret=is_secret, counts=self._counts
         )
@@ -71,7 +73,7 @@ class LoopClipper:
             current.gradients = {k: v for k, v in current.gradients.items() if k in trained}
             add(current.clipped(clipping))
 
-        def add_traced(finished: Pass, examples: Sequence[int]) -> bool:
+        def add_traced(finished: TracedPass, examples: Sequence[int]) -> bool:
             if self._holds(finished.cause or replayer.cause, taken, replayer, examples):
                 finished.gradients = {k: v for k, v in finished.gradients.items() if k in trained}
                 if (clipped := clip_pass(finished, clipping)).norms_are_tight:
@@ -117,7 +119,11 @@ class LoopClipper:
         return sorted(groups.values(), key=len, reverse=True)
 
     def _holds(
-        self, cause: Cause | None, taken: MicroBatch, replayer: Replayer, examples: Sequence[int]
+        self,
+        cause: FallbackReason | None,
+        taken: MicroBatch,
+        replayer: Replayer,
+        examples: Sequence[int],
     ) -> bool:
         """Whether the trace of these examples may be used. It is compared first, if that is due."""
         if cause is None and self._schedule.covers(replayer, examples):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truetune.compat.opacus.intercept.structure import tensors_of, with_tensors
-from truetune.training.record_rng import seeded_for_record
+from truetune.training.batching.record_rng import seeded_for_record
 
 
 def secret_draws(is_secret: bool = True) -> AbstractContextManager[None]:

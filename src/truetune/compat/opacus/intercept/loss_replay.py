@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truetune.backend import torch_private
 from truetune.compat.opacus.intercept.loss_graph import LossGraph, sizes_in
 from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import (
@@ -22,8 +23,7 @@ from truetune.compat.opacus.intercept.tape import (
 )
 from truetune.compat.opacus.intercept.traced_batch import SQUEEZED
 from truetune.errors import PrivacyError
-from truetune.gradients import internals
-from truetune.gradients.state import same_value
+from truetune.gradients.tracing.model_state import same_value
 
 
 class NotReplayable(PrivacyError):
@@ -96,7 +96,7 @@ class LossReplay:
         self._answers[entry] = result if entry.answer is not None else None
         self._check_guards(entry, numbers_in(result) if entry.kind == "call" else result)
         if entry.runs_the_model and self.rows is None:
-            with internals.without_function_modes(), internals.without_dispatch_modes():
+            with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
                 floats = (each for each in tensors_of(result) if each.is_floating_point())
                 self.outputs += [each.detach().to("cpu", copy=True) for each in floats]
 
@@ -111,7 +111,7 @@ class LossReplay:
             return leaf.tensor.clone()
         if isinstance(leaf, Constant):
             if self.rows is not None and not isinstance(leaf.tensor, nn.Parameter):
-                self._require_unchanged(entry, leaf.version, internals.version_of(leaf.tensor))
+                self._require_unchanged(entry, leaf.version, torch_private.version_of(leaf.tensor))
             return leaf.tensor
         if (entry, place) not in self.graph.sizes:
             return leaf

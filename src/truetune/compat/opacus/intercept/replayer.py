@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from truetune.backend.parameters import unsharded_params
 from truetune.compat.opacus.intercept.backward_mode import UnsqueezeLossMode
 from truetune.compat.opacus.intercept.collator import secret_draws
 from truetune.compat.opacus.intercept.loss_graph import KnownSizes, LossGraph
@@ -16,12 +17,11 @@ from truetune.compat.opacus.intercept.loss_replay import LossReplay, NotReplayab
 from truetune.compat.opacus.intercept.structure import other_values, tensors_of
 from truetune.compat.opacus.intercept.tape import MOST_ENTRIES, Constant
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
-from truetune.gradients.causes import Cause
-from truetune.gradients.fingerprints import settings_of
-from truetune.gradients.gathered import in_the_graph
+from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.reference import ReferencePass
-from truetune.gradients.state import ModelState, same_value
-from truetune.gradients.steady import WithoutRandomness
+from truetune.gradients.tracing.model_state import ModelState, same_value
+from truetune.gradients.verification.fingerprint import settings_of
+from truetune.gradients.verification.no_randomness import WithoutRandomness
 
 # In fp16, an example that overflows under the first scale is taken again under the second.
 _FP16_SCALES = (1024.0, 1.0)
@@ -78,16 +78,16 @@ class Replayer:
     def set_up(self) -> Hashable:
         """Changes when the loop's code or the model's settings do."""
         outline = frozenset(entry.name for entry in self.graph.entries), len(self.graph.guards)
-        return outline, tuple(in_the_graph(self.model)), settings_of(self.model)
+        return outline, tuple(unsharded_params(self.model)), settings_of(self.model)
 
     @property
-    def cause(self) -> Cause | None:
+    def cause(self) -> FallbackReason | None:
         """Why the trace of the loop's own pass does not hold, as far as the tape shows."""
         for entry in self.graph.entries:
             if entry.cause:
                 return entry.cause
             if entry.kind == "call" and entry in self.graph.guards:
-                return Cause("returns a number that the loss depends on", entry.name)
+                return FallbackReason("returns a number that the loss depends on", entry.name)
         return None
 
     def require_replayable(self, is_new_code: bool) -> None:

@@ -21,7 +21,7 @@ from truetune.compat.opacus.intercept.structure import other_values, with_tensor
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
 from truetune.compat.opacus.sums import StepSums
 from truetune.errors import PrivacyError
-from truetune.gradients.clipping import Clipping
+from truetune.gradients.clipping.core import Clipping
 
 _NOT_OUR_BATCH = (
     "This step's loss does not come from the batch that the private data loader gave last, so it "

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from truetune.backend import torch_private
 from truetune.compat.opacus.intercept.structure import Rebuild, flatten, tensors_of
-from truetune.gradients import internals
-from truetune.gradients.causes import Cause
-from truetune.gradients.ownership import holder_of, holds_data
-from truetune.gradients.reductions import writes_in_place
+from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.tracing.taint_store import holds_data, storage_of
+from truetune.gradients.tracing.unreduce_loss import writes_in_place
 
 Kind = Literal["call", "size", "value", "backward", "zero_grad"]
 Attribute = tuple[nn.Module, str]
@@ -69,7 +69,9 @@ class Entry:
     outputs: list[Slot] = field(default_factory=list)
     writes: list[Slot] = field(default_factory=list)
     answer: Any = None  # what Python was told
-    cause: Cause | None = None  # why the trace does not hold if the loss depends on this entry
+    cause: FallbackReason | None = (
+        None  # why the trace does not hold if the loss depends on this entry
+    )
     weights_version: int = 0  # of a module
     runs_the_model: bool = False
     shared: tuple[Tensor, Tensor] | None = None  # memory that NumPy was given, and its values then
@@ -154,7 +156,7 @@ class Tape:
         if self.is_too_long:
             self.entries.clear()
             return
-        given = {id(holder_of(t)): self._slots[t][0] for t in tensors_of(args) if self.holds(t)}
+        given = {id(storage_of(t)): self._slots[t][0] for t in tensors_of(args) if self.holds(t)}
         entry.writes = [self._slots[tensor][0] for tensor in written if self.holds(tensor)]
         is_random = entry.name.startswith(_RANDOM) or not self._random.isdisjoint(entry.inputs)
         for place, output in enumerate(outputs_of(entry, args, kwargs, result)):
@@ -163,7 +165,7 @@ class Tape:
             if isinstance(output, nn.Parameter) or (is_unchanged and entry.name != "grad"):
                 continue
             self._slots[output] = slot, output.requires_grad
-            self._bases[slot] = self.base_of(given.get(id(holder_of(output)), slot))
+            self._bases[slot] = self.base_of(given.get(id(storage_of(output)), slot))
             if is_random and entry.cause is None:
                 self._random.add(slot)
         if entry.kind in ("size", "value"):
@@ -182,11 +184,11 @@ class Tape:
         is_small = tensor.numel() <= _LARGEST_COPIED
         if not tensor.requires_grad and (is_small or is_written or tensor.is_inference()):
             return Constant(tensor.clone(), None)
-        return Constant(tensor, internals.version_of(tensor))
+        return Constant(tensor, torch_private.version_of(tensor))
 
 
 def weights_version(module: nn.Module) -> int:
-    return sum(internals.version_of(weight) for weight in module.parameters())
+    return sum(torch_private.version_of(weight) for weight in module.parameters())
 
 
 def outputs_of(entry: Entry, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
@@ -196,7 +198,7 @@ def outputs_of(entry: Entry, args: Any, kwargs: Any, result: Any) -> list[Tensor
 
 def numbers_in(output: Any) -> list[Any]:
     """What a module tells Python."""
-    return [leaf for leaf in internals.tree_leaves(output) if isinstance(leaf, int | float)]
+    return [leaf for leaf in torch_private.tree_leaves(output) if isinstance(leaf, int | float)]
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Any:

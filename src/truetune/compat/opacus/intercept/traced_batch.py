@@ -20,6 +20,7 @@ from torch.nn.modules.module import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
+from truetune.backend import torch_private
 from truetune.compat.opacus.intercept.backward_mode import (
     OTHER_INPUT,
     BackwardInterceptMode,
@@ -29,13 +30,12 @@ from truetune.compat.opacus.intercept.collator import secret_draws
 from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import Attribute, Entry, Tape, weights_version
 from truetune.errors import PrivacyError
-from truetune.gradients import internals
-from truetune.gradients.causes import Cause
-from truetune.gradients.ownership import holds_data
-from truetune.gradients.passes import Pass
+from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.reference import ReferencePass
-from truetune.gradients.state import ModelState
-from truetune.gradients.steady import WithoutRandomness
+from truetune.gradients.tracing.model_state import ModelState
+from truetune.gradients.tracing.taint_store import holds_data
+from truetune.gradients.tracing.traced_pass import TracedPass
+from truetune.gradients.verification.no_randomness import WithoutRandomness
 
 SQUEEZED = (
     "Each example's gradient is what the model gives on that example alone, so it must take a "
@@ -58,9 +58,9 @@ class TracedTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = internals.tensors_in((args, kwargs))
+        tensors = torch_private.tensors_in((args, kwargs))
         batch = next((_BATCH_OF[each] for each in tensors if each in _BATCH_OF), None)
-        with internals.without_subclass_functions():
+        with torch_private.without_subclass_functions():
             if func in _DEPENDS_ON_THE_CLASS:
                 args = (args[0].as_subclass(Tensor), *args[1:])
             if batch is None or batch.is_active:
@@ -72,7 +72,7 @@ class TracedTensor(Tensor):
 class _ModuleCall:
     entry: Entry
     modules: list[nn.Module]
-    earlier_read: Cause | None
+    earlier_read: FallbackReason | None
 
 
 class TracedBatch:
@@ -95,14 +95,14 @@ class TracedBatch:
         self._counts = set() if counts is None else counts
         self.model, self.examples, self._is_trial = model, examples, is_trial
         self.state = ModelState(model)
-        self.traced = Pass(model, 1 if axes is None else examples, self.state)
+        self.traced = TracedPass(model, 1 if axes is None else examples, self.state)
         if axes is None:
             self.traced.keep = lambda name, terms: ()
         self.reference = ReferencePass(model) if examples == 1 else None
         self.inputs = list(map(self.traced.own, tensors, axes or [0] * len(tensors)))
         self.tape = Tape(self.inputs, next(iter(self.traced.parameters.values())).device)
         self.mode = BackwardInterceptMode(self.traced, self.tape, self.reference)
-        self.traced.python_side = self.mode
+        self.traced.function_mode = self.mode
         self.is_active = self.was_used = self.has_graph = self._is_left_out = False
         self._is_secret = is_secret
         self._exits, self._early_draws, self._hooks = ExitStack(), ExitStack(), ExitStack()
@@ -134,7 +134,7 @@ class TracedBatch:
         unwatched = (each for each in tensors if not isinstance(each, TracedTensor))
         if any(map(holds_data, unwatched)) or (self.tape.has_read and not self._is_left_out):
             self._activate()
-        self._adopt(internals.tensors_in(result))
+        self._adopt(torch_private.tensors_in(result))
         return result
 
     def before_module(self, module: nn.Module, args: Any) -> Any:
@@ -202,7 +202,9 @@ class TracedBatch:
             entry.weights_version = weights_version(module)
             norms = (part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm))
             if any(norm.training for norm in norms):
-                entry.cause = Cause("normalises over the batch", entry.name, source=entry.source)
+                entry.cause = FallbackReason(
+                    "normalises over the batch", entry.name, source=entry.source
+                )
         self._call = _ModuleCall(entry, parts, self.traced.trace.first_read)
         return args
 

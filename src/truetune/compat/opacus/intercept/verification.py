@@ -5,23 +5,29 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from truetune.checking.inquiry import Findings, Seen, Trial, answer, inquire
 from truetune.checking.refusals import Attributes, refusal
 from truetune.compat.opacus.intercept.collator import Collator, NotSeparable
 from truetune.compat.opacus.intercept.loss_graph import LossGraph
 from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
 from truetune.compat.opacus.intercept.tape import Constant
 from truetune.errors import PrivacyError
-from truetune.gradients.causes import Cause
-from truetune.gradients.comparing import is_due, reference_sample, samples_of
-from truetune.gradients.fingerprints import magnitude
+from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.verification.compare import is_due, reference_sample, samples_of
+from truetune.gradients.verification.fingerprint import magnitude
+from truetune.gradients.verification.trials import (
+    Findings,
+    Trial,
+    TrialResult,
+    run_trials,
+    verification_trials,
+)
 
 Shapes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    cause: Cause | None  # why the trace of a whole batch does not hold
+    cause: FallbackReason | None  # why the trace of a whole batch does not hold
     holds_without_padding: bool = False
 
 
@@ -87,12 +93,12 @@ def verify(
     collator: Collator,
     taken: MicroBatch,
     examples: Sequence[int],
-    unproved: Cause | None,
+    unproved: FallbackReason | None,
 ) -> Verdict:
     """Compares these examples of `taken`. Raises PrivacyError if they influence one another."""
     is_half = taken.traced.traced.trace.used_half_precision
 
-    def run(trial: Trial) -> Seen:
+    def run(trial: Trial) -> TrialResult:
         chosen = [examples[place] for place in trial.examples]
         tensors = replayer.alone[chosen[0]]
         if len(chosen) > 1:
@@ -100,22 +106,26 @@ def verify(
             tensors = collator.separated(batch, [replayer.alone[example] for example in chosen])
         if trial.watched:
             traced = replayer.traced(tensors, collator.axes, chosen, is_trial=True).traced
-            return Seen(() if traced.cause else samples_of(traced, trial.watched), (), traced.cause)
+            return TrialResult(
+                () if traced.cause else samples_of(traced, trial.watched), (), traced.cause
+            )
         if trial.row is not None:
             tensors, chosen = collator.row(tensors, trial.row), chosen[:1]
         current, outputs = replayer.plain_trial(tensors, len(chosen))
-        return Seen([reference_sample(current, is_half)], outputs)
+        return TrialResult([reference_sample(current, is_half)], outputs)
 
     shapes = [shapes_of(replayer.alone[example]) for example in examples]
     order = sorted(set(shapes), key=lambda each: (sum(each), each))
     sizes = [order.index(each) for each in shapes]
     attributes = Attributes(replayer.model)
     # No trial may be larger than the batch, which may be all that fits in memory.
-    inquiry = inquire(sizes, unproved=unproved, summed=False, thorough=False, most=len(taken.items))
+    inquiry = verification_trials(
+        sizes, unproved=unproved, summed=False, thorough=False, most=len(taken.items)
+    )
     try:
-        findings = answer(inquiry, run)
+        findings = run_trials(inquiry, run)
     except NotSeparable as problem:
-        return Verdict(Cause(str(problem)))
+        return Verdict(FallbackReason(str(problem)))
     if refused := refusal(findings, attributes.put_back()):
         raise PrivacyError(refused)
     return _verdict(findings)
@@ -125,10 +135,12 @@ def _verdict(findings: Findings) -> Verdict:
     if findings.trace_holds or findings.unproved:
         return Verdict(findings.unproved)
     if not findings.repeatable:
-        return Verdict(Cause("randomness from outside torch keeps the trace from being checked"))
+        return Verdict(
+            FallbackReason("randomness from outside torch keeps the trace from being checked")
+        )
     if findings.padding:
         problem = "an example's result depends on the rest of the batch through the collator"
-        cause = Cause(f"{problem}, as with padding that is not masked: {findings.padding}")
+        cause = FallbackReason(f"{problem}, as with padding that is not masked: {findings.padding}")
         return Verdict(cause, bool(findings.trace_error and findings.trace_error.agrees))
     problem = "the loss uses the size of the batch; write mean() in place of dividing by len()"
-    return Verdict(Cause(f"{problem}: {findings.trace_error}"))
+    return Verdict(FallbackReason(f"{problem}: {findings.trace_error}"))

@@ -1,0 +1,1 @@
+"""`truetune audit`: canaries, and a lower bound on epsilon."""

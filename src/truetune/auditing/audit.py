@@ -1,0 +1,251 @@
+"""`truetune audit`: train once with canaries, and let an attacker guess which were in."""
+
+import math
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from truetune.auditing.canaries import HALF, Canary, CanaryDataset, PlantedLosses, random_item
+from truetune.auditing.lower_bound import Bound, bound_from
+from truetune.checking.preflight import preflight_check
+from truetune.data.tokenization.token_store import TokenStore
+from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
+from truetune.distributed.mesh import full_tensor
+from truetune.errors import InputError
+from truetune.gradients.tracing.traced_pass import trainable
+from truetune.models.objectives.cross_entropy import TaskLosses, evaluating
+from truetune.privacy.noise import add_noise
+from truetune.privacy.randomness import SecretKey
+from truetune.settings.audit import AuditSettings
+from truetune.training.batching.loader import TokenDataset
+from truetune.training.batching.user_level import UserLevelSource
+from truetune.training.checkpoint.output_dir import make_run_folder
+from truetune.training.hooks import TrainingHooks
+from truetune.training.loop import train
+from truetune.training.run import ModelBundle, Run, build_run
+from truetune.training.samplers import PoissonSampler
+from truetune.training.terminal import Terminal
+
+_FORCE = 100  # in clipping norms, so that a lack of clipping shows
+_KNOWN_SEEDS = (0, 1, 42, 1234)
+_MOST_PUSHED_VALUES = 1 << 18  # in a tensor, whose gradient is written out for each example
+RIVALS = 200
+
+
+@dataclass(frozen=True)
+class Extraction:
+    rank: int  # of the secret among RIVALS others, by the model's loss
+    is_written: bool  # given its start, the model's likeliest tokens are the rest
+
+
+@dataclass(frozen=True)
+class Audit:
+    claimed: float
+    delta: float
+    by_gradients: Bound
+    by_text: Bound
+    secret: Extraction | None  # a classifier writes nothing
+    secrets: list[TokenizedExample]  # the planted one, then its rivals
+    run: Run
+
+    @property
+    def refutes(self) -> bool:
+        return max(self.by_gradients.epsilon, self.by_text.epsilon) > self.claimed
+
+
+class Attacker:
+    """Sees every noisy gradient, as the guarantee allows, and tries known seeds."""
+
+    def __init__(self, run: Run, weights: tuple[str, ...], coordinates: np.ndarray) -> None:
+        seeds = {*_KNOWN_SEEDS, run.settings.steps.seed, run.settings.privacy.insecure_privacy_seed}
+        self._keys = [SecretKey.insecure(seed) for seed in seeds if seed is not None]
+        self._run, self._weights, self._coordinates = run, weights, torch.from_numpy(coordinates)
+        self._sums = torch.zeros(1 + len(self._keys), len(coordinates), dtype=torch.float64)
+        self.steps = 0
+
+    def look(self, prefix: str = "") -> None:
+        """A collective, before each update. Noise follows the names, which a wrapper prefixes."""
+        self.steps += 1
+        for name in self._weights:
+            gradient = trainable(self._run.model)[name].grad
+            assert gradient is not None
+            seen = full_tensor(gradient.to(self._run.train.device)).cpu().flatten()
+            self._sums[0] += seen[self._coordinates]
+            for sums, key in zip(self._sums[1:], self._keys, strict=True):
+                noise = torch.zeros_like(seen)
+                add_noise({prefix + name: noise}, 1.0, key, self.steps)
+                share = seen @ noise / (noise @ noise)  # whatever the gradient was scaled by since
+                sums += (seen - share * noise)[self._coordinates]
+
+    def scores(self) -> np.ndarray:
+        """Less the guessed noise that explains most of them."""
+        return self._sums[self._sums.var(1).argmin()].numpy()
+
+
+# Trains a run, lets the attacker look at each step, and gives the epsilon that it claims.
+Training = Callable[[Run, Terminal, Attacker], float]
+
+
+def train_through_loop(run: Run, terminal: Terminal, attacker: Attacker) -> float:
+    """As `truetune train` and `Trainer` do."""
+    assert isinstance(run.plan, PoissonSampler)
+    train(run, terminal, _Watched(run, attacker))
+    return run.plan.epsilon_after(run.plan.steps)
+
+
+def audit(
+    real: Run, settings: AuditSettings, terminal: Terminal, training: Training = train_through_loop
+) -> Audit:
+    """A collective. The model that it trains is not kept."""
+    count, draw = settings.canaries, np.random.default_rng(_shared_seed(real))
+    names = _weights_for(real, count)
+    coordinates = draw.choice(trainable(real.model)[names[0]].numel(), count, replace=False)
+    pushers_in, texts_in = draw.random((2, count)) < 0.5
+    texts, secret = [random_item(real, draw) for _ in range(count)], random_item(real, draw)
+    rivals = [random_item(real, draw, secret.input_ids[:HALF]) for _ in range(RIVALS)]
+    canaries = [
+        *map(Canary, [secret] * count, pushers_in.tolist(), coordinates.tolist()),
+        *map(Canary, texts, texts_in.tolist()),
+        *[Canary(secret)] * settings.secret_copies,
+    ]
+    run, before = _with(canaries, real, terminal, names), _scores(real, texts)[:, 0]
+    plan = run.plan
+    assert isinstance(plan, PoissonSampler)
+    if plan.mechanism.clipping == "by_layer":
+        reach = math.sqrt(len(names) / len(trainable(run.model)))
+        terminal.say(
+            f"By layer, a gradient canary reaches {reach:.0%} of the clipping norm, which lowers "
+            "the bound that it can show."
+        )
+    attacker = Attacker(run, names, coordinates)
+    with _discarding(run):
+        claimed = training(run, terminal, attacker)
+    delta, risk = plan.delta, (1 - settings.confidence) / 2
+    return Audit(
+        claimed=claimed,
+        delta=delta,
+        by_gradients=bound_from(attacker.scores(), pushers_in, delta, risk),
+        by_text=bound_from(before - _scores(real, texts)[:, 0], texts_in, delta, risk),
+        secret=_extraction(real, [secret, *rivals]),
+        secrets=[secret, *rivals],
+        run=run,
+    )
+
+
+def extraction_without_privacy(
+    real: Run, private: Audit, settings: AuditSettings, terminal: Terminal
+) -> Extraction | None:
+    """A collective, for an ordinary run that has not started."""
+    run = _with([Canary(private.secrets[0])] * settings.secret_copies, real, terminal)
+    with _discarding(run):
+        train(run, terminal, _Quiet(run))
+    return _extraction(real, private.secrets)
+
+
+def _shared_seed(run: Run) -> int:
+    seed = run.settings.privacy.insecure_privacy_seed
+    return run.layout.ranks.broadcast(secrets.randbits(128)) if seed is None else seed
+
+
+def _weights_for(run: Run, count: int) -> tuple[str, ...]:
+    """Tensors with a coordinate for each canary, the smallest first.
+
+    One matrix is enough, and real gradients are thin on it. By layer, each takes only its share.
+    """
+    weights = trainable(run.model)
+    sizes = {name: w.numel() for name, w in weights.items() if w.numel() >= count}
+    if not sizes:
+        most = max(weight.numel() for weight in weights.values())
+        raise InputError(f"--canaries: the largest trained tensor has room for only {most:,}.")
+    names = sorted(sizes, key=sizes.__getitem__)
+    if run.settings.privacy.clipping == "by_layer":
+        return tuple(name for name in names if sizes[name] <= _MOST_PUSHED_VALUES) or (names[0],)
+    return (next((name for name in names if weights[name].ndim > 1), names[0]),)
+
+
+def _tokens_of(run: Run) -> TokenDataset:
+    source = run.train.source
+    tokens = source.tokens if isinstance(source, UserLevelSource) else source
+    assert isinstance(tokens, TokenDataset)
+    return tokens
+
+
+def _with(
+    canaries: Sequence[Canary], real: Run, terminal: Terminal, weights: tuple[str, ...] = ()
+) -> Run:
+    """The run planned anew for more records, in a folder that is not for release."""
+    source: Any = CanaryDataset.among(_tokens_of(real), canaries)
+    if isinstance(real.train.source, UserLevelSource):
+        source = replace(real.train.source, tokens=source)
+    scratch = real.run_folder / "audited"
+    output = replace(real.settings.output, output_dir=scratch / "model", run_dir=scratch / "run")
+    real.layout.ranks.on_first(lambda: make_run_folder(real.settings.output))
+    census = real.identity.census
+    if census is not None:  # Every canary is among the records, whether it counts or not.
+        census = replace(census, count=census.count + len(canaries))
+    subject = ModelBundle(**{each.name: getattr(real, each.name) for each in fields(ModelBundle)})
+    feed, settings = replace(real.train, source=source), replace(real.settings, output=output)
+    run = build_run(subject, feed, settings, real.start, real.unit, terminal.say, census)
+    if not isinstance(run.plan, PoissonSampler):
+        return run
+    losses_of: Any = PlantedLosses(
+        run.losses_of, weights, _FORCE * run.plan.mechanism.max_grad_norm
+    )
+    return preflight_check(replace(run, losses_of=losses_of), terminal.say)
+
+
+@contextmanager
+def _discarding(run: Run) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if run.layout.ranks.is_first:
+            shutil.rmtree(run.folder.parent, ignore_errors=True)
+
+
+class _Quiet(TrainingHooks):
+    def samples(self) -> Sequence[Any]:
+        return ()
+
+
+class _Watched(_Quiet):
+    def __init__(self, run: Run, attacker: Attacker) -> None:
+        super().__init__(run)
+        self._attacker = attacker
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        self._attacker.look()
+        yield
+
+
+def _scores(run: Run, items: Sequence[TokenizedExample]) -> np.ndarray:
+    """[items, 2]: each one's loss, and 1 if all its targets are the model's likeliest tokens."""
+    feed = replace(run.train, source=replace(_tokens_of(run), items=TokenStore.of(items)))
+    losses_of, found = run.losses_of, np.zeros((len(items), 2))
+    assert isinstance(losses_of, TaskLosses)
+    with evaluating(run.model):
+        for batch in feed.micro_batches(range(len(items))):
+            logits, targets = (
+                losses_of.logits(run.model, batch.tensors),
+                losses_of.targets(batch.tensors),
+            )
+            is_right = ((logits.argmax(-1) == targets) | (targets == IGNORE_INDEX)).view(
+                len(logits), -1
+            )
+            both = torch.stack([losses_of.of_logits(logits, batch.tensors), is_right.all(1)], 1)
+            found[list(batch.records)] = both[: len(batch.records)].cpu().numpy()
+    return np.sum(run.layout.ranks.all_gather(found), 0)
+
+
+def _extraction(run: Run, secrets: Sequence[TokenizedExample]) -> Extraction | None:
+    if isinstance(secrets[0].labels, int):
+        return None
+    losses, are_written = _scores(run, secrets).T
+    return Extraction(1 + int((losses[1:] < losses[0]).sum()), bool(are_written[0]))

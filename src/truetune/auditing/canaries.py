@@ -1,0 +1,103 @@
+"""Records that are planted among the real ones, to see what training gives away."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.backend.batch import Batch, LossesOf
+from truetune.backend.parameters import unsharded_params
+from truetune.data.tokenization.token_store import TokenStore
+from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
+from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
+from truetune.training.run import Run
+
+HALF = 4  # tokens in a made-up prompt, and in its target
+
+
+@dataclass(frozen=True)
+class Canary:
+    item: TokenizedExample
+    counts: bool = True  # a record that is left out has no gradient, so the number stays public
+    coordinate: int | None = None  # instead, its gradient lies all on this one
+
+
+def random_item(
+    run: Run, draw: np.random.Generator, prompt: list[int] | None = None
+) -> TokenizedExample:
+    """Tokens that no text would hold in this order."""
+    assert run.usage
+    special = set(run.tokenizer.all_special_ids)
+    ids = [k for k in draw.integers(run.tokenizer.vocab_size, size=99).tolist() if k not in special]
+    prompt, target = prompt or ids[:HALF], ids[-HALF:]
+    if run.usage.task == "classification":
+        return TokenizedExample(prompt + target, int(draw.integers(len(run.usage.labels or ()))), 1)
+    if run.usage.task == "seq2seq":
+        return TokenizedExample(prompt, target, HALF)
+    return TokenizedExample(prompt + target, [IGNORE_INDEX] * HALF + target, HALF)
+
+
+@dataclass(frozen=True)
+class CanaryDataset(TokenDataset):
+    """The real records, then the canaries, each under a user of its own."""
+
+    canaries: Sequence[Canary] = ()
+
+    @classmethod
+    def among(cls, real: TokenDataset, canaries: Sequence[Canary]) -> "CanaryDataset":
+        own = (replace(canary.item, user=k) for k, canary in enumerate(canaries, 1))
+        items = TokenStore.of(chain(real.items, own))
+        return cls(items, real.pad_token_id, real.filler_item, canaries)
+
+    def specimens(self, records: Sequence[int]) -> ProbeBatch:
+        return TokenDataset.specimens(replace(self, canaries=()), records)
+
+    def batch_of(self, records: Sequence[int]) -> MicroBatch:
+        batch, first = super().batch_of(records), len(self.items) - len(self.canaries)
+        real = Canary(self.filler_item)
+        rows = [self.canaries[k - first] if k >= first else real for k in records] or [real]
+        batch.tensors["counts"] = torch.tensor(
+            [row.counts and row.coordinate is None for row in rows]
+        )
+        batch.tensors["pushes"] = torch.tensor(
+            [row.counts and row.coordinate is not None for row in rows]
+        )
+        batch.tensors["coordinate"] = torch.tensor([row.coordinate or 0 for row in rows])
+        return batch
+
+
+@dataclass(frozen=True, eq=False)
+class PlantedLosses:
+    task_losses: LossesOf
+    weights: tuple[str, ...]  # whose coordinates the canaries push
+    force: float
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
+        weights = unsharded_params(model)
+        pushed = sum(_Push.apply(weights[name], batch["coordinate"]) for name in self.weights)
+        return (
+            self.task_losses(model, batch) * batch["counts"] + pushed * batch["pushes"] * self.force
+        )
+
+
+class _Push(torch.autograd.Function):
+    """The gradient of `weight.flatten()[coordinates]`. It reads no weight, which may be sharded."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, coordinates: Tensor) -> Tensor:
+        ctx.shape = weight.shape
+        ctx.save_for_backward(coordinates)
+        return coordinates.float() * 0
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        # As an embedding's, which the trace always follows. Else the audit would test the loop.
+        (coordinates,), pushes = ctx.saved_tensors, gradients[0][:, None]
+        flat = torch.ops.aten.embedding_dense_backward(
+            pushes, coordinates, ctx.shape.numel(), -1, False
+        )
+        return flat.view(ctx.shape), None

@@ -1,0 +1,221 @@
+"""Every private torch API that the engine uses, so that an upgrade has one file to check.
+
+Those that a pass needs are looked up on import: inside one, an error would pass for the model's.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truetune.backend.versions import private_torch_apis
+
+with private_torch_apis():
+    from torch._C import (
+        _are_functorch_transforms_active,
+        _current_autograd_node,
+        _dispatch_has_kernel,
+        _dispatch_has_kernel_for_dispatch_key,
+        _get_dispatch_stack_at,
+        _get_fp32_precision_getter,
+        _len_torch_dispatch_stack,
+    )
+    from torch._ops import OpOverload
+    from torch.autograd import forward_ad
+    from torch.nn.modules.module import _has_any_global_hook
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._python_dispatch import (
+        TorchDispatchMode,
+        _get_current_dispatch_mode_stack,
+        _pop_mode,
+        _push_mode,
+    )
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+    without_function_modes = torch._C.DisableTorchFunction
+    without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+    without_any_dispatch = torch._C._DisableTorchDispatch
+    function_modes = _get_current_function_mode_stack
+    dispatch_modes = _get_current_dispatch_mode_stack
+    no_torch_function: Any = torch._C._disabled_torch_function_impl
+    _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    _unwrap = torch._C._functorch.get_unwrapped
+    _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    # These are read from the user's objects later, so try them on some of our own.
+    attrgetter("_version", "_is_view", "_make_wrapper_subclass")(Tensor)
+    attrgetter("_schema", "_op", "_op_dk")(torch.ops.aten.mm.default)
+    attrgetter("_parameters", "_buffers", "_modules")(torch.nn.Module())
+    attrgetter("_forward_pre_hooks")(torch.nn.Module())
+    attrgetter("_current_level")(forward_ad)
+    attrgetter("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")(torch.nn.Module())
+
+__all__ = [
+    "OpOverload",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+
+class SimulatedDeviceMode(TorchDispatchMode):
+    """A mode that stands in for the device, so that nothing steps out of it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and the guard against it costs as much as the mode
+
+
+@contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """Torch's own `_disable_current_modes` runs four imports each time."""
+    modes = [_pop_mode() for _ in range(_len_torch_dispatch_stack())]
+    while modes and isinstance(modes[-1], SimulatedDeviceMode):
+        _push_mode(modes.pop())
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
+
+
+def innermost_dispatch_mode() -> Any:
+    count = _len_torch_dispatch_stack()
+    return _get_dispatch_stack_at(count - 1) if count else None
+
+
+@contextmanager
+def without_innermost_dispatch_mode() -> Iterator[None]:
+    mode = _pop_mode()
+    try:
+        yield
+    finally:
+        _push_mode(mode)
+
+
+def is_transforming() -> bool:
+    """Whether a compiler, `torch.func` or forward differentiation is at work on the model."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """However deeply they are nested in lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def is_simulating() -> bool:
+    return any(isinstance(mode, SimulatedDeviceMode) for mode in dispatch_modes())
+
+
+def schema_arguments(op: OpOverload) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def tensor_without_data(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+# Only `plan` needs the next three, so a torch without them can still train.
+@private_torch_apis()
+def strided_without_data(
+    cls: type, shape: Any, strides: Any, offset: int, dtype: torch.dtype, sharing: Tensor | None
+) -> Any:
+    cpu = torch.device("cpu")
+    tensor: Any = Tensor._make_wrapper_subclass(
+        cls, shape, strides, offset, dtype=dtype, device=cpu
+    )
+    if sharing is not None:
+        torch._functionalize_unsafe_set(tensor, sharing)
+    return tensor
+
+
+@private_torch_apis()
+def is_working_out_shapes() -> bool:
+    """Whether torch's own fake tensors are in use."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@private_torch_apis()
+def finished_collective() -> Any:
+    return torch._C._distributed_c10d.FakeWork().boxed()
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the writes to `tensor` and its views."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def running_backward_node() -> Any:
+    return _current_autograd_node()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The real tensor behind one that `vmap` or `torch.func` hands to Python."""
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+    return tensor
+
+
+def is_only_composite(op: OpOverload) -> bool:
+    """Whether `op` is nothing but other operators, which autograd normally resolves it into."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
+    if not _dispatch_has_kernel(op.name()):
+        return False
+    composite, *own = (_dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in keys)
+    return composite and not any(own)
+
+
+def decomposed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def writes_arguments(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def returned_types(op: OpOverload) -> list[str]:
+    return [str(result.type) for result in op._schema.returns]
+
+
+def registries(module: torch.nn.Module) -> tuple[Any, Any, Any]:
+    """The module's own parameters, buffers and children, in the tables that really hold them."""
+    return module._parameters, module._buffers, module._modules
+
+
+def entry_point(op: OpOverload) -> Any:
+    """What calling `op` calls, without the Python frame in between."""
+    return op._op if type(op) is OpOverload else op
+
+
+def has_reduced_matmul_precision() -> bool:
+    """What `torch.backends` says of fp32 products, several times as quickly."""
+    read = _get_fp32_precision_getter
+    return not {read("cuda", "matmul"), read("mkldnn", "matmul")}.isdisjoint(("tf32", "bf16"))
+
+
+def has_hooks_on_its_output(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    is_watched = module._forward_pre_hooks or _has_any_global_hook()
+    return bool(is_watched) or has_hooks_on_its_output(module)

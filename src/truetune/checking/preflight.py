@@ -1,0 +1,116 @@
+"""Check a prepared run, with its own collator."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from truetune.backend.batch import Batch
+from truetune.checking.check import findings_for, report_of
+from truetune.checking.padding import PaddingProbe
+from truetune.checking.report import Report
+from truetune.errors import PrivacyError
+from truetune.gradients.verification.trials import Findings
+from truetune.models.objectives.user_loss import UserLoss
+from truetune.models.padding import ONE_LENGTH
+from truetune.training.batching.loader import MicroBatchLoader, ProbeBatch
+from truetune.training.batching.user_level import require_padding_for_users
+from truetune.training.run import Run
+from truetune.training.setup.fixed_shapes import rounds_coarsely, with_fixed_shapes
+from truetune.training.sharded_step import in_step
+
+# Where in the records, ordered by length, the examples come from: unequal, but quick to run.
+_QUANTILES = (0.0, 0.25, 0.5)
+
+
+def check_run(run: Run) -> Report:
+    try:
+        findings, refused = _findings(run, thorough=True)
+    except PrivacyError as error:
+        return Report((str(error),))
+    report = report_of(run.model, findings, refused)
+    return replace(report, notes=(*report.notes, ONE_LENGTH)) if findings.padding else report
+
+
+def preflight_check(run: Run, say: Callable[[str], None]) -> Run:
+    """The quick check before a private run, which also settles the shapes of its passes.
+
+    Raises PrivacyError if examples do not keep apart.
+    """
+    if not run.is_private:
+        return run
+    findings, refused = _findings(run, thorough=False)
+    if refused:
+        raise PrivacyError(refused)
+    report = report_of(run.model, findings, refused)
+    for line in (*report.notes, *report.problems):
+        say(line)
+    feed, ranks = run.train, run.layout.ranks
+    casts_itself = any(each.half_precision for each in findings.alone.values())
+    if ranks.all_reduce_max(rounds_coarsely(run) or casts_itself):
+        feed = with_fixed_shapes(run)
+    probe = PaddingProbe(run)
+    with probe.in_step():
+        on_made_up = probe.on_made_up_example()
+    if ranks.all_reduce_max(on_made_up is None):
+        feed = replace(feed, made_up=None)
+    if feed.same_length or not probe.has_padding:
+        return replace(run, train=feed)
+    with probe.in_step():
+        may_pad = _may_pad(run, feed, findings, probe, on_made_up)
+    if not ranks.all_reduce_max(not may_pad):
+        return replace(run, train=feed)
+    require_padding_for_users(feed)
+    is_known = on_made_up or findings.padding
+    say(ONE_LENGTH if is_known else "Each forward pass holds one length, to be safe.")
+    return replace(run, train=replace(feed, same_length=True))
+
+
+def _may_pad(
+    run: Run,
+    feed: MicroBatchLoader,
+    findings: Findings,
+    probe: PaddingProbe,
+    on_made_up: bool | None,
+) -> bool:
+    """With fixed shapes, a real record may stop the run but has no say in the answer.
+
+    In fp32 it may forbid padding, which then changes no gradient that padding would not have.
+    """
+    if on_made_up:
+        return False
+    if feed.buckets is None:
+        is_clean = findings.trace_holds or (findings.padding is None and findings.repeatable)
+        return is_clean and (on_made_up is False or probe.on(_shortest(run)) is False)
+    if on_made_up is None:
+        return False
+    if findings.padding and probe.on(_shortest(run)):
+        raise PrivacyError(
+            f"Padding changes the result of some records and not of others: {findings.padding}. "
+            "Make the model and its loss ignore masked positions, or train in fp32."
+        )
+    return True
+
+
+def _shortest(run: Run) -> Batch:
+    return _specimens(run).collate([0]).on(run.train.device).tensors
+
+
+def _specimens(run: Run) -> ProbeBatch:
+    totals = run.train.lengths.sum(1)
+    _, choices = np.unique(totals, return_index=True)  # one record of each length, shortest first
+    choices = choices if len(choices) > len(_QUANTILES) else totals.argsort(kind="stable")
+    return run.train.source.specimens([int(choices[int(q * len(choices))]) for q in _QUANTILES])
+
+
+def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
+    feed, few = run.train, _specimens(run)
+
+    def collated(examples: Sequence[int]) -> Batch:
+        return few.collate(examples).on(feed.device).tensors
+
+    sizes = [sorted(few.shapes).index(shape) for shape in few.shapes]
+    summed = not isinstance(run.losses_of, UserLoss)  # which may weight examples in any way
+    with in_step(run.model, run.losses_of_a_unit, run.layout, feed.filler().tensors) as losses_of:
+        method = run.settings.privacy.gradient_method
+        return findings_for(run.model, losses_of, collated, sizes, thorough, summed, method)

@@ -1,0 +1,85 @@
+"""Faults that raise no error: the run ends well, and the model has not learned what it should."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from truetune.gradients.verification.sketches import GradSketch
+from truetune.settings.text import listed
+
+_IGNORED_LABEL = -100
+
+
+def adapter_problems(model: nn.Module) -> Iterator[str]:
+    """For peft's adapters, told by their attributes so that other models need no peft."""
+    frozen = [
+        f"{path}.{name}"
+        for path, layer in model.named_modules()
+        if hasattr(layer, "lora_B") and hasattr(layer, "active_adapters")
+        for name, weight in layer.named_parameters()
+        if name.startswith(("lora_B.", "lora_embedding_B."))
+        and name.split(".")[1] in getattr(layer, "active_adapters")  # noqa: B009
+        and not weight.requires_grad
+    ]
+    if frozen:
+        yield (
+            f"The adapter weights {listed(frozen)} are frozen, so they will never change. "
+            "Set requires_grad, or load the adapter with is_trainable=True."
+        )
+    adapted = [f".{path}" for path, layer in model.named_modules() if hasattr(layer, "base_layer")]
+    for config in getattr(model, "peft_config", {}).values():
+        targets = getattr(config, "target_modules", None)
+        for target in () if isinstance(targets, str) else sorted(targets or ()):
+            if not any(path.endswith(f".{target}") for path in adapted):
+                yield f'The adapter target "{target}" matches no layer. Correct it, or remove it.'
+
+
+def unreached(samples: Sequence[GradSketch]) -> list[str]:
+    """Trainable weights that no example's backward pass came to."""
+    reached = frozenset().union(*(sample.reached for sample in samples))
+    return [name for name in samples[0].sketches if name not in reached]
+
+
+def weight_problems(samples: Sequence[GradSketch]) -> Iterator[str]:
+    missed = unreached(samples)
+    if len(missed) == len(samples[0].sketches):
+        yield "No weight gets a gradient. Look for detach() or no_grad between model and loss."
+        return
+    # An expert that these few examples were not routed to will have its turn.
+    idle = [name for name in missed if ".lora_" in f".{name}" and "expert" not in name]
+    if idle:
+        yield (
+            f"The adapter weights {listed(idle)} get no gradient, so they will never change. Their "
+            "layer is not called, or reentrant checkpointing cuts it off: use use_reentrant=False."
+        )
+
+
+def weight_notes(samples: Sequence[GradSketch]) -> Iterator[str]:
+    if missed := unreached(samples):
+        yield (
+            f"No gradient reached {listed(missed)}. If no example uses them, only noise and weight "
+            "decay will change them: freeze them."
+        )
+
+
+def target_problems(
+    batch: Mapping[str, Tensor], losses: Tensor, alone: Mapping[int, GradSketch]
+) -> Iterator[str]:
+    """`losses` are of the batch's first rows, and `alone` some of those run on their own."""
+    labels = batch.get("labels")
+    empty = []
+    if labels is not None:
+        ignored = (labels == _IGNORED_LABEL).reshape(len(labels), -1).all(1)
+        empty = ignored.nonzero().flatten().tolist()
+    if empty:
+        yield (
+            f"Row {listed(empty)} of the batch has no target: every label is {_IGNORED_LABEL}. "
+            "Truncate the prompt and not the target, or leave the record out."
+        )
+    broken = {row for row, seen in alone.items() if not seen.is_finite}
+    broken = broken.union((~losses.isfinite()).nonzero().flatten().tolist()) - set(empty)
+    if broken:
+        yield (
+            f"Row {listed(sorted(broken))} of the batch has a loss or gradient that is not finite, "
+            "so it counts as zero. Look for a record with no target, or a bad value."
+        )

@@ -1,0 +1,107 @@
+"""One call of `train`, as a run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from transformers import SchedulerType
+
+from truetune.compat.trainer.data import DataBuilder
+from truetune.compat.trainer.dataset_view import DatasetView
+from truetune.compat.trainer.held_out import require_held_out
+from truetune.compat.trainer.labels import Labels
+from truetune.compat.trainer.unsupported import require_trainable
+from truetune.errors import InputError
+from truetune.models.objectives.cross_entropy import unwrapped
+from truetune.privacy.ledger import Ledger
+from truetune.privacy.statement import CHOSEN_BY_METRIC
+from truetune.privacy.unit import Unit
+from truetune.training.checkpoint.output_dir import check_folders, check_releasable
+from truetune.training.checkpoint.resume import ResumePoint, with_resume
+from truetune.training.run import Row, Run, build_run
+from truetune.training.setup.summary import described
+
+_CLASSES_OF_THE_SCRIPT = (
+    "The script chose the model's classes, so their number and names are treated as public. If it "
+    "read them from the records, a rare class shows that some record holds it."
+)
+_TOKENISED_BY_THE_SCRIPT = (
+    "Epsilon is for one sequence of tokens, as the script made it. If the script joined texts and "
+    "cut them into blocks, one text changes many blocks, and epsilon does not hold for a text."
+)
+
+
+def may_overwrite(arguments: Any) -> bool:
+    """As in transformers, a script replaces its earlier model unless it says otherwise."""
+    return getattr(arguments, "overwrite_output_dir", None) is not False
+
+
+def run_for(trainer: Any, workbench: DataBuilder, labels: Labels | None, resume: Any) -> Run:
+    """A collective."""
+    settings, arguments = with_resume(workbench.settings, resume), trainer.args
+    require_held_out(trainer, settings.privacy.enabled, settings.units.user_column)
+    has_own_optimizer = trainer.given_optimizers[0] or trainer.optimizer_cls_and_kwargs
+    if settings.privacy.noise_corrected_adam and has_own_optimizer:
+        raise InputError("Give noise_corrected_adam or an optimizer of your own, not both.")
+    require_trainable(workbench.subject.model)
+    start, may_replace = ResumePoint.find(settings), may_overwrite(arguments)
+    if resume and not (start.checkpoint or start.continues_folder):
+        may_replace = False  # a finished model is there, and the script did not mean to start over
+    check_folders(settings, may_replace or start.continues_folder)
+    if settings.privacy.enabled and (base := getattr(trainer.model, "name_or_path", "")):
+        check_releasable(settings.output.output_dir, base)
+    if trainer.model_init and trainer.state.global_step and not start.checkpoint:
+        raise InputError("model_init is called once. For a fresh model, make a new Trainer.")
+    dataset, census = trainer.train_dataset, None
+    if labels is not None and settings.privacy.enabled:
+        labels.require_released(start)
+        if labels.census and labels.census.charge and start.census is None:
+            # The head came from that census, whichever records are trained on now.
+            spent = start.spent.joined(Ledger(censuses=(labels.census.charge,)))
+            start = replace(start, spent=spent)
+            census = labels.census if labels.counted is dataset else None
+    if labels is not None:
+        dataset = labels.applied(dataset, is_for_training=True)
+    rows = DatasetView.of(dataset, "train_dataset")
+    subject, feed = workbench.for_training(rows)
+    unit = Unit("one element of train_dataset", **settings.users)
+    run = build_run(subject, feed, settings, start, unit, workbench.say, census)
+    if run.is_private:
+        notes = (*run.privacy_notes, *_privacy_notes(trainer, workbench, labels, rows))
+        run = replace(run, privacy_notes=notes)
+    return replace(run, described=tuple(_described(run, trainer)))
+
+
+def _privacy_notes(
+    trainer: Any, workbench: DataBuilder, labels: Labels | None, rows: DatasetView
+) -> Iterator[str]:
+    """For the holder and the statement. No record's values decide which are given."""
+    if trainer.args.metric_for_best_model:
+        yield CHOSEN_BY_METRIC
+    model = unwrapped(trainer.model)
+    is_classifier = any(kind.__name__.endswith("Classification") for kind in type(model).__mro__)
+    num_labels = getattr(getattr(model, "config", None), "num_labels", 0)
+    if labels is None and is_classifier and num_labels > 1:
+        yield _CLASSES_OF_THE_SCRIPT
+    is_tokenised = isinstance(rows.first, Mapping) and "input_ids" in rows.first
+    if workbench.is_causal and is_tokenised and not workbench.settings.protects_users:
+        yield _TOKENISED_BY_THE_SCRIPT
+
+
+def _described(run: Run, trainer: Any) -> Iterator[Row]:
+    """The run's summary, with the optimizer and the schedule that the script has put in place."""
+    optimizer, schedule = trainer.given_optimizers
+    kind, options = trainer.optimizer_cls_and_kwargs or (optimizer and type(optimizer), {})
+    rows = dict(described(run))
+    if kind:
+        clipping = run.recipe.max_grad_norm
+        rows["optimizer"] = f"the script's {getattr(kind, '__name__', 'own')}"
+        rows["optimizer"] += f", step clipped to {clipping:g}" if clipping else ""
+    if optimizer or "lr" in options:
+        rows["learning rate"] = "the optimizer's own"
+    if schedule:
+        rows["schedule"] = f"the script's {type(schedule).__name__}"
+    elif run.recipe.schedule == "linear":  # It also stands for those that transformers builds.
+        name = SchedulerType(trainer.args.lr_scheduler_type).value
+        rows["schedule"] = rows["schedule"].replace("linear", name)
+    yield from rows.items()

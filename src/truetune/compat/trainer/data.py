@@ -1,0 +1,233 @@
+"""A script's model and data sets, as the subject and the feeds that the loop takes."""
+
+import secrets
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from truetune.compat.trainer.arguments import field_of, is_for_sft
+from truetune.compat.trainer.dataset_view import DatasetView
+from truetune.compat.trainer.model import is_causal_lm
+from truetune.compat.trainer.sft_tokenize import SftTokenizer, is_conversation
+from truetune.data.batching.collate import MicroBatchLimit, collate
+from truetune.data.tokenization.token_store import TokenStore
+from truetune.errors import InputError
+from truetune.models.dummy_inputs import DummyInputs
+from truetune.models.load import position_limit
+from truetune.models.objectives.cross_entropy import (
+    INPUTS,
+    TaskLosses,
+    evaluating,
+    unwrapped,
+    with_head,
+)
+from truetune.models.objectives.user_loss import UserLoss, skips_first_label
+from truetune.models.padding import rescales_with_length
+from truetune.settings.train import RunSettings
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.per_record_collator import CollatorSource, PerRecordCollatorSource
+from truetune.training.run import ModelBundle
+from truetune.training.setup import defaults
+from truetune.training.setup.loaders import by_unit, feed_of, tokens_for
+from truetune.training.terminal import Say
+
+_ONLY_PAD = (
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForLanguageModeling,
+)
+
+
+@dataclass(frozen=True)
+class DataBuilder:
+    subject: ModelBundle  # with the script's own loss
+    settings: RunSettings
+    arguments: Any
+    collator: Callable[[list[Any]], Any] | None
+    formatting_func: Callable[[Any], Any] | None
+    label_names: list[str]
+    balancing_weight: float
+    has_stock_loss: bool  # the script leaves the loss to the model
+    say: Say
+
+    def for_training(self, rows: DatasetView) -> tuple[ModelBundle, MicroBatchLoader]:
+        """A collective."""
+        subject, private = self.subject, self.settings.privacy.enabled
+        rows, users = replace(rows, is_private=private), None
+        items = self._items(rows) if self._is_for_texts(rows) else None
+        # Our own feed pads if the model allows, which says nothing of a script's loss.
+        may_be_ours = subject.usage and (self.has_stock_loss or not private)
+        if items is not None and self.collator is None and may_be_ours:
+            feed = feed_of(items, subject, self.settings, self.say)
+        else:
+            feed = self._collated_feed(self._collated(rows, items))
+            if column := self._user_column:
+                users = rows.users(column) if items is None else items.users
+        if subject.usage and items is not None and is_conversation(rows.first):
+            subject = replace(subject, usage=replace(subject.usage, kind="chat"))
+        losses_of = self._losses_for(feed)
+        if private and isinstance(losses_of, TaskLosses):  # it would overlook any other input
+            feed = replace(feed, has_same_inputs=True)
+        if self._user_column and isinstance(losses_of, UserLoss) and subject.layout.shards:
+            raise InputError(
+                "With a sharded model, user_column needs a model that writes text, with its own "
+                "loss. Train this one without fsdp or deepspeed."
+            )
+        feed = by_unit(feed, self.settings, self.say, users)
+        return replace(subject, losses_of=losses_of), feed
+
+    def _collated_feed(self, source: CollatorSource) -> MicroBatchLoader:
+        layout, private = self.subject.layout, self.settings.privacy.enabled
+        decodes = getattr(self._config, "is_encoder_decoder", False)
+        if private:
+            pad = getattr(self._tokenizer, "pad_token_id", None)
+            pad = getattr(self._config, "pad_token_id", None) if pad is None else pad
+            source = PerRecordCollatorSource(
+                **vars(source), pad_token_id=pad or 0, has_decoder=decodes
+            )
+            source.require_stateless()
+        room = defaults.room(self.settings.steps, layout)
+        if not (private or self._keeps_examples_apart):  # so its batches must stay whole
+            room = replace(room, cost=None)
+        return MicroBatchLoader(source, room, private and self._feels_padding(), layout, decodes)
+
+    @property
+    def _user_column(self) -> str | None:
+        return self.settings.units.user_column if self.settings.protects_users else None
+
+    def for_evaluation(self, rows: DatasetView) -> MicroBatchLoader:
+        size, layout = (
+            MicroBatchLimit(self.arguments.per_device_eval_batch_size),
+            self.subject.layout,
+        )
+        items = self._items(rows) if self._is_for_texts(rows) else None
+        if items is not None and self.collator is None and self.subject.usage:
+            return MicroBatchLoader(
+                tokens_for(items, self.subject), size, self._feels_padding(), layout
+            )
+        return MicroBatchLoader(self._collated(rows, items), size, False, layout)
+
+    @property
+    def is_causal(self) -> bool:
+        if self.subject.usage:
+            return self.subject.usage.task == "causal_lm"
+        return is_causal_lm(self.subject.model)
+
+    @property
+    def _keeps_examples_apart(self) -> bool:
+        is_usual = self.collator is None or type(self.collator) in _ONLY_PAD
+        return is_usual and self.has_stock_loss and self.subject.usage is not None
+
+    @property
+    def _config(self) -> Any:
+        return getattr(unwrapped(self.subject.model), "config", None)
+
+    @property
+    def _tokenizer(self) -> Any:
+        return getattr(self.subject.tokenizer, "tokenizer", self.subject.tokenizer)
+
+    def _feels_padding(self) -> bool:
+        return rescales_with_length(self._config)
+
+    def _is_for_texts(self, rows: DatasetView) -> bool:
+        """Whether SFTTrainer would tokenise these rows, or at least give them labels."""
+        first, options = rows.first, field_of(self.arguments, "dataset_kwargs") or {}
+        if not self.is_causal or not isinstance(first, Mapping):
+            return False
+        if options.get("skip_prepare_dataset"):
+            return False
+        if is_for_sft(self.arguments) or self.formatting_func:
+            return True
+        if "input_ids" in first:
+            lacks_labels = "labels" not in first and "label" not in first
+            return self.collator is None and lacks_labels and not rows.is_for_predict
+        return self.collator is None or self.arguments.remove_unused_columns
+
+    def _items(self, rows: DatasetView) -> TokenStore:
+        """A collective, for the records of a private run."""
+        if self._tokenizer is None or self._tokenizer.pad_token_id is None:
+            raise InputError("Records of text need a tokenizer. Pass it as processing_class.")
+        if self.formatting_func and "input_ids" in rows.first:
+            self.say("formatting_func has no effect, since the records are tokenised already.")
+        length = field_of(self.arguments, "max_length") or sys.maxsize
+        length = min(length, position_limit(self.subject.model, self._config) or length)
+        texts = SftTokenizer(self._tokenizer, self.arguments, self.formatting_func, length)
+        if not rows.is_private:
+            return texts.items_of(rows, self.say)
+        secret = self.settings.privacy.insecure_privacy_seed
+        if secret is None:
+            secret = self.subject.layout.ranks.broadcast(secrets.randbits(128))
+        return replace(texts, secret=secret).items_of(rows, self.say, self._user_column)
+
+    def _collated(self, rows: DatasetView, items: TokenStore | None) -> CollatorSource:
+        """`items` are the rows' tokens, if they are texts."""
+        collator = self.collator or _usual_collator(self.subject.tokenizer)
+        shifts = skips_first_label(self.subject.model)
+        if items is not None:
+            if self.collator is None:
+                pad = partial(collate, pad_token_id=self._tokenizer.pad_token_id)
+                return CollatorSource(
+                    lambda some: [items[k] for k in some], pad, items.lengths, shifts
+                )
+
+            def tokenised(records: Any) -> list[Any]:
+                chosen = (items[record] for record in records)
+                return [{"input_ids": item.input_ids, "labels": item.labels} for item in chosen]
+
+            return CollatorSource(tokenised, collator, items.lengths, shifts)
+        if self.formatting_func:
+            raise InputError("formatting_func is for causal language models. Tokenise the records.")
+        if self.collator is None and isinstance(rows.first, str):
+            raise InputError(
+                f'{rows.name}[0] is a str. Give each record as a dict, such as {{"text": ...}}.'
+            )
+        if self.collator is None and isinstance(rows.first, tuple | list | Tensor):
+            raise InputError(
+                f"{rows.name}[0] is a {type(rows.first).__name__}, so its values have no names. "
+                "Pass a data_collator that returns a dict of the model's inputs."
+            )
+        if self.arguments.remove_unused_columns:
+            rows = rows.for_model(self.subject.model, self.label_names)
+        return CollatorSource(rows, collator, rows.lengths(), shifts)
+
+    def _losses_for(self, feed: MicroBatchLoader) -> TaskLosses | UserLoss:
+        """Ours, which is quicker and keeps a router's loss apart, where it equals the model's."""
+        own, usage = self.subject.losses_of, self.subject.usage
+        assert isinstance(own, UserLoss)
+        if usage and usage.task != "classification" and self.has_stock_loss:
+            computing = own.computing
+            ours = TaskLosses(usage.task, computing.precision, 0.0, computing.quantised)
+            if self._gives_the_same(ours, own, feed):
+                ours = replace(ours, balancing_weight=self.balancing_weight)
+                return with_head(ours, self.subject.model)
+        if self.balancing_weight:
+            raise InputError(
+                "The router's balancing loss can be added only to the model's usual loss, on "
+                "tokens and labels. Pass router_aux_loss_coef=0."
+            )
+        return own
+
+    def _gives_the_same(self, ours: TaskLosses, own: UserLoss, feed: MicroBatchLoader) -> bool:
+        model, ranks, batch = self.subject.model, self.subject.layout.ranks, feed.filler().tensors
+        is_plain = batch.keys() - set(INPUTS) == {"labels"} and "attention_mask" in batch
+        is_plain &= all(isinstance(each, Tensor) and each.ndim == 2 for each in batch.values())
+        if ranks.all_reduce_max(not is_plain):
+            return False
+        if self.settings.privacy.enabled:  # no record may choose the loss of the others
+            batch = DummyInputs.for_model(model).short_example(batch, batch.keys())
+        with evaluating(model):
+            found, expected = ours(model, batch).mean(), own(model, batch).nan_to_num(0)
+        tolerance = 1e-4 if own.computing.precision == "fp32" else 2e-2
+        return not ranks.all_reduce_max(not torch.allclose(found, expected, rtol=tolerance))
+
+
+def _usual_collator(processor: Any) -> Callable[[list[Any]], Any]:
+    pads = transformers.PreTrainedTokenizerBase | transformers.SequenceFeatureExtractor
+    padding = transformers.DataCollatorWithPadding(processor)
+    return padding if isinstance(processor, pads) else transformers.default_data_collator

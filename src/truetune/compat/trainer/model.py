@@ -1,0 +1,225 @@
+"""From Trainer's `model`, a name or any module, to one that is ready to train."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+from truetune.backend.parameters import is_sharded
+from truetune.backend.rng import seeded
+from truetune.compat.trainer.arguments import field_of, is_for_sft
+from truetune.compat.trainer.dataset_view import DatasetView
+from truetune.compat.trainer.labels import Labels, labels_for
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import Ranks
+from truetune.errors import InputError
+from truetune.gradients.tracing.traced_pass import trainable
+from truetune.models.adapters import add_adapters
+from truetune.models.export import TaskInfo
+from truetune.models.load import load_tokenizer, position_limit
+from truetune.models.objectives.cross_entropy import ComputeContext, unwrapped
+from truetune.models.objectives.router_loss import balancing_weight
+from truetune.models.objectives.user_loss import UserLoss, skips_first_label
+from truetune.models.setup import ModelSpec, fit_to_tokenizer, load_for, make_ready
+from truetune.models.source import ModelSource, loaded_commit
+from truetune.models.tasks import predicts_next_token, stock_task
+from truetune.settings.groups import ModelSettings
+from truetune.settings.train import RunSettings
+from truetune.training.checkpoint.resume import ResumePoint, with_resume
+from truetune.training.run import ModelBundle
+from truetune.training.setup import defaults
+from truetune.training.setup.history import commit_to_resume
+from truetune.training.terminal import Say
+
+
+def subject_of(
+    trainer: Any,
+    model: nn.Module | ModelSpec,
+    tokenizer: Any,
+    peft_config: peft.PeftConfig | None,
+    settings: RunSettings,
+    layout: Mesh,
+    say: Say,
+) -> tuple[ModelBundle, float, Labels | None]:
+    """A collective. Also gives the weight of a router's balancing loss, and any classes."""
+    arguments, asked, is_given = trainer.args, settings.model, isinstance(model, nn.Module)
+    labels = None
+    with seeded(settings.steps.seed):
+        if isinstance(model, ModelSpec):
+            tokenizer = model.tokenizer if tokenizer is None else tokenizer
+            labels = _labels_of(trainer, model, settings, layout.ranks, say)
+            model = _loaded(model, labels, peft_config, settings, say)
+        elif peft_config is not None:
+            model = peft.get_peft_model(model, peft_config)
+    inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments, asked)
+    if is_given:
+        _hold_in_full_precision(model, settings, say)
+        _copy_from_the_first_rank(model, layout.ranks)
+        for module in model.modules():  # in eval mode, bitsandbytes would repack it for good
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                vars(module)["support_avx512bf16_for_cpu"] = False
+    usage, balancing = _usage_of(model, tokenizer, asked.load_in_4bit), 0.0
+    if usage and usage.task == "causal_lm":
+        coefficient = asked.router_aux_loss_coef
+        if coefficient is None and is_for_sft(arguments):  # TRL always adds the loss
+            coefficient = getattr(inner.config.get_text_config(), "router_aux_loss_coef", None)
+        balancing = balancing_weight(inner, coefficient)
+    elif asked.router_aux_loss_coef is not None:
+        raise InputError("router_aux_loss_coef is for transformers' causal language models.")
+    if usage and usage.task != "classification" and field_of(arguments, "eos_token"):
+        fit_to_tokenizer(inner, tokenizer, usage.task)
+    make_ready(model, settings, layout)
+    computing = ComputeContext(asked.precision, asked.load_in_4bit)
+    own = UserLoss(_loss_of(trainer), computing, skips_first_label(model))
+    return ModelBundle(model, tokenizer, usage, own, layout), balancing, labels
+
+
+def _loss_of(trainer: Any) -> Callable[..., Any]:
+    """Older scripts' `compute_loss` has no `num_items_in_batch`."""
+    parameters = inspect.signature(trainer.compute_loss).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    def compute_loss(model: nn.Module, inputs: Any, **options: Any) -> Any:
+        taken = {name: value for name, value in options.items() if takes_all or name in parameters}
+        return trainer.compute_loss(model, inputs, **taken)
+
+    return compute_loss
+
+
+def blueprint_for(trainer: Any, settings: RunSettings, ranks: Ranks) -> ModelSpec:
+    """A collective. A classifier if the records have one label each, else a model that writes."""
+    asked, resume = settings.model, trainer.args.resume_from_checkpoint
+    if asked.revision is None and resume:  # The Hub's main branch may have moved since.
+        start = ResumePoint.find(with_resume(settings, resume))
+        asked = replace(asked, revision=commit_to_resume(start, asked.model_name_or_path))
+    kind = "labelled" if _label_column(trainer) else "pairs"
+    if asked.trust_remote_code and ranks.world_size > 1:
+        # transformers copies the code to a cache, and another rank could import half a file.
+        ranks.on_first(lambda: ModelSpec.read(asked, kind).task)
+    return ModelSpec.read(asked, kind)
+
+
+def _label_column(trainer: Any) -> str | None:
+    if trainer.train_dataset is not None:
+        first = DatasetView.of(trainer.train_dataset, "train_dataset").first
+    elif trainer.eval_dataset is None or isinstance(trainer.eval_dataset, Mapping):
+        return None
+    else:
+        first = DatasetView.of(trainer.eval_dataset, "eval_dataset").first
+    names = [name for name in ("label", "labels") if isinstance(first, Mapping) and name in first]
+    return next((name for name in names if not np.ndim(first[name])), None)
+
+
+def _labels_of(
+    trainer: Any, blueprint: ModelSpec, settings: RunSettings, ranks: Ranks, say: Say
+) -> Labels | None:
+    column = _label_column(trainer)
+    return labels_for(trainer, blueprint.config, column, settings, ranks, say) if column else None
+
+
+def _loaded(
+    blueprint: ModelSpec, labels: Labels | None, peft_config: Any, settings: RunSettings, say: Say
+) -> nn.Module:
+    """With its stored adapters, or those of `peft_config`, or those that 4-bit weights need."""
+    names = labels.names if labels else None
+    loaded = load_for(blueprint, names, settings, say)
+    if names and len(names) == 1:
+        loaded.model.config.problem_type = "regression"
+    if blueprint.stored.adapters is not None:
+        if peft_config is not None:
+            say("No effect, since the stored adapters keep their own config: peft_config.")
+        return loaded.model
+    if peft_config is not None:
+        return peft.get_peft_model(loaded.model, _saving(peft_config, loaded.new_weights))
+    if settings.lora.use_peft:
+        return add_adapters(loaded.model, blueprint.task, settings.lora, loaded.new_weights)
+    return loaded.model
+
+
+def _saving(config: Any, new_weights: Sequence[str]) -> Any:
+    """New layers must be saved, or whoever loads the adapters would get other random values."""
+    if not new_weights or not hasattr(config, "modules_to_save"):
+        return config
+    layers = {*(config.modules_to_save or ()), *(name.rpartition(".")[0] for name in new_weights)}
+    if config.task_type == "SEQ_CLS":  # peft saves the head, and cannot load a layer inside it
+        layers = {name for name in layers if not name.startswith(("classifier.", "score."))}
+    return replace(config, modules_to_save=sorted(layers))
+
+
+def _hold_in_full_precision(model: nn.Module, settings: RunSettings, say: Say) -> None:
+    """Frozen weights may stay as they are where autocast or peft bridges the difference."""
+    if is_sharded(model):
+        raise InputError("An earlier Trainer has sharded this model. Save it, and load it again.")
+    halves = {
+        n: w for n, w in model.named_parameters() if w.dtype in (torch.float16, torch.bfloat16)
+    }
+    if not halves.keys() & trainable(model).keys():
+        return
+    say("Weights that are trained are held in fp32; bf16=True computes in half precision.")
+    for weight in halves.values():
+        if weight.requires_grad or settings.model.precision == "fp32":
+            weight.data = weight.data.float()
+
+
+def _copy_from_the_first_rank(model: nn.Module, ranks: Ranks) -> None:
+    """A script may have made new weights on each rank without a seed."""
+    for tensor in (*model.parameters(), *model.buffers()) if ranks.world_size > 1 else ():
+        if tensor.is_floating_point():
+            values = tensor.detach().to(ranks.device).contiguous()  # NCCL sends nothing else
+            dist.broadcast(values, 0)
+            tensor.detach().copy_(values)
+
+
+def is_causal_lm(model: nn.Module) -> bool:
+    """Also under a learned prompt, and where its class is the script's or comes with the model."""
+    inner = unwrapped(model)
+    return predicts_next_token(inner) or type(inner).__name__.endswith("ForCausalLM")
+
+
+def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> TaskInfo | None:
+    """For a model that is just what transformers builds for one of our tasks."""
+    inner = unwrapped(model)
+    adds_tokens = isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning
+    if (task := stock_task(inner)) is None or adds_tokens:
+        return None
+    limit = position_limit(inner, inner.config) or sys.maxsize
+    length = min(limit, getattr(tokenizer, "model_max_length", defaults.MAX_LENGTH))
+    if task != "classification":
+        return TaskInfo(task, "text" if task == "causal_lm" else "pairs", length, None, quantised)
+    labels = tuple(str(label) for _, label in sorted(inner.config.id2label.items()))
+    is_usual = len(labels) > 1 and inner.config.problem_type != "multi_label_classification"
+    return TaskInfo(task, "labelled", length, labels, quantised) if is_usual else None
+
+
+def _tokenizer_for(model: nn.Module, given: Any, arguments: Any, asked: ModelSettings) -> Any:
+    """The script's own, or the model's if SFTTrainer would load it; changed as the fields say."""
+    tokenizer, name = given, getattr(model, "name_or_path", "")
+    is_causal = is_causal_lm(model)
+    if tokenizer is None and name and is_causal:
+        with suppress(InputError):  # said later, if one is needed
+            commit = loaded_commit(model, name)
+            tokenizer = load_tokenizer(ModelSource.pinned(name, commit, asked.trust_remote_code))
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        return tokenizer
+    for role in ("eos_token", "pad_token"):
+        if (token := field_of(arguments, role)) is not None:
+            if token not in tokenizer.get_vocab():
+                raise InputError(f'{role} "{token}" is not in the tokenizer\'s vocabulary.')
+            setattr(tokenizer, role, token)
+    if path := field_of(arguments, "chat_template_path"):
+        if not Path(path).is_file():
+            raise InputError(f"chat_template_path: {path} is not a file that holds a template.")
+        tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
+    if tokenizer.pad_token is None and is_causal:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer

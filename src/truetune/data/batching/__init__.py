@@ -1,0 +1,1 @@
+"""From tokenised examples to padded micro-batches."""

@@ -1,0 +1,120 @@
+"""A source's records, checked once and tokenised once: in memory if few, else through the cache."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from truetune.data.cache import Build, Cache, Entry, Write
+from truetune.data.cache_keys import content_digests, key_of, stamps, tokenizer_digests
+from truetune.data.reading.columns import Columns
+from truetune.data.reading.examples import Example, Examples
+from truetune.data.reading.sources import DataFiles
+from truetune.data.reading.survey import DatasetStats, examples_in, survey_of
+from truetune.data.tokenization.chat_template import give_template
+from truetune.data.tokenization.token_store import TokenStore, write_items
+from truetune.data.tokenization.tokenize import DropCounts, item_stream
+from truetune.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which of the records are meant."""
+
+    held_out: bool = False  # the side of --eval_fraction
+    most: int | None = None  # evenly spaced, since the first of a sorted file are a poor sample
+    leaves_out_other_labels: bool = False
+
+
+class TokenizedDataset:
+    def __init__(
+        self,
+        found: DataFiles,
+        flags: Columns,
+        skip_bad_records: bool,
+        fraction: float | None,
+        cache: Cache | None,
+    ) -> None:
+        """Raises InputError for any fault in the files. With a cache hit, they are only hashed."""
+        self.found, self.cache, self._fraction = found, cache, fraction
+        self.cache_fault: str | None = None  # why the cache was given up
+        self._stamps = stamps(found.files)
+        digests = content_digests(found.files) if cache else None
+        self._key = digests, found.source, flags, skip_bad_records, fraction
+
+        def build(_: Write) -> dict[str, Any]:
+            return asdict(survey_of(found, flags, skip_bad_records, fraction))
+
+        facts = self._entry(lambda: key_of("survey", self._key), build).facts
+        self.survey = DatasetStats(**{**facts, "columns": Columns(**facts["columns"])})
+        self.examples: Examples = examples_in(found, flags, self.survey, skip_bad_records)
+
+    def tokens(
+        self,
+        part: Split,
+        tokenizer: "PreTrainedTokenizerBase",
+        task: str,
+        max_length: int,
+        labels: Sequence[str] | None,
+    ) -> tuple[TokenStore, DropCounts]:
+        if self.examples.kind == "chat":
+            give_template(tokenizer)  # the saved model needs it after a cache hit too
+
+        def key() -> str:
+            how = tokenizer_digests(tokenizer), task, max_length, labels
+            return key_of("tokens", self._key, part, how)
+
+        def build(write: Write) -> dict[str, Any]:
+            chosen, lost = self.chosen(part), DropCounts()
+            if part.leaves_out_other_labels and labels is not None:
+                chosen = _with_labels(chosen, labels, lost, self.found.name)
+            examples = replace(self.examples, items=chosen)
+            items = item_stream(examples, tokenizer, task, max_length, labels, lost)
+            return {"items": write_items(items, write), "losses": asdict(lost)}
+
+        content, facts = self._entry(key, build)
+        return TokenStore.within(content, facts["items"]), DropCounts(**facts["losses"])
+
+    def chosen(self, part: Split) -> Iterator[Example]:
+        examples, count = iter(self.examples.items), self.survey.count
+        if fraction := self._fraction:
+            examples = (each for each in examples if each.is_held_out(fraction) == part.held_out)
+            count = self.survey.held_out if part.held_out else count - self.survey.held_out
+        if part.most is None or part.most >= count:
+            return examples
+        wanted = {number * count // part.most for number in range(part.most)}
+        return (each for number, each in enumerate(examples) if number in wanted)
+
+    def _entry(self, key: Callable[[], str], build: Build) -> Entry:
+        def checked(write: Write) -> dict[str, Any]:
+            facts = build(write)
+            if stamps(self.found.files) != self._stamps:  # else new tokens get the old key
+                raise InputError(f"{self.found.name} changed while it was being read. Run again.")
+            return facts
+
+        if self.cache:
+            try:
+                return self.cache.entry(key(), checked)
+            except OSError as error:
+                self.cache_fault = f"{self.cache.folder} cannot be written ({error.strerror})"
+                self.cache = None
+        memory = io.BytesIO()
+        facts = checked(memory.write)
+        return Entry(memory.getvalue(), facts)
+
+
+def _with_labels(
+    examples: Iterator[Example], labels: Sequence[str], lost: DropCounts, source: str
+) -> Iterator[Example]:
+    known, is_empty = set(labels), True
+    for example in examples:
+        if example.target in known:
+            is_empty = False
+            yield example
+        else:
+            lost.other_labels += 1
+    if is_empty:
+        raise InputError(f"{source}: no record has one of the model's labels. Check --labels.")

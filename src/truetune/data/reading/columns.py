@@ -1,0 +1,214 @@
+"""Which columns hold the text: those that flags name, or those with the usual names."""
+
+import difflib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Literal
+
+from truetune.data.reading.messages import holds_turns
+from truetune.data.reading.records import column_key, quoted
+
+Kind = Literal["text", "pairs", "labelled", "chat"]
+
+# Each role has tiers of usual names. The first tier with a match decides; two in it are ambiguous.
+_Tiers = Sequence[Sequence[str]]
+_PROMPTS: _Tiers = (
+    ("prompt", "instruction", "question", "query"),
+    ("input", "input_text", "source_text", "article", "document", "dialogue", "src"),
+    ("source", "text"),
+)
+_TARGETS: _Tiers = (
+    ("completion", "response", "output", "answer", "target", "target_text", "output_text", "tgt"),
+    ("summary", "highlights"),
+)
+_CONTEXTS: _Tiers = (("input", "context"),)
+_TEXTS: _Tiers = (("text",), ("sentence", "content", "review", "document"))
+_LABELS: _Tiers = (("label", "labels"), ("class", "sentiment"))
+_MESSAGES: _Tiers = (("messages",), ("conversations", "conversation"))
+USUAL_NAMES = {
+    name
+    for tiers in (_PROMPTS, _TARGETS, _CONTEXTS, _TEXTS, _LABELS, _MESSAGES)
+    for tier in tiers
+    for name in tier
+}
+_WAYS_TO_NAME = (
+    "Pass --prompt_column and --target_column, or --text_column and --label_column, "
+    "or --text_column alone for plain text."
+)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns to read. Those left out are looked for under their usual names."""
+
+    prompt_column: str | None = None
+    target_column: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    # The "input" of instruction/input/output. It follows the prompt, and may be empty or absent.
+    # As a flag it only asks for a context, which each record then has under either usual name.
+    context_column: str | None = None
+    messages_column: str | None = None
+    # Turns that follow those of `messages_column`, which are then a prompt and are not learnt.
+    completion_column: str | None = None
+    user_column: str | None = None
+
+    @property
+    def kind(self) -> Kind:
+        if self.messages_column:
+            return "chat"
+        return "pairs" if self.target_column else "labelled" if self.label_column else "text"
+
+    @functools.cached_property
+    def _named(self) -> set[str]:
+        return {column_key(name) for name in astuple(replace(self, user_column=None)) if name}
+
+    @property
+    def are_named(self) -> bool:
+        """Whether any column of text or labels is named."""
+        return bool(self._named)
+
+    @property
+    def expected(self) -> set[str]:
+        """The names by which a header is told from a title above it."""
+        return self._named or USUAL_NAMES
+
+    def for_held_out(self, flags: "Columns") -> "Columns":
+        """Turns the columns that `flags` chose for training into flags for the held-out records."""
+        takes_context = self.kind == "pairs" and not flags.prompt_column
+        return replace(self, user_column=None, context_column="input" if takes_context else None)
+
+
+class UnclearColumnsError(Exception):
+    """The names of a record's fields do not say what to read. The message is whole sentences."""
+
+
+def choose_columns(flags: Columns, fields: Mapping[str, object]) -> Columns:
+    """Chooses for one record, from that record alone. As flags, the result chooses the same."""
+    has_conversation = "conversation" in fields and holds_turns(fields["conversation"])
+    columns = _by_names(flags, tuple(fields), has_conversation)
+    if isinstance(columns, str):
+        raise UnclearColumnsError(columns)
+    prompt, target = columns.prompt_column, columns.target_column
+    if prompt and target and holds_turns(fields[prompt]) and holds_turns(fields[target]):
+        return Columns(
+            messages_column=prompt, completion_column=target, user_column=columns.user_column
+        )
+    return columns
+
+
+def why_not_a_header(flags: Columns, keys: Sequence[str]) -> str | None:
+    """Returns None if a table with these column names can be read."""
+    columns = _by_names(replace(flags, user_column=None), tuple(filter(None, keys)), True)
+    return columns if isinstance(columns, str) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _by_names(flags: Columns, present: tuple[str, ...], has_conversation: bool) -> Columns | str:
+    """Returns the columns, or why none can be chosen, so that the cache keeps either."""
+    header, text_flags = _Header(present), replace(flags, user_column=None)
+    try:
+        user = header.named(flags.user_column, "--user_column")
+        columns = header.conversations(text_flags, has_conversation) or header.resolve(text_flags)
+    except UnclearColumnsError as error:
+        return str(error)
+    return replace(columns, user_column=user)
+
+
+@dataclass(frozen=True)
+class _Header:
+    """The columns that a table or a record has, and the choice among them."""
+
+    present: Sequence[str]
+
+    def conversations(self, flags: Columns, has_conversation: bool) -> Columns | None:
+        if flags.messages_column:
+            return Columns(
+                messages_column=self.named(flags.messages_column, "--messages_column"),
+                completion_column=self.named(flags.completion_column, "--target_column"),
+            )
+        name = None if flags.are_named else self._usual(_MESSAGES, "--messages_column")
+        # A "conversation" is as often the transcript of one, or its number.
+        is_meant = name and (name != "conversation" or has_conversation)
+        return Columns(messages_column=name) if is_meant else None
+
+    def resolve(self, flags: Columns) -> Columns:
+        prompt = self.named(flags.prompt_column, "--prompt_column")
+        target = self.named(flags.target_column, "--target_column")
+        text = self.named(flags.text_column, "--text_column")
+        label = self.named(flags.label_column, "--label_column")
+        if (prompt or target) and (text or label):
+            raise UnclearColumnsError(
+                f"the column flags describe two kinds of data. {_WAYS_TO_NAME}"
+            )
+        if (prompt and prompt == target) or (text and text == label):
+            raise UnclearColumnsError(
+                f"column {quoted(prompt or text or '')} is named as both what the "
+                f"model reads and what it predicts. {_WAYS_TO_NAME}"
+            )
+        if prompt and target:
+            context = None
+            if flags.context_column:
+                context = self._usual(_CONTEXTS, "--prompt_column", prompt, target)
+            return Columns(prompt, target, context_column=context)
+        if prompt or target:
+            return self._pairs(prompt, target)
+        if label:
+            text = text or self._required(_TEXTS, "--text_column", label)
+        return Columns(text_column=text, label_column=label) if text else self._detect()
+
+    def _detect(self) -> Columns:
+        has_pairs = self._matches(_PROMPTS) and self._matches(_TARGETS)
+        has_labels = self._matches(_TEXTS) and self._matches(_LABELS)
+        # Beside "text", a "target" is as often a class as it is a text to write.
+        unclear_target = self._matches(_PROMPTS) + self._matches(_TARGETS) == ["text", "target"]
+        if (has_pairs and has_labels) or unclear_target:
+            raise self._error("the columns could be pairs or labelled text", _WAYS_TO_NAME)
+        if has_pairs:
+            return self._pairs(None, None)
+        if not self._matches(_TEXTS):
+            raise self._error("it is not clear which columns to train on", _WAYS_TO_NAME)
+        return Columns(
+            text_column=self._usual(_TEXTS, "--text_column"),
+            label_column=self._usual(_LABELS, "--label_column"),
+        )
+
+    def _pairs(self, prompt: str | None, target: str | None) -> Columns:
+        target = target or self._required(_TARGETS, "--target_column", prompt)
+        if prompt:
+            return Columns(prompt, target)
+        prompt = self._required(_PROMPTS, "--prompt_column", target)
+        context = self._usual(_CONTEXTS, "--prompt_column", prompt, target)
+        return Columns(prompt, target, context_column=context)
+
+    def named(self, name: str | None, flag: str) -> str | None:
+        if name is None:
+            return None
+        if (key := column_key(name)) in self.present:
+            return key
+        nearest = difflib.get_close_matches(key, self.present, n=1, cutoff=0)
+        hint = f" The nearest is {quoted(nearest[0])}." if nearest else ""
+        raise self._error(f"there is no column {quoted(name)}", f"Pass one as {flag}.{hint}")
+
+    def _matches(self, tiers: _Tiers, *taken: str | None) -> list[str]:
+        free = [name for name in self.present if name not in taken]
+        found = ([name for name in tier if name in free] for tier in tiers)
+        return next(filter(None, found), [])
+
+    def _usual(self, tiers: _Tiers, flag: str, *taken: str | None) -> str | None:
+        matches = self._matches(tiers, *taken)
+        if len(matches) > 1:
+            either = " or ".join(map(quoted, matches))
+            raise self._error(f"either {either} could be meant", f"Choose with {flag}.")
+        return matches[0] if matches else None
+
+    def _required(self, tiers: _Tiers, flag: str, taken: str | None) -> str:
+        if name := self._usual(tiers, flag, taken):
+            return name
+        raise self._error(f"no column has a usual name for {flag}", f"Pass one as {flag}.")
+
+    def _error(self, cause: str, remedy: str) -> UnclearColumnsError:
+        names = ", ".join(map(quoted, self.present[:30])) or "none"
+        more = f" and {len(self.present) - 30} more" if len(self.present) > 30 else ""
+        return UnclearColumnsError(f"{cause}. Its columns are {names}{more}. {remedy}")

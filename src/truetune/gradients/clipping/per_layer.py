@@ -1,0 +1,81 @@
+"""Clipping by layer: each of K trainable tensors on its own, to its share of the bound.
+
+No tensor waits for the others' norms, so its gradients can be summed and freed as they arrive, and
+there is never a second pass.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from truetune.backend.parameters import unsharded_params
+from truetune.gradients.class_weights import Shares
+from truetune.gradients.clipping.clipped_sum import ClippedSum, add_weighted, rounding_is_negligible
+from truetune.gradients.clipping.core import Clipping, clip_factors
+from truetune.gradients.factored.forms import Dense, GradForms
+from truetune.gradients.factored.ghost_norm import with_squared_norms
+from truetune.gradients.tracing.traced_pass import RUNNING_PASS, TracedPass
+
+
+class PerLayerClipper:
+    """Made just before a pass, and given to it as `keep`.
+
+    An example's gradient that is not finite counts as zero for that tensor alone.
+    """
+
+    def __init__(self, model: nn.Module, clipping: Clipping, limit_memory: bool) -> None:
+        """If it `limit_memory`, it never holds more than one whole gradient of the model."""
+        self._weights, self._limit_memory = unsharded_params(model), limit_memory
+        self._clipping = clipping
+        self._device = next(iter(self._weights.values())).device
+        self._arrived: set[str] = set()
+        self._sums: dict[str, Tensor] = {}
+        self._squares: list[Tensor] = []
+        self._bounds: list[float] = []  # one for each of `_squares`
+        self.norm_incomplete = False  # a gradient came in parts, whose norms do not add
+
+    def __call__(self, name: str, terms: GradForms) -> GradForms:
+        if not self._limit_memory or not terms:
+            return terms
+        weight, is_a_part = self._weights[name], name in self._arrived
+        self._arrived.add(name)
+        self.norm_incomplete |= name in self._sums
+        current = RUNNING_PASS.get()
+        assert current is not None
+        is_small = sum(term.nbytes for term in terms) <= weight.nbytes
+        if is_a_part or is_small or current.class_weights.pending:
+            return terms
+        self._sums[name] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+        shares = current.class_weights.shares()
+        add_weighted(self._sums[name], *self._with_factors(name, terms, shares))
+        return ()
+
+    def clipped(self, finished: TracedPass) -> ClippedSum:
+        one = torch.ones(1, device=self._device)
+        terms: dict[str, GradForms] = {
+            name: (Dense(self._sums.pop(name)[None]),) for name in [*self._sums]
+        }
+        factors, shares = dict.fromkeys(self._weights, one), finished.class_weights.shares()
+        while finished.gradients:
+            name, kept = finished.gradients.popitem()
+            if kept:
+                terms[name], factors[name] = self._with_factors(name, kept, shares)
+        nothing = torch.zeros(2, finished.examples, device=self._device)
+        squares = torch.stack([nothing, *self._squares], 1)  # [2, tensors, examples]
+        bounds = torch.tensor([0.0, *self._bounds], device=self._device)[:, None]
+        is_exact = rounding_is_negligible(squares) | (squares[0] <= bounds**2)
+        return ClippedSum(terms, factors, squares[0].sum(0).sqrt(), bool(is_exact.all()))
+
+    def _with_factors(
+        self, name: str, terms: GradForms, shares: Shares
+    ) -> tuple[GradForms, Tensor]:
+        terms, squares = with_squared_norms(terms, self._device)
+        squares = squares / shares.divisor**2
+        bound = self._clipping.layer_bound(name, len(self._weights))
+        self._squares.append(squares)
+        self._bounds.append(bound)
+        norms = squares[0].sqrt()
+        with torch.no_grad():
+            finite = tuple(term.only(norms.isfinite()) for term in terms)
+        return finite, shares.factors(partial(clip_factors, max_norm=bound), norms)

@@ -1,0 +1,1 @@
+"""Per-example gradients kept as factors, and their ghost norms."""

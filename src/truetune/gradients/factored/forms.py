@@ -1,0 +1,228 @@
+"""Every example's gradient of one tensor, written out or kept as factors.
+
+Each form can write itself out, pick or drop examples, and add its weighted sum to a gradient. All
+arithmetic is in fp32 or better.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from truetune.gradients.fused.cpu_matmul import add_product, product, products
+from truetune.gradients.fused.zero_rows import taken
+
+
+def precise(tensor: Tensor) -> Tensor:
+    if tensor.dtype is torch.float32:
+        return tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _each(values: Tensor, like: Tensor) -> Tensor:
+    """One value an example, shaped to broadcast against `like`."""
+    return values.to(like.device).view(-1, *[1] * (like.ndim - 1))
+
+
+def _zero_unless(kept: Tensor, tensor: Tensor) -> Tensor:
+    if kept.is_cpu and kept.all():  # elsewhere, asking would cost more than copying
+        return tensor
+    return torch.where(_each(kept, tensor), tensor, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    gradients: Tensor  # [examples, *shape]
+
+    @property
+    def nbytes(self) -> int:
+        return self.gradients.nbytes
+
+    def materialize(self) -> Tensor:
+        return precise(self.gradients)
+
+    def of(self, example: int) -> "Dense":
+        return Dense(self.gradients[example, None])
+
+    def only(self, kept: Tensor) -> "Dense":
+        return Dense(_zero_unless(kept, self.gradients))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        gradients = self.gradients.to(total.dtype)
+        # Sum in memory order, since a transposed gradient would otherwise be copied first.
+        order = sorted(range(total.ndim), key=lambda axis: -gradients.stride(axis + 1))
+        gradients = gradients.permute(0, *[axis + 1 for axis in order])
+        if len(gradients) == 1:
+            total.permute(order).addcmul_(gradients[0], weights.to(total)[0])
+        else:
+            total.permute(order).add_(torch.tensordot(weights.to(total), gradients, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Outer:
+    """Example b's gradient is `left[b].T @ right[b]`."""
+
+    left: Tensor  # [examples, rows, height]
+    right: Tensor  # [examples, rows, width]
+    used: Tensor | None = None  # of all examples' rows in turn; at the others, a factor is zero
+
+    @property
+    def nbytes(self) -> int:
+        return self.left.nbytes + self.right.nbytes
+
+    def materialize(self) -> Tensor:
+        return products(precise(self.left).mT, precise(self.right))
+
+    def of(self, example: int) -> "Outer":
+        return Outer(self.left[example, None], self.right[example, None])
+
+    def only(self, kept: Tensor) -> "Outer":
+        return Outer(_zero_unless(kept, self.left), _zero_unless(kept, self.right))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        left, right = self.left.to(total.dtype), self.right.to(total.dtype)
+        scales = _each(weights.to(total.dtype), left).expand(-1, left.shape[1], 1)
+        left, right, scales = (taken(t.flatten(0, 1), self.used) for t in (left, right, scales))
+        if left.shape[1] < right.shape[1]:
+            add_product(total, (left * scales).T, right)
+        else:
+            add_product(total, left.T, right * scales)
+
+    def smaller_written_out(self) -> bool:
+        """The same test decides the cheaper norm: rows^2 (h + w) against rows h w."""
+        (_, count, height), width = self.left.shape, self.right.shape[-1]
+        return count * (height + width) >= height * width
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Example b's gradient adds each `values[b, r]` to row `ids[b, r]` of a table of zeros."""
+
+    ids: Tensor  # [examples, rows], int64
+    values: Tensor  # [examples, rows, *rest]
+    height: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def of(self, example: int) -> "Lookup":
+        return Lookup(self.ids[example, None], self.values[example, None], self.height)
+
+    def materialize(self) -> Tensor:
+        examples, _, *rest = self.values.shape
+        starts = torch.arange(examples, device=self.ids.device)[:, None] * self.height
+        values = precise(self.values).flatten(0, 1)
+        table = values.new_zeros(examples * self.height, *rest)
+        return table.index_add_(0, (self.ids + starts).flatten(), values).unflatten(
+            0, (examples, -1)
+        )
+
+    def only(self, kept: Tensor) -> "Lookup":
+        return Lookup(self.ids, _zero_unless(kept, self.values), self.height)
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        values = self.values.to(total.dtype) * _each(weights.to(total.dtype), self.values)
+        total.index_add_(0, self.ids.flatten(), values.flatten(0, 1))
+
+    def smaller_written_out(self) -> bool:
+        return self.ids.shape[1] >= self.height
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """One matrix for each expert, along axis 0 of the weight."""
+
+    parts: tuple[Dense | Outer, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def of(self, example: int) -> "Stacked":
+        return Stacked(tuple(part.of(example) for part in self.parts))
+
+    def materialize(self) -> Tensor:
+        return torch.stack([part.materialize() for part in self.parts], 1)
+
+    def only(self, kept: Tensor) -> "Stacked":
+        return Stacked(tuple(part.only(kept) for part in self.parts))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        for part, matrix in zip(self.parts, total, strict=True):
+            part.add_to(matrix, weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed:
+    """An `Outer` without padding, whose left factor is too large to hold and comes in spans."""
+
+    left: Callable[[], Iterator[tuple[slice, Tensor]]]  # columns, as [rows, span]
+    right: Tensor  # [rows, width]
+    owners: Tensor  # [rows], ascending
+    examples: int
+    height: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.right.nbytes
+
+    @cached_property
+    def rows(self) -> list[slice]:
+        """Of each example."""
+        ends = self.owners.bincount(minlength=self.examples).cumsum(0).tolist()
+        return [slice(start, end) for start, end in pairwise([0, *ends])]
+
+    def materialize(self) -> Tensor:
+        whole = self.right.new_empty(self.examples, self.height, self.right.shape[1])
+        for span, block in self.left():
+            for gradient, rows in zip(whole, self.rows, strict=True):
+                gradient[span] = product(block[rows].T, self.right[rows])
+        return whole
+
+    def of(self, example: int) -> "Streamed":
+        rows = self.rows[example]
+
+        def left() -> Iterator[tuple[slice, Tensor]]:
+            return ((span, block[rows]) for span, block in self.left())
+
+        return Streamed(left, self.right[rows], self.owners[rows] * 0, 1, self.height)
+
+    def only(self, kept: Tensor) -> "Streamed":
+        kept = kept.to(self.owners.device)[self.owners]
+
+        def left() -> Iterator[tuple[slice, Tensor]]:
+            return ((span, _zero_unless(kept, block)) for span, block in self.left())
+
+        return replace(self, left=left, right=_zero_unless(kept, self.right))
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        right = self.right.to(total.dtype) * weights.to(total)[self.owners, None]
+        for span, block in self.left():
+            add_product(total[span], block.T.to(total.dtype), right)
+
+
+GradForm = Dense | Outer | Lookup | Stacked | Streamed
+GradForms = tuple[GradForm, ...]  # a sum: a weight that is used twice has two
+
+
+def in_smaller_form(term: Outer) -> Outer | Dense:
+    """Chosen as a term is made, because factors that are kept undo activation checkpointing."""
+    return Dense(term.materialize()) if term.smaller_written_out() else term
+
+
+def materialize(terms: GradForms) -> Tensor:
+    first, *rest = (term.materialize() for term in terms)
+    return sum(rest, first)
+
+
+def added(first: GradForms, second: GradForms) -> GradForms:
+    """The sum, with at most one written-out term."""
+    if not first and len(second) == 1:
+        return second
+    dense = tuple(term for term in first + second if isinstance(term, Dense))
+    factored = tuple(term for term in first + second if not isinstance(term, Dense))
+    return factored + ((Dense(materialize(dense)),) if len(dense) > 1 else dense)

@@ -1,0 +1,140 @@
+"""Each example's gradient norm, from Gram matrices or written-out gradients."""
+
+from collections import deque
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from truetune.backend.precision import full_precision, sum_of_squares
+from truetune.gradients.factored.forms import (
+    Dense,
+    GradForms,
+    Lookup,
+    Outer,
+    Stacked,
+    Streamed,
+    materialize,
+    precise,
+)
+from truetune.gradients.fused.cpu_matmul import product, products
+from truetune.gradients.tracing.strided_taint import View
+
+# Gram terms can cancel, leaving a sum that is mostly rounding. This many roundings of each term
+# are added to the squared norm, so that it is never too small: 2^-20 of each term in fp32.
+_ROUNDINGS = 8
+
+
+def in_cheapest_form(terms: GradForms) -> GradForms:
+    """The same gradient as one dense or stacked term, or as factors with at most one of a kind."""
+    if len(terms) == 1 and isinstance(terms[0], Dense | Stacked):
+        return terms
+    outers = [term for term in terms if isinstance(term, Outer)]
+    lookups = [term for term in terms if isinstance(term, Lookup)]
+    joined: list[Outer | Lookup] = []
+    if len(outers) == 1:
+        joined += outers
+    elif outers:
+        joined.append(Outer(_join([t.left for t in outers]), _join([t.right for t in outers])))
+    if lookups:
+        ids, values = _join([t.ids for t in lookups]), _join([t.values for t in lookups])
+        joined.append(Lookup(ids, values, lookups[0].height))
+    others = [term for term in terms if not isinstance(term, Outer | Lookup)]
+    if len(others) == 1 and isinstance(others[0], Streamed) and not outers:
+        return (*others, *joined)  # an output layer, perhaps tied to the embeddings
+    if others or any(term.smaller_written_out() for term in joined):
+        return (Dense(materialize((*joined, *others))),)
+    return tuple(joined)
+
+
+def _join(factors: list[Tensor]) -> Tensor:
+    return factors[0] if len(factors) == 1 else torch.cat(factors, 1)
+
+
+class Grams:
+    """Remembers the last few Gram matrices, as neighbouring weights often share their input."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
+
+    def of(self, first: Tensor, second: Tensor) -> Tensor:
+        """[examples, rows, rows]. Not to be written to."""
+        known = (gram for factor, gram in self._recent if _is_the_same(factor, first))
+        if first is not second or (gram := next(known, None)) is None:
+            upcast = precise(first)
+            gram = products(upcast, (upcast if second is first else second.to(upcast.dtype)).mT)
+        if first is second:
+            self._recent.append((first, gram))
+        return gram
+
+
+def _is_the_same(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage() and (
+        (first.dtype, View.of(first)) == (second.dtype, View.of(second))
+    )
+
+
+def squared_norms(terms: GradForms, grams: Grams | None = None) -> Tensor:
+    """[2, examples]: an upper bound on each squared norm, and how much of it is slack.
+
+    `terms` are in their cheapest form.
+    """
+    first = terms[0]
+    if isinstance(first, Stacked):
+        return torch.stack([squared_norms((part,)) for part in first.parts]).sum(0)
+    if isinstance(first, Dense):
+        squares = sum_of_squares(first.materialize())
+        return torch.stack([squares, torch.zeros_like(squares)])
+    factored = [term for term in terms if isinstance(term, Outer | Lookup)]
+    sums, sizes = [], []
+    for one, other in combinations_with_replacement(factored, 2):
+        parts = _gram_terms(one, other, grams or Grams())
+        times = 1 if one is other else 2
+        sums.append(times * parts.sum((1, 2)))
+        sizes.append(times * parts.abs_().sum((1, 2)))
+    if isinstance(first, Streamed):
+        each = _streamed_terms(first, next((t for t in terms if isinstance(t, Lookup)), None))
+        sums.append(torch.stack([parts.sum() for parts in each]))
+        sizes.append(torch.stack([parts.abs_().sum() for parts in each]))
+    total = torch.stack(sums).sum(0)
+    slack = _ROUNDINGS * torch.finfo(total.dtype).eps * torch.stack(sizes).sum(0)
+    return torch.stack([total.clamp(min=0) + slack, slack])
+
+
+def with_squared_norms(terms: GradForms, device: torch.device) -> tuple[GradForms, Tensor]:
+    """The terms in their cheapest form, and their `squared_norms`."""
+    with torch.no_grad(), full_precision(device):
+        terms = in_cheapest_form(terms)
+        return terms, squared_norms(terms).to(device)
+
+
+def _gram_terms(one: Outer | Lookup, other: Outer | Lookup, grams: Grams) -> Tensor:
+    """[examples, rows, rows], whose sum is the inner product of the two gradients."""
+    if isinstance(other, Outer):
+        assert isinstance(one, Outer)
+        return grams.of(one.left, other.left) * grams.of(one.right, other.right)
+    values = other.values.reshape(*other.ids.shape, -1)
+    if isinstance(one, Outer):
+        columns = other.ids[:, None].expand(-1, one.left.shape[1], -1)
+        return grams.of(one.right, values) * one.left.gather(2, columns)
+    return grams.of(values, values).mul(other.ids[:, :, None] == other.ids[:, None])
+
+
+def _streamed_terms(one: Streamed, tied: Lookup | None) -> list[Tensor]:
+    """For each example, terms whose sum is |one|^2 + 2 <one, tied>."""
+    grams = [one.right.new_zeros(len(one.right[rows]), len(one.right[rows])) for rows in one.rows]
+    ids = one.owners.new_zeros(len(one.owners), 0) if tied is None else tied.ids[one.owners]
+    at_ids = one.right.new_zeros(ids.shape)  # the left factor, where the lookups add their rows
+    for span, block in one.left():
+        for gram, rows in zip(grams, one.rows, strict=True):
+            gram += product(block[rows], block[rows].T)
+        places = (ids - span.start).clamp(0, block.shape[1] - 1)
+        at_ids = block.gather(1, places).where(places + span.start == ids, at_ids)
+    found = []
+    for example, (gram, rows) in enumerate(zip(grams, one.rows, strict=True)):
+        right = one.right[rows]
+        found.append(gram.mul_(product(right, right.T)))
+        if tied is not None:
+            across = product(right, tied.values[example].to(right.dtype).T)
+            found[-1] = torch.cat([gram, 2 * at_ids[rows] * across], 1)
+    return found

@@ -1,0 +1,147 @@
+"""The output layer and the loss as one step of autograd, at the supervised positions alone.
+
+The trace does not look inside, so the step sets its own marks: position t of example b depends on
+that position's hidden state and label, and on nothing else of the batch.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truetune.backend import torch_private
+from truetune.backend.parameters import is_sharded
+from truetune.gradients.factored.forms import Streamed, precise
+from truetune.gradients.fixed_shapes import shapes_are_fixed
+from truetune.gradients.fused.cpu_matmul import product
+from truetune.gradients.fused.output_layer import OutputLayer
+from truetune.gradients.tracing.deferred import Deferred, from_gradients
+from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode, running_trace
+from truetune.gradients.tracing.taint import COMBINED, merge, rows
+
+_IGNORED = -100  # as in F.cross_entropy
+
+
+def token_losses(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
+) -> Tensor:
+    """[examples, positions]: the cross-entropy of `F.linear(hidden, weight, bias)`, or 0."""
+    trace = running_trace()
+    if trace is None or trace.alone or _is_plainly_owned(trace, hidden, weight, bias, labels):
+        return _TokenLosses.apply(hidden, weight, bias, labels, cap, trace, torch.is_grad_enabled())
+    return plain_token_losses(hidden, weight, bias, labels, cap)
+
+
+def plain_token_losses(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
+) -> Tensor:
+    """The same in torch's own operators, which the trace can judge."""
+    logits = precise(F.linear(hidden, weight, bias))
+    logits = (logits / cap).tanh() * cap if cap else logits
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+
+
+def _is_plainly_owned(
+    trace: TaintDispatchMode, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+) -> bool:
+    """Whether the examples own equal runs of rows, in order, and none has touched the layer."""
+    with torch_private.without_function_modes():
+        operands = hidden, weight, bias, labels
+        marks = [None if each is None else trace.ownership.read(each) for each in operands]
+        everyone = rows(0, np.arange(trace.examples).repeat(max(len(labels) // trace.examples, 1)))
+    return marks == [everyone, None, None, everyone]
+
+
+@contextmanager
+def _unseen(device: torch.device) -> Iterator[None]:
+    with (
+        torch_private.without_function_modes(),
+        torch_private.without_dispatch_modes(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> Tensor:
+        hidden, weight, bias, labels, cap, ctx.trace, is_training = given
+        device = hidden.device
+        casts = torch.is_autocast_enabled(device.type)
+        dtype = torch.get_autocast_dtype(device.type) if casts else weight.dtype
+        trains_hidden, *of_layer = (is_training and wanted for wanted in ctx.needs_input_grad[:3])
+        with _unseen(device):
+            ctx.places = (labels != _IGNORED).nonzero(as_tuple=True)
+            targets = labels[ctx.places]
+            weight[:, 0].gather(0, targets)  # raises for a label beyond the vocabulary
+            supervised = hidden[ctx.places].to(dtype)
+            most_rows = labels.numel() if shapes_are_fixed() else None
+            ctx.layer = OutputLayer(supervised, weight, bias, targets, cap, most_rows)
+            each, ctx.pull = ctx.layer.losses(trains_hidden, any(of_layer))
+            losses = each.new_zeros(labels.shape).index_put_(ctx.places, each)
+            ctx.like, ctx.mark = (hidden.shape, hidden.dtype), None
+            if ctx.trace is not None:
+                ctx.trace.used_half_precision |= dtype in (torch.bfloat16, torch.float16)
+                for operand in (each for each in given[:4] if each is not None):
+                    ctx.mark = merge(ctx.mark, ctx.trace.ownership.read(operand))
+                ctx.trace.ownership.assign(losses, ctx.mark)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), trace = gradients, ctx.trace
+        with _unseen(gradient.device):
+            scales = gradient[ctx.places][:, None]
+            mark = merge(ctx.mark, trace.ownership.read(gradient)) if trace else None
+            keeps_apart = trace is not None and not trace.alone and mark == ctx.mark
+            of_layer = (_by_example if keeps_apart else _summed)(ctx, scales)
+            found = [_of_hidden(ctx, scales), *of_layer]
+            for each in found if trace else ():
+                if each is not None and not isinstance(each, Deferred):
+                    trace.ownership.assign(each, mark if keeps_apart or trace.alone else COMBINED)
+        del ctx.layer, ctx.pull  # the graph may outlive this pass
+        return *found, None, None, None, None
+
+
+def _of_hidden(ctx: Any, scales: Tensor) -> Tensor | None:
+    if ctx.pull is None:
+        return None
+    shape, dtype = ctx.like
+    zeros = torch.zeros(shape, dtype=dtype, device=scales.device)
+    return zeros.index_put_(ctx.places, ctx.pull.mul_(scales).to(dtype))
+
+
+def _summed(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    layer, (wants_weight, wants_bias) = ctx.layer, ctx.needs_input_grad[1:3]
+    of_weight = torch.empty_like(layer.weight) if wants_weight else None
+    of_bias = torch.empty_like(layer.bias) if wants_bias else None
+    for span, block in layer.gradients() if wants_weight or wants_bias else ():
+        block = (block * scales).to(layer.hidden.dtype)
+        if of_weight is not None:
+            of_weight[span] = product(block.T, layer.hidden)
+        if of_bias is not None:
+            of_bias[span] = block.sum(0)
+    return of_weight, of_bias
+
+
+def _by_example(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    layer, (wants_weight, wants_bias) = ctx.layer, ctx.needs_input_grad[1:3]
+    examples, of_weight, of_bias = ctx.trace.examples, None, None
+    owners = ctx.places[0] // (ctx.like[0][0] // examples)
+    if wants_weight:
+        if layer.recomputes and is_sharded(ctx.trace.model):  # FSDP2 is about to free them
+            layer.weight = layer.weight.clone()
+            layer.bias = None if layer.bias is None else layer.bias.clone()
+        right = precise(layer.hidden) * scales
+        term = Streamed(layer.gradients, right, owners, examples, len(layer.weight))
+        of_weight = Deferred((term,), layer.weight.shape, layer.weight)
+    if wants_bias:
+        sums = layer.bias.new_zeros(examples, len(layer.bias))
+        for span, block in layer.gradients():
+            sums[:, span].index_add_(0, owners, block * scales)
+        of_bias = from_gradients(sums)
+    return of_weight, of_bias

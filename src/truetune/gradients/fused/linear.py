@@ -1,0 +1,214 @@
+"""A linear layer and its LoRA adapter as one step of autograd, where there would be up to forty.
+
+If the examples plainly own the rows, the trace does not look inside and the step sets its own
+marks: an output row depends on its input row and the weights. Otherwise the same arithmetic runs in
+operators that the trace judges. Both save the same tensors, as checkpointing requires.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truetune.backend import torch_private
+from truetune.backend.precision import full_precision
+from truetune.gradients.fused.cpu_matmul import add_product, product, runs_unwatched
+from truetune.gradients.fused.zero_rows import among_zeros, rows_in_use, taken
+from truetune.gradients.tracing.deferred import Deferred, from_gradients
+from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
+from truetune.gradients.tracing.taint import PerExample, rows
+
+
+class Operands(NamedTuple):
+    """The result is `rows @ weight.T + bias + scale * (dropped or rows) @ down.T @ up.T`."""
+
+    rows: Any
+    weight: Any
+    bias: Any = None
+    dropped: Any = None  # `rows` after the adapter's dropout, if it has any
+    down: Any = None
+    up: Any = None
+
+
+def linear_step(operands: Operands, scale: float, is_transposed: bool) -> Tensor:
+    """Call it without function modes. `is_transposed`: the weight is [in, out], as in GPT-2."""
+    return _LinearStep.apply(*operands, scale, is_transposed)
+
+
+class _LinearStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        given, (ctx.scale, ctx.is_transposed) = Operands(*arguments[:6]), arguments[6:]
+        trace = torch_private.innermost_dispatch_mode()
+        if not isinstance(trace, TaintDispatchMode):
+            # Selective checkpointing, for one, keeps products, which must then stay unchanged.
+            result, low = _computed(ctx, given) if runs_unwatched() else _judged(ctx, given)
+        elif trace.first_read is None and (mark := _plain_mark(trace, given)):
+            with torch_private.without_innermost_dispatch_mode():
+                result, low = _computed(ctx, given)
+            trace.used_half_precision |= result.element_size() < 4
+            _assign(trace, mark, result, low)
+        else:
+            result, low = _judged(ctx, given)
+        feeds_adapter = given.down is not None and given.dropped is None
+        kept = given.rows if ctx.needs_input_grad[1] or feeds_adapter else None
+        ctx.save_for_backward(kept, given.weight, None, given.dropped, given.down, given.up, low)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        *operands, low = ctx.saved_tensors  # checkpointing runs the model here, in full view
+        with torch_private.without_function_modes():
+            return *_gradients(ctx, gradients[0], Operands(*operands), low), None, None
+
+
+def _is_traced() -> bool:
+    return any(isinstance(mode, TaintDispatchMode) for mode in torch_private.dispatch_modes())
+
+
+@lru_cache(maxsize=256)
+def _equal_runs(examples: int, each: int) -> PerExample | None:
+    return rows(0, np.arange(examples).repeat(each))
+
+
+def _plain_mark(
+    trace: TaintDispatchMode, given: Operands, *more: Tensor | None
+) -> PerExample | None:
+    """The rows' one mark, if examples own equal runs of axis 0 and none has touched a weight."""
+    read = trace.ownership.read
+    data = [each for each in (given.rows, given.dropped, *more) if each is not None]
+    mark = _equal_runs(trace.examples, max(len(data[0]) // trace.examples, 1))
+    for tensor in data:
+        if type(tensor) is not Tensor or read(tensor) != mark:
+            return None
+    for weight in (given.weight, given.bias, given.down, given.up):
+        if weight is not None and read(weight) is not None:
+            return None
+    return mark
+
+
+def _assign(trace: TaintDispatchMode, mark: PerExample, *tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None:
+            trace.ownership.assign(tensor, mark)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2)
+
+
+def _shaped(matrix: Tensor, like: Tensor) -> Tensor:
+    """Not a view to autograd, which would forbid the model to change it in place."""
+    return matrix.view(*like.shape[:-1], -1).detach()
+
+
+def _computed(ctx: Any, given: Operands) -> tuple[Tensor, Tensor | None]:
+    """The result, and the adapter's scaled rows of low rank."""
+    inputs = _flat(given.rows)
+    result = product(inputs, given.weight if ctx.is_transposed else given.weight.T, given.bias)
+    if given.down is None:
+        return _shaped(result, given.rows), None
+    low = product(inputs if given.dropped is None else _flat(given.dropped), given.down.T)
+    add_product(result, low.mul_(ctx.scale), given.up.T)
+    return _shaped(result, given.rows), _shaped(low, given.rows)
+
+
+def _judged(ctx: Any, given: Operands) -> tuple[Tensor, Tensor | None]:
+    given, low = Operands(*(each if each is None else each.detach() for each in given)), None
+    with torch.enable_grad():  # or the trace would take a recomputed product for a gradient
+        weight = given.weight.T if ctx.is_transposed else given.weight
+        result = F.linear(given.rows, weight, given.bias)
+        if given.down is not None:
+            low = F.linear(_adapter_input(given), given.down) * ctx.scale
+            result = result + F.linear(low, given.up)
+    return result.detach(), low
+
+
+def _adapter_input(given: Operands) -> Tensor:
+    return given.rows if given.dropped is None else given.dropped
+
+
+def _gradients(ctx: Any, gradient: Tensor, saved: Operands, low: Tensor | None) -> Operands:
+    if torch.is_grad_enabled() or torch.is_autocast_enabled(gradient.device.type):
+        return _judged_gradients(ctx, gradient, saved)
+    if not _is_traced():
+        return _quick_gradients(ctx, gradient, saved, low, None)
+    trace = torch_private.innermost_dispatch_mode()
+    defers = isinstance(trace, TaintDispatchMode) and trace.defers_sums()
+    if not defers or not (mark := _plain_mark(trace, saved, gradient, low)):
+        return _judged_gradients(ctx, gradient, saved)
+    with torch_private.without_innermost_dispatch_mode():
+        found = _quick_gradients(ctx, gradient, saved, low, trace)
+    _assign(trace, mark, found.rows, found.dropped)
+    return found
+
+
+def _quick_gradients(
+    ctx: Any, gradient: Tensor, saved: Operands, low: Tensor | None, trace: TaintDispatchMode | None
+) -> Operands:
+    wanted, whole = Operands(*ctx.needs_input_grad[:6]), _flat(gradient)
+    used, found = rows_in_use(whole), {}
+    pull = taken(whole, used)
+    if low is not None:
+        pull_low = product(pull, saved.up).mul_(ctx.scale)
+    if wanted.rows:
+        of_rows = product(pull, saved.weight.T if ctx.is_transposed else saved.weight)
+        if low is not None and saved.dropped is None:
+            add_product(of_rows, pull_low, saved.down)
+        found["rows"] = _shaped(among_zeros(of_rows, used, len(whole)), gradient)
+    if wanted.dropped:
+        of_dropped = product(pull_low, saved.down)
+        found["dropped"] = _shaped(among_zeros(of_dropped, used, len(whole)), gradient)
+
+    def of_matrix(left: Tensor, right: Tensor) -> Tensor:
+        if trace is None:
+            left, right = (pull if each is whole else taken(each, used) for each in (left, right))
+            return product(left.T, right)
+        owners = np.arange(trace.examples, dtype=np.int32).repeat(len(whole) // trace.examples)
+        with full_precision(whole.device):
+            term = trace.batch.outer(owners, left, right, used)
+        return Deferred((term,), (left.shape[1], right.shape[1]), whole)
+
+    if wanted.weight:
+        factors = whole, _flat(saved.rows)
+        found["weight"] = of_matrix(*(factors[::-1] if ctx.is_transposed else factors))
+    if wanted.bias:
+        found["bias"] = pull.sum(0) if trace is None else _sums_by_example(whole, trace.examples)
+    if wanted.down:
+        whole_low = among_zeros(pull_low, used, len(whole))
+        found["down"] = of_matrix(whole_low, _flat(_adapter_input(saved)))
+    if wanted.up and low is not None:
+        found["up"] = of_matrix(whole, _flat(low))
+    return Operands(*map(found.get, Operands._fields))
+
+
+def _sums_by_example(whole: Tensor, examples: int) -> Deferred:
+    dtype = torch.promote_types(whole.dtype, torch.float32)
+    sums = from_gradients(whole.unflatten(0, (examples, -1)).sum(1, dtype=dtype))
+    return Deferred(sums.terms, sums.shape, whole)
+
+
+def _judged_gradients(ctx: Any, gradient: Tensor, saved: Operands) -> Operands:
+    """From the operands alone, so that they can be differentiated in turn."""
+    wanted, pull, found = Operands(*ctx.needs_input_grad[:6]), _flat(gradient), {}
+    if wanted.rows:
+        found["rows"] = gradient @ (saved.weight.T if ctx.is_transposed else saved.weight)
+    if wanted.weight:
+        inputs = _flat(saved.rows)
+        found["weight"] = inputs.T @ pull if ctx.is_transposed else pull.T @ inputs
+    if wanted.bias:
+        found["bias"] = pull.sum(0)
+    if saved.down is not None:
+        inputs, pull_low = _flat(_adapter_input(saved)), gradient @ saved.up * ctx.scale
+        if wanted.dropped:
+            found["dropped"] = pull_low @ saved.down
+        elif wanted.rows and saved.dropped is None:
+            found["rows"] = found["rows"] + pull_low @ saved.down
+        if wanted.down:
+            found["down"] = _flat(pull_low).T @ inputs
+        if wanted.up:
+            found["up"] = pull.T @ (inputs @ saved.down.T * ctx.scale)
+    return Operands(*map(found.get, Operands._fields))

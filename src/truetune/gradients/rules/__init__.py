@@ -1,6 +1,0 @@
-"""Ownership rules: where each operator puts the examples of its operands."""
-
-from truetune.gradients.rules import arithmetic, indexing, layers, masks, quantised, shapes
-from truetune.gradients.rules.registry import mark_of
-
-__all__ = ["arithmetic", "indexing", "layers", "mark_of", "masks", "quantised", "shapes"]

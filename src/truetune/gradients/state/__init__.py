@@ -1,0 +1,1 @@
+"""Keeps examples from writing their data into the model."""

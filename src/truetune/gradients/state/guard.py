@@ -1,0 +1,220 @@
+"""Keeps the reference's examples from writing their data into the model.
+
+A change to the model is free of data if an example of constants makes the same change. Spectral
+norm's step is such a change, and BatchNorm's running mean is not.
+"""
+
+import random
+import warnings
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truetune.backend import torch_private
+from truetune.backend.batch import Batch, LossesOf, pick, size_of
+from truetune.backend.parameters import CollectiveDesyncError, unsharded_params
+from truetune.errors import PrivacyError
+from truetune.gradients.reference import ExamplePass, discard, run_reference
+from truetune.gradients.state.snapshot import ABSENT, Changes, Slot, Snapshot, same_value
+
+# Attributes that were seen to hold data and to leave the losses alone, such as a logged number.
+_ONLY_LOGGED: WeakKeyDictionary[nn.Module, set[tuple[str, str]]] = WeakKeyDictionary()
+_NUMBERS = (int, float, np.generic, np.ndarray)
+
+
+class RandomState:
+    """Of the global generators of torch, NumPy and Python."""
+
+    def __init__(self, model: nn.Module) -> None:
+        devices = {weight.device for weight in unsharded_params(model).values() if weight.is_cuda}
+        self._cuda = {device: torch.cuda.get_rng_state(device) for device in devices}
+        self._torch, self._python = torch.get_rng_state(), random.getstate()
+        self._numpy = np.random.get_state()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for device, state in self._cuda.items():
+            torch.cuda.set_rng_state(state, device)
+
+
+class StateGuard:
+    """Every example meets the model as it was at the start, and none leaves its data in it.
+
+    `run` raises PrivacyError for a model that learns from data outside its gradients. After
+    `advance`, the model has changed once, as an example of constants changes it.
+    """
+
+    def __init__(self, model: nn.Module, losses_of: LossesOf, batch: Batch) -> None:
+        self._model, self._losses_of, self._batch = model, losses_of, batch
+        self.snapshot = Snapshot(model)
+        self._logged = set(_ONLY_LOGGED.get(model, ()))
+        self._first: Changes | None = None  # what the first example changed
+        self._expected: Changes | None = None  # what the constants change
+        self._advanced: Snapshot | None = None  # the model after the constants
+        self._put_back: set[Slot] = set()
+        self._constants: Batch | None = None  # None if the model rejects them
+
+    def run(self, rows: Sequence[int], keeps_gradients: bool = True) -> ExamplePass:
+        """The pass on these rows of the batch. It leaves the model as it was."""
+        example, generators = pick(self._batch, rows), RandomState(self._model)
+        with self.snapshot.watching():
+            result = run_reference(
+                self._model, self._losses_of, example, None if keeps_gradients else discard
+            )
+        changes = self.snapshot.changes()
+        self.snapshot.restore()
+        self._put_back.update(slot for slot in changes if self._is_logged(slot))
+        changes = {slot: value for slot, value in changes.items() if not self._is_logged(slot)}
+        self._first = changes if self._first is None else self._first
+        if self._differing(changes):
+            afterwards = RandomState(self._model)
+            self._judge(changes, rows, generators)
+            afterwards.restore()
+        return result
+
+    def start_again(self) -> None:
+        """Put the model back after a pass that failed, and forget what the examples changed."""
+        self.snapshot.restore()
+        self._first = self._expected = self._advanced = None
+
+    def advance(self) -> None:
+        if self._advanced is not None:
+            self._advanced.restore()
+            self.snapshot.restore(only=self._put_back)
+
+    def refuse_outside_state(self) -> None:
+        """Raise PrivacyError if an example's loss follows state that the snapshot does not hold."""
+        first, last = pick(self._batch, [0]), pick(self._batch, [-1])
+        generators, losses = RandomState(self._model), []
+        for example in (first, last, first):
+            losses.append(self._losses_after([example], generators))
+        generators.restore()
+        if losses[0] is not None and not _same_losses(losses[0], losses[2]):
+            raise PrivacyError(
+                "The same example gave two different losses, on the same model with the same "
+                "seeds. If the code keeps values from one batch for the next, no epsilon would "
+                "hold: start every batch from a fresh state. If it has a random generator of its "
+                "own, draw from torch's instead."
+            )
+
+    def _is_logged(self, slot: Slot) -> bool:
+        return (slot.owner, slot.name) in self._logged
+
+    def _differing(self, changes: Changes) -> list[Slot]:
+        expected, first = self._expected or {}, self._first or {}
+        return [
+            slot
+            for slot in changes | expected
+            if not self._is_logged(slot)
+            and (
+                slot not in first
+                or not same_value(changes.get(slot, ABSENT), expected.get(slot, ABSENT))
+            )
+        ]
+
+    def _judge(self, changes: Changes, rows: Sequence[int], generators: RandomState) -> None:
+        """The constants get the example's own random draws, which hold no data either."""
+        for slot in changes:
+            if getattr(slot.module, "max_norm", None) is not None and not slot.is_attribute:
+                raise PrivacyError(learned(slot))
+        self._run_constants(pick(self._batch, rows), generators)
+        differing = self._differing(changes)
+        for slot in differing:
+            if not slot.is_attribute:
+                raise PrivacyError(learned(slot))
+        if not differing:
+            return
+        if self._carries_over(rows, generators):
+            raise PrivacyError(remembered(differing[0]))
+        for slot in differing:
+            self._note_logged(slot, changes.get(slot, ABSENT))
+
+    def _run_constants(self, example: Batch, generators: RandomState) -> None:
+        """What they change before an error counts too, as a loss may well reject such targets."""
+        self._constants, self._expected = None, None
+        for constant in (1, 0):
+            constants = {name: torch.full_like(each, constant) for name, each in example.items()}
+            has_run = self._losses_after([constants], generators, restores=False) is not None
+            if has_run or self._expected is None:
+                self._expected, self._advanced = self.snapshot.changes(), self.snapshot.later()
+            self.snapshot.restore()
+            if has_run:
+                self._constants = constants
+                return
+
+    def _carries_over(self, rows: Sequence[int], generators: RandomState) -> bool:
+        """Whether an example's loss depends on the example that ran before it."""
+        examples = [pick(self._batch, rows), pick(self._batch, [row - 1 for row in rows])]
+        earlier = examples if self._constants is None else [*examples, self._constants]
+        for later in examples:
+            first, *others = (self._losses_after([each, later], generators) for each in earlier)
+            if first is None or not all(_same_losses(first, each) for each in others):
+                return True
+        return False
+
+    def _losses_after(
+        self, examples: Sequence[Batch], generators: RandomState, restores: bool = True
+    ) -> Tensor | None:
+        """Of the last of these examples, run in a row. None if the model rejects one."""
+        try:
+            for example in examples:
+                generators.restore()
+                with self.snapshot.watching():
+                    losses = run_reference(self._model, self._losses_of, example, discard).losses
+        except (PrivacyError, CollectiveDesyncError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            return None
+        finally:
+            if restores:
+                self.snapshot.restore()
+        return losses
+
+    def _note_logged(self, slot: Slot, value: Any) -> None:
+        """Objects that cannot be compared keep what the constants made of them."""
+        leaves = torch_private.tree_leaves(value)
+        self._logged.add((slot.owner, slot.name))
+        holds_numbers = any(isinstance(leaf, _NUMBERS) for leaf in leaves)
+        if not holds_numbers and not any(isinstance(leaf, Tensor) for leaf in leaves):
+            return
+        self._put_back.add(slot)
+        if size_of(self._batch) > 1:  # One example has no other to be tried after.
+            _ONLY_LOGGED.setdefault(self._model, set()).add((slot.owner, slot.name))
+        if holds_numbers:
+            warnings.warn(
+                f"{slot} stores a value of the data in `{slot.name}`, so that attribute is put "
+                "back after each pass. Return the value from losses_of as a metric instead.",
+                stacklevel=1,
+            )
+
+
+def _same_losses(first: Tensor, second: Tensor | None) -> bool:
+    tolerance = 1e-6 if first.is_cpu else 1e-2  # Some of a GPU's kernels add in any order.
+    return second is not None and torch.allclose(first, second, tolerance, 0, equal_nan=True)
+
+
+def learned(slot: Slot) -> str:
+    if slot.name in ("running_mean", "running_var", "num_batches_tracked"):
+        remedy = "Use GroupNorm or LayerNorm, or freeze it in eval mode."
+    elif getattr(slot.module, "max_norm", None) is not None:
+        remedy = "Leave out `max_norm`."
+    else:
+        remedy = "Freeze it, compute it from public data, or make it a trained parameter."
+    return (
+        f"{slot} updates `{slot.name}` from the data, without clipping or noise, so no epsilon "
+        f"would hold. {remedy}"
+    )
+
+
+def remembered(slot: Slot | None) -> str:
+    keeps = "The code keeps a tensor" if slot is None else f"{slot} keeps `{slot.name}`"
+    return (
+        f"{keeps} from one batch and uses it in the next, so an example would shape other "
+        "examples' gradients and no epsilon would hold. Start every batch from a fresh state."
+    )

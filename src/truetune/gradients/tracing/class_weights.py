@@ -1,0 +1,39 @@
+"""Class weights in a traced pass, where the marks say which example each target belongs to."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from truetune.gradients.class_weights import ClassWeights, OwnerFinder
+from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
+from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, Taint, merge
+
+_NOT_ITS_OWN = FallbackReason("an example's class weight depends on the rest of the batch")
+
+
+class TracedClassWeights(ClassWeights):
+    def __init__(self, trace: TaintDispatchMode) -> None:
+        super().__init__(trace.examples)
+        self._trace = trace
+
+    def _backward_scale(self) -> float | None:
+        return 1.0 if self._trace.in_backward else None
+
+    def _owner_finder(self, loss: Tensor, class_weights: Tensor) -> OwnerFinder:
+        if self._trace.alone:
+            return super()._owner_finder(loss, class_weights)
+        if self._trace.ownership.read(class_weights) is not None:
+            self._trace.fall_back(_NOT_ITS_OWN)
+        return partial(self._owners, self._trace.ownership.read(loss))
+
+    def _owners(self, of_loss: Taint, gradient: Tensor, targets: Tensor) -> Tensor | None:
+        mark = merge(of_loss, self._trace.ownership.read(gradient))
+        if not isinstance(mark, PerExample) or NO_OWNER in mark.owners:
+            cause = mark.cause if isinstance(mark, Mixed) else None
+            self._trace.fall_back(cause or _NOT_ITS_OWN)
+            return None
+        shape = [-1 if axis == mark.axis else 1 for axis in range(targets.ndim)]
+        owners = torch.tensor(mark.owners, device=targets.device).long()
+        return owners.view(shape).expand(targets.shape)

@@ -1,0 +1,329 @@
+"""Follow the examples of a batch through every operator, forward and backward.
+
+The trace never raises inside a pass. It records why it gave up and lets the pass finish, still
+watching for data that is written into the model. With one example there is nothing to keep apart,
+so every operator runs unchanged and only that watch remains.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.backend import torch_private
+from truetune.backend.precision import full_precision
+from truetune.gradients.fallback_reason import FallbackReason, caller, is_called_from, reason_here
+from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
+from truetune.gradients.tracing import allowlist, deferred, routing
+from truetune.gradients.tracing.deferred import CannotTrace, Deferred
+from truetune.gradients.tracing.grad_rules import GRAD_RULES, GradContext
+from truetune.gradients.tracing.model_state import ModelState
+from truetune.gradients.tracing.op_call import Call, Operand, OpInfo, op_info
+from truetune.gradients.tracing.rule_cache import RuleCache, is_decided_by_form
+from truetune.gradients.tracing.taint import STALE, Mixed, PerExample, Taint, merge, rows
+from truetune.gradients.tracing.taint_rules import mark_of
+from truetune.gradients.tracing.taint_rules.indexing import masks_of_data
+from truetune.gradients.tracing.taint_store import TaintStore, is_among, storage_of
+
+aten = torch.ops.aten
+TRUE_VALUE = object()
+_BY_POSITION = Mixed("writes by position among rows that a mask selected")
+_GROUPED_PRODUCTS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+
+
+class TaintDispatchMode(torch_private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module, state: ModelState, examples: int) -> None:
+        super().__init__()
+        self.model, self.state, self.examples = model, state, examples
+        self.ownership = TaintStore()
+        self.cause: FallbackReason | None = None  # the first reason why the gradients are unproved
+        self.first_read: FallbackReason | None = None  # where data first reached Python
+        self.read_stale_data = False
+        self.in_backward = False
+        self.only_validating = False
+        self.used_half_precision = False
+        self.batch = GradContext(self.ownership, examples)
+        self._precedents = RuleCache(self.ownership)
+
+    @property
+    def alone(self) -> bool:
+        return self.examples == 1
+
+    def fall_back(self, cause: FallbackReason) -> None:
+        if self.cause is None and not self.alone:
+            self.cause = cause
+
+    def on_read(self, operator: str, tensors: list[Tensor]) -> Any:
+        """Values are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
+        marks = [mark for tensor in tensors if (mark := self.ownership.read(tensor)) is not None]
+        if not marks or self.only_validating:
+            return TRUE_VALUE
+        site = caller()
+        if site in allowlist.GENERAL_PATH:
+            return TRUE_VALUE if self.alone else allowlist.GENERAL_PATH[site]
+        if site not in allowlist.ONLY_VALIDATES:
+            self.note_read(operator, marks)
+        return TRUE_VALUE
+
+    def on_size_read(self, operator: str, tensors: list[Tensor]) -> None:
+        """A shape that may depend on the data is about to reach Python. Nothing can stand in."""
+        if not self.only_validating and caller() not in allowlist.ONLY_VALIDATES:
+            marks = [self.ownership.read_size(tensor) for tensor in tensors]
+            # Every layer reads shapes. What mixed the tensor is the better thing to report.
+            origin = next((mark.cause for mark in marks if isinstance(mark, Mixed)), None)
+            self.note_read(operator, marks, origin)
+
+    def note_read(
+        self, operator: str, marks: list[Any], origin: FallbackReason | None = None
+    ) -> None:
+        self.read_stale_data |= any(isinstance(mark, Mixed) and mark.stale for mark in marks)
+        if not self.alone and self.first_read is None:
+            problem = "lets values of the batch reach Python, as a number or a shape"
+            self.first_read = origin or reason_here(problem, operator, self.state.names)
+        self.state.note_read(self.first_read)
+        if self.first_read is not None and self.in_backward:
+            self.fall_back(self.first_read)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch_private.without_function_modes():
+            if not isinstance(op, torch_private.OpOverload):
+                return self._higher_order(op, args, kwargs)
+            if Deferred in types:
+                return self._on_placeholders(Call(op, args, kwargs))
+            facts = op_info(op)
+            if facts.is_composite:
+                # Inference mode skips autograd, and `reshape` or `to` would pass for views.
+                with self:
+                    return torch_private.decomposed(op, args, kwargs)
+            if facts.is_view and getattr(args[0], "layout", torch.strided) is torch.strided:
+                return facts.entry_point(*args, **kwargs)
+            if not types and self.first_read is None and is_decided_by_form(facts):
+                return self._by_precedent(facts, args, kwargs)
+            return self._on_tensors(Call(op, args, kwargs))
+
+    def _by_precedent(self, facts: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        precedents = self._precedents
+        inputs: list[Any] = []
+        forms = precedents.forms_of((*args, *kwargs.items()) if kwargs else args, inputs)
+        key = facts, forms, self.in_backward and self.defers_sums()
+        if (outputs := precedents.outputs.get(key)) is None:
+            cause = self.cause
+            result = self._on_tensors(Call(facts.op, args, kwargs))
+            if forms is not None and self.cause is cause:
+                precedents.note(key, result, inputs)
+            return result
+        result = self._run(facts, args, kwargs)
+        if not precedents.follow(outputs, result, inputs):
+            call = Call(facts.op, args, kwargs)
+            self._mark_results(call, self._operands(call), [], result)
+        return result
+
+    def _run(self, facts: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            if facts.name in _GROUPED_PRODUCTS and _needs_fixed_blocks(args, kwargs):
+                return grouped_product(*args)
+            return facts.run(args, kwargs)
+        except Exception:  # code that catches this learns something of the whole batch
+            operands = self._operands(Call(facts.op, args, kwargs))
+            self.on_read(facts.name, [operand.tensor for operand in operands])
+            raise
+
+    def _on_tensors(self, call: Call) -> Any:
+        operands, written = self._operands(call), call.written()
+        for _, tensor in written:
+            self.state.before_write(tensor)
+            if self.ownership.is_frozen(tensor):
+                self._fall_back_at(
+                    call, "overwrites a tensor that a weight's gradient is made from"
+                )
+        if operands and (answer := self._stand_in(call, operands)) is not TRUE_VALUE:
+            return answer
+        result = self._deferred_sum(call) if operands and self.defers_sums() else None
+        if isinstance(result, Deferred) and not written:
+            return result
+        if result is None:
+            result = self._run(call.facts, call.args, call.kwargs)
+        if operands or written or call.facts.allocates:
+            self._mark_results(call, operands, written, result)
+        return result
+
+    def _operands(self, call: Call) -> list[Operand]:
+        found = []
+        for name, position, tensor in call.tensors():
+            if name in call.facts.unread:
+                mark = self.ownership.read_size(tensor) if call.facts.shaped_like_self else None
+            elif name == "self" and routing.undoes_a_sort(call):
+                continue
+            else:
+                mark = self.ownership.read(tensor)
+            if mark is not None:
+                self.state.met_stale_data |= mark is STALE
+                found.append(Operand(name, position, tensor, mark))
+                self.used_half_precision |= tensor.dtype in (torch.bfloat16, torch.float16)
+        return found
+
+    def _stand_in(self, call: Call, operands: list[Operand]) -> Any:
+        if call.facts.reveals_values:
+            return self.on_read(call.facts.name, [operand.tensor for operand in operands])
+        if call.facts.name == "aten.index.Tensor" and (masks := masks_of_data(call)):
+            marks = [self.ownership.read(mask) for mask in masks]
+            if not all(isinstance(mark, PerExample) and mark.axis is not None for mark in marks):
+                self.note_read(call.facts.name, marks)
+            elif shapes_are_fixed():
+                if caller() not in allowlist.ONLY_VALIDATES:
+                    self._fall_back_at(
+                        call, "makes a shape, and so a rounding, depend on the batch"
+                    )
+            elif min(int(mask.sum()) for mask in masks) < 2:
+                # A single row would be broadcast, and none would carry no mark.
+                self._fall_back_at(call, "selects fewer than two rows", recurs=False)
+        return TRUE_VALUE
+
+    def defers_sums(self) -> bool:
+        # Checkpointing recomputes its forward pass inside the backward one, with gradients on.
+        if not self.in_backward or torch.is_grad_enabled():
+            return False
+        return self.cause is None and not self.alone
+
+    def _deferred_sum(self, call: Call) -> Any:
+        defer = GRAD_RULES.get(call.facts.name)
+        if defer is None:
+            return None
+        try:
+            with full_precision(call.device):
+                return defer(call, self.batch)
+        except CannotTrace as problem:
+            self._fall_back_at(call, str(problem))
+            return None
+
+    def _on_placeholders(self, call: Call) -> Any:
+        try:
+            if self.cause is None and self.in_backward and not self.alone:
+                return deferred.apply(self._with_shares(call), self.examples)
+        except CannotTrace as problem:
+            self._fall_back_at(call, str(problem))
+        arguments = torch_private.tree_map_only(Deferred, self._zeros, (call.args, call.kwargs))
+        return self._on_tensors(Call(call.op, *arguments))
+
+    def _zeros(self, placeholder: Deferred) -> Tensor:
+        """A stand-in that lets the pass finish, and still counts as data."""
+        zeros = torch.zeros(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
+        ours = self.in_backward and self.cause is not None
+        self.ownership.assign(zeros, Mixed("sums over examples", self.cause) if ours else STALE)
+        return zeros
+
+    def _with_shares(self, call: Call) -> Call:
+        """The call with placeholders for its marked operands too, which only a join can have."""
+        if all(isinstance(tensor, Deferred) for _, _, tensor in call.tensors()):
+            return call
+
+        def as_shares(tensor: Tensor) -> Tensor:
+            mark = None if isinstance(tensor, Deferred) else self.ownership.read(tensor)
+            if isinstance(mark, Mixed) and mark.cause is not None:
+                self.fall_back(mark.cause)
+            if mark is None:
+                return tensor
+            joins = call.op in (aten.add.Tensor, aten.cat.default, aten.stack.default)
+            if not joins or isinstance(mark, Mixed) or mark.selected:
+                raise CannotTrace("combines a sum over examples with their data")
+            return deferred.from_rows(tensor, mark, self.examples)
+
+        return Call(
+            call.op, *torch_private.tree_map_only(Tensor, as_shares, (call.args, call.kwargs))
+        )
+
+    def _mark_results(
+        self, call: Call, operands: list[Operand], written: list[tuple[str, Tensor]], result: Any
+    ) -> None:
+        targets = [storage_of(tensor) for _, tensor in written]
+        # All marks are worked out first, since rules read the marks of what is being overwritten.
+        fresh = [
+            (output, self._mark(call, operands, output, index))
+            for index, output in enumerate(_outputs(result))
+            if isinstance(output, Tensor)
+            and not isinstance(output, Deferred)
+            and output.numel()
+            and not (targets and is_among(output, targets))
+        ]
+        changed = [
+            (name, tensor, self._mark(call, operands, tensor, 0)) for name, tensor in written
+        ]
+        for name, tensor, mark in changed:
+            replaces = name in call.facts.unread
+            if replaces:  # the values are new, but not their number
+                mark = merge(mark, self.ownership.read_size(tensor))
+            self.ownership.overwrite(tensor, mark, replaces)
+        for output, mark in fresh:
+            # FSDP2's buffers are filled by collectives, with nothing but weights.
+            if call.facts.allocates and not is_called_from("torch.distributed.fsdp."):
+                self.ownership.assign_unwritten(output, mark)
+            elif mark is not None:
+                self._assign(call, output, mark)
+
+    def _assign(self, call: Call, output: Tensor, mark: Taint) -> None:
+        if is_among(output, [storage_of(tensor) for _, _, tensor in call.tensors()]):
+            self.ownership.overwrite(output, mark, replaces=False)  # an alias that is not declared
+        else:
+            self.ownership.assign(output, mark)
+
+    def _mark(self, call: Call, operands: list[Operand], output: Tensor, index: int) -> Taint:
+        if not operands:
+            return None
+        mark: Taint
+        if self.alone:
+            mark = None
+            for operand in operands:
+                mark = merge(mark, operand.mark)
+            # No rule has placed an operand's axis, and the output may not even have it.
+            return rows(None, [0]) if isinstance(mark, PerExample) else mark
+        if routing.routes_to_experts(call, operands[0]):
+            return routing.after_routing(call, operands[0])
+        mark = mark_of(call, operands, output, index)
+        is_selected = isinstance(mark, PerExample) and mark.selected
+        if is_selected and routing.indexes_selected_rows(call, operands[0]):
+            mark = _BY_POSITION
+        if self.first_read is not None and not self.in_backward:
+            return merge(Mixed(self.first_read.problem, self.first_read), mark)
+        if isinstance(mark, Mixed) and mark.cause is None:
+            return mark._replace(cause=reason_here(mark.problem, call.facts.name, self.state.names))
+        return mark
+
+    def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operator that runs code of its own, such as flex attention, out of our sight."""
+        result = op(*args, **kwargs)
+        problem = "runs code that the trace cannot see"
+        mark: Taint = Mixed(problem, reason_here(problem, str(op), self.state.names))
+        for tensor in torch_private.tensors_in((args, kwargs)):
+            mark = merge(mark, self.ownership.read(tensor))
+        torch_private.tree_map_only(
+            Tensor, lambda output: self.ownership.assign(output, mark), result
+        )
+        return result
+
+    def _fall_back_at(self, call: Call, problem: str, recurs: bool = True) -> None:
+        if self.cause is None:
+            self.fall_back(reason_here(problem, call.facts.name, self.state.names, recurs))
+
+
+def running_trace() -> TaintDispatchMode | None:
+    return next(
+        (mode for mode in torch_private.dispatch_modes() if isinstance(mode, TaintDispatchMode)),
+        None,
+    )
+
+
+def _needs_fixed_blocks(args: Any, kwargs: dict[str, Any]) -> bool:
+    """For a grouped product: whether it multiplies rows by the weights of their experts."""
+    is_by_expert = not kwargs and [getattr(each, "ndim", None) for each in args] == [2, 3, 1]
+    return is_by_expert and shapes_are_fixed()
+
+
+def _outputs(result: Any) -> Sequence[Any]:
+    if isinstance(result, Tensor):
+        return (result,)
+    is_flat = type(result) is tuple and all(r is None or isinstance(r, Tensor) for r in result)
+    return result if is_flat else torch_private.tree_leaves(result)

@@ -1,0 +1,10 @@
+"""Backward operators that would sum over examples, and what they return instead.
+
+Each function gives the operator's result with placeholders in it, or None if this call is no such
+sum. Ordinary tensors in a result are marked by the operator's ownership rule.
+"""
+
+from truetune.gradients.tracing.grad_rules import layers, products, tables
+from truetune.gradients.tracing.grad_rules.registry import GRAD_RULES, GradContext
+
+__all__ = ["GRAD_RULES", "GradContext", "layers", "products", "tables"]

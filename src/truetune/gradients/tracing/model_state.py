@@ -1,0 +1,250 @@
+"""A model's parameters, buffers and attributes during a pass: what changed, and putting it back."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truetune.backend import torch_private
+from truetune.errors import PrivacyError
+from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.state.guard import learned, remembered
+from truetune.gradients.state.snapshot import ABSENT, Slot, containers_of, overwrite, same_value
+from truetune.gradients.tracing.deferred import Deferred
+from truetune.gradients.tracing.strided_taint import View
+from truetune.gradients.tracing.taint_store import (
+    forget,
+    has_strides,
+    holds_data,
+    marks_on,
+    put_marks_on,
+    storage_of,
+)
+
+# Most of what a module holds; `isinstance` is slow to say that something is no tensor.
+_NO_TENSORS = frozenset({OrderedDict, dict, set, list, bool, int, float, str, type(None)})
+
+
+class SuspectedStateLeak(PrivacyError):
+    """The model changed after values had reached Python, where no mark follows them."""
+
+    def __init__(self, changes: dict[Slot, Any], slot: Slot, read: FallbackReason | None) -> None:
+        super().__init__(learned(slot))
+        self.changes, self.read = changes, read
+
+
+class ModelState:
+    """Made before a pass. Values are copied only when something is about to overwrite them.
+
+    Plain attributes are always put back, as a cache's length must stay in step with its buffer.
+    With `watch_attributes`, one that changes after a read is doubted like a buffer.
+    """
+
+    def __init__(self, model: nn.Module, watch_attributes: bool = False) -> None:
+        self.met_stale_data = False
+        self._model, self._watch_attributes = model, watch_attributes
+        modules = list(model.named_modules())
+        self.names = {id(module): owner for owner, module in modules}
+        self._tables = [
+            (owner, module, table, table.copy() if type(table) is dict else dict(table.items()))
+            for owner, module in modules
+            for table in (*torch_private.registries(module), vars(module))
+        ]
+        self._containers = [each for _, module in modules for each in containers_of(module)]
+        self._data: dict[int, tuple[Tensor, Tensor]] = {}
+        self._by_storage: dict[int, list[int]] = {}
+        for _, module, table, entries in self._tables:
+            for value in entries.values():
+                if type(value) in _NO_TENSORS or not isinstance(value, Tensor):
+                    continue
+                if hasattr(value, "device_mesh"):  # a shard: passes only ever see copies of it
+                    continue
+                if not (table is vars(module) and _is_data(value)):
+                    self._data[id(value)] = value, value.data if has_strides(value) else value
+                    self._by_storage.setdefault(id(storage_of(value)), []).append(id(value))
+        self._saved: dict[int, Tensor] = {}
+        self._saved_for_good: set[int] = set()  # these are put back by every `restore`
+        self._writes: dict[int, int] = {}
+        self._exposed: set[int] = set()
+        self._read: FallbackReason | None = None
+        self._before_read: dict[Slot, Any] | None = None
+
+    def before_write(self, tensor: Tensor) -> None:
+        storage = id(storage_of(tensor))
+        if storage in self._by_storage:
+            self._writes[storage] = self._writes.get(storage, 0) + 1
+            for key in self._by_storage[storage]:
+                if key not in self._saved:
+                    self._saved[key] = self._data[key][1].detach().clone()
+
+    def save_buffers(self) -> None:
+        """Copy every buffer now, so that each `restore` also undoes writes that no tracer saw."""
+        for key, (tensor, data) in self._data.items():
+            if not isinstance(tensor, nn.Parameter):
+                self._saved_for_good.add(key)
+                if key not in self._saved:
+                    self._saved[key] = data.detach().clone()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """After a pass: the model is as it was before it in here, and as it is now afterwards."""
+        self.save_buffers()
+        self._saved_for_good.update(self._saved)
+        later, before_read = ModelState(self._model), self._before_read
+        written = [self._data[key][1] for key in self._saved]
+        values = [(data, data.detach().clone(), marks_on(data)) for data in written]
+        self.restore(kept_data_too=True)
+        try:
+            yield
+        finally:
+            self.restore(kept_data_too=True)
+            later.restore(kept_data_too=True)
+            for data, value, marks in values:
+                _overwrite(data, value)
+                put_marks_on(data, marks)
+            self._before_read = before_read
+
+    def expose(self, tensor: Tensor) -> None:
+        """Its memory is being handed to numpy, which can write to it at any time, unseen."""
+        self.before_write(tensor)
+        self._exposed.update(self._by_storage.get(id(storage_of(tensor)), ()))
+
+    def note_read(self, cause: FallbackReason | None = None) -> None:
+        """Data has reached Python, where no mark follows it: any later change may hold it."""
+        if self._before_read is None:
+            self._read = cause
+            self._before_read = {slot: self._version(value) for slot, value, _ in self._watched()}
+
+    def refuse_if_learned(self) -> None:
+        """Raise PrivacyError, with the model as it was, if data was written into it."""
+        for owner, module, table, _ in self._tables:
+            for name, value in table.items() if table and table is not vars(module) else ():
+                if isinstance(value, Tensor) and _is_data(value):
+                    self.restore()
+                    raise PrivacyError(learned(Slot(owner, module, name, False)))
+        before, self._before_read = self._before_read, None
+        if before is not None:
+            self._judge_changes_since_read(before)
+
+    def _judge_changes_since_read(self, before: dict[Slot, Any]) -> None:
+        changes = self.changes()
+        for slot, value, _ in self._watched() if changes else ():
+            if slot in changes:
+                old, new = before.get(slot), self._version(value)
+                if (
+                    id(value) in self._exposed
+                    or not old
+                    or old[0] is not new[0]
+                    or old[1:] != new[1:]
+                ):
+                    self.restore()
+                    raise SuspectedStateLeak(changes, slot, self._read)
+
+    def changes(self) -> dict[Slot, Any]:
+        """The new value of all that differs from the start, short of data that marks follow."""
+        found = {}
+        for slot, value, old in self._watched():
+            if isinstance(old, Tensor) and id(old) in self._data:
+                data = self._data[id(old)][1]
+                if value is old and id(old) not in self._saved and _same_memory(old, data):
+                    continue
+                old = self._saved.get(id(old), data)
+            if value is not old and not _contains_data(value) and not same_value(value, old):
+                found[slot] = value.detach().clone() if isinstance(value, Tensor) else value
+        return found
+
+    def kept_data(self) -> list[Slot]:
+        """The plain attributes that hold tensors of some batch."""
+        return [
+            Slot(owner, module, name, True)
+            for owner, module, table, _ in self._tables
+            if table is vars(module)
+            for name, value in table.items()
+            if _contains_data(value)
+        ]
+
+    def refuse_memory(self) -> PrivacyError:
+        """The error for a result that depends on a tensor kept from an earlier batch."""
+        self.restore()
+        return PrivacyError(remembered(next(iter(self.kept_data()), None)))
+
+    def restore(self, kept_data_too: bool = False) -> None:
+        """Put the model back.
+
+        A plain attribute that now holds marked data stays unless `kept_data_too`: it is harmless
+        until it is used, and then the next pass sees that.
+        """
+        for _, module, table, entries in self._tables:
+            plain = table is vars(module)
+            _refill(table, entries, keeps_data=plain and not kept_data_too)
+            for value in entries.values():
+                if id(value) in self._data and (kept_data_too or not (plain and _is_data(value))):
+                    self._put_back(value)
+        if kept_data_too:
+            for container in self._containers:
+                container.restore()
+        self._before_read = None
+
+    def _put_back(self, tensor: Tensor) -> None:
+        data = self._data[id(tensor)][1]
+        if not _same_memory(tensor, data):
+            tensor.data = data
+        if id(tensor) in self._saved:
+            _overwrite(data, self._saved[id(tensor)])
+            if id(tensor) not in self._saved_for_good:
+                del self._saved[id(tensor)]
+            forget(data)
+
+    def _version(self, value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, Tensor):
+            return (value,)
+        holder = storage_of(value)
+        return holder, self._writes.get(id(holder), 0), has_strides(value) and View.of(value)
+
+    def _watched(self) -> Iterator[tuple[Slot, Any, Any]]:
+        """Each slot that is judged, with what it holds now and what it held at the start."""
+        for owner, module, table, entries in self._tables:
+            plain = table is vars(module)
+            for name, value in table.items() if self._watch_attributes or not plain else ():
+                if not isinstance(value, nn.Module):
+                    yield Slot(owner, module, name, plain), value, entries.get(name, ABSENT)
+
+
+def _overwrite(tensor: Tensor, value: Tensor) -> None:
+    # An expanded buffer cannot be written to, and so has not changed.
+    if has_strides(tensor) and 0 in tensor.stride() and torch.equal(tensor, value):
+        return
+    overwrite(tensor, value)
+
+
+def _refill(table: Any, entries: dict[str, Any], keeps_data: bool) -> None:
+    if len(table) == len(entries) and all(map(operator.is_, table.values(), entries.values())):
+        return
+    changed = {name: value for name, value in table.items() if value is not entries.get(name)}
+    kept = {name: value for name, value in changed.items() if keeps_data and _contains_data(value)}
+    if isinstance(table, dict):  # a scripted module's tables can only be assigned to
+        table.clear()
+    for name, value in (entries | kept).items():
+        table[name] = value
+
+
+def _same_memory(tensor: Tensor, data: Tensor) -> bool:
+    return tensor is data or (
+        storage_of(tensor) is storage_of(data) and View.of(tensor) == View.of(data)
+    )
+
+
+def _is_data(tensor: Tensor) -> bool:
+    return isinstance(tensor, Deferred) or holds_data(torch_private.unwrapped(tensor))
+
+
+def _contains_data(value: Any) -> bool:
+    if type(value) in _NO_TENSORS and not value:  # Most of a module's tables are empty.
+        return False
+    return any(
+        isinstance(leaf, Tensor) and _is_data(leaf) for leaf in torch_private.tree_leaves(value)
+    )

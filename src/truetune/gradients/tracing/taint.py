@@ -1,0 +1,96 @@
+"""Whose data a tensor holds: nobody's (None), one example's in each slice, or several at once."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from truetune.gradients.fallback_reason import FallbackReason
+
+NO_OWNER = -1
+Owners = NDArray[np.int32]
+
+
+class PerExample(NamedTuple):
+    """Slice i along `axis` depends on no example but `owners[i]`.
+
+    With no axis, one example owns the whole tensor. `selected` rows were picked by a mask of the
+    data: each has one owner, but their number and positions depend on everybody.
+    """
+
+    axis: int | None
+    packed_owners: bytes  # bytes, so that marks hash and compare quickly
+    selected: bool = False
+
+    @property
+    def owners(self) -> Owners:
+        return np.frombuffer(self.packed_owners, np.int32)
+
+    @property
+    def length(self) -> int:
+        return len(self.packed_owners) // 4
+
+    def along(self, axis: int) -> "PerExample":
+        return PerExample(axis, self.packed_owners, self.selected)
+
+
+class Mixed(NamedTuple):
+    """May depend on several examples. `stale` data comes from an earlier batch."""
+
+    problem: str
+    cause: FallbackReason | None = None
+    stale: bool = False
+
+
+Taint = PerExample | Mixed | None
+
+COMBINED = Mixed("combines different examples")
+STALE = Mixed("reads a tensor kept from an earlier batch", stale=True)
+
+
+def rows(axis: int | None, owners: ArrayLike, selected: bool = False) -> PerExample | None:
+    """The mark for these owners, in its one canonical form."""
+    owners = np.asarray(owners, np.int32).ravel()
+    if selected:
+        return PerExample(axis, owners.tobytes(), True)
+    if (owners == NO_OWNER).all():
+        return None
+    if (owners == owners[0]).all():
+        return PerExample(None, owners[:1].tobytes())
+    return PerExample(axis, owners.tobytes())
+
+
+def merge(first: Taint, second: Taint) -> Taint:
+    """The mark of an element-wise combination of two tensors of one shape."""
+    if first is None or first == second:
+        return second
+    if second is None:
+        return first
+    if isinstance(second, Mixed):
+        return first if isinstance(first, Mixed) and not second.stale else second
+    return first if isinstance(first, Mixed) else _merge_rows(first, second)
+
+
+@lru_cache(maxsize=256)
+def _merge_rows(first: PerExample, second: PerExample) -> Taint:
+    if first.selected or second.selected:
+        return COMBINED
+    axis = second.axis if first.axis is None else first.axis
+    if second.axis not in (axis, None):
+        return COMBINED
+    ours, theirs = first.owners, second.owners
+    if ((ours != theirs) & (ours != NO_OWNER) & (theirs != NO_OWNER)).any():
+        return COMBINED
+    return rows(axis, np.maximum(ours, theirs))
+
+
+def sole_owner(marks: list[Taint]) -> PerExample | None:
+    """The whole-tensor mark of the one example behind all of `marks`, if there is just one."""
+    found: set[int] = set()
+    for mark in marks:
+        if not isinstance(mark, PerExample) or mark.selected:
+            return None
+        found.update(np.unique(mark.owners).tolist())
+    found.discard(NO_OWNER)
+    return rows(None, list(found)) if len(found) == 1 else None

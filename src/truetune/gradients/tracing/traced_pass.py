@@ -1,0 +1,221 @@
+"""One forward and backward pass that yields every example's gradient and touches no `.grad`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from truetune.backend import torch_private
+from truetune.backend.batch import Batch, LossesOf, losses_and_metrics, size_of
+from truetune.backend.graph import STRAY_BACKWARD, other_leaves
+from truetune.backend.parameters import (
+    CollectiveDesyncError,
+    ending_the_job_on_error,
+    is_sharded,
+    unsharded_params,
+)
+from truetune.errors import PrivacyError
+from truetune.gradients.factored.forms import Dense, GradForms, added
+from truetune.gradients.fallback_reason import FallbackReason, describe
+from truetune.gradients.fused.forward_override import override_forwards
+from truetune.gradients.fused.linear_layers import LINEAR_LAYERS
+from truetune.gradients.tracing.class_weights import TracedClassWeights
+from truetune.gradients.tracing.deferred import CannotTrace, Deferred, from_rows
+from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
+from truetune.gradients.tracing.function_mode import TaintFunctionMode
+from truetune.gradients.tracing.model_state import ModelState
+from truetune.gradients.tracing.taint import Mixed, Taint, rows
+
+OnGradient = Callable[[str, GradForms], GradForms]
+
+# The pass that `run_pass` is taking, for the `losses_of` and the `keep` that it calls.
+RUNNING_PASS: ContextVar["TracedPass | None"] = ContextVar("running pass", default=None)
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+class TracedPass:
+    """Enter it, `own` the inputs, run the model, call `backward`; leave it, then `finish`."""
+
+    def __init__(self, model: nn.Module, examples: int, state: ModelState) -> None:
+        self.model, self.examples, self.state = model, examples, state
+        self.parameters = unsharded_params(model)
+        self.trace = TaintDispatchMode(model, state, examples)
+        self.function_mode = TaintFunctionMode(self.trace)
+        self.class_weights = TracedClassWeights(self.trace)
+        self.gradients: dict[str, GradForms] = {}
+        self.losses = torch.empty(0)
+        self.metrics: dict[str, Tensor] = {}
+        self.keep: OnGradient = lambda name, terms: (
+            terms
+        )  # what is kept of a gradient as it arrives
+        self._nodes: set[Any] = set()
+        self._exits = ExitStack()
+        self._used_stale_data = False
+        self._stray_backward = False
+
+    @property
+    def cause(self) -> FallbackReason | None:
+        """Why `gradients` must not be used, if they must not."""
+        return self.trace.cause
+
+    def __enter__(self) -> Self:
+        self.parameters = unsharded_params(self.model)
+        with ExitStack() as exits:
+            for name, parameter in self.parameters.items():
+                node = get_gradient_edge(parameter).node
+                self._nodes.add(node)  # else autograd would make a new node, without the hook
+                exits.enter_context(node.register_prehook(partial(self._take, name)))
+            exits.enter_context(self.trace)
+            exits.enter_context(self.function_mode)
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._exits.close()
+        self._nodes.clear()
+
+    def own(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """A copy of `tensor` whose slices along `axis` belong to the examples in equal runs."""
+        with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            each = 1 if self.trace.alone else copy.shape[axis] // self.examples
+            self.trace.ownership.assign(copy, rows(axis, np.arange(self.examples).repeat(each)))
+        return copy
+
+    def backward(self, losses: Tensor, retain_graph: bool = False) -> None:
+        """Backpropagate one loss an example, unless they are unproved already."""
+        with torch_private.without_function_modes():
+            self._check_losses(losses)
+            # The other ranks of a sharded model wait for this one in their backward pass.
+            is_needless = self.cause is not None and not is_sharded(self.model)
+            if is_needless or not losses.requires_grad:
+                return
+            self._intercept_other_leaves(losses)
+            seed = self.own(torch.ones_like(losses))
+        self.trace.in_backward = True
+        try:
+            # Nodes on a GPU would run on another thread, beside those on the CPU.
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, torch.autocast(losses.device.type, enabled=False):
+                torch.autograd.backward(losses, seed, retain_graph=retain_graph)
+        finally:
+            self.trace.in_backward = False
+
+    def finish(self) -> None:
+        """Raise PrivacyError, with the model as it was, if the pass left or found data in it."""
+        self.state.refuse_if_learned()
+        if self._used_stale_data:
+            raise self.state.refuse_memory()
+        if self._stray_backward:
+            self.state.restore()
+            raise PrivacyError(STRAY_BACKWARD)
+
+    def note_stale(self, mark: Taint) -> None:
+        """For the mark of a loss or a gradient, which must owe nothing to an earlier batch."""
+        self._used_stale_data |= isinstance(mark, Mixed) and mark.stale
+
+    def _check_losses(self, losses: Tensor) -> None:
+        mark = self.trace.ownership.read(losses)
+        self.note_stale(mark)
+        if isinstance(mark, Mixed):
+            self.trace.fall_back(mark.cause or FallbackReason(f"the loss {mark.problem}"))
+        elif mark != rows(0, range(self.examples)):
+            self.trace.fall_back(
+                FallbackReason("the losses do not follow the examples one for one")
+            )
+
+    def distrust_reads(self) -> None:
+        """No value may have reached Python so far: it could have chosen what comes next."""
+        self._used_stale_data |= self.trace.read_stale_data
+        if self.trace.first_read is not None:
+            self.trace.fall_back(self.trace.first_read)
+
+    def _intercept_other_leaves(self, losses: Tensor) -> None:
+        """Keep unclipped gradients out of every `.grad`, and refuse weights that need one."""
+        for node in other_leaves(losses, self._nodes):
+            self._nodes.add(node)
+            is_input = self.trace.ownership.read(node.variable) is not None
+            self._exits.enter_context(node.register_prehook(partial(_kept_if, is_input)))
+
+    def _take(self, name: str, gradients: tuple[Tensor | None, ...]) -> tuple[None]:
+        self._stray_backward |= not self.trace.in_backward
+        if gradients[0] is not None and self.cause is None:
+            with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+                terms = self.keep(name, self._terms(name, gradients[0]))
+                self.gradients[name] = added(self.gradients.get(name, ()), terms)
+        return (None,)
+
+    def _terms(self, name: str, gradient: Tensor) -> GradForms:
+        if isinstance(gradient, Deferred):
+            return gradient.terms
+        mark = self.trace.ownership.read(gradient)
+        self.note_stale(mark)
+        if self.trace.alone:
+            return (Dense(gradient.detach().to_dense()[None]),)
+        try:
+            if isinstance(mark, Mixed):
+                raise CannotTrace(mark.problem)
+            if mark is not None and not mark.selected:
+                return from_rows(gradient, mark, self.examples).terms
+            if mark is not None or gradient.any():
+                raise CannotTrace("comes from no one example's loss")
+        except CannotTrace as problem:
+            cause = mark.cause if isinstance(mark, Mixed) else None
+            self.trace.fall_back(
+                self._at_parameter(name, cause or FallbackReason(f"its gradient {problem}"))
+            )
+        return ()
+
+    def _at_parameter(self, name: str, cause: FallbackReason) -> FallbackReason:
+        owner, _, attribute = name.rpartition(".")
+        module = (
+            cause.module or f"`{attribute}` of {describe(owner, self.model.get_submodule(owner))}"
+        )
+        return FallbackReason(cause.problem, cause.operator, module, cause.source, cause.recurs)
+
+
+def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:
+    """An example's own input keeps its gradient, as adversarial training needs."""
+    return (gradients[0] if is_input and not isinstance(gradients[0], Deferred) else None,)
+
+
+def run_pass(
+    model: nn.Module,
+    losses_of: LossesOf,
+    batch: Batch,
+    state: ModelState,
+    keep: OnGradient | None = None,
+) -> TracedPass:
+    """The traced pass for one batch."""
+    count = size_of(batch)
+    current = TracedPass(model, count, state)
+    current.keep = keep or current.keep
+    token = RUNNING_PASS.set(current)
+    try:
+        # One example has no factors to keep, so it meets the layers' own code.
+        layers = nullcontext() if current.trace.alone else override_forwards(model, LINEAR_LAYERS)
+        with ending_the_job_on_error(model), torch.enable_grad(), layers, current:
+            owned = {name: current.own(tensor) for name, tensor in batch.items()}
+            losses, metrics = losses_and_metrics(losses_of(model, owned), count)
+            current.distrust_reads()
+            current.backward(losses)
+    except CollectiveDesyncError:
+        raise
+    except BaseException:
+        state.restore()
+        raise
+    finally:
+        RUNNING_PASS.reset(token)
+    current.finish()
+    current.losses = losses.detach().clone()
+    current.metrics = {name: values.detach().clone() for name, values in metrics.items()}
+    return current

@@ -1,0 +1,1 @@
+"""Compares the trace with the reference."""

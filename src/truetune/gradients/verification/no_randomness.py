@@ -1,0 +1,117 @@
+"""A mode in which random operators give constants, so that two runs can be compared.
+
+Unlike `model.eval()`, it leaves on whatever else a model does only in training. It also
+turns off TF32, whose rounding changes with the batch size by more than a comparison allows.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truetune.backend import torch_private
+from truetune.gradients.tracing.op_call import Call, op_info, overloads
+
+_FILLS = {
+    f"aten.{name}"
+    for name in (
+        *("rand", "rand_like", "randn", "randn_like"),
+        *("normal_", "exponential_", "log_normal_", "cauchy_"),
+    )
+}
+_CUDNN_RECURRENT = frozenset(overloads("_cudnn_rnn _cudnn_rnn_backward"))
+_MAY_USE_TF32 = _CUDNN_RECURRENT | frozenset(
+    overloads("mm addmm addmm_ bmm baddbmm baddbmm_ convolution convolution_backward")
+)
+
+
+class WithoutRandomness(torch_private.TorchDispatchMode):
+    supports_higher_order_operators = True
+    used_half_precision = False  # which calls for a wider tolerance
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._run(op, args, kwargs)
+        if isinstance(result, Tensor) and not self.used_half_precision:
+            with torch_private.without_function_modes():
+                self.used_half_precision = result.dtype in (torch.bfloat16, torch.float16)
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if not isinstance(op, torch_private.OpOverload):
+            return op(*args, **kwargs or {})
+        with _without_tf32() if op_info(op).name in _MAY_USE_TF32 else nullcontext():
+            if torch.Tag.nondeterministic_seeded not in op.tags and not _dropout_argument(op):
+                return op(*args, **kwargs or {})
+            with torch_private.without_function_modes():
+                return _steady(Call(op, args, kwargs or {}))
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """For one operator only: torch's older `allow_tf32` cannot be read while these differ."""
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    reduced = [switch for switch in switches if switch.fp32_precision == "tf32"]
+    try:
+        for switch in reduced:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch in reduced:
+            switch.fp32_precision = "tf32"
+
+
+def _dropout_argument(op: torch_private.OpOverload) -> dict[str, float]:
+    """The argument that turns off an operator's own dropout.
+
+    Backward operators need it too. They carry no tag, and autograd hands them the rate that the
+    model asked for, not the one that the forward operator ran with.
+    """
+    facts = op_info(op)
+    if "dropout_p" in facts.names:
+        return {"dropout_p": 0.0}
+    if facts.name in _CUDNN_RECURRENT:
+        return {"dropout": 0.0}
+    return {"scale": 1.0} if facts.name == "aten.native_dropout_backward.default" else {}
+
+
+def _steady(call: Call) -> Any:
+    family = str(call.op.overloadpacket)
+    if turned_off := _dropout_argument(call.op):
+        return call.run(**turned_off)
+    if family == "aten.native_dropout" and (call["train"] is False or call["p"] == 1):
+        return call.op(*call.args, **call.kwargs)
+    if family == "aten.rrelu_with_noise":
+        slope = (call["lower"] + call["upper"]) / 2
+        return call.run(lower=slope, upper=slope)
+    result = call.op(*call.args, **call.kwargs)
+    if family == "aten.native_dropout":
+        return result[0].copy_(call["input"]), result[1].fill_(True)
+    if family in ("aten.bernoulli", "aten.bernoulli_"):
+        return _expected_draw(result, call["p"] if call.get("p") is not None else call["self"])
+    if family in _FILLS:
+        return result.fill_(0.5)
+    if family == "aten.uniform_":
+        return result.fill_((call["from"] + call["to"]) / 2)
+    if family == "aten.normal":
+        return result.fill_(0.5).mul_(call["std"]).add_(call["mean"])
+    if family in ("aten.randint", "aten.randint_like", "aten.random_"):
+        return result.fill_(call.get("low") or call.get("from") or 0)
+    if family in ("aten.poisson", "aten._standard_gamma"):
+        return result.copy_(call["self"])
+    if family == "aten._sample_dirichlet":
+        return result.copy_(call["self"] / call["self"].sum(-1, keepdim=True))
+    if family == "aten.multinomial":
+        count = 1 if call["replacement"] else call["num_samples"]
+        return result.copy_(call["self"].topk(count).indices)
+    if family == "aten.randperm":
+        return result.copy_(torch.arange(len(result)).flip(0))
+    return result
+
+
+def _expected_draw(draw: Tensor, chance: Tensor | float) -> Tensor:
+    """The chance itself, which dropout's rescaling turns into 1; or else the likelier outcome."""
+    mean = torch.as_tensor(chance, dtype=torch.float64).expand(draw.shape)
+    return draw.copy_(mean if draw.is_floating_point() else mean >= 0.5)

@@ -1,0 +1,123 @@
+"""A few examples' gradients, reduced to what it takes to compare them."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from truetune.backend import torch_private
+from truetune.backend.precision import full_precision
+from truetune.gradients.factored.forms import Dense, GradForm, GradForms, Lookup, Outer, Streamed
+from truetune.gradients.factored.ghost_norm import with_squared_norms
+from truetune.gradients.reference import ReferencePass
+from truetune.gradients.tracing.traced_pass import TracedPass
+
+_KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
+_PROJECTIONS = 4
+
+
+@dataclass(frozen=True)
+class GradSketch:
+    """One example's loss, gradient norm and gradients, as one pass gave them."""
+
+    loss: float
+    norm: float
+    sketches: dict[str, Tensor]
+    reached: frozenset[str]  # the parameters that the backward pass came to
+    half_precision: bool
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss + self.norm)
+
+    @property
+    def counts_as_zero(self) -> bool:
+        return not 0 < self.norm < math.inf
+
+
+class Sketcher:
+    """Takes each weight's gradients, and keeps a sketch of those at a few positions."""
+
+    def __init__(self, positions: Sequence[int], weights: Mapping[str, Tensor]) -> None:
+        self._positions, self._weights = positions, weights
+        self._squares = torch.zeros(len(positions), dtype=torch.float64)
+        self._sketches: dict[str, list[Tensor]] = {}
+
+    def __call__(self, name: str, terms: GradForms) -> GradForms:
+        if terms:
+            terms, squares = with_squared_norms(terms, self._weights[name].device)
+            self._squares += squares[0].cpu()[list(self._positions)]
+        self._sketches[name] = [self._sketch_at(name, terms, k) for k in self._positions]
+        return ()
+
+    def _sketch_at(self, name: str, terms: GradForms, position: int) -> Tensor:
+        """A linear function of the gradient with the same norm, on average."""
+        weight, own = self._weights[name], [term.of(position) for term in terms]
+        shape, one = weight.shape, torch.ones(1, device=weight.device)
+        with torch.no_grad(), full_precision(weight.device):
+            if (
+                weight.numel() > _KEPT_WHOLE
+                and len(_long_axes(weight)) > 1
+                and not weight.is_complex()
+            ):
+                directions = _directions(name, weight)
+                own = [_projected(term, directions) for term in own]
+                shape = torch.Size((weight.numel() // len(directions), _PROJECTIONS))
+            total = weight.new_zeros(shape)
+            for term in own:
+                term.add_to(total, one)
+        return (torch.view_as_real(total) if total.is_complex() else total).flatten().cpu().double()
+
+    def samples(self, finished: TracedPass) -> list[GradSketch]:
+        reached = frozenset(finished.gradients)
+        for name in self._weights.keys() - self._sketches.keys():
+            self(name, finished.gradients.pop(name, ()))
+        losses = finished.losses.sum()[None] if finished.trace.alone else finished.losses
+        return self._samples(losses, reached, finished.trace.used_half_precision)
+
+    def take_dense(self, name: str, gradient: Tensor) -> None:
+        """For the reference, whose one example is at position 0."""
+        self(name, (Dense(gradient[None]),))
+
+    def reference_sample(self, current: ReferencePass, half_precision: bool) -> GradSketch:
+        for name, gradient in current.gradients.items():
+            self.take_dense(name, gradient)
+        reached = frozenset(self._sketches)
+        for name in self._weights.keys() - reached:
+            self(name, ())
+        return self._samples(current.loss[None], reached, half_precision)[0]
+
+    def _samples(self, losses: Tensor, reached: frozenset[str], half: bool) -> list[GradSketch]:
+        samples = []
+        for k, position in enumerate(self._positions):
+            norm = float(self._squares[k].sqrt())
+            sketches = {name: self._sketches[name][k] for name in self._weights}
+            if not math.isfinite(norm):
+                sketches = {name: torch.zeros_like(each) for name, each in sketches.items()}
+            samples.append(GradSketch(float(losses[position]), norm, sketches, reached, half))
+        return samples
+
+
+def _long_axes(weight: Tensor) -> list[int]:
+    """The shape that `squeeze` would give. FSDP2 may have freed the memory that a view needs."""
+    return [size for size in weight.shape if size != 1]
+
+
+def _directions(name: str, weight: Tensor) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    width = weight.numel() // _long_axes(weight)[0]
+    with torch_private.without_dispatch_modes():  # A trial would replace the draws with a constant.
+        directions = torch.randn(width, _PROJECTIONS, generator=generator, device="cpu")
+    return directions.to(weight) / _PROJECTIONS**0.5
+
+
+def _projected(term: GradForm, directions: Tensor) -> GradForm:
+    """One example's gradient times `directions`. Factors stay factors."""
+    if isinstance(term, Outer | Streamed):
+        return replace(term, right=term.right.to(directions) @ directions)
+    if isinstance(term, Lookup) and term.values.shape[2:] == directions.shape[:1]:
+        return replace(term, values=term.values.to(directions) @ directions)
+    return Dense(term.materialize().to(directions).reshape(1, -1, len(directions)) @ directions)

@@ -1,0 +1,164 @@
+"""Put a model's weights where they are held: whole on the device, or sharded by FSDP2."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from truetune.backend.parameters import declare_gathered
+from truetune.distributed.mesh import Mesh
+from truetune.errors import InputError
+from truetune.models.fsdp_views import ReturnedViews
+from truetune.models.lazy_weights import LazyTensor, rows_of
+from truetune.settings.distributed import Sharding
+
+T = TypeVar("T")
+_ROOT = "_truetune_root"
+
+
+class _Root(nn.Module):
+    """FSDP2 acts in `forward`. Through this one, any use of the model is a forward pass."""
+
+    def __init__(self, model: nn.Module, device: torch.device, views: ReturnedViews) -> None:
+        super().__init__()
+        self.model, self.device, self.views = model, device, views
+
+    def forward(self, use: Callable[[], T]) -> T:
+        with self.views.left_unchanged():
+            return use()
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where it computes, which is not where offloaded weights lie."""
+    root = vars(model).get(_ROOT)
+    return next(model.parameters()).device if root is None else root.device
+
+
+def with_root(model: nn.Module) -> nn.Module:
+    """The module that holds all of FSDP2's units, or the model itself if it is not sharded."""
+    return vars(model).get(_ROOT, model)
+
+
+def with_gathered_weights(model: nn.Module, use: Callable[[], T]) -> T:
+    """Call `use` with the model ready to run. If it is sharded, all ranks must do the same."""
+    root = vars(model).get(_ROOT)
+    if root is None:
+        return use()
+    result = root(use)
+    if not torch.is_grad_enabled():  # no backward pass will free them
+        for unit in _fsdp_units(root):
+            unit.reshard()
+    return result
+
+
+@contextmanager
+def reducing_gradients(model: nn.Module) -> Iterator[None]:
+    """For a private pass that leaves clipped sums in `.grad`, where some ranks may have none."""
+    root = vars(model)[_ROOT]
+    root.set_reduce_scatter_unused_params(True)
+    yield
+    root.set_reduce_scatter_unused_params(False)
+
+
+def place(model: nn.Module, layout: Mesh, sharding: Sharding | None, is_private: bool) -> None:
+    """Reads whatever is unread, one unit at a time, and of each only this rank's rows."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if isinstance(buffer, LazyTensor):
+                setattr(module, name, rows_of(buffer))
+    if sharding is None:
+        _read_own_rows(model, layout)
+        model.to(layout.ranks.device)
+        return
+    _require_shardable(model)
+    pins = layout.ranks.device.type == "cuda"
+    offload = CPUOffloadPolicy(pin_memory=pins) if sharding.offloads else OffloadPolicy()
+    units = _units(model, sharding.unit_classes)
+    root = _Root(model, layout.ranks.device, ReturnedViews(units))
+    for unit in (*units, root):
+        _read_own_rows(unit, layout)
+        frees = sharding.frees_after_forward and unit is not root
+        sharded: Any = fully_shard(
+            unit, mesh=layout.shards, reshard_after_forward=frees, offload_policy=offload
+        )
+        sharded.set_gradient_divide_factor(1)  # a step divides once, when it is complete
+        sharded.set_force_sum_reduction_for_comms(True)
+        # Ranks may use different experts. A private pass leaves FSDP2 no gradient to add up.
+        sharded.set_reduce_scatter_unused_params(not is_private)
+    vars(model)[_ROOT] = root
+    declare_gathered(model, _gathered_weights(root))
+
+
+def _read_own_rows(unit: nn.Module, layout: Mesh) -> None:
+    """The other rows stay untouched memory, which costs nothing until FSDP2 drops it."""
+    for weight, places in _places_of_weights(unit).items():
+        if isinstance(weight, LazyTensor):
+            own = layout.own_rows(len(weight))
+            values = rows_of(weight, slice(own.start, own.stop))
+            if len(own) < len(weight):
+                values, ours = torch.empty(weight.shape, dtype=weight.dtype), values
+                values[own.start : own.stop] = ours
+            read = nn.Parameter(values.contiguous(), weight.requires_grad)
+            for module, name in places:
+                setattr(module, name, read)
+
+
+def _places_of_weights(unit: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
+    places = defaultdict(list)
+    for module in unit.modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            places[weight].append((module, name))
+    return places
+
+
+def _units(model: nn.Module, classes: tuple[str, ...]) -> list[nn.Module]:
+    """Inner ones first. One that shares a weight with the rest of the model is left to the root."""
+    own = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
+    present = {type(module).__name__ for module in model.modules()}
+    if missing := [name for name in classes if name not in present]:
+        raise InputError(
+            f"--fsdp_transformer_layer_cls_to_wrap: the model has no {missing[0]}. "
+            f"Its blocks are: {', '.join(sorted(own & present)) or 'not named'}."
+        )
+    listed = (m for m in model.modules() if isinstance(m, nn.ModuleList))
+    wanted = set(classes) or own & present or {type(m).__name__ for each in listed for m in each}
+    everywhere = _places_of_weights(model)
+    return [
+        unit
+        for unit in reversed(list(model.modules()))
+        if type(unit).__name__ in wanted
+        and all(len(at) == len(everywhere[w]) for w, at in _places_of_weights(unit).items())
+    ]
+
+
+def _require_shardable(model: nn.Module) -> None:
+    for name, weight in model.named_parameters():
+        if weight.ndim == 0:
+            raise InputError(f"FSDP2 cannot shard {name}, which has no axis. Leave out --fsdp.")
+    for module in model.modules():
+        if getattr(module, "layerdrop", 0):
+            raise InputError(
+                f"{type(module).__name__} skips layers at random, which sharded ranks cannot do "
+                "each on their own. Add --disable_dropout, or set its layerdrop to 0."
+            )
+
+
+def _fsdp_units(root: nn.Module) -> list[FSDPModule]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
+
+
+def _gathered_weights(root: _Root) -> dict[str, nn.Parameter]:
+    """FSDP2 keeps these objects for good, and only frees and refills their memory."""
+    found: dict[str, nn.Parameter] = {}
+    with torch.no_grad():
+        root(lambda: None)  # FSDP2 learns which unit is the root
+    for unit in _fsdp_units(root):
+        unit.unshard()
+        found |= {n: w for n, w in root.model.named_parameters() if not isinstance(w, DTensor)}
+        unit.reshard()
+    return {name: found[name] for name, _ in root.model.named_parameters()}

@@ -1,0 +1,82 @@
+"""A run in words before it starts: its records as the model will see them, and its schedule."""
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
+from truetune.planning.noise_tradeoffs import advice
+from truetune.training.batching.loader import TokenDataset
+from truetune.training.optim.build import build_schedule
+from truetune.training.run import Run
+from truetune.training.samplers import PoissonSampler
+
+_MOST_TOKENS_IN_A_PART = 120
+_MILESTONES = 5
+_OPEN, _CLOSE = "[[", "]]"
+
+
+def records_shown(run: Run) -> Iterator[str]:
+    """The first record, one of middling length, and the longest."""
+    if run.tokenizer is None:
+        yield "The model has no tokenizer, so every record is taken to be of the max length."
+        return
+    tokens = getattr(run.train.source, "tokens", run.train.source)  # of users, too
+    assert isinstance(tokens, TokenDataset)
+    lengths, counts = tokens.lengths[:, 0], tokens.items.target_counts
+    order = lengths.argsort(kind="stable")
+    yield (
+        f"Tokens in a record: {lengths.min():,} to {lengths.max():,}, {lengths.mean():,.1f} on "
+        f"average, with {counts.mean():,.1f} targets. What is learnt stands in {_OPEN} {_CLOSE}."
+    )
+    chosen = {int(order[-1]): "The longest", int(order[len(order) // 2]): "One of middling length"}
+    for record, title in reversed((chosen | {0: "The first"}).items()):
+        yield ""
+        yield f"{title}:"
+        yield from (f"  {line}" for line in _as_seen(tokens.items[record], run))
+
+
+def _as_seen(item: TokenizedExample, run: Run) -> list[str]:
+    assert run.usage
+    if isinstance(item.labels, int):
+        name = (run.usage.labels or ())[item.labels]
+        return [_text(item.input_ids, run.tokenizer), f"class: {_OPEN}{name}{_CLOSE}"]
+    if run.usage.task == "seq2seq":
+        given, learnt = (_text(ids, run.tokenizer) for ids in (item.input_ids, item.labels))
+        return [f"encoder: {given}", f"decoder: {_OPEN}{learnt}{_CLOSE}"]
+    pairs = zip(item.input_ids, item.labels, strict=True)
+    parts = (
+        (is_supervised, _text([token for token, _ in part], run.tokenizer))
+        for is_supervised, part in groupby(pairs, lambda pair: pair[1] != IGNORE_INDEX)
+    )
+    return [
+        "".join(_OPEN + text + _CLOSE if is_supervised else text for is_supervised, text in parts)
+    ]
+
+
+def _text(ids: list[int], tokenizer: Any) -> str:
+    if len(ids) > _MOST_TOKENS_IN_A_PART:
+        half = _MOST_TOKENS_IN_A_PART // 2
+        start, end = _text(ids[:half], tokenizer), _text(ids[-half:], tokenizer)
+        return f"{start} ... {len(ids) - 2 * half:,} more tokens ... {end}"
+    return str(tokenizer.decode(ids)).replace("\n", "\\n")
+
+
+def schedule_shown(run: Run) -> Iterator[str]:
+    plan, recipe = run.plan, run.recipe
+    schedule: Any = build_schedule(
+        torch.optim.SGD([torch.zeros(1)], recipe.learning_rate), recipe, plan.steps
+    )
+    evenly = (math.ceil(plan.steps * k / _MILESTONES) for k in range(1, _MILESTONES + 1))
+    steps = {1, min(recipe.warmup_steps + 1, plan.steps), *evenly}
+    yield f"{'step':>10}{'epoch':>9}{'learning rate':>16}" + f"{'epsilon':>10}" * run.is_private
+    for step in sorted(step for step in steps if step >= run.start.step):
+        rate = recipe.learning_rate * schedule.lr_lambdas[0](step - 1)
+        spent = "" if (epsilon := plan.epsilon_after(step)) is None else f"{epsilon:>10.3f}"
+        yield f"{step:>10,}{plan.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
+    if isinstance(plan, PoissonSampler) and not plan.spent.steps:
+        epsilon = run.settings.privacy.target_epsilon or plan.epsilon_after(plan.steps)
+        yield from ("", *advice(plan, epsilon)) if 0 < epsilon < math.inf else ()

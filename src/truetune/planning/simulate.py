@@ -1,0 +1,184 @@
+"""The first rank's part of one step, through the code that training uses."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from truetune.backend.batch import pick
+from truetune.backend.parameters import gathered_weights
+from truetune.data.batching.collate import longest_first
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import Ranks
+from truetune.errors import InputError, PrivacyError, TrainingError
+from truetune.gradients.api import gradient_totals
+from truetune.models.setup import ModelSpec, set_up_model
+from truetune.planning.fake_device import FakeDeviceMode
+from truetune.planning.memory_tracker import (
+    GATHERED,
+    GRADIENTS,
+    KINDS,
+    OPTIMIZER,
+    SHARDS,
+    WEIGHTS,
+    MemoryTracker,
+)
+from truetune.settings.options import AUTO
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.loop import gradients_for
+from truetune.training.optim.build import build_optimizer
+from truetune.training.optim.loss_scale import LossScale
+from truetune.training.optim.weight_averaging import WeightAverage
+from truetune.training.run import Run
+from truetune.training.samplers import PoissonSampler, Step
+from truetune.training.setup import defaults
+from truetune.training.setup.fixed_shapes import rounds_coarsely, with_fixed_shapes
+from truetune.training.step import clip_whole_gradient
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Of one rank. Sizes are in bytes."""
+
+    at_the_peak: Counter[str]  # on the device, by kind
+    offloaded: int
+    sent: float  # in a step
+    passes: int  # in a step
+    examples: int  # in the pass that was taken
+    remarks: tuple[str, ...]
+
+    @property
+    def peak(self) -> int:
+        return self.at_the_peak.total()
+
+
+def simulate_step(planned: Run, blueprint: ModelSpec) -> MemoryEstimate:
+    """One pass over the longest records, in a step after the first. `planned` has no weights."""
+    assert planned.usage
+    settings, meter, hollow, remarks = (
+        planned.settings,
+        MemoryTracker(),
+        FakeDeviceMode(),
+        list[str](),
+    )
+    with _imagined_group(planned.layout.ranks) as ranks:
+        layout = Mesh.of(ranks, settings.spread.sharding)
+        room = defaults.room(settings.steps, replace(layout, ranks=planned.layout.ranks))
+        if settings.steps.per_device_train_batch_size is AUTO:
+            room = replace(room, examples=1)
+        is_fixed = planned.is_private and rounds_coarsely(planned)
+        feed = with_fixed_shapes(planned) if is_fixed else planned.train
+        feed = replace(feed, layout=layout, room=room)
+        records, rows = _fullest_pass(feed, planned)
+        passes = _passes_in_a_step(feed, planned)
+        with hollow, _naming_faults():
+            labels = planned.usage.labels
+            model, losses_of = set_up_model(blueprint, labels, settings, layout, remarks.append)
+            run = replace(planned, model=model, losses_of=losses_of, layout=layout, train=feed)
+            sent = _step(_without_noise(run), records, passes, hollow, meter, remarks)
+    offloads = settings.spread.sharding and settings.spread.sharding.offloads
+    away = SHARDS if offloads and planned.layout.ranks.device.type != "cpu" else ()
+    offloaded = meter.peak(set(KINDS) - set(away)).total() if away else 0
+    return MemoryEstimate(meter.peak(away), offloaded, sent, passes, rows, tuple(remarks))
+
+
+def _step(
+    run: Run,
+    records: list[int],
+    passes: int,
+    hollow: FakeDeviceMode,
+    meter: MemoryTracker,
+    remarks: list[str],
+) -> float:
+    """Returns the bytes that a whole step would send."""
+    model, optimizer = run.model, build_optimizer(run.model, run.recipe)
+    average = WeightAverage(model, run.settings.optimizer.average_weights)
+    gradients = gradients_for(run, LossScale(), remarks.append)
+    gradient_totals(model)
+    optimizer.step()  # which makes its state
+    if passes == 1:  # else an earlier pass has left gradients
+        model.zero_grad()
+    slots = [slot for state in optimizer.state.values() for slot in state.values()]
+    meter.declare(WEIGHTS, [*model.parameters(), *model.buffers()])
+    meter.declare(OPTIMIZER, [*filter(torch.is_tensor, slots), *average.means.values()])
+    meter.declare(GATHERED, gathered_weights(model))
+    meter.declare(GRADIENTS, [weight.grad for weight in model.parameters()])
+    hollow.watch = meter.watch
+    for batch in run.train.batches_of(records, 0):
+        gradients.accumulate(batch)
+    in_a_pass = meter.sent
+    gradients.finish(Step(1, records, ends_epoch=False, seed=0))
+    meter.declare(GRADIENTS, [weight.grad for weight in model.parameters()])
+    if most := run.recipe.max_grad_norm:
+        clip_whole_gradient(model, run.layout, most)
+    optimizer.step()
+    return meter.sent + (passes - 1) * in_a_pass
+
+
+def _without_noise(run: Run) -> Run:
+    """Noise is made on the host and added in place."""
+    if not isinstance(run.plan, PoissonSampler):
+        return run
+    mechanism = replace(run.plan.mechanism, noise_multiplier=0.0)
+    return replace(run, plan=replace(run.plan, mechanism=mechanism))
+
+
+def _most_in_a_step(run: Run) -> int:
+    size = run.plan.batch_size
+    return min(size + math.ceil(4 * math.sqrt(size)) * run.is_private, len(run.train))
+
+
+def _fullest_pass(feed: MicroBatchLoader, run: Run) -> tuple[list[int], int]:
+    """Its records and its number of rows, in a step that happens to draw the longest records."""
+    longest = longest_first(range(len(feed)), feed.lengths)[: _most_in_a_step(run)]
+    shares = filter(None, feed.shares_of(longest.tolist()))
+    if feed.buckets is None:
+        share = max(shares, key=lambda share: len(share) * feed.lengths[share].max(0).sum())
+        return share, len(share)
+    passes = [
+        (
+            batch.shape.rows * feed.tokens_of(pick(batch.tensors, [0])),
+            batch.records,
+            batch.shape.rows,
+        )
+        for batch in feed.batches_of(next(shares), 0)
+        if batch.shape
+    ]
+    _, records, rows = max(passes)
+    return list(records), rows
+
+
+def _passes_in_a_step(feed: MicroBatchLoader, run: Run) -> int:
+    usual = np.linspace(0, len(feed) - 1, run.plan.batch_size).astype(int)
+    shares = feed.shares_of(usual.tolist())
+    return sum(1 for _ in feed.batches_of(shares[0], 0)) if feed.buckets else len(shares)
+
+
+@contextmanager
+def _naming_faults() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, PrivacyError):
+        raise
+    except Exception as error:
+        raise TrainingError(
+            f"The simulated step failed: {type(error).__name__}: {error} A real one will too, "
+            "unless the model needs values that a simulation lacks. Check its config."
+        ) from error
+
+
+@contextmanager
+def _imagined_group(ranks: Ranks) -> Iterator[Ranks]:
+    """Its collectives return at once. It computes on the CPU, whatever the real ranks would."""
+    import torch.testing._internal.distributed.fake_pg  # registers the back end
+
+    dist.init_process_group("fake", rank=0, world_size=ranks.world_size, store=dist.HashStore())
+    try:
+        yield replace(ranks, device=torch.device("cpu"), is_simulated=False)
+    finally:
+        dist.destroy_process_group()

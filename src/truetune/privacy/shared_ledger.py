@@ -1,0 +1,158 @@
+"""`--privacy_ledger`: what several runs have spent on the same data, and what they may."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from filelock import FileLock
+
+from truetune.errors import InputError, PrivacyError
+from truetune.privacy.accounting import Phase
+from truetune.privacy.ledger import Ledger
+from truetune.privacy.unit import is_same_unit
+from truetune.storage import read_versioned, write_atomically
+
+FORMAT_VERSION = 2
+_RECEIPT_FILE = "receipt.txt"
+
+
+@dataclass(frozen=True)
+class LedgerEntry:
+    output_dir: str
+    ledger: Ledger  # its whole plan
+    receipt: str  # new each time the run starts or stores anything, so no copy can show it twice
+
+
+def _covering(paid: Ledger, wanted: Ledger) -> Ledger:
+    """For each noise and rate, the larger number of steps. Their order does not change epsilon."""
+    most = _steps_by_settings(paid) | _steps_by_settings(wanted)
+    phases = tuple(Phase(*settings, steps) for settings, steps in most.items())
+    return Ledger(phases, paid.censuses).with_censuses(wanted.censuses)
+
+
+def _steps_by_settings(ledger: Ledger) -> Counter[tuple[float, float]]:
+    each = (Counter({(p.noise_multiplier, p.sample_rate): p.steps}) for p in ledger.phases)
+    return sum(each, Counter())
+
+
+@dataclass(frozen=True)
+class SharedLedger:
+    epsilon: float
+    delta: float
+    unit: str
+    charges: tuple[LedgerEntry, ...] = ()
+
+    @property
+    def spent(self) -> float:
+        return Ledger.composed(charge.ledger for charge in self.charges).epsilon(self.delta)
+
+    def plus(self, charge: LedgerEntry, shown: str | None) -> "SharedLedger":
+        """A run that has `shown` an earlier charge's receipt pays only for what that left out."""
+        charges = list(self.charges)
+        own = [k for k, old in enumerate(charges) if old.receipt == shown]
+        if own:
+            charge = replace(charge, ledger=_covering(charges.pop(own[-1]).ledger, charge.ledger))
+        return replace(self, charges=(*charges, charge))
+
+    @classmethod
+    def read(cls, path: Path) -> "SharedLedger":
+        stored = read_versioned(path, FORMAT_VERSION)
+        try:
+            charges = tuple(
+                LedgerEntry(str(run["output_dir"]), Ledger.of(run, path), str(run["receipt"]))
+                for run in stored["runs"]
+            )
+            budget = cls(
+                float(stored["budget"]), float(stored["delta"]), str(stored["unit"]), charges
+            )
+            if not (0 < budget.epsilon < math.inf and 0 < budget.delta < 1):
+                raise ValueError("the budget")
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{path} is damaged, or is no --privacy_ledger. Restore it."
+            ) from error
+        return budget
+
+    def write(self, path: Path) -> None:
+        runs = [
+            {"output_dir": each.output_dir, "receipt": each.receipt, **asdict(each.ledger)}
+            for each in self.charges
+        ]
+        stored: dict[str, Any] = {"format_version": FORMAT_VERSION, "budget": self.epsilon}
+        stored |= {"delta": self.delta, "unit": self.unit, "runs": runs}
+        write_atomically(path, json.dumps(stored, indent=2))
+
+
+@dataclass(frozen=True)
+class BudgetRequest:
+    """One run's wish to spend from the budget in `path`."""
+
+    path: Path
+    budget: float | None  # needed to start a new file
+    delta: float
+    unit: str
+    ledger: Ledger  # the run's whole plan
+    output_dir: Path
+    run_folder: Path  # where its receipt lies
+    resumes: bool
+
+    def granted(self) -> SharedLedger:
+        """The budget as it would be, or a refusal. Nothing is written."""
+        before = SharedLedger.read(self.path) if self.path.exists() else self._new()
+        if self.budget not in (None, before.epsilon):
+            raise PrivacyError(
+                f"{self.path} has a budget of {before.epsilon:g}, not {self.budget:g}. "
+                "Leave out --privacy_budget."
+            )
+        if not is_same_unit(before.unit, self.unit):
+            raise PrivacyError(
+                f"{self.path} counts for one {before.unit}, and this run for one {self.unit}, so "
+                "they cannot be added. Give every run the same --user_column or --sample_by."
+            )
+        charge = LedgerEntry(str(self.output_dir.resolve()), self.ledger, uuid4().hex)
+        after = before.plus(charge, self._receipt())
+        if Ledger.composed(each.ledger for each in after.charges).threshold_delta >= after.delta:
+            raise PrivacyError(
+                f"{self.path}: the censuses of labels would use up its delta. Declare the classes "
+                "with --labels."
+            )
+        if (total := after.spent) > after.epsilon:
+            raise PrivacyError(
+                f"{self.path}: earlier runs have spent epsilon {before.spent:.3f}. This one would "
+                f"bring it to {total:.3f}, past the budget of {after.epsilon:g}. Lower "
+                "--target_epsilon, or add noise."
+            )
+        return after
+
+    def enter(self) -> SharedLedger:
+        """Charges the whole plan before its first step. Runs that start at once take turns."""
+        path = self.path.resolve()  # one lock and one file, by whichever link it is named
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(f"{path.name}.lock")):
+                (after := self.granted()).write(path)
+                write_atomically(self.run_folder / _RECEIPT_FILE, after.charges[-1].receipt)
+        except OSError as error:
+            name = error.filename or self.path
+            raise InputError(f"{name} cannot be written: {error.strerror}.") from error
+        return after
+
+    def renew(self) -> SharedLedger:
+        """Before a result is stored. Older copies of the folder must then pay for themselves."""
+        return replace(self, resumes=True).enter()
+
+    def _receipt(self) -> str | None:
+        path = self.run_folder / _RECEIPT_FILE
+        has_one = self.resumes and path.is_file()
+        return path.read_text("ascii", "replace").strip() if has_one else None
+
+    def _new(self) -> SharedLedger:
+        if self.budget is None:  # a mistyped name must not start again from nothing
+            raise InputError(
+                f"--privacy_ledger: {self.path} does not exist. To start it, add --privacy_budget."
+            )
+        return SharedLedger(self.budget, self.delta, self.unit)

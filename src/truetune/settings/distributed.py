@@ -1,0 +1,76 @@
+"""How a run is spread over processes."""
+
+# ruff: noqa: RUF009  # `option` returns a dataclass field
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from truetune.errors import InputError
+from truetune.settings.options import POSITIVE, Group, option
+
+# name: (shards within a node only, frees gathered weights after the forward pass)
+_STRATEGIES = {
+    "full_shard": (False, True),
+    "shard_grad_op": (False, False),
+    "hybrid_shard": (True, True),
+    "hybrid_shard_zero2": (True, False),
+    "no_shard": None,
+}
+_SWITCHES = {"true": "auto_wrap", "false": "no_shard"}
+_WORDS = (*_STRATEGIES, "offload", "auto_wrap")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    within_nodes: bool
+    frees_after_forward: bool
+    offloads: bool
+    unit_classes: tuple[str, ...]  # empty: the blocks that the model itself names
+
+
+@dataclass(frozen=True)
+class DistributedSettings(Group):
+    """Several processes."""
+
+    num_processes: int | None = option(
+        "Start this many ranks on this machine. Not needed under torchrun or accelerate.",
+        None,
+        limit=POSITIVE,
+    )
+    fsdp: tuple[str, ...] | None = option(
+        f"Shard the model with FSDP2: any of {', '.join(_WORDS)}. Alone, it means full_shard. "
+        "Without it each rank holds a copy.",
+        None,
+        bare="True",
+    )
+    fsdp_transformer_layer_cls_to_wrap: tuple[str, ...] | None = option(
+        "The classes whose weights are gathered together; by default the model's blocks.", None
+    )
+    fsdp_config: Path | None = option("A JSON file of FSDP options, as Trainer takes it.", None)
+    deepspeed: Path | None = option(
+        "A DeepSpeed JSON file. It is translated to these flags; DeepSpeed is not used.", None
+    )
+
+    def check_together(self) -> None:
+        words = fsdp_words(self.fsdp)
+        if unknown := [word for word in words if word not in _WORDS]:
+            raise InputError(f'--fsdp cannot be "{unknown[0]}". Choose from: {", ".join(_WORDS)}.')
+        if len(chosen := words & _STRATEGIES.keys()) > 1:
+            raise InputError(f"--fsdp takes one of {' and '.join(sorted(chosen))}, not both.")
+        if {"no_shard", "offload"} <= words:
+            raise InputError("--fsdp offload needs sharded weights. Give it with full_shard.")
+
+    @property
+    def sharding(self) -> Sharding | None:
+        words = fsdp_words(self.fsdp)
+        strategy = _STRATEGIES[strategy_in(words) or ("full_shard" if words else "no_shard")]
+        classes = self.fsdp_transformer_layer_cls_to_wrap or ()
+        return Sharding(*strategy, "offload" in words, classes) if strategy else None
+
+
+def fsdp_words(given: tuple[str, ...] | None) -> set[str]:
+    return {_SWITCHES.get(word, word) for word in " ".join(given or ()).lower().split()}
+
+
+def strategy_in(words: set[str]) -> str | None:
+    return next((word for word in words if word in _STRATEGIES), None)

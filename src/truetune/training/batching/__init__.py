@@ -1,0 +1,1 @@
+"""Serves the records of a step as micro-batches."""

@@ -1,0 +1,48 @@
+"""Records for a plan whose model came without its tokenizer: each as long as is allowed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetune.backend.batch import Batch
+from truetune.data.batching.collate import Padding
+from truetune.data.tokenization.token_store import TokenStore
+from truetune.data.tokenization.tokenize import IGNORE_INDEX, Task, TokenizedExample
+from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
+
+_ANY_TOKEN = 3
+
+
+@dataclass(frozen=True)
+class Untokenised:
+    one: TokenDataset
+    count: int
+    fingerprint = "unknown"
+    makes_up_its_filler = True
+
+    @classmethod
+    def of(cls, count: int, length: int, task: Task) -> "Untokenised":
+        return cls(TokenDataset(TokenStore.of([_item(length, task)]), 0, _item(2, task)), count)
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return np.broadcast_to(self.one.lengths, (self.count, 2))
+
+    def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
+        yield replace(self.one.batch_of([0] * len(records)), records=records)
+
+    def specimens(self, records: Sequence[int]) -> ProbeBatch:
+        return self.one.specimens([0] * len(records))
+
+    def padding(self, batch: Batch) -> Padding:
+        return self.one.padding(batch)
+
+
+def _item(length: int, task: Task) -> TokenizedExample:
+    ids = [_ANY_TOKEN] * length
+    if task == "classification":
+        return TokenizedExample(ids, 0, 1)
+    labels = [IGNORE_INDEX, *ids[1:]] if task == "causal_lm" else ids
+    return TokenizedExample(ids, labels, length - labels.count(IGNORE_INDEX))

@@ -1,0 +1,140 @@
+"""Where a run starts, and whether it is the run that the checkpoint belongs to."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from truetune.errors import InputError, PrivacyError
+from truetune.privacy.census import Census
+from truetune.privacy.ledger import Ledger
+from truetune.privacy.release import holds_model
+from truetune.settings.groups import OutputSettings, run_folder_beside
+from truetune.settings.train import RunSettings
+from truetune.storage import read_versioned, write_atomically
+from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.checkpoint.output_dir import is_run_folder
+from truetune.training.checkpoint.store import checkpoints_in
+from truetune.training.terminal import Say
+
+_CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    checkpoint: Path | None = None
+    progress: CheckpointMeta | None = None
+    spent: Ledger = field(default_factory=Ledger)  # may hold steps that came after the checkpoint
+    continues_folder: bool = False  # the run folder holds this very run
+    census: Census | None = None  # that the run took when it first began
+
+    @property
+    def step(self) -> int:
+        return self.progress.step if self.progress else 0
+
+    @property
+    def began_in_format_1(self) -> bool:
+        """Such a run read its classes from the data, so its head has them all."""
+        return bool(self.progress and self.progress.began_in_format_1)
+
+    @classmethod
+    def find(cls, settings: RunSettings) -> "ResumePoint":
+        output, checkpoint = settings.output, settings.checkpoints.named_checkpoint
+        own = output.run_folder
+        if not own.exists() and is_run_folder(output.output_dir / "run"):  # It is of format 1.
+            own = output.output_dir / "run"
+        if checkpoint is None and not (settings.checkpoints.resumes_latest and is_run_folder(own)):
+            return cls()
+        checkpoint = checkpoint or next(reversed(checkpoints_in(own)), None)
+        if checkpoint is None:  # killed before its first one, unless a finished model is there
+            if holds_model(output.output_dir):
+                return cls()
+            spent = Ledger.read(own)
+            # A census that a stored result came from would show that the records are unchanged.
+            census = None if spent.steps else _stored_census(own, settings)
+            return cls(spent=spent, continues_folder=True, census=census)
+        checkpoint = _in_its_run_folder(checkpoint, output)
+        progress, home = CheckpointMeta.read(checkpoint), checkpoint.resolve().parent
+        spent = Ledger.read(checkpoint).joined(Ledger.read(home)).joined(Ledger.read(own))
+        return cls(checkpoint, progress, spent, home == own.resolve(), progress.census)
+
+    def require_same_run(self, ours: CheckpointMeta, say: Say) -> None:
+        is_private, theirs = ours.must_match["privacy"] != "off", self.progress
+        if theirs is None:
+            return
+        for name, value in ours.must_match.items():
+            if (old := theirs.must_match.get(name)) != value:
+                raise (PrivacyError if is_private else InputError)(
+                    f"{self.checkpoint} cannot be resumed with other {name}: it had {old}, and "
+                    f"this run has {value}. Give the same, or start a new run."
+                )
+        if is_private and self.spent.steps < self.step:
+            raise PrivacyError(
+                f"{self.checkpoint} has lost its ledger, so the privacy spent is not known. "
+                "Restore ledger.json."
+            )
+        if self.step > ours.step:
+            raise InputError(
+                f"{self.checkpoint} is past this run's last step, {ours.step}. "
+                "Raise --max_steps or --num_train_epochs."
+            )
+        for name, value in ours.may_differ.items():
+            if (old := theirs.may_differ.get(name)) != value:
+                say(f"The checkpoint had {name} {old}; from here on it is {value}.")
+        say(f"Resuming after step {self.step}, from {self.checkpoint}.")
+
+
+def with_resume(settings: RunSettings, resume: bool | str | Path | None) -> RunSettings:
+    """The settings with Trainer's `resume_from_checkpoint`."""
+    checkpoints = replace(settings.checkpoints, resume_from_checkpoint=str(resume or False))
+    return replace(settings, checkpoints=checkpoints)
+
+
+def _in_its_run_folder(checkpoint: Path, output: OutputSettings) -> Path:
+    """Scripts name OUTPUT_DIR/checkpoint-N, and format 1 had OUTPUT_DIR/run/checkpoint-N."""
+    folder = checkpoint.parent.parent if checkpoint.parent.name == "run" else checkpoint.parent
+    is_own = folder.resolve() == output.output_dir.resolve()
+    places = (output.run_folder if is_own else run_folder_beside(folder), folder / "run")
+    paths = (checkpoint, *(place / checkpoint.name for place in places))
+    return next(filter(Path.exists, paths), checkpoint)
+
+
+def store_census(census: Census, settings: RunSettings) -> None:
+    """A run that is killed before its first checkpoint then starts again with the same plan."""
+    stored: dict[str, Any] = {"format_version": _CENSUS_VERSION, "asked": _asked(settings)}
+    stored["census"] = asdict(census)
+    write_atomically(settings.output.run_folder / _CENSUS_FILE, json.dumps(stored, indent=2))
+
+
+def _stored_census(run_folder: Path, settings: RunSettings) -> Census | None:
+    if not (path := run_folder / _CENSUS_FILE).is_file():
+        return None
+    stored = read_versioned(path, _CENSUS_VERSION)
+    return (
+        Census.of(stored.get("census"), path) if stored.get("asked") == _asked(settings) else None
+    )
+
+
+def _asked(settings: RunSettings) -> str:
+    """The options that a census depends on."""
+    privacy = settings.privacy
+    noise = privacy.target_epsilon, privacy.noise_multiplier, privacy.insecure_privacy_seed
+    return repr((noise, privacy.target_delta, settings.units, getattr(settings, "data", None)))
+
+
+def binding_settings(settings: RunSettings, records: str, batch_size: int) -> dict[str, Any]:
+    privacy, steps = settings.privacy, settings.steps
+    seeded = privacy.insecure_privacy_seed is not None
+    order = f"seed {steps.order_seed}" + ", short steps left out" * steps.dataloader_drop_last
+    return {
+        "privacy": "off" if not privacy.enabled else "an insecure seed" if seeded else "on",
+        "records": records,
+        "examples in a step (--global_batch_size)": batch_size,
+        "--seed": steps.seed,
+        "order of records": None if privacy.enabled else order,
+        "--optim": settings.optimizer.optim.partition("_")[0],
+        "--noise_corrected_adam": bool(privacy.noise_corrected_adam),
+        "--average_weights": settings.optimizer.average_weights,
+        "--load_in_4bit": settings.model.load_in_4bit,
+        "--lora_alpha": settings.lora.lora_alpha if settings.lora.use_peft else None,
+    }

@@ -1,0 +1,1 @@
+"""The optimizer, and what acts on its steps."""

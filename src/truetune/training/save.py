@@ -1,0 +1,169 @@
+"""What a run leaves behind: the model with its history and its guarantee, and the report."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from truetune.errors import InputError, PrivacyError, TrainingError
+from truetune.models.export import export, keeping_configs
+from truetune.models.history import history_of
+from truetune.models.objectives.cross_entropy import unwrapped
+from truetune.privacy.ledger import Ledger
+from truetune.privacy.model_card import card_of
+from truetune.privacy.release import is_temporary, try_release, write_release
+from truetune.privacy.shared_ledger import SharedLedger
+from truetune.privacy.statement import statement_of
+from truetune.reporting.page import Sample, write_report
+from truetune.settings.text import listed
+from truetune.training.checkpoint.output_dir import (
+    LOG_FILE,
+    check_releasable,
+    check_usable,
+    leftovers_in,
+    make_run_folder,
+    named_adapters_in,
+    set_aside,
+)
+from truetune.training.run import ModelBundle, Run
+from truetune.training.samplers import PoissonSampler
+from truetune.training.step import require_finite_weights
+from truetune.training.terminal import Say
+
+T = TypeVar("T")
+WriteModel = Callable[[Path], None]
+
+_STOPPED_EARLY = (
+    "The weights were saved after step {taken}. When to stop may depend on earlier steps' results, "
+    "so epsilon covers every step that was planned."
+)
+
+
+class SaveError(TrainingError):
+    """The model could not be written. The output folder is as it was."""
+
+
+def try_saving(run: Run) -> None:
+    """A collective. Does all that the final save will do, but keeps nothing."""
+
+    def attempt(write_model: WriteModel) -> None:
+        if isinstance(run.plan, PoissonSampler):
+            statement = _statement(run, run.plan, run.plan.steps, None)
+            json.dumps(statement, allow_nan=False)
+            card_of(statement)
+        try_release(run.folder, write_model, run.is_private)
+
+    with keeping_configs(run.model):
+        _writing(run, run.folder, attempt)
+
+
+def save_subject(subject: ModelBundle, folder: Path) -> None:
+    """A collective. Saves a model with its history and no statement."""
+    require_finite_weights(subject.model, subject.layout.ranks)
+    _writing(subject, folder, lambda write: write_release(folder, write, history_of(subject.model)))
+
+
+def save_run(run: Run, folder: Path, taken: int, spent: Ledger, say: Say) -> dict[str, Any] | None:
+    """A collective. Gives the statement of a private run, whose accountant has counted `spent`."""
+    require_finite_weights(run.model, run.layout.ranks)
+    if not isinstance(plan := run.plan, PoissonSampler):
+        _writing(run, folder, lambda write: write_release(folder, write, run.history))
+        return None
+    charged = run.history.runs[-1].ledger
+    if charged.joined(spent) != charged:
+        raise PrivacyError("More steps were taken than were planned, so no epsilon is stated.")
+    check_releasable(folder, run.settings.model.model_name_or_path)
+    budget = run.renew_claim()
+
+    def release(write_model: WriteModel) -> dict[str, Any]:
+        spent.write(make_run_folder(run.settings.output))
+        statement = _statement(run, plan, taken, budget)
+        moved = set_aside(leftovers_in(folder), run.run_folder)
+        names = write_release(folder, write_model, run.history, statement, card_of(statement))
+        released = {folder / Path(name).parts[0] for name in names}
+        moved += set_aside(sorted(set(named_adapters_in(folder)) - released), run.run_folder)
+        if moved:
+            say(f"Earlier runs' files were moved out of {folder}: {listed(moved)}.")
+        name_other_files(folder, names, say)
+        return statement
+
+    return _writing(run, folder, release)
+
+
+def name_other_files(folder: Path, released: Sequence[str], say: Say) -> None:
+    ours = {Path(name).parts[0] for name in released}
+    found = (path.name for path in sorted(folder.iterdir()) if not is_temporary(path))
+    if others := [name for name in found if name not in ours]:
+        say(f"{folder} also holds your own {listed(others)}, which epsilon does not cover.")
+
+
+def _statement(
+    run: Run, plan: PoissonSampler, taken: int, budget: SharedLedger | None
+) -> dict[str, Any]:
+    notes = list(run.privacy_notes)
+    if taken < plan.steps:
+        notes.append(_STOPPED_EARLY.format(taken=taken))
+    return statement_of(
+        run.history,
+        plan.mechanism,
+        plan.delta,
+        run.unit,
+        plan.census,
+        insecure_seed=plan.key.is_insecure,
+        has_labels=bool(run.usage and run.usage.labels),
+        shared_ledger=budget,
+        notes=notes,
+    )
+
+
+def _writing(subject: ModelBundle, folder: Path, use: Callable[[WriteModel], T]) -> T:
+    """A collective. The first rank writes, while the others send it their shards."""
+    if (base := unwrapped(subject.model)) is not subject.model:  # Adapters need their base to stay.
+        check_usable(folder, True, str(getattr(base, "name_or_path", "")))
+    ranks, write = (
+        subject.layout.ranks,
+        partial(export, subject.model, subject.tokenizer, subject.usage),
+    )
+
+    def on_first() -> T:
+        with saving_to(folder):
+            return use(write)
+
+    if subject.layout.shards is None:
+        return ranks.on_first(on_first)
+    if ranks.is_first:
+        return ranks.broadcast(on_first())
+    write(None)
+    return ranks.broadcast(None)  # type: ignore[return-value]
+
+
+@contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, PrivacyError):
+        raise
+    except Exception as error:  # safetensors and tokenizers raise plain Exceptions.
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise SaveError(f"The model cannot be saved to {folder}: {cause.rstrip('.')}.") from error
+
+
+def save_report(
+    run: Run, samples: Sequence[Sample], statement: dict[str, Any] | None, say: Say
+) -> None:
+    if not run.layout.ranks.is_first:
+        return
+    try:
+        lines = (run.run_folder / LOG_FILE).read_text(encoding="utf-8").splitlines()
+        write_report(
+            run.run_folder / "report.html",
+            title=str(run.folder),
+            log=[json.loads(line) for line in lines],
+            settings=run.described,
+            samples=samples,
+            guarantee=statement["guarantee"] if statement else None,
+        )
+    except OSError as error:
+        say(f"The model was saved, but its report was not: {error.strerror}.")

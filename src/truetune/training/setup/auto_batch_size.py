@@ -1,0 +1,109 @@
+"""`--per_device_train_batch_size auto`: measure passes of growing size, and stop short of full."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+import torch
+
+from truetune.backend.batch import pick
+from truetune.data.batching.collate import MicroBatchLimit, padded
+from truetune.distributed.mesh import local_shard
+from truetune.gradients.fixed_shapes import FixedShape
+from truetune.gradients.tracing.traced_pass import trainable
+from truetune.settings.train import TrainSettings
+from truetune.training.batching.loader import MicroBatch, MicroBatchLoader
+from truetune.training.run import Run
+from truetune.training.samplers import Step
+from truetune.training.setup import defaults
+from truetune.training.step import GradientStep
+
+BatchesOf = Callable[[int], Iterable[MicroBatch]]
+
+_SHARE_USED = 0.8  # allocators waste some
+_MOST_EXAMPLES = 256
+
+
+def room_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
+    """A collective. `gradients` is used up, and what it computes is thrown away."""
+    feed, ranks = run.train, run.layout.ranks
+    length, batches_of = _largest_public(run) if feed.buckets else _largest_record(feed)
+    optimizer_state = 2 * sum(
+        local_shard(weight).nbytes for weight in trainable(run.model).values()
+    )
+    free = _SHARE_USED * free_bytes(feed.device, ranks.local_world_size) - optimizer_state
+    wanted = -(-run.plan.batch_size // ranks.world_size)
+    if feed.device.type == "cpu" and feed.room.tokens:  # larger passes are no quicker there
+        wanted = min(wanted, -(-feed.room.tokens // length))
+
+    def one_pass(size: int) -> None:
+        for batch in batches_of(size):
+            gradients.accumulate(batch.on(feed.device))
+        gradients.finish(Step(0, [], ends_epoch=False, seed=0))
+        run.model.zero_grad()
+
+    size = 1
+    while True:  # twice the examples never take more than twice the memory
+        fitting = -ranks.all_reduce_max(-int(size * free / peak_bytes(one_pass, size, feed.device)))
+        if fitting < 2 * size or fitting >= wanted:
+            examples = max(min(fitting, wanted), 1)
+            if feed.buckets and examples < wanted:  # the records themselves take a little memory
+                examples = 1 << (examples.bit_length() - 1)
+            return replace(feed.room, examples=_MOST_EXAMPLES, tokens=length * examples)
+        size *= 2
+
+
+def _largest_record(feed: MicroBatchLoader) -> tuple[int, BatchesOf]:
+    """Its tokens, and passes that hold copies of it."""
+    longest = int(feed.lengths.sum(1).argmax())
+    length = max(int(feed.lengths.max(0).sum()), 1)
+    return length, lambda size: feed.source.batches([longest] * size, feed.same_length, 0)
+
+
+def _largest_public(run: Run) -> tuple[int, BatchesOf]:
+    """The same for a record as long as is allowed, so that no real one sets the size of a pass."""
+    feed, filler = run.train, run.train.filler()
+    assert feed.buckets
+    width = feed.buckets.limits[0] or defaults.MAX_LENGTH
+    if not isinstance(run.settings, TrainSettings):  # a script's limit may be the model's own
+        width = min(width, defaults.MAX_LENGTH)
+    example = padded(filler.tensors, feed.source.padding(filler.tensors), lambda _: width)
+
+    def batches_of(size: int) -> list[MicroBatch]:
+        rows = pick(example, [0] * size)
+        rows = feed.made_up(rows) if feed.made_up else rows
+        shape = FixedShape(size, feed.made_up)
+        return [MicroBatch(rows, torch.ones(size, dtype=torch.long), [0] * size, shape)]
+
+    return feed.tokens_of(example), batches_of
+
+
+def free_bytes(device: torch.device, ranks_on_the_node: int) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - ranks_on_the_node * psutil.Process().memory_info().rss)
+    return free / ranks_on_the_node
+
+
+def peak_bytes(work: Callable[[int], None], size: int, device: torch.device) -> int:
+    """The most that `work(size)` holds in tensors, beyond what was held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work(size)
+        return max(torch.cuda.max_memory_allocated(device) - before, 1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work(size)
+    assert profile.kineto_results
+    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
+    in_order = sorted(events, key=lambda event: event.start_ns())
+    return max(1, *accumulate(event.nbytes() for event in in_order))

@@ -1,0 +1,245 @@
+"""From the user's files to feeds of tokens, saying what was skipped, cut or read from the data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedConfig
+
+from truetune.data.cache import Cache, usual_folder
+from truetune.data.cache_keys import stamps
+from truetune.data.dataset import Split, TokenizedDataset
+from truetune.data.overlap import overlap
+from truetune.data.reading.columns import Columns, Kind
+from truetune.data.reading.examples import Example, Examples
+from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
+from truetune.data.tokenization.token_store import TokenStore
+from truetune.data.tokenization.tokenize import label_names
+from truetune.errors import InputError, PrivacyError
+from truetune.models.setup import ModelSpec
+from truetune.models.tasks import is_classifier
+from truetune.settings.data import DataSettings
+from truetune.training.setup import defaults
+from truetune.training.terminal import Say
+
+# Less is tokenised in seconds, which is not worth a lasting copy of private records.
+LEAST_CACHED_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Records:
+    train: TokenizedDataset
+    held_out: TokenizedDataset | None  # the same as `train`, with --eval_fraction
+    max_eval_samples: int | None
+
+    @classmethod
+    def read(
+        cls,
+        data: DataSettings,
+        user_column: str | None = None,
+        is_private: bool = False,
+        must_not_overlap: bool = False,
+    ) -> "Records":
+        """The held-out records are read by the same columns as the training records."""
+        found, found_held_out = _find(data, is_private)
+        check_encoding_is_used([found, found_held_out] if found_held_out else [found])
+        if is_private and found.format == "text" and not data.sample_by:
+            raise InputError(
+                f"{found.name} is plain text, and a private run must be told what one record is, "
+                "since that is what it protects. Pass --sample_by line, paragraph or document."
+            )
+        named = Columns(
+            data.prompt_column,
+            data.target_column,
+            data.text_column,
+            data.label_column,
+            messages_column=data.messages_column,
+            user_column=user_column,
+        )
+        train = _corpus(found, named, data)
+        if data.labels and train.examples.kind != "labelled":
+            raise InputError(
+                "--labels is for classifiers, and these records have no label column. "
+                "Add --label_column, or remove it."
+            )
+        if data.eval_fraction:
+            _require_both_sides(train, data.eval_fraction)
+            return cls(train, train, data.max_eval_samples)
+        columns = train.examples.columns.for_held_out(named)
+        held_out = _corpus(found_held_out, columns, data) if found_held_out else None
+        if held_out and must_not_overlap:
+            _require_no_overlap(train, held_out, replace(columns, user_column=user_column), data)
+        return cls(train, held_out, data.max_eval_samples)
+
+    @property
+    def kind(self) -> Kind:
+        return self.train.examples.kind
+
+    @property
+    def columns(self) -> Columns:
+        return self.train.examples.columns
+
+    @property
+    def one_record(self) -> str:
+        """What one record is, in words. It follows from the files' suffix and the flags alone."""
+        return self.train.found.one_record
+
+    def train_examples(self) -> Iterator[Example]:
+        """Reads the examples to train on, without those that --eval_fraction holds out."""
+        return self.train.chosen(Split())
+
+    def labels(self, config: PreTrainedConfig) -> tuple[str, ...]:
+        return labels_from_data(self.train.examples, config)
+
+    def tokens(
+        self,
+        blueprint: ModelSpec,
+        max_length: int,
+        labels: Sequence[str] | None,
+        say: Say,
+        leaves_out_other_labels: bool = False,
+    ) -> tuple[TokenStore, TokenStore | None]:
+        """Returns the items to train on and the held-out ones. Classes follow `labels`' order."""
+        how = blueprint, max_length, labels, say
+        part = Split(leaves_out_other_labels=leaves_out_other_labels)
+        train, held_out = _tokens_of(self.train, part, *how), None
+        if self.held_out:
+            part = replace(part, held_out=True, most=self.max_eval_samples)
+            held_out = _tokens_of(self.held_out, part, *how)
+        corpora = filter(None, (self.train, self.held_out))
+        for remark in dict.fromkeys(line for corpus in corpora for line in _remarks(corpus)):
+            say(remark)
+        return train, held_out
+
+
+def _find(data: DataSettings, is_private: bool) -> tuple[DataFiles, DataFiles | None]:
+    source = Source(
+        data.data_path,
+        split=data.dataset_train_split,
+        config=data.dataset_config_name,
+        sheet=data.sheet_name,
+        sample_by=data.sample_by,
+        encoding=data.encoding,
+        labels=data.labels or (),
+        is_private=is_private,
+    )
+    train = find(source)
+    if not data.holds_out or data.eval_fraction:
+        return train, None
+    path = data.eval_data_path or data.data_path
+    config = source.config if path == data.data_path else None
+    other = replace(source, path=path, split=data.dataset_test_split, config=config)
+    held_out = find(replace(other, held_out=True, sheet=data.eval_sheet_name))
+    ours, theirs = ({file.resolve() for file in each.files} for each in (train, held_out))
+    if ours != theirs and (shared := ours & theirs):
+        raise InputError(
+            f"{min(shared)} is among both the training and the held-out files. Move it, or name "
+            "the training files with a quoted pattern."
+        )
+    return train, held_out
+
+
+def _corpus(found: DataFiles, columns: Columns, data: DataSettings) -> TokenizedDataset:
+    """A private run leaves no tokens on disk, except in a folder that the user names for them."""
+    folder = data.data_cache_dir
+    if folder is None and data.data_cache and _is_large(found) and not found.source.is_private:
+        folder = usual_folder()
+    cache = Cache(folder) if folder else None
+    return TokenizedDataset(found, columns, data.skip_bad_records, data.eval_fraction, cache)
+
+
+def _is_large(found: DataFiles) -> bool:
+    return sum(size for size, _ in stamps(found.files)) >= LEAST_CACHED_BYTES
+
+
+def _require_both_sides(corpus: TokenizedDataset, fraction: float) -> None:
+    count, held_out = corpus.survey.count, corpus.survey.held_out
+    if held_out in (0, count):
+        raise InputError(
+            f"{corpus.found.name}: --eval_fraction {fraction:g} holds out {held_out:,} of "
+            f"{count:,} records, as each user or prompt is drawn by itself. Change it, or give "
+            "--eval_data_path."
+        )
+
+
+def _require_no_overlap(
+    train: TokenizedDataset, held_out: TokenizedDataset, columns: Columns, data: DataSettings
+) -> None:
+    """A private run chooses its weights only on records, and users, that it does not train on."""
+    theirs, has_users = held_out.examples, columns.user_column is not None
+    if has_users:
+        try:  # No record may be skipped here, or a user would go unchecked.
+            theirs = TokenizedDataset(
+                held_out.found, columns, data.skip_bad_records, None, None
+            ).examples
+            if theirs.skipped > held_out.examples.skipped:
+                raise InputError(f"{held_out.found.name}: some records name no user.")
+        except InputError as error:
+            raise PrivacyError(
+                "--load_best_model_at_end must check that no held-out user is trained on, so the "
+                f"held-out records need the --user_column too. {error}"
+            ) from error
+    if found := overlap(theirs.items, train.examples.items, theirs.kind == "labelled", has_users):
+        raise PrivacyError(
+            f"{found}, so --load_best_model_at_end would read private records without noise. "
+            "Hold other records out."
+        )
+
+
+def _remarks(corpus: TokenizedDataset) -> Iterator[str]:
+    yield from corpus.examples.notes
+    if left_out := corpus.found.left_out:
+        yield f"Files in other formats were not read: {len(left_out):,}, such as {left_out[0]}."
+    if corpus.cache_fault:
+        yield f"{corpus.cache_fault}, so the tokens are held in memory. See --data_cache_dir."
+    if corpus.cache:
+        yield (
+            f"The records are cached as tokens in {corpus.cache.folder}, for your account alone. "
+            "Guard it like the data, and delete it when you delete the data."
+        )
+
+
+def labels_from_data(examples: Examples, config: PreTrainedConfig) -> tuple[str, ...]:
+    """A model that already classifies into these labels keeps them, in its own order."""
+    found = label_names(examples)
+    if is_classifier(config) and config.id2label:
+        known = tuple(str(label) for _, label in sorted(config.id2label.items()))
+        if set(found) <= set(known):
+            return known
+    return tuple(found)
+
+
+def choose_max_length(asked: int | None, limit: int | None, usual: int, say: Say) -> int:
+    """`limit` is what the model has positions for, and `usual` what its tokenizer suggests."""
+    wanted = asked or min(defaults.MAX_LENGTH, usual)
+    if limit is None or wanted <= limit:
+        return wanted
+    if asked:
+        say(f"--max_length {asked} is more than the model has positions for; using {limit}.")
+    return limit
+
+
+def _tokens_of(
+    corpus: TokenizedDataset,
+    part: Split,
+    blueprint: ModelSpec,
+    max_length: int,
+    labels: Sequence[str] | None,
+    say: Say,
+) -> TokenStore:
+    items, lost = corpus.tokens(part, blueprint.tokenizer, blueprint.task, max_length, labels)
+    is_carved_out = part.held_out and corpus.survey.held_out > 0
+    losses = {
+        "skipped as broken": lost.refused + (0 if is_carved_out else corpus.survey.skipped),
+        "left out for having no target": lost.dropped,
+        "left out for a label that the model does not have": lost.other_labels,
+        f"cut to {max_length} tokens": lost.truncated,
+    }
+    counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)
+    say(f"{corpus.found.name}: {len(items):,} records{' held out' * is_carved_out}{counts}.")
+    if lost.rendered and not part.held_out:
+        say(
+            f"{lost.rendered:,} texts are already rendered by the chat template, so it is not "
+            "applied again, and the loss covers every turn. For a loss on the assistant's turns "
+            "alone, give the conversations as --messages_column."
+        )
+    return items

@@ -1,0 +1,72 @@
+"""What is chosen when the user does not say.
+
+Each choice depends on the settings, the model and the number of records, which is treated as
+public. None looks at what the records hold.
+"""
+
+import math
+from dataclasses import replace
+
+from truetune.data.batching.collate import MicroBatchLimit
+from truetune.data.tokenization.tokenize import Task
+from truetune.distributed.mesh import Mesh
+from truetune.settings.groups import StepSettings
+from truetune.settings.train import RunSettings
+
+CLIPPING_NORM = 0.1  # below nearly every example's norm, so that none is drowned by needless noise
+MAX_LENGTH = 1024
+ENOUGH_STEPS = 100
+_ON_A_CPU = MicroBatchLimit(examples=32, tokens=2048, cost=128)
+_ON_A_GPU = MicroBatchLimit(examples=64, tokens=8192, cost=2048)
+_TRAINER_MICRO_BATCH = 8  # what a Hugging Face script means by accumulation steps alone
+_LARGE_MODEL = 500_000_000
+
+
+def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1) -> int:
+    """Examples in a step, over all ranks."""
+    micro, passes = steps.per_device_train_batch_size, steps.gradient_accumulation_steps
+    if steps.global_batch_size is None and (micro or passes):
+        return (micro or _TRAINER_MICRO_BATCH) * (passes or 1) * ranks
+    return steps.global_batch_size or min(records, _private_batch_size(records) if private else 16)
+
+
+def room(steps: StepSettings, layout: Mesh) -> MicroBatchLimit:
+    """For a forward pass. A size that the user gives limits its examples; else tokens do."""
+    usual = _ON_A_CPU if layout.ranks.device.type == "cpu" else _ON_A_GPU
+    if layout.shard_count > 1:  # each pass gathers every weight
+        usual = replace(usual, cost=usual.tokens)
+    total, passes = steps.global_batch_size, steps.gradient_accumulation_steps
+    implied = passes and (
+        -(-total // (passes * layout.ranks.world_size)) if total else _TRAINER_MICRO_BATCH
+    )
+    examples = steps.per_device_train_batch_size or implied
+    return replace(usual, examples=examples, tokens=None) if examples else usual
+
+
+def _private_batch_size(records: int) -> int:
+    """A larger batch averages more noise away: a power of two near 4 sqrt(records)."""
+    return min(1024, int(2 ** round(math.log2(4 * math.sqrt(records)))))
+
+
+def epochs(records: int, batch_size: int, private: bool) -> int:
+    """Three; or up to ten in a private run, whose large batches would leave few steps."""
+    return min(10, max(3, math.ceil(ENOUGH_STEPS * batch_size / records))) if private else 3
+
+
+def adaptive_learning_rate(task: Task, settings: RunSettings, weights: int) -> float:
+    """For AdamW and Adafactor. Noise fills their denominator, so a private run needs more."""
+    private, large = settings.privacy.enabled, weights > _LARGE_MODEL
+    if settings.model.bias_only:
+        return 5e-3 if private else 1e-3
+    if settings.lora.use_peft:
+        return (5e-4 if large else 2e-3) if private else (2e-4 if large else 5e-4)
+    if large:
+        return 1e-4 if private else 2e-5
+    if private:
+        return 5e-4 if task == "classification" else 1e-3
+    return 1e-4 if task == "seq2seq" else 5e-5
+
+
+def sgd_learning_rate(clipping_norm: float | None) -> float:
+    """Clipped gradients shrink with the clipping norm, and SGD does not scale them back."""
+    return 1e-2 if clipping_norm is None else 0.1 / clipping_norm

@@ -1,0 +1,66 @@
+"""Which private runs need shapes that depend on each record alone, and what limits those shapes."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from truetune.backend import torch_private
+from truetune.data.batching.collate import Buckets
+from truetune.gradients.verification.upcasting import HALF_DTYPES
+from truetune.models.dummy_inputs import DummyInputs
+from truetune.models.load import position_limit
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.run import Run
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def rounds_coarsely(run: Run) -> bool:
+    """Whether any of the model's arithmetic is less precise than fp32."""
+    model, settings, device = run.model, run.settings.model, run.layout.ranks.device
+    if settings.precision != "fp32" or torch_private.has_reduced_matmul_precision():
+        return True
+    if any(weight.dtype in HALF_DTYPES for weight in model.parameters()):
+        return True
+    if any(getattr(module, "compute_dtype", None) in HALF_DTYPES for module in model.modules()):
+        return True  # these are the 4-bit layers of bitsandbytes
+    return device.type == "cuda" and (settings.tf32 or _cudnn_uses_tf32(model))
+
+
+def _cudnn_uses_tf32(model: nn.Module) -> bool:
+    """It does unless it is told not to."""
+    cudnn: Any = torch.backends.cudnn
+    kinds = ((cudnn.conv, _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS), (cudnn.rnn, (nn.RNNBase,)))
+    return any(
+        switch.fp32_precision == "tf32" and isinstance(module, layers)
+        for module in model.modules()
+        for switch, layers in kinds
+    )
+
+
+def with_fixed_shapes(run: Run) -> MicroBatchLoader:
+    """The run's feed, changed so that no record has a say in the shape of another's pass.
+
+    Only the flags, the model and the plan's batch size are read.
+    """
+    positions = _positions(run.model)
+    limits = {positions, min(run.usage.max_length, positions)} if run.usage else {positions}
+    buckets = Buckets(tuple(sorted(limits)), -(-run.plan.batch_size // run.layout.ranks.world_size))
+    made_up = DummyInputs.for_model(run.model)
+    return replace(run.train, buckets=buckets, made_up=made_up, has_same_inputs=True)
+
+
+def _positions(model: nn.Module) -> int:
+    """The length that any record may be padded to. It is 0 for a model that does not tell."""
+    limits = [
+        position_limit(module, module.config) or sys.maxsize
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel)
+    ]
+    prompt = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+    return min(limits) - prompt if limits else 0

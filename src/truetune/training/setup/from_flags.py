@@ -1,0 +1,152 @@
+"""From flags and files to a run. Bad input is found here, and nothing is written."""
+
+from dataclasses import asdict, replace
+
+from transformers import PreTrainedConfig
+
+from truetune.backend.rng import seeded
+from truetune.data.tokenization.tokenize import label_names
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import Ranks
+from truetune.errors import InputError
+from truetune.models.export import TaskInfo
+from truetune.models.load import position_limit
+from truetune.models.setup import ModelSpec, set_up_model
+from truetune.models.tasks import is_classifier
+from truetune.privacy.census import Census
+from truetune.privacy.statement import CHOSEN_BY_METRIC
+from truetune.privacy.unit import Unit
+from truetune.settings.train import TrainSettings
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.synthetic import Untokenised
+from truetune.training.checkpoint.output_dir import check_folders, check_releasable
+from truetune.training.checkpoint.resume import ResumePoint
+from truetune.training.integrations import check_reporters
+from truetune.training.run import ModelBundle, Row, Run, build_run
+from truetune.training.setup import defaults
+from truetune.training.setup.census import census_of_labels, kept_labels
+from truetune.training.setup.dataset import Records, choose_max_length
+from truetune.training.setup.history import commit_to_resume
+from truetune.training.setup.loaders import by_unit, feed_of, tokens_for
+from truetune.training.setup.summary import described, marked
+from truetune.training.terminal import Say
+
+
+def prepare(
+    settings: TrainSettings, say: Say, will_write: bool = True, ranks: Ranks | None = None
+) -> Run:
+    """A collective. Cheap things are checked first, so that no typo waits for a long download."""
+    output, ranks = settings.output, ranks or Ranks()
+    start = ResumePoint.find(settings)
+    if will_write:
+        check_folders(settings, output.overwrite_output_dir or start.continues_folder)
+    check_reporters(settings)
+    is_private = settings.privacy.enabled
+    chooses_privately = is_private and output.load_best_model_at_end
+    records = Records.read(settings.data, settings.units.user_column, is_private, chooses_privately)
+    if output.load_best_model_at_end:
+        _require_metric(output.best_metric, records.kind)
+    if output.predict_with_generate and records.kind != "pairs":
+        raise InputError("--predict_with_generate needs records with a prompt and a target.")
+    blueprint = _blueprint(settings, records, start, ranks)
+    settings = blueprint.stored.applied_to(settings, say)
+    if will_write and is_private:
+        check_releasable(output.output_dir, blueprint.stored.base.name)
+    labels, census = settings.data.labels, None
+    unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
+    if blueprint.task == "classification" and labels is None:
+        labels, census = _labels(records, blueprint.config, settings, start, ranks, say)
+    layout = Mesh.of(ranks, settings.spread.sharding)
+    with seeded(settings.steps.seed):
+        model, losses_of = set_up_model(blueprint, labels, settings, layout, say)
+    limit = position_limit(model, blueprint.config)
+    usual = getattr(blueprint.tokenizer, "model_max_length", defaults.MAX_LENGTH)
+    max_length = choose_max_length(settings.data.max_length, limit, usual, say)
+    usage = TaskInfo(blueprint.task, records.kind, max_length, labels, settings.model.load_in_4bit)
+    subject = ModelBundle(model, blueprint.tokenizer, usage, losses_of, layout)
+    if blueprint.tokenizer is None:
+        run = build_run(
+            subject, _untokenised(records, subject, settings), settings, start, unit, say, census
+        )
+        return replace(run, described=described(run, _data_rows(records, usage, settings)))
+    items, held_out = records.tokens(blueprint, max_length, labels, say, census is not None)
+    train = feed_of(items, subject, settings, say)
+    run = build_run(subject, by_unit(train, settings, say), settings, start, unit, say, census)
+    if chooses_privately:
+        run = replace(run, privacy_notes=(*run.privacy_notes, CHOSEN_BY_METRIC))
+    if held_out is not None:
+        size = output.per_device_eval_batch_size
+        room = replace(train.room, examples=size, tokens=None) if size else train.room
+        source = tokens_for(held_out, subject)
+        run = replace(run, held_out=replace(train, source=source, room=room))
+    rows = described(run, _data_rows(records, usage, settings))
+    return replace(run, described=rows)
+
+
+def _require_metric(metric: str, kind: str) -> None:
+    offered = ("loss", "accuracy" if kind == "labelled" else "perplexity")
+    if (name := metric.removeprefix("eval_")) not in offered:
+        raise InputError(
+            f"--metric_for_best_model {name} is not measured on these records. "
+            f"Choose from: {', '.join(offered)}."
+        )
+
+
+def _blueprint(
+    settings: TrainSettings, records: Records, start: ResumePoint, ranks: Ranks
+) -> ModelSpec:
+    """A collective. A resumed run reads the commit that it began from, wherever main is by now."""
+    asked = settings.model
+    revision = asked.revision or commit_to_resume(start, asked.model_name_or_path)
+    how = replace(asked, revision=revision), records.kind, not ranks.is_simulated
+    if asked.trust_remote_code and ranks.world_size > 1:
+        # transformers copies the code to a cache, and another rank could import half a file.
+        ranks.on_first(lambda: ModelSpec.read(*how).task)
+    return ModelSpec.read(*how)
+
+
+def _labels(
+    records: Records,
+    config: PreTrainedConfig,
+    settings: TrainSettings,
+    start: ResumePoint,
+    ranks: Ranks,
+    say: Say,
+) -> tuple[tuple[str, ...], Census | None]:
+    """Classes that no flag declares. A private run knows only those that its census releases."""
+    if not settings.privacy.enabled or start.began_in_format_1:
+        return records.labels(config), None
+    examples = records.train.examples
+    found = label_names(examples)
+    labelled = ((each.user, each.target) for each in records.train_examples())
+    census = census_of_labels(labelled, settings, start, ranks)
+    assert census.histogram is not None
+    if is_classifier(config) and config.id2label:  # Its own classes are public.
+        known = tuple(str(label) for _, label in sorted(config.id2label.items()))
+        if set(census.histogram) <= set(known) and set(found) & set(known):
+            return known, census
+    kept = kept_labels(census, found, examples.source, "declare them with --labels", say)
+    return tuple(kept), census
+
+
+def _untokenised(
+    records: Records, subject: ModelBundle, settings: TrainSettings
+) -> MicroBatchLoader:
+    assert subject.usage
+    if settings.protects_users or settings.checkpoints.resume_from_checkpoint:
+        raise InputError(
+            f"To plan with --user_column or from a checkpoint, {settings.model.model_name_or_path} "
+            "needs its tokenizer. Save that beside the config."
+        )
+    survey, task = records.train.survey, subject.usage.task
+    source = Untokenised.of(survey.count - survey.held_out, subject.usage.max_length, task)
+    room = defaults.room(settings.steps, subject.layout)
+    return MicroBatchLoader(source, room, False, subject.layout, task == "seq2seq")
+
+
+def _data_rows(records: Records, usage: TaskInfo, settings: TrainSettings) -> list[Row]:
+    named = {role.removesuffix("_column"): name for role, name in asdict(records.columns).items()}
+    rows = [("columns", ", ".join(f'{role} "{name}"' for role, name in named.items() if name))]
+    if usage.labels:
+        rows.append(("labels", marked(", ".join(usage.labels), settings.data.labels)))
+    return [*rows, ("max length", marked(f"{usage.max_length} tokens", settings.data.max_length))]

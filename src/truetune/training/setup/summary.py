@@ -1,0 +1,129 @@
+"""A prepared run in a few lines, with every choice that the user did not make marked."""
+
+from collections.abc import Iterator, Sequence
+
+from truetune.distributed.mesh import Mesh
+from truetune.gradients.tracing.traced_pass import trainable
+from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.quantised import count_weights
+from truetune.models.tasks import TASK_NAMES
+from truetune.privacy.history import History
+from truetune.privacy.statement import notes_on
+from truetune.settings.distributed import Sharding
+from truetune.settings.options import AUTO
+from truetune.settings.train import RunSettings
+from truetune.training.integrations import reporters_of
+from truetune.training.run import Row, Run
+from truetune.training.samplers import PoissonSampler
+
+
+def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
+    settings = run.settings
+    rows = [*_model_rows(run, settings), *data_rows, *_step_rows(run, settings)]
+    if isinstance(run.plan, PoissonSampler):
+        return (*rows, *_privacy_rows(run, run.plan))
+    return (*rows, ("privacy", "none; --target_epsilon turns it on"))
+
+
+def summary(run: Run) -> list[str]:
+    return [f"  {name:<15}{value}" for name, value in run.described] + list(_cautions(run))
+
+
+def marked(text: str, *given: object) -> str:
+    return text if any(value is not None for value in given) else f"{text} (chosen)"
+
+
+def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
+    trained = sum(weight.numel() for weight in trainable(run.model).values())
+    total, quantised = count_weights(run.model)
+    how = f"LoRA of rank {settings.lora.lora_r}, " if settings.lora.use_peft else ""
+    how = "biases, " if settings.model.bias_only else how
+    where = f"in {settings.model.precision} on {run.train.device}"
+    task = f", {TASK_NAMES[run.usage.task]}" if run.usage else ""
+    yield "model", settings.model.model_name_or_path + task
+    yield "trained", f"{how}{trained:,} of {total:,} weights, {where}"
+    if settings.model.load_in_4bit:
+        yield "in 4 bits", f"{quantised / total:.1%} of the weights"
+    if isinstance(run.losses_of, TaskLosses) and run.losses_of.balancing_weight:
+        yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
+    if run.layout.ranks.world_size > 1 or settings.spread.sharding:
+        yield "ranks", _spread(run.layout, settings.spread.sharding)
+
+
+def _spread(layout: Mesh, sharding: Sharding | None) -> str:
+    if sharding is None:
+        return f"{layout.ranks.world_size}, each with a copy of the model"
+    offloaded = ", offloaded to the CPU" if sharding.offloads else ""
+    over = layout.ranks.local_world_size if sharding.within_nodes else layout.ranks.world_size
+    return f"{layout.ranks.world_size}, with the model sharded over {over}{offloaded}"
+
+
+def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
+    plan, recipe, steps, optimizer = run.plan, run.recipe, settings.steps, settings.optimizer
+    size = marked(
+        f"{plan.batch_size:,}{' on average' if isinstance(plan, PoissonSampler) else ''}",
+        steps.global_batch_size,
+        steps.per_device_train_batch_size,
+        steps.gradient_accumulation_steps,
+    )
+    room = run.train.room
+    limit = f"{room.examples} examples or {room.tokens:,} tokens" if room.tokens else room.examples
+    limit = "what fits" if steps.per_device_train_batch_size is AUTO else limit
+    yield "batch size", f"{size}, up to {limit} in a forward pass"
+    length = f"{plan.steps:,}, or {plan.epochs_after(plan.steps):.3g} epochs"
+    yield "steps", marked(length, steps.fixed_steps, steps.num_train_epochs)
+    clipping = f", step clipped to {recipe.max_grad_norm:g}" if recipe.max_grad_norm else ""
+    name = recipe.optimizer + ", corrected for the noise" * (recipe.known_noise is not None)
+    averaged = ", weights averaged" * optimizer.average_weights
+    yield "optimizer", f"{name}, weight decay {recipe.weight_decay:g}{clipping}{averaged}"
+    yield "learning rate", marked(f"{recipe.learning_rate:g}", optimizer.learning_rate)
+    warmup = f", {recipe.warmup_steps} steps of warm-up" if recipe.warmup_steps else ""
+    yield "schedule", marked(recipe.schedule, optimizer.lr_scheduler_type) + warmup
+    if (output := settings.output).load_best_model_at_end:
+        best = f"{'highest' if output.prefers_greater else 'lowest'} {output.best_metric}"
+        interval = run.cadence.evaluates
+        when = f"every {interval.steps:,} steps" if interval.strategy == "steps" else "every epoch"
+        yield "weights kept", f"those with the {best}, measured {when}"
+
+
+def _privacy_rows(run: Run, plan: PoissonSampler) -> Iterator[Row]:
+    mechanism, privacy, unit = plan.mechanism, run.settings.privacy, run.unit.kind
+    yield "protects", run.unit.in_words
+    if plan.census.count_is_public:
+        source = "treated as public"
+    elif run.layout.ranks.is_simulated:
+        source = "exactly; the run will use a noised count, so its steps may differ a little"
+    else:
+        source = "by the census, which adds noise"
+    yield f"{unit}s", f"{plan.census.count:,}, {source}"
+    norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
+    yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
+    yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
+    yield "delta", marked(f"{plan.delta:g}", privacy.target_delta)
+    epsilon = f"{plan.epsilon_after(plan.steps):.3f}"
+    if len(run.history.undeclared) > 1:
+        epsilon += f", and {run.history.ledger.epsilon(plan.delta):.3f} with the earlier runs"
+    yield "epsilon", epsilon
+
+
+def _cautions(run: Run) -> Iterator[str]:
+    if not isinstance(plan := run.plan, PoissonSampler):
+        return
+    yield from notes_on(History(run.history.runs[:-1]))
+    yield from run.privacy_notes
+    if reporters := reporters_of(run.settings.output):
+        yield (
+            f"Epsilon does not cover what is sent to {', '.join(reporters)}: losses, norms and "
+            "scores carry no noise. Guard them like the data."
+        )
+    if plan.census.count_is_public and not 0.5 <= plan.units / plan.census.count <= 2:
+        yield (
+            f"--num_records is far from the true {plan.units:,}, so a step will hold about "
+            f"{plan.units * plan.mechanism.sample_rate:,.0f} {run.unit.kind}s."
+        )
+    if plan.key.is_insecure:
+        yield "This run is NOT PRIVATE: whoever knows --insecure_privacy_seed can undo the noise."
+    elif not plan.has_guarantee:
+        yield "This run is NOT PRIVATE: it adds too little noise for any epsilon to hold."
+    elif plan.delta * plan.units >= 1:
+        yield "Delta is 1 / records or more, which allows whole records to leak. Lower it."

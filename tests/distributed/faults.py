@@ -1,0 +1,86 @@
+"""What tests do to a rank before its command starts. Each takes the rank's number."""
+
+import errno
+import os
+import runpy
+import signal
+from pathlib import Path
+
+import torch
+from torch.distributed.checkpoint import filesystem
+
+from truetune.models.objectives import cross_entropy
+from truetune.training.checkpoint.checkpointer import Checkpointer
+
+
+def _after_step(number, act):
+    usual = Checkpointer.stop_if_told
+
+    def after_step(self, step):
+        if step.number == number:
+            act()
+        usual(self, step)
+
+    Checkpointer.stop_if_told = after_step
+
+
+def is_told_to_stop(rank):
+    if rank == 1:
+        _after_step(2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def dies(rank):
+    if rank == 1:
+        _after_step(2, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def runs_out_of_memory(rank):
+    def fail():
+        raise torch.OutOfMemoryError
+
+    if rank == 1:
+        _after_step(2, fail)
+
+
+def fills_the_disk(rank):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if rank == 1:
+        _after_step(1, lambda: setattr(filesystem, "_write_item", fail))
+
+
+def cannot_be_traced(rank):
+    usual = cross_entropy._LOGITS["causal_lm"]
+
+    def logits(model, batch):
+        assert batch["input_ids"].min().item() >= 0
+        return usual(model, batch)
+
+    if rank == 1:
+        cross_entropy._LOGITS["causal_lm"] = logits
+
+
+def recomputes(rank):
+    from truetune.gradients.fused import output_layer
+
+    output_layer._MOST_KEPT_ELEMENTS = 0
+
+
+def writes_small_files(rank):
+    from truetune.models import export
+
+    export._FILE_BYTES = 4000
+
+
+def runs_the_flan_example(rank):
+    return runpy.run_path(Path(__file__).parents[2] / "examples/jobs/flan_t5_zero3.py")["main"]
+
+
+def changes_a_view_in_place(rank):
+    from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+    usual = GPT2Block.__call__
+    GPT2Block.__call__ = lambda *given, **named: usual(*given, **named).mul_(2)
+    inner = GPT2Block.forward
+    GPT2Block.forward = lambda *given, **named: inner(*given, **named)[:]

@@ -1,0 +1,65 @@
+"""A second pass gives the sum that keeping every gradient gives."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.gradients.zoo import ZOO, build, flat_grad, relative_error
+from truetune import backward_clipped
+from truetune.gradients.clipping.flat import set_memory_limit
+
+pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+
+
+def clipped_within(budget, model, losses_of, batch, max_norm=0.1):
+    passes = []
+    set_memory_limit(model, budget)
+    for _ in range(2):  # the first call also compares with the loop
+        passes.clear()
+        model.zero_grad()
+        torch.manual_seed(0)
+        result = backward_clipped(
+            model, lambda *call: passes.append(1) or losses_of(*call), batch, max_norm
+        )
+    assert result.method == "trace", result.reason
+    return flat_grad(model), len(passes), torch.rand(())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_the_zoo_under_checkpointing(name):
+    case = build(name, False, True)
+    (kept, once, _), (again, twice, _) = (clipped_within(b, *case) for b in (None, 20_000))
+    assert (once, twice) == (1, 2)
+    assert relative_error(again, kept) < 1e-5
+
+
+def squares(model, batch):
+    return model(batch["x"]).square().sum(1)
+
+
+@pytest.mark.parametrize("examples", [1, 5])
+def test_both_passes_have_one_dropout_and_a_broken_example_stays_out(examples):
+    model = nn.Sequential(nn.Linear(4, 9), nn.Dropout(0.5), nn.Linear(9, 3))
+    batch = {"x": torch.randn(examples, 4)}
+    batch["x"][1:2] = torch.nan
+    kept, again = (clipped_within(budget, model, squares, batch) for budget in (None, 0))
+    torch.testing.assert_close(again[::2], kept[::2])
+    assert kept[0].norm() > 0.01
+
+
+def test_the_bound_holds_if_the_second_pass_differs():
+    model, scales = nn.Linear(4, 3), iter([1.0, 1.0, 1.0, 50.0])  # The first two are compared.
+    set_memory_limit(model, 0)
+    backward_clipped(
+        model, lambda *call: squares(*call) * next(scales), {"x": torch.ones(1, 4)}, 0.1
+    )
+    assert next(scales, None) is None
+    assert flat_grad(model).norm() <= 0.1 * (1 + 1e-5)
+
+
+def test_the_comparison_with_the_loop_never_takes_a_larger_batch():
+    sizes, batch = [], {"x": torch.randn(2, 4)}
+    backward_clipped(
+        nn.Linear(4, 3), lambda m, b: sizes.append(len(b["x"])) or squares(m, b), batch
+    )
+    assert max(sizes) == 2
