@@ -17,7 +17,7 @@ from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
 from benchmarks.peers import GivenLosses, example_losses
 from truetune.cli.train import PARSER
-from truetune.models.export import export
+from truetune.models.save_pretrained import save_pretrained
 from truetune.privacy.accounting import noise_for
 from truetune.settings.train import TrainSettings
 from truetune.training.setup.from_flags import prepare
@@ -82,5 +82,5 @@ def train(flags, seconds, folder):
         pass
     print(f"  Opacus {mode}: {time.process_time() - began:.0f} s of {seconds:.0f}", file=sys.stderr)
     folder.mkdir(exist_ok=True)
-    export(run.model, run.tokenizer, run.usage, folder)
+    save_pretrained(run.model, run.tokenizer, run.usage, folder)
     return steps, size

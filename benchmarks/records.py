@@ -41,14 +41,14 @@ def write_records(path: Path, count: int) -> None:
 
 def measure(path: Path, model: str) -> None:
     started = time.perf_counter()
-    from truetune.models.setup import ModelSpec
+    from truetune.models.for_training import ModelSpec
     from truetune.settings.data import DataSettings
     from truetune.training.setup.dataset import Records
 
-    blueprint = ModelSpec.read(model, "pairs")
+    spec = ModelSpec.read(model, "pairs")
     imported, processor = time.perf_counter(), time.process_time()
     records = Records.read(DataSettings(path, data_cache_dir=path.parent))
-    items, _ = records.tokens(blueprint, 128, None, lambda line: None)
+    items, _ = records.tokens(spec, 128, None, lambda line: None)
     seconds, processor = time.perf_counter() - imported, time.process_time() - processor
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(

@@ -17,7 +17,7 @@ from transformers import AutoConfig
 
 from tests.compat.trainer.scripts import WRITTEN_FOR, curve, log_of
 from truetune.gradients.fused.cpu_matmul import QuickProducts
-from truetune.models.load import without_dropout
+from truetune.models.from_pretrained import without_dropout
 
 JOBS = {
     "classify": ("distilbert/distilbert-base-uncased", "sentence_polarity", "train.csv", "dev.csv"),

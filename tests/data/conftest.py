@@ -36,8 +36,8 @@ def tokenizer():
 def ready(tokenizer):
     def read(path, task="causal_lm", length=999, classes=None, private=False, user=None, **flags):
         records, said = Records.read(DataSettings(path, **flags), user, private), []
-        blueprint = SimpleNamespace(tokenizer=tokenizer, task=task)
-        train, held_out = records.tokens(blueprint, length, classes, said.append)
+        spec = SimpleNamespace(tokenizer=tokenizer, task=task)
+        train, held_out = records.tokens(spec, length, classes, said.append)
         texts, held_texts = (
             [tokenizer.decode(item.input_ids[1:]).removesuffix("</s>") for item in items or ()]
             for items in (train, held_out)

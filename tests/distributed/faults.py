@@ -68,9 +68,9 @@ def recomputes(rank):
 
 
 def writes_small_files(rank):
-    from truetune.models import export
+    from truetune.models import save_pretrained
 
-    export._FILE_BYTES = 4000
+    save_pretrained._FILE_BYTES = 4000
 
 
 def runs_the_flan_example(rank):

@@ -15,8 +15,8 @@ from sklearn import metrics
 
 from tests.models.tiny import LABELS, START, STOP, VOCABULARY, WORDS, records
 from truetune.cli import main
+from truetune.models.for_inference import LoadedModel
 from truetune.models.generate import ignores_padding
-from truetune.models.saved import LoadedModel
 
 PAIRS = records("pairs")
 # Prompts of 1 to 28 tokens, against 32 positions: the long ones leave less room to write.

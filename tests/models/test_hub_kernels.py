@@ -12,7 +12,7 @@ from torch import nn
 import truetune
 from truetune.cli import main
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.models.load import load_config, load_model
+from truetune.models.from_pretrained import load_config, load_model
 from truetune.models.objectives.cross_entropy import evaluating
 from truetune.opacus import PrivacyEngine
 

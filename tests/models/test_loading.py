@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_model
 
 from tests.distributed import crew
 from truetune.cli import main
+from truetune.models.for_inference import LoadedModel
 from truetune.models.quantised import count_weights
-from truetune.models.saved import LoadedModel
 from truetune.models.source import loaded_commit
 from truetune.privacy.accounting import epsilon_of
 

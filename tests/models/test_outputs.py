@@ -12,7 +12,7 @@ import transformers as tf
 from tests.models.tiny import LABELS, STOP, records_for
 from tests.training.by_hand import batch_of
 from truetune.cli import main
-from truetune.models.saved import LoadedModel
+from truetune.models.for_inference import LoadedModel
 from truetune.training.loop import train
 from truetune.training.terminal import Terminal
 

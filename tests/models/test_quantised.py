@@ -11,7 +11,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from tests.training.by_hand import batch_of, update_of
 from truetune.cli import main
 from truetune.models import lazy_weights, quantised
-from truetune.models.load import load_config, load_model
+from truetune.models.from_pretrained import load_config, load_model
 
 QLORA = "--use_peft --load_in_4bit --max_steps 3 --learning_rate 0.05"
 
@@ -69,7 +69,9 @@ def test_a_shard_of_fused_experts_reads_only_those_experts(workshop, monkeypatch
         lazy_weights, "_file_rows", lambda *given: read.append(given[1]) or usual(*given)
     )
     config = load_config(name)
-    model = load_model(name, config, "causal_lm", unread=lazy_weights.unread_weights(name)).model
+    model = load_model(
+        name, config, "causal_lm", state_dict=lazy_weights.lazy_state_dict(name)
+    ).model
     assert read == []
     key = "model.layers.0.mlp.experts.gate_up_proj"
     shard = lazy_weights.rows_of(model.get_parameter(key), slice(2, 3))

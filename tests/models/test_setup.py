@@ -7,7 +7,7 @@ import transformers as tf
 from tests.models.tiny import MODELS
 from tests.training.by_hand import batch_of, twin_of
 from truetune.gradients.tracing.traced_pass import trainable
-from truetune.models.load import position_limit
+from truetune.models.from_pretrained import position_limit
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral", "t5", "bert", "llama_classifier"])

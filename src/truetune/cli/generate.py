@@ -24,9 +24,9 @@ def run(given: ParsedArgs) -> None:
 
     from truetune.backend.rng import seeded
     from truetune.distributed.process_group import device_for
+    from truetune.models.for_inference import LoadedModel
     from truetune.models.generate import Search, classify, cuts, encode, write
-    from truetune.models.saved import LoadedModel
-    from truetune.models.stored import StoredModel
+    from truetune.models.stored_model import StoredModel
 
     search = Search(
         settings.max_new_tokens,

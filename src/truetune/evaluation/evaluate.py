@@ -19,12 +19,12 @@ from truetune.evaluation.loop import Passes
 from truetune.evaluation.predictions_file import Probabilities, Row
 from truetune.evaluation.request import KIND_NAMES, Request
 from truetune.evaluation.text_metrics import bleu, rouge
+from truetune.models.for_inference import LoadedModel
+from truetune.models.from_pretrained import position_limit
 from truetune.models.generate import Search, cuts, encode
 from truetune.models.history import history_of
-from truetune.models.load import position_limit
 from truetune.models.objectives.cross_entropy import TaskLosses
-from truetune.models.saved import LoadedModel
-from truetune.models.stored import StoredModel
+from truetune.models.stored_model import StoredModel
 from truetune.models.tasks import TASK_NAMES
 
 Scores = dict[str, float | str | None]  # None where a score is undefined

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import peft
+import torch
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -12,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.source import loaded_commit
-from truetune.settings.groups import LoraSettings
+from truetune.settings.groups import LoraSettings, Precision
 
 PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 _EVERY_LINEAR = ("all-linear",)
@@ -97,3 +99,40 @@ def _unadaptable(targets: Sequence[str], error: Exception) -> str:
     if "is not supported" in reason:  # peft's own wording prints the whole block
         reason = "name single layers, not the blocks that hold them"
     return f"LoRA cannot be added to {' '.join(targets)}: {reason}"
+
+
+def freeze_all_but_biases(model: PreTrainedModel, task: Task, new_weights: Sequence[str]) -> None:
+    """A classifier's head and any new layer stay trainable too."""
+    layers = tuple(f"{name}." for name in trained_in_full(model, task, (), new_weights))
+    pretrained = {n: w for n, w in model.named_parameters() if not n.startswith(layers)}
+    frozen = [weight for name, weight in pretrained.items() if not name.endswith("bias")]
+    if len(frozen) == len(pretrained):
+        raise InputError(f"--bias_only: {type(model).__name__} has no biases. Try --use_peft.")
+    for weight in frozen:
+        weight.requires_grad_(False)
+
+
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+def upcast_frozen_weights(model: nn.Module, precision: Precision) -> None:
+    """Converts those that neither peft nor autocast bridges. No value changes.
+
+    peft casts an adapter's input, but not that of a layer which it trains in full. A CPU's autocast
+    does not cast the weights of a norm layer, which may get fp32 from a trained layer before it.
+    """
+    modules = list(model.modules())
+    if precision != "fp32":
+        modules = [module for module in modules if isinstance(module, _NORMS)]
+    elif not any(map(_is_trained_in_fp32, modules)):
+        return
+    for weight in (each for module in modules for each in module.parameters(recurse=False)):
+        # bitsandbytes' own parameters may hold packed codes under these dtypes.
+        if type(weight) is nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16):
+            weight.data = weight.data.float()
+
+
+def _is_trained_in_fp32(module: nn.Module) -> bool:
+    if not isinstance(module, ModulesToSaveWrapper):
+        return False
+    return any(each.dtype is torch.float32 for each in module.modules_to_save.parameters())

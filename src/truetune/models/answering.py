@@ -15,7 +15,7 @@ from truetune.backend.parameters import is_sharded
 from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
 from truetune.distributed.lockstep import Lockstep
 from truetune.distributed.process_group import Ranks
-from truetune.models.load import position_limit
+from truetune.models.from_pretrained import position_limit
 from truetune.models.objectives.cross_entropy import ComputeContext, TaskLosses, unwrapped
 
 

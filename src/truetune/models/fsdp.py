@@ -1,5 +1,6 @@
 """Put a model's weights where they are held: whole on the device, or sharded by FSDP2."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +11,10 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from truetune.backend import torch_private
 from truetune.backend.parameters import declare_gathered
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
-from truetune.models.fsdp_views import ReturnedViews
 from truetune.models.lazy_weights import LazyTensor, rows_of
 from truetune.settings.distributed import Sharding
 
@@ -24,7 +25,7 @@ _ROOT = "_truetune_root"
 class _Root(nn.Module):
     """FSDP2 acts in `forward`. Through this one, any use of the model is a forward pass."""
 
-    def __init__(self, model: nn.Module, device: torch.device, views: ReturnedViews) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, views: "ReturnedViews") -> None:
         super().__init__()
         self.model, self.device, self.views = model, device, views
 
@@ -162,3 +163,35 @@ def _gathered_weights(root: _Root) -> dict[str, nn.Parameter]:
         found |= {n: w for n, w in root.model.named_parameters() if not isinstance(w, DTensor)}
         unit.reshard()
     return {name: found[name] for name, _ in root.model.named_parameters()}
+
+
+class ReturnedViews:
+    def __init__(self, units: list[nn.Module]) -> None:
+        self._seen: list[tuple[nn.Module, torch.Tensor, int]] | None = None
+        for unit in units:
+            unit.register_forward_hook(self._note)
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
+    def _note(self, unit: nn.Module, _: Any, output: Any) -> None:
+        if self._seen is not None:
+            self._seen += [
+                (unit, tensor, torch_private.version_of(tensor))
+                for tensor in torch_private.tensors_in(output)
+                if tensor.requires_grad and torch_private.is_view(tensor)
+            ]
+
+    @contextmanager
+    def left_unchanged(self) -> Iterator[None]:
+        self._seen = []
+        try:
+            yield
+        finally:
+            seen, self._seen = self._seen, None
+        for unit, view, version in seen:
+            if torch_private.version_of(view) != version:
+                name = type(unit).__name__.removeprefix("FSDP")
+                raise InputError(
+                    f"The model changes the output of {name} in place, and FSDP2 cannot follow "
+                    "that. Name a class that contains the change in "
+                    "--fsdp_transformer_layer_cls_to_wrap, or leave out --fsdp."
+                )

@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from truetune.data.tokenization.chat_template import ChatFormat
 from truetune.data.tokenization.tokenize import encode_prompt
 from truetune.errors import InputError
-from truetune.models.load import position_limit
+from truetune.models.for_inference import LoadedModel
+from truetune.models.from_pretrained import position_limit
 from truetune.models.objectives.cross_entropy import TaskLosses
 from truetune.models.padding import depends_on_padding
-from truetune.models.saved import LoadedModel
 
 # A model's generation config may set these. They read the prompt's ids, padding included.
 _READ_THE_PROMPT = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}

@@ -63,7 +63,7 @@ def rows_of(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
     return tensor.read(rows) if isinstance(tensor, LazyTensor) else tensor.detach()[rows]
 
 
-def read_in(model: nn.Module, weights: Iterable[Tensor]) -> None:
+def materialize(model: nn.Module, weights: Iterable[Tensor]) -> None:
     """Reads those of the model's `weights` that are unread. Tied ones stay tied."""
     read = {
         id(weight): nn.Parameter(rows_of(weight).contiguous(), weight.requires_grad)
@@ -101,7 +101,7 @@ def _result_rows(op: Any, args: Any, kwargs: Any, rows: slice) -> Tensor:
     return _worked_out(op, args, kwargs)[rows]
 
 
-def unread_weights(name: str, commit: str | None = None) -> dict[str, Tensor] | None:
+def lazy_state_dict(name: str, commit: str | None = None) -> dict[str, Tensor] | None:
     """Every tensor of the model's safetensors files; None if it has none."""
     weights: dict[str, Tensor] = {}
     for path in _files_of(name, commit):

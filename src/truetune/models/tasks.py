@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
-from truetune.models.remote_code import auto_map_of
+from truetune.models.source import auto_map_of
 
 AUTO_CLASSES: dict[Task, str] = {
     "causal_lm": "AutoModelForCausalLM",

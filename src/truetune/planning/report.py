@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truetune.models.setup import ModelSpec
+from truetune.models.for_training import ModelSpec
 from truetune.planning.fit_search import smallest_change
 from truetune.planning.memory_tracker import KINDS
 from truetune.planning.simulate import MemoryEstimate, simulate_step
@@ -16,8 +16,8 @@ _USABLE_SHARE = 0.9
 def memory_report(run: Run, device_bytes: float | None) -> Iterator[str]:
     """Lines come as they are known, since each rehearsal of a large model takes a while."""
     assert run.usage
-    blueprint = ModelSpec.of_config(run.settings.model, run.usage.task)
-    needs = simulate_step(run, blueprint)
+    spec = ModelSpec.of_config(run.settings.model, run.usage.task)
+    needs = simulate_step(run, spec)
     yield from _figures(needs)
     if device_bytes is None:
         return
@@ -28,7 +28,7 @@ def memory_report(run: Run, device_bytes: float | None) -> Iterator[str]:
         return
     yield f"It does not fit in {limit}."
     found = smallest_change(
-        run, needs, room, lambda settings: simulate_step(replace(run, settings=settings), blueprint)
+        run, needs, room, lambda settings: simulate_step(replace(run, settings=settings), spec)
     )
     if found is None:
         yield "No change that was tried fits. Try more ranks or a smaller --max_length."

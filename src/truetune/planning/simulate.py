@@ -17,7 +17,7 @@ from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.gradients.api import gradient_totals
-from truetune.models.setup import ModelSpec, set_up_model
+from truetune.models.for_training import ModelSpec, set_up_model
 from truetune.planning.fake_device import FakeDeviceMode
 from truetune.planning.memory_tracker import (
     GATHERED,
@@ -57,7 +57,7 @@ class MemoryEstimate:
         return self.at_the_peak.total()
 
 
-def simulate_step(planned: Run, blueprint: ModelSpec) -> MemoryEstimate:
+def simulate_step(planned: Run, spec: ModelSpec) -> MemoryEstimate:
     """One pass over the longest records, in a step after the first. `planned` has no weights."""
     assert planned.usage
     settings, meter, hollow, remarks = (
@@ -78,7 +78,7 @@ def simulate_step(planned: Run, blueprint: ModelSpec) -> MemoryEstimate:
         passes = _passes_in_a_step(feed, planned)
         with hollow, _naming_faults():
             labels = planned.usage.labels
-            model, losses_of = set_up_model(blueprint, labels, settings, layout, remarks.append)
+            model, losses_of = set_up_model(spec, labels, settings, layout, remarks.append)
             run = replace(planned, model=model, losses_of=losses_of, layout=layout, train=feed)
             sent = _step(_without_noise(run), records, passes, hollow, meter, remarks)
     offloads = settings.spread.sharding and settings.spread.sharding.offloads

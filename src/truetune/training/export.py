@@ -10,12 +10,12 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.models.export import export
+from truetune.models.for_inference import LoadedModel, adapters_of_any_task
+from truetune.models.from_pretrained import refusing
 from truetune.models.history import history_of
-from truetune.models.load import refusing
 from truetune.models.objectives.cross_entropy import unwrapped
-from truetune.models.saved import LoadedModel, adapters_of_any_task
-from truetune.models.stored import StoredModel
+from truetune.models.save_pretrained import save_pretrained
+from truetune.models.stored_model import StoredModel
 from truetune.models.tasks import other_task
 from truetune.privacy.history import History
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
@@ -91,11 +91,11 @@ def _whole_model(source: Path, settings: ExportSettings) -> tuple[Any, WriteMode
     if stored.usage is not None:
         saved = LoadedModel.read(stored)
         usage = replace(saved.usage, base_in_4bit=False)
-        return saved.model, partial(export, unwrapped(saved.model), saved.tokenizer, usage)
+        return saved.model, partial(save_pretrained, unwrapped(saved.model), saved.tokenizer, usage)
     model = adapters_of_any_task(stored)
 
     def write(to: Path) -> None:
         copy(to)
-        export(unwrapped(model), None, None, to)
+        save_pretrained(unwrapped(model), None, None, to)
 
     return model, write

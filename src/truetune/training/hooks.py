@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from truetune.models.objectives.cross_entropy import unwrapped
-from truetune.models.remote_code import has_remote_code
+from truetune.models.source import has_remote_code
 from truetune.reporting.page import Sample
 from truetune.training.best_model import BestModel
 from truetune.training.checkpoint.checkpointer import Checkpointer

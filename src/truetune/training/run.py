@@ -10,10 +10,10 @@ from torch import nn
 from truetune.backend.batch import LossesOf
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
-from truetune.models.export import TaskInfo
 from truetune.models.objectives.cross_entropy import TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.quantised import count_weights
+from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import recorded_sources
 from truetune.privacy.census import Census
 from truetune.privacy.history import History

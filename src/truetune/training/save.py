@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from truetune.errors import InputError, PrivacyError, TrainingError
-from truetune.models.export import export, keeping_configs
 from truetune.models.history import history_of
 from truetune.models.objectives.cross_entropy import unwrapped
+from truetune.models.save_pretrained import keeping_configs, save_pretrained
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.model_card import card_of
 from truetune.privacy.release import is_temporary, try_release, write_release
@@ -124,7 +124,7 @@ def _writing(subject: ModelBundle, folder: Path, use: Callable[[WriteModel], T])
         check_usable(folder, True, str(getattr(base, "name_or_path", "")))
     ranks, write = (
         subject.layout.ranks,
-        partial(export, subject.model, subject.tokenizer, subject.usage),
+        partial(save_pretrained, subject.model, subject.tokenizer, subject.usage),
     )
 
     def on_first() -> T:

@@ -19,7 +19,7 @@ from truetune.data.batching.collate import MicroBatchLimit, collate
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.errors import InputError
 from truetune.models.dummy_inputs import DummyInputs
-from truetune.models.load import position_limit
+from truetune.models.from_pretrained import position_limit
 from truetune.models.objectives.cross_entropy import (
     INPUTS,
     TaskLosses,

@@ -25,12 +25,12 @@ from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.adapters import add_adapters
-from truetune.models.export import TaskInfo
-from truetune.models.load import load_tokenizer, position_limit
+from truetune.models.for_training import ModelSpec, fit_to_tokenizer, load_for, make_ready
+from truetune.models.from_pretrained import load_tokenizer, position_limit
 from truetune.models.objectives.cross_entropy import ComputeContext, unwrapped
 from truetune.models.objectives.router_loss import balancing_weight
 from truetune.models.objectives.user_loss import UserLoss, skips_first_label
-from truetune.models.setup import ModelSpec, fit_to_tokenizer, load_for, make_ready
+from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import ModelSource, loaded_commit
 from truetune.models.tasks import predicts_next_token, stock_task
 from truetune.settings.groups import ModelSettings
@@ -96,7 +96,7 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
     return compute_loss
 
 
-def blueprint_for(trainer: Any, settings: RunSettings, ranks: Ranks) -> ModelSpec:
+def model_spec_for(trainer: Any, settings: RunSettings, ranks: Ranks) -> ModelSpec:
     """A collective. A classifier if the records have one label each, else a model that writes."""
     asked, resume = settings.model, trainer.args.resume_from_checkpoint
     if asked.revision is None and resume:  # The Hub's main branch may have moved since.
@@ -121,28 +121,28 @@ def _label_column(trainer: Any) -> str | None:
 
 
 def _labels_of(
-    trainer: Any, blueprint: ModelSpec, settings: RunSettings, ranks: Ranks, say: Say
+    trainer: Any, spec: ModelSpec, settings: RunSettings, ranks: Ranks, say: Say
 ) -> Labels | None:
     column = _label_column(trainer)
-    return labels_for(trainer, blueprint.config, column, settings, ranks, say) if column else None
+    return labels_for(trainer, spec.config, column, settings, ranks, say) if column else None
 
 
 def _loaded(
-    blueprint: ModelSpec, labels: Labels | None, peft_config: Any, settings: RunSettings, say: Say
+    spec: ModelSpec, labels: Labels | None, peft_config: Any, settings: RunSettings, say: Say
 ) -> nn.Module:
     """With its stored adapters, or those of `peft_config`, or those that 4-bit weights need."""
     names = labels.names if labels else None
-    loaded = load_for(blueprint, names, settings, say)
+    loaded = load_for(spec, names, settings, say)
     if names and len(names) == 1:
         loaded.model.config.problem_type = "regression"
-    if blueprint.stored.adapters is not None:
+    if spec.stored.adapters is not None:
         if peft_config is not None:
             say("No effect, since the stored adapters keep their own config: peft_config.")
         return loaded.model
     if peft_config is not None:
         return peft.get_peft_model(loaded.model, _saving(peft_config, loaded.new_weights))
     if settings.lora.use_peft:
-        return add_adapters(loaded.model, blueprint.task, settings.lora, loaded.new_weights)
+        return add_adapters(loaded.model, spec.task, settings.lora, loaded.new_weights)
     return loaded.model
 
 

@@ -33,7 +33,7 @@ from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.hub import create_repository, upload
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.metrics import prefixed, speed_since, write_metrics
-from truetune.compat.trainer.model import blueprint_for, subject_of
+from truetune.compat.trainer.model import model_spec_for, subject_of
 from truetune.compat.trainer.model_card import holds_statement, write_card
 from truetune.compat.trainer.predictor import Predictor
 from truetune.compat.trainer.reporters import log_tensorboard_to, reporters_for
@@ -53,7 +53,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.models.history import stamped_history, state_digest
 from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.objectives.user_loss import usual_loss
-from truetune.models.stored import StoredModel
+from truetune.models.stored_model import StoredModel
 from truetune.settings.arguments import settings_of
 from truetune.settings.groups import OutputSettings
 from truetune.settings.train import RunSettings
@@ -134,7 +134,7 @@ class Trainer:
             self._terminal.say(line)
         layout = Mesh.of(self._ranks, self._settings.spread.sharding)
         if not isinstance(model, nn.Module):
-            model = blueprint_for(self, self._settings, self._ranks)
+            model = model_spec_for(self, self._settings, self._ranks)
             self._stored = model.stored
             self._settings = model.stored.applied_to(self._settings, self._terminal.say)
         self._subject, self._balancing, self._labels = subject_of(

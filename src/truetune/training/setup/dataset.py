@@ -15,7 +15,7 @@ from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_u
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import label_names
 from truetune.errors import InputError, PrivacyError
-from truetune.models.setup import ModelSpec
+from truetune.models.for_training import ModelSpec
 from truetune.models.tasks import is_classifier
 from truetune.settings.data import DataSettings
 from truetune.training.setup import defaults
@@ -92,14 +92,14 @@ class Records:
 
     def tokens(
         self,
-        blueprint: ModelSpec,
+        spec: ModelSpec,
         max_length: int,
         labels: Sequence[str] | None,
         say: Say,
         leaves_out_other_labels: bool = False,
     ) -> tuple[TokenStore, TokenStore | None]:
         """Returns the items to train on and the held-out ones. Classes follow `labels`' order."""
-        how = blueprint, max_length, labels, say
+        how = spec, max_length, labels, say
         part = Split(leaves_out_other_labels=leaves_out_other_labels)
         train, held_out = _tokens_of(self.train, part, *how), None
         if self.held_out:
@@ -221,12 +221,12 @@ def choose_max_length(asked: int | None, limit: int | None, usual: int, say: Say
 def _tokens_of(
     corpus: TokenizedDataset,
     part: Split,
-    blueprint: ModelSpec,
+    spec: ModelSpec,
     max_length: int,
     labels: Sequence[str] | None,
     say: Say,
 ) -> TokenStore:
-    items, lost = corpus.tokens(part, blueprint.tokenizer, blueprint.task, max_length, labels)
+    items, lost = corpus.tokens(part, spec.tokenizer, spec.task, max_length, labels)
     is_carved_out = part.held_out and corpus.survey.held_out > 0
     losses = {
         "skipped as broken": lost.refused + (0 if is_carved_out else corpus.survey.skipped),

@@ -12,7 +12,7 @@ from truetune.backend import torch_private
 from truetune.data.batching.collate import Buckets
 from truetune.gradients.verification.upcasting import HALF_DTYPES
 from truetune.models.dummy_inputs import DummyInputs
-from truetune.models.load import position_limit
+from truetune.models.from_pretrained import position_limit
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.run import Run
 

@@ -9,9 +9,9 @@ from truetune.data.tokenization.tokenize import label_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.models.export import TaskInfo
-from truetune.models.load import position_limit
-from truetune.models.setup import ModelSpec, set_up_model
+from truetune.models.for_training import ModelSpec, set_up_model
+from truetune.models.from_pretrained import position_limit
+from truetune.models.save_pretrained import TaskInfo
 from truetune.models.tasks import is_classifier
 from truetune.privacy.census import Census
 from truetune.privacy.statement import CHOSEN_BY_METRIC
@@ -48,28 +48,28 @@ def prepare(
         _require_metric(output.best_metric, records.kind)
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
-    blueprint = _blueprint(settings, records, start, ranks)
-    settings = blueprint.stored.applied_to(settings, say)
+    spec = _model_spec(settings, records, start, ranks)
+    settings = spec.stored.applied_to(settings, say)
     if will_write and is_private:
-        check_releasable(output.output_dir, blueprint.stored.base.name)
+        check_releasable(output.output_dir, spec.stored.base.name)
     labels, census = settings.data.labels, None
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
-    if blueprint.task == "classification" and labels is None:
-        labels, census = _labels(records, blueprint.config, settings, start, ranks, say)
+    if spec.task == "classification" and labels is None:
+        labels, census = _labels(records, spec.config, settings, start, ranks, say)
     layout = Mesh.of(ranks, settings.spread.sharding)
     with seeded(settings.steps.seed):
-        model, losses_of = set_up_model(blueprint, labels, settings, layout, say)
-    limit = position_limit(model, blueprint.config)
-    usual = getattr(blueprint.tokenizer, "model_max_length", defaults.MAX_LENGTH)
+        model, losses_of = set_up_model(spec, labels, settings, layout, say)
+    limit = position_limit(model, spec.config)
+    usual = getattr(spec.tokenizer, "model_max_length", defaults.MAX_LENGTH)
     max_length = choose_max_length(settings.data.max_length, limit, usual, say)
-    usage = TaskInfo(blueprint.task, records.kind, max_length, labels, settings.model.load_in_4bit)
-    subject = ModelBundle(model, blueprint.tokenizer, usage, losses_of, layout)
-    if blueprint.tokenizer is None:
+    usage = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
+    subject = ModelBundle(model, spec.tokenizer, usage, losses_of, layout)
+    if spec.tokenizer is None:
         run = build_run(
             subject, _untokenised(records, subject, settings), settings, start, unit, say, census
         )
         return replace(run, described=described(run, _data_rows(records, usage, settings)))
-    items, held_out = records.tokens(blueprint, max_length, labels, say, census is not None)
+    items, held_out = records.tokens(spec, max_length, labels, say, census is not None)
     train = feed_of(items, subject, settings, say)
     run = build_run(subject, by_unit(train, settings, say), settings, start, unit, say, census)
     if chooses_privately:
@@ -92,7 +92,7 @@ def _require_metric(metric: str, kind: str) -> None:
         )
 
 
-def _blueprint(
+def _model_spec(
     settings: TrainSettings, records: Records, start: ResumePoint, ranks: Ranks
 ) -> ModelSpec:
     """A collective. A resumed run reads the commit that it began from, wherever main is by now."""

@@ -20,11 +20,14 @@ from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
 from truetune.gradients.clipping.flat import set_memory_limit
 from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.models.adapters import PEFT_TASKS, add_adapters, pin_base_model
-from truetune.models.biases import freeze_all_but_biases
-from truetune.models.dtypes import upcast_frozen_weights
-from truetune.models.fsdp import place
-from truetune.models.load import (
+from truetune.models.adapters import (
+    PEFT_TASKS,
+    add_adapters,
+    freeze_all_but_biases,
+    pin_base_model,
+    upcast_frozen_weights,
+)
+from truetune.models.from_pretrained import (
     Loaded,
     class_for,
     has_tokenizer_files,
@@ -32,6 +35,7 @@ from truetune.models.load import (
     without_dropout,
     without_weights,
 )
+from truetune.models.fsdp import place
 from truetune.models.objectives.cross_entropy import (
     TaskLosses,
     pools_last_token,
@@ -40,8 +44,8 @@ from truetune.models.objectives.cross_entropy import (
 )
 from truetune.models.objectives.router_loss import balancing_weight
 from truetune.models.quantised import quantise
-from truetune.models.remote_code import auto_map_of, has_remote_code
-from truetune.models.stored import StoredModel
+from truetune.models.source import auto_map_of, has_remote_code
+from truetune.models.stored_model import StoredModel
 from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, is_classifier, other_task, task_of
 from truetune.settings.groups import ModelSettings
 from truetune.settings.text import listed
@@ -98,20 +102,20 @@ def _require_adapters_for(task: Task, stored: StoredModel) -> None:
 
 
 def set_up_model(
-    blueprint: ModelSpec,
+    spec: ModelSpec,
     labels: Sequence[str] | None,
     settings: RunSettings,
     layout: Mesh,
     say: Callable[[str], None],
 ) -> tuple[nn.Module, TaskLosses]:
     """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
-    asked, task = settings.model, blueprint.task
+    asked, task = settings.model, spec.task
     with torch.device("meta") if layout.ranks.is_simulated else nullcontext():
-        loaded = load_for(blueprint, labels, settings, say)
+        loaded = load_for(spec, labels, settings, say)
         model: nn.Module = loaded.model
         balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
-        _require_usual_inputs(unwrapped(model), blueprint.stored.name)
-        if settings.lora.use_peft and blueprint.stored.adapters is None:
+        _require_usual_inputs(unwrapped(model), spec.stored.name)
+        if settings.lora.use_peft and spec.stored.adapters is None:
             model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
     if settings.model.bias_only:
         freeze_all_but_biases(loaded.model, task, loaded.new_weights)
@@ -121,7 +125,7 @@ def set_up_model(
 
 
 def load_for(
-    blueprint: ModelSpec,
+    spec: ModelSpec,
     labels: Sequence[str] | None,
     settings: RunSettings,
     say: Callable[[str], None],
@@ -131,24 +135,24 @@ def load_for(
     Weights that will be sharded or quantised stay in their files until `make_ready`. `settings`
     should have been through `StoredModel.applied_to`.
     """
-    asked, task, stored = settings.model, blueprint.task, blueprint.stored
-    config = without_dropout(blueprint.config) if asked.disable_dropout else blueprint.config
+    asked, task, stored = settings.model, spec.task, spec.stored
+    config = without_dropout(spec.config) if asked.disable_dropout else spec.config
     how, adapters = (stored.base, config, task, labels, asked.attn_implementation), stored.adapters
-    if not blueprint.has_weights:
+    if not spec.has_weights:
         stored.mark(model := without_weights(*how))
         return Loaded(adapters.added_without_weights(model) if adapters else model, ())
     in_parts = settings.spread.sharding or asked.load_in_4bit or stored.quant_type
-    unread = stored.unread_weights() if in_parts else None
-    if in_parts and unread is None:
+    state_dict = stored.lazy_state_dict() if in_parts else None
+    if in_parts and state_dict is None:
         say(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
-    loaded = load_model(*how, unread)
+    loaded = load_model(*how, state_dict)
     stored.mark(model := loaded.model)
     if AUTO_CLASSES[task] in auto_map_of(config) and not asked.trust_remote_code:
         say(
             f"{stored.name} has its own code, which only --trust_remote_code runs. "
             f"transformers' {type(model).__name__} is used in its place."
         )
-    fit_to_tokenizer(model, blueprint.tokenizer, task)
+    fit_to_tokenizer(model, spec.tokenizer, task)
     if adapters is None:
         if loaded.new_weights:
             say(f"New weights, which start from random values: {listed(loaded.new_weights)}.")

@@ -21,8 +21,7 @@ from truetune.errors import InputError
 from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.quantised import count_weights
-from truetune.models.remote_code import auto_map_of, has_remote_code
-from truetune.models.source import loaded_commit
+from truetune.models.source import auto_map_of, has_remote_code, loaded_commit
 from truetune.models.tasks import TASK_NAMES, other_task
 from truetune.privacy.release import USAGE_FILE
 from truetune.storage import read_versioned, write_atomically
@@ -45,7 +44,9 @@ class TaskInfo:
     base_in_4bit: bool = False  # the adapters were trained on weights rounded to NF4
 
 
-def export(model: nn.Module, tokenizer: Any, usage: TaskInfo | None, to: Path | None) -> None:
+def save_pretrained(
+    model: nn.Module, tokenizer: Any, usage: TaskInfo | None, to: Path | None
+) -> None:
     """Write the weights (only the adapters, with LoRA), the tokenizer and `usage` into `to`.
 
     If the model is sharded, the other ranks call this too, with None.

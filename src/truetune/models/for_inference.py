@@ -13,14 +13,14 @@ from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.models.export import TaskInfo
+from truetune.models.for_training import fit_to_tokenizer
+from truetune.models.from_pretrained import Loaded, load_as, load_model, position_limit, refusing
 from truetune.models.fsdp import place
-from truetune.models.load import Loaded, load_as, load_model, position_limit, refusing
 from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.quantised import round_as_quantised
-from truetune.models.remote_code import auto_map_of, remote_class
-from truetune.models.setup import fit_to_tokenizer
-from truetune.models.stored import StoredModel
+from truetune.models.save_pretrained import TaskInfo
+from truetune.models.source import auto_map_of, remote_class
+from truetune.models.stored_model import StoredModel
 from truetune.models.tasks import other_task, saved_task
 
 _OTHER_PEFT_TASKS = {
@@ -46,8 +46,8 @@ class LoadedModel:
         stored = StoredModel.read(name) if isinstance(name, str) else name
         task, usage, tokenizer = _task_of(stored), stored.usage, stored.tokenizer()
         labels = usage.labels if usage else None
-        unread = stored.unread_weights() if stored.quant_type else None
-        loaded = load_model(stored.base, stored.config, task, labels, unread=unread)
+        state_dict = stored.lazy_state_dict() if stored.quant_type else None
+        loaded = load_model(stored.base, stored.config, task, labels, state_dict=state_dict)
         fit_to_tokenizer(loaded.model, tokenizer, task)
         limit = position_limit(loaded.model, stored.config) or sys.maxsize
         usage = usage or TaskInfo(task, "text", min(limit, tokenizer.model_max_length))
@@ -75,8 +75,10 @@ def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
             f"The adapters in {stored.name} belong to {architecture or 'a class'}, which truetune "
             f"cannot build. {remedy}."
         )
-    unread = stored.unread_weights() if stored.quant_type else None
-    return _completed(load_as(model_class, stored.base, config, True, unread=unread), stored)
+    state_dict = stored.lazy_state_dict() if stored.quant_type else None
+    return _completed(
+        load_as(model_class, stored.base, config, True, state_dict=state_dict), stored
+    )
 
 
 def _completed(loaded: Loaded, stored: StoredModel) -> Any:

@@ -14,8 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.quantised import mark_stored_layers
-from truetune.models.remote_code import auto_map_of, remote_class, untrusted
-from truetune.models.source import ModelSource
+from truetune.models.source import ModelSource, auto_map_of, remote_class, untrusted
 from truetune.models.tasks import AUTO_CLASSES, CLASSES_BY_CONFIG
 
 
@@ -63,15 +62,15 @@ def load_model(
     task: Task,
     labels: Sequence[str] | None = None,
     attention: str | None = None,
-    unread: dict[str, torch.Tensor] | None = None,
+    state_dict: dict[str, torch.Tensor] | None = None,
 ) -> Loaded:
     """The model for `task`, in fp32 on the CPU. A classifier gets one output for each label.
 
-    `unread` stands in for the model's files.
+    `state_dict` stands in for the model's files.
     """
     source = ModelSource.of(model)
     model_class, config = class_for(source, config, task), _with_labels(config, labels)
-    return load_as(model_class, source, config, labels is not None, attention, unread)
+    return load_as(model_class, source, config, labels is not None, attention, state_dict)
 
 
 def load_as(
@@ -80,7 +79,7 @@ def load_as(
     config: PreTrainedConfig,
     may_replace_head: bool,
     attention: str | None = None,
-    unread: dict[str, torch.Tensor] | None = None,
+    state_dict: dict[str, torch.Tensor] | None = None,
 ) -> Loaded:
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
     options["config"] = _config_for(model_class, config)
@@ -88,11 +87,11 @@ def load_as(
     options["use_kernels"] = False  # On a GPU, the default downloads code from the Hub.
     options["ignore_mismatched_sizes"] = may_replace_head
     with refusing(f"The weights of {source.name}"):
-        if unread is None:
+        if state_dict is None:
             options |= _options_of(source)
             model, report = model_class.from_pretrained(source.name, **options)
         else:
-            model, report = model_class.from_pretrained(None, state_dict=unread, **options)
+            model, report = model_class.from_pretrained(None, state_dict=state_dict, **options)
             _add_what_files_give(model, source)
             mark_stored_layers(model)
     resized = [entry[0] for entry in report["mismatched_keys"]]

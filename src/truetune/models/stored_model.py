@@ -15,11 +15,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from truetune.errors import InputError
-from truetune.models.export import HEAD_KEY, TaskInfo, read_usage
-from truetune.models.lazy_weights import read_in, unread_weights
-from truetune.models.load import load_config, load_tokenizer, refusing
+from truetune.models.from_pretrained import load_config, load_tokenizer, refusing
+from truetune.models.lazy_weights import lazy_state_dict, materialize
+from truetune.models.quantised import dequantised, stored_4bit_type
+from truetune.models.save_pretrained import HEAD_KEY, TaskInfo, read_usage
 from truetune.models.source import ModelSource, is_commit, record_sources
-from truetune.models.stored_4bit import dequantised, stored_4bit_type
 from truetune.privacy.history import CONFIG_KEY, History
 from truetune.privacy.release import USAGE_FILE, recover
 from truetune.settings.groups import LoraSettings, ModelSettings
@@ -91,7 +91,7 @@ class StoredAdapters:
         layers = [layer for path, layer in model.named_modules() if f".{path}".endswith(saved)]
         if str(config.task_type).endswith(("_CLS", "QUESTION_ANS")):  # peft adds these itself.
             layers += heads
-        read_in(model, [weight for layer in layers for weight in layer.parameters()])
+        materialize(model, [weight for layer in layers for weight in layer.parameters()])
         with refusing(f"The adapters in {name}"):
             adapted = peft.PeftModel.from_pretrained(
                 model,
@@ -129,7 +129,7 @@ class StoredAdapters:
             rows = [file.get_slice(key).get_shape()[0] for key in keys.intersection(file.keys())]
         if rows:
             layers = filter(None, (table, model.get_output_embeddings()))
-            read_in(model, [weight for layer in layers for weight in layer.parameters()])
+            materialize(model, [weight for layer in layers for weight in layer.parameters()])
             model.resize_token_embeddings(rows[0], mean_resizing=False)
 
     def added_without_weights(self, model: PreTrainedModel) -> Any:
@@ -180,10 +180,10 @@ class StoredModel:
         has_own = self.adapters and self.adapters.source.file("tokenizer_config.json")
         return load_tokenizer(self.adapters.source if self.adapters and has_own else self.base)
 
-    def unread_weights(self) -> dict[str, Tensor] | None:
+    def lazy_state_dict(self) -> dict[str, Tensor] | None:
         """None if the model has no safetensors files."""
         with refusing(f"The weights of {self.base.name}"):
-            weights = unread_weights(self.base.name, self.base.commit)
+            weights = lazy_state_dict(self.base.name, self.base.commit)
             if self.quant_type is None:
                 return weights
             if weights is None:
