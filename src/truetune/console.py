@@ -1,10 +1,27 @@
-"""Standard streams whose reader may go away while work goes on."""
+"""Text that is safe to print, and standard streams that outlive their readers."""
 
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
+
+_MAX_LISTED = 3
+# Control codes other than tab and newline, and the marks that reverse the direction of a line.
+_INTERPRETED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """Escapes the characters that a terminal would act on or cannot encode."""
+    visible = _INTERPRETED.sub(lambda match: ascii(match[0])[1:-1], text)
+    return visible.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def listed(names: Sequence[object]) -> str:
+    """Joins the first few names for a message, and counts the rest."""
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(map(str, names[:_MAX_LISTED])) + more
 
 
 class DetachableStream:

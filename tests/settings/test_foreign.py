@@ -37,7 +37,7 @@ def zero(stage, **more):
     ],
 )
 def test_each_stage_has_its_layout(content, sharding, read):
-    assert read("deepspeed", content)[0].spread.sharding == sharding
+    assert read("deepspeed", content)[0].distributed.sharding == sharding
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -111,7 +111,7 @@ def test_an_fsdp_file_adds_to_the_flag(read):
         "xla": False,
     }
     settings, _ = read("fsdp_config", content, "--fsdp")
-    assert settings.spread.sharding == Sharding(False, False, True, ("A", "B"))
+    assert settings.distributed.sharding == Sharding(False, False, True, ("A", "B"))
     assert settings.model.gradient_checkpointing
     with pytest.raises(InputError, match="reshard_after_forward is False, but --fsdp says full"):
         read("fsdp_config", content, "--fsdp full_shard")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from truetune.console import listed
 from truetune.gradients.verification.sketches import GradSketch
-from truetune.settings.text import listed
 
 _IGNORED_LABEL = -100
 

@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from truetune.console import DetachableStream
+from truetune.console import DetachableStream, printable
 from truetune.errors import TrainingError
-from truetune.settings.text import printable
 
 _READER_LEFT = (errno.EPIPE, errno.ECONNRESET, errno.EIO)  # A terminal that hung up gives EIO.
 

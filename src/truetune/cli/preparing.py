@@ -55,7 +55,7 @@ def prepared_run(
     from truetune.training.setup.summary import summary
     from truetune.training.terminal import Terminal
 
-    is_sharded = settings.spread.sharding is not None
+    is_sharded = settings.distributed.sharding is not None
     with (
         quiet_libraries(),
         joined(settings.model.use_cpu, is_sharded) as ranks,

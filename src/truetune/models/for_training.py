@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from truetune.console import listed
 from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
@@ -48,7 +49,6 @@ from truetune.models.source import auto_map_of, has_remote_code
 from truetune.models.stored_model import StoredModel
 from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, is_classifier, other_task, task_of
 from truetune.settings.groups import ModelSettings
-from truetune.settings.text import listed
 from truetune.settings.train import RunSettings
 
 _LEAST_CLIPPING_BYTES = 1 << 27
@@ -141,7 +141,7 @@ def load_for(
     if not spec.has_weights:
         stored.mark(model := without_weights(*how))
         return Loaded(adapters.added_without_weights(model) if adapters else model, ())
-    in_parts = settings.spread.sharding or asked.load_in_4bit or stored.quant_type
+    in_parts = settings.distributed.sharding or asked.load_in_4bit or stored.quant_type
     state_dict = stored.lazy_state_dict() if in_parts else None
     if in_parts and state_dict is None:
         say(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
@@ -187,7 +187,7 @@ def make_ready(model: nn.Module, settings: RunSettings, layout: Mesh) -> None:
     if settings.model.gradient_checkpointing:
         _checkpoint(unwrapped(model))
     if not layout.ranks.is_simulated:
-        place(model, layout, settings.spread.sharding, settings.privacy.enabled)
+        place(model, layout, settings.distributed.sharding, settings.privacy.enabled)
     set_memory_limit(model, _clipping_bytes(model, settings, layout))
 
 

@@ -106,7 +106,7 @@ def _smaller_passes(run: Run, needs: MemoryEstimate, examples: int) -> Change:
 
 
 def _changes(run: Run, needs: MemoryEstimate) -> Iterator[Change]:
-    model, sharding = run.settings.model, run.settings.spread.sharding
+    model, sharding = run.settings.model, run.settings.distributed.sharding
     ranks = run.layout.ranks
     if needs.examples > 1:
         yield _smaller_passes(run, needs, 1)
@@ -116,10 +116,10 @@ def _changes(run: Run, needs: MemoryEstimate) -> Iterator[Change]:
     is_partly = not sharding or sharding.within_nodes or not sharding.frees_after_forward
     if ranks.world_size > 1 and is_partly and not (sharding and sharding.offloads):
         shares = dict.fromkeys(SHARDS, 1 / ranks.world_size) | {GATHERED: 0}
-        yield Change("--fsdp full_shard", "spread", {"fsdp": ("full_shard",)}, shares, 4)
+        yield Change("--fsdp full_shard", "distributed", {"fsdp": ("full_shard",)}, shares, 4)
     if ranks.device.type != "cpu" and not (sharding and sharding.offloads):
         words, shares = {"fsdp": ("full_shard", "offload")}, dict.fromkeys((*SHARDS, GATHERED), 0.0)
-        yield Change('--fsdp "full_shard offload"', "spread", words, shares, 8)
+        yield Change('--fsdp "full_shard offload"', "distributed", words, shares, 8)
     if model.precision == "fp32":
         yield Change("--bf16", "model", {"bf16": True}, dict.fromkeys(_OF_A_PASS, 0.5), 16)
     if not run.settings.lora.use_peft:

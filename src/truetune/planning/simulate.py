@@ -67,7 +67,7 @@ def simulate_step(planned: Run, spec: ModelSpec) -> MemoryEstimate:
         list[str](),
     )
     with _imagined_group(planned.layout.ranks) as ranks:
-        layout = Mesh.of(ranks, settings.spread.sharding)
+        layout = Mesh.of(ranks, settings.distributed.sharding)
         room = defaults.room(settings.steps, replace(layout, ranks=planned.layout.ranks))
         if settings.steps.per_device_train_batch_size is AUTO:
             room = replace(room, examples=1)
@@ -81,7 +81,7 @@ def simulate_step(planned: Run, spec: ModelSpec) -> MemoryEstimate:
             model, losses_of = set_up_model(spec, labels, settings, layout, remarks.append)
             run = replace(planned, model=model, losses_of=losses_of, layout=layout, train=feed)
             sent = _step(_without_noise(run), records, passes, hollow, meter, remarks)
-    offloads = settings.spread.sharding and settings.spread.sharding.offloads
+    offloads = settings.distributed.sharding and settings.distributed.sharding.offloads
     away = SHARDS if offloads and planned.layout.ranks.device.type != "cpu" else ()
     offloaded = meter.peak(set(KINDS) - set(away)).total() if away else 0
     return MemoryEstimate(meter.peak(away), offloaded, sent, passes, rows, tuple(remarks))

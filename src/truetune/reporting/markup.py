@@ -2,7 +2,7 @@
 
 import html
 
-from truetune.settings.text import printable
+from truetune.console import printable
 
 
 def escaped(text: str) -> str:

@@ -61,7 +61,7 @@ class RunSettings:
     optimizer: OptimizerSettings
     lora: LoraSettings
     checkpoints: CheckpointSettings
-    spread: DistributedSettings
+    distributed: DistributedSettings
 
     @property
     def protects_users(self) -> bool:
@@ -171,7 +171,7 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
         yield ["logging_dir"], "without --report_to tensorboard"
     if settings.checkpoints.saves != "steps":
         yield ["save_steps"], f"with --save_strategy {settings.checkpoints.saves}"
-    if settings.spread.sharding is None:
+    if settings.distributed.sharding is None:
         yield ["fsdp_transformer_layer_cls_to_wrap"], "unless the model is sharded"
     if settings.output.evaluates != "steps":
         yield ["eval_steps"], f"with --eval_strategy {settings.output.evaluates}"

@@ -8,6 +8,7 @@ from typing import Any
 import peft
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from truetune.console import listed
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_inference import LoadedModel, adapters_of_any_task
@@ -30,7 +31,6 @@ from truetune.privacy.release import (
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.settings.export import ExportSettings
 from truetune.settings.groups import OutputSettings
-from truetune.settings.text import listed
 from truetune.training.checkpoint.output_dir import (
     check_releasable,
     check_usable,

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from truetune.console import listed
 from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.models.history import history_of
 from truetune.models.objectives.cross_entropy import unwrapped
@@ -17,7 +18,6 @@ from truetune.privacy.release import is_temporary, try_release, write_release
 from truetune.privacy.shared_ledger import SharedLedger
 from truetune.privacy.statement import statement_of
 from truetune.reporting.page import Sample, write_report
-from truetune.settings.text import listed
 from truetune.training.checkpoint.output_dir import (
     LOG_FILE,
     check_releasable,

@@ -6,8 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from truetune.console import DetachableStream
-from truetune.settings.text import printable
+from truetune.console import DetachableStream, printable
 
 Say = Callable[[str], None]
 

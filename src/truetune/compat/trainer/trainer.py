@@ -125,14 +125,14 @@ class Trainer:
         self._stored: StoredModel | None = None  # what a model's name stands for
         self._settings, more = self._settings_of(self._changed)
         require_own_optimizer_fits(self, self._settings, peft_config is not None, model)
-        self._ranks = join(args.use_cpu, self._settings.spread.sharding is not None)
+        self._ranks = join(args.use_cpu, self._settings.distributed.sharding is not None)
         self.accelerator, is_first = Accelerator(self._ranks), self._ranks.is_first
         if args.tf32 and self._ranks.device.type != "cuda":
             remarks.append("tf32 has no effect on a CPU.")
         self._terminal = Terminal(bar=not args.disable_tqdm) if is_first else Terminal.silent()
         for line in (*remarks, *more):
             self._terminal.say(line)
-        layout = Mesh.of(self._ranks, self._settings.spread.sharding)
+        layout = Mesh.of(self._ranks, self._settings.distributed.sharding)
         if not isinstance(model, nn.Module):
             model = model_spec_for(self, self._settings, self._ranks)
             self._stored = model.stored

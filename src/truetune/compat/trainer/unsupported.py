@@ -68,7 +68,7 @@ def require_own_optimizer_fits(
         return
     if trainer.optimizer_cls_and_kwargs:
         raise InputError("Give optimizers or optimizer_cls_and_kwargs, not both.")
-    if settings.spread.sharding or adds_adapters or not isinstance(model, nn.Module):
+    if settings.distributed.sharding or adds_adapters or not isinstance(model, nn.Module):
         raise InputError(
             "The weights that will be trained do not exist yet, so optimizers cannot hold them. "
             "Pass optimizer_cls_and_kwargs."
@@ -88,8 +88,8 @@ def require_same_model(
         "trainer.model": trainer.model is not subject.model,
         "trainer.processing_class": trainer.processing_class is not subject.tokenizer,
         "Precision, quantisation or checkpointing": old.model != new.model,
-        "fsdp or deepspeed": old.spread != new.spread,
-        "Privacy": bool(old.spread.sharding) and old.privacy.enabled != new.privacy.enabled,
+        "fsdp or deepspeed": old.distributed != new.distributed,
+        "Privacy": bool(old.distributed.sharding) and old.privacy.enabled != new.privacy.enabled,
     }
     for what in filter(late.get, late):
         raise InputError(f"{what} was changed after the Trainer was made. Make a new Trainer.")

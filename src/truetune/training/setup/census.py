@@ -4,12 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from truetune.console import listed
 from truetune.data.tokenization.tokenize import in_label_order
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.privacy.census import Census, noise_beside_training, noise_for_budget, take_census
 from truetune.privacy.randomness import SecretKey
-from truetune.settings.text import listed
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.terminal import Say

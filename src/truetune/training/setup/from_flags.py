@@ -56,7 +56,7 @@ def prepare(
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
     if spec.task == "classification" and labels is None:
         labels, census = _labels(records, spec.config, settings, start, ranks, say)
-    layout = Mesh.of(ranks, settings.spread.sharding)
+    layout = Mesh.of(ranks, settings.distributed.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(spec, labels, settings, layout, say)
     limit = position_limit(model, spec.config)

@@ -46,8 +46,8 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         yield "in 4 bits", f"{quantised / total:.1%} of the weights"
     if isinstance(run.losses_of, TaskLosses) and run.losses_of.balancing_weight:
         yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
-    if run.layout.ranks.world_size > 1 or settings.spread.sharding:
-        yield "ranks", _spread(run.layout, settings.spread.sharding)
+    if run.layout.ranks.world_size > 1 or settings.distributed.sharding:
+        yield "ranks", _spread(run.layout, settings.distributed.sharding)
 
 
 def _spread(layout: Mesh, sharding: Sharding | None) -> str:
