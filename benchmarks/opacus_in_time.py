@@ -27,11 +27,11 @@ MICRO_BATCH = 8
 
 def _steps(run, model, mode, batch_size, noise):
     """Takes a Poisson step each time it is advanced, and yields the number of its records."""
-    records, norm = range(len(run.train)), run.plan.mechanism.max_grad_norm
+    records, norm = range(len(run.train)), run.sampler.mechanism.max_grad_norm
     wrapped, optimizer, *rest = opacus.PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.AdamW(
-            model.parameters(), run.recipe.learning_rate, weight_decay=0, fused=True
+            model.parameters(), run.optimizer_config.learning_rate, weight_decay=0, fused=True
         ),
         criterion=GivenLosses(),
         data_loader=torch.utils.data.DataLoader(records, batch_size),
@@ -49,7 +49,7 @@ def _steps(run, model, mode, batch_size, noise):
         parts = torch.tensor(by_length).split(MICRO_BATCH)
         for number, part in enumerate(parts, 1):
             batch = run.train.source.batch_of(part.tolist()).on(run.train.device).tensors
-            losses = example_losses(run.usage.task, wrapped, model, batch)
+            losses = example_losses(run.task_info.task, wrapped, model, batch)
             (rest[0](losses, None) if mode == "ghost" else losses.sum()).backward()
             optimizer.signal_skip_step(number < len(parts))
             optimizer.step()
@@ -71,7 +71,7 @@ def train(flags, seconds, folder):
     settings = TrainSettings.of(PARSER.parse(flags))
     run = prepare(settings, lambda _: None, will_write=False)
     costs = {mode: _seconds_a_record(run, mode) for mode in ("hooks", "ghost", "ew")}
-    mode, ours = min(costs, key=costs.get), run.plan
+    mode, ours = min(costs, key=costs.get), run.sampler
     if costs[mode] == math.inf:
         sys.exit("No mode of Opacus can train this model.")
     share = math.sqrt(seconds / costs[mode] / (ours.steps * ours.batch_size))
@@ -82,5 +82,5 @@ def train(flags, seconds, folder):
         pass
     print(f"  Opacus {mode}: {time.process_time() - began:.0f} s of {seconds:.0f}", file=sys.stderr)
     folder.mkdir(exist_ok=True)
-    save_pretrained(run.model, run.tokenizer, run.usage, folder)
+    save_pretrained(run.model, run.tokenizer, run.task_info, folder)
     return steps, size

@@ -29,11 +29,11 @@ def audit_in(folder):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"),
+    ("ranks", "mesh"),
     [(1, ""), (2, "--fsdp"), (2, "--privacy_engine"), (2, "--privacy_engine --fsdp")],
 )
-def test_the_real_pipeline_stays_under_its_claim(flags_for, tmp_path, ranks, layout):
-    said = run(["audit", *flags_for("gpt2", f"{FLAGS} {layout}")], ranks)
+def test_the_real_pipeline_stays_under_its_claim(flags_for, tmp_path, ranks, mesh):
+    said = run(["audit", *flags_for("gpt2", f"{FLAGS} {mesh}")], ranks)
     assert "one example at a time" not in said
     found = audit_in(tmp_path)
     assert found["claimed_epsilon"] == pytest.approx(1, abs=0.01)

@@ -127,10 +127,10 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
-def take_step(monitor, number):
-    with monitor.timing():
+def take_step(logger, number):
+    with logger.timing():
         step = Step(number, [0], False, 0)
-    monitor.after_step(step, StepStats(), 1, {})
+    logger.after_step(step, StepStats(), 1, {})
 
 
 def logged(path, name):
@@ -139,11 +139,11 @@ def logged(path, name):
 
 def test_a_log_without_room_is_named_once_and_catches_up(tmp_path):
     log, screen = tmp_path / "log.jsonl", io.StringIO()
-    monitor = MetricsLogger(ShuffleSampler(4, 1, 4, 0, 0), log, Terminal(Console(file=screen)), 0)
+    logger = MetricsLogger(ShuffleSampler(4, 1, 4, 0, 0), log, Terminal(Console(file=screen)), 0)
 
     def log_step(number):
-        take_step(monitor, number)
-        monitor.write({})
+        take_step(logger, number)
+        logger.write({})
 
     log_step(1)
     with room_for(log.stat().st_size + 9):
@@ -167,12 +167,12 @@ def test_only_a_line_of_the_log_runs_the_accountant(tmp_path, monkeypatch, keeps
     monkeypatch.setenv("TERM", "xterm")
     log, screen = tmp_path / "log.jsonl", io.StringIO()
     terminal = Terminal(Console(file=screen, force_terminal=True, width=100))
-    monitor = MetricsLogger(Counting(9, 1, 9, 0, 0), log if keeps_log else None, terminal, 0)
-    with monitor.watching():
+    logger = MetricsLogger(Counting(9, 1, 9, 0, 0), log if keeps_log else None, terminal, 0)
+    with logger.watching():
         for number in range(1, 10):
-            take_step(monitor, number)
+            take_step(logger, number)
             if number % 4 == 0:
-                monitor.write_with_training_figures({})
+                logger.write_with_training_figures({})
     assert asked == ([4, 8] if keeps_log else [])
     if keeps_log:
         assert logged(log, "epsilon") == [0.4, 0.8]

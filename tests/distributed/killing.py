@@ -19,9 +19,9 @@ FLAGS = (
 PRIVATE = "--noise_multiplier 2 --insecure_privacy_seed 5"
 
 
-def _command(workshop, folder, is_private, layout=""):
+def _command(workshop, folder, is_private, mesh=""):
     files = "--model_name_or_path", workshop.model("gpt2"), "--data_path", workshop.data_for("gpt2")
-    flags = f"{FLAGS} {PRIVATE if is_private else ''} {layout}".split()
+    flags = f"{FLAGS} {PRIVATE if is_private else ''} {mesh}".split()
     return ["train", *files, "--output_dir", folder, *flags]
 
 

@@ -80,13 +80,13 @@ def test_a_classifier_gets_the_same_new_head_and_is_saved_in_several_files(
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
 
 
-@pytest.mark.parametrize("layout", ["", "--fsdp"], ids=["replicated", "sharded"])
-def test_secret_noise_is_added_once_and_ranks_split_one_draw(layout, flags_for, workshop, tmp_path):
+@pytest.mark.parametrize("mesh", ["", "--fsdp"], ids=["replicated", "sharded"])
+def test_secret_noise_is_added_once_and_ranks_split_one_draw(mesh, flags_for, workshop, tmp_path):
     flags = (
         "--max_steps 1 --global_batch_size 10 --optim sgd --learning_rate 1 --noise_multiplier 3"
         " --num_records 10"
     )
-    run(["train", *flags_for("gpt2_unused", f"{flags} {layout}")], 2)
+    run(["train", *flags_for("gpt2_unused", f"{flags} {mesh}")], 2)
     before, after = (
         load_file(f / "model.safetensors")
         for f in (workshop.model("gpt2_unused"), tmp_path / "out")

@@ -31,7 +31,7 @@ def test_the_output_loads_in_plain_transformers_or_peft(prepared, name, lora):
     run = prepared(name, f"--max_steps 2 --learning_rate 0.01 --use_peft {lora}")
     train(run, Terminal())
     if lora:
-        classes = {"num_labels": len(LABELS)} if run.usage.labels else {}
+        classes = {"num_labels": len(LABELS)} if run.task_info.labels else {}
         plain = getattr(peft, f"AutoPeftModelFor{HEADS[name]}").from_pretrained(
             run.folder, **classes
         )
@@ -58,7 +58,7 @@ def test_a_classifier_keeps_its_labels_and_their_order_when_trained_again(prepar
     train(prepared("bert", "--max_steps 1 --labels red blue green"), Terminal())
     first = (tmp_path / "out").rename(tmp_path / "first")
     assert tf.AutoConfig.from_pretrained(first).id2label == {0: "red", 1: "blue", 2: "green"}
-    assert prepared("bert", f"--model_name {first}").usage.labels == ("red", "blue", "green")
+    assert prepared("bert", f"--model_name {first}").task_info.labels == ("red", "blue", "green")
     wider = prepared("bert", f"--model_name {first} --labels red blue green pink")
     assert wider.model.classifier.out_features == 4
 

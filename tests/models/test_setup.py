@@ -53,7 +53,7 @@ def test_a_model_saved_in_bf16_trains_in_fp32(prepared, workshop, tmp_path):
 
 
 def test_a_length_beyond_the_models_positions_is_lowered_and_said_so(prepared, capsys):
-    assert prepared("gpt2", "--model_max_length 1024").usage.max_length == 32
+    assert prepared("gpt2", "--model_max_length 1024").task_info.max_length == 32
     assert "using 32" in capsys.readouterr().out
 
 

@@ -125,7 +125,7 @@ def test_a_plan_shows_what_the_census_will_leave_out(train):
 
 @pytest.mark.parametrize("first_save", [1, None])
 def test_a_resumed_run_reuses_its_census(train, tmp_path, monkeypatch, first_save):
-    def die(keeper, step):
+    def die(checkpointer, step):
         raise KeyboardInterrupt
 
     ledger = tmp_path / "ledger.json"

@@ -170,7 +170,7 @@ def test_a_file_that_is_not_on_the_list_is_never_released(tmp_path):
 def test_a_second_run_on_the_same_folder_is_refused(train, tmp_path, monkeypatch):
     said = []
 
-    def start_others(keeper, step):
+    def start_others(checkpointer, step):
         monkeypatch.undo()
         elsewhere = f"--output_dir {tmp_path / 'b'} --run_dir {tmp_path / 'out.run'}"
         for flags in (f"--run_dir {tmp_path / 'other'}", elsewhere):

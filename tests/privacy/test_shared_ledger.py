@@ -83,8 +83,8 @@ def test_a_backup_pays_again_for_steps_that_its_original_went_on_to_store(
     flags += "--global_batch_size 5 --resume_from_checkpoint --max_steps"
     save = Checkpointer.save
 
-    def save_and_back_up_once(keeper, taken):
-        save(keeper, taken)
+    def save_and_back_up_once(checkpointer, taken):
+        save(checkpointer, taken)
         if not backup.exists():
             shutil.copytree(out, backup)
 

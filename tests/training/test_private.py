@@ -62,7 +62,9 @@ def test_two_private_runs_with_one_seed_differ(prepared):
     flags = f"{SGD} --noise_multiplier 5 --global_batch_size 5 --seed 7 --num_records 10"
     first, second = (prepared("gpt2", f"{flags} --max_steps 20") for _ in range(2))
     for part in ("records", "seed"):
-        drawn = [[getattr(step, part) for step in run.plan.steps_from()] for run in (first, second)]
+        drawn = [
+            [getattr(step, part) for step in run.sampler.steps_from()] for run in (first, second)
+        ]
         assert drawn[0] != drawn[1]
     updates = [update_of(prepared("gpt2", f"{flags} --max_steps 1")) for _ in range(2)]
     assert abs(torch.cosine_similarity(*updates, dim=0)) < 0.2
@@ -70,7 +72,7 @@ def test_two_private_runs_with_one_seed_differ(prepared):
 
 def test_batch_sizes_are_binomial_at_the_accounted_rate(prepared):
     flags = "--noise_multiplier 1 --global_batch_size 3 --max_steps 3000 --insecure_privacy_seed 0"
-    plan = prepared("gpt2", f"{flags} --num_records 10").plan
+    plan = prepared("gpt2", f"{flags} --num_records 10").sampler
     assert plan.mechanism.sample_rate == 0.3
     sizes = [min(7, len(step.records)) for step in plan.steps_from()]
     chances = [*stats.binom.pmf(range(7), 10, 0.3), stats.binom.sf(6, 10, 0.3)]
@@ -80,7 +82,7 @@ def test_batch_sizes_are_binomial_at_the_accounted_rate(prepared):
 def seed_with_empty_first_draw(prepared, flags):
     for seed in range(50):
         run = prepared("gpt2", f"{flags} --num_records 10 --insecure_privacy_seed {seed}")
-        if not next(run.plan.steps_from()).records:
+        if not next(run.sampler.steps_from()).records:
             return run
     raise AssertionError("a third of all draws should be empty")
 
@@ -148,7 +150,7 @@ def test_a_non_finite_example_counts_as_zero(prepared):
     assert math.isfinite(log_of(run)[0]["loss"])
     weights = list(rest.model.parameters())
     total = [torch.zeros_like(weight) for weight in weights]
-    for batch in replace(rest.train, room=MicroBatchLimit(1)).micro_batches(range(10)):
+    for batch in replace(rest.train, limit=MicroBatchLimit(1)).micro_batches(range(10)):
         if batch.tensors["input_ids"][0, 0] != token:
             rest.losses_of(rest.model, batch.tensors).sum().backward()
             torch.nn.utils.clip_grad_norm_(weights, 0.1)

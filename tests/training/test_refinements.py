@@ -133,7 +133,7 @@ def test_under_noise_the_corrected_adam_moves_as_adam_would_without():
 def test_the_corrected_adam_is_told_the_noise_that_a_step_really_has(prepared):
     flags = f"{SEEDED} --noise_multiplier 1000 --max_steps 1 --global_batch_size 4"
     noise = update_of(prepared("gpt2", f"{flags} --optim sgd --learning_rate 1")).std()
-    told = prepared("gpt2", f"{flags} --noise_corrected_adam").recipe.known_noise
+    told = prepared("gpt2", f"{flags} --noise_corrected_adam").optimizer_config.known_noise
     assert told == pytest.approx(float(noise), rel=0.05)
 
 

@@ -28,8 +28,8 @@ def test_each_epoch_visits_each_record_once_in_a_new_order():
 
 
 def test_a_plan_can_be_entered_at_any_step():
-    plan = ShuffleSampler(records=10, batch_size=4, steps=8, seed=0, order_seed=0)
-    assert list(plan.steps_from(4)) == list(plan.steps_from())[4:]
+    sampler = ShuffleSampler(records=10, batch_size=4, steps=8, seed=0, order_seed=0)
+    assert list(sampler.steps_from(4)) == list(sampler.steps_from())[4:]
 
 
 def test_a_share_of_the_run_is_not_rounded_up_by_floating_point():
@@ -41,7 +41,7 @@ def test_an_epoch_shorter_than_the_window_is_one_whole_step(prepared, capsys):
     schedule = "--lr_scheduler_type cosine --warmup_ratio 0.03 --learning_rate 1e-3"
     run = prepared("llama", f"{window} {schedule} --num_train_epochs 5 --logging_steps 1")
     assert "(64) is larger than the data" in capsys.readouterr().out
-    assert [sorted(step.records) for step in run.plan.steps_from()] == [list(range(10))] * 5
+    assert [sorted(step.records) for step in run.sampler.steps_from()] == [list(range(10))] * 5
     train(run, Terminal())
     cosine = [0, *(1e-3 * (1 + math.cos(math.pi * n / 4)) / 2 for n in range(4))]
     assert [entry["learning_rate"] for entry in log_of(run)] == pytest.approx(cosine)
@@ -107,14 +107,20 @@ def test_progress_shows_loss_speed_time_and_epsilon(prepared, monkeypatch, is_te
     screen = io.StringIO()
     run = prepared("gpt2", "--noise_multiplier 1 --max_steps 2")
     train(run, Terminal(Console(file=screen, force_terminal=is_terminal, width=100)))
-    for part in ("2/2", "loss ", "tokens/s", " left", f"epsilon {run.plan.epsilon_after(2):.2f}"):
+    for part in (
+        "2/2",
+        "loss ",
+        "tokens/s",
+        " left",
+        f"epsilon {run.sampler.epsilon_after(2):.2f}",
+    ):
         assert part in screen.getvalue()
     assert ("\x1b" in screen.getvalue()) == is_terminal
 
 
 def test_users_text_is_shown_and_not_interpreted():
     screen = io.StringIO()
-    Terminal(Console(file=screen, force_terminal=True)).say("[bold]a[/b] :smile: \x1b[2J\r")
+    Terminal(Console(file=screen, force_terminal=True)).log("[bold]a[/b] :smile: \x1b[2J\r")
     assert screen.getvalue() == "[bold]a[/b] :smile: \\x1b[2J\\r\n"
 
 
@@ -134,4 +140,4 @@ def test_users_text_is_shown_and_not_interpreted():
 def test_batch_sizes(given, records, private, sizes):
     steps = StepSettings(**given)
     assert defaults.batch_size(steps, records, private) == sizes[0]
-    assert defaults.room(steps, Mesh()).examples == sizes[1]
+    assert defaults.micro_batch_limit(steps, Mesh()).examples == sizes[1]

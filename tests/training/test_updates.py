@@ -26,7 +26,7 @@ SHORT_WINDOWS = "--per_device_train_batch_size 3 --gradient_accumulation_steps 2
 @pytest.mark.parametrize(("name", "way"), CASES)
 def test_an_ordinary_run_equals_a_plain_pytorch_loop(prepared, name, way):
     run = prepared(name, f"{SGD} {SHORT_WINDOWS} --max_grad_norm 0 {way}")
-    model, steps = twin_of(run), list(run.plan.steps_from())
+    model, steps = twin_of(run), list(run.sampler.steps_from())
     assert [len(step.records) for step in steps] == [6, 4, 6]
     before, optimizer = flat(model), torch.optim.SGD(trained_weights(model), 0.1)
     for step in steps:
@@ -62,7 +62,7 @@ def test_decay_clipping_and_the_schedule_act_as_in_trainer(prepared, name, build
             {"params": [w for w in weights if w.dim() == 1], "weight_decay": 0.0},
         ]
     )
-    for step, share in zip(run.plan.steps_from(), [0, 1 / 2, 1, 2 / 3, 1 / 3], strict=True):
+    for step, share in zip(run.sampler.steps_from(), [0, 1 / 2, 1, 2 / 3, 1 / 3], strict=True):
         model(**batch_of(name, step.records)).loss.backward()
         assert torch.nn.utils.clip_grad_norm_(weights, 1.0) > 1
         for group in optimizer.param_groups:
@@ -80,7 +80,7 @@ def test_a_noiseless_private_run_equals_clipping_one_example_at_a_time(prepared,
     # A bound that some examples exceed and others do not.
     bound = sorted(norm_of(gradient_alone(model, name, record)) for record in range(10))[4]
     run = prepared(name, f"{flags} --per_example_max_grad_norm {bound}")
-    before, steps = flat(model), list(run.plan.steps_from())
+    before, steps = flat(model), list(run.sampler.steps_from())
     assert any(len(step.records) != 5 for step in steps)  # or any divisor would do
     for step in steps:
         for gradient in [gradient_alone(model, name, record) for record in step.records]:

@@ -94,9 +94,9 @@ Training = Callable[[Run, Terminal, Attacker], float]
 
 def train_through_loop(run: Run, terminal: Terminal, attacker: Attacker) -> float:
     """As `truetune train` and `Trainer` do."""
-    assert isinstance(run.plan, PoissonSampler)
+    assert isinstance(run.sampler, PoissonSampler)
     train(run, terminal, _Watched(run, attacker))
-    return run.plan.epsilon_after(run.plan.steps)
+    return run.sampler.epsilon_after(run.sampler.steps)
 
 
 def audit(
@@ -115,18 +115,18 @@ def audit(
         *[Canary(secret)] * settings.secret_copies,
     ]
     run, before = _with(canaries, real, terminal, names), _scores(real, texts)[:, 0]
-    plan = run.plan
-    assert isinstance(plan, PoissonSampler)
-    if plan.mechanism.clipping == "by_layer":
+    sampler = run.sampler
+    assert isinstance(sampler, PoissonSampler)
+    if sampler.mechanism.clipping == "by_layer":
         reach = math.sqrt(len(names) / len(trainable(run.model)))
-        terminal.say(
+        terminal.log(
             f"By layer, a gradient canary reaches {reach:.0%} of the clipping norm, which lowers "
             "the bound that it can show."
         )
     attacker = Attacker(run, names, coordinates)
     with _discarding(run):
         claimed = training(run, terminal, attacker)
-    delta, risk = plan.delta, (1 - settings.confidence) / 2
+    delta, risk = sampler.delta, (1 - settings.confidence) / 2
     return Audit(
         claimed=claimed,
         delta=delta,
@@ -150,7 +150,7 @@ def extraction_without_privacy(
 
 def _shared_seed(run: Run) -> int:
     seed = run.settings.privacy.insecure_privacy_seed
-    return run.layout.ranks.broadcast(secrets.randbits(128)) if seed is None else seed
+    return run.mesh.ranks.broadcast(secrets.randbits(128)) if seed is None else seed
 
 
 def _weights_for(run: Run, count: int) -> tuple[str, ...]:
@@ -185,19 +185,19 @@ def _with(
         source = replace(real.train.source, tokens=source)
     scratch = real.run_folder / "audited"
     output = replace(real.settings.output, output_dir=scratch / "model", run_dir=scratch / "run")
-    real.layout.ranks.on_first(lambda: make_run_folder(real.settings.output))
-    census = real.identity.census
+    real.mesh.ranks.on_first(lambda: make_run_folder(real.settings.output))
+    census = real.checkpoint_meta.census
     if census is not None:  # Every canary is among the records, whether it counts or not.
         census = replace(census, count=census.count + len(canaries))
-    subject = ModelBundle(**{each.name: getattr(real, each.name) for each in fields(ModelBundle)})
-    feed, settings = replace(real.train, source=source), replace(real.settings, output=output)
-    run = build_run(subject, feed, settings, real.start, real.unit, terminal.say, census)
-    if not isinstance(run.plan, PoissonSampler):
+    bundle = ModelBundle(**{each.name: getattr(real, each.name) for each in fields(ModelBundle)})
+    loader, settings = replace(real.train, source=source), replace(real.settings, output=output)
+    run = build_run(bundle, loader, settings, real.start, real.unit, terminal.log, census)
+    if not isinstance(run.sampler, PoissonSampler):
         return run
     losses_of: Any = PlantedLosses(
-        run.losses_of, weights, _FORCE * run.plan.mechanism.max_grad_norm
+        run.losses_of, weights, _FORCE * run.sampler.mechanism.max_grad_norm
     )
-    return preflight_check(replace(run, losses_of=losses_of), terminal.say)
+    return preflight_check(replace(run, losses_of=losses_of), terminal.log)
 
 
 @contextmanager
@@ -205,7 +205,7 @@ def _discarding(run: Run) -> Iterator[None]:
     try:
         yield
     finally:
-        if run.layout.ranks.is_first:
+        if run.mesh.ranks.is_first:
             shutil.rmtree(run.folder.parent, ignore_errors=True)
 
 
@@ -227,11 +227,11 @@ class _Watched(_Quiet):
 
 def _scores(run: Run, items: Sequence[TokenizedExample]) -> np.ndarray:
     """[items, 2]: each one's loss, and 1 if all its targets are the model's likeliest tokens."""
-    feed = replace(run.train, source=replace(_tokens_of(run), items=TokenStore.of(items)))
+    loader = replace(run.train, source=replace(_tokens_of(run), items=TokenStore.of(items)))
     losses_of, found = run.losses_of, np.zeros((len(items), 2))
     assert isinstance(losses_of, TaskLosses)
     with evaluating(run.model):
-        for batch in feed.micro_batches(range(len(items))):
+        for batch in loader.micro_batches(range(len(items))):
             logits, targets = (
                 losses_of.logits(run.model, batch.tensors),
                 losses_of.targets(batch.tensors),
@@ -241,7 +241,7 @@ def _scores(run: Run, items: Sequence[TokenizedExample]) -> np.ndarray:
             )
             both = torch.stack([losses_of.of_logits(logits, batch.tensors), is_right.all(1)], 1)
             found[list(batch.records)] = both[: len(batch.records)].cpu().numpy()
-    return np.sum(run.layout.ranks.all_gather(found), 0)
+    return np.sum(run.mesh.ranks.all_gather(found), 0)
 
 
 def _extraction(run: Run, secrets: Sequence[TokenizedExample]) -> Extraction | None:

@@ -30,13 +30,15 @@ def random_item(
     run: Run, draw: np.random.Generator, prompt: list[int] | None = None
 ) -> TokenizedExample:
     """Tokens that no text would hold in this order."""
-    assert run.usage
+    assert run.task_info
     special = set(run.tokenizer.all_special_ids)
     ids = [k for k in draw.integers(run.tokenizer.vocab_size, size=99).tolist() if k not in special]
     prompt, target = prompt or ids[:HALF], ids[-HALF:]
-    if run.usage.task == "classification":
-        return TokenizedExample(prompt + target, int(draw.integers(len(run.usage.labels or ()))), 1)
-    if run.usage.task == "seq2seq":
+    if run.task_info.task == "classification":
+        return TokenizedExample(
+            prompt + target, int(draw.integers(len(run.task_info.labels or ()))), 1
+        )
+    if run.task_info.task == "seq2seq":
         return TokenizedExample(prompt, target, HALF)
     return TokenizedExample(prompt + target, [IGNORE_INDEX] * HALF + target, HALF)
 
@@ -51,14 +53,14 @@ class CanaryDataset(TokenDataset):
     def among(cls, real: TokenDataset, canaries: Sequence[Canary]) -> "CanaryDataset":
         own = (replace(canary.item, user=k) for k, canary in enumerate(canaries, 1))
         items = TokenStore.of(chain(real.items, own))
-        return cls(items, real.pad_token_id, real.filler_item, canaries)
+        return cls(items, real.pad_token_id, real.dummy_item, canaries)
 
-    def specimens(self, records: Sequence[int]) -> ProbeBatch:
-        return TokenDataset.specimens(replace(self, canaries=()), records)
+    def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
+        return TokenDataset.probe_batch(replace(self, canaries=()), records)
 
     def batch_of(self, records: Sequence[int]) -> MicroBatch:
         batch, first = super().batch_of(records), len(self.items) - len(self.canaries)
-        real = Canary(self.filler_item)
+        real = Canary(self.dummy_item)
         rows = [self.canaries[k - first] if k >= first else real for k in records] or [real]
         batch.tensors["counts"] = torch.tensor(
             [row.counts and row.coordinate is None for row in rows]

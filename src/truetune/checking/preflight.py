@@ -32,7 +32,7 @@ def check_run(run: Run) -> Report:
     return replace(report, notes=(*report.notes, ONE_LENGTH)) if findings.padding else report
 
 
-def preflight_check(run: Run, say: Callable[[str], None]) -> Run:
+def preflight_check(run: Run, log: Callable[[str], None]) -> Run:
     """The quick check before a private run, which also settles the shapes of its passes.
 
     Raises PrivacyError if examples do not keep apart.
@@ -44,31 +44,31 @@ def preflight_check(run: Run, say: Callable[[str], None]) -> Run:
         raise PrivacyError(refused)
     report = report_of(run.model, findings, refused)
     for line in (*report.notes, *report.problems):
-        say(line)
-    feed, ranks = run.train, run.layout.ranks
+        log(line)
+    loader, ranks = run.train, run.mesh.ranks
     casts_itself = any(each.half_precision for each in findings.alone.values())
     if ranks.all_reduce_max(rounds_coarsely(run) or casts_itself):
-        feed = with_fixed_shapes(run)
+        loader = with_fixed_shapes(run)
     probe = PaddingProbe(run)
     with probe.in_step():
         on_made_up = probe.on_made_up_example()
     if ranks.all_reduce_max(on_made_up is None):
-        feed = replace(feed, made_up=None)
-    if feed.same_length or not probe.has_padding:
-        return replace(run, train=feed)
+        loader = replace(loader, dummy_inputs=None)
+    if loader.same_length or not probe.has_padding:
+        return replace(run, train=loader)
     with probe.in_step():
-        may_pad = _may_pad(run, feed, findings, probe, on_made_up)
+        may_pad = _may_pad(run, loader, findings, probe, on_made_up)
     if not ranks.all_reduce_max(not may_pad):
-        return replace(run, train=feed)
-    require_padding_for_users(feed)
+        return replace(run, train=loader)
+    require_padding_for_users(loader)
     is_known = on_made_up or findings.padding
-    say(ONE_LENGTH if is_known else "Each forward pass holds one length, to be safe.")
-    return replace(run, train=replace(feed, same_length=True))
+    log(ONE_LENGTH if is_known else "Each forward pass holds one length, to be safe.")
+    return replace(run, train=replace(loader, same_length=True))
 
 
 def _may_pad(
     run: Run,
-    feed: MicroBatchLoader,
+    loader: MicroBatchLoader,
     findings: Findings,
     probe: PaddingProbe,
     on_made_up: bool | None,
@@ -79,7 +79,7 @@ def _may_pad(
     """
     if on_made_up:
         return False
-    if feed.buckets is None:
+    if loader.buckets is None:
         is_clean = findings.trace_holds or (findings.padding is None and findings.repeatable)
         return is_clean and (on_made_up is False or probe.on(_shortest(run)) is False)
     if on_made_up is None:
@@ -93,24 +93,26 @@ def _may_pad(
 
 
 def _shortest(run: Run) -> Batch:
-    return _specimens(run).collate([0]).on(run.train.device).tensors
+    return _probe_batch(run).collate([0]).on(run.train.device).tensors
 
 
-def _specimens(run: Run) -> ProbeBatch:
+def _probe_batch(run: Run) -> ProbeBatch:
     totals = run.train.lengths.sum(1)
     _, choices = np.unique(totals, return_index=True)  # one record of each length, shortest first
     choices = choices if len(choices) > len(_QUANTILES) else totals.argsort(kind="stable")
-    return run.train.source.specimens([int(choices[int(q * len(choices))]) for q in _QUANTILES])
+    return run.train.source.probe_batch([int(choices[int(q * len(choices))]) for q in _QUANTILES])
 
 
 def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
-    feed, few = run.train, _specimens(run)
+    loader, few = run.train, _probe_batch(run)
 
     def collated(examples: Sequence[int]) -> Batch:
-        return few.collate(examples).on(feed.device).tensors
+        return few.collate(examples).on(loader.device).tensors
 
     sizes = [sorted(few.shapes).index(shape) for shape in few.shapes]
     summed = not isinstance(run.losses_of, UserLoss)  # which may weight examples in any way
-    with in_step(run.model, run.losses_of_a_unit, run.layout, feed.filler().tensors) as losses_of:
+    with in_step(
+        run.model, run.losses_of_a_unit, run.mesh, loader.dummy_batch().tensors
+    ) as losses_of:
         method = run.settings.privacy.gradient_method
         return findings_for(run.model, losses_of, collated, sizes, thorough, summed, method)

@@ -48,15 +48,15 @@ def run(given: ParsedArgs) -> int:
         from truetune.training.setup.from_flags import prepare
 
         if real.held_out:
-            terminal.say("An audit evaluates nothing, so the held-out records have no effect.")
+            terminal.log("An audit evaluates nothing, so the held-out records have no effect.")
         training = train_through_engine if settings.privacy_engine else train_through_loop
-        found, ranks, openly = audit(real, settings, terminal, training), real.layout.ranks, None
+        found, ranks, openly = audit(real, settings, terminal, training), real.mesh.ranks, None
         if settings.compare_without_privacy and found.secret:
-            terminal.say("Once more, without privacy.")
+            terminal.log("Once more, without privacy.")
             ordinary = prepare(_without_privacy(found, real.settings), lambda _: None, False, ranks)
             openly = extraction_without_privacy(ordinary, found, settings, terminal)
         for line in _told(found, openly, settings):
-            terminal.say(line)
+            terminal.log(line)
         if ranks.is_first:
             write_atomically(real.folder / "audit.json", _as_json(found, openly, settings))
         ranks.barrier()
@@ -82,7 +82,7 @@ def _refuse_what_the_engine_lacks(given: ParsedArgs) -> None:
 
 def _without_privacy(found: "Audit", settings: RunSettings) -> TrainSettings:
     """With the same steps and batches."""
-    plan = found.run.plan
+    plan = found.run.sampler
     assert isinstance(settings, TrainSettings)
     steps = replace(settings.steps, global_batch_size=plan.batch_size, max_steps=plan.steps)
     return replace(settings, privacy=PrivacySettings(), steps=steps)

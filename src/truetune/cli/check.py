@@ -21,8 +21,8 @@ def run(given: ParsedArgs) -> int:
 
         report = check_run(prepared)
         for line in str(report).splitlines():
-            terminal.say(line)
+            terminal.log(line)
         if not report.ok:
-            prepared.layout.ranks.barrier()
+            prepared.mesh.ranks.barrier()
             raise TrainingError("The check failed; its problems are listed above.")
     return 0

@@ -67,7 +67,7 @@ def prepared_run(
         if settings.model.tf32 and ranks.device.type != "cuda":
             remarks.append("--tf32 has no effect on a CPU.")
         for line in remarks:
-            terminal.say(line)
+            terminal.log(line)
         matmul = torch.backends.cuda.matmul
         usual_precision = matmul.fp32_precision
         try:
@@ -75,10 +75,10 @@ def prepared_run(
             if will_write:
                 may_replace = settings.output.overwrite_output_dir or settings.checkpoints.resumes
                 exits.enter_context(reserved(settings.output, ranks, may_replace))
-            prepared = prepare(settings, terminal.say, will_write, ranks)
+            prepared = prepare(settings, terminal.log, will_write, ranks)
             # A stored model may turn LoRA on, so only now is it known which flags are read.
             for line in [*without_effect(prepared.settings, given), *summary(prepared)]:
-                terminal.say(line)
+                terminal.log(line)
             yield prepared, terminal
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise TrainingError(

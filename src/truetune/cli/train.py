@@ -21,12 +21,12 @@ def run(given: ParsedArgs) -> int:
         from truetune.checking.preflight import preflight_check
         from truetune.training.loop import train
 
-        outcome = train(preflight_check(prepared, terminal.say), terminal)
+        outcome = train(preflight_check(prepared, terminal.log), terminal)
     if outcome.statement:
-        terminal.say(outcome.statement["guarantee"])
-        terminal.say(f"Epsilon does not cover the figures above, nor {prepared.run_folder}.")
+        terminal.log(outcome.statement["guarantee"])
+        terminal.log(f"Epsilon does not cover the figures above, nor {prepared.run_folder}.")
     folder = shlex.quote(str(prepared.folder))
     if prepared.settings.model.trust_remote_code:
         folder += " --trust_remote_code"
-    terminal.say(f'Saved. Try it: truetune generate {folder} --prompt "..."')
+    terminal.log(f'Saved. Try it: truetune generate {folder} --prompt "..."')
     return 0

@@ -30,27 +30,27 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
-def add_over_replicas(totals: Mapping[str, Tensor], layout: Mesh) -> None:
+def add_over_replicas(totals: Mapping[str, Tensor], mesh: Mesh) -> None:
     """Afterwards every copy of the model holds the sum of all copies' `totals`."""
-    if layout.replicas is None:
+    if mesh.replicas is None:
         return
     for bucket in _buckets(totals):
         parts = [local_shard(total) for total in bucket.values()]
         flat = _joined([part.flatten() for part in parts], 0)
-        dist.all_reduce(flat, group=layout.replicas)
+        dist.all_reduce(flat, group=mesh.replicas)
         for part, summed in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
             part.copy_(summed.view_as(part))
 
 
 def add_into_shards(
-    totals: Mapping[str, Tensor], layout: Mesh, write: Callable[[Tensor, str], None]
+    totals: Mapping[str, Tensor], mesh: Mesh, write: Callable[[Tensor, str], None]
 ) -> None:
     """Add what each rank has to the sharded `totals`. No rank holds more than a bucket of it.
 
     `write` is given zeros of a whole tensor's shape, with its name, and adds this rank's share.
     """
-    assert layout.shards is not None
-    count, device = layout.shard_count, layout.ranks.device
+    assert mesh.shards is not None
+    count, device = mesh.shard_count, mesh.ranks.device
     for bucket in _buckets(totals):
         by_rank = []
         for name, total in bucket.items():
@@ -60,17 +60,17 @@ def add_into_shards(
             by_rank.append(padded.view(count, -1))
         sent = _joined(by_rank, 1)
         ours = torch.empty_like(sent[0])
-        dist.reduce_scatter_single(ours, sent.flatten(), group=layout.shards.get_group())
+        dist.reduce_scatter_single(ours, sent.flatten(), group=mesh.shards.get_group())
         pieces = ours.split([each.shape[1] for each in by_rank])
         for total, piece in zip(bucket.values(), pieces, strict=True):
             part = local_shard(total)
             part += piece[: part.numel()].view_as(part).to(part.device)
 
 
-def norm_of(tensors: Mapping[str, Tensor], layout: Mesh) -> float:
+def norm_of(tensors: Mapping[str, Tensor], mesh: Mesh) -> float:
     """The norm of all `tensors` together, once every copy of the model holds the same."""
     parts = (local_shard(tensor) for tensor in tensors.values())
     each = [sum_of_squares(part[None]) for part in parts if part.numel()]
     squares = torch.cat(each).double().sum().item() if each else 0.0
-    copies = layout.ranks.world_size // layout.shard_count
-    return (layout.ranks.all_reduce_sum(squares)[0] / copies) ** 0.5
+    copies = mesh.ranks.world_size // mesh.shard_count
+    return (mesh.ranks.all_reduce_sum(squares)[0] / copies) ** 0.5

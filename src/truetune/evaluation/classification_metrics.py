@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from truetune.data.reading.examples import Example
 from truetune.errors import InputError
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 _MOST_NAMED = 20
 _LOGITS_AT_ONCE = 1 << 20
@@ -55,7 +55,7 @@ def class_names(
     return names
 
 
-def with_known_labels(records: Iterable[Example], names: Sequence[str], say: Say) -> list[Example]:
+def with_known_labels(records: Iterable[Example], names: Sequence[str], log: Log) -> list[Example]:
     known, kept, others = set(names), [], Counter[str]()
     for record in records:
         if record.target in known:
@@ -63,7 +63,7 @@ def with_known_labels(records: Iterable[Example], names: Sequence[str], say: Say
         else:
             others[record.target] += 1
     if others:
-        say(
+        log(
             f"{others.total():,} of {len(kept) + others.total():,} records are left out for a "
             f"label that the model does not have: {_listed(list(others))}. A private run drops "
             "rare labels, unless it is trained with --labels."
@@ -105,7 +105,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def f1_scores(
-    truth: Sequence[int], predicted: Sequence[int], names: Sequence[str], say: Say
+    truth: Sequence[int], predicted: Sequence[int], names: Sequence[str], log: Log
 ) -> dict[str, float | str | None]:
     """A class that is neither in the records nor predicted has no F1, and is not averaged."""
     from sklearn.metrics import f1_score  # type: ignore[import-untyped]
@@ -115,23 +115,23 @@ def f1_scores(
         zip(seen, f1_score(truth, predicted, labels=seen, average=None).tolist(), strict=True)
     )
     if unseen := [name for index, name in enumerate(names) if index not in each]:
-        say(f"F1 leaves out what is neither in the records nor predicted: {_listed(unseen)}.")
+        log(f"F1 leaves out what is neither in the records nor predicted: {_listed(unseen)}.")
     macro = {"f1_macro": sum(each.values()) / len(each)}
     return (
         {"f1": each.get(1), "positive_class": names[1], **macro} if len(names) == 2 else {**macro}
     )
 
 
-def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], say: Say) -> float | None:
+def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], log: Log) -> float | None:
     """Each class against the rest, averaged over the classes that the records have."""
     from sklearn.metrics import roc_auc_score
 
     present = set(truth)
     if len(present) < 2:
-        say(f"AUC is undefined, as every record has the label {_listed([names[truth[0]]])}.")
+        log(f"AUC is undefined, as every record has the label {_listed([names[truth[0]]])}.")
         return None
     if absent := [name for index, name in enumerate(names) if index not in present]:
-        say(f"AUC leaves out what no record has: {_listed(absent)}.")
+        log(f"AUC leaves out what no record has: {_listed(absent)}.")
     labels, log_odds = torch.tensor(truth), _LogOdds(logits)
     areas = [
         roc_auc_score((labels == index).numpy(), log_odds.of_class(index).numpy())

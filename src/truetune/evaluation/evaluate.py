@@ -43,16 +43,16 @@ class Result:
     predictions: Sequence[Row]
 
 
-def evaluate(request: Request, say: Callable[[str], None]) -> Result:
+def evaluate(request: Request, log: Callable[[str], None]) -> Result:
     settings, examples = request.settings, request.examples
     for note in examples.notes:
-        say(note)
+        log(note)
     if request.skipped:
-        say(f"{examples.source}: {request.skipped:,} skipped as broken.")
+        log(f"{examples.source}: {request.skipped:,} skipped as broken.")
     saved = _saved_for(request)
     losses_of = TaskLosses(saved.usage.task, "bf16" if settings.bf16 else "fp32")
     passes = Passes(saved, losses_of, settings.per_device_eval_batch_size)
-    scorer = _Scorer(request, saved, passes, say)
+    scorer = _Scorer(request, saved, passes, log)
     if examples.kind == "labelled":
         return scorer.of_labelled_text()
     return scorer.of_pairs() if examples.kind == "pairs" else scorer.of_whole_texts()
@@ -82,7 +82,7 @@ class _Scorer:
     request: Request
     saved: LoadedModel
     passes: Passes
-    say: Callable[[str], None]
+    log: Callable[[str], None]
 
     def of_labelled_text(self) -> Result:
         request, settings, examples = self.request, self.request.settings, self.request.examples
@@ -93,7 +93,7 @@ class _Scorer:
             settings.model_name_or_path,
             may_lack_labels=any(run.private for run in history_of(self.saved.model).runs),
         )
-        kept = with_known_labels(examples.items, names, self.say)
+        kept = with_known_labels(examples.items, names, self.log)
         records = replace(request, examples=replace(examples, items=kept)).records()
         losses, logits = self.passes.losses_and_logits(self._items(records, names))
         classes = {name: index for index, name in enumerate(names)}
@@ -105,9 +105,9 @@ class _Scorer:
         if request.wants("accuracy"):
             scores["accuracy"] = fmean(a == b for a, b in zip(truth, predicted, strict=True))
         if request.wants("f1"):
-            scores |= f1_scores(truth, predicted, names, self.say)
+            scores |= f1_scores(truth, predicted, names, self.log)
         if request.wants("auc"):
-            scores["auc"] = auc(truth, logits, names, self.say)
+            scores["auc"] = auc(truth, logits, names, self.log)
         rows = [
             {
                 "place": record.place,
@@ -158,7 +158,7 @@ class _Scorer:
         usage = self.saved.usage
         if usage.task == "causal_lm" and usage.kind != "pairs":
             how = "as a user's turn" if usage.kind == "chat" else "as a text to continue"
-            self.say(
+            self.log(
                 f"truetune did not train this model on pairs. For answers it gets the prompt "
                 f"{how}; for the loss, the prompt and a line break."
             )
@@ -182,7 +182,7 @@ class _Scorer:
                 "score of this record. Correct it, or remove it."
             )
         if cut := sum(item.truncated for item in items):
-            self.say(f"{cut:,} of {len(items):,} records are cut to {usage.max_length} tokens.")
+            self.log(f"{cut:,} of {len(items):,} records are cut to {usage.max_length} tokens.")
         return items
 
     def _per_token(self, items: Sequence[TokenizedExample], losses: Sequence[float]) -> Scores:
@@ -196,12 +196,12 @@ class _Scorer:
         saved, settings = self.saved, self.request.settings
         prompts = [encode(saved, record.prompt, record.place) for record in records]
         if cut := sum(cuts(saved, record.prompt) for record in records):
-            self.say(
+            self.log(
                 f"{cut:,} of {len(prompts):,} prompts are cut to {saved.usage.max_length} tokens."
             )
         answers = self.passes.answers(prompts, Search(settings.max_new_tokens, settings.num_beams))
         if cut := sum(answer.is_cut for answer in answers):
-            self.say(
+            self.log(
                 f"{cut:,} of {len(answers):,} answers were cut off, by --max_new_tokens "
                 f"{settings.max_new_tokens} or by the model's last position."
             )

@@ -105,13 +105,13 @@ def set_up_model(
     spec: ModelSpec,
     labels: Sequence[str] | None,
     settings: RunSettings,
-    layout: Mesh,
-    say: Callable[[str], None],
+    mesh: Mesh,
+    log: Callable[[str], None],
 ) -> tuple[nn.Module, TaskLosses]:
     """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
     asked, task = settings.model, spec.task
-    with torch.device("meta") if layout.ranks.is_simulated else nullcontext():
-        loaded = load_for(spec, labels, settings, say)
+    with torch.device("meta") if mesh.ranks.is_simulated else nullcontext():
+        loaded = load_for(spec, labels, settings, log)
         model: nn.Module = loaded.model
         balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
         _require_usual_inputs(unwrapped(model), spec.stored.name)
@@ -119,16 +119,16 @@ def set_up_model(
             model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
     if settings.model.bias_only:
         freeze_all_but_biases(loaded.model, task, loaded.new_weights)
-    make_ready(model, settings, layout)
+    make_ready(model, settings, mesh)
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
-    return model.train(), losses_of if layout.ranks.is_simulated else with_head(losses_of, model)
+    return model.train(), losses_of if mesh.ranks.is_simulated else with_head(losses_of, model)
 
 
 def load_for(
     spec: ModelSpec,
     labels: Sequence[str] | None,
     settings: RunSettings,
-    say: Callable[[str], None],
+    log: Callable[[str], None],
 ) -> Loaded:
     """The model with any stored adapters, which are trainable.
 
@@ -144,22 +144,22 @@ def load_for(
     in_parts = settings.distributed.sharding or asked.load_in_4bit or stored.quant_type
     state_dict = stored.lazy_state_dict() if in_parts else None
     if in_parts and state_dict is None:
-        say(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
+        log(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
     loaded = load_model(*how, state_dict)
     stored.mark(model := loaded.model)
     if AUTO_CLASSES[task] in auto_map_of(config) and not asked.trust_remote_code:
-        say(
+        log(
             f"{stored.name} has its own code, which only --trust_remote_code runs. "
             f"transformers' {type(model).__name__} is used in its place."
         )
     fit_to_tokenizer(model, spec.tokenizer, task)
     if adapters is None:
         if loaded.new_weights:
-            say(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
+            log(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
         return loaded
     classes = stored.usage.labels if stored.usage else adapters.head.get("labels")
     if replaces_head := bool(labels and classes and len(labels) != len(classes)):
-        say(f"The adapters in {stored.name} had other classes, so the output layer starts anew.")
+        log(f"The adapters in {stored.name} had other classes, so the output layer starts anew.")
     return Loaded(adapters.added_to(model, loaded.new_weights, replaces_head), ())
 
 
@@ -177,7 +177,7 @@ def _require_usual_inputs(model: nn.Module, name: str) -> None:
         )
 
 
-def make_ready(model: nn.Module, settings: RunSettings, layout: Mesh) -> None:
+def make_ready(model: nn.Module, settings: RunSettings, mesh: Mesh) -> None:
     """What follows the adapters."""
     disable_hub_kernels(model)
     pin_base_model(model)
@@ -186,12 +186,12 @@ def make_ready(model: nn.Module, settings: RunSettings, layout: Mesh) -> None:
         quantise(model)
     if settings.model.gradient_checkpointing:
         _checkpoint(unwrapped(model))
-    if not layout.ranks.is_simulated:
-        place(model, layout, settings.distributed.sharding, settings.privacy.enabled)
-    set_memory_limit(model, _clipping_bytes(model, settings, layout))
+    if not mesh.ranks.is_simulated:
+        place(model, mesh, settings.distributed.sharding, settings.privacy.enabled)
+    set_memory_limit(model, _clipping_bytes(model, settings, mesh))
 
 
-def _clipping_bytes(model: nn.Module, settings: RunSettings, layout: Mesh) -> float | None:
+def _clipping_bytes(model: nn.Module, settings: RunSettings, mesh: Mesh) -> float | None:
     """Without checkpointing, kept gradients only take the room that activations give up."""
     if (asked := settings.privacy.clipping_memory) is not None:
         return asked * 2**30
@@ -199,7 +199,7 @@ def _clipping_bytes(model: nn.Module, settings: RunSettings, layout: Mesh) -> fl
         return None
     # A trained weight also has a gradient, and two slots in AdamW.
     held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in model.parameters())
-    return max(held / layout.shard_count / 10, _LEAST_CLIPPING_BYTES)
+    return max(held / mesh.shard_count / 10, _LEAST_CLIPPING_BYTES)
 
 
 def fit_to_tokenizer(

@@ -66,26 +66,26 @@ def reducing_gradients(model: nn.Module) -> Iterator[None]:
     root.set_reduce_scatter_unused_params(False)
 
 
-def place(model: nn.Module, layout: Mesh, sharding: Sharding | None, is_private: bool) -> None:
+def place(model: nn.Module, mesh: Mesh, sharding: Sharding | None, is_private: bool) -> None:
     """Reads whatever is unread, one unit at a time, and of each only this rank's rows."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if isinstance(buffer, LazyTensor):
                 setattr(module, name, rows_of(buffer))
     if sharding is None:
-        _read_own_rows(model, layout)
-        model.to(layout.ranks.device)
+        _read_own_rows(model, mesh)
+        model.to(mesh.ranks.device)
         return
     _require_shardable(model)
-    pins = layout.ranks.device.type == "cuda"
+    pins = mesh.ranks.device.type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=pins) if sharding.offloads else OffloadPolicy()
     units = _units(model, sharding.unit_classes)
-    root = _Root(model, layout.ranks.device, ReturnedViews(units))
+    root = _Root(model, mesh.ranks.device, ReturnedViews(units))
     for unit in (*units, root):
-        _read_own_rows(unit, layout)
+        _read_own_rows(unit, mesh)
         frees = sharding.frees_after_forward and unit is not root
         sharded: Any = fully_shard(
-            unit, mesh=layout.shards, reshard_after_forward=frees, offload_policy=offload
+            unit, mesh=mesh.shards, reshard_after_forward=frees, offload_policy=offload
         )
         sharded.set_gradient_divide_factor(1)  # a step divides once, when it is complete
         sharded.set_force_sum_reduction_for_comms(True)
@@ -95,11 +95,11 @@ def place(model: nn.Module, layout: Mesh, sharding: Sharding | None, is_private:
     declare_gathered(model, _gathered_weights(root))
 
 
-def _read_own_rows(unit: nn.Module, layout: Mesh) -> None:
+def _read_own_rows(unit: nn.Module, mesh: Mesh) -> None:
     """The other rows stay untouched memory, which costs nothing until FSDP2 drops it."""
     for weight, places in _places_of_weights(unit).items():
         if isinstance(weight, LazyTensor):
-            own = layout.own_rows(len(weight))
+            own = mesh.own_rows(len(weight))
             values = rows_of(weight, slice(own.start, own.stop))
             if len(own) < len(weight):
                 values, ours = torch.empty(weight.shape, dtype=weight.dtype), values

@@ -193,7 +193,7 @@ class StoredModel:
     def mark(self, model: torch.nn.Module) -> None:
         record_sources(model, self.base, self.adapters.source if self.adapters else None)
 
-    def applied_to(self, settings: RunSettings, say: Callable[[str], None]) -> Any:
+    def applied_to(self, settings: RunSettings, log: Callable[[str], None]) -> Any:
         """The settings, with what the files decide: stored adapters go on, and 4 bits stay."""
         if self.adapters is None and self.quant_type is None:
             return settings
@@ -205,12 +205,12 @@ class StoredModel:
             )
         lora = replace(settings.lora, use_peft=True)
         if self.adapters:
-            lora = _lora_of(self.adapters, settings.lora, say)
+            lora = _lora_of(self.adapters, settings.lora, log)
         elif not settings.lora.use_peft:
-            say(f"{self.name} is stored in 4 bits, which cannot be trained, so LoRA is added.")
+            log(f"{self.name} is stored in 4 bits, which cannot be trained, so LoRA is added.")
         in_4bit = settings.model.load_in_4bit or self.adapters_saw_4_bits
         if self.quant_type == "fp4" and not in_4bit:
-            say("Its FP4 weights are held in fp32. --load_in_4bit would round them again, to NF4.")
+            log("Its FP4 weights are held in fp32. --load_in_4bit would round them again, to NF4.")
         model = replace(settings.model, load_in_4bit=in_4bit or self.quant_type == "nf4")
         return replace(settings, model=model, lora=lora)
 
@@ -227,7 +227,7 @@ def _set_head(config: PreTrainedConfig, adapters: StoredAdapters, usage: TaskInf
 
 
 def _lora_of(
-    adapters: StoredAdapters, asked: LoraSettings, say: Callable[[str], None]
+    adapters: StoredAdapters, asked: LoraSettings, log: Callable[[str], None]
 ) -> LoraSettings:
     config, usual = adapters.config, LoraSettings()
     stored = replace(
@@ -242,5 +242,5 @@ def _lora_of(
         if getattr(asked, each.name) not in (getattr(usual, each.name), getattr(stored, each.name))
     ]
     no_effect = f" No effect, since they keep their own config: {', '.join(idle)}." if idle else ""
-    say(f"Training goes on with the adapters in {adapters.source.name}.{no_effect}")
+    log(f"Training goes on with the adapters in {adapters.source.name}.{no_effect}")
     return stored

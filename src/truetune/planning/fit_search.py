@@ -94,7 +94,7 @@ def _changed(settings: RunSettings, changes: tuple[Change, ...]) -> RunSettings:
 
 
 def _smaller_passes(run: Run, needs: MemoryEstimate, examples: int) -> Change:
-    size, passes = run.plan.batch_size, run.settings.steps.gradient_accumulation_steps
+    size, passes = run.sampler.batch_size, run.settings.steps.gradient_accumulation_steps
     flags = f"--per_device_train_batch_size {examples} --global_batch_size {size}"
     flags += " (without --gradient_accumulation_steps)" * bool(passes)
     values = {
@@ -107,7 +107,7 @@ def _smaller_passes(run: Run, needs: MemoryEstimate, examples: int) -> Change:
 
 def _changes(run: Run, needs: MemoryEstimate) -> Iterator[Change]:
     model, sharding = run.settings.model, run.settings.distributed.sharding
-    ranks = run.layout.ranks
+    ranks = run.mesh.ranks
     if needs.examples > 1:
         yield _smaller_passes(run, needs, 1)
     if not model.gradient_checkpointing:

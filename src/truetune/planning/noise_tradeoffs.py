@@ -13,9 +13,9 @@ from truetune.training.setup.defaults import ENOUGH_STEPS
 _WORTH_A_CHANGE = 0.9
 
 
-def noise_over_the_run(plan: PoissonSampler) -> float:
+def noise_over_the_run(sampler: PoissonSampler) -> float:
     """The deviation on a coordinate of the mean of all steps' gradients, in clipping norms."""
-    return plan.mechanism.noise_multiplier / (plan.batch_size * math.sqrt(plan.steps))
+    return sampler.mechanism.noise_multiplier / (sampler.batch_size * math.sqrt(sampler.steps))
 
 
 def advice(ours: PoissonSampler, epsilon: float) -> Iterator[str]:
@@ -75,9 +75,9 @@ def _calibrated(
             yield replace(ours, mechanism=mechanism, steps=steps)
 
 
-def _size_and_steps(plan: PoissonSampler) -> tuple[int, int]:
-    return plan.batch_size, plan.steps
+def _size_and_steps(sampler: PoissonSampler) -> tuple[int, int]:
+    return sampler.batch_size, sampler.steps
 
 
-def _work(plan: PoissonSampler) -> int:
-    return plan.batch_size * plan.steps
+def _work(sampler: PoissonSampler) -> int:
+    return sampler.batch_size * sampler.steps

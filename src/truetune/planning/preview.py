@@ -40,11 +40,11 @@ def records_shown(run: Run) -> Iterator[str]:
 
 
 def _as_seen(item: TokenizedExample, run: Run) -> list[str]:
-    assert run.usage
+    assert run.task_info
     if isinstance(item.labels, int):
-        name = (run.usage.labels or ())[item.labels]
+        name = (run.task_info.labels or ())[item.labels]
         return [_text(item.input_ids, run.tokenizer), f"class: {_OPEN}{name}{_CLOSE}"]
-    if run.usage.task == "seq2seq":
+    if run.task_info.task == "seq2seq":
         given, learnt = (_text(ids, run.tokenizer) for ids in (item.input_ids, item.labels))
         return [f"encoder: {given}", f"decoder: {_OPEN}{learnt}{_CLOSE}"]
     pairs = zip(item.input_ids, item.labels, strict=True)
@@ -66,17 +66,19 @@ def _text(ids: list[int], tokenizer: Any) -> str:
 
 
 def schedule_shown(run: Run) -> Iterator[str]:
-    plan, recipe = run.plan, run.recipe
+    sampler, optimizer_config = run.sampler, run.optimizer_config
     schedule: Any = build_schedule(
-        torch.optim.SGD([torch.zeros(1)], recipe.learning_rate), recipe, plan.steps
+        torch.optim.SGD([torch.zeros(1)], optimizer_config.learning_rate),
+        optimizer_config,
+        sampler.steps,
     )
-    evenly = (math.ceil(plan.steps * k / _MILESTONES) for k in range(1, _MILESTONES + 1))
-    steps = {1, min(recipe.warmup_steps + 1, plan.steps), *evenly}
+    evenly = (math.ceil(sampler.steps * k / _MILESTONES) for k in range(1, _MILESTONES + 1))
+    steps = {1, min(optimizer_config.warmup_steps + 1, sampler.steps), *evenly}
     yield f"{'step':>10}{'epoch':>9}{'learning rate':>16}" + f"{'epsilon':>10}" * run.is_private
     for step in sorted(step for step in steps if step >= run.start.step):
-        rate = recipe.learning_rate * schedule.lr_lambdas[0](step - 1)
-        spent = "" if (epsilon := plan.epsilon_after(step)) is None else f"{epsilon:>10.3f}"
-        yield f"{step:>10,}{plan.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
-    if isinstance(plan, PoissonSampler) and not plan.spent.steps:
-        epsilon = run.settings.privacy.target_epsilon or plan.epsilon_after(plan.steps)
-        yield from ("", *advice(plan, epsilon)) if 0 < epsilon < math.inf else ()
+        rate = optimizer_config.learning_rate * schedule.lr_lambdas[0](step - 1)
+        spent = "" if (epsilon := sampler.epsilon_after(step)) is None else f"{epsilon:>10.3f}"
+        yield f"{step:>10,}{sampler.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
+    if isinstance(sampler, PoissonSampler) and not sampler.spent.steps:
+        epsilon = run.settings.privacy.target_epsilon or sampler.epsilon_after(sampler.steps)
+        yield from ("", *advice(sampler, epsilon)) if 0 < epsilon < math.inf else ()

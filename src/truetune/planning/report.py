@@ -15,8 +15,8 @@ _USABLE_SHARE = 0.9
 
 def memory_report(run: Run, device_bytes: float | None) -> Iterator[str]:
     """Lines come as they are known, since each rehearsal of a large model takes a while."""
-    assert run.usage
-    spec = ModelSpec.of_config(run.settings.model, run.usage.task)
+    assert run.task_info
+    spec = ModelSpec.of_config(run.settings.model, run.task_info.task)
     needs = simulate_step(run, spec)
     yield from _figures(needs)
     if device_bytes is None:

@@ -59,30 +59,30 @@ class MemoryEstimate:
 
 def simulate_step(planned: Run, spec: ModelSpec) -> MemoryEstimate:
     """One pass over the longest records, in a step after the first. `planned` has no weights."""
-    assert planned.usage
+    assert planned.task_info
     settings, meter, hollow, remarks = (
         planned.settings,
         MemoryTracker(),
         FakeDeviceMode(),
         list[str](),
     )
-    with _imagined_group(planned.layout.ranks) as ranks:
-        layout = Mesh.of(ranks, settings.distributed.sharding)
-        room = defaults.room(settings.steps, replace(layout, ranks=planned.layout.ranks))
+    with _imagined_group(planned.mesh.ranks) as ranks:
+        mesh = Mesh.of(ranks, settings.distributed.sharding)
+        room = defaults.micro_batch_limit(settings.steps, replace(mesh, ranks=planned.mesh.ranks))
         if settings.steps.per_device_train_batch_size is AUTO:
             room = replace(room, examples=1)
         is_fixed = planned.is_private and rounds_coarsely(planned)
-        feed = with_fixed_shapes(planned) if is_fixed else planned.train
-        feed = replace(feed, layout=layout, room=room)
-        records, rows = _fullest_pass(feed, planned)
-        passes = _passes_in_a_step(feed, planned)
+        loader = with_fixed_shapes(planned) if is_fixed else planned.train
+        loader = replace(loader, mesh=mesh, limit=room)
+        records, rows = _fullest_pass(loader, planned)
+        passes = _passes_in_a_step(loader, planned)
         with hollow, _naming_faults():
-            labels = planned.usage.labels
-            model, losses_of = set_up_model(spec, labels, settings, layout, remarks.append)
-            run = replace(planned, model=model, losses_of=losses_of, layout=layout, train=feed)
+            labels = planned.task_info.labels
+            model, losses_of = set_up_model(spec, labels, settings, mesh, remarks.append)
+            run = replace(planned, model=model, losses_of=losses_of, mesh=mesh, train=loader)
             sent = _step(_without_noise(run), records, passes, hollow, meter, remarks)
     offloads = settings.distributed.sharding and settings.distributed.sharding.offloads
-    away = SHARDS if offloads and planned.layout.ranks.device.type != "cpu" else ()
+    away = SHARDS if offloads and planned.mesh.ranks.device.type != "cpu" else ()
     offloaded = meter.peak(set(KINDS) - set(away)).total() if away else 0
     return MemoryEstimate(meter.peak(away), offloaded, sent, passes, rows, tuple(remarks))
 
@@ -96,7 +96,7 @@ def _step(
     remarks: list[str],
 ) -> float:
     """Returns the bytes that a whole step would send."""
-    model, optimizer = run.model, build_optimizer(run.model, run.recipe)
+    model, optimizer = run.model, build_optimizer(run.model, run.optimizer_config)
     average = WeightAverage(model, run.settings.optimizer.average_weights)
     gradients = gradients_for(run, LossScale(), remarks.append)
     gradient_totals(model)
@@ -114,49 +114,49 @@ def _step(
     in_a_pass = meter.sent
     gradients.finish(Step(1, records, ends_epoch=False, seed=0))
     meter.declare(GRADIENTS, [weight.grad for weight in model.parameters()])
-    if most := run.recipe.max_grad_norm:
-        clip_whole_gradient(model, run.layout, most)
+    if most := run.optimizer_config.max_grad_norm:
+        clip_whole_gradient(model, run.mesh, most)
     optimizer.step()
     return meter.sent + (passes - 1) * in_a_pass
 
 
 def _without_noise(run: Run) -> Run:
     """Noise is made on the host and added in place."""
-    if not isinstance(run.plan, PoissonSampler):
+    if not isinstance(run.sampler, PoissonSampler):
         return run
-    mechanism = replace(run.plan.mechanism, noise_multiplier=0.0)
-    return replace(run, plan=replace(run.plan, mechanism=mechanism))
+    mechanism = replace(run.sampler.mechanism, noise_multiplier=0.0)
+    return replace(run, sampler=replace(run.sampler, mechanism=mechanism))
 
 
 def _most_in_a_step(run: Run) -> int:
-    size = run.plan.batch_size
+    size = run.sampler.batch_size
     return min(size + math.ceil(4 * math.sqrt(size)) * run.is_private, len(run.train))
 
 
-def _fullest_pass(feed: MicroBatchLoader, run: Run) -> tuple[list[int], int]:
+def _fullest_pass(loader: MicroBatchLoader, run: Run) -> tuple[list[int], int]:
     """Its records and its number of rows, in a step that happens to draw the longest records."""
-    longest = longest_first(range(len(feed)), feed.lengths)[: _most_in_a_step(run)]
-    shares = filter(None, feed.shares_of(longest.tolist()))
-    if feed.buckets is None:
-        share = max(shares, key=lambda share: len(share) * feed.lengths[share].max(0).sum())
+    longest = longest_first(range(len(loader)), loader.lengths)[: _most_in_a_step(run)]
+    shares = filter(None, loader.shares_of(longest.tolist()))
+    if loader.buckets is None:
+        share = max(shares, key=lambda share: len(share) * loader.lengths[share].max(0).sum())
         return share, len(share)
     passes = [
         (
-            batch.shape.rows * feed.tokens_of(pick(batch.tensors, [0])),
+            batch.shape.rows * loader.tokens_of(pick(batch.tensors, [0])),
             batch.records,
             batch.shape.rows,
         )
-        for batch in feed.batches_of(next(shares), 0)
+        for batch in loader.batches_of(next(shares), 0)
         if batch.shape
     ]
     _, records, rows = max(passes)
     return list(records), rows
 
 
-def _passes_in_a_step(feed: MicroBatchLoader, run: Run) -> int:
-    usual = np.linspace(0, len(feed) - 1, run.plan.batch_size).astype(int)
-    shares = feed.shares_of(usual.tolist())
-    return sum(1 for _ in feed.batches_of(shares[0], 0)) if feed.buckets else len(shares)
+def _passes_in_a_step(loader: MicroBatchLoader, run: Run) -> int:
+    usual = np.linspace(0, len(loader) - 1, run.sampler.batch_size).astype(int)
+    shares = loader.shares_of(usual.tolist())
+    return sum(1 for _ in loader.batches_of(shares[0], 0)) if loader.buckets else len(shares)
 
 
 @contextmanager

@@ -40,10 +40,10 @@ from truetune.training.checkpoint.output_dir import (
 )
 from truetune.training.save import WriteModel, name_other_files, saving_to
 from truetune.training.setup.history import require_same_base
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 
-def export_whole(settings: ExportSettings, say: Say) -> None:
+def export_whole(settings: ExportSettings, log: Log) -> None:
     source, folder = Path(settings.model_name_or_path).expanduser(), settings.output_dir
     history, overwrite = history_of_folder(source), settings.overwrite_output_dir
     if not history.runs or not holds_model(source):
@@ -66,7 +66,7 @@ def export_whole(settings: ExportSettings, say: Say) -> None:
             _require_no_leftovers(folder, base)
         names = write_release(folder, write_model, history, statement, card)
         if statement is not None:
-            name_other_files(folder, names, say)
+            name_other_files(folder, names, log)
 
 
 def _require_no_leftovers(folder: Path, base: str) -> None:
@@ -90,8 +90,10 @@ def _whole_model(source: Path, settings: ExportSettings) -> tuple[Any, WriteMode
         return None, copy
     if stored.usage is not None:
         saved = LoadedModel.read(stored)
-        usage = replace(saved.usage, base_in_4bit=False)
-        return saved.model, partial(save_pretrained, unwrapped(saved.model), saved.tokenizer, usage)
+        task_info = replace(saved.usage, base_in_4bit=False)
+        return saved.model, partial(
+            save_pretrained, unwrapped(saved.model), saved.tokenizer, task_info
+        )
     model = adapters_of_any_task(stored)
 
     def write(to: Path) -> None:

@@ -26,8 +26,8 @@ class TrainState:
     optimizer: Optimizer
     schedule: LRScheduler
     average: WeightAverage
-    monitor: MetricsLogger
-    keeper: Checkpointer
+    logger: MetricsLogger
+    checkpointer: Checkpointer
 
 
 class TrainingHooks:
@@ -38,24 +38,26 @@ class TrainingHooks:
         self._best: BestModel | None = None
 
     def optimizer(self) -> Optimizer:
-        return build_optimizer(self.run.model, self.run.recipe)
+        return build_optimizer(self.run.model, self.run.optimizer_config)
 
     def schedule(self, optimizer: Optimizer) -> LRScheduler:
-        return build_schedule(optimizer, self.run.recipe, self.run.plan.steps, self.run.start.step)
+        return build_schedule(
+            optimizer, self.run.optimizer_config, self.run.sampler.steps, self.run.start.step
+        )
 
     @contextmanager
-    def supervising(self, controls: TrainState) -> Iterator[None]:
-        run, monitor = self.run, controls.monitor
+    def during_training(self, state: TrainState) -> Iterator[None]:
+        run, logger = self.run, state.logger
         if run.held_out and run.settings.output.load_best_model_at_end:
-            self._best = BestModel(run, controls.keeper, monitor.say)
-        reporters = Reporters(run, monitor.say)
-        monitor.listeners.append(reporters.log)
+            self._best = BestModel(run, state.checkpointer, logger.log)
+        reporters = Reporters(run, logger.log)
+        logger.listeners.append(reporters.log)
         with reporters.reporting():
             if run.held_out and not run.start.step:
-                monitor.write(self._scores(controls))
+                logger.write(self._scores(state))
             yield
         if self._best:
-            self._best.load(controls.average)
+            self._best.load(state.average)
 
     def before_step(self, step: Step) -> None:
         """Nothing is due."""
@@ -64,35 +66,35 @@ class TrainingHooks:
     def updating(self) -> Iterator[None]:
         yield
 
-    def after_step(self, step: Step, controls: TrainState) -> bool:
+    def after_step(self, step: Step, state: TrainState) -> bool:
         """Whether to go on."""
-        cadence, monitor = self.run.cadence, controls.monitor
-        is_last = step.number == self.run.plan.steps
-        evaluates = self.run.held_out and (is_last or cadence.evaluates.ends_with(step))
-        scores = self._scores(controls) if evaluates else {}
-        if is_last or evaluates or step.number % cadence.log_every == 0:
-            monitor.write_with_training_figures(scores)
+        intervals, logger = self.run.intervals, state.logger
+        is_last = step.number == self.run.sampler.steps
+        evaluates = self.run.held_out and (is_last or intervals.evaluates.ends_with(step))
+        scores = self._scores(state) if evaluates else {}
+        if is_last or evaluates or step.number % intervals.log_every == 0:
+            logger.write_with_training_figures(scores)
         if evaluates and self._best:
             self._best.consider(step.number, scores)
-        if cadence.saves_after(step, is_last):
-            controls.keeper.save(step.number)
+        if intervals.saves_after(step, is_last):
+            state.checkpointer.save(step.number)
         return True
 
     def samples(self) -> Sequence[Sample]:
         """For the report, which never quotes a private record."""
-        feed = self.run.held_out or (None if self.run.is_private else self.run.train)
+        loader = self.run.held_out or (None if self.run.is_private else self.run.train)
         try:
-            return Validator(self.run, feed).samples() if feed else ()
+            return Validator(self.run, loader).samples() if loader else ()
         except Exception:
             # A model's own code often trains, but no longer fits transformers' `generate`.
             if has_remote_code(unwrapped(self.run.model)):
                 return ()
             raise
 
-    def _scores(self, controls: TrainState) -> Entry:
-        held_out, monitor = self.run.held_out, controls.monitor
+    def _scores(self, state: TrainState) -> Entry:
+        held_out, logger = self.run.held_out, state.logger
         assert held_out
-        with controls.average.in_the_model(), monitor.counting("evaluating", len(held_out)) as tick:
+        with state.average.in_the_model(), logger.counting("evaluating", len(held_out)) as tick:
             scores = Validator(self.run, held_out).scores(tick)
-        monitor.show_scores(scores)
+        logger.show_scores(scores)
         return dict(scores)

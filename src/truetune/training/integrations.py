@@ -14,7 +14,7 @@ from truetune.settings.groups import OutputSettings
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.output_dir import is_within, set_aside
 from truetune.training.run import Run
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 _FOLDER = "integrations"
 _PACKAGES = {"azure_ml": "azureml-sdk", "flyte": "flytekit"}
@@ -109,8 +109,8 @@ class _Arguments:
 class Reporters:
     """They get the settings and the log's figures, but never the model or a checkpoint."""
 
-    def __init__(self, run: Run, say: Say) -> None:
-        self._run, self._say = run, say
+    def __init__(self, run: Run, log: Log) -> None:
+        self._run, self._log = run, log
         self._callbacks: dict[str, Any] = {}
         self._event_arguments: tuple[Any, ...] = ()
 
@@ -119,7 +119,7 @@ class Reporters:
         """A collective. Only the first rank reports."""
         try:
             if self._run.settings.output.reporters:
-                self._run.layout.ranks.on_first(self._begin)
+                self._run.mesh.ranks.on_first(self._begin)
             yield
         finally:
             self._tell("on_train_end")
@@ -139,9 +139,9 @@ class Reporters:
         run = self._run
         names = reporters_of(run.settings.output)
         if not names:
-            self._say("--report_to all has no effect, since no integration is installed.")
-        state = TrainerState(global_step=run.start.step, max_steps=run.plan.steps)
-        state.logging_steps = run.cadence.log_every
+            self._log("--report_to all has no effect, since no integration is installed.")
+        state = TrainerState(global_step=run.start.step, max_steps=run.sampler.steps)
+        state.logging_steps = run.intervals.log_every
         self._event_arguments = _arguments_of(run, names), state, TrainerControl()
         for name, kind in zip(names, get_reporting_integration_callbacks(names), strict=True):
             try:
@@ -163,14 +163,16 @@ class Reporters:
                 getattr(callback, event)(*self._event_arguments, model=None, **details)
             except Exception as error:  # A lost connection must not cost the run.
                 del self._callbacks[name]
-                self._say(f"Nothing more is reported to {name}, which failed: {_gist(error)}.")
+                self._log(f"Nothing more is reported to {name}, which failed: {_gist(error)}.")
 
 
 def _arguments_of(run: Run, names: list[str]) -> _Arguments:
     output, settings = run.settings.output, run.settings
     shown: dict[str, Any] = {name.replace(" ", "_"): words for name, words in run.described}
-    shown |= {"max_steps": run.plan.steps, "global_batch_size": run.plan.batch_size}
-    shown |= asdict(run.recipe) | (asdict(settings.lora) if settings.lora.use_peft else {})
+    shown |= {"max_steps": run.sampler.steps, "global_batch_size": run.sampler.batch_size}
+    shown |= asdict(run.optimizer_config) | (
+        asdict(settings.lora) if settings.lora.use_peft else {}
+    )
     return _Arguments(
         str(run.run_folder / _FOLDER),
         output.run_name or run.folder.resolve().name,
@@ -179,7 +181,7 @@ def _arguments_of(run: Run, names: list[str]) -> _Arguments:
         output.load_best_model_at_end,
         output.best_metric,
         output.prefers_greater,
-        run.layout.ranks.world_size,
+        run.mesh.ranks.world_size,
         shown,
     )
 

@@ -25,7 +25,7 @@ from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.run import Run
 from truetune.training.samplers import PoissonSampler
 from truetune.training.save import SaveError, save_report, save_run, try_saving
-from truetune.training.setup.auto_batch_size import room_that_fits
+from truetune.training.setup.auto_batch_size import limit_that_fits
 from truetune.training.setup.fp16_probe import loss_scale_for
 from truetune.training.step import (
     GradientStep,
@@ -33,7 +33,7 @@ from truetune.training.step import (
     PrivateGradientStep,
     clip_whole_gradient,
 )
-from truetune.training.terminal import Say, Terminal
+from truetune.training.terminal import Log, Terminal
 
 
 @dataclass(frozen=True)
@@ -43,68 +43,70 @@ class Outcome:
 
 
 @detachable_streams()
-def train(run: Run, terminal: Terminal, supervisor: TrainingHooks | None = None) -> Outcome:
+def train(run: Run, terminal: Terminal, hooks: TrainingHooks | None = None) -> Outcome:
     """Take the steps that the plan has left, then write the model. All ranks call this."""
     is_reference = run.is_private and run.settings.privacy.gradient_method == "reference"
     with fast_paths_off() if is_reference else nullcontext():
-        return _train(run, terminal, supervisor or TrainingHooks(run))
+        return _train(run, terminal, hooks or TrainingHooks(run))
 
 
-def _train(run: Run, terminal: Terminal, supervisor: TrainingHooks) -> Outcome:
+def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
     start = run.start
-    scale, optimizer = loss_scale_for(run), supervisor.optimizer()
-    schedule = supervisor.schedule(optimizer)
+    scale, optimizer = loss_scale_for(run), hooks.optimizer()
+    schedule = hooks.schedule(optimizer)
     average = WeightAverage(run.model, run.settings.optimizer.average_weights)
-    accountant = Accountant(run.plan.spent if isinstance(run.plan, PoissonSampler) else Ledger())
-    keeper, ranks = (
-        Checkpointer(run, optimizer, average, scale, accountant, terminal.say),
-        run.layout.ranks,
+    accountant = Accountant(
+        run.sampler.spent if isinstance(run.sampler, PoissonSampler) else Ledger()
+    )
+    checkpointer, ranks = (
+        Checkpointer(run, optimizer, average, scale, accountant, terminal.log),
+        run.mesh.ranks,
     )
     try_saving(run)
     if start.checkpoint:
         stamp(run.model, run.history)
         store.load(start.checkpoint, run.model, optimizer, average)
     if run.settings.steps.per_device_train_batch_size is AUTO:
-        room = room_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
-        terminal.say(f"A forward pass holds up to {room.tokens:,} tokens.")
-        run = replace(run, train=replace(run.train, room=room))
-    with run_folder_reserved(run.settings.output, ranks), keeper.catching_stop_signals():
+        limit = limit_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
+        terminal.log(f"A forward pass holds up to {limit.tokens:,} tokens.")
+        run = replace(run, train=replace(run.train, limit=limit))
+    with run_folder_reserved(run.settings.output, ranks), checkpointer.catching_stop_signals():
         ranks.on_first(lambda: _charge_the_plan(run))
         resumed_after = start.step if start.continues_folder else None
-        log = start_log(run.run_folder, ranks, resumed_after, accountant.ledger)
-        monitor = MetricsLogger(run.plan, log, terminal, start.step)
-        controls = TrainState(optimizer, schedule, average, monitor, keeper)
-        with monitor.watching(), supervisor.supervising(controls), _gc_frozen():
-            gradients = gradients_for(run, scale, terminal.say, accountant)
-            _take_steps(run, gradients, controls, supervisor)
-        statement = _save_or_checkpoint(run, controls, terminal.say)
+        log_file = start_log(run.run_folder, ranks, resumed_after, accountant.ledger)
+        logger = MetricsLogger(run.sampler, log_file, terminal, start.step)
+        state = TrainState(optimizer, schedule, average, logger, checkpointer)
+        with logger.watching(), hooks.during_training(state), _gc_frozen():
+            gradients = gradients_for(run, scale, terminal.log, accountant)
+            _take_steps(run, gradients, state, hooks)
+        statement = _save_or_checkpoint(run, state, terminal.log)
         average.settle()
-        save_report(run, supervisor.samples(), statement, terminal.say)
-    return Outcome(monitor.entries, statement)
+        save_report(run, hooks.samples(), statement, terminal.log)
+    return Outcome(logger.entries, statement)
 
 
 def _charge_the_plan(run: Run) -> None:
-    if run.claim:
-        run.claim.enter()
-    if isinstance(run.plan, PoissonSampler):
-        store_census(run.plan.census, run.settings)
+    if run.budget_request:
+        run.budget_request.enter()
+    if isinstance(run.sampler, PoissonSampler):
+        store_census(run.sampler.census, run.settings)
 
 
-def _save_or_checkpoint(run: Run, controls: TrainState, say: Say) -> dict[str, Any] | None:
+def _save_or_checkpoint(run: Run, state: TrainState, log: Log) -> dict[str, Any] | None:
     """If the model cannot be written, a checkpoint in the run folder may still keep the work."""
-    taken, spent = controls.monitor.taken, controls.keeper.accountant.ledger
+    taken, spent = state.logger.taken, state.checkpointer.accountant.ledger
     try:
-        with controls.average.in_the_model():
-            return save_run(run, run.folder, taken, spent, say)
+        with state.average.in_the_model():
+            return save_run(run, run.folder, taken, spent, log)
     except SaveError as error:
-        if run.layout.shards is not None:  # The other ranks may be in the middle of a gather.
+        if run.mesh.shards is not None:  # The other ranks may be in the middle of a gather.
             raise
         try:
-            controls.keeper.save(taken)
+            state.checkpointer.save(taken)
         except (TrainingError, InputError):
             raise error from None
         raise TrainingError(
-            f"{error} The work is kept in {controls.keeper.path_after(taken)}: make room, then "
+            f"{error} The work is kept in {state.checkpointer.path_after(taken)}: make room, then "
             "run again with --resume_from_checkpoint."
         ) from error
 
@@ -123,53 +125,51 @@ def _gc_frozen() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _take_steps(
-    run: Run, gradients: GradientStep, controls: TrainState, supervisor: TrainingHooks
-) -> None:
-    optimizer, schedule, monitor = controls.optimizer, controls.schedule, controls.monitor
-    for step in run.plan.steps_from(run.start.step):  # an empty draw is a step like any other
-        supervisor.before_step(step)
+def _take_steps(run: Run, gradients: GradientStep, state: TrainState, hooks: TrainingHooks) -> None:
+    optimizer, schedule, logger = state.optimizer, state.schedule, state.logger
+    for step in run.sampler.steps_from(run.start.step):  # an empty draw is a step like any other
+        hooks.before_step(step)
         loss, figures = None, {"learning_rate": float(optimizer.param_groups[0]["lr"])}
-        with monitor.timing():
+        with logger.timing():
             run.model.zero_grad()  # of whatever else was tried on the model
             while loss is None:  # fp16 may need another try, at a lower scale
-                with seeded(step.seed ^ run.layout.ranks.rank):
+                with seeded(step.seed ^ run.mesh.ranks.rank):
                     for batch in run.train.micro_batches(step.records, step.seed):  # our share
                         gradients.accumulate(batch)  # plain or clipped
                 loss = gradients.finish(step)  # reduce, noise, divide
-            if most := run.recipe.max_grad_norm:
-                figures["grad_norm"] = clip_whole_gradient(run.model, run.layout, most)
+            if most := run.optimizer_config.max_grad_norm:
+                figures["grad_norm"] = clip_whole_gradient(run.model, run.mesh, most)
             if step.number == run.start.step + 1:  # A run that fails sooner has spent nothing.
                 stamp(run.model, run.history)
-            with supervisor.updating():
+            with hooks.updating():
                 optimizer.step()
             schedule.step()
-            controls.average.add_step(step.number)
+            state.average.add_step(step.number)
             run.model.zero_grad()
-        monitor.after_step(step, loss, run.train.tokens_in(step.records), dict(figures))
-        if not supervisor.after_step(step, controls):
+        logger.after_step(step, loss, run.train.tokens_in(step.records), dict(figures))
+        if not hooks.after_step(step, state):
             break
-        controls.keeper.stop_if_told(step)
+        state.checkpointer.stop_if_told(step)
 
 
 def gradients_for(
-    run: Run, scale: LossScale, say: Say, accountant: Accountant | None = None
+    run: Run, scale: LossScale, log: Log, accountant: Accountant | None = None
 ) -> GradientStep:
     """Without an `accountant` they are for a trial, whose gradients are thrown away."""
     if not run.is_private:
         is_fp32 = run.settings.model.precision == "fp32"
         products = quick_products(run.model) if is_fp32 else nullcontext()
-        return PlainGradientStep(run.model, run.losses_of, run.layout, scale, products)
-    assert isinstance(run.plan, PoissonSampler)
+        return PlainGradientStep(run.model, run.losses_of, run.mesh, scale, products)
+    assert isinstance(run.sampler, PoissonSampler)
     return PrivateGradientStep(
         run.model,
         run.losses_of_a_unit,
-        run.plan.mechanism,
-        run.plan.key,
+        run.sampler.mechanism,
+        run.sampler.key,
         accountant or Accountant(Ledger()),
-        run.layout,
+        run.mesh,
         scale.value,
-        run.train.filler().tensors,
-        say,
+        run.train.dummy_batch().tensors,
+        log,
         run.settings.privacy.gradient_method,
     )

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from truetune.training.samplers import BatchSampler, Step
 from truetune.training.step import StepStats
-from truetune.training.terminal import Say, Terminal
+from truetune.training.terminal import Log, Terminal
 
 Entry = dict[str, float | None]
 
@@ -22,8 +22,8 @@ _ALWAYS_LOGGED = ("step", "epoch", "loss", "learning_rate", "eval_loss", "epsilo
 class _LogFile:
     """Appends whole lines. Those that a full disk turns away are tried again with the next."""
 
-    def __init__(self, path: Path, say: Say) -> None:
-        self._path, self._say = path, say
+    def __init__(self, path: Path, log: Log) -> None:
+        self._path, self._log = path, log
         self._waiting, self._has_failed = b"", False
 
     def append(self, line: str) -> None:
@@ -39,7 +39,7 @@ class _LogFile:
                 with suppress(OSError):
                     os.truncate(self._path, whole)
             if not self._has_failed:
-                self._say(
+                self._log(
                     f"{self._path} cannot be written: {error.strerror}. Training goes on; make "
                     "room on the disk before it saves."
                 )
@@ -49,31 +49,33 @@ class _LogFile:
 class MetricsLogger:
     """The accountant is slow beside a quick step, so only a line of the log ever calls it."""
 
-    def __init__(self, plan: BatchSampler, log: Path | None, screen: Terminal, start: int) -> None:
-        """`log` is None on every rank but the first."""
-        self._plan, self._screen, self._start = plan, screen, start
-        self._log = None if log is None else _LogFile(log, screen.say)
+    def __init__(
+        self, sampler: BatchSampler, path: Path | None, terminal: Terminal, start: int
+    ) -> None:
+        """`path` is None on every rank but the first."""
+        self._sampler, self._terminal, self._start = sampler, terminal, start
+        self._file = None if path is None else _LogFile(path, terminal.log)
         self._accounted_step: int | None = None
         self._accounted_epsilon: float | None = None
-        self._progress = screen.progress()
-        self._bar = self._progress.add_task("training", total=plan.steps, completed=start)
-        self._tallies: list[StepStats] = []
+        self._progress = terminal.progress()
+        self._bar = self._progress.add_task("training", total=sampler.steps, completed=start)
+        self._stats: list[StepStats] = []
         self._unlogged = 0  # the first of them that no line has covered
         self._latest: Entry = {}
         self._tokens, self._examples, self._seconds = 0, 0, 0.0
         self.taken = start
         self.entries: list[Entry] = []
         self.listeners: list[Callable[[Entry], None]] = []  # Each gets every line of the log.
-        self.say = screen.say
+        self.log = terminal.log
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if self._screen.has_bar:
+        if self._terminal.has_bar:
             self._progress.start()
         try:
             yield
         finally:
-            if self._screen.has_bar:
+            if self._terminal.has_bar:
                 self._progress.stop()
 
     @contextmanager
@@ -85,23 +87,25 @@ class MetricsLogger:
     def after_step(self, step: Step, loss: StepStats, tokens: int, figures: Entry) -> None:
         self.taken, self._latest = step.number, figures
         self._tokens, self._examples = self._tokens + tokens, self._examples + len(step.records)
-        self._tallies.append(loss)
+        self._stats.append(loss)
         self._update_bar()
 
     @property
     def mean_loss(self) -> float | None:
-        return _mean_loss(self._tallies)
+        return _mean_loss(self._stats)
 
     def training_figures(self) -> Entry:
         """Of the steps since this was last asked."""
-        tallies, self._unlogged = self._tallies[self._unlogged :], len(self._tallies)
-        entry: Entry = {"loss": _mean_loss(tallies), **self._latest}
+        recent, self._unlogged = self._stats[self._unlogged :], len(self._stats)
+        entry: Entry = {"loss": _mean_loss(recent), **self._latest}
         if (epsilon := self._epsilon()) is not None:
-            whole = sum(tallies, StepStats())
+            whole = sum(recent, StepStats())
             share = whole.clipped / whole.weight if whole.weight else None
             entry |= {"epsilon": epsilon, "clipped_share": share}
-        if not self._screen.has_bar:
-            self._screen.say(f"step {self.taken}/{self._plan.steps}  {self._status(entry['loss'])}")
+        if not self._terminal.has_bar:
+            self._terminal.log(
+                f"step {self.taken}/{self._sampler.steps}  {self._status(entry['loss'])}"
+            )
         return entry
 
     @contextmanager
@@ -113,34 +117,34 @@ class MetricsLogger:
     def show_scores(self, scores: Mapping[str, float]) -> None:
         shown = ", ".join(f"{k.removeprefix('eval_')} {v:.4g}" for k, v in scores.items())
         when = f"after step {self.taken}" if self.taken else "before training"
-        self._screen.say(f"Held out, {when}: {shown}")
+        self._terminal.log(f"Held out, {when}: {shown}")
 
     def write_with_training_figures(self, scores: Mapping[str, float | None]) -> None:
         """Unlike `training_figures`, this costs nothing on a rank that keeps no log."""
-        if self._log is not None:
+        if self._file is not None:
             self.write({**self.training_figures(), **scores})
 
     def write(self, measured: Mapping[str, float | None]) -> None:
-        if self._log is None:
+        if self._file is None:
             return
         entry: Entry = dict.fromkeys(_ALWAYS_LOGGED)
-        entry |= {"step": self.taken, "epoch": self._plan.epochs_after(self.taken)}
+        entry |= {"step": self.taken, "epoch": self._sampler.epochs_after(self.taken)}
         entry |= {"epsilon": self._epsilon(), **measured}
         self.entries.append(entry)
         # JSON has no infinity and no NaN.
         strict = {k: v if v is not None and math.isfinite(v) else None for k, v in entry.items()}
-        self._log.append(json.dumps(strict, allow_nan=False))
+        self._file.append(json.dumps(strict, allow_nan=False))
         for listener in self.listeners:
             listener(entry)
 
     def _update_bar(self) -> None:
-        if self._screen.has_bar and self._tallies:
-            status = self._status(self._tallies[-1].mean)
+        if self._terminal.has_bar and self._stats:
+            status = self._status(self._stats[-1].mean)
             self._progress.update(self._bar, completed=self.taken, description=status)
 
     def _status(self, loss: float | None) -> str:
         each = self._seconds / (self.taken - self._start)
-        left = timedelta(seconds=round(each * (self._plan.steps - self.taken)))
+        left = timedelta(seconds=round(each * (self._sampler.steps - self.taken)))
         done, unit = (self._tokens, "tokens") if self._tokens else (self._examples, "examples")
         parts = [
             "no loss" if loss is None else f"loss {loss:.3f}",
@@ -154,13 +158,13 @@ class MetricsLogger:
 
     def _epsilon(self) -> float | None:
         if self._accounted_step != self.taken:
-            self._accounted_epsilon = self._plan.epsilon_after(self.taken)
+            self._accounted_epsilon = self._sampler.epsilon_after(self.taken)
             self._accounted_step = self.taken
             self._update_bar()
         return self._accounted_epsilon
 
 
-def _mean_loss(tallies: list[StepStats]) -> float | None:
+def _mean_loss(recent: list[StepStats]) -> float | None:
     """Each step counts the same, as in Hugging Face's log."""
-    means = [mean for tally in tallies if (mean := tally.mean) is not None]
+    means = [mean for stats in recent if (mean := stats.mean) is not None]
     return fmean(means) if means else None

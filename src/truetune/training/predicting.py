@@ -22,18 +22,18 @@ class Predictions:
     outputs: Any  # the same nest, as arrays padded with -100
 
 
-def predictions_for(feed: MicroBatchLoader, predict: Predict) -> Predictions:
+def predictions_for(loader: MicroBatchLoader, predict: Predict) -> Predictions:
     """A collective."""
-    ranks, parts, total, targets = feed.layout.ranks, [], 0.0, 0
-    for batch in feed.micro_batches(range(len(feed))):
+    ranks, parts, total, targets = loader.mesh.ranks, [], 0.0, 0
+    for batch in loader.micro_batches(range(len(loader))):
         loss, outputs = predict(batch.tensors)
         if loss is not None and (count := int(batch.target_counts.sum())):
             total, targets = total + loss.item() * count, targets + count
-        if not batch.is_filler:
+        if not batch.is_dummy:
             parts.append((batch.records, _as_arrays(outputs, len(batch.records))))
     total, weight = ranks.all_reduce_sum(total, targets)
     everyones = [part for ranks_parts in ranks.all_gather(parts) for part in ranks_parts]
-    return Predictions(total / weight if weight else None, _joined(everyones, len(feed)))
+    return Predictions(total / weight if weight else None, _joined(everyones, len(loader)))
 
 
 def _as_arrays(outputs: Any, examples: int) -> Any:

@@ -29,15 +29,15 @@ from truetune.training.optim.build import OptimizerConfig
 from truetune.training.samplers import BatchSampler, PoissonSampler
 from truetune.training.setup import defaults
 from truetune.training.setup.build import (
-    choose_cadence,
-    choose_recipe,
+    choose_intervals,
+    choose_optimizer_config,
     corrected_for_noise,
-    poisson_plan,
-    shuffled_plan,
+    poisson_sampler,
+    shuffle_sampler,
 )
 from truetune.training.setup.census import census_of_count
 from truetune.training.setup.history import history_after, notes_on_adapters
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 Row = tuple[str, str]
 
@@ -48,20 +48,20 @@ class ModelBundle:
 
     model: nn.Module
     tokenizer: Any  # or a processor, or None
-    usage: TaskInfo | None  # None for a model with a task of its own
+    task_info: TaskInfo | None  # None for a model with a task of its own
     losses_of: TaskLosses | UserLoss
-    layout: Mesh
+    mesh: Mesh
 
 
 @dataclass(frozen=True)
 class Run(ModelBundle):
     settings: RunSettings
     train: MicroBatchLoader
-    plan: BatchSampler
-    recipe: OptimizerConfig
-    cadence: Intervals
+    sampler: BatchSampler
+    optimizer_config: OptimizerConfig
+    intervals: Intervals
     start: ResumePoint
-    identity: CheckpointMeta  # what its checkpoints say of it
+    checkpoint_meta: CheckpointMeta  # what its checkpoints say of it
     unit: Unit
     held_out: MicroBatchLoader | None = None
     privacy_notes: tuple[str, ...] = ()
@@ -78,7 +78,7 @@ class Run(ModelBundle):
     @property
     def history(self) -> History:
         """Of the weights once this run has changed them. It is charged its whole plan."""
-        return self.identity.history
+        return self.checkpoint_meta.history
 
     @cached_property
     def losses_of_a_unit(self) -> LossesOf:
@@ -86,25 +86,25 @@ class Run(ModelBundle):
         return UserMeanLoss(self.losses_of) if self.settings.protects_users else self.losses_of
 
     @property
-    def claim(self) -> BudgetRequest | None:
+    def budget_request(self) -> BudgetRequest | None:
         """On the budget that it shares with other runs."""
-        privacy, plan = self.settings.privacy, self.plan
-        if privacy.privacy_ledger is None or not isinstance(plan, PoissonSampler):
+        privacy, sampler = self.settings.privacy, self.sampler
+        if privacy.privacy_ledger is None or not isinstance(sampler, PoissonSampler):
             return None
         return BudgetRequest(
             privacy.privacy_ledger,
             privacy.privacy_budget,
-            plan.delta,
+            sampler.delta,
             self.unit.name,
-            plan.ledger_after(plan.steps),
+            sampler.ledger_after(sampler.steps),
             self.folder,
             self.run_folder,
             self.start.continues_folder,
         )
 
-    def renew_claim(self) -> SharedLedger | None:
+    def renew_budget_request(self) -> SharedLedger | None:
         """A collective."""
-        return self.layout.ranks.on_first(self.claim.renew) if self.claim else None
+        return self.mesh.ranks.on_first(self.budget_request.renew) if self.budget_request else None
 
     @property
     def is_private(self) -> bool:
@@ -112,80 +112,85 @@ class Run(ModelBundle):
 
 
 def build_run(
-    subject: ModelBundle,
+    bundle: ModelBundle,
     train: MicroBatchLoader,
     settings: RunSettings,
     start: ResumePoint,
     unit: Unit,
-    say: Say,
+    log: Log,
     census: Census | None = None,
 ) -> Run:
     """A collective. A private run takes its census here, unless its labels needed one sooner."""
-    ranks = subject.layout.ranks
-    plan: BatchSampler
+    ranks = bundle.mesh.ranks
+    sampler: BatchSampler
     if settings.privacy.enabled:
         census = census or census_of_count(len(train), settings, start, ranks)
-        plan = poisson_plan(settings, census, len(train), ranks, start, say)
+        sampler = poisson_sampler(settings, census, len(train), ranks, start, log)
     else:
-        plan = shuffled_plan(settings.steps, len(train), ranks, say)
-    recipe = _recipe(settings, subject, plan)
-    identity = _identity(settings, train, plan, recipe)
-    commits = [source and source.commit for source in recorded_sources(subject.model)]
-    if len(set(ranks.all_gather(str((identity, start.step, commits))))) > 1:
+        sampler = shuffle_sampler(settings.steps, len(train), ranks, log)
+    optimizer_config = _optimizer_config(settings, bundle, sampler)
+    checkpoint_meta = _checkpoint_meta(settings, train, sampler, optimizer_config)
+    commits = [source and source.commit for source in recorded_sources(bundle.model)]
+    if len(set(ranks.all_gather(str((checkpoint_meta, start.step, commits))))) > 1:
         raise InputError(
             "The ranks have different records, flags or checkpoints. Give every node the same "
             "command and files, and an --output_dir that they share."
         )
-    start.require_same_run(identity, say)
-    history = ranks.on_first(lambda: history_after(subject.model, settings, plan, start, unit, say))
-    identity = replace(
-        identity, census=census, history=history, began_in_format_1=start.began_in_format_1
+    start.require_same_run(checkpoint_meta, log)
+    history = ranks.on_first(
+        lambda: history_after(bundle.model, settings, sampler, start, unit, log)
     )
-    cadence = choose_cadence(settings.output, settings.checkpoints, plan.steps)
+    checkpoint_meta = replace(
+        checkpoint_meta, census=census, history=history, began_in_format_1=start.began_in_format_1
+    )
+    intervals = choose_intervals(settings.output, settings.checkpoints, sampler.steps)
     parts: dict[str, Any] = {
-        "plan": plan,
-        "recipe": recipe,
-        "cadence": cadence,
-        "identity": identity,
-        "privacy_notes": notes_on_adapters(subject.model) if settings.privacy.enabled else (),
+        "sampler": sampler,
+        "optimizer_config": optimizer_config,
+        "intervals": intervals,
+        "checkpoint_meta": checkpoint_meta,
+        "privacy_notes": notes_on_adapters(bundle.model) if settings.privacy.enabled else (),
     }
-    run = Run(**vars(subject) | parts, settings=settings, train=train, start=start, unit=unit)
-    if run.claim:
-        after = run.claim.granted()
-        say(
-            f"With this run, {run.claim.path} holds epsilon {after.spent:.3f} of {after.epsilon:g}."
-        )
+    run = Run(**vars(bundle) | parts, settings=settings, train=train, start=start, unit=unit)
+    if request := run.budget_request:
+        after = request.granted()
+        log(f"With this run, {request.path} holds epsilon {after.spent:.3f} of {after.epsilon:g}.")
     return run
 
 
-def _identity(
-    settings: RunSettings, train: MicroBatchLoader, plan: BatchSampler, recipe: OptimizerConfig
+def _checkpoint_meta(
+    settings: RunSettings,
+    train: MicroBatchLoader,
+    sampler: BatchSampler,
+    optimizer_config: OptimizerConfig,
 ) -> CheckpointMeta:
     records = f"{len(train)} with the hash {train.source.fingerprint}"
-    must_match = binding_settings(settings, records, plan.batch_size)
-    may_differ = {k.replace("_", " "): str(value) for k, value in asdict(recipe).items()}
-    may_differ |= {"model": settings.model.model_name_or_path, "a last step of": str(plan.steps)}
-    if isinstance(plan, PoissonSampler):
-        may_differ["clipping norm"] = str(plan.mechanism.max_grad_norm)
-        may_differ["clipping"] = plan.mechanism.clipping
-        may_differ["noise"] = str(plan.mechanism.noise_multiplier)
-    return CheckpointMeta(plan.steps, {}, must_match, may_differ)
+    must_match = binding_settings(settings, records, sampler.batch_size)
+    may_differ = {k.replace("_", " "): str(value) for k, value in asdict(optimizer_config).items()}
+    may_differ |= {"model": settings.model.model_name_or_path, "a last step of": str(sampler.steps)}
+    if isinstance(sampler, PoissonSampler):
+        may_differ["clipping norm"] = str(sampler.mechanism.max_grad_norm)
+        may_differ["clipping"] = sampler.mechanism.clipping
+        may_differ["noise"] = str(sampler.mechanism.noise_multiplier)
+    return CheckpointMeta(sampler.steps, {}, must_match, may_differ)
 
 
-def _recipe(settings: RunSettings, subject: ModelBundle, plan: BatchSampler) -> OptimizerConfig:
-    weights, _ = count_weights(subject.model)
-    task = subject.usage.task if subject.usage else "classification"
+def _optimizer_config(
+    settings: RunSettings, bundle: ModelBundle, sampler: BatchSampler
+) -> OptimizerConfig:
+    weights, _ = count_weights(bundle.model)
+    task = bundle.task_info.task if bundle.task_info else "classification"
     rate = defaults.adaptive_learning_rate(task, settings, weights)
-    recipe = choose_recipe(settings.optimizer, plan, rate)
-    if isinstance(plan, PoissonSampler) and settings.privacy.noise_corrected_adam:
-        recipe = corrected_for_noise(recipe, plan.mechanism)
-    if recipe.warmup_steps and plan.steps == 1:
+    optimizer_config = choose_optimizer_config(settings.optimizer, sampler, rate)
+    if isinstance(sampler, PoissonSampler) and settings.privacy.noise_corrected_adam:
+        optimizer_config = corrected_for_noise(optimizer_config, sampler.mechanism)
+    if optimizer_config.warmup_steps and sampler.steps == 1:
         raise InputError("A warm-up starts from a rate of 0, so a run of one step would not learn.")
-    if recipe.schedule == "polynomial" and (
-        recipe.learning_rate <= 1e-7 or recipe.warmup_steps >= plan.steps
+    if optimizer_config.schedule == "polynomial" and (
+        optimizer_config.learning_rate <= 1e-7 or optimizer_config.warmup_steps >= sampler.steps
     ):
         raise InputError(
             "The polynomial schedule needs a learning rate above 1e-7, where it ends, "
             "and a warm-up shorter than the run."
         )
-    return recipe
+    return optimizer_config

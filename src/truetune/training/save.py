@@ -30,7 +30,7 @@ from truetune.training.checkpoint.output_dir import (
 from truetune.training.run import ModelBundle, Run
 from truetune.training.samplers import PoissonSampler
 from truetune.training.step import require_finite_weights
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 T = TypeVar("T")
 WriteModel = Callable[[Path], None]
@@ -49,8 +49,8 @@ def try_saving(run: Run) -> None:
     """A collective. Does all that the final save will do, but keeps nothing."""
 
     def attempt(write_model: WriteModel) -> None:
-        if isinstance(run.plan, PoissonSampler):
-            statement = _statement(run, run.plan, run.plan.steps, None)
+        if isinstance(run.sampler, PoissonSampler):
+            statement = _statement(run, run.sampler, run.sampler.steps, None)
             json.dumps(statement, allow_nan=False)
             card_of(statement)
         try_release(run.folder, write_model, run.is_private)
@@ -59,79 +59,79 @@ def try_saving(run: Run) -> None:
         _writing(run, run.folder, attempt)
 
 
-def save_subject(subject: ModelBundle, folder: Path) -> None:
+def save_bundle(bundle: ModelBundle, folder: Path) -> None:
     """A collective. Saves a model with its history and no statement."""
-    require_finite_weights(subject.model, subject.layout.ranks)
-    _writing(subject, folder, lambda write: write_release(folder, write, history_of(subject.model)))
+    require_finite_weights(bundle.model, bundle.mesh.ranks)
+    _writing(bundle, folder, lambda write: write_release(folder, write, history_of(bundle.model)))
 
 
-def save_run(run: Run, folder: Path, taken: int, spent: Ledger, say: Say) -> dict[str, Any] | None:
+def save_run(run: Run, folder: Path, taken: int, spent: Ledger, log: Log) -> dict[str, Any] | None:
     """A collective. Gives the statement of a private run, whose accountant has counted `spent`."""
-    require_finite_weights(run.model, run.layout.ranks)
-    if not isinstance(plan := run.plan, PoissonSampler):
+    require_finite_weights(run.model, run.mesh.ranks)
+    if not isinstance(sampler := run.sampler, PoissonSampler):
         _writing(run, folder, lambda write: write_release(folder, write, run.history))
         return None
     charged = run.history.runs[-1].ledger
     if charged.joined(spent) != charged:
         raise PrivacyError("More steps were taken than were planned, so no epsilon is stated.")
     check_releasable(folder, run.settings.model.model_name_or_path)
-    budget = run.renew_claim()
+    budget = run.renew_budget_request()
 
     def release(write_model: WriteModel) -> dict[str, Any]:
         spent.write(make_run_folder(run.settings.output))
-        statement = _statement(run, plan, taken, budget)
+        statement = _statement(run, sampler, taken, budget)
         moved = set_aside(leftovers_in(folder), run.run_folder)
         names = write_release(folder, write_model, run.history, statement, card_of(statement))
         released = {folder / Path(name).parts[0] for name in names}
         moved += set_aside(sorted(set(named_adapters_in(folder)) - released), run.run_folder)
         if moved:
-            say(f"Earlier runs' files were moved out of {folder}: {listed(moved)}.")
-        name_other_files(folder, names, say)
+            log(f"Earlier runs' files were moved out of {folder}: {listed(moved)}.")
+        name_other_files(folder, names, log)
         return statement
 
     return _writing(run, folder, release)
 
 
-def name_other_files(folder: Path, released: Sequence[str], say: Say) -> None:
+def name_other_files(folder: Path, released: Sequence[str], log: Log) -> None:
     ours = {Path(name).parts[0] for name in released}
     found = (path.name for path in sorted(folder.iterdir()) if not is_temporary(path))
     if others := [name for name in found if name not in ours]:
-        say(f"{folder} also holds your own {listed(others)}, which epsilon does not cover.")
+        log(f"{folder} also holds your own {listed(others)}, which epsilon does not cover.")
 
 
 def _statement(
-    run: Run, plan: PoissonSampler, taken: int, budget: SharedLedger | None
+    run: Run, sampler: PoissonSampler, taken: int, budget: SharedLedger | None
 ) -> dict[str, Any]:
     notes = list(run.privacy_notes)
-    if taken < plan.steps:
+    if taken < sampler.steps:
         notes.append(_STOPPED_EARLY.format(taken=taken))
     return statement_of(
         run.history,
-        plan.mechanism,
-        plan.delta,
+        sampler.mechanism,
+        sampler.delta,
         run.unit,
-        plan.census,
-        insecure_seed=plan.key.is_insecure,
-        has_labels=bool(run.usage and run.usage.labels),
+        sampler.census,
+        insecure_seed=sampler.key.is_insecure,
+        has_labels=bool(run.task_info and run.task_info.labels),
         shared_ledger=budget,
         notes=notes,
     )
 
 
-def _writing(subject: ModelBundle, folder: Path, use: Callable[[WriteModel], T]) -> T:
+def _writing(bundle: ModelBundle, folder: Path, use: Callable[[WriteModel], T]) -> T:
     """A collective. The first rank writes, while the others send it their shards."""
-    if (base := unwrapped(subject.model)) is not subject.model:  # Adapters need their base to stay.
+    if (base := unwrapped(bundle.model)) is not bundle.model:  # Adapters need their base to stay.
         check_usable(folder, True, str(getattr(base, "name_or_path", "")))
     ranks, write = (
-        subject.layout.ranks,
-        partial(save_pretrained, subject.model, subject.tokenizer, subject.usage),
+        bundle.mesh.ranks,
+        partial(save_pretrained, bundle.model, bundle.tokenizer, bundle.task_info),
     )
 
     def on_first() -> T:
         with saving_to(folder):
             return use(write)
 
-    if subject.layout.shards is None:
+    if bundle.mesh.shards is None:
         return ranks.on_first(on_first)
     if ranks.is_first:
         return ranks.broadcast(on_first())
@@ -151,9 +151,9 @@ def saving_to(folder: Path) -> Iterator[None]:
 
 
 def save_report(
-    run: Run, samples: Sequence[Sample], statement: dict[str, Any] | None, say: Say
+    run: Run, samples: Sequence[Sample], statement: dict[str, Any] | None, log: Log
 ) -> None:
-    if not run.layout.ranks.is_first:
+    if not run.mesh.ranks.is_first:
         return
     try:
         lines = (run.run_folder / LOG_FILE).read_text(encoding="utf-8").splitlines()
@@ -166,4 +166,4 @@ def save_report(
             guarantee=statement["guarantee"] if statement else None,
         )
     except OSError as error:
-        say(f"The model was saved, but its report was not: {error.strerror}.")
+        log(f"The model was saved, but its report was not: {error.strerror}.")

@@ -27,11 +27,11 @@ _WEIGHT = "weight of the example"
 class LockstepLoss:
     """`losses_of`, for code that may call it more often on one rank than on another."""
 
-    def __init__(self, model: nn.Module, losses_of: LossesOf, layout: Mesh, filler: Batch) -> None:
+    def __init__(self, model: nn.Module, losses_of: LossesOf, mesh: Mesh, dummy: Batch) -> None:
         self._losses_of = losses_of
         self.lockstep = Lockstep(
-            layout.ranks,
-            lambda: idle_pass(model, losses_of, filler),
+            mesh.ranks,
+            lambda: idle_pass(model, losses_of, dummy),
             lambda: reducing_gradients(model),
         )
 
@@ -42,14 +42,12 @@ class LockstepLoss:
 
 
 @contextmanager
-def in_step(
-    model: nn.Module, losses_of: LossesOf, layout: Mesh, filler: Batch
-) -> Iterator[LossesOf]:
+def in_step(model: nn.Module, losses_of: LossesOf, mesh: Mesh, dummy: Batch) -> Iterator[LossesOf]:
     """For trials, whose gradients are not kept."""
-    if layout.shards is None:
+    if mesh.shards is None:
         yield losses_of
         return
-    stepping = LockstepLoss(model, losses_of, layout, filler)
+    stepping = LockstepLoss(model, losses_of, mesh, dummy)
     yield stepping
     stepping.lockstep.wait_for_the_others()
 
@@ -59,14 +57,14 @@ class ShardedClipping:
         self,
         model: nn.Module,
         losses_of: LossesOf,
-        layout: Mesh,
-        filler: Batch,
+        mesh: Mesh,
+        dummy: Batch,
         clipping: Clipping,
         method: GradientMethod,
     ) -> None:
         self._method: GradientMethod = method
-        self._model, self._layout, self._clipping = model, layout, clipping
-        self._losses_of = LockstepLoss(model, losses_of, layout, filler)
+        self._model, self._mesh, self._clipping = model, mesh, clipping
+        self._losses_of = LockstepLoss(model, losses_of, mesh, dummy)
         # A lone example's gradient is written out whole. Beside a weightless twin it stays as
         # factors, which matters only if most of the model is trained.
         is_all_trained = all(weight.requires_grad for weight in model.parameters())
@@ -79,10 +77,10 @@ class ShardedClipping:
             shape = replace(shape, rows=max(shape.rows, 2))
         elif self._needs_twin and count == 1:
             batch = pick(batch, [0, 0])
-        weight = torch.arange(size_of(batch), device=self._layout.ranks.device) < count
-        taker = GradSink(self._clipping, self._take, self._losses_of.lockstep.reducing_pass)
+        weight = torch.arange(size_of(batch), device=self._mesh.ranks.device) < count
+        sink = GradSink(self._clipping, self._take, self._losses_of.lockstep.reducing_pass)
         clipped = clip_sharded(
-            self._model, self._losses_of, {**batch, _WEIGHT: weight}, taker, shape, self._method
+            self._model, self._losses_of, {**batch, _WEIGHT: weight}, sink, shape, self._method
         )
         return ClipResult(
             clipped.losses[:count], clipped.norms[:count], clipped.method, clipped.reason
@@ -96,4 +94,4 @@ class ShardedClipping:
         self._reduce(clipped.move_to)
 
     def _reduce(self, write: Callable[[Tensor, str], None]) -> None:
-        add_into_shards(gradient_totals(self._model), self._layout, write)
+        add_into_shards(gradient_totals(self._model), self._mesh, write)

@@ -32,7 +32,7 @@ from truetune.training.batching.loader import MicroBatch
 from truetune.training.optim.loss_scale import OVERFLOW, LossScale
 from truetune.training.samplers import Step
 from truetune.training.sharded_step import ShardedClipping
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 _WAY_OUT = "Lower --learning_rate, add a warm-up, or check the model's weights."
 
@@ -85,12 +85,12 @@ class PlainGradientStep:
         self,
         model: nn.Module,
         losses_of: LossesOf,
-        layout: Mesh,
+        mesh: Mesh,
         scale: LossScale,
         products: AbstractContextManager[object],
     ) -> None:
         self._model, self._losses_of, self._sums = model, losses_of, _Sums()
-        self._layout, self._scale, self._products = layout, scale, products
+        self._mesh, self._scale, self._products = mesh, scale, products
         self._used: set[Tensor | None] = set()
 
     def accumulate(self, batch: MicroBatch) -> None:
@@ -98,27 +98,27 @@ class PlainGradientStep:
         with self._products, override_forwards(self._model, {**LINEAR_LAYERS, **DROPOUT_LAYERS}):
             losses = self._losses_of(self._model, batch.tensors)
             total = (losses.where(counts > 0, 0) * counts).sum()  # a mean of no targets is NaN
-            if self._layout.shards is not None:  # FSDP2 gives zeros to the unused
+            if self._mesh.shards is not None:  # FSDP2 gives zeros to the unused
                 self._used |= {getattr(node, "variable", None) for node in nodes_behind(total)}
             (total * self._scale.value).backward()
         self._sums.add(total, counts.sum())
 
     def finish(self, step: Step) -> StepStats | None:
-        tally, scale = self._sums.take(self._layout.ranks), self._scale
-        if not math.isfinite(tally.total):
+        stats, scale = self._sums.take(self._mesh.ranks), self._scale
+        if not math.isfinite(stats.total):
             remedy = OVERFLOW if scale.adapts else _WAY_OUT
-            raise TrainingError(f"The loss is {tally.total} at step {step.number}. {remedy}")
+            raise TrainingError(f"The loss is {stats.total} at step {step.number}. {remedy}")
         sums = self._used_on_any_rank()
-        add_over_replicas(sums, self._layout)
-        if scale.adapts and not math.isfinite(norm_of(sums, self._layout)):
+        add_over_replicas(sums, self._mesh)
+        if scale.adapts and not math.isfinite(norm_of(sums, self._mesh)):
             self._model.zero_grad()
             if not scale.lower():
                 raise TrainingError(f"Step {step.number} has no finite gradient. {OVERFLOW}")
             return None
         for total in sums.values():
-            local_shard(total).div_(max(tally.weight, 1) * scale.value)
+            local_shard(total).div_(max(stats.weight, 1) * scale.value)
         scale.note_steady_step()
-        return tally
+        return stats
 
     def _used_on_any_rank(self) -> dict[str, Tensor]:
         """A weight that no rank used keeps no gradient, so the optimizer leaves it alone.
@@ -127,13 +127,13 @@ class PlainGradientStep:
         step was cut up.
         """
         weights = trainable(self._model)
-        if self._layout.shards is None:
+        if self._mesh.shards is None:
             ours = existing_gradients(self._model).keys()
         else:
             ours = {
                 n: w for n, w in unsharded_params(self._model).items() if w in self._used
             }.keys()
-        uses = self._layout.ranks.all_reduce_sum(
+        uses = self._mesh.ranks.all_reduce_sum(
             *(name in ours or is_among_experts(name) for name in weights)
         )
         used, self._used = {name for name, count in zip(weights, uses, strict=True) if count}, set()
@@ -155,28 +155,28 @@ class PrivateGradientStep:
         mechanism: Mechanism,
         key: SecretKey,
         accountant: Accountant,
-        layout: Mesh,
+        mesh: Mesh,
         scale: float,
-        filler: Batch,
-        say: Say,
+        dummy: Batch,
+        log: Log,
         method: GradientMethod = "auto",
     ) -> None:
-        self._model, self._layout, self._scale, self._sums = model, layout, scale, _Sums()
-        self._mechanism, self._key, self._say = mechanism, key, say
+        self._model, self._mesh, self._scale, self._sums = model, mesh, scale, _Sums()
+        self._mechanism, self._key, self._log = mechanism, key, log
         self._accountant = accountant
         self._method: GradientMethod = method
         self._losses_of = lambda model, batch: losses_of(model, batch) * scale
         self._clipping = Clipping(mechanism.max_grad_norm, mechanism.clipping, scale)
         self._sharded = None
-        if layout.shards is not None:
+        if mesh.shards is not None:
             self._sharded = ShardedClipping(
-                model, self._losses_of, layout, filler, self._clipping, method
+                model, self._losses_of, mesh, dummy, self._clipping, method
             )
         self._told: set[str] = set()
         self._to_tell: set[str] = set()
 
     def accumulate(self, batch: MicroBatch) -> None:
-        if batch.is_filler:  # sharded ranks are kept in step pass by pass
+        if batch.is_dummy:  # sharded ranks are kept in step pass by pass
             return
         if self._sharded:
             clipped = self._sharded.add(batch.tensors, batch.shape)
@@ -203,10 +203,10 @@ class PrivateGradientStep:
             self._sharded.wait_for_the_others()
         # A weight that no example used gets noise too, or its standing still would give that away.
         sums = gradient_totals(self._model)
-        add_over_replicas(sums, self._layout)
+        add_over_replicas(sums, self._mesh)
         # Noise follows the coordinate, so each gets it once, and the same in every copy.
         parts = {name: local_shard(total) for name, total in sums.items()}
-        offsets = {name: self._layout.first_coordinate(total) for name, total in sums.items()}
+        offsets = {name: self._mesh.first_coordinate(total) for name, total in sums.items()}
         private_step(
             parts,
             self._mechanism,
@@ -216,25 +216,25 @@ class PrivateGradientStep:
             loss_scale=self._scale,
             offsets=offsets,
         )
-        tally = self._sums.take(self._layout.ranks)
-        if tally.not_finite:
+        stats = self._sums.take(self._mesh.ranks)
+        if stats.not_finite:
             remedy = _WAY_OUT if self._scale == 1 else OVERFLOW
             self._to_tell.add(f"Some gradients are not finite, and count as zero. {remedy}")
         self._tell_once()
-        return tally
+        return stats
 
     def _tell_once(self) -> None:
-        ranks = self._layout.ranks
+        ranks = self._mesh.ranks
         if ranks.all_reduce_max(len(self._to_tell - self._told)):
             for line in sorted(set().union(*ranks.all_gather(self._to_tell)) - self._told):
                 self._told.add(line)
-                self._say(line)
+                self._log(line)
 
 
-def clip_whole_gradient(model: nn.Module, layout: Mesh, max_norm: float) -> float:
+def clip_whole_gradient(model: nn.Module, mesh: Mesh, max_norm: float) -> float:
     """As torch's `clip_grad_norm_`, over all shards."""
     gradients = existing_gradients(model)
-    norm = norm_of(gradients, layout)
+    norm = norm_of(gradients, mesh)
     factor = max_norm / (norm + 1e-6)
     if factor < 1:
         for gradient in gradients.values():

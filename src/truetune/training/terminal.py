@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from truetune.console import DetachableStream, printable
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 
 
 class _DetachableConsole(Console):
@@ -32,7 +32,7 @@ class Terminal:
         """For every rank but the first."""
         return cls(Console(quiet=True), bar=False)
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         self._console.out(printable(text, self._console.encoding), highlight=False)
 
     def progress(self) -> Progress:

@@ -22,7 +22,7 @@ class Validator:
     """For records that truetune tokenised."""
 
     run: Run
-    feed: MicroBatchLoader
+    loader: MicroBatchLoader
 
     def scores(self, advance: Callable[[int], None]) -> dict[str, float]:
         """`eval_loss`, with `eval_accuracy` for a classifier and `eval_perplexity` otherwise.
@@ -36,7 +36,7 @@ class Validator:
 
     def samples(self) -> list[Sample]:
         """What the model makes of a few records, evenly spaced."""
-        records = sorted({k * len(self.feed) // _SAMPLES for k in range(_SAMPLES)})
+        records = sorted({k * len(self.loader) // _SAMPLES for k in range(_SAMPLES)})
         with evaluating(self.run.model):
             answers = self._answers(records, Answering(_TOKENS_IN_A_SAMPLE, num_beams=1))
         items = (self._tokens.items[record] for record in records)
@@ -52,14 +52,14 @@ class Validator:
 
     @property
     def _tokens(self) -> TokenDataset:
-        assert isinstance(self.feed.source, TokenDataset)
-        return self.feed.source
+        assert isinstance(self.loader.source, TokenDataset)
+        return self.loader.source
 
     def _of_losses(self, advance: Callable[[int], None]) -> dict[str, float]:
-        model, losses_of, ranks = self.run.model, self._losses, self.run.layout.ranks
+        model, losses_of, ranks = self.run.model, self._losses, self.run.mesh.ranks
         classifies = losses_of.task == "classification"
         total = targets = correct = 0.0
-        for batch in self.feed.micro_batches(range(len(self.feed))):
+        for batch in self.loader.micro_batches(range(len(self.loader))):
             tensors, counts = batch.tensors, batch.target_counts
             with quick_products(model):
                 if classifies:
@@ -80,22 +80,22 @@ class Validator:
     def _write_answers(self) -> None:
         output = self.run.settings.output
         answering = Answering(output.generation_max_length, output.generation_num_beams)
-        answers = self._answers(range(len(self.feed)), answering)
-        if self.run.layout.ranks.is_first:
+        answers = self._answers(range(len(self.loader)), answering)
+        if self.run.mesh.ranks.is_first:
             pairs = zip(answers, map(self._target, self._tokens.items), strict=True)
             lines = (json.dumps({"answer": answer, "target": target}) for answer, target in pairs)
             write_atomically(self.run.run_folder / "predictions.jsonl", "\n".join(lines))
 
     def _answers(self, records: Sequence[int], answering: Answering) -> list[str]:
-        run, tokens, ranks = self.run, self._tokens, self.run.layout.ranks
+        run, tokens, ranks = self.run, self._tokens, self.run.mesh.ranks
         ours: dict[int, str] = {}
-        for share in self.feed.shares_of(records):
+        for share in self.loader.shares_of(records):
             if self._losses.task == "classification":
                 batch = tokens.batch_of(share).on(ranks.device)
                 classes = self._losses.logits(run.model, batch.tensors).argmax(1).tolist()
                 written = [self._class_name(each) for each in classes]
             else:
-                items = [tokens.items[record] for record in share] or [tokens.filler_item]
+                items = [tokens.items[record] for record in share] or [tokens.dummy_item]
                 written = answers_to(
                     items, run.model, run.tokenizer, self._losses, answering, ranks
                 )
@@ -113,5 +113,5 @@ class Validator:
         return target_of(item, self.run.tokenizer)
 
     def _class_name(self, index: int) -> str:
-        assert self.run.usage
-        return (self.run.usage.labels or ())[index]
+        assert self.run.task_info
+        return (self.run.task_info.labels or ())[index]

@@ -42,10 +42,10 @@ def test_each_persons_mean_gradient_is_clipped_once(prepared, by_user, capsys, n
 
 
 def test_a_step_takes_a_bounded_number_of_a_persons_records_and_in_time_all(prepared, by_user):
-    feed = prepared("llama", f"{by_user('llama')} {ONE_STEP} --max_records_per_user 2").train
+    loader = prepared("llama", f"{by_user('llama')} {ONE_STEP} --max_records_per_user 2").train
     seen = set()
     for seed in range(8):
-        batches = [batch.tensors for batch in feed.micro_batches(range(6), seed)]
+        batches = [batch.tensors for batch in loader.micro_batches(range(6), seed)]
         counts = [len(user) for batch in batches for user in batch["input_ids"]]
         assert sorted(counts) == [1, 1, 1, 2, 2, 2]
         rows = (row for batch in batches for row in batch["labels"].flatten(0, 1))
@@ -64,7 +64,7 @@ def test_sharded_ranks_give_the_weights_of_one_process(flags_for, by_user, tmp_p
 
 def test_people_are_held_out_whole(prepared, by_user):
     run = prepared("gpt2", f"{by_user('gpt2')} --eval_fraction 0.75")
-    ours, theirs = (set(feed.source.items.users.tolist()) for feed in (run.train, run.held_out))
+    ours, theirs = (set(loader.source.items.users.tolist()) for loader in (run.train, run.held_out))
     assert ours.isdisjoint(theirs)
     assert len(ours) + len(theirs) == len(PEOPLE)
 

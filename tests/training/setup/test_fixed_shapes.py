@@ -10,7 +10,7 @@ from truetune.checking.preflight import preflight_check
 from truetune.models.padding import depends_on_padding
 from truetune.training.loop import gradients_for
 from truetune.training.optim.loss_scale import LossScale
-from truetune.training.setup.auto_batch_size import room_that_fits
+from truetune.training.setup.auto_batch_size import limit_that_fits
 from truetune.training.setup.fixed_shapes import rounds_coarsely
 
 PRIVATE = "--noise_multiplier 0 --global_batch_size 8 --max_steps 1"
@@ -26,20 +26,20 @@ def run_on(prepared, tmp_path):
     return run
 
 
-def shapes_of(feed, records):
+def shapes_of(loader, records):
     return {
         record: (batch.shape.rows, batch.tensors["input_ids"].shape[1])
-        for batch in feed.micro_batches(records)
+        for batch in loader.micro_batches(records)
         for record in batch.records
     }
 
 
 def test_a_records_shape_is_the_same_in_any_company(run_on):
-    feed = run_on([3, 3, 3, 3, 3, 4, 9, 12, 20, 27], f"{PRIVATE} --bf16 --max_length 30").train
-    together = shapes_of(feed, range(10))
+    loader = run_on([3, 3, 3, 3, 3, 4, 9, 12, 20, 27], f"{PRIVATE} --bf16 --max_length 30").train
+    together = shapes_of(loader, range(10))
     assert [together[record][1] for record in range(10)] == [8] * 6 + [16, 16, 24, 30]
-    assert all(shapes_of(feed, [record]) == {record: together[record]} for record in range(10))
-    assert all(len(each.records) <= each.shape.rows for each in feed.micro_batches(range(10)))
+    assert all(shapes_of(loader, [record]) == {record: together[record]} for record in range(10))
+    assert all(len(each.records) <= each.shape.rows for each in loader.micro_batches(range(10)))
 
 
 @pytest.mark.parametrize("flags", [PRIVATE, "--bf16"], ids=["fp32", "ordinary"])
@@ -50,7 +50,7 @@ def test_other_runs_pad_no_more_than_they_must(run_on, flags):
 
 def test_the_room_that_fits_does_not_depend_on_the_records(run_on):
     runs = [run_on([3] * 9 + more, f"{PRIVATE} --bf16 --batch_size auto") for more in ([], [25])]
-    rooms = [room_that_fits(run, gradients_for(run, LossScale(), print)) for run in runs]
+    rooms = [limit_that_fits(run, gradients_for(run, LossScale(), print)) for run in runs]
     assert rooms[0] == rooms[1]
 
 

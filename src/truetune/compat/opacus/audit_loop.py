@@ -46,14 +46,14 @@ class _ModelWithLoss(nn.Module):
 
 def train_through_engine(run: Run, terminal: Terminal, attacker: Attacker) -> float:
     """A collective. The engine draws, clips, noises and accounts, and its epsilon is returned."""
-    plan = run.plan
+    plan = run.sampler
     assert isinstance(plan, PoissonSampler)
     engine = PrivacyEngine(gradient_method=run.settings.privacy.gradient_method)
-    original = build_optimizer(run.model, run.recipe)
-    schedule = build_schedule(original, run.recipe, plan.steps)
+    original = build_optimizer(run.model, run.optimizer_config)
+    schedule = build_schedule(original, run.optimizer_config, plan.steps)
     average = WeightAverage(run.model, run.settings.optimizer.average_weights)
     model, optimizer, loader = _made_private(engine, run, plan, original)
-    terminal.say(
+    terminal.log(
         f"Through PrivacyEngine: {plan.steps:,} steps, each drawing 1 in {len(loader):,} records, "
         f"with a noise multiplier of {optimizer.noise_multiplier:.3f}."
     )
@@ -61,7 +61,7 @@ def train_through_engine(run: Run, terminal: Terminal, attacker: Attacker) -> fl
     # The attacker counts the steps too, so that one which the accountant missed is still seen.
     original.register_step_pre_hook(lambda *_: attacker.look(prefix=f"{name}."))
     manager = BatchMemoryManager(
-        data_loader=loader, max_physical_batch_size=run.train.room.examples, optimizer=optimizer
+        data_loader=loader, max_physical_batch_size=run.train.limit.examples, optimizer=optimizer
     )
     try:
         with manager as batches:
@@ -85,7 +85,7 @@ def _made_private(
     engine: PrivacyEngine, run: Run, plan: PoissonSampler, optimizer: Optimizer
 ) -> tuple[Any, ...]:
     module: nn.Module = _ModelWithLoss(run)
-    if run.layout.ranks.world_size > 1 and run.layout.shards is None:
+    if run.mesh.ranks.world_size > 1 and run.mesh.shards is None:
         module = DistributedDataParallel(module)
     loader, privacy = _loader(run), run.settings.privacy
     norm, tensors = plan.mechanism.max_grad_norm, len(trainable(module))
@@ -109,7 +109,7 @@ def _loader(run: Run) -> DataLoader[Any]:
     source = run.train.source
     assert isinstance(source, CanaryDataset)
     records: Any = range(len(run.train))
-    batches = max(round(len(records) / run.plan.batch_size), 1)
+    batches = max(round(len(records) / run.sampler.batch_size), 1)
     return DataLoader(
         records,
         batch_size=-(-len(records) // batches),

@@ -43,7 +43,7 @@ def run_for(trainer: Any, workbench: DataBuilder, labels: Labels | None, resume:
     has_own_optimizer = trainer.given_optimizers[0] or trainer.optimizer_cls_and_kwargs
     if settings.privacy.noise_corrected_adam and has_own_optimizer:
         raise InputError("Give noise_corrected_adam or an optimizer of your own, not both.")
-    require_trainable(workbench.subject.model)
+    require_trainable(workbench.bundle.model)
     start, may_replace = ResumePoint.find(settings), may_overwrite(arguments)
     if resume and not (start.checkpoint or start.continues_folder):
         may_replace = False  # a finished model is there, and the script did not mean to start over
@@ -63,9 +63,9 @@ def run_for(trainer: Any, workbench: DataBuilder, labels: Labels | None, resume:
     if labels is not None:
         dataset = labels.applied(dataset, is_for_training=True)
     rows = DatasetView.of(dataset, "train_dataset")
-    subject, feed = workbench.for_training(rows)
+    bundle, loader = workbench.for_training(rows)
     unit = Unit("one element of train_dataset", **settings.users)
-    run = build_run(subject, feed, settings, start, unit, workbench.say, census)
+    run = build_run(bundle, loader, settings, start, unit, workbench.log, census)
     if run.is_private:
         notes = (*run.privacy_notes, *_privacy_notes(trainer, workbench, labels, rows))
         run = replace(run, privacy_notes=notes)
@@ -94,14 +94,14 @@ def _described(run: Run, trainer: Any) -> Iterator[Row]:
     kind, options = trainer.optimizer_cls_and_kwargs or (optimizer and type(optimizer), {})
     rows = dict(described(run))
     if kind:
-        clipping = run.recipe.max_grad_norm
+        clipping = run.optimizer_config.max_grad_norm
         rows["optimizer"] = f"the script's {getattr(kind, '__name__', 'own')}"
         rows["optimizer"] += f", step clipped to {clipping:g}" if clipping else ""
     if optimizer or "lr" in options:
         rows["learning rate"] = "the optimizer's own"
     if schedule:
         rows["schedule"] = f"the script's {type(schedule).__name__}"
-    elif run.recipe.schedule == "linear":  # It also stands for those that transformers builds.
+    elif run.optimizer_config.schedule == "linear":  # or one that transformers builds
         name = SchedulerType(trainer.args.lr_scheduler_type).value
         rows["schedule"] = rows["schedule"].replace("linear", name)
     yield from rows.items()

@@ -50,7 +50,7 @@ class Callbacks(TrainingHooks):
         self._arguments = trainer.args
         self._handler = trainer.callback_handler
         self._is_in_an_epoch = False
-        self.controls: TrainState | None = None
+        self.train_state: TrainState | None = None
         self.frozen_norms = [
             module
             for module in run.model.modules()
@@ -67,16 +67,20 @@ class Callbacks(TrainingHooks):
     def optimizer(self) -> Optimizer:
         if self._trainer.optimizer_cls_and_kwargs:
             kind, options = self._trainer.optimizer_cls_and_kwargs
-            groups = decay_groups(self.run.model, self.run.recipe.weight_decay)
-            return kind(groups, **{"lr": self.run.recipe.learning_rate, **options})
+            groups = decay_groups(self.run.model, self.run.optimizer_config.weight_decay)
+            return kind(groups, **{"lr": self.run.optimizer_config.learning_rate, **options})
         return self._trainer.given_optimizers[0] or super().optimizer()
 
     def schedule(self, optimizer: Optimizer) -> LRScheduler:
         kind, options = self._arguments.lr_scheduler_type, self._arguments.lr_scheduler_kwargs
         schedule = self._trainer.given_optimizers[1]
-        if schedule is None and not options and kind in ("linear", self.run.recipe.schedule):
+        if (
+            schedule is None
+            and not options
+            and kind in ("linear", self.run.optimizer_config.schedule)
+        ):
             return super().schedule(optimizer)
-        warmup, steps = self.run.recipe.warmup_steps, self.run.plan.steps
+        warmup, steps = self.run.optimizer_config.warmup_steps, self.run.sampler.steps
         schedule = schedule or get_scheduler(kind, optimizer, warmup, steps, dict(options or {}))
         if self.run.start.step and schedule.last_epoch > self.run.start.step:
             if not isinstance(schedule, LambdaLR):
@@ -89,22 +93,22 @@ class Callbacks(TrainingHooks):
         return schedule
 
     @contextmanager
-    def supervising(self, controls: TrainState) -> Iterator[None]:
+    def during_training(self, train_state: TrainState) -> Iterator[None]:
         trainer, handler = self._trainer, self._handler
-        self.controls, controls.keeper.supervisors_state = controls, self._stored_state
-        trainer.optimizer = handler.optimizer = controls.optimizer
-        trainer.lr_scheduler = handler.lr_scheduler = controls.schedule
+        self.train_state, train_state.checkpointer.hooks_state = train_state, self._stored_state
+        trainer.optimizer = handler.optimizer = train_state.optimizer
+        trainer.lr_scheduler = handler.lr_scheduler = train_state.schedule
         trainer.state, trainer.control = self._first_state(), TrainerControl()
         if best := trainer.state.best_model_checkpoint:
-            controls.keeper.best = Path(best)
+            train_state.checkpointer.best = Path(best)
         self._tell("on_train_begin")
         if self._arguments.eval_on_start and not self.run.start.step:
-            controls.monitor.write(self._scores_of_trainer(controls))
+            train_state.logger.write(self._scores_of_trainer(train_state))
         yield
         if self._is_in_an_epoch:
             self._tell("on_epoch_end")
-        if self._arguments.load_best_model_at_end and controls.keeper.best:
-            store.load(controls.keeper.best, self.run.model, None, controls.average)
+        if self._arguments.load_best_model_at_end and train_state.checkpointer.best:
+            store.load(train_state.checkpointer.best, self.run.model, None, train_state.average)
 
     def before_step(self, step: Step) -> None:
         if not self._is_in_an_epoch:
@@ -119,10 +123,10 @@ class Callbacks(TrainingHooks):
         yield
         self._tell("on_optimizer_step")
 
-    def after_step(self, step: Step, controls: TrainState) -> bool:
+    def after_step(self, step: Step, train_state: TrainState) -> bool:
         trainer = self._trainer
         trainer.state.global_step = step.number
-        trainer.state.epoch = self.run.plan.epochs_after(step.number)
+        trainer.state.epoch = self.run.sampler.epochs_after(step.number)
         self._tell("on_step_end")
         if trainer.control.should_epoch_stop:
             raise InputError("A callback set should_epoch_stop, but the plan of steps is fixed.")
@@ -131,7 +135,7 @@ class Callbacks(TrainingHooks):
             self._is_in_an_epoch = False
             self._tell("on_epoch_end")
             self._agree()
-        self._log_evaluate_save(step, controls)
+        self._log_evaluate_save(step, train_state)
         return not trainer.control.should_training_stop
 
     def samples(self) -> Sequence[Sample]:
@@ -140,30 +144,30 @@ class Callbacks(TrainingHooks):
             super().samples() if is_ours and isinstance(self.run.train.source, TokenDataset) else ()
         )
 
-    def _log_evaluate_save(self, step: Step, controls: TrainState) -> None:
+    def _log_evaluate_save(self, step: Step, train_state: TrainState) -> None:
         trainer, entry, is_best = self._trainer, {}, False
         if trainer.control.should_log:
-            entry = controls.monitor.training_figures()
+            entry = train_state.logger.training_figures()
             trainer.log({name: value for name, value in entry.items() if value is not None})
         elif trainer.control.should_training_stop:  # the report needs its last point
-            entry = controls.monitor.training_figures()
+            entry = train_state.logger.training_figures()
         if trainer.control.should_evaluate:
-            entry |= (scores := self._scores_of_trainer(controls))
+            entry |= (scores := self._scores_of_trainer(train_state))
             is_best = self._is_new_best(scores)
             trainer.control.should_save |= is_best and self._arguments.save_strategy == "best"
         if entry:
-            controls.monitor.write(entry)
+            train_state.logger.write(entry)
         self._agree()
         if trainer.control.should_save:
             if is_best:
-                controls.keeper.best = controls.keeper.path_after(step.number)
-                trainer.state.best_model_checkpoint = str(controls.keeper.best)
-            controls.keeper.save(step.number)
+                train_state.checkpointer.best = train_state.checkpointer.path_after(step.number)
+                trainer.state.best_model_checkpoint = str(train_state.checkpointer.best)
+            train_state.checkpointer.save(step.number)
             self._tell("on_save")
             self._agree()
 
-    def _scores_of_trainer(self, controls: TrainState) -> Entry:
-        with controls.average.in_the_model():
+    def _scores_of_trainer(self, train_state: TrainState) -> Entry:
+        with train_state.average.in_the_model():
             metrics = self._trainer.evaluate()
         scores = {
             name: float(value)
@@ -171,7 +175,7 @@ class Callbacks(TrainingHooks):
             if name.startswith("eval_") and isinstance(value, int | float)
             if not name.endswith(("_runtime", "_per_second"))
         }
-        controls.monitor.show_scores(scores)
+        train_state.logger.show_scores(scores)
         return dict(scores)
 
     def _is_new_best(self, scores: Entry) -> bool:
@@ -196,22 +200,22 @@ class Callbacks(TrainingHooks):
     def _agree(self) -> None:
         """A callback may act on one rank only, or by the clock."""
         control = self._trainer.control
-        votes = self.run.layout.ranks.all_reduce_sum(*(getattr(control, wish) for wish in _WISHES))
+        votes = self.run.mesh.ranks.all_reduce_sum(*(getattr(control, wish) for wish in _WISHES))
         vars(control).update(
             {wish: bool(count) for wish, count in zip(_WISHES, votes, strict=True)}
         )
 
     def _first_state(self) -> TrainerState:
         run, old = self.run, self._trainer.state
-        stored = run.start.progress.supervisor if run.start.progress else {}
+        stored = run.start.meta.supervisor if run.start.meta else {}
         known = {k: v for k, v in stored.get("state", {}).items() if k in vars(old)}
         state = TrainerState(**known)
         state.is_world_process_zero = old.is_world_process_zero
         state.is_local_process_zero = old.is_local_process_zero
-        state.global_step, state.epoch = run.start.step, run.plan.epochs_after(run.start.step)
-        state.max_steps, state.train_batch_size = run.plan.steps, run.train.room.examples
-        state.num_train_epochs = math.ceil(run.plan.epochs_after(run.plan.steps))
-        state.compute_steps(self._arguments, run.plan.steps)
+        state.global_step, state.epoch = run.start.step, run.sampler.epochs_after(run.start.step)
+        state.max_steps, state.train_batch_size = run.sampler.steps, run.train.limit.examples
+        state.num_train_epochs = math.ceil(run.sampler.epochs_after(run.sampler.steps))
+        state.compute_steps(self._arguments, run.sampler.steps)
         if state.best_model_checkpoint and run.start.checkpoint:  # the folder may have moved
             best = run.start.checkpoint.with_name(Path(state.best_model_checkpoint).name)
             state.best_model_checkpoint = str(best) if best.is_dir() else None

@@ -34,8 +34,8 @@ from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.per_record_collator import CollatorSource, PerRecordCollatorSource
 from truetune.training.run import ModelBundle
 from truetune.training.setup import defaults
-from truetune.training.setup.loaders import by_unit, feed_of, tokens_for
-from truetune.training.terminal import Say
+from truetune.training.setup.loaders import by_unit, loader_of, tokens_for
+from truetune.training.terminal import Log
 
 _ONLY_PAD = (
     transformers.DataCollatorWithPadding,
@@ -46,7 +46,7 @@ _ONLY_PAD = (
 
 @dataclass(frozen=True)
 class DataBuilder:
-    subject: ModelBundle  # with the script's own loss
+    bundle: ModelBundle  # with the script's own loss
     settings: RunSettings
     arguments: Any
     collator: Callable[[list[Any]], Any] | None
@@ -54,36 +54,36 @@ class DataBuilder:
     label_names: list[str]
     balancing_weight: float
     has_stock_loss: bool  # the script leaves the loss to the model
-    say: Say
+    log: Log
 
     def for_training(self, rows: DatasetView) -> tuple[ModelBundle, MicroBatchLoader]:
         """A collective."""
-        subject, private = self.subject, self.settings.privacy.enabled
+        bundle, private = self.bundle, self.settings.privacy.enabled
         rows, users = replace(rows, is_private=private), None
         items = self._items(rows) if self._is_for_texts(rows) else None
         # Our own feed pads if the model allows, which says nothing of a script's loss.
-        may_be_ours = subject.usage and (self.has_stock_loss or not private)
+        may_be_ours = bundle.task_info and (self.has_stock_loss or not private)
         if items is not None and self.collator is None and may_be_ours:
-            feed = feed_of(items, subject, self.settings, self.say)
+            loader = loader_of(items, bundle, self.settings, self.log)
         else:
-            feed = self._collated_feed(self._collated(rows, items))
+            loader = self._collated_loader(self._collated(rows, items))
             if column := self._user_column:
                 users = rows.users(column) if items is None else items.users
-        if subject.usage and items is not None and is_conversation(rows.first):
-            subject = replace(subject, usage=replace(subject.usage, kind="chat"))
-        losses_of = self._losses_for(feed)
+        if bundle.task_info and items is not None and is_conversation(rows.first):
+            bundle = replace(bundle, task_info=replace(bundle.task_info, kind="chat"))
+        losses_of = self._losses_for(loader)
         if private and isinstance(losses_of, TaskLosses):  # it would overlook any other input
-            feed = replace(feed, has_same_inputs=True)
-        if self._user_column and isinstance(losses_of, UserLoss) and subject.layout.shards:
+            loader = replace(loader, has_same_inputs=True)
+        if self._user_column and isinstance(losses_of, UserLoss) and bundle.mesh.shards:
             raise InputError(
                 "With a sharded model, user_column needs a model that writes text, with its own "
                 "loss. Train this one without fsdp or deepspeed."
             )
-        feed = by_unit(feed, self.settings, self.say, users)
-        return replace(subject, losses_of=losses_of), feed
+        loader = by_unit(loader, self.settings, self.log, users)
+        return replace(bundle, losses_of=losses_of), loader
 
-    def _collated_feed(self, source: CollatorSource) -> MicroBatchLoader:
-        layout, private = self.subject.layout, self.settings.privacy.enabled
+    def _collated_loader(self, source: CollatorSource) -> MicroBatchLoader:
+        mesh, private = self.bundle.mesh, self.settings.privacy.enabled
         decodes = getattr(self._config, "is_encoder_decoder", False)
         if private:
             pad = getattr(self._tokenizer, "pad_token_id", None)
@@ -92,45 +92,45 @@ class DataBuilder:
                 **vars(source), pad_token_id=pad or 0, has_decoder=decodes
             )
             source.require_stateless()
-        room = defaults.room(self.settings.steps, layout)
+        room = defaults.micro_batch_limit(self.settings.steps, mesh)
         if not (private or self._keeps_examples_apart):  # so its batches must stay whole
             room = replace(room, cost=None)
-        return MicroBatchLoader(source, room, private and self._feels_padding(), layout, decodes)
+        return MicroBatchLoader(source, room, private and self._feels_padding(), mesh, decodes)
 
     @property
     def _user_column(self) -> str | None:
         return self.settings.units.user_column if self.settings.protects_users else None
 
     def for_evaluation(self, rows: DatasetView) -> MicroBatchLoader:
-        size, layout = (
+        size, mesh = (
             MicroBatchLimit(self.arguments.per_device_eval_batch_size),
-            self.subject.layout,
+            self.bundle.mesh,
         )
         items = self._items(rows) if self._is_for_texts(rows) else None
-        if items is not None and self.collator is None and self.subject.usage:
+        if items is not None and self.collator is None and self.bundle.task_info:
             return MicroBatchLoader(
-                tokens_for(items, self.subject), size, self._feels_padding(), layout
+                tokens_for(items, self.bundle), size, self._feels_padding(), mesh
             )
-        return MicroBatchLoader(self._collated(rows, items), size, False, layout)
+        return MicroBatchLoader(self._collated(rows, items), size, False, mesh)
 
     @property
     def is_causal(self) -> bool:
-        if self.subject.usage:
-            return self.subject.usage.task == "causal_lm"
-        return is_causal_lm(self.subject.model)
+        if self.bundle.task_info:
+            return self.bundle.task_info.task == "causal_lm"
+        return is_causal_lm(self.bundle.model)
 
     @property
     def _keeps_examples_apart(self) -> bool:
         is_usual = self.collator is None or type(self.collator) in _ONLY_PAD
-        return is_usual and self.has_stock_loss and self.subject.usage is not None
+        return is_usual and self.has_stock_loss and self.bundle.task_info is not None
 
     @property
     def _config(self) -> Any:
-        return getattr(unwrapped(self.subject.model), "config", None)
+        return getattr(unwrapped(self.bundle.model), "config", None)
 
     @property
     def _tokenizer(self) -> Any:
-        return getattr(self.subject.tokenizer, "tokenizer", self.subject.tokenizer)
+        return getattr(self.bundle.tokenizer, "tokenizer", self.bundle.tokenizer)
 
     def _feels_padding(self) -> bool:
         return rescales_with_length(self._config)
@@ -154,21 +154,21 @@ class DataBuilder:
         if self._tokenizer is None or self._tokenizer.pad_token_id is None:
             raise InputError("Records of text need a tokenizer. Pass it as processing_class.")
         if self.formatting_func and "input_ids" in rows.first:
-            self.say("formatting_func has no effect, since the records are tokenised already.")
+            self.log("formatting_func has no effect, since the records are tokenised already.")
         length = field_of(self.arguments, "max_length") or sys.maxsize
-        length = min(length, position_limit(self.subject.model, self._config) or length)
+        length = min(length, position_limit(self.bundle.model, self._config) or length)
         texts = SftTokenizer(self._tokenizer, self.arguments, self.formatting_func, length)
         if not rows.is_private:
-            return texts.items_of(rows, self.say)
+            return texts.items_of(rows, self.log)
         secret = self.settings.privacy.insecure_privacy_seed
         if secret is None:
-            secret = self.subject.layout.ranks.broadcast(secrets.randbits(128))
-        return replace(texts, secret=secret).items_of(rows, self.say, self._user_column)
+            secret = self.bundle.mesh.ranks.broadcast(secrets.randbits(128))
+        return replace(texts, secret=secret).items_of(rows, self.log, self._user_column)
 
     def _collated(self, rows: DatasetView, items: TokenStore | None) -> CollatorSource:
         """`items` are the rows' tokens, if they are texts."""
-        collator = self.collator or _usual_collator(self.subject.tokenizer)
-        shifts = skips_first_label(self.subject.model)
+        collator = self.collator or _usual_collator(self.bundle.tokenizer)
+        shifts = skips_first_label(self.bundle.model)
         if items is not None:
             if self.collator is None:
                 pad = partial(collate, pad_token_id=self._tokenizer.pad_token_id)
@@ -193,19 +193,19 @@ class DataBuilder:
                 "Pass a data_collator that returns a dict of the model's inputs."
             )
         if self.arguments.remove_unused_columns:
-            rows = rows.for_model(self.subject.model, self.label_names)
+            rows = rows.for_model(self.bundle.model, self.label_names)
         return CollatorSource(rows, collator, rows.lengths(), shifts)
 
-    def _losses_for(self, feed: MicroBatchLoader) -> TaskLosses | UserLoss:
+    def _losses_for(self, loader: MicroBatchLoader) -> TaskLosses | UserLoss:
         """Ours, which is quicker and keeps a router's loss apart, where it equals the model's."""
-        own, usage = self.subject.losses_of, self.subject.usage
+        own, usage = self.bundle.losses_of, self.bundle.task_info
         assert isinstance(own, UserLoss)
         if usage and usage.task != "classification" and self.has_stock_loss:
             computing = own.computing
             ours = TaskLosses(usage.task, computing.precision, 0.0, computing.quantised)
-            if self._gives_the_same(ours, own, feed):
+            if self._gives_the_same(ours, own, loader):
                 ours = replace(ours, balancing_weight=self.balancing_weight)
-                return with_head(ours, self.subject.model)
+                return with_head(ours, self.bundle.model)
         if self.balancing_weight:
             raise InputError(
                 "The router's balancing loss can be added only to the model's usual loss, on "
@@ -213,8 +213,12 @@ class DataBuilder:
             )
         return own
 
-    def _gives_the_same(self, ours: TaskLosses, own: UserLoss, feed: MicroBatchLoader) -> bool:
-        model, ranks, batch = self.subject.model, self.subject.layout.ranks, feed.filler().tensors
+    def _gives_the_same(self, ours: TaskLosses, own: UserLoss, loader: MicroBatchLoader) -> bool:
+        model, ranks, batch = (
+            self.bundle.model,
+            self.bundle.mesh.ranks,
+            loader.dummy_batch().tensors,
+        )
         is_plain = batch.keys() - set(INPUTS) == {"labels"} and "attention_mask" in batch
         is_plain &= all(isinstance(each, Tensor) and each.ndim == 2 for each in batch.values())
         if ranks.all_reduce_max(not is_plain):

@@ -17,7 +17,7 @@ from truetune.privacy.census import Census
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.setup.census import census_of_labels, kept_labels
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 _DECLARE = 'declare them: model_init_kwargs={"id2label": {0: "first", 1: "second"}}'
 
@@ -72,7 +72,7 @@ def labels_for(
     column: str,
     settings: RunSettings,
     ranks: Ranks,
-    say: Say,
+    log: Log,
 ) -> Labels:
     """A collective."""
     loading = field_of(trainer.args, "model_init_kwargs") or {}
@@ -98,9 +98,9 @@ def labels_for(
     records = zip(_users_in(dataset, settings), _labels_in(dataset, column), strict=True)
     labelled = ((user, label) for user, label in records if label is not None)
     census = census_of_labels(labelled, settings, start, ranks)
-    kept = kept_labels(census, found, "train_dataset", _DECLARE, say)
+    kept = kept_labels(census, found, "train_dataset", _DECLARE, log)
     if kept != found:
-        say("The class ids are now those of model.config.id2label, also in compute_metrics.")
+        log("The class ids are now those of model.config.id2label, also in compute_metrics.")
     return Labels(kept, column, True, census, dataset)
 
 

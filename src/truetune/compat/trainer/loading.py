@@ -10,7 +10,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from truetune.compat.trainer.arguments import field_of
 from truetune.errors import InputError
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 _AS_THE_FLAG = ("attn_implementation", "revision", "trust_remote_code")
 _LOADED_OUR_WAY = ("dtype", "torch_dtype", "device_map", "low_cpu_mem_usage", "use_cache")
@@ -25,7 +25,7 @@ def _name_of(model: Any) -> str:
 
 
 def implied_options(
-    model: Any, arguments: Any, peft_config: Any, quantisation: Any, say: Say
+    model: Any, arguments: Any, peft_config: Any, quantisation: Any, log: Log
 ) -> dict[str, Any]:
     options: dict[str, Any] = {"model_name_or_path": _name_of(model)}
     if isinstance(model, peft.PeftModel):
@@ -42,9 +42,9 @@ def implied_options(
     loading = {name: value for name, value in given.items() if not _is_as_usual(name, value)}
     loading |= {"quantization_config": quantisation} if quantisation else {}
     if loading and isinstance(model, nn.Module):
-        say(f"No effect, since the model is loaded already: {', '.join(loading)}.")
+        log(f"No effect, since the model is loaded already: {', '.join(loading)}.")
         return options
-    return options | _loading_options(loading, say)
+    return options | _loading_options(loading, log)
 
 
 def _is_as_usual(name: str, value: Any) -> bool:
@@ -55,15 +55,15 @@ def _is_as_usual(name: str, value: Any) -> bool:
     return value is None or is_off or (name, value) == ("revision", "main")
 
 
-def _loading_options(loading: dict[str, Any], say: Say) -> dict[str, Any]:
+def _loading_options(loading: dict[str, Any], log: Log) -> dict[str, Any]:
     options = {name: loading.pop(name) for name in _AS_THE_FLAG if name in loading}
     if (quantisation := loading.pop("quantization_config", None)) is not None:
         if not getattr(quantisation, "load_in_4bit", False):
             raise InputError("quantization_config must be a BitsAndBytesConfig with load_in_4bit.")
-        say("4-bit weights are always NF4 with fp32 scales, and compute as the run does.")
+        log("4-bit weights are always NF4 with fp32 scales, and compute as the run does.")
         options["load_in_4bit"] = True
     if idle := [name for name in _LOADED_OUR_WAY if loading.pop(name, None) is not None]:
-        say(
+        log(
             f"No effect, since weights are loaded in fp32 on each rank's device: {', '.join(idle)}."
         )
     if unknown := loading.keys() - {"num_labels", "id2label"}:

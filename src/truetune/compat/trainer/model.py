@@ -39,17 +39,17 @@ from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.run import ModelBundle
 from truetune.training.setup import defaults
 from truetune.training.setup.history import commit_to_resume
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 
-def subject_of(
+def bundle_of(
     trainer: Any,
     model: nn.Module | ModelSpec,
     tokenizer: Any,
     peft_config: peft.PeftConfig | None,
     settings: RunSettings,
-    layout: Mesh,
-    say: Say,
+    mesh: Mesh,
+    log: Log,
 ) -> tuple[ModelBundle, float, Labels | None]:
     """A collective. Also gives the weight of a router's balancing loss, and any classes."""
     arguments, asked, is_given = trainer.args, settings.model, isinstance(model, nn.Module)
@@ -57,14 +57,14 @@ def subject_of(
     with seeded(settings.steps.seed):
         if isinstance(model, ModelSpec):
             tokenizer = model.tokenizer if tokenizer is None else tokenizer
-            labels = _labels_of(trainer, model, settings, layout.ranks, say)
-            model = _loaded(model, labels, peft_config, settings, say)
+            labels = _labels_of(trainer, model, settings, mesh.ranks, log)
+            model = _loaded(model, labels, peft_config, settings, log)
         elif peft_config is not None:
             model = peft.get_peft_model(model, peft_config)
     inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments, asked)
     if is_given:
-        _hold_in_full_precision(model, settings, say)
-        _copy_from_the_first_rank(model, layout.ranks)
+        _hold_in_full_precision(model, settings, log)
+        _copy_from_the_first_rank(model, mesh.ranks)
         for module in model.modules():  # in eval mode, bitsandbytes would repack it for good
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 vars(module)["support_avx512bf16_for_cpu"] = False
@@ -78,10 +78,10 @@ def subject_of(
         raise InputError("router_aux_loss_coef is for transformers' causal language models.")
     if usage and usage.task != "classification" and field_of(arguments, "eos_token"):
         fit_to_tokenizer(inner, tokenizer, usage.task)
-    make_ready(model, settings, layout)
+    make_ready(model, settings, mesh)
     computing = ComputeContext(asked.precision, asked.load_in_4bit)
     own = UserLoss(_loss_of(trainer), computing, skips_first_label(model))
-    return ModelBundle(model, tokenizer, usage, own, layout), balancing, labels
+    return ModelBundle(model, tokenizer, usage, own, mesh), balancing, labels
 
 
 def _loss_of(trainer: Any) -> Callable[..., Any]:
@@ -121,23 +121,23 @@ def _label_column(trainer: Any) -> str | None:
 
 
 def _labels_of(
-    trainer: Any, spec: ModelSpec, settings: RunSettings, ranks: Ranks, say: Say
+    trainer: Any, spec: ModelSpec, settings: RunSettings, ranks: Ranks, log: Log
 ) -> Labels | None:
     column = _label_column(trainer)
-    return labels_for(trainer, spec.config, column, settings, ranks, say) if column else None
+    return labels_for(trainer, spec.config, column, settings, ranks, log) if column else None
 
 
 def _loaded(
-    spec: ModelSpec, labels: Labels | None, peft_config: Any, settings: RunSettings, say: Say
+    spec: ModelSpec, labels: Labels | None, peft_config: Any, settings: RunSettings, log: Log
 ) -> nn.Module:
     """With its stored adapters, or those of `peft_config`, or those that 4-bit weights need."""
     names = labels.names if labels else None
-    loaded = load_for(spec, names, settings, say)
+    loaded = load_for(spec, names, settings, log)
     if names and len(names) == 1:
         loaded.model.config.problem_type = "regression"
     if spec.stored.adapters is not None:
         if peft_config is not None:
-            say("No effect, since the stored adapters keep their own config: peft_config.")
+            log("No effect, since the stored adapters keep their own config: peft_config.")
         return loaded.model
     if peft_config is not None:
         return peft.get_peft_model(loaded.model, _saving(peft_config, loaded.new_weights))
@@ -156,7 +156,7 @@ def _saving(config: Any, new_weights: Sequence[str]) -> Any:
     return replace(config, modules_to_save=sorted(layers))
 
 
-def _hold_in_full_precision(model: nn.Module, settings: RunSettings, say: Say) -> None:
+def _hold_in_full_precision(model: nn.Module, settings: RunSettings, log: Log) -> None:
     """Frozen weights may stay as they are where autocast or peft bridges the difference."""
     if is_sharded(model):
         raise InputError("An earlier Trainer has sharded this model. Save it, and load it again.")
@@ -165,7 +165,7 @@ def _hold_in_full_precision(model: nn.Module, settings: RunSettings, say: Say) -
     }
     if not halves.keys() & trainable(model).keys():
         return
-    say("Weights that are trained are held in fp32; bf16=True computes in half precision.")
+    log("Weights that are trained are held in fp32; bf16=True computes in half precision.")
     for weight in halves.values():
         if weight.requires_grad or settings.model.precision == "fp32":
             weight.data = weight.data.float()

@@ -12,7 +12,7 @@ from truetune.privacy.release import verified_statement
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.storage import write_atomically
 from truetune.training.save import name_other_files
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 
 def holds_statement(folder: Path) -> bool:
@@ -25,17 +25,17 @@ def released_files(folder: Path) -> list[str]:
 
 
 def write_card(
-    trainer: Any, folder: Path, fields: Mapping[str, Any], is_private: bool, say: Say
+    trainer: Any, folder: Path, fields: Mapping[str, Any], is_private: bool, log: Log
 ) -> None:
     """`fields` are the arguments of `create_model_card`."""
     if holds_statement(folder):
         _add_metadata(folder / (CARD if is_our_card(folder / CARD) else BESIDE_ANOTHER), fields)
-        say("The model card holds the privacy statement, and so no losses or metrics.")
-        name_other_files(folder, released_files(folder), say)
+        log("The model card holds the privacy statement, and so no losses or metrics.")
+        name_other_files(folder, released_files(folder), log)
     elif is_private:
-        say("The model card is written with the model, after a private run has trained it.")
+        log("The model card is written with the model, after a private run has trained it.")
     elif (folder / CARD).exists() and not is_our_card(folder / CARD):
-        say(f"{folder / CARD} is your own, so no model card was written over it.")
+        log(f"{folder / CARD} is your own, so no model card was written over it.")
     else:
         # With the mark, the card and its metrics go when another run replaces the model.
         text = TrainingSummary.from_trainer(trainer, **fields).to_model_card()

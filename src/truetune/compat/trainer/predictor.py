@@ -22,7 +22,7 @@ _NOT_FOR_GENERATION = ("decoder_input_ids", "decoder_attention_mask")
 
 @dataclass(frozen=True)
 class Predictor:
-    subject: ModelBundle
+    bundle: ModelBundle
     arguments: Any
     label_names: Sequence[str]
     preprocess: Callable[[Any, Any], Any] | None
@@ -32,7 +32,7 @@ class Predictor:
 
     def __call__(self, batch: dict[str, Any]) -> tuple[Tensor | None, Any]:
         """The loss, and (predictions, labels, inputs, losses) for the metrics."""
-        model, own = self.subject.model, self.subject.losses_of
+        model, own = self.bundle.model, self.bundle.losses_of
         assert isinstance(own, UserLoss)
         labels = [batch.get(name) for name in self.label_names]
         has_labels = bool(labels) and all(each is not None for each in labels)
@@ -57,7 +57,7 @@ class Predictor:
 
     def _logits(self, outputs: Any, starts_with_loss: bool) -> Any:
         if isinstance(outputs, Mapping):
-            config = getattr(self.subject.model, "config", None)
+            config = getattr(self.bundle.model, "config", None)
             usual = getattr(config, "keys_to_ignore_at_inference", ())
             ignored = {"loss", "past_key_values", *(self.ignore_keys or usual)}
             kept = (value for name, value in outputs.items() if name not in ignored)
@@ -67,21 +67,21 @@ class Predictor:
         return outputs[0] if isinstance(outputs, tuple) and len(outputs) == 1 else outputs
 
     def _generated(self, batch: dict[str, Any], own: UserLoss) -> Tensor:
-        model, inner = self.subject.model, unwrapped(self.subject.model)
+        model, inner = self.bundle.model, unwrapped(self.bundle.model)
         if not hasattr(inner, "generation_config"):
             raise InputError("predict_with_generate needs a model that writes text.")
         left_out = (*self.label_names, *_NOT_FOR_GENERATION)
         inputs = {name: value for name, value in batch.items() if name not in left_out}
         inputs |= self._generation_options()
-        return generated(model, inputs, own.computing, self.subject.layout.ranks)
+        return generated(model, inputs, own.computing, self.bundle.mesh.ranks)
 
     def decodable(self, predictions: Any) -> Any:
         """Generated tokens, with the pad token where -100 filled the shorter batches."""
         is_tokens = isinstance(predictions, np.ndarray) and predictions.dtype.kind == "i"
         if not (is_tokens and field_of(self.arguments, "predict_with_generate")):
             return predictions
-        pad = getattr(self.subject.tokenizer, "pad_token_id", None)
-        pad = unwrapped(self.subject.model).generation_config.pad_token_id if pad is None else pad
+        pad = getattr(self.bundle.tokenizer, "pad_token_id", None)
+        pad = unwrapped(self.bundle.model).generation_config.pad_token_id if pad is None else pad
         return np.where(predictions == IGNORE_INDEX, pad or 0, predictions)
 
     def _generation_options(self) -> dict[str, Any]:

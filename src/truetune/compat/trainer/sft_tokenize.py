@@ -22,7 +22,7 @@ from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
 from truetune.errors import InputError
 from truetune.training.batching.record_rng import require_stateless, seeded_for_record
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
 
@@ -38,20 +38,20 @@ class SftTokenizer:
     max_length: int
     secret: int | None = None  # in a private run, it seeds each record's random draws
 
-    def items_of(self, rows: DatasetView, say: Say, user_column: str | None = None) -> TokenStore:
+    def items_of(self, rows: DatasetView, log: Log, user_column: str | None = None) -> TokenStore:
         users = rows.users(user_column) if user_column else None
         if self.secret is None:
-            return self._items(rows, users, say)
+            return self._items(rows, users, log)
         what = f"formatting_func, the chat template or the transform of {rows.name}"
         require_stateless(lambda record: self._read(rows, record), len(rows), what)
-        items, public = self._items(rows, users, say), replace(self, secret=0)
+        items, public = self._items(rows, users, log), replace(self, secret=0)
         tried = range(min(len(rows), _RECORDS_TRIED))
         if all(self._seeded(rows, record) == public._seeded(rows, record) for record in tried):
             return items
         # A resumed run has another secret, and must still recognise its records.
         return replace(items, fingerprint=public._items(rows, users, lambda _: None).fingerprint)
 
-    def _items(self, rows: DatasetView, users: NDArray[np.uint64] | None, say: Say) -> TokenStore:
+    def _items(self, rows: DatasetView, users: NDArray[np.uint64] | None, log: Log) -> TokenStore:
         cut = 0
 
         def fitted() -> Iterator[TokenizedExample]:
@@ -72,7 +72,7 @@ class SftTokenizer:
         counts = {f"cut to {self.max_length} tokens": cut}
         counts["left out for having no target"] = len(rows) - len(items)
         told = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-        say(f"{rows.name}: {len(items):,} records{told}.")
+        log(f"{rows.name}: {len(items):,} records{told}.")
         return items
 
     def _each(self, rows: DatasetView) -> Iterator[Encoded]:

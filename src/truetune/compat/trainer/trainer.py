@@ -33,7 +33,7 @@ from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.hub import create_repository, upload
 from truetune.compat.trainer.loading import implied_options
 from truetune.compat.trainer.metrics import prefixed, speed_since, write_metrics
-from truetune.compat.trainer.model import model_spec_for, subject_of
+from truetune.compat.trainer.model import bundle_of, model_spec_for
 from truetune.compat.trainer.model_card import holds_statement, write_card
 from truetune.compat.trainer.predictor import Predictor
 from truetune.compat.trainer.reporters import log_tensorboard_to, reporters_for
@@ -66,7 +66,7 @@ from truetune.training.checkpoint.output_dir import (
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.loop import Outcome, train
 from truetune.training.predicting import predictions_for
-from truetune.training.save import save_run, save_subject
+from truetune.training.save import save_bundle, save_run
 from truetune.training.setup.summary import summary
 from truetune.training.terminal import Terminal
 
@@ -131,16 +131,16 @@ class Trainer:
             remarks.append("tf32 has no effect on a CPU.")
         self._terminal = Terminal(bar=not args.disable_tqdm) if is_first else Terminal.silent()
         for line in (*remarks, *more):
-            self._terminal.say(line)
-        layout = Mesh.of(self._ranks, self._settings.distributed.sharding)
+            self._terminal.log(line)
+        mesh = Mesh.of(self._ranks, self._settings.distributed.sharding)
         if not isinstance(model, nn.Module):
             model = model_spec_for(self, self._settings, self._ranks)
             self._stored = model.stored
-            self._settings = model.stored.applied_to(self._settings, self._terminal.say)
-        self._subject, self._balancing, self._labels = subject_of(
-            self, model, processor, peft_config, self._settings, layout, self._terminal.say
+            self._settings = model.stored.applied_to(self._settings, self._terminal.log)
+        self._bundle, self._balancing, self._labels = bundle_of(
+            self, model, processor, peft_config, self._settings, mesh, self._terminal.log
         )
-        self.model, self.processing_class = self._subject.model, self._subject.tokenizer
+        self.model, self.processing_class = self._bundle.model, self._bundle.tokenizer
         self.label_names = args.label_names or find_labels(type(unwrapped(self.model)))
         self._latest: Callbacks | None = None
         self._is_training = False
@@ -179,7 +179,7 @@ class Trainer:
             return
         folder = field_of(self.args, "logging_dir")
         if folder and self._settings.privacy.enabled and is_within(Path(folder), output.output_dir):
-            self._terminal.say(f"logging_dir lies in the release, so {output.run_folder} is used.")
+            self._terminal.log(f"logging_dir lies in the release, so {output.run_folder} is used.")
             folder = None
         if folder is None:
             folder = self._ranks.on_first(lambda: make_run_folder(output)) / "tensorboard"
@@ -199,7 +199,7 @@ class Trainer:
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Also saves the model to `output_dir`, with `privacy.json` if the run is private."""
-        began, say = time.perf_counter(), self._terminal.say
+        began, log = time.perf_counter(), self._terminal.log
         self._take_late_changes()
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
@@ -212,22 +212,22 @@ class Trainer:
         ):
             run = run_for(self, self._workbench(), self._labels, resume)
             for line in summary(run):
-                say(line)
+                log(line)
             if run.is_private and not isinstance(self.args, TrainingArguments):
                 self._say_what_may_have_been_given()
-            supervisor = Callbacks(run, self)
-            supervisor.set_training_mode()
-            if supervisor.frozen_norms:
-                say("Batch norms stay in eval mode, as epsilon would not cover their statistics.")
-            supervisor.run = preflight_check(run, say)
-            outcome = self._train(supervisor)
+            hooks = Callbacks(run, self)
+            hooks.set_training_mode()
+            if hooks.frozen_norms:
+                log("Batch norms stay in eval mode, as epsilon would not cover their statistics.")
+            hooks.run = preflight_check(run, log)
+            outcome = self._train(hooks)
         if outcome.statement:
-            say(outcome.statement["guarantee"])
-            say("Epsilon does not cover losses and metrics, wherever they were shown or sent.")
-        assert supervisor.controls
-        loss, steps = supervisor.controls.monitor.mean_loss or 0.0, self.state.global_step
+            log(outcome.statement["guarantee"])
+            log("Epsilon does not cover losses and metrics, wherever they were shown or sent.")
+        assert hooks.train_state
+        loss, steps = hooks.train_state.logger.mean_loss or 0.0, self.state.global_step
         taken = steps - run.start.step
-        speed = speed_since(began, taken * run.plan.batch_size, taken)
+        speed = speed_since(began, taken * run.sampler.batch_size, taken)
         metrics = prefixed("train", speed | {"loss": loss})
         self.log(metrics)
         self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
@@ -236,21 +236,21 @@ class Trainer:
 
     def _say_what_may_have_been_given(self) -> None:
         if names := list(unset_fields(self.args)):
-            self._terminal.say(
+            self._terminal.log(
                 "These are at their library's defaults, and so are taken as not given: "
                 f"{', '.join(names)}. To keep such a value, import the arguments from truetune."
             )
 
-    def _train(self, supervisor: Callbacks) -> Outcome:
+    def _train(self, hooks: Callbacks) -> Outcome:
         earlier = self._latest, self._trained_digest
-        self._latest, self._trained_digest, self._is_training = supervisor, None, True
+        self._latest, self._trained_digest, self._is_training = hooks, None, True
         try:
-            return train(supervisor.run, self._terminal, supervisor)
+            return train(hooks.run, self._terminal, hooks)
         finally:
             self._is_training = False
-            if stamped_history(self.model) != supervisor.run.history:  # It changed no weight.
+            if stamped_history(self.model) != hooks.run.history:  # It changed no weight.
                 self._latest, self._trained_digest = earlier
-            elif supervisor.run.is_private:
+            elif hooks.run.is_private:
                 self._trained_digest = state_digest(self.model)
 
     def evaluate(
@@ -287,7 +287,7 @@ class Trainer:
         rows, handler = DatasetView.of(test_dataset, "test_dataset"), self.callback_handler
         output = self._predicted(rows, ignore_keys, metric_key_prefix, generation, True)
         if holds_statement(folder := self._settings.output.output_dir):
-            self._terminal.say(f"Epsilon does not cover predictions. Keep them out of {folder}.")
+            self._terminal.log(f"Epsilon does not cover predictions. Keep them out of {folder}.")
         self.control = handler.on_predict(self.args, self.state, self.control, output.metrics)
         return output
 
@@ -303,13 +303,13 @@ class Trainer:
                     rows, dataset=self._labels.applied(rows.dataset, is_for_training=False)
                 )
             self._held_out = source, self._workbench().for_evaluation(rows)  # tokenised once
-        feed, keeps = self._held_out[1], keeps_outputs and not self.args.prediction_loss_only
+        loader, keeps = self._held_out[1], keeps_outputs and not self.args.prediction_loss_only
         predictor = Predictor(
-            self._subject, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
+            self._bundle, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
         )
         self.model.eval()  # and stays so, for scripts that go on to call the model
         with torch.no_grad(), self._released_weights(), matmul_precision(self.args.tf32):
-            found = predictions_for(feed, predictor)
+            found = predictions_for(loader, predictor)
         predictions, labels, inputs, losses = found.outputs or (None,) * 4
         predictions = predictor.decodable(predictions)
         scores: dict[str, Any] = {}
@@ -317,7 +317,7 @@ class Trainer:
             given = EvalPrediction(predictions, labels, inputs, losses)
             scores = self._ranks.broadcast(denumpify_detensorize(self.compute_metrics(given)))
         scores = ({} if found.loss is None else {"loss": found.loss}) | scores
-        speed = speed_since(began, len(feed), steps=-(-len(feed) // feed.room.examples))
+        speed = speed_since(began, len(loader), steps=-(-len(loader) // loader.limit.examples))
         return PredictionOutput(predictions, labels, prefixed(prefix, scores | speed))
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
@@ -337,14 +337,17 @@ class Trainer:
                 exits.enter_context(reserved(OutputSettings(folder), self._ranks, True))
             elif not self._is_training:
                 exits.enter_context(reserved(output, self._ranks, True))
-            if latest is None or latest.controls is None or not latest.run.is_private:
+            if latest is None or latest.train_state is None or not latest.run.is_private:
                 with self._released_weights():
-                    save_subject(latest.run if latest else self._subject, folder)
+                    save_bundle(latest.run if latest else self._bundle, folder)
                 return
             require_same_weights(self.model, latest.run, self._trained_digest)
-            taken, spent = latest.controls.monitor.taken, latest.controls.keeper.accountant.ledger
+            taken, spent = (
+                latest.train_state.logger.taken,
+                latest.train_state.checkpointer.accountant.ledger,
+            )
             with self._released_weights():
-                save_run(latest.run, folder, taken, spent, self._terminal.say)
+                save_run(latest.run, folder, taken, spent, self._terminal.log)
 
     def _after_saving(self) -> None:
         """A new model in `output_dir` has taken the card's place too."""
@@ -380,7 +383,7 @@ class Trainer:
         }
         if self._ranks.is_first:
             folder, is_private = self._settings.output.output_dir, self._settings.privacy.enabled
-            write_card(self, folder, fields, is_private, self._terminal.say)
+            write_card(self, folder, fields, is_private, self._terminal.log)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         self.hub_model_id = self._ranks.on_first(
@@ -423,8 +426,8 @@ class Trainer:
 
     def _released_weights(self) -> AbstractContextManager[None]:
         """A callback may evaluate or save while the mean is not yet the model."""
-        controls = self._latest and self._latest.controls
-        return controls.average.in_the_model() if controls else nullcontext()
+        train_state = self._latest and self._latest.train_state
+        return train_state.average.in_the_model() if train_state else nullcontext()
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         logs["epoch"] = self.state.epoch
@@ -433,7 +436,7 @@ class Trainer:
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         for name, value in sorted(metrics.items()):
-            self._terminal.say(f"{split}  {name} = {value}")
+            self._terminal.log(f"{split}  {name} = {value}")
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """To the run folder, since epsilon does not cover them."""
@@ -471,10 +474,10 @@ class Trainer:
         if changed != self._changed:
             settings, remarks = self._settings_of(changed)
             self._held_out = None
-        require_same_model(self, self._subject, self._settings, settings)
+        require_same_model(self, self._bundle, self._settings, settings)
         self._changed, self._settings = changed, settings
         for line in remarks:
-            self._terminal.say(line)
+            self._terminal.log(line)
         handler, pair = self.callback_handler, (self.optimizer, self.lr_scheduler)
         if pair != (handler.optimizer, handler.lr_scheduler):
             is_old = self.lr_scheduler is handler.lr_scheduler  # and so is the old optimizer's
@@ -488,7 +491,7 @@ class Trainer:
         is_replaced = "compute_loss" in vars(self) or self.compute_loss_func
         has_stock_loss = is_ours and not (is_replaced or self.args.label_smoothing_factor)
         return DataBuilder(
-            self._subject,
+            self._bundle,
             self._settings,
             self.args,
             self.data_collator,
@@ -496,7 +499,7 @@ class Trainer:
             self.label_names,
             self._balancing,
             has_stock_loss,
-            self._terminal.say,
+            self._terminal.log,
         )
 
 

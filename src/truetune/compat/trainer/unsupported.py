@@ -81,12 +81,12 @@ def require_own_optimizer_fits(
 
 
 def require_same_model(
-    trainer: Any, subject: ModelBundle, old: RunSettings, new: RunSettings
+    trainer: Any, bundle: ModelBundle, old: RunSettings, new: RunSettings
 ) -> None:
     """The model was made ready when the Trainer was made, and cannot be a second time."""
     late = {
-        "trainer.model": trainer.model is not subject.model,
-        "trainer.processing_class": trainer.processing_class is not subject.tokenizer,
+        "trainer.model": trainer.model is not bundle.model,
+        "trainer.processing_class": trainer.processing_class is not bundle.tokenizer,
         "Precision, quantisation or checkpointing": old.model != new.model,
         "fsdp or deepspeed": old.distributed != new.distributed,
         "Privacy": bool(old.distributed.sharding) and old.privacy.enabled != new.privacy.enabled,
@@ -97,7 +97,7 @@ def require_same_model(
 
 def require_same_weights(model: nn.Module, run: Run, digest: str | None) -> None:
     """A collective. `digest` is of the weights as the run left them, or None while it goes on."""
-    if digest is not None and run.layout.ranks.all_reduce_max(state_digest(model) != digest):
+    if digest is not None and run.mesh.ranks.all_reduce_max(state_digest(model) != digest):
         raise PrivacyError(
             "The weights have changed since this Trainer trained them, so its epsilon does not "
             "cover them. Call save_model on the Trainer that changed them, or the model's own "

@@ -43,7 +43,7 @@ class MicroBatch:
     shape: FixedShape | None = None  # at which a private run computes it
 
     @property
-    def is_filler(self) -> bool:
+    def is_dummy(self) -> bool:
         return not self.records
 
     def on(self, device: torch.device) -> "MicroBatch":
@@ -70,7 +70,7 @@ class BatchSource(Protocol):
     def fingerprint(self) -> str: ...
 
     @property
-    def makes_up_its_filler(self) -> bool: ...
+    def has_public_dummy(self) -> bool: ...
 
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         """One batch, or in a private run several. For no records, a filler.
@@ -78,7 +78,7 @@ class BatchSource(Protocol):
         `seed` is the step's, and the same on every rank.
         """
 
-    def specimens(self, records: Sequence[int]) -> ProbeBatch: ...
+    def probe_batch(self, records: Sequence[int]) -> ProbeBatch: ...
 
     def padding(self, batch: Batch) -> Padding:
         """How one of its batches can be made longer."""
@@ -90,8 +90,8 @@ class TokenDataset:
 
     items: TokenStore
     pad_token_id: int
-    filler_item: TokenizedExample
-    makes_up_its_filler = True
+    dummy_item: TokenizedExample
+    has_public_dummy = True
 
     @property
     def lengths(self) -> NDArray[np.int32]:
@@ -104,7 +104,7 @@ class TokenDataset:
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         yield self.batch_of(records)
 
-    def specimens(self, records: Sequence[int]) -> ProbeBatch:
+    def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
         """Shortened, which makes the check quick, and to unequal lengths, which shows padding."""
         few = (_shortened(self.items[record], 8 * k) for k, record in enumerate(records, 3))
         short = replace(self, items=TokenStore.of(few))
@@ -119,7 +119,7 @@ class TokenDataset:
     def batch_of(self, records: Sequence[int]) -> MicroBatch:
         items = [self.items[record] for record in records]
         counts = torch.tensor([item.target_count for item in items] or [0])
-        return MicroBatch(collate(items or [self.filler_item], self.pad_token_id), counts, records)
+        return MicroBatch(collate(items or [self.dummy_item], self.pad_token_id), counts, records)
 
 
 def _shortened(item: TokenizedExample, most: int) -> TokenizedExample:
@@ -135,12 +135,12 @@ def _shortened(item: TokenizedExample, most: int) -> TokenizedExample:
 @dataclass(frozen=True)
 class MicroBatchLoader:
     source: BatchSource
-    room: MicroBatchLimit
+    limit: MicroBatchLimit
     same_length: bool  # for models whose answer changes with padding
-    layout: Mesh
+    mesh: Mesh
     has_decoder: bool = False  # which reads the labels as tokens of its own
     buckets: Buckets | None = None  # for a private run whose rounding is coarser than fp32
-    made_up: DummyInputs | None = None  # with buckets, if the model can run on made-up inputs
+    dummy_inputs: DummyInputs | None = None  # with buckets, if the model can run on made-up inputs
     has_same_inputs: bool = False  # a choice was made for all records from the first one's names
 
     def __len__(self) -> int:
@@ -148,7 +148,7 @@ class MicroBatchLoader:
 
     @property
     def device(self) -> torch.device:
-        return self.layout.ranks.device
+        return self.mesh.ranks.device
 
     @property
     def lengths(self) -> NDArray[np.int32]:
@@ -164,11 +164,11 @@ class MicroBatchLoader:
         Sharded ranks all get the same number, so some may be empty. With buckets there is one
         share, which `batches_of` divides.
         """
-        ranks, ordered = self.layout.ranks, longest_first(records, self.lengths)
+        ranks, ordered = self.mesh.ranks, longest_first(records, self.lengths)
         if self.buckets:
             return [ordered[ranks.rank :: ranks.world_size].tolist()]
         ours = self._cut(ordered[ranks.rank :: ranks.world_size])
-        if self.layout.shards is None:
+        if self.mesh.shards is None:
             return ours
         most = max(
             len(self._cut(ordered[rank :: ranks.world_size])) for rank in range(ranks.world_size)
@@ -177,7 +177,7 @@ class MicroBatchLoader:
 
     def _cut(self, records: NDArray[np.int64]) -> list[list[int]]:
         """The fullest first, as the trace is compared with the loop on each new largest."""
-        spans = split_micro_batches(self.lengths[records], self.room, self.same_length)
+        spans = split_micro_batches(self.lengths[records], self.limit, self.same_length)
         return sorted((records[span].tolist() for span in spans), key=len, reverse=True)
 
     def micro_batches(self, records: Sequence[int], seed: int = 0) -> Iterator[MicroBatch]:
@@ -201,7 +201,7 @@ class MicroBatchLoader:
 
     @cached_property
     def _inputs(self) -> KeysView[str]:
-        return self.filler().tensors.keys()
+        return self.dummy_batch().tensors.keys()
 
     def _at_fixed_shapes(
         self, records: Sequence[int], seed: int, buckets: Buckets
@@ -213,10 +213,10 @@ class MicroBatchLoader:
             padding = {} if self.same_length else self.source.padding(alone.tensors)
             tensors = padded(alone.tensors, padding, buckets.width)
             shapes = self._shapes_in_use(tensors, is_padded=bool(padding and buckets.limits[-1]))
-            rows = buckets.rows(self.tokens_of(tensors), shapes, self.room)
+            rows = buckets.rows(self.tokens_of(tensors), shapes, self.limit)
             key = form_of(tensors, {}), rows
             waiting[key].append(
-                replace(alone, tensors=tensors, shape=FixedShape(rows, self.made_up))
+                replace(alone, tensors=tensors, shape=FixedShape(rows, self.dummy_inputs))
             )
             if len(waiting[key]) == rows:
                 yield joined_batches(waiting.pop(key), {})
@@ -236,7 +236,7 @@ class MicroBatchLoader:
         decoded = example["labels"].numel() if self.has_decoder and "labels" in example else 0
         return max(example["input_ids"].numel() + decoded, 1)
 
-    def filler(self) -> MicroBatch:
+    def dummy_batch(self) -> MicroBatch:
         return next(self.source.batches([], self.same_length, 0)).on(self.device)
 
 

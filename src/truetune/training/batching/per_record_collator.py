@@ -34,7 +34,7 @@ class CollatorSource:
     collator: Callable[[list[Any]], Any]
     lengths: NDArray[np.int32]
     shifts_labels: bool  # the first label of a causal model is never predicted
-    makes_up_its_filler = False  # it is the first record, with no weight
+    has_public_dummy = False  # it is the first record, with no weight
 
     @property
     def fingerprint(self) -> str:
@@ -43,7 +43,7 @@ class CollatorSource:
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         yield self._weighted(self.collate(self.rows(records or [0])), records)
 
-    def specimens(self, records: Sequence[int]) -> ProbeBatch:
+    def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
         raise NotImplementedError("Only a private run is checked.")
 
     def padding(self, batch: Batch) -> Padding:
@@ -85,7 +85,7 @@ class PerRecordCollatorSource(CollatorSource):
         what = "data_collator, or the transform of train_dataset,"
         require_stateless(self._collated, len(self.lengths), what)
 
-    def specimens(self, records: Sequence[int]) -> ProbeBatch:
+    def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
         """Our own choice, since the check finds what padding does only among unequal examples."""
         few = [self._unequal[k % len(self._unequal)] for k in range(len(records))]
 
@@ -116,9 +116,9 @@ class PerRecordCollatorSource(CollatorSource):
         names, paddable = self._probed
         if batch.keys() != names or not paddable <= self._paddable(batch):
             return {}
-        fillers = dict.fromkeys(("input_ids", "decoder_input_ids"), self.pad_token_id)
-        fillers["labels"] = IGNORE_INDEX
-        return {name: fillers.get(name, 0) for name in paddable}
+        pad_values = dict.fromkeys(("input_ids", "decoder_input_ids"), self.pad_token_id)
+        pad_values["labels"] = IGNORE_INDEX
+        return {name: pad_values.get(name, 0) for name in paddable}
 
     @cached_property
     def _probed(self) -> tuple[set[str], set[str]]:

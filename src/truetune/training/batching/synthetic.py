@@ -20,7 +20,7 @@ class Untokenised:
     one: TokenDataset
     count: int
     fingerprint = "unknown"
-    makes_up_its_filler = True
+    has_public_dummy = True
 
     @classmethod
     def of(cls, count: int, length: int, task: Task) -> "Untokenised":
@@ -33,8 +33,8 @@ class Untokenised:
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         yield replace(self.one.batch_of([0] * len(records)), records=records)
 
-    def specimens(self, records: Sequence[int]) -> ProbeBatch:
-        return self.one.specimens([0] * len(records))
+    def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
+        return self.one.probe_batch([0] * len(records))
 
     def padding(self, batch: Batch) -> Padding:
         return self.one.padding(batch)

@@ -37,8 +37,8 @@ class UserLevelSource:
     collated_users: NDArray[np.uint64] | None = None  # each record's id; our own tokens hold theirs
 
     @property
-    def makes_up_its_filler(self) -> bool:
-        return self.tokens.makes_up_its_filler
+    def has_public_dummy(self) -> bool:
+        return self.tokens.has_public_dummy
 
     @property
     def _users(self) -> NDArray[np.uint64]:
@@ -68,8 +68,8 @@ class UserLevelSource:
 
     def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
         if not records:
-            filler = next(self.tokens.batches([], same_length, seed))
-            yield _of_users(filler, [])
+            dummy = next(self.tokens.batches([], same_length, seed))
+            yield _of_users(dummy, [])
         groups: dict[Hashable, list[MicroBatch]] = defaultdict(list)
         for user in records:
             own, *others = self.tokens.batches(self._chosen(user, seed), same_length, seed)
@@ -85,9 +85,9 @@ class UserLevelSource:
         for group in groups.values():
             yield joined_batches(group, self.padding(group[0].tensors))
 
-    def specimens(self, records: Sequence[int]) -> ProbeBatch:
+    def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
         """Each holds one of the records' own specimens, and the first of those beside it."""
-        few = self.tokens.specimens([int(self._records[user][0]) for user in records])
+        few = self.tokens.probe_batch([int(self._records[user][0]) for user in records])
         count = min(2, self.most_records)
 
         def collate(users: Sequence[int]) -> MicroBatch:
@@ -135,9 +135,11 @@ class UserMeanLoss:
         return losses.view(users, records).mean(1)
 
 
-def require_padding_for_users(feed: MicroBatchLoader) -> None:
+def require_padding_for_users(loader: MicroBatchLoader) -> None:
     """For a model that must not be padded. A script's collator may give one length by itself."""
-    if isinstance(feed.source, UserLevelSource) and isinstance(feed.source.tokens, TokenDataset):
+    if isinstance(loader.source, UserLevelSource) and isinstance(
+        loader.source.tokens, TokenDataset
+    ):
         raise PrivacyError(
             "This model's answers may change with padding, and a user's records must share a "
             "batch. Choose another model, or keep one record a user and leave out --user_column."

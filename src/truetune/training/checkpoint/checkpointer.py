@@ -17,7 +17,7 @@ from truetune.training.optim.loss_scale import LossScale
 from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.run import Run
 from truetune.training.samplers import Step
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 
 class Checkpointer:
@@ -28,14 +28,14 @@ class Checkpointer:
         average: WeightAverage,
         scale: LossScale,
         accountant: Accountant,
-        say: Say,
+        log: Log,
     ) -> None:
-        self._run, self._optimizer, self._scale, self._say = run, optimizer, scale, say
+        self._run, self._optimizer, self._scale, self._log = run, optimizer, scale, log
         self._average, self._was_told_to_stop = average, False
         self.accountant = accountant
         self._saved_after: int | None = None
         self.best: Path | None = None  # outlasts the limit on checkpoints
-        self.supervisors_state: Callable[[], dict[str, Any]] = dict
+        self.hooks_state: Callable[[], dict[str, Any]] = dict
 
     @contextmanager
     def catching_stop_signals(self) -> Iterator[None]:
@@ -57,11 +57,11 @@ class Checkpointer:
 
     def stop_if_told(self, step: Step) -> None:
         """A collective. Raises Stopped, on every rank, if any one was sent SIGTERM or SIGHUP."""
-        ranks = self._run.layout.ranks
-        if ranks.all_reduce_max(self._was_told_to_stop) and step.number < self._run.plan.steps:
+        ranks = self._run.mesh.ranks
+        if ranks.all_reduce_max(self._was_told_to_stop) and step.number < self._run.sampler.steps:
             self.save(step.number)
             ranks.barrier()  # a launcher may end the others once one has exited
-            self._say(f"Stopped after step {step.number}. To go on, add --resume_from_checkpoint.")
+            self._log(f"Stopped after step {step.number}. To go on, add --resume_from_checkpoint.")
             raise Stopped
 
     def path_after(self, taken: int) -> Path:
@@ -71,16 +71,14 @@ class Checkpointer:
         """A collective."""
         if self._saved_after == taken:
             return
-        run, folder, ranks = self._run, self._run.run_folder, self._run.layout.ranks
-        scale, supervisor = self._scale.state(), self.supervisors_state()
-        progress = replace(run.identity, step=taken, loss_scale=scale, supervisor=supervisor)
+        run, folder, ranks = self._run, self._run.run_folder, self._run.mesh.ranks
+        scale, hooks = self._scale.state(), self.hooks_state()
+        meta = replace(run.checkpoint_meta, step=taken, loss_scale=scale, supervisor=hooks)
         ledger = self.accountant.ledger if run.is_private else None
-        run.renew_claim()
-        newest = store.save(
-            folder, run.model, self._optimizer, self._average, progress, ledger, ranks
-        )
+        run.renew_budget_request()
+        newest = store.save(folder, run.model, self._optimizer, self._average, meta, ledger, ranks)
         self._saved_after = taken
-        if ranks.is_first and (limit := run.cadence.checkpoints_kept):
+        if ranks.is_first and (limit := run.intervals.checkpoints_kept):
             stored = store.checkpoints_in(folder)
             spare = [path for path in stored if path not in (newest, self.best)]
             for old in spare[: max(len(stored) - limit, 0)]:

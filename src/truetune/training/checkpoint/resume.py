@@ -15,7 +15,7 @@ from truetune.storage import read_versioned, write_atomically
 from truetune.training.checkpoint.meta import CheckpointMeta
 from truetune.training.checkpoint.output_dir import is_run_folder
 from truetune.training.checkpoint.store import checkpoints_in
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 _CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
 
@@ -23,19 +23,19 @@ _CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
 @dataclass(frozen=True)
 class ResumePoint:
     checkpoint: Path | None = None
-    progress: CheckpointMeta | None = None
+    meta: CheckpointMeta | None = None
     spent: Ledger = field(default_factory=Ledger)  # may hold steps that came after the checkpoint
     continues_folder: bool = False  # the run folder holds this very run
     census: Census | None = None  # that the run took when it first began
 
     @property
     def step(self) -> int:
-        return self.progress.step if self.progress else 0
+        return self.meta.step if self.meta else 0
 
     @property
     def began_in_format_1(self) -> bool:
         """Such a run read its classes from the data, so its head has them all."""
-        return bool(self.progress and self.progress.began_in_format_1)
+        return bool(self.meta and self.meta.began_in_format_1)
 
     @classmethod
     def find(cls, settings: RunSettings) -> "ResumePoint":
@@ -54,12 +54,12 @@ class ResumePoint:
             census = None if spent.steps else _stored_census(own, settings)
             return cls(spent=spent, continues_folder=True, census=census)
         checkpoint = _in_its_run_folder(checkpoint, output)
-        progress, home = CheckpointMeta.read(checkpoint), checkpoint.resolve().parent
+        meta, home = CheckpointMeta.read(checkpoint), checkpoint.resolve().parent
         spent = Ledger.read(checkpoint).joined(Ledger.read(home)).joined(Ledger.read(own))
-        return cls(checkpoint, progress, spent, home == own.resolve(), progress.census)
+        return cls(checkpoint, meta, spent, home == own.resolve(), meta.census)
 
-    def require_same_run(self, ours: CheckpointMeta, say: Say) -> None:
-        is_private, theirs = ours.must_match["privacy"] != "off", self.progress
+    def require_same_run(self, ours: CheckpointMeta, log: Log) -> None:
+        is_private, theirs = ours.must_match["privacy"] != "off", self.meta
         if theirs is None:
             return
         for name, value in ours.must_match.items():
@@ -80,8 +80,8 @@ class ResumePoint:
             )
         for name, value in ours.may_differ.items():
             if (old := theirs.may_differ.get(name)) != value:
-                say(f"The checkpoint had {name} {old}; from here on it is {value}.")
-        say(f"Resuming after step {self.step}, from {self.checkpoint}.")
+                log(f"The checkpoint had {name} {old}; from here on it is {value}.")
+        log(f"Resuming after step {self.step}, from {self.checkpoint}.")
 
 
 def with_resume(settings: RunSettings, resume: bool | str | Path | None) -> RunSettings:

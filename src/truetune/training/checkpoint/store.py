@@ -57,12 +57,12 @@ def save(
     model: nn.Module,
     optimizer: Optimizer,
     average: WeightAverage,
-    progress: CheckpointMeta,
+    meta: CheckpointMeta,
     ledger: Ledger | None,
     ranks: Ranks,
 ) -> Path:
     """A collective. The checkpoint gets its name only when it is whole."""
-    staging, final = run_folder / _UNFINISHED, run_folder / f"checkpoint-{progress.step}"
+    staging, final = run_folder / _UNFINISHED, run_folder / f"checkpoint-{meta.step}"
     try:
         if ranks.is_first:
             shutil.rmtree(staging, ignore_errors=True)
@@ -75,7 +75,7 @@ def save(
             tensors = _weights(model) | _buffers(model) | _slots(model, optimizer)
             dcp.save(tensors | _means(average), checkpoint_id=staging)
         if ranks.is_first:
-            progress.write(staging)
+            meta.write(staging)
             if final.exists():
                 discard(final)
             rename_durably(staging, final)

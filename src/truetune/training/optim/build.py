@@ -34,26 +34,37 @@ class OptimizerConfig:
     known_noise: float | None = None  # its deviation in a step's gradient, for AdamW to take out
 
 
-def build_optimizer(model: nn.Module, recipe: OptimizerConfig) -> Optimizer:
-    groups, rate = decay_groups(model, recipe.weight_decay), recipe.learning_rate
-    if recipe.optimizer == "sgd":
+def build_optimizer(model: nn.Module, optimizer_config: OptimizerConfig) -> Optimizer:
+    groups, rate = (
+        decay_groups(model, optimizer_config.weight_decay),
+        optimizer_config.learning_rate,
+    )
+    if optimizer_config.optimizer == "sgd":
         return torch.optim.SGD(groups, rate)
-    if recipe.optimizer == "adafactor":
+    if optimizer_config.optimizer == "adafactor":
         return (_ShardedAdafactor if is_sharded(model) else Adafactor)(
             groups, rate, scale_parameter=False, relative_step=False
         )
-    if (noise := recipe.known_noise) is not None:
-        return CorrectedAdamW(groups, rate, recipe.betas, recipe.adam_epsilon, noise)
+    if (noise := optimizer_config.known_noise) is not None:
+        return CorrectedAdamW(
+            groups, rate, optimizer_config.betas, optimizer_config.adam_epsilon, noise
+        )
     fused = all(weight.device.type in ("cpu", "cuda") for weight in model.parameters())
-    return torch.optim.AdamW(groups, rate, recipe.betas, recipe.adam_epsilon, fused=fused)
+    return torch.optim.AdamW(
+        groups, rate, optimizer_config.betas, optimizer_config.adam_epsilon, fused=fused
+    )
 
 
 def build_schedule(
-    optimizer: Optimizer, recipe: OptimizerConfig, steps: int, taken: int = 0
+    optimizer: Optimizer, optimizer_config: OptimizerConfig, steps: int, taken: int = 0
 ) -> LRScheduler:
     # transformers' plain "constant" drops a warm-up without a word.
-    name = "constant_with_warmup" if recipe.schedule == "constant" else recipe.schedule
-    schedule = get_scheduler(name, optimizer, recipe.warmup_steps, steps)
+    name = (
+        "constant_with_warmup"
+        if optimizer_config.schedule == "constant"
+        else optimizer_config.schedule
+    )
+    schedule = get_scheduler(name, optimizer, optimizer_config.warmup_steps, steps)
     assert isinstance(schedule, LambdaLR)  # a function of the step alone, so it stores nothing
     return LambdaLR(optimizer, schedule.lr_lambdas, last_epoch=taken - 1) if taken else schedule
 
@@ -73,8 +84,8 @@ class _ShardedAdafactor(Adafactor):
                 alone = Adafactor([group | {"params": [gathered]}])
                 alone.state[gathered] = self.state[weight]
                 alone.step()
-                layout = weight.device_mesh, weight.placements
-                ours = distribute_tensor(gathered, *layout, src_data_rank=None)
+                placed = weight.device_mesh, weight.placements
+                ours = distribute_tensor(gathered, *placed, src_data_rank=None)
                 local_shard(weight).copy_(local_shard(ours))
 
 

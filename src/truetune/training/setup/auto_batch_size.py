@@ -28,58 +28,60 @@ _SHARE_USED = 0.8  # allocators waste some
 _MOST_EXAMPLES = 256
 
 
-def room_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
+def limit_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
     """A collective. `gradients` is used up, and what it computes is thrown away."""
-    feed, ranks = run.train, run.layout.ranks
-    length, batches_of = _largest_public(run) if feed.buckets else _largest_record(feed)
+    loader, ranks = run.train, run.mesh.ranks
+    length, batches_of = _largest_public(run) if loader.buckets else _largest_record(loader)
     optimizer_state = 2 * sum(
         local_shard(weight).nbytes for weight in trainable(run.model).values()
     )
-    free = _SHARE_USED * free_bytes(feed.device, ranks.local_world_size) - optimizer_state
-    wanted = -(-run.plan.batch_size // ranks.world_size)
-    if feed.device.type == "cpu" and feed.room.tokens:  # larger passes are no quicker there
-        wanted = min(wanted, -(-feed.room.tokens // length))
+    free = _SHARE_USED * free_bytes(loader.device, ranks.local_world_size) - optimizer_state
+    wanted = -(-run.sampler.batch_size // ranks.world_size)
+    if loader.device.type == "cpu" and loader.limit.tokens:  # larger passes are no quicker there
+        wanted = min(wanted, -(-loader.limit.tokens // length))
 
     def one_pass(size: int) -> None:
         for batch in batches_of(size):
-            gradients.accumulate(batch.on(feed.device))
+            gradients.accumulate(batch.on(loader.device))
         gradients.finish(Step(0, [], ends_epoch=False, seed=0))
         run.model.zero_grad()
 
     size = 1
     while True:  # twice the examples never take more than twice the memory
-        fitting = -ranks.all_reduce_max(-int(size * free / peak_bytes(one_pass, size, feed.device)))
+        fitting = -ranks.all_reduce_max(
+            -int(size * free / peak_bytes(one_pass, size, loader.device))
+        )
         if fitting < 2 * size or fitting >= wanted:
             examples = max(min(fitting, wanted), 1)
-            if feed.buckets and examples < wanted:  # the records themselves take a little memory
+            if loader.buckets and examples < wanted:  # the records themselves take a little memory
                 examples = 1 << (examples.bit_length() - 1)
-            return replace(feed.room, examples=_MOST_EXAMPLES, tokens=length * examples)
+            return replace(loader.limit, examples=_MOST_EXAMPLES, tokens=length * examples)
         size *= 2
 
 
-def _largest_record(feed: MicroBatchLoader) -> tuple[int, BatchesOf]:
+def _largest_record(loader: MicroBatchLoader) -> tuple[int, BatchesOf]:
     """Its tokens, and passes that hold copies of it."""
-    longest = int(feed.lengths.sum(1).argmax())
-    length = max(int(feed.lengths.max(0).sum()), 1)
-    return length, lambda size: feed.source.batches([longest] * size, feed.same_length, 0)
+    longest = int(loader.lengths.sum(1).argmax())
+    length = max(int(loader.lengths.max(0).sum()), 1)
+    return length, lambda size: loader.source.batches([longest] * size, loader.same_length, 0)
 
 
 def _largest_public(run: Run) -> tuple[int, BatchesOf]:
     """The same for a record as long as is allowed, so that no real one sets the size of a pass."""
-    feed, filler = run.train, run.train.filler()
-    assert feed.buckets
-    width = feed.buckets.limits[0] or defaults.MAX_LENGTH
+    loader, dummy = run.train, run.train.dummy_batch()
+    assert loader.buckets
+    width = loader.buckets.limits[0] or defaults.MAX_LENGTH
     if not isinstance(run.settings, TrainSettings):  # a script's limit may be the model's own
         width = min(width, defaults.MAX_LENGTH)
-    example = padded(filler.tensors, feed.source.padding(filler.tensors), lambda _: width)
+    example = padded(dummy.tensors, loader.source.padding(dummy.tensors), lambda _: width)
 
     def batches_of(size: int) -> list[MicroBatch]:
         rows = pick(example, [0] * size)
-        rows = feed.made_up(rows) if feed.made_up else rows
-        shape = FixedShape(size, feed.made_up)
+        rows = loader.dummy_inputs(rows) if loader.dummy_inputs else rows
+        shape = FixedShape(size, loader.dummy_inputs)
         return [MicroBatch(rows, torch.ones(size, dtype=torch.long), [0] * size, shape)]
 
-    return feed.tokens_of(example), batches_of
+    return loader.tokens_of(example), batches_of
 
 
 def free_bytes(device: torch.device, ranks_on_the_node: int) -> float:

@@ -12,7 +12,7 @@ from truetune.privacy.census import Census, noise_beside_training, noise_for_bud
 from truetune.privacy.randomness import SecretKey
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 # For each training record, its user's number (0 if the record is the unit) and its label.
 Labelled = Iterable[tuple[int, str]]
@@ -76,7 +76,7 @@ def _census(
 
 
 def kept_labels(
-    census: Census, found: Sequence[str], source: str, remedy: str, say: Say
+    census: Census, found: Sequence[str], source: str, remedy: str, log: Log
 ) -> list[str]:
     """The labels of `found` that the census released. The holder is told of the others.
 
@@ -91,7 +91,7 @@ def kept_labels(
             f"the classes are public knowledge, {remedy}. Measurements are not classes."
         )
     if rare := [json.dumps(label, ensure_ascii=False) for label in found if label not in kept]:
-        say(
+        log(
             f"The records labelled {listed(rare)} count as zero, as {rule}. If the classes are "
             f"public knowledge, {remedy}."
         )

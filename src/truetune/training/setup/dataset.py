@@ -19,7 +19,7 @@ from truetune.models.for_training import ModelSpec
 from truetune.models.tasks import is_classifier
 from truetune.settings.data import DataSettings
 from truetune.training.setup import defaults
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 # Less is tokenised in seconds, which is not worth a lasting copy of private records.
 LEAST_CACHED_BYTES = 4 << 20
@@ -95,11 +95,11 @@ class Records:
         spec: ModelSpec,
         max_length: int,
         labels: Sequence[str] | None,
-        say: Say,
+        log: Log,
         leaves_out_other_labels: bool = False,
     ) -> tuple[TokenStore, TokenStore | None]:
         """Returns the items to train on and the held-out ones. Classes follow `labels`' order."""
-        how = spec, max_length, labels, say
+        how = spec, max_length, labels, log
         part = Split(leaves_out_other_labels=leaves_out_other_labels)
         train, held_out = _tokens_of(self.train, part, *how), None
         if self.held_out:
@@ -107,7 +107,7 @@ class Records:
             held_out = _tokens_of(self.held_out, part, *how)
         corpora = filter(None, (self.train, self.held_out))
         for remark in dict.fromkeys(line for corpus in corpora for line in _remarks(corpus)):
-            say(remark)
+            log(remark)
         return train, held_out
 
 
@@ -208,13 +208,13 @@ def labels_from_data(examples: Examples, config: PreTrainedConfig) -> tuple[str,
     return tuple(found)
 
 
-def choose_max_length(asked: int | None, limit: int | None, usual: int, say: Say) -> int:
+def choose_max_length(asked: int | None, limit: int | None, usual: int, log: Log) -> int:
     """`limit` is what the model has positions for, and `usual` what its tokenizer suggests."""
     wanted = asked or min(defaults.MAX_LENGTH, usual)
     if limit is None or wanted <= limit:
         return wanted
     if asked:
-        say(f"--max_length {asked} is more than the model has positions for; using {limit}.")
+        log(f"--max_length {asked} is more than the model has positions for; using {limit}.")
     return limit
 
 
@@ -224,7 +224,7 @@ def _tokens_of(
     spec: ModelSpec,
     max_length: int,
     labels: Sequence[str] | None,
-    say: Say,
+    log: Log,
 ) -> TokenStore:
     items, lost = corpus.tokens(part, spec.tokenizer, spec.task, max_length, labels)
     is_carved_out = part.held_out and corpus.survey.held_out > 0
@@ -235,9 +235,9 @@ def _tokens_of(
         f"cut to {max_length} tokens": lost.truncated,
     }
     counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)
-    say(f"{corpus.found.name}: {len(items):,} records{' held out' * is_carved_out}{counts}.")
+    log(f"{corpus.found.name}: {len(items):,} records{' held out' * is_carved_out}{counts}.")
     if lost.rendered and not part.held_out:
-        say(
+        log(
             f"{lost.rendered:,} texts are already rendered by the chat template, so it is not "
             "applied again, and the loss covers every turn. For a loss on the assistant's turns "
             "alone, give the conversations as --messages_column."

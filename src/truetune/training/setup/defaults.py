@@ -30,14 +30,14 @@ def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1)
     return steps.global_batch_size or min(records, _private_batch_size(records) if private else 16)
 
 
-def room(steps: StepSettings, layout: Mesh) -> MicroBatchLimit:
+def micro_batch_limit(steps: StepSettings, mesh: Mesh) -> MicroBatchLimit:
     """For a forward pass. A size that the user gives limits its examples; else tokens do."""
-    usual = _ON_A_CPU if layout.ranks.device.type == "cpu" else _ON_A_GPU
-    if layout.shard_count > 1:  # each pass gathers every weight
+    usual = _ON_A_CPU if mesh.ranks.device.type == "cpu" else _ON_A_GPU
+    if mesh.shard_count > 1:  # each pass gathers every weight
         usual = replace(usual, cost=usual.tokens)
     total, passes = steps.global_batch_size, steps.gradient_accumulation_steps
     implied = passes and (
-        -(-total // (passes * layout.ranks.world_size)) if total else _TRAINER_MICRO_BATCH
+        -(-total // (passes * mesh.ranks.world_size)) if total else _TRAINER_MICRO_BATCH
     )
     examples = steps.per_device_train_batch_size or implied
     return replace(usual, examples=examples, tokens=None) if examples else usual

@@ -22,7 +22,7 @@ _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTrans
 
 def rounds_coarsely(run: Run) -> bool:
     """Whether any of the model's arithmetic is less precise than fp32."""
-    model, settings, device = run.model, run.settings.model, run.layout.ranks.device
+    model, settings, device = run.model, run.settings.model, run.mesh.ranks.device
     if settings.precision != "fp32" or torch_private.has_reduced_matmul_precision():
         return True
     if any(weight.dtype in HALF_DTYPES for weight in model.parameters()):
@@ -49,10 +49,12 @@ def with_fixed_shapes(run: Run) -> MicroBatchLoader:
     Only the flags, the model and the plan's batch size are read.
     """
     positions = _positions(run.model)
-    limits = {positions, min(run.usage.max_length, positions)} if run.usage else {positions}
-    buckets = Buckets(tuple(sorted(limits)), -(-run.plan.batch_size // run.layout.ranks.world_size))
-    made_up = DummyInputs.for_model(run.model)
-    return replace(run.train, buckets=buckets, made_up=made_up, has_same_inputs=True)
+    limits = {positions, min(run.task_info.max_length, positions)} if run.task_info else {positions}
+    buckets = Buckets(
+        tuple(sorted(limits)), -(-run.sampler.batch_size // run.mesh.ranks.world_size)
+    )
+    dummy_inputs = DummyInputs.for_model(run.model)
+    return replace(run.train, buckets=buckets, dummy_inputs=dummy_inputs, has_same_inputs=True)
 
 
 def _positions(model: nn.Module) -> int:

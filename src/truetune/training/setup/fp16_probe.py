@@ -16,25 +16,25 @@ def loss_scale_for(run: Run) -> LossScale:
     """A collective. Refuses a model that overflows at any scale."""
     if run.settings.model.precision != "fp16":
         return LossScale()
-    if run.is_private and not run.train.source.makes_up_its_filler:
+    if run.is_private and not run.train.source.has_public_dummy:
         return LossScale(FIRST_SCALE / _HEADROOM)
     scale = LossScale(FIRST_SCALE * _HEADROOM, adapts=True)
     while not _is_finite_at(scale.value, run):
         if not scale.lower():
             raise InputError(f"--fp16: {OVERFLOW}")
-    if not run.is_private and run.start.progress and run.start.progress.loss_scale:
-        return LossScale(**run.start.progress.loss_scale)  # type: ignore[arg-type]
+    if not run.is_private and run.start.meta and run.start.meta.loss_scale:
+        return LossScale(**run.start.meta.loss_scale)  # type: ignore[arg-type]
     return LossScale(scale.value / _HEADROOM, adapts=not run.is_private)
 
 
 def _is_finite_at(scale: float, run: Run) -> bool:
     with seeded(0):
-        loss = run.losses_of_a_unit(run.model, run.train.filler().tensors).sum()
+        loss = run.losses_of_a_unit(run.model, run.train.dummy_batch().tensors).sum()
         (loss * scale).backward()
     gradients = existing_gradients(run.model)
-    add_over_replicas(gradients, run.layout)
-    norm = norm_of(gradients, run.layout)
+    add_over_replicas(gradients, run.mesh)
+    norm = norm_of(gradients, run.mesh)
     run.model.zero_grad()
-    if run.layout.ranks.all_reduce_max(not loss.isfinite()):
+    if run.mesh.ranks.all_reduce_max(not loss.isfinite()):
         raise InputError(f"--fp16: {OVERFLOW}")
     return math.isfinite(norm)

@@ -27,13 +27,13 @@ from truetune.training.setup import defaults
 from truetune.training.setup.census import census_of_labels, kept_labels
 from truetune.training.setup.dataset import Records, choose_max_length
 from truetune.training.setup.history import commit_to_resume
-from truetune.training.setup.loaders import by_unit, feed_of, tokens_for
+from truetune.training.setup.loaders import by_unit, loader_of, tokens_for
 from truetune.training.setup.summary import described, marked
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 
 def prepare(
-    settings: TrainSettings, say: Say, will_write: bool = True, ranks: Ranks | None = None
+    settings: TrainSettings, log: Log, will_write: bool = True, ranks: Ranks | None = None
 ) -> Run:
     """A collective. Cheap things are checked first, so that no typo waits for a long download."""
     output, ranks = settings.output, ranks or Ranks()
@@ -49,37 +49,37 @@ def prepare(
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
     spec = _model_spec(settings, records, start, ranks)
-    settings = spec.stored.applied_to(settings, say)
+    settings = spec.stored.applied_to(settings, log)
     if will_write and is_private:
         check_releasable(output.output_dir, spec.stored.base.name)
     labels, census = settings.data.labels, None
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
     if spec.task == "classification" and labels is None:
-        labels, census = _labels(records, spec.config, settings, start, ranks, say)
-    layout = Mesh.of(ranks, settings.distributed.sharding)
+        labels, census = _labels(records, spec.config, settings, start, ranks, log)
+    mesh = Mesh.of(ranks, settings.distributed.sharding)
     with seeded(settings.steps.seed):
-        model, losses_of = set_up_model(spec, labels, settings, layout, say)
-    limit = position_limit(model, spec.config)
+        model, losses_of = set_up_model(spec, labels, settings, mesh, log)
+    positions = position_limit(model, spec.config)
     usual = getattr(spec.tokenizer, "model_max_length", defaults.MAX_LENGTH)
-    max_length = choose_max_length(settings.data.max_length, limit, usual, say)
-    usage = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
-    subject = ModelBundle(model, spec.tokenizer, usage, losses_of, layout)
+    max_length = choose_max_length(settings.data.max_length, positions, usual, log)
+    task_info = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
+    bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
     if spec.tokenizer is None:
         run = build_run(
-            subject, _untokenised(records, subject, settings), settings, start, unit, say, census
+            bundle, _untokenised(records, bundle, settings), settings, start, unit, log, census
         )
-        return replace(run, described=described(run, _data_rows(records, usage, settings)))
-    items, held_out = records.tokens(spec, max_length, labels, say, census is not None)
-    train = feed_of(items, subject, settings, say)
-    run = build_run(subject, by_unit(train, settings, say), settings, start, unit, say, census)
+        return replace(run, described=described(run, _data_rows(records, task_info, settings)))
+    items, held_out = records.tokens(spec, max_length, labels, log, census is not None)
+    train = loader_of(items, bundle, settings, log)
+    run = build_run(bundle, by_unit(train, settings, log), settings, start, unit, log, census)
     if chooses_privately:
         run = replace(run, privacy_notes=(*run.privacy_notes, CHOSEN_BY_METRIC))
     if held_out is not None:
         size = output.per_device_eval_batch_size
-        room = replace(train.room, examples=size, tokens=None) if size else train.room
-        source = tokens_for(held_out, subject)
-        run = replace(run, held_out=replace(train, source=source, room=room))
-    rows = described(run, _data_rows(records, usage, settings))
+        limit = replace(train.limit, examples=size, tokens=None) if size else train.limit
+        source = tokens_for(held_out, bundle)
+        run = replace(run, held_out=replace(train, source=source, limit=limit))
+    rows = described(run, _data_rows(records, task_info, settings))
     return replace(run, described=rows)
 
 
@@ -111,7 +111,7 @@ def _labels(
     settings: TrainSettings,
     start: ResumePoint,
     ranks: Ranks,
-    say: Say,
+    log: Log,
 ) -> tuple[tuple[str, ...], Census | None]:
     """Classes that no flag declares. A private run knows only those that its census releases."""
     if not settings.privacy.enabled or start.began_in_format_1:
@@ -125,28 +125,31 @@ def _labels(
         known = tuple(str(label) for _, label in sorted(config.id2label.items()))
         if set(census.histogram) <= set(known) and set(found) & set(known):
             return known, census
-    kept = kept_labels(census, found, examples.source, "declare them with --labels", say)
+    kept = kept_labels(census, found, examples.source, "declare them with --labels", log)
     return tuple(kept), census
 
 
 def _untokenised(
-    records: Records, subject: ModelBundle, settings: TrainSettings
+    records: Records, bundle: ModelBundle, settings: TrainSettings
 ) -> MicroBatchLoader:
-    assert subject.usage
+    assert bundle.task_info
     if settings.protects_users or settings.checkpoints.resume_from_checkpoint:
         raise InputError(
             f"To plan with --user_column or from a checkpoint, {settings.model.model_name_or_path} "
             "needs its tokenizer. Save that beside the config."
         )
-    survey, task = records.train.survey, subject.usage.task
-    source = Untokenised.of(survey.count - survey.held_out, subject.usage.max_length, task)
-    room = defaults.room(settings.steps, subject.layout)
-    return MicroBatchLoader(source, room, False, subject.layout, task == "seq2seq")
+    survey, task = records.train.survey, bundle.task_info.task
+    source = Untokenised.of(survey.count - survey.held_out, bundle.task_info.max_length, task)
+    limit = defaults.micro_batch_limit(settings.steps, bundle.mesh)
+    return MicroBatchLoader(source, limit, False, bundle.mesh, task == "seq2seq")
 
 
-def _data_rows(records: Records, usage: TaskInfo, settings: TrainSettings) -> list[Row]:
+def _data_rows(records: Records, task_info: TaskInfo, settings: TrainSettings) -> list[Row]:
     named = {role.removesuffix("_column"): name for role, name in asdict(records.columns).items()}
     rows = [("columns", ", ".join(f'{role} "{name}"' for role, name in named.items() if name))]
-    if usage.labels:
-        rows.append(("labels", marked(", ".join(usage.labels), settings.data.labels)))
-    return [*rows, ("max length", marked(f"{usage.max_length} tokens", settings.data.max_length))]
+    if task_info.labels:
+        rows.append(("labels", marked(", ".join(task_info.labels), settings.data.labels)))
+    return [
+        *rows,
+        ("max length", marked(f"{task_info.max_length} tokens", settings.data.max_length)),
+    ]

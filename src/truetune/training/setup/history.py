@@ -19,16 +19,16 @@ from truetune.privacy.unit import Unit, is_same_unit
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.samplers import BatchSampler, PoissonSampler
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 
 def history_after(
     model: nn.Module,
     settings: RunSettings,
-    plan: BatchSampler,
+    sampler: BatchSampler,
     start: ResumePoint,
     unit: Unit,
-    say: Say,
+    log: Log,
 ) -> History:
     """The history of the weights that this run will make, with the run itself last."""
     name, (base, _) = settings.model.model_name_or_path, recorded_sources(model)
@@ -41,36 +41,36 @@ def history_after(
             f"run loaded {commit}. Give that revision, or start a new run."
         )
     run = HistoryEntry(resumed_id or uuid4().hex, today, _public_name(base_name), commit)
-    if not isinstance(plan, PoissonSampler):
+    if not isinstance(sampler, PoissonSampler):
         return ancestors.plus(run)
     declaration = settings.privacy.base_model_data
     ancestors = ancestors.declaring(declaration, _on_the_same_people(model, ancestors, unit))
     if declaration and all(each.declared != declaration for each in ancestors.runs):
-        say(f"--base_model_data has no effect, since {name} has no earlier run that it covers.")
+        log(f"--base_model_data has no effect, since {name} has no earlier run that it covers.")
     run = replace(
         run,
-        id=resumed_id or plan.key.token("run", len(ancestors.runs)),
+        id=resumed_id or sampler.key.token("run", len(ancestors.runs)),
         revision=revision_of(base_name, model),
-        private=plan.has_guarantee,
+        private=sampler.has_guarantee,
         unit=unit.name,
-        ledger=plan.ledger_after(plan.steps),
+        ledger=sampler.ledger_after(sampler.steps),
     )
     history = ancestors.plus(run)
-    if plan.has_guarantee:
+    if sampler.has_guarantee:
         verify_sources(model)
         require_same_base(model)
         ancestors.require_composable(unit.name, name)
-        if history.ledger.threshold_delta >= plan.delta:
+        if history.ledger.threshold_delta >= sampler.delta:
             raise PrivacyError(
                 f"The censuses of this run and of those that made {name} use up a delta of "
-                f"{plan.delta:g}. Raise --target_delta above {history.ledger.threshold_delta:g}."
+                f"{sampler.delta:g}. Raise --target_delta above {history.ledger.threshold_delta:g}."
             )
     return history
 
 
 def commit_to_resume(start: ResumePoint, name: str) -> str | None:
     """The commit of the Hub model `name` that the checkpoint's run began from."""
-    runs = start.progress.history.runs if start.progress else ()
+    runs = start.meta.history.runs if start.meta else ()
     is_known = runs and runs[-1].base_model == name and is_commit(runs[-1].revision)
     return runs[-1].revision if is_known else None
 
@@ -115,9 +115,9 @@ def _on_the_same_people(model: nn.Module, ancestors: History, unit: Unit) -> set
 def _ancestors(model: nn.Module, start: ResumePoint) -> tuple[History, str | None]:
     """The earlier runs of the model and of the checkpoint, and the id of the run that goes on."""
     ancestors = history_of(model)
-    if start.progress is None or not start.progress.history.runs:
+    if start.meta is None or not start.meta.history.runs:
         return ancestors, None
-    *earlier, resumed = start.progress.history.runs
+    *earlier, resumed = start.meta.history.runs
     if any(run.id == resumed.id for run in stamped_history(model).runs):
         # The checkpoint replaces what that run did to the model, and its ledger goes on.
         ancestors = ancestors.without(resumed.id)

@@ -17,58 +17,62 @@ from truetune.training.batching.per_record_collator import PerRecordCollatorSour
 from truetune.training.batching.user_level import UserLevelSource, require_padding_for_users
 from truetune.training.run import ModelBundle
 from truetune.training.setup import defaults
-from truetune.training.terminal import Say
+from truetune.training.terminal import Log
 
 
-def feed_of(
-    items: TokenStore, subject: ModelBundle, settings: RunSettings, say: Say
+def loader_of(
+    items: TokenStore, bundle: ModelBundle, settings: RunSettings, log: Log
 ) -> MicroBatchLoader:
     """A collective."""
-    assert subject.usage
-    source, ranks = tokens_for(items, subject), subject.layout.ranks
-    probed = subject.model, subject.tokenizer, subject.usage.task, ranks.device
+    assert bundle.task_info
+    source, ranks = tokens_for(items, bundle), bundle.mesh.ranks
+    probed = bundle.model, bundle.tokenizer, bundle.task_info.task, ranks.device
     feels = not ranks.is_simulated and depends_on_padding(*probed)
     if same_length := bool(ranks.all_reduce_max(feels)):
-        say(ONE_LENGTH)
-    room = defaults.room(settings.steps, subject.layout)
+        log(ONE_LENGTH)
+    limit = defaults.micro_batch_limit(settings.steps, bundle.mesh)
     if settings.privacy.enabled and not settings.protects_users and len(repeats := items.repeats):
-        say(
+        log(
             f"{repeats.sum():,} records are copies of others, up to {repeats.max():,} of one. "
             "Epsilon covers one copy, so a text that is repeated is protected less."
         )
     return MicroBatchLoader(
-        source, room, same_length, subject.layout, subject.usage.task == "seq2seq"
+        source, limit, same_length, bundle.mesh, bundle.task_info.task == "seq2seq"
     )
 
 
 def by_unit(
-    feed: MicroBatchLoader,
+    loader: MicroBatchLoader,
     settings: RunSettings,
-    say: Say,
+    log: Log,
     collated_users: NDArray[np.uint64] | None = None,
 ) -> MicroBatchLoader:
     """`collated_users` gives each record's user, for records that a script's collator reads."""
     if not settings.protects_users:
-        return feed
-    assert isinstance(feed.source, TokenDataset | PerRecordCollatorSource)
+        return loader
+    assert isinstance(loader.source, TokenDataset | PerRecordCollatorSource)
     most = settings.units.max_records_per_user
-    room = (
-        feed.room
-        if feed.room.tokens
-        else replace(feed.room, examples=max(feed.room.examples // most, 1))
+    limit = (
+        loader.limit
+        if loader.limit.tokens
+        else replace(loader.limit, examples=max(loader.limit.examples // most, 1))
     )
-    users = replace(feed, source=UserLevelSource(feed.source, most, collated_users), room=room)
-    if feed.same_length:
+    users = replace(
+        loader, source=UserLevelSource(loader.source, most, collated_users), limit=limit
+    )
+    if loader.same_length:
         require_padding_for_users(users)
-    say(f"{len(users):,} users, whom batches count. A step takes up to {most} records of each.")
+    log(f"{len(users):,} users, whom batches count. A step takes up to {most} records of each.")
     return users
 
 
-def tokens_for(items: TokenStore, subject: ModelBundle) -> TokenDataset:
-    assert subject.usage
-    tokenizer = subject.tokenizer
-    _require_embeddings(max(tokenizer.pad_token_id, items.highest_token), subject.model)
-    return TokenDataset(items, tokenizer.pad_token_id, made_up_item(tokenizer, subject.usage.task))
+def tokens_for(items: TokenStore, bundle: ModelBundle) -> TokenDataset:
+    assert bundle.task_info
+    tokenizer = bundle.tokenizer
+    _require_embeddings(max(tokenizer.pad_token_id, items.highest_token), bundle.model)
+    return TokenDataset(
+        items, tokenizer.pad_token_id, made_up_item(tokenizer, bundle.task_info.task)
+    )
 
 
 def _require_embeddings(highest: int, model: nn.Module) -> None:

@@ -20,8 +20,8 @@ from truetune.training.samplers import PoissonSampler
 def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
     settings = run.settings
     rows = [*_model_rows(run, settings), *data_rows, *_step_rows(run, settings)]
-    if isinstance(run.plan, PoissonSampler):
-        return (*rows, *_privacy_rows(run, run.plan))
+    if isinstance(run.sampler, PoissonSampler):
+        return (*rows, *_privacy_rows(run, run.sampler))
     return (*rows, ("privacy", "none; --target_epsilon turns it on"))
 
 
@@ -39,75 +39,92 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     how = f"LoRA of rank {settings.lora.lora_r}, " if settings.lora.use_peft else ""
     how = "biases, " if settings.model.bias_only else how
     where = f"in {settings.model.precision} on {run.train.device}"
-    task = f", {TASK_NAMES[run.usage.task]}" if run.usage else ""
+    task = f", {TASK_NAMES[run.task_info.task]}" if run.task_info else ""
     yield "model", settings.model.model_name_or_path + task
     yield "trained", f"{how}{trained:,} of {total:,} weights, {where}"
     if settings.model.load_in_4bit:
         yield "in 4 bits", f"{quantised / total:.1%} of the weights"
     if isinstance(run.losses_of, TaskLosses) and run.losses_of.balancing_weight:
         yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
-    if run.layout.ranks.world_size > 1 or settings.distributed.sharding:
-        yield "ranks", _spread(run.layout, settings.distributed.sharding)
+    if run.mesh.ranks.world_size > 1 or settings.distributed.sharding:
+        yield "ranks", _spread(run.mesh, settings.distributed.sharding)
 
 
-def _spread(layout: Mesh, sharding: Sharding | None) -> str:
+def _spread(mesh: Mesh, sharding: Sharding | None) -> str:
     if sharding is None:
-        return f"{layout.ranks.world_size}, each with a copy of the model"
+        return f"{mesh.ranks.world_size}, each with a copy of the model"
     offloaded = ", offloaded to the CPU" if sharding.offloads else ""
-    over = layout.ranks.local_world_size if sharding.within_nodes else layout.ranks.world_size
-    return f"{layout.ranks.world_size}, with the model sharded over {over}{offloaded}"
+    over = mesh.ranks.local_world_size if sharding.within_nodes else mesh.ranks.world_size
+    return f"{mesh.ranks.world_size}, with the model sharded over {over}{offloaded}"
 
 
 def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
-    plan, recipe, steps, optimizer = run.plan, run.recipe, settings.steps, settings.optimizer
+    sampler, optimizer_config, steps, optimizer = (
+        run.sampler,
+        run.optimizer_config,
+        settings.steps,
+        settings.optimizer,
+    )
     size = marked(
-        f"{plan.batch_size:,}{' on average' if isinstance(plan, PoissonSampler) else ''}",
+        f"{sampler.batch_size:,}{' on average' if isinstance(sampler, PoissonSampler) else ''}",
         steps.global_batch_size,
         steps.per_device_train_batch_size,
         steps.gradient_accumulation_steps,
     )
-    room = run.train.room
-    limit = f"{room.examples} examples or {room.tokens:,} tokens" if room.tokens else room.examples
-    limit = "what fits" if steps.per_device_train_batch_size is AUTO else limit
-    yield "batch size", f"{size}, up to {limit} in a forward pass"
-    length = f"{plan.steps:,}, or {plan.epochs_after(plan.steps):.3g} epochs"
+    limit = run.train.limit
+    most = (
+        f"{limit.examples} examples or {limit.tokens:,} tokens" if limit.tokens else limit.examples
+    )
+    most = "what fits" if steps.per_device_train_batch_size is AUTO else most
+    yield "batch size", f"{size}, up to {most} in a forward pass"
+    length = f"{sampler.steps:,}, or {sampler.epochs_after(sampler.steps):.3g} epochs"
     yield "steps", marked(length, steps.fixed_steps, steps.num_train_epochs)
-    clipping = f", step clipped to {recipe.max_grad_norm:g}" if recipe.max_grad_norm else ""
-    name = recipe.optimizer + ", corrected for the noise" * (recipe.known_noise is not None)
+    clipping = (
+        f", step clipped to {optimizer_config.max_grad_norm:g}"
+        if optimizer_config.max_grad_norm
+        else ""
+    )
+    name = optimizer_config.optimizer + ", corrected for the noise" * (
+        optimizer_config.known_noise is not None
+    )
     averaged = ", weights averaged" * optimizer.average_weights
-    yield "optimizer", f"{name}, weight decay {recipe.weight_decay:g}{clipping}{averaged}"
-    yield "learning rate", marked(f"{recipe.learning_rate:g}", optimizer.learning_rate)
-    warmup = f", {recipe.warmup_steps} steps of warm-up" if recipe.warmup_steps else ""
-    yield "schedule", marked(recipe.schedule, optimizer.lr_scheduler_type) + warmup
+    yield "optimizer", f"{name}, weight decay {optimizer_config.weight_decay:g}{clipping}{averaged}"
+    yield "learning rate", marked(f"{optimizer_config.learning_rate:g}", optimizer.learning_rate)
+    warmup = (
+        f", {optimizer_config.warmup_steps} steps of warm-up"
+        if optimizer_config.warmup_steps
+        else ""
+    )
+    yield "schedule", marked(optimizer_config.schedule, optimizer.lr_scheduler_type) + warmup
     if (output := settings.output).load_best_model_at_end:
         best = f"{'highest' if output.prefers_greater else 'lowest'} {output.best_metric}"
-        interval = run.cadence.evaluates
+        interval = run.intervals.evaluates
         when = f"every {interval.steps:,} steps" if interval.strategy == "steps" else "every epoch"
         yield "weights kept", f"those with the {best}, measured {when}"
 
 
-def _privacy_rows(run: Run, plan: PoissonSampler) -> Iterator[Row]:
-    mechanism, privacy, unit = plan.mechanism, run.settings.privacy, run.unit.kind
+def _privacy_rows(run: Run, sampler: PoissonSampler) -> Iterator[Row]:
+    mechanism, privacy, unit = sampler.mechanism, run.settings.privacy, run.unit.kind
     yield "protects", run.unit.in_words
-    if plan.census.count_is_public:
+    if sampler.census.count_is_public:
         source = "treated as public"
-    elif run.layout.ranks.is_simulated:
+    elif run.mesh.ranks.is_simulated:
         source = "exactly; the run will use a noised count, so its steps may differ a little"
     else:
         source = "by the census, which adds noise"
-    yield f"{unit}s", f"{plan.census.count:,}, {source}"
+    yield f"{unit}s", f"{sampler.census.count:,}, {source}"
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
     yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
     yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
-    yield "delta", marked(f"{plan.delta:g}", privacy.target_delta)
-    epsilon = f"{plan.epsilon_after(plan.steps):.3f}"
+    yield "delta", marked(f"{sampler.delta:g}", privacy.target_delta)
+    epsilon = f"{sampler.epsilon_after(sampler.steps):.3f}"
     if len(run.history.undeclared) > 1:
-        epsilon += f", and {run.history.ledger.epsilon(plan.delta):.3f} with the earlier runs"
+        epsilon += f", and {run.history.ledger.epsilon(sampler.delta):.3f} with the earlier runs"
     yield "epsilon", epsilon
 
 
 def _cautions(run: Run) -> Iterator[str]:
-    if not isinstance(plan := run.plan, PoissonSampler):
+    if not isinstance(sampler := run.sampler, PoissonSampler):
         return
     yield from notes_on(History(run.history.runs[:-1]))
     yield from run.privacy_notes
@@ -116,14 +133,14 @@ def _cautions(run: Run) -> Iterator[str]:
             f"Epsilon does not cover what is sent to {', '.join(reporters)}: losses, norms and "
             "scores carry no noise. Guard them like the data."
         )
-    if plan.census.count_is_public and not 0.5 <= plan.units / plan.census.count <= 2:
+    if sampler.census.count_is_public and not 0.5 <= sampler.units / sampler.census.count <= 2:
         yield (
-            f"--num_records is far from the true {plan.units:,}, so a step will hold about "
-            f"{plan.units * plan.mechanism.sample_rate:,.0f} {run.unit.kind}s."
+            f"--num_records is far from the true {sampler.units:,}, so a step will hold about "
+            f"{sampler.units * sampler.mechanism.sample_rate:,.0f} {run.unit.kind}s."
         )
-    if plan.key.is_insecure:
+    if sampler.key.is_insecure:
         yield "This run is NOT PRIVATE: whoever knows --insecure_privacy_seed can undo the noise."
-    elif not plan.has_guarantee:
+    elif not sampler.has_guarantee:
         yield "This run is NOT PRIVATE: it adds too little noise for any epsilon to hold."
-    elif plan.delta * plan.units >= 1:
+    elif sampler.delta * sampler.units >= 1:
         yield "Delta is 1 / records or more, which allows whole records to leak. Lower it."
