@@ -12,6 +12,7 @@ from tests.training.by_hand import batch_of, update_of
 from truetune.cli import main
 from truetune.models import lazy_weights, quantised
 from truetune.models.from_pretrained import load_config, load_model
+from truetune.models.source import ModelSource
 
 QLORA = "--use_peft --load_in_4bit --max_steps 3 --learning_rate 0.05"
 
@@ -70,7 +71,7 @@ def test_a_shard_of_fused_experts_reads_only_those_experts(workshop, monkeypatch
     )
     config = load_config(name)
     model = load_model(
-        name, config, "causal_lm", state_dict=lazy_weights.lazy_state_dict(name)
+        name, config, "causal_lm", state_dict=lazy_weights.lazy_state_dict(ModelSource(name))
     ).model
     assert read == []
     key = "model.layers.0.mlp.experts.gate_up_proj"

@@ -10,12 +10,16 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from truetune.data.tokenization.tokenize import Task
-from truetune.distributed.mesh import Mesh
-from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_training import fit_to_tokenizer
-from truetune.models.from_pretrained import Loaded, load_as, load_model, position_limit, refusing
-from truetune.models.fsdp import place
+from truetune.models.from_pretrained import (
+    LoadResult,
+    load_as,
+    load_model,
+    position_limit,
+    refusing,
+)
+from truetune.models.lazy_weights import materialize
 from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.quantised import round_as_quantised
 from truetune.models.save_pretrained import TaskInfo
@@ -81,10 +85,9 @@ def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
     )
 
 
-def _completed(loaded: Loaded, stored: StoredModel) -> Any:
+def _completed(loaded: LoadResult, stored: StoredModel) -> Any:
     stored.mark(model := loaded.model)
-    if stored.quant_type:  # Its weights are still unread.
-        place(model, Mesh.of(Ranks(), None), None, is_private=False)
+    materialize(model)
     if stored.adapters is not None:
         model = stored.adapters.added_to(model, loaded.new_weights)
         if stored.adapters_saw_4_bits:

@@ -29,14 +29,15 @@ from truetune.models.adapters import (
     upcast_frozen_weights,
 )
 from truetune.models.from_pretrained import (
-    Loaded,
+    LoadResult,
     class_for,
     has_tokenizer_files,
     load_model,
     without_dropout,
     without_weights,
 )
-from truetune.models.fsdp import place
+from truetune.models.fsdp import apply_fsdp
+from truetune.models.lazy_weights import materialize
 from truetune.models.objectives.cross_entropy import (
     TaskLosses,
     pools_last_token,
@@ -129,7 +130,7 @@ def load_for(
     labels: Sequence[str] | None,
     settings: RunSettings,
     log: Callable[[str], None],
-) -> Loaded:
+) -> LoadResult:
     """The model with any stored adapters, which are trainable.
 
     Weights that will be sharded or quantised stay in their files until `make_ready`. `settings`
@@ -140,7 +141,7 @@ def load_for(
     how, adapters = (stored.base, config, task, labels, asked.attn_implementation), stored.adapters
     if not spec.has_weights:
         stored.mark(model := without_weights(*how))
-        return Loaded(adapters.added_without_weights(model) if adapters else model, ())
+        return LoadResult(adapters.added_without_weights(model) if adapters else model, ())
     in_parts = settings.distributed.sharding or asked.load_in_4bit or stored.quant_type
     state_dict = stored.lazy_state_dict() if in_parts else None
     if in_parts and state_dict is None:
@@ -160,7 +161,7 @@ def load_for(
     classes = stored.usage.labels if stored.usage else adapters.head.get("labels")
     if replaces_head := bool(labels and classes and len(labels) != len(classes)):
         log(f"The adapters in {stored.name} had other classes, so the output layer starts anew.")
-    return Loaded(adapters.added_to(model, loaded.new_weights, replaces_head), ())
+    return LoadResult(adapters.added_to(model, loaded.new_weights, replaces_head), ())
 
 
 def _require_usual_inputs(model: nn.Module, name: str) -> None:
@@ -187,7 +188,11 @@ def make_ready(model: nn.Module, settings: RunSettings, mesh: Mesh) -> None:
     if settings.model.gradient_checkpointing:
         _checkpoint(unwrapped(model))
     if not mesh.ranks.is_simulated:
-        place(model, mesh, settings.distributed.sharding, settings.privacy.enabled)
+        if sharding := settings.distributed.sharding:
+            apply_fsdp(model, mesh, sharding, settings.privacy.enabled)
+        else:
+            materialize(model)
+            model.to(mesh.ranks.device)
     set_memory_limit(model, _clipping_bytes(model, settings, mesh))
 
 

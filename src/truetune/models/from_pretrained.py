@@ -19,7 +19,7 @@ from truetune.models.tasks import AUTO_CLASSES, CLASSES_BY_CONFIG
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadResult:
     model: Any  # a transformers model, inside a peft model if stored adapters were loaded
     new_weights: tuple[str, ...]  # not in the model's files, so they start from random values
 
@@ -63,7 +63,7 @@ def load_model(
     labels: Sequence[str] | None = None,
     attention: str | None = None,
     state_dict: dict[str, torch.Tensor] | None = None,
-) -> Loaded:
+) -> LoadResult:
     """The model for `task`, in fp32 on the CPU. A classifier gets one output for each label.
 
     `state_dict` stands in for the model's files.
@@ -80,7 +80,7 @@ def load_as(
     may_replace_head: bool,
     attention: str | None = None,
     state_dict: dict[str, torch.Tensor] | None = None,
-) -> Loaded:
+) -> LoadResult:
     options: dict[str, Any] = {"attn_implementation": attention} if attention else {}
     options["config"] = _config_for(model_class, config)
     options |= {"dtype": torch.float32, "output_loading_info": True}
@@ -95,7 +95,7 @@ def load_as(
             _add_what_files_give(model, source)
             mark_stored_layers(model)
     resized = [entry[0] for entry in report["mismatched_keys"]]
-    return Loaded(model, tuple(sorted({*report["missing_keys"], *resized})))
+    return LoadResult(model, tuple(sorted({*report["missing_keys"], *resized})))
 
 
 def without_weights(

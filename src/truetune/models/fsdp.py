@@ -1,7 +1,6 @@
-"""Put a model's weights where they are held: whole on the device, or sharded by FSDP2."""
+"""Shards a model with FSDP2, and runs it with its weights gathered."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from truetune.backend import torch_private
 from truetune.backend.parameters import declare_gathered
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
-from truetune.models.lazy_weights import LazyTensor, rows_of
+from truetune.models.lazy_weights import holders_of_weights, materialize
 from truetune.settings.distributed import Sharding
 
 T = TypeVar("T")
@@ -23,35 +22,64 @@ _ROOT = "_truetune_root"
 
 
 class _Root(nn.Module):
-    """FSDP2 acts in `forward`. Through this one, any use of the model is a forward pass."""
+    """FSDP2 acts in `forward`, so this module makes any use of the model a forward pass.
 
-    def __init__(self, model: nn.Module, device: torch.device, views: "ReturnedViews") -> None:
+    It refuses a model that changes in place a view which one of the units returned. That drops the
+    hook by which FSDP2 gathers the unit's weights for the backward pass. FSDP2 warns of every view,
+    though nearly all, like T5's position bias, are only read.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, units: list[nn.Module]) -> None:
         super().__init__()
-        self.model, self.device, self.views = model, device, views
+        self.model, self.device = model, device
+        self._views: list[tuple[nn.Module, torch.Tensor, int]] | None = None
+        for unit in units:
+            unit.register_forward_hook(self._record_views)
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
+    def _record_views(self, unit: nn.Module, _: Any, output: Any) -> None:
+        if self._views is not None:
+            self._views += [
+                (unit, tensor, torch_private.version_of(tensor))
+                for tensor in torch_private.tensors_in(output)
+                if tensor.requires_grad and torch_private.is_view(tensor)
+            ]
 
     def forward(self, use: Callable[[], T]) -> T:
-        with self.views.left_unchanged():
-            return use()
+        self._views = []
+        try:
+            result = use()
+        finally:
+            views, self._views = self._views, None
+        for unit, view, version in views:
+            if torch_private.version_of(view) != version:
+                name = type(unit).__name__.removeprefix("FSDP")
+                raise InputError(
+                    f"The model changes the output of {name} in place, and FSDP2 cannot follow "
+                    "that. Name a class that contains the change in "
+                    "--fsdp_transformer_layer_cls_to_wrap, or leave out --fsdp."
+                )
+        return result
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where it computes, which is not where offloaded weights lie."""
+    """Gives the device that the model computes on. Offloaded weights lie elsewhere."""
     root = vars(model).get(_ROOT)
     return next(model.parameters()).device if root is None else root.device
 
 
 def with_root(model: nn.Module) -> nn.Module:
-    """The module that holds all of FSDP2's units, or the model itself if it is not sharded."""
+    """Gives the module that holds all of FSDP2's units, or the model if it is not sharded."""
     return vars(model).get(_ROOT, model)
 
 
 def with_gathered_weights(model: nn.Module, use: Callable[[], T]) -> T:
-    """Call `use` with the model ready to run. If it is sharded, all ranks must do the same."""
+    """Calls `use` with the model ready to run. If it is sharded, all ranks must do the same."""
     root = vars(model).get(_ROOT)
     if root is None:
         return use()
     result = root(use)
-    if not torch.is_grad_enabled():  # no backward pass will free them
+    if not torch.is_grad_enabled():  # No backward pass will free the weights.
         for unit in _fsdp_units(root):
             unit.reshard()
     return result
@@ -59,35 +87,27 @@ def with_gathered_weights(model: nn.Module, use: Callable[[], T]) -> T:
 
 @contextmanager
 def reducing_gradients(model: nn.Module) -> Iterator[None]:
-    """For a private pass that leaves clipped sums in `.grad`, where some ranks may have none."""
+    """Lets FSDP2 reduce the clipped sums in `.grad`, even if some ranks have none."""
     root = vars(model)[_ROOT]
     root.set_reduce_scatter_unused_params(True)
     yield
     root.set_reduce_scatter_unused_params(False)
 
 
-def place(model: nn.Module, mesh: Mesh, sharding: Sharding | None, is_private: bool) -> None:
-    """Reads whatever is unread, one unit at a time, and of each only this rank's rows."""
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if isinstance(buffer, LazyTensor):
-                setattr(module, name, rows_of(buffer))
-    if sharding is None:
-        _read_own_rows(model, mesh)
-        model.to(mesh.ranks.device)
-        return
+def apply_fsdp(model: nn.Module, mesh: Mesh, sharding: Sharding, is_private: bool) -> None:
+    """Shards the model one unit at a time. Of a lazy weight, only this rank's rows are read."""
     _require_shardable(model)
     pins = mesh.ranks.device.type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=pins) if sharding.offloads else OffloadPolicy()
     units = _units(model, sharding.unit_classes)
-    root = _Root(model, mesh.ranks.device, ReturnedViews(units))
+    root = _Root(model, mesh.ranks.device, units)
     for unit in (*units, root):
-        _read_own_rows(unit, mesh)
+        materialize(unit, own_rows=mesh.own_rows)
         frees = sharding.frees_after_forward and unit is not root
         sharded: Any = fully_shard(
             unit, mesh=mesh.shards, reshard_after_forward=frees, offload_policy=offload
         )
-        sharded.set_gradient_divide_factor(1)  # a step divides once, when it is complete
+        sharded.set_gradient_divide_factor(1)  # A step divides once, when it is complete.
         sharded.set_force_sum_reduction_for_comms(True)
         # Ranks may use different experts. A private pass leaves FSDP2 no gradient to add up.
         sharded.set_reduce_scatter_unused_params(not is_private)
@@ -95,30 +115,8 @@ def place(model: nn.Module, mesh: Mesh, sharding: Sharding | None, is_private: b
     declare_gathered(model, _gathered_weights(root))
 
 
-def _read_own_rows(unit: nn.Module, mesh: Mesh) -> None:
-    """The other rows stay untouched memory, which costs nothing until FSDP2 drops it."""
-    for weight, places in _places_of_weights(unit).items():
-        if isinstance(weight, LazyTensor):
-            own = mesh.own_rows(len(weight))
-            values = rows_of(weight, slice(own.start, own.stop))
-            if len(own) < len(weight):
-                values, ours = torch.empty(weight.shape, dtype=weight.dtype), values
-                values[own.start : own.stop] = ours
-            read = nn.Parameter(values.contiguous(), weight.requires_grad)
-            for module, name in places:
-                setattr(module, name, read)
-
-
-def _places_of_weights(unit: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
-    places = defaultdict(list)
-    for module in unit.modules():
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            places[weight].append((module, name))
-    return places
-
-
 def _units(model: nn.Module, classes: tuple[str, ...]) -> list[nn.Module]:
-    """Inner ones first. One that shares a weight with the rest of the model is left to the root."""
+    """Lists inner units first. One that shares a weight with the rest is left to the root."""
     own = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
     present = {type(module).__name__ for module in model.modules()}
     if missing := [name for name in classes if name not in present]:
@@ -128,12 +126,12 @@ def _units(model: nn.Module, classes: tuple[str, ...]) -> list[nn.Module]:
         )
     listed = (m for m in model.modules() if isinstance(m, nn.ModuleList))
     wanted = set(classes) or own & present or {type(m).__name__ for each in listed for m in each}
-    everywhere = _places_of_weights(model)
+    everywhere = holders_of_weights(model)
     return [
         unit
         for unit in reversed(list(model.modules()))
         if type(unit).__name__ in wanted
-        and all(len(at) == len(everywhere[w]) for w, at in _places_of_weights(unit).items())
+        and all(len(at) == len(everywhere[w]) for w, at in holders_of_weights(unit).items())
     ]
 
 
@@ -157,41 +155,9 @@ def _gathered_weights(root: _Root) -> dict[str, nn.Parameter]:
     """FSDP2 keeps these objects for good, and only frees and refills their memory."""
     found: dict[str, nn.Parameter] = {}
     with torch.no_grad():
-        root(lambda: None)  # FSDP2 learns which unit is the root
+        root(lambda: None)  # FSDP2 learns which unit is the root.
     for unit in _fsdp_units(root):
         unit.unshard()
         found |= {n: w for n, w in root.model.named_parameters() if not isinstance(w, DTensor)}
         unit.reshard()
     return {name: found[name] for name, _ in root.model.named_parameters()}
-
-
-class ReturnedViews:
-    def __init__(self, units: list[nn.Module]) -> None:
-        self._seen: list[tuple[nn.Module, torch.Tensor, int]] | None = None
-        for unit in units:
-            unit.register_forward_hook(self._note)
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-
-    def _note(self, unit: nn.Module, _: Any, output: Any) -> None:
-        if self._seen is not None:
-            self._seen += [
-                (unit, tensor, torch_private.version_of(tensor))
-                for tensor in torch_private.tensors_in(output)
-                if tensor.requires_grad and torch_private.is_view(tensor)
-            ]
-
-    @contextmanager
-    def left_unchanged(self) -> Iterator[None]:
-        self._seen = []
-        try:
-            yield
-        finally:
-            seen, self._seen = self._seen, None
-        for unit, view, version in seen:
-            if torch_private.version_of(view) != version:
-                name = type(unit).__name__.removeprefix("FSDP")
-                raise InputError(
-                    f"The model changes the output of {name} in place, and FSDP2 cannot follow "
-                    "that. Name a class that contains the change in "
-                    "--fsdp_transformer_layer_cls_to_wrap, or leave out --fsdp."
-                )

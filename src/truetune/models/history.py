@@ -1,11 +1,13 @@
-"""Where a model's history is found: on its modules, in its configs, and in its folder."""
+"""Finds the runs that trained a model, on its modules, in its configs and in its folders.
+
+A private run composes its epsilon with theirs, so `history_of` looks in every place that may tell.
+"""
 
 import copy
 import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -49,17 +51,18 @@ def stamp(model: nn.Module, history: History) -> None:
 
 
 def stamped_history(model: nn.Module) -> History:
-    """What the model has been through in this process."""
+    """Gives the runs that trained the model in this process."""
     texts = dict.fromkeys(vars(each)[_STAMP] for each in model.modules() if _STAMP in vars(each))
     return History.merged(History.of(json.loads(text), "the model") for text in texts)
 
 
 def history_of(model: nn.Module) -> History:
-    """Every run of truetune that any part of the model is known to have been through."""
+    """Gives every run of truetune that any part of the model is known to have been through."""
     histories = [stamped_history(model)]
-    for config in _adapter_configs(model):
-        if stored := (config.auto_mapping or {}).get(CONFIG_KEY):
-            histories.append(History.of(stored, "adapter_config.json"))
+    for module in model.modules():
+        for config in (vars(module).get("peft_config") or {}).values():
+            if stored := (config.auto_mapping or {}).get(CONFIG_KEY):
+                histories.append(History.of(stored, "adapter_config.json"))
     for config in _configs(model):
         if stored := getattr(config, CONFIG_KEY, None):
             histories.append(History.of(stored, f"The config of {config.name_or_path}"))
@@ -75,12 +78,12 @@ def verify_sources(model: nn.Module) -> None:
 
 
 def revision_of(name: str, model: nn.Module) -> str | None:
-    """A digest of a folder's weights, or the commit that `model` was loaded from, if known."""
+    """Gives a digest of a folder's weights, or else the model's commit, if that is known."""
     return weights_revision(Path(name)) if Path(name).is_dir() else loaded_commit(model, name)
 
 
 def state_digest(model: nn.Module) -> str:
-    """A digest of this rank's part of all that would be saved."""
+    """Hashes this rank's part of all that would be saved."""
     digest = hashlib.sha256()
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, torch.Tensor):
@@ -94,11 +97,6 @@ def _configs(model: nn.Module) -> list[PreTrainedConfig]:
     """A script's own module may hold several pretrained models."""
     found = (vars(module).get("config") for module in model.modules())
     return list({id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values())
-
-
-def _adapter_configs(model: nn.Module) -> Iterator[Any]:
-    for module in model.modules():
-        yield from (vars(module).get("peft_config") or {}).values()
 
 
 def _sources(model: nn.Module) -> Iterator[ModelSource]:

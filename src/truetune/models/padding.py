@@ -1,4 +1,4 @@
-"""Find models whose answer for an example changes when it is padded.
+"""Finds models whose answer for an example changes when it is padded.
 
 Such a model would let one long record move everybody's gradient, so its micro-batches hold
 examples of a single length.
@@ -16,13 +16,13 @@ from truetune.gradients.verification.upcasting import in_fp32
 from truetune.models.objectives.cross_entropy import TaskLosses, evaluating, unwrapped
 
 ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
-_TOLERANCE = 1e-4  # relative; fp32 rounding stays well below it
+_TOLERANCE = 1e-4  # It is relative, and fp32 rounding stays well below it.
 
 
 def depends_on_padding(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task, device: torch.device
 ) -> bool:
-    """Decided from the model alone, never from the data."""
+    """The answer follows from the model alone, never from the data."""
     rescales = rescales_with_length(unwrapped(model).config)
     return rescales or _padding_moves_logits(model, tokenizer, task, device)
 

@@ -1,6 +1,6 @@
-"""Frozen weights held as bitsandbytes NF4: linear layers and fused experts alike.
+"""Holds frozen weights in bitsandbytes' NF4, and reads models that were saved in 4 bits.
 
-A weight is stored as one uint8 tensor with a row for each block of 64 values: 32 bytes of codes,
+A weight is held as one uint8 tensor with a row for each block of 64 values: 32 bytes of codes,
 then the block's fp32 scale. So codes and scales are sharded together, and each rank can quantise
 its own blocks.
 """
@@ -27,7 +27,10 @@ from truetune.models.lazy_weights import LazyTensor, rows_of
 from truetune.models.objectives.router_loss import is_among_experts
 
 _BLOCK, _CODE_BYTES, _SCALE_BYTES = 64, 32, 4
-_RECIPE, _STORED = "_truetune_dequantise", "_truetune_stored_as_nf4"
+_DEQUANTISE, _STORED = "_truetune_dequantise", "_truetune_stored_as_nf4"
+# A saved model has these entries beside each packed weight.
+_QUANT_STATE = ".quant_state.bitsandbytes__"
+_TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 def bitsandbytes() -> ModuleType:
@@ -39,7 +42,7 @@ def bitsandbytes() -> ModuleType:
 
 
 def mark_stored_layers(model: nn.Module) -> None:
-    """Notes which layers' files hold NF4, while their weights are still unread."""
+    """Records which layers' files hold NF4, while their weights are still lazy."""
     for module in model.modules():
         if any(getattr(w, "is_stored_as_nf4", False) for w in module.parameters(recurse=False)):
             vars(module)[_STORED] = True
@@ -69,11 +72,11 @@ def quantisable(model: Any) -> Iterator[tuple[nn.Module, str]]:
 
 
 def quantise(model: nn.Module) -> None:
-    """Nothing is read yet: each weight becomes an unread tensor of its blocks."""
+    """Nothing is read yet: each weight becomes a lazy tensor of its blocks."""
     bitsandbytes()
     for module, name in quantisable(model):
         weight = getattr(module, name)
-        stand_in = nn.Parameter(torch.empty(0), requires_grad=False)  # torch writes to it
+        stand_in = nn.Parameter(torch.empty(0), requires_grad=False)  # torch writes to it.
         setattr(module, name, stand_in)
         parametrize.register_parametrization(module, name, _Nf4(weight.shape), unsafe=True)
         stored: Any = module.parametrizations
@@ -92,14 +95,14 @@ def _keep_only_nf4(wrapper: Any) -> None:
 
 
 def round_as_quantised(model: nn.Module) -> None:
-    """Give plain weights the values that they had in 4 bits."""
+    """Gives plain weights the values that they had in 4 bits."""
     for module, name in quantisable(model):
         weight = getattr(module, name)
         weight.data = _Nf4(weight.shape)(rows_of(_blocks_of(weight))).clone()
 
 
 def count_weights(model: nn.Module) -> tuple[int, int]:
-    """How many values the model has, and how many of them are held in 4 bits."""
+    """Counts the model's values, and those of them that are held in 4 bits."""
     quantised = sum(each.shape.numel() for each in model.modules() if isinstance(each, _Nf4))
     plain = sum(weight.numel() for weight in model.parameters() if weight.is_floating_point())
     return plain + quantised, quantised
@@ -134,14 +137,14 @@ class _Nf4(nn.Module):
         casts = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if casts else torch.float32
         values = _dequantised(blocks, dtype)
-        setattr(values.untyped_storage(), _RECIPE, lambda: _dequantised(blocks, dtype))
+        setattr(values.untyped_storage(), _DEQUANTISE, lambda: _dequantised(blocks, dtype))
         return values.flatten()[: self.shape.numel()].view(self.shape)
 
 
 def _dequantised(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     codes = blocks[:, :_CODE_BYTES].reshape(-1, 1)
     scales = blocks[:, _CODE_BYTES:].flatten().clone().view(torch.float32)
-    shape = torch.Size((len(blocks), _BLOCK))  # the AVX-512 kernel is wrong for other rows
+    shape = torch.Size((len(blocks), _BLOCK))  # The AVX-512 kernel is wrong for other widths.
     state = bitsandbytes().QuantState(
         scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype
     )
@@ -149,21 +152,17 @@ def _dequantised(blocks: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def dequantising_again() -> AbstractContextManager[None]:
-    """Autograd would keep every weight in full for the backward pass. In here it keeps a recipe."""
+    """Makes autograd dequantise weights again for the backward pass, and not keep them in full."""
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        with torch_private.without_function_modes():  # the trace would take this for a read of data
-            recipe = getattr(tensor.untyped_storage(), _RECIPE, None)
-        if recipe is None:
+        with torch_private.without_function_modes():  # The tracer would see a read of data.
+            dequantise = getattr(tensor.untyped_storage(), _DEQUANTISE, None)
+        if dequantise is None:
             return tensor.detach().detach
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return lambda: recipe().as_strided(*view)
+        return lambda: dequantise().as_strided(*view)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
-
-
-_STATE = ".quant_state.bitsandbytes__"
-_TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 def stored_4bit_type(config: PreTrainedConfig, name: str) -> str | None:
@@ -180,21 +179,23 @@ def stored_4bit_type(config: PreTrainedConfig, name: str) -> str | None:
     )
 
 
-def dequantised(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each packed weight and its tables become one unread fp32 weight."""
+def dequantised_state_dict(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each packed weight and its tables become one lazy fp32 weight."""
     weights = dict(weights)
-    for key in [key for key in weights if _STATE in key]:
-        name = key.partition(_STATE)[0]
+    for key in [key for key in weights if _QUANT_STATE in key]:
+        name = key.partition(_QUANT_STATE)[0]
         state = json.loads(bytes(weights.pop(key).tolist()))
         tables = {t: weights.pop(f"{name}.{t}") for t in _TABLES if f"{name}.{t}" in weights}
         like = torch.empty(state["shape"], dtype=torch.float32, device="meta")
-        weight = LazyTensor(like, partial(_rows, weights[name], tables, state))
+        weight = LazyTensor(like, partial(_dequantised_rows, weights[name], tables, state))
         weight.is_stored_as_nf4 = state["quant_type"] == "nf4" and state["blocksize"] == 64
         weights[name] = weight
     return weights
 
 
-def _rows(packed: Tensor, tables: dict[str, Tensor], state: dict, rows: slice) -> Tensor:
+def _dequantised_rows(
+    packed: Tensor, tables: dict[str, Tensor], state: dict, rows: slice
+) -> Tensor:
     """bitsandbytes' own CPU kernel is wrong for rows that are no whole number of blocks."""
     shape, scales = torch.Size(state["shape"]), tables["absmax"]
     if "nested_absmax" in tables:  # The scales are quantised too.

@@ -1,4 +1,4 @@
-"""Write a trained model so that plain transformers or peft loads it, and read it back."""
+"""Writes a trained model so that plain transformers or peft loads it."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import peft
+from huggingface_hub import split_state_dict_into_shards_factory
+from huggingface_hub.constants import SAFETENSORS_WEIGHTS_FILE_PATTERN
 from safetensors.torch import save_file, save_model
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
@@ -55,11 +57,11 @@ def save_pretrained(
     if isinstance(inner, PreTrainedModel) and other_task(inner.config, type(inner).__name__):
         usage = None  # A classifier learns its problem type only from its first labels.
     if isinstance(model, peft.PeftModel):
-        _export_adapters(model, to)
+        _save_adapters(model, to)
         if to is not None and usage is None and isinstance(inner, PreTrainedModel):
             _describe_head(inner, to / ADAPTER_CONFIG_NAME)
     else:
-        _export_whole(model, to)
+        _save_whole(model, to)
     if to is not None and tokenizer is not None:
         tokenizer.save_pretrained(to)
     if to is not None and usage is not None:
@@ -69,7 +71,7 @@ def save_pretrained(
 
 @contextmanager
 def keeping_configs(model: nn.Module) -> Iterator[None]:
-    """Undoes what `export` sets for generation, since training is still to come."""
+    """Undoes what `save_pretrained` sets for generation, since training is still to come."""
     configs = []
     if isinstance(model, PreTrainedModel) and model.can_generate():
         configs = [model.config.get_text_config(), model.generation_config]
@@ -82,19 +84,19 @@ def keeping_configs(model: nn.Module) -> Iterator[None]:
             vars(config).update(values)
 
 
-def _export_whole(model: nn.Module, to: Path | None) -> None:
+def _save_whole(model: nn.Module, to: Path | None) -> None:
     if isinstance(model, PreTrainedModel) and model.can_generate():
         # Many published fine-tunes were saved with it off.
         model.config.get_text_config().use_cache = model.generation_config.use_cache = True
     if is_sharded(model):
-        _export_in_parts(model, to)
+        _save_sharded(model, to)
     elif to is not None and isinstance(model, PreTrainedModel):
         model.save_pretrained(to)
     elif to is not None:
         save_model(model, str(to / SAFE_WEIGHTS_NAME), {"format": "pt"})
 
 
-def _export_adapters(model: peft.PeftModel, to: Path | None) -> None:
+def _save_adapters(model: peft.PeftModel, to: Path | None) -> None:
     # Rows that a user added to the vocabulary are in no base model, so they must be saved too.
     tables = _grown_tables(model.get_base_model())
     saved = trainable(model) | {n: w for n, w in model.named_parameters() if w in tables}
@@ -102,7 +104,7 @@ def _export_adapters(model: peft.PeftModel, to: Path | None) -> None:
     if to is not None:
         weights = model.state_dict() | gathered
         model.save_pretrained(str(to), save_embedding_layers=bool(tables), state_dict=weights)
-        (to / "README.md").unlink(missing_ok=True)  # peft's blank form would replace the user's
+        (to / "README.md").unlink(missing_ok=True)  # peft's blank card would replace the user's.
 
 
 def _describe_head(model: PreTrainedModel, path: Path) -> None:
@@ -120,7 +122,7 @@ def _describe_head(model: PreTrainedModel, path: Path) -> None:
 
 
 def _grown_tables(model: Any) -> set[nn.Parameter]:
-    try:  # the model was loaded from these files, so the Hub need not be asked
+    try:  # The model was loaded from these files, so the Hub need not be asked.
         name, has_code = model.name_or_path, "AutoConfig" in auto_map_of(model.config)
         # The config's class is loaded already, so no further code has to be trusted.
         reader, trust = (type(model.config), {}) if has_code else (AutoConfig, _UNTRUSTED)
@@ -135,30 +137,25 @@ def _grown_tables(model: Any) -> set[nn.Parameter]:
     return {weight for layer in layers if layer is not None for weight in layer.parameters()}
 
 
-def _export_in_parts(model: nn.Module, to: Path | None) -> None:
+def _save_sharded(model: nn.Module, to: Path | None) -> None:
     """The first rank holds one file's weights at a time. Tied weights are written once."""
     first_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name in first_names}
-    files: list[list[str]] = [[]]
-    for name in tensors:
-        if sum(tensors[other].nbytes for other in files[-1]) >= _FILE_BYTES:
-            files.append([])
-        files[-1].append(name)
-    places: dict[str, str] = {}
-    for number, names in enumerate(files, 1):
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern=SAFETENSORS_WEIGHTS_FILE_PATTERN,
+        max_shard_size=_FILE_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
         gathered = ((name, full_tensor(tensors[name])) for name in names)
         part = {name: tensor.cpu().contiguous() for name, tensor in gathered if to is not None}
-        file = (
-            f"model-{number:05}-of-{len(files):05}.safetensors" if files[1:] else SAFE_WEIGHTS_NAME
-        )
-        places |= dict.fromkeys(names, file)
         if to is not None:
             save_file(part, to / file, {"format": "pt"})
     if to is None:
         return
-    if files[1:]:
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        index = {"metadata": {"total_size": size}, "weight_map": places}
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_atomically(to / SAFE_WEIGHTS_INDEX_NAME, json.dumps(index, indent=2))
     if not isinstance(model, PreTrainedModel):
         return

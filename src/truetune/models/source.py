@@ -1,4 +1,4 @@
-"""Where a model's files come from: a folder, or one commit of a repository on the Hub."""
+"""Finds a model's files and its own code, in a folder or at one commit on the Hub."""
 
 import re
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class ModelSource:
         return cls.pinned(model) if isinstance(model, str) else model
 
     def file(self, name: str) -> Path | None:
-        """None if the model has no such file."""
+        """Gives None if the model has no such file."""
         found = cached_file(
             self.name,
             name,
@@ -75,13 +75,13 @@ def record_sources(model: nn.Module, base: ModelSource, adapters: ModelSource | 
 
 
 def recorded_sources(model: nn.Module) -> tuple[ModelSource | None, ModelSource | None]:
-    """The base model's source and the adapters', if truetune loaded them."""
+    """Gives the base model's source and the adapters', if truetune loaded them."""
     found = (vars(module)[_SOURCES] for module in model.modules() if _SOURCES in vars(module))
     return next(found, (None, None))
 
 
 def loaded_commit(model: nn.Module, name: str) -> str | None:
-    """The commit of `name` that the model was loaded from, or None if that cannot be known.
+    """Gives the commit of `name` that the model was loaded from, or None if that is unknown.
 
     For a model that a script loaded, it is known only if the cache holds a single commit.
     """
@@ -99,7 +99,7 @@ def cached_commits(name: str) -> list[str]:
         folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
         commits = sorted(path.name for path in folder.glob("snapshots/*"))
         configs = {each: try_to_load_from_cache(name, CONFIG_NAME, None, each) for each in commits}
-    except HFValidationError:  # It is no name on the Hub.
+    except HFValidationError:  # The name is not valid on the Hub.
         return []
     return [commit for commit, config in configs.items() if isinstance(config, str)]
 
@@ -120,7 +120,7 @@ def _refuse_near_misses(name: str) -> None:
 
 
 def auto_map_of(config: PreTrainedConfig) -> dict[str, Any]:
-    """For each of transformers' auto classes, the model's own class."""
+    """Maps each of transformers' auto classes to the model's own class."""
     return getattr(config, "auto_map", None) or {}
 
 
@@ -135,7 +135,7 @@ def untrusted(name: str) -> InputError:
 
 
 def remote_class(source: ModelSource, config: PreTrainedConfig, auto_class: str) -> Any:
-    """Saving a model of this class also saves its code.
+    """Imports the model's own class. Saving a model of that class also saves its code.
 
     It is not added to transformers' tables, where a later load would find it without any trust.
     """

@@ -17,7 +17,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 from truetune.errors import InputError
 from truetune.models.from_pretrained import load_config, load_tokenizer, refusing
 from truetune.models.lazy_weights import lazy_state_dict, materialize
-from truetune.models.quantised import dequantised, stored_4bit_type
+from truetune.models.quantised import dequantised_state_dict, stored_4bit_type
 from truetune.models.save_pretrained import HEAD_KEY, TaskInfo, read_usage
 from truetune.models.source import ModelSource, is_commit, record_sources
 from truetune.privacy.history import CONFIG_KEY, History
@@ -183,12 +183,12 @@ class StoredModel:
     def lazy_state_dict(self) -> dict[str, Tensor] | None:
         """None if the model has no safetensors files."""
         with refusing(f"The weights of {self.base.name}"):
-            weights = lazy_state_dict(self.base.name, self.base.commit)
+            weights = lazy_state_dict(self.base)
             if self.quant_type is None:
                 return weights
             if weights is None:
                 raise ValueError("4-bit weights are read only from safetensors files.")
-            return dequantised(weights)
+            return dequantised_state_dict(weights)
 
     def mark(self, model: torch.nn.Module) -> None:
         record_sources(model, self.base, self.adapters.source if self.adapters else None)
