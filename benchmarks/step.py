@@ -20,7 +20,7 @@ import transformers
 from truetune import backward_clipped
 from truetune.gradients.api import gradient_totals
 from truetune.gradients.fused.cpu_matmul import QuickProducts
-from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
 

@@ -12,8 +12,8 @@ from tests.distributed.crew import run
 from truetune.auditing.canaries import Canary, CanaryDataset, PlantedLosses
 from truetune.auditing.lower_bound import bound_from, lower_bound
 from truetune.cli import main
+from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import TokenizedExample
 from truetune.gradients import backward_clipped
 from truetune.gradients.clipping import core
 from truetune.privacy.mechanism import Mechanism

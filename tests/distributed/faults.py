@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint import filesystem
 
-from truetune.models.objectives import cross_entropy
+from truetune.models.objectives import task_loss
 from truetune.training.checkpoint.checkpointer import Checkpointer
 
 
@@ -51,14 +51,14 @@ def fills_the_disk(rank):
 
 
 def cannot_be_traced(rank):
-    usual = cross_entropy._LOGITS["causal_lm"]
+    usual = task_loss._LOGITS["causal_lm"]
 
     def logits(model, batch):
         assert batch["input_ids"].min().item() >= 0
         return usual(model, batch)
 
     if rank == 1:
-        cross_entropy._LOGITS["causal_lm"] = logits
+        task_loss._LOGITS["causal_lm"] = logits
 
 
 def recomputes(rank):

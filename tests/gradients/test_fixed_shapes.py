@@ -12,7 +12,7 @@ from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.fixed_shapes import FixedShape, grouped_product
 from truetune.gradients.tracing.unreduce_loss import per_example_losses
 from truetune.models.dummy_inputs import DummyInputs
-from truetune.models.objectives.cross_entropy import TaskLosses, with_head
+from truetune.models.objectives.task_loss import TaskLosses, with_head
 
 CLIPPING = Clipping(0.1)
 SIZE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 700}

@@ -28,7 +28,7 @@ from truetune.gradients.reference import ReferencePass
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.traced_pass import run_pass
 from truetune.gradients.tracing.unreduce_loss import per_example_losses
-from truetune.models.objectives.cross_entropy import TaskLosses, with_head
+from truetune.models.objectives.task_loss import TaskLosses, with_head
 
 METHODS = ("auto", "reference")
 

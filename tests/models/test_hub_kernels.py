@@ -13,7 +13,7 @@ import truetune
 from truetune.cli import main
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.from_pretrained import load_config, load_model
-from truetune.models.objectives.cross_entropy import evaluating
+from truetune.models.objectives.task_loss import evaluating
 from truetune.opacus import PrivacyEngine
 
 IDS = torch.tensor([[5, 6, 7], [8, 9, 10]])

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as tf
 
-from truetune.models.objectives.cross_entropy import TaskLosses, with_head
+from truetune.models.objectives.task_loss import TaskLosses, with_head
 
 SIZE = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2, "eos_token_id": 1, "bos_token_id": 1}

@@ -14,12 +14,12 @@ import torch
 from truetune.auditing.canaries import HALF, Canary, CanaryDataset, PlantedLosses, random_item
 from truetune.auditing.lower_bound import Bound, bound_from
 from truetune.checking.preflight import preflight_check
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
 from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError
 from truetune.gradients.tracing.traced_pass import trainable
-from truetune.models.objectives.cross_entropy import TaskLosses, evaluating
+from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
 from truetune.settings.audit import AuditSettings

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from truetune.backend.batch import Batch, LossesOf
 from truetune.backend.parameters import unsharded_params
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
 from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
 from truetune.training.run import Run
 

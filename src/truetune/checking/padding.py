@@ -11,7 +11,7 @@ from truetune.errors import PrivacyError
 from truetune.gradients.verification.compare import FULL_PRECISION, difference, plain_sample
 from truetune.gradients.verification.upcasting import in_fp32
 from truetune.models.dummy_inputs import DummyInputs
-from truetune.models.objectives.cross_entropy import INPUTS, TaskLosses
+from truetune.models.objectives.task_loss import INPUTS, TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.training.run import Run
 from truetune.training.sharded_step import in_step

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from truetune.data.example import TokenizedExample
 from truetune.data.reading.examples import Example
-from truetune.data.tokenization.tokenize import TokenizedExample, tokenize
+from truetune.data.tokenization.tokenize import tokenize
 from truetune.distributed.process_group import device_for
 from truetune.errors import InputError
 from truetune.evaluation.classification_metrics import (
@@ -23,7 +24,7 @@ from truetune.models.for_inference import LoadedModel
 from truetune.models.from_pretrained import position_limit
 from truetune.models.generate import Search, cuts, encode
 from truetune.models.history import history_of
-from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.stored_model import StoredModel
 from truetune.models.tasks import TASK_NAMES
 

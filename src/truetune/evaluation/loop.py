@@ -12,11 +12,11 @@ from rich.progress import track
 from torch import Tensor
 
 from truetune.data.batching.collate import collate
-from truetune.data.tokenization.tokenize import TokenizedExample
+from truetune.data.example import TokenizedExample
 from truetune.errors import InputError
 from truetune.models.for_inference import LoadedModel
 from truetune.models.generate import Answer, Search, ignores_padding, room_after, write
-from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import depends_on_padding
 
 

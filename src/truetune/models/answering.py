@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from truetune.backend.architectures import unwrapped
 from truetune.backend.parameters import is_sharded
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.distributed.lockstep import Lockstep
 from truetune.distributed.process_group import Ranks
 from truetune.models.from_pretrained import position_limit
-from truetune.models.objectives.cross_entropy import ComputeContext, TaskLosses, unwrapped
+from truetune.models.objectives.task_loss import ComputeContext, TaskLosses
 
 
 @dataclass(frozen=True)

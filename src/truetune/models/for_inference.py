@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers import PreTrainedTokenizerBase
 
+from truetune.backend.architectures import auto_map_of, other_task, unwrapped
 from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.for_training import fit_to_tokenizer
@@ -20,12 +21,11 @@ from truetune.models.from_pretrained import (
     refusing,
 )
 from truetune.models.lazy_weights import materialize
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.quantised import round_as_quantised
 from truetune.models.save_pretrained import TaskInfo
-from truetune.models.source import auto_map_of, remote_class
+from truetune.models.source import remote_class
 from truetune.models.stored_model import StoredModel
-from truetune.models.tasks import other_task, saved_task
+from truetune.models.tasks import saved_task
 
 _OTHER_PEFT_TASKS = {
     "TOKEN_CLS": "token classification",

@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from truetune.backend.architectures import auto_map_of, is_classifier, other_task, unwrapped
 from truetune.console import listed
 from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import Mesh
@@ -38,17 +39,12 @@ from truetune.models.from_pretrained import (
 )
 from truetune.models.fsdp import apply_fsdp
 from truetune.models.lazy_weights import materialize
-from truetune.models.objectives.cross_entropy import (
-    TaskLosses,
-    pools_last_token,
-    unwrapped,
-    with_head,
-)
 from truetune.models.objectives.router_loss import balancing_weight
+from truetune.models.objectives.task_loss import TaskLosses, pools_last_token, with_head
 from truetune.models.quantised import quantise
-from truetune.models.source import auto_map_of, has_remote_code
+from truetune.models.source import has_remote_code
 from truetune.models.stored_model import StoredModel
-from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, is_classifier, other_task, task_of
+from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, task_of
 from truetune.settings.groups import ModelSettings
 from truetune.settings.train import RunSettings
 

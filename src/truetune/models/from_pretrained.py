@@ -11,10 +11,11 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from truetune.backend.architectures import auto_map_of
 from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.quantised import mark_stored_layers
-from truetune.models.source import ModelSource, auto_map_of, remote_class, untrusted
+from truetune.models.source import ModelSource, remote_class, untrusted
 from truetune.models.tasks import AUTO_CLASSES, CLASSES_BY_CONFIG
 
 

@@ -14,7 +14,7 @@ from truetune.data.tokenization.tokenize import encode_prompt
 from truetune.errors import InputError
 from truetune.models.for_inference import LoadedModel
 from truetune.models.from_pretrained import position_limit
-from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import depends_on_padding
 
 # A model's generation config may set these. They read the prompt's ids, padding included.

@@ -14,8 +14,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from truetune.backend.architectures import unwrapped
 from truetune.distributed.mesh import local_shard
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.source import ModelSource, cached_commits, loaded_commit, recorded_sources
 from truetune.privacy.history import CONFIG_KEY, History
 from truetune.privacy.release import (

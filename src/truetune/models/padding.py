@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, Task
+from truetune.backend.architectures import unwrapped
+from truetune.data.example import IGNORE_INDEX
+from truetune.data.tokenization.tokenize import Task
 from truetune.gradients.verification.upcasting import in_fp32
-from truetune.models.objectives.cross_entropy import TaskLosses, evaluating, unwrapped
+from truetune.models.objectives.task_loss import TaskLosses, evaluating
 
 ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
 _TOLERANCE = 1e-4  # It is relative, and fp32 rounding stays well below it.

@@ -16,15 +16,15 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from truetune.backend.architectures import auto_map_of, other_task, unwrapped
 from truetune.backend.parameters import is_sharded
 from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError
 from truetune.gradients.tracing.traced_pass import trainable
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.quantised import count_weights
-from truetune.models.source import auto_map_of, has_remote_code, loaded_commit
-from truetune.models.tasks import TASK_NAMES, other_task
+from truetune.models.source import has_remote_code, loaded_commit
+from truetune.models.tasks import TASK_NAMES
 from truetune.privacy.release import USAGE_FILE
 from truetune.storage import read_versioned, write_atomically
 

@@ -14,6 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
+from truetune.backend.architectures import auto_map_of
 from truetune.errors import InputError
 from truetune.privacy.release import RUN_MARKER
 
@@ -117,11 +118,6 @@ def _refuse_near_misses(name: str) -> None:
             f"{name} is a checkpoint, not a model's folder. To go on from it, or to make a model "
             "of it, repeat its run's command with --resume_from_checkpoint."
         )
-
-
-def auto_map_of(config: PreTrainedConfig) -> dict[str, Any]:
-    """Maps each of transformers' auto classes to the model's own class."""
-    return getattr(config, "auto_map", None) or {}
 
 
 def has_remote_code(model: Any) -> bool:

@@ -1,14 +1,11 @@
 """Which task a model and a file of records make together."""
 
-import re
-
 import transformers
 from transformers import PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from truetune.backend.architectures import auto_map_of, is_classifier
 from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
-from truetune.models.source import auto_map_of
 
 AUTO_CLASSES: dict[Task, str] = {
     "causal_lm": "AutoModelForCausalLM",
@@ -25,8 +22,6 @@ TASK_NAMES: dict[Task, str] = {
     "seq2seq": "sequence to sequence",
     "classification": "sequence classification",
 }
-_HEADS_THAT_WRITE = ("CausalLM", "ConditionalGeneration", "Seq2SeqLM")
-_HEAD_NAMES = {"MaskedLM": "masked language modelling", "CTC": "speech recognition"}
 
 
 def task_of(config: PreTrainedConfig, kind: str, name: str) -> Task:
@@ -58,18 +53,6 @@ def saved_task(config: PreTrainedConfig) -> Task | None:
     return "classification" if is_classifier(config) else _writing_task(config)
 
 
-def other_task(config: PreTrainedConfig, architecture: str | None = None) -> str | None:
-    """In words, the task of a model whose head neither writes text nor chooses one class for it."""
-    architecture = architecture or next(iter(config.architectures or ()), "")
-    if not (found := re.search(r"For([A-Z]\w*)$", architecture)) or found[1] in _HEADS_THAT_WRITE:
-        return None
-    if found[1] != "SequenceClassification":
-        return _HEAD_NAMES.get(found[1]) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", found[1]).lower()
-    if config.problem_type == "multi_label_classification":
-        return "multi-label classification"
-    return "regression" if config.problem_type == "regression" or config.num_labels == 1 else None
-
-
 def stock_task(model: object) -> Task | None:
     """The task of a model whose class is the one that transformers builds for it."""
     config = getattr(model, "config", None)
@@ -78,16 +61,6 @@ def stock_task(model: object) -> Task | None:
         if type(config) in mapping and mapping[type(config)] is type(model):
             return task
     return None
-
-
-def predicts_next_token(model: object) -> bool:
-    """Whether it is a causal language model, or derives from one."""
-    names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    return any(kind.__name__ in names for kind in type(model).__mro__)
-
-
-def is_classifier(config: PreTrainedConfig) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def _has_class(config: PreTrainedConfig, task: Task) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.planning.noise_tradeoffs import advice
 from truetune.training.batching.loader import TokenDataset
 from truetune.training.optim.build import build_schedule

@@ -8,16 +8,15 @@ from typing import Any
 import peft
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from truetune.backend.architectures import other_task, unwrapped
 from truetune.console import listed
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_inference import LoadedModel, adapters_of_any_task
 from truetune.models.from_pretrained import refusing
 from truetune.models.history import history_of
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.save_pretrained import save_pretrained
 from truetune.models.stored_model import StoredModel
-from truetune.models.tasks import other_task
 from truetune.privacy.history import History
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.release import (

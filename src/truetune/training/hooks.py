@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from truetune.models.objectives.cross_entropy import unwrapped
+from truetune.backend.architectures import unwrapped
 from truetune.models.source import has_remote_code
 from truetune.reporting.page import Sample
 from truetune.training.best_model import BestModel

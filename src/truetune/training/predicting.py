@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.data.tokenization.tokenize import IGNORE_INDEX
+from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError
 from truetune.training.batching.loader import MicroBatchLoader
 

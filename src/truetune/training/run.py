@@ -10,7 +10,7 @@ from torch import nn
 from truetune.backend.batch import LossesOf
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
-from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.quantised import count_weights
 from truetune.models.save_pretrained import TaskInfo

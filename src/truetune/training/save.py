@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from truetune.backend.architectures import unwrapped
 from truetune.console import listed
 from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.models.history import history_of
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.save_pretrained import keeping_configs, save_pretrained
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.model_card import card_of

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from truetune.data.tokenization.tokenize import TokenizedExample
+from truetune.data.example import TokenizedExample
 from truetune.gradients.fused.cpu_matmul import quick_products
 from truetune.models.answering import Answering, answers_to, prompt_of, target_of
-from truetune.models.objectives.cross_entropy import TaskLosses, evaluating
+from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.reporting.page import Sample
 from truetune.storage import write_atomically
 from truetune.training.batching.loader import MicroBatchLoader, TokenDataset

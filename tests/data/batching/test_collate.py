@@ -12,8 +12,8 @@ from truetune.data.batching.collate import (
     longest_first,
     split_micro_batches,
 )
+from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import TokenizedExample
 
 
 def test_collate_pads_on_the_right_and_masks_by_position():

@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.reading.test_files import CSV, LAID_OUT_AS, LINES, RECORDS, SAVED_AS, table
+from truetune.data.labels import label_names
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.sources import Source, from_hub
 from truetune.data.reading.survey import read_examples
-from truetune.data.tokenization.tokenize import label_names
 from truetune.errors import InputError
 from truetune.evaluation.request import Request
 from truetune.settings.data import DataSettings

@@ -6,9 +6,10 @@ import pytest
 import transformers
 
 from tests.models.tiny import VOCABULARY
+from truetune.data.example import IGNORE_INDEX
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.survey import read_examples
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, tokenize
+from truetune.data.tokenization.tokenize import tokenize
 from truetune.errors import InputError
 
 SPACED = (

@@ -6,8 +6,8 @@ from itertools import groupby
 
 import pytest
 
+from truetune.data.example import IGNORE_INDEX
 from truetune.data.tokenization.chat_template import rendered_chat
-from truetune.data.tokenization.tokenize import IGNORE_INDEX
 from truetune.errors import InputError
 
 CHATML = (

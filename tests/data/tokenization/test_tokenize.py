@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
+from truetune.data.labels import label_names
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
-from truetune.data.tokenization.tokenize import encode_prompt, label_names, tokenize
+from truetune.data.tokenization.tokenize import encode_prompt, tokenize
 from truetune.errors import InputError
 
 # One token a character, with "^" to start and "#" to stop and pad. Other characters vanish.

@@ -19,7 +19,7 @@ from truetune.compat.opacus.distributed import unwrapped
 from truetune.compat.opacus.engine import PrivacyEngine
 from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.fsdp import with_root
-from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.training.optim.build import build_optimizer, build_schedule
 from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.run import Run

@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import SchedulerType
 
+from truetune.backend.architectures import unwrapped
 from truetune.compat.trainer.data import DataBuilder
 from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.held_out import require_held_out
 from truetune.compat.trainer.labels import Labels
 from truetune.compat.trainer.unsupported import require_trainable
 from truetune.errors import InputError
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.statement import CHOSEN_BY_METRIC
 from truetune.privacy.unit import Unit

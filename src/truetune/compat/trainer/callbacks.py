@@ -14,7 +14,7 @@ from transformers import TrainerControl, TrainerState, get_scheduler
 from transformers.trainer_callback import CallbackHandler, ExportableState
 
 from truetune.errors import InputError
-from truetune.models.objectives.cross_entropy import TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.reporting.page import Sample
 from truetune.training.batching.loader import TokenDataset
 from truetune.training.checkpoint import store

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from truetune.backend.architectures import unwrapped
 from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.model import is_causal_lm
@@ -20,13 +21,7 @@ from truetune.data.tokenization.token_store import TokenStore
 from truetune.errors import InputError
 from truetune.models.dummy_inputs import DummyInputs
 from truetune.models.from_pretrained import position_limit
-from truetune.models.objectives.cross_entropy import (
-    INPUTS,
-    TaskLosses,
-    evaluating,
-    unwrapped,
-    with_head,
-)
+from truetune.models.objectives.task_loss import INPUTS, TaskLosses, evaluating, with_head
 from truetune.models.objectives.user_loss import UserLoss, skips_first_label
 from truetune.models.padding import rescales_with_length
 from truetune.settings.train import RunSettings

@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from truetune.backend.architectures import unwrapped
 from truetune.compat.trainer.arrow_rows import features_of, own_fields
 from truetune.data.reading.examples import UserIds
 from truetune.errors import InputError
-from truetune.models.objectives.cross_entropy import unwrapped
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedConfig
 
+from truetune.backend.architectures import is_classifier
 from truetune.compat.trainer.arguments import field_of
+from truetune.data.example import IGNORE_INDEX
 from truetune.data.reading.examples import UserIds
-from truetune.data.tokenization.tokenize import IGNORE_INDEX
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, PrivacyError
-from truetune.models.tasks import is_classifier
 from truetune.privacy.census import Census
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint, with_resume

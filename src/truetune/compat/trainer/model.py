@@ -15,6 +15,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 
+from truetune.backend.architectures import predicts_next_token, unwrapped
 from truetune.backend.parameters import is_sharded
 from truetune.backend.rng import seeded
 from truetune.compat.trainer.arguments import field_of, is_for_sft
@@ -27,12 +28,12 @@ from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.adapters import add_adapters
 from truetune.models.for_training import ModelSpec, fit_to_tokenizer, load_for, make_ready
 from truetune.models.from_pretrained import load_tokenizer, position_limit
-from truetune.models.objectives.cross_entropy import ComputeContext, unwrapped
 from truetune.models.objectives.router_loss import balancing_weight
+from truetune.models.objectives.task_loss import ComputeContext
 from truetune.models.objectives.user_loss import UserLoss, skips_first_label
 from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import ModelSource, loaded_commit
-from truetune.models.tasks import predicts_next_token, stock_task
+from truetune.models.tasks import stock_task
 from truetune.settings.groups import ModelSettings
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint, with_resume

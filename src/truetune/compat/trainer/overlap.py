@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Subset
 
+from truetune.backend.architectures import unwrapped
 from truetune.compat.trainer.arguments import field_of
 from truetune.compat.trainer.dataset_view import DatasetView
+from truetune.data.example import IGNORE_INDEX
 from truetune.data.reading.examples import label_of
-from truetune.data.tokenization.tokenize import IGNORE_INDEX
 from truetune.errors import PrivacyError
-from truetune.models.objectives.cross_entropy import unwrapped
 
 Key = Callable[[Mapping[str, Any]], Hashable]
 

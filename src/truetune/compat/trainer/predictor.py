@@ -9,11 +9,11 @@ import numpy as np
 from torch import Tensor
 from transformers import Cache, GenerationConfig
 
+from truetune.backend.architectures import unwrapped
 from truetune.compat.trainer.arguments import field_of
-from truetune.data.tokenization.tokenize import IGNORE_INDEX
+from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError
 from truetune.models.answering import generated
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.objectives.user_loss import UserLoss, without_cache
 from truetune.training.run import ModelBundle
 

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from truetune.compat.trainer.arguments import field_of
 from truetune.compat.trainer.arrow_rows import plain
 from truetune.compat.trainer.dataset_view import DatasetView
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.chat_template import give_template, rendered_chat
 from truetune.data.tokenization.rendered import TemplateMarkers
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
 from truetune.errors import InputError
 from truetune.training.batching.record_rng import require_stateless, seeded_for_record
 from truetune.training.terminal import Log

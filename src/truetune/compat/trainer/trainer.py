@@ -17,6 +17,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
 from transformers.utils import find_labels
 
+from truetune.backend.architectures import unwrapped
 from truetune.backend.rng import seeded
 from truetune.checking.preflight import preflight_check
 from truetune.compat.trainer.accelerator import Accelerator
@@ -51,7 +52,6 @@ from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import join
 from truetune.errors import InputError, PrivacyError
 from truetune.models.history import stamped_history, state_digest
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.objectives.user_loss import usual_loss
 from truetune.models.stored_model import StoredModel
 from truetune.settings.arguments import settings_of

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.data.tokenization.formats import IGNORE_INDEX, TokenizedExample
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 
 Tensors = dict[str, Tensor]
 Padding = Mapping[str, int]  # the inputs that run along the tokens, and what pads each

@@ -7,11 +7,11 @@ from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.reading.examples import Example
 from truetune.data.reading.messages import Turn, tools_of, turns_of
 from truetune.data.reading.records import BadRecordError
 from truetune.data.tokenization.assistant_mask import Answer, AssistantSpanFinder
-from truetune.data.tokenization.formats import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.rendered import TemplateMarkers
 from truetune.errors import InputError
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetune.data.tokenization.formats import TokenizedExample
+from truetune.data.example import TokenizedExample
 
 _TOKENS_AT_A_TIME = 1 << 18
 _ROW = struct.Struct("=iiiQ8s")

@@ -1,41 +1,22 @@
 """From examples to token ids and labels. A record's tokens depend on that record alone."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import tee
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
+from truetune.data.labels import label_names
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.records import BadRecordError, quoted
 from truetune.data.tokenization.chat_template import ChatFormat
-from truetune.data.tokenization.formats import (
-    IGNORE_INDEX,
-    CausalFormat,
-    EncoderFormat,
-    Seq2SeqFormat,
-    TokenizedExample,
-    plain_ids,
-)
+from truetune.data.tokenization.formats import CausalFormat, EncoderFormat, Seq2SeqFormat, plain_ids
 from truetune.data.tokenization.rendered import TemplateMarkers
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-__all__ = [
-    "IGNORE_INDEX",
-    "DropCounts",
-    "Task",
-    "Tokenized",
-    "TokenizedExample",
-    "encode_prompt",
-    "in_label_order",
-    "item_stream",
-    "label_names",
-    "made_up_item",
-    "tokenize",
-]
 
 Task = Literal["causal_lm", "seq2seq", "classification"]
 
@@ -152,52 +133,6 @@ def made_up_item(tokenizer: "PreTrainedTokenizerBase", task: str) -> TokenizedEx
         return TokenizedExample(ids, 0, 1)
     labels = [IGNORE_INDEX, *ids[1:]] if task == "causal_lm" else ids
     return TokenizedExample(ids, labels, len(labels) - labels.count(IGNORE_INDEX))
-
-
-def label_names(examples: Examples) -> list[str]:
-    """The distinct labels: in numeric order if all are numbers, else in alphabetical order.
-
-    They are read from the data, so a private run must treat them as public, and say so. Classes
-    that the file declares keep its order.
-    """
-    _check_task(examples, "classification")
-    if examples.classes:
-        return list(examples.classes)
-    spellings: dict[str, str] = {}
-    for label, place in _first_places(examples).items():
-        first = spellings.setdefault(label.casefold(), label)
-        if first != label:
-            raise InputError(
-                f"{place}: the label {quoted(label)} is spelled {quoted(first)} earlier. "
-                "Use one spelling."
-            )
-    names = in_label_order(spellings.values())
-    if len(names) < 2:
-        raise InputError(
-            f"{examples.source}: every record has the label {quoted(names[0])}. "
-            "A classifier needs at least two; check --label_column."
-        )
-    return names
-
-
-def in_label_order(names: Iterable[str]) -> list[str]:
-    """Sorts labels in numeric order if all are numbers, and otherwise in alphabetical order."""
-    ordered = sorted(names, key=lambda name: (name.casefold(), name))
-    return sorted(ordered, key=float) if all(map(_is_number, ordered)) else ordered
-
-
-def _first_places(examples: Examples) -> dict[str, str]:
-    places = dict(examples.label_places)
-    for example in () if places else examples.items:
-        places.setdefault(example.target, example.place)
-    return places
-
-
-def _is_number(text: str) -> bool:
-    try:
-        return math.isfinite(float(text))
-    except ValueError:
-        return False
 
 
 def _check_task(examples: Examples, task: str) -> None:

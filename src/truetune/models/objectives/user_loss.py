@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from truetune.data.tokenization.tokenize import IGNORE_INDEX
+from truetune.backend.architectures import predicts_next_token, unwrapped
+from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError
 from truetune.gradients.tracing.unreduce_loss import per_example_losses
-from truetune.models.objectives.cross_entropy import ComputeContext, unwrapped
-from truetune.models.tasks import predicts_next_token
+from truetune.models.objectives.task_loss import ComputeContext
 
 # Trainer's `compute_loss(model, inputs, return_outputs=..., num_items_in_batch=...)`.
 ComputeLoss = Callable[..., Any]

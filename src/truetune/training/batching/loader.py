@@ -23,8 +23,8 @@ from truetune.data.batching.collate import (
     padded,
     split_micro_batches,
 )
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, TokenizedExample
 from truetune.distributed.mesh import Mesh
 from truetune.errors import PrivacyError
 from truetune.gradients.fixed_shapes import FixedShape

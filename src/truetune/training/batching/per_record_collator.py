@@ -15,7 +15,7 @@ from torch import Tensor
 
 from truetune.backend.batch import Batch
 from truetune.data.batching.collate import Padding, Tensors, form_of, joined
-from truetune.data.tokenization.tokenize import IGNORE_INDEX
+from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError, PrivacyError
 from truetune.models.objectives.user_loss import target_counts
 from truetune.training.batching.loader import MicroBatch, ProbeBatch

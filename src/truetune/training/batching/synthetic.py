@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from truetune.backend.batch import Batch
 from truetune.data.batching.collate import Padding
+from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, Task, TokenizedExample
+from truetune.data.tokenization.tokenize import Task
 from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
 
 _ANY_TOKEN = 3

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from truetune.console import listed
-from truetune.data.tokenization.tokenize import in_label_order
+from truetune.data.labels import in_label_order
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.privacy.census import Census, noise_beside_training, noise_for_budget, take_census

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
+from truetune.backend.architectures import is_classifier
 from truetune.data.cache import Cache, usual_folder
 from truetune.data.cache_keys import stamps
 from truetune.data.dataset import Split, TokenizedDataset
+from truetune.data.labels import label_names
 from truetune.data.overlap import overlap
 from truetune.data.reading.columns import Columns, Kind
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import label_names
 from truetune.errors import InputError, PrivacyError
 from truetune.models.for_training import ModelSpec
-from truetune.models.tasks import is_classifier
 from truetune.settings.data import DataSettings
 from truetune.training.setup import defaults
 from truetune.training.terminal import Log

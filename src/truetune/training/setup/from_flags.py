@@ -4,15 +4,15 @@ from dataclasses import asdict, replace
 
 from transformers import PreTrainedConfig
 
+from truetune.backend.architectures import is_classifier
 from truetune.backend.rng import seeded
-from truetune.data.tokenization.tokenize import label_names
+from truetune.data.labels import label_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec, set_up_model
 from truetune.models.from_pretrained import position_limit
 from truetune.models.save_pretrained import TaskInfo
-from truetune.models.tasks import is_classifier
 from truetune.privacy.census import Census
 from truetune.privacy.statement import CHOSEN_BY_METRIC
 from truetune.privacy.unit import Unit

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from truetune.backend.architectures import unwrapped
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import made_up_item
 from truetune.errors import InputError
-from truetune.models.objectives.cross_entropy import unwrapped
 from truetune.models.padding import ONE_LENGTH, depends_on_padding
 from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import MicroBatchLoader, TokenDataset

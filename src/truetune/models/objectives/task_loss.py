@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from truetune.backend.architectures import unwrapped
 from truetune.backend.batch import Batch
-from truetune.data.tokenization.tokenize import IGNORE_INDEX, Task
+from truetune.data.example import IGNORE_INDEX
+from truetune.data.tokenization.tokenize import Task
 from truetune.gradients.factored.forms import precise
 from truetune.gradients.fast_paths import fast_paths_are_on
 from truetune.gradients.hub_kernels import disable_hub_kernels
@@ -138,11 +139,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, was_training in modes:
             module.training = was_training
-
-
-def unwrapped(model: nn.Module) -> Any:
-    """The transformers model itself. Adapters sit inside its layers, so they still act."""
-    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
 
 def pools_last_token(model: nn.Module) -> bool:
