@@ -22,7 +22,6 @@ from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
-from truetune.settings.audit import AuditSettings
 from truetune.training.batching.loader import TokenDataset
 from truetune.training.batching.user_level import UserLevelSource
 from truetune.training.checkpoint.output_dir import make_run_folder
@@ -100,10 +99,15 @@ def train_through_loop(run: Run, terminal: Terminal, attacker: Attacker) -> floa
 
 
 def audit(
-    real: Run, settings: AuditSettings, terminal: Terminal, training: Training = train_through_loop
+    real: Run,
+    terminal: Terminal,
+    training: Training,
+    count: int,
+    secret_copies: int,
+    confidence: float,
 ) -> Audit:
     """A collective. The model that it trains is not kept."""
-    count, draw = settings.canaries, np.random.default_rng(_shared_seed(real))
+    draw = np.random.default_rng(_shared_seed(real))
     names = _weights_for(real, count)
     coordinates = draw.choice(trainable(real.model)[names[0]].numel(), count, replace=False)
     pushers_in, texts_in = draw.random((2, count)) < 0.5
@@ -112,7 +116,7 @@ def audit(
     canaries = [
         *map(Canary, [secret] * count, pushers_in.tolist(), coordinates.tolist()),
         *map(Canary, texts, texts_in.tolist()),
-        *[Canary(secret)] * settings.secret_copies,
+        *[Canary(secret)] * secret_copies,
     ]
     run, before = _with(canaries, real, terminal, names), _scores(real, texts)[:, 0]
     sampler = run.sampler
@@ -126,7 +130,7 @@ def audit(
     attacker = Attacker(run, names, coordinates)
     with _discarding(run):
         claimed = training(run, terminal, attacker)
-    delta, risk = sampler.delta, (1 - settings.confidence) / 2
+    delta, risk = sampler.delta, (1 - confidence) / 2
     return Audit(
         claimed=claimed,
         delta=delta,
@@ -139,10 +143,10 @@ def audit(
 
 
 def extraction_without_privacy(
-    real: Run, private: Audit, settings: AuditSettings, terminal: Terminal
+    real: Run, private: Audit, secret_copies: int, terminal: Terminal
 ) -> Extraction | None:
     """A collective, for an ordinary run that has not started."""
-    run = _with([Canary(private.secrets[0])] * settings.secret_copies, real, terminal)
+    run = _with([Canary(private.secrets[0])] * secret_copies, real, terminal)
     with _discarding(run):
         train(run, terminal, _Quiet(run))
     return _extraction(real, private.secrets)

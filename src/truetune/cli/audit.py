@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 from truetune.cli.preparing import launched, prepared_run
 from truetune.errors import InputError, TrainingError
-from truetune.settings.audit import AuditSettings
-from truetune.settings.groups import PrivacySettings
+from truetune.settings.options import POSITIVE, PROBABILITY, Group, Limit, option
 from truetune.settings.parser import ParsedArgs, Parser
+from truetune.settings.privacy import PrivacySettings
 from truetune.settings.train import GROUPS, REFUSED, RunSettings, TrainSettings
 from truetune.storage import write_atomically
 
@@ -24,6 +24,30 @@ _NOT_IN_THE_ENGINE = (
     "noise_corrected_adam",
     "clipping_memory",
 )
+
+
+@dataclass(frozen=True)
+class AuditSettings(Group):
+    """Audit."""
+
+    canaries: int = option(
+        "How many gradient canaries, and how many text canaries, to plant. More canaries can prove "
+        "a larger epsilon.",
+        500,
+        limit=Limit("from 50 to 100,000", lambda value: 50 <= value <= 100_000),
+    )
+    confidence: float = option("The confidence of the lower bounds.", 0.95, limit=PROBABILITY)
+    secret_copies: int = option(
+        "How many records hold the planted secret. Epsilon covers only one copy.", 1, limit=POSITIVE
+    )
+    compare_without_privacy: bool = option(
+        "Train a second time without privacy, and try to extract the secret from that too.", True
+    )
+    privacy_engine: bool = option(
+        "Audit an Opacus-style loop with PrivacyEngine, instead of `truetune train`.", False
+    )
+
+
 PARSER = Parser(
     "truetune audit",
     "Train once with planted canaries, and find a lower bound on epsilon. Keeps no model.",
@@ -32,17 +56,17 @@ PARSER = Parser(
 )
 
 
-def run(given: ParsedArgs) -> int:
-    settings = given.build(AuditSettings)
-    if not given.build(PrivacySettings).enabled:
+def run(parsed: ParsedArgs) -> int:
+    settings = parsed.build(AuditSettings)
+    if not parsed.build(PrivacySettings).enabled:
         raise InputError("There is no claim to audit. Add --target_epsilon or --noise_multiplier.")
-    if "resume_from_checkpoint" in given.values:
+    if "resume_from_checkpoint" in parsed.values:
         raise InputError("An audit's canaries are not stored. Leave out --resume_from_checkpoint.")
     if settings.privacy_engine:
-        _refuse_what_the_engine_lacks(given)
-    if (status := launched(given, PARSER)) is not None:
+        _refuse_what_the_engine_lacks(parsed)
+    if (status := launched(parsed, PARSER)) is not None:
         return status
-    with prepared_run(given, PARSER) as (real, terminal):
+    with prepared_run(parsed, PARSER) as (real, terminal):
         from truetune.auditing.audit import audit, extraction_without_privacy, train_through_loop
         from truetune.compat.opacus.audit_loop import train_through_engine
         from truetune.training.setup.from_flags import prepare
@@ -50,11 +74,22 @@ def run(given: ParsedArgs) -> int:
         if real.held_out:
             terminal.log("An audit evaluates nothing, so the held-out records have no effect.")
         training = train_through_engine if settings.privacy_engine else train_through_loop
-        found, ranks, openly = audit(real, settings, terminal, training), real.mesh.ranks, None
+        found, ranks, openly = (
+            audit(
+                real,
+                terminal,
+                training,
+                settings.canaries,
+                settings.secret_copies,
+                settings.confidence,
+            ),
+            real.mesh.ranks,
+            None,
+        )
         if settings.compare_without_privacy and found.secret:
             terminal.log("Once more, without privacy.")
             ordinary = prepare(_without_privacy(found, real.settings), lambda _: None, False, ranks)
-            openly = extraction_without_privacy(ordinary, found, settings, terminal)
+            openly = extraction_without_privacy(ordinary, found, settings.secret_copies, terminal)
         for line in _told(found, openly, settings):
             terminal.log(line)
         if ranks.is_first:
@@ -65,13 +100,13 @@ def run(given: ParsedArgs) -> int:
     return 0
 
 
-def _refuse_what_the_engine_lacks(given: ParsedArgs) -> None:
+def _refuse_what_the_engine_lacks(parsed: ParsedArgs) -> None:
     lacking = [
         name
         for name in _NOT_IN_THE_ENGINE
-        if (value := given.values.get(name)) is not None and value is not False
+        if (value := parsed.values.get(name)) is not None and value is not False
     ]
-    if given.values.get("clipping") == "automatic":
+    if parsed.values.get("clipping") == "automatic":
         lacking.append("clipping automatic")
     if lacking:
         raise InputError(

@@ -13,10 +13,10 @@ PARSER = Parser(
 )
 
 
-def run(given: ParsedArgs) -> int:
-    if (status := launched(given, PARSER)) is not None:
+def run(parsed: ParsedArgs) -> int:
+    if (status := launched(parsed, PARSER)) is not None:
         return status
-    with prepared_run(given, PARSER, will_write=False) as (prepared, terminal):
+    with prepared_run(parsed, PARSER, will_write=False) as (prepared, terminal):
         from truetune.checking.preflight import check_run
 
         report = check_run(prepared)

@@ -8,8 +8,7 @@ from truetune.cli.output import quiet_libraries, remark, show
 from truetune.errors import TrainingError
 from truetune.evaluation.predictions_file import check_destination, write_predictions
 from truetune.evaluation.request import Request
-from truetune.settings.evaluate import WRITING_OPTIONS, EvaluateSettings
-from truetune.settings.groups import revision_without_effect
+from truetune.settings.evaluate import EvaluateSettings
 from truetune.settings.parser import ParsedArgs, Parser
 
 PARSER = Parser(
@@ -20,15 +19,16 @@ PARSER = Parser(
 )
 
 
-def run(given: ParsedArgs) -> None:
-    settings = given.build(EvaluateSettings)
+def run(parsed: ParsedArgs) -> None:
+    settings = parsed.build(EvaluateSettings)
     if settings.predictions_file:
         check_destination(settings.predictions_file, settings.data_path)
     request = Request.read(settings)
-    unread = [name for name in WRITING_OPTIONS if name in given.values and not request.generates]
-    for line in [*given.remarks, *(f"--{n} has no effect: no text is generated." for n in unread)]:
-        remark(line)
-    for line in revision_without_effect(settings.model_name_or_path, settings.revision):
+    remarks = list(parsed.remarks)
+    if not request.generates:
+        unread = (name for name in ("max_new_tokens", "num_beams") if name in parsed.values)
+        remarks += [f"--{name} has no effect: no text is generated." for name in unread]
+    for line in [*remarks, *settings.revision_without_effect()]:
         remark(line)
 
     import torch

@@ -1,8 +1,7 @@
 """`truetune export`."""
 
 from truetune.cli.output import quiet_libraries, remark, show
-from truetune.settings.export import ExportSettings
-from truetune.settings.groups import revision_without_effect
+from truetune.settings.groups import ExportSettings
 from truetune.settings.parser import ParsedArgs, Parser
 
 PARSER = Parser(
@@ -13,10 +12,9 @@ PARSER = Parser(
 )
 
 
-def run(given: ParsedArgs) -> None:
-    settings = given.build(ExportSettings)
-    unread = revision_without_effect(settings.model_name_or_path, settings.revision)
-    for line in [*given.remarks, *unread]:
+def run(parsed: ParsedArgs) -> None:
+    settings = parsed.build(ExportSettings)
+    for line in [*parsed.remarks, *settings.revision_without_effect()]:
         remark(line)
 
     from truetune.training.export import export_whole

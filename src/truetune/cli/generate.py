@@ -3,12 +3,33 @@
 import secrets
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from truetune.cli.output import output_is_read, quiet_libraries, remark, show
 from truetune.errors import InputError
-from truetune.settings.generate import SAMPLING_OPTIONS, WRITING_OPTIONS, GenerateSettings
-from truetune.settings.groups import revision_without_effect
+from truetune.settings.groups import PretrainedSettings
+from truetune.settings.options import POSITIVE, RATE, SEED, option
 from truetune.settings.parser import ParsedArgs, Parser
+
+_SAMPLING_OPTIONS = ("temperature", "top_p", "seed")
+_GENERATION_OPTIONS = ("max_new_tokens", "num_beams", "do_sample", *_SAMPLING_OPTIONS)
+
+
+@dataclass(frozen=True)
+class GenerateSettings(PretrainedSettings):
+    """Generation."""
+
+    prompt: str | None = option(
+        "The prompt, or the text to classify; by default each line of standard input.", None
+    )
+    max_new_tokens: int = option("The most tokens to write.", 128, limit=POSITIVE)
+    num_beams: int = option("Beams for beam search.", 1, limit=POSITIVE)
+    do_sample: bool = option("Sample each token instead of taking the likeliest.", False)
+    temperature: float = option("The temperature of sampling.", 1.0, limit=POSITIVE)
+    top_p: float = option("The probability mass that nucleus sampling keeps.", 1.0, limit=RATE)
+    seed: int | None = option("Makes sampling repeatable.", None, limit=SEED)
+    use_cpu: bool = option("Stay on the CPU even if there is a GPU.", False)
+
 
 PARSER = Parser(
     "truetune generate",
@@ -18,8 +39,8 @@ PARSER = Parser(
 )
 
 
-def run(given: ParsedArgs) -> None:
-    settings = given.build(GenerateSettings)
+def run(parsed: ParsedArgs) -> None:
+    settings = parsed.build(GenerateSettings)
     prompts = _prompts(settings.prompt)
 
     from truetune.backend.rng import seeded
@@ -41,8 +62,10 @@ def run(given: ParsedArgs) -> None:
         stored = StoredModel.read(name, revision, settings.trust_remote_code)
         saved = LoadedModel.read(stored, device_for(settings.use_cpu))
         classifies = saved.usage.task == "classification"
-        unread = _without_effect(given, classifies, settings.do_sample)
-        for line in [*given.remarks, *revision_without_effect(name, revision), *unread]:
+        unread = parsed.without_effect(_GENERATION_OPTIONS, "on a classifier") if classifies else []
+        if not classifies and not settings.do_sample:
+            unread = parsed.without_effect(_SAMPLING_OPTIONS, "without --do_sample")
+        for line in [*parsed.remarks, *settings.revision_without_effect(), *unread]:
             remark(line)
         for prompt in prompts:
             if cuts(saved, prompt):
@@ -78,9 +101,3 @@ def _piped_prompts() -> Iterator[str]:
             ) from None
         if line.strip():
             yield line.rstrip("\r\n")
-
-
-def _without_effect(given: ParsedArgs, classifies: bool, samples: bool) -> list[str]:
-    unread = WRITING_OPTIONS if classifies else () if samples else SAMPLING_OPTIONS
-    reason = "on a classifier" if classifies else "without --do_sample"
-    return [f"--{name} has no effect {reason}." for name in unread if name in given.values]

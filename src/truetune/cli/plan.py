@@ -1,9 +1,59 @@
 """`truetune plan`."""
 
+import re
+from dataclasses import dataclass
+
 from truetune.cli.output import quiet_libraries, show
+from truetune.errors import InputError
+from truetune.settings.options import Group, Limit, option
 from truetune.settings.parser import ParsedArgs, Parser
-from truetune.settings.plan import PlanSettings
 from truetune.settings.train import GROUPS, REFUSED, TrainSettings, with_files, without_effect
+
+_MOST_RANKS = 4096
+_USUAL_NODE = 8
+_UNITS = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+
+
+@dataclass(frozen=True)
+class PlanSettings(Group):
+    """Simulation."""
+
+    world_size: int | None = option(
+        "Simulate a step on this many GPUs. --num_processes is then the number on a node, by "
+        f"default {_USUAL_NODE}.",
+        None,
+        limit=Limit(f"from 1 to {_MOST_RANKS:,}", lambda value: 1 <= value <= _MOST_RANKS),
+    )
+    device_memory: str | None = option(
+        "Simulate a step, and say whether it fits in a GPU of this size, such as 80GiB.", None
+    )
+
+    def check_together(self) -> None:
+        if self.device_memory is not None and not self.device_bytes:
+            raise InputError(
+                f'--device_memory needs a size such as 80GiB, not "{self.device_memory}".'
+            )
+
+    @property
+    def simulates(self) -> bool:
+        return self.world_size is not None or self.device_memory is not None
+
+    @property
+    def device_bytes(self) -> float | None:
+        size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(\w+)", (self.device_memory or "").lower())
+        return size and float(size[1]) * _UNITS.get(size[2], 0)
+
+    def ranks_and_node(self, num_processes: int | None) -> tuple[int, int]:
+        """How many ranks there are in all, and on a node."""
+        count = self.world_size or num_processes or 1
+        local_world_size = num_processes or (count if count % _USUAL_NODE else _USUAL_NODE)
+        if count % local_world_size:
+            raise InputError(
+                f"--world_size {count} is no whole number of nodes of "
+                f"--num_processes {local_world_size}."
+            )
+        return count, local_world_size
+
 
 PARSER = Parser(
     "truetune plan",
@@ -13,11 +63,11 @@ PARSER = Parser(
 )
 
 
-def run(given: ParsedArgs) -> None:
-    given, asked = with_files(given, PARSER), given.build(PlanSettings)
-    count, local_world_size = asked.ranks_and_node(given.values.get("num_processes"))
-    settings = TrainSettings.of(given, count)
-    for line in given.remarks:
+def run(parsed: ParsedArgs) -> None:
+    parsed, asked = with_files(parsed, PARSER), parsed.build(PlanSettings)
+    count, local_world_size = asked.ranks_and_node(parsed.values.get("num_processes"))
+    settings = TrainSettings.of(parsed, count)
+    for line in parsed.remarks:
         show(line)
 
     import torch
@@ -33,7 +83,7 @@ def run(given: ParsedArgs) -> None:
     with quiet_libraries():
         ranks = Ranks(0, count, local_world_size, device, is_simulated=True)
         planned = prepare(settings, show, will_write=False, ranks=ranks)
-        for line in without_effect(planned.settings, given):
+        for line in without_effect(planned.settings, parsed):
             show(line)
         for line in (*summary(planned), "", *schedule_shown(planned), "", *records_shown(planned)):
             show(line)

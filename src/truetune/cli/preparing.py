@@ -25,27 +25,27 @@ _SET_BY_ACCELERATE = {
 }
 
 
-def launched(given: ParsedArgs, parser: Parser) -> int | None:
+def launched(parsed: ParsedArgs, parser: Parser) -> int | None:
     """If `--num_processes` asks for ranks, run the command as those and give their exit status."""
-    count = given.values.get("num_processes")
+    count = parsed.values.get("num_processes")
     if not must_launch(count):
         return None
-    TrainSettings.of(with_files(given, parser), count or 1)  # so that bad flags are named once
-    return launch([sys.executable, "-m", *parser.command.split(), *given.arguments], count or 1)
+    TrainSettings.of(with_files(parsed, parser), count or 1)  # so that bad flags are named once
+    return launch([sys.executable, "-m", *parser.command.split(), *parsed.arguments], count or 1)
 
 
 @contextmanager
 def prepared_run(
-    given: ParsedArgs, parser: Parser, will_write: bool = True
+    parsed: ParsedArgs, parser: Parser, will_write: bool = True
 ) -> Iterator[tuple["Run", "Terminal"]]:
     end_with_the_launcher()
-    given = with_files(given, parser)
-    remarks = [*given.remarks, *_from_accelerate()]
+    parsed = with_files(parsed, parser)
+    remarks = [*parsed.remarks, *_from_accelerate()]
     if parser.command.endswith("audit"):  # It keeps no model, and its records hold canaries.
-        unread = [name for name in _ONLY_FOR_TRAINING if name in given.values]
+        unread = [name for name in _ONLY_FOR_TRAINING if name in parsed.values]
         remarks += [f"--{name} has no effect on an audit." for name in unread]
-        given = replace(given, values={k: v for k, v in given.values.items() if k not in unread})
-    settings = TrainSettings.of(given, launched_ranks() or 1)
+        parsed = replace(parsed, values={k: v for k, v in parsed.values.items() if k not in unread})
+    settings = TrainSettings.of(parsed, launched_ranks() or 1)
 
     import torch
 
@@ -77,7 +77,7 @@ def prepared_run(
                 exits.enter_context(reserved(settings.output, ranks, may_replace))
             prepared = prepare(settings, terminal.log, will_write, ranks)
             # A stored model may turn LoRA on, so only now is it known which flags are read.
-            for line in [*without_effect(prepared.settings, given), *summary(prepared)]:
+            for line in [*without_effect(prepared.settings, parsed), *summary(prepared)]:
                 terminal.log(line)
             yield prepared, terminal
         except (torch.OutOfMemoryError, MemoryError) as error:

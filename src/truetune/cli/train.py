@@ -14,10 +14,10 @@ PARSER = Parser(
 )
 
 
-def run(given: ParsedArgs) -> int:
-    if (status := launched(given, PARSER)) is not None:
+def run(parsed: ParsedArgs) -> int:
+    if (status := launched(parsed, PARSER)) is not None:
         return status
-    with prepared_run(given, PARSER) as (prepared, terminal):
+    with prepared_run(parsed, PARSER) as (prepared, terminal):
         from truetune.checking.preflight import preflight_check
         from truetune.training.loop import train
 

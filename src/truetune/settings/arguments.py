@@ -1,13 +1,20 @@
-"""The fields of Trainer's and TRL's argument objects, as our options."""
+"""Translates the fields of Trainer's and TRL's argument objects into our options."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.settings.foreign import Fate, Mapped, NoEffect, Read, Refused, each_of
+from truetune.settings.foreign import (
+    KeyPolicy,
+    Mapped,
+    NoEffect,
+    Read,
+    Refused,
+    each_of,
+    no_effect_clauses,
+)
 from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.train import GROUPS, RunSettings, with_files, without_effect
-from truetune.settings.values import words_of
 
 # What truetune adds. They may also be given to `Trainer` itself.
 OURS = (
@@ -49,13 +56,13 @@ _GROUPED = ("group_by_length", "batch_rebalance")
 _PADDING = NoEffect("each step's records are sorted by length and padded no more than needed")
 _TRAFFIC = NoEffect("truetune adds up gradients itself")
 
-FIELDS: dict[str, Fate] = {
+FIELDS: dict[str, KeyPolicy] = {
     **{name: Mapped(name) for name in (*OURS, *_AS_THE_FLAG.split())},
     "activation_checkpointing": Mapped("gradient_checkpointing"),
     "no_cuda": Mapped("use_cpu"),
-    "optim": Read("AdamW, SGD or Adafactor; a paged or 8-bit AdamW becomes the plain one"),
-    "lr_scheduler_type": Read("any that depends on the step alone"),
-    "train_sampling_strategy": Read("`random`, or `sequential` in an ordinary run"),
+    "optim": Read("takes AdamW, SGD or Adafactor. A paged or 8-bit AdamW becomes plain AdamW"),
+    "lr_scheduler_type": Read("takes any schedule that depends only on the step"),
+    "train_sampling_strategy": Read("takes `random`, or `sequential` in a run without privacy"),
     **each_of(
         """lr_scheduler_kwargs label_smoothing_factor logging_strategy logging_steps
         logging_first_step report_to run_name project trackio_space_id trackio_bucket_id
@@ -67,18 +74,18 @@ FIELDS: dict[str, Fate] = {
         generation_config""",
         Read("as in transformers"),
     ),
-    "logging_dir": Read("TensorBoard's folder; by default `tensorboard` in the run folder"),
-    **each_of("do_train do_eval do_predict", Read("left to the script, as in transformers")),
+    "logging_dir": Read("sets TensorBoard's folder, by default `tensorboard` in the run folder"),
+    **each_of("do_train do_eval do_predict", Read("your script reads these, as in transformers")),
     **each_of(
         """dataset_text_field max_length max_seq_length truncation_mode completion_only_loss
         assistant_only_loss eos_token pad_token""",
         Read("as in TRL"),
     ),
-    "dataset_kwargs": Read("`skip_prepare_dataset`, as in TRL"),
-    "chat_template_path": Read("a file that holds a template"),
+    "dataset_kwargs": Read("takes `skip_prepare_dataset`, as in TRL"),
+    "chat_template_path": Read("names a file that holds a chat template"),
     "model_init_kwargs": Read(
-        "`attn_implementation`, `revision`, `trust_remote_code`, `num_labels`, `id2label`, or "
-        "4-bit `quantization_config`"
+        "takes `attn_implementation`, `revision`, `trust_remote_code`, `num_labels`, `id2label` "
+        "and a 4-bit `quantization_config`"
     ),
     **each_of(
         """group_by_length sortish_sampler length_column_name packing packing_strategy eval_packing
@@ -100,15 +107,17 @@ FIELDS: dict[str, Fate] = {
         ddp_backend ddp_timeout local_rank accelerator_config""",
         _TRAFFIC,
     ),
-    "average_tokens_across_devices": NoEffect("a step is always divided by all of its targets"),
+    "average_tokens_across_devices": NoEffect("the loss is always averaged over all processes"),
     **each_of(
         """torch_compile torch_compile_backend torch_compile_mode use_liger_kernel
         liger_kernel_config torch_empty_cache_steps activation_offloading""",
-        NoEffect("the model runs as it is written"),
+        NoEffect("truetune does not compile the model, swap its kernels or manage its memory"),
     ),
     "use_cache": NoEffect("the key-value cache is off in training"),
     "auto_find_batch_size": NoEffect("the size of a step never changes by itself"),
-    **each_of("bf16_full_eval fp16_full_eval", NoEffect("evaluation computes as training does")),
+    **each_of(
+        "bf16_full_eval fp16_full_eval", NoEffect("evaluation uses the precision of training")
+    ),
     **each_of(
         "eval_accumulation_steps eval_use_gather_object",
         NoEffect("predictions always go to the CPU at once"),
@@ -120,7 +129,7 @@ FIELDS: dict[str, Fate] = {
     ),
     **each_of(
         "save_only_model save_on_each_node save_safetensors enable_jit_checkpoint",
-        NoEffect("a checkpoint is always whole and shared, and SIGTERM always saves one"),
+        NoEffect("all processes always write one complete checkpoint, and SIGTERM saves one"),
     ),
     "ignore_data_skip": NoEffect("a resumed run goes straight to its place in the data"),
     "shuffle_dataset": NoEffect("train_sampling_strategy decides the order"),
@@ -131,7 +140,10 @@ FIELDS: dict[str, Fate] = {
     "neftune_noise_alpha": Refused("add the noise in a hook on the embeddings"),
     "full_determinism": Refused("call transformers.enable_full_determinism yourself"),
     "parallelism_config": Refused("only data parallelism is offered; use fsdp"),
-    **each_of("batch_eval_metrics eval_do_concat_batches", Refused("metrics get whole arrays")),
+    **each_of(
+        "batch_eval_metrics eval_do_concat_batches",
+        Refused("compute_metrics always gets all predictions at once"),
+    ),
     "loss_type": Refused("pass compute_loss_func"),
 }
 
@@ -143,52 +155,51 @@ def settings_of(
     ranks: int,
     may_choose: bool = True,
 ) -> tuple[RunSettings, list[str]]:
-    """The settings, and remarks on them, from the fields that a script has `changed`.
+    """Returns the settings, and remarks on them, for the fields that a script has `changed`.
 
     `unset` holds the script's defaults for the rest of `CHOSEN_IF_UNSET`. `implied` holds options
     that follow from Trainer's other arguments, such as the model's name. Unless it `may_choose`,
     a private run takes the script's defaults too.
     """
     parser, values = Parser("Trainer", "", GROUPS), dict(implied)
-    remarks = _idle_fields(changed)
+    _refuse_unsupported(changed)
+    remarks = [f"No effect, {clause}." for clause in no_effect_clauses(changed, FIELDS)]
     for name, value in _options(changed, remarks).items():
         is_block = isinstance(value, dict)  # a DeepSpeed or FSDP file, given in place
-        values[name] = value if is_block else parser.value_of(name, words_of(value), name)
-    given = with_files(ParsedArgs(values, sources={name: name for name in values}), parser)
+        values[name] = value if is_block else parser.value_of(name, value, name)
+    parsed = with_files(ParsedArgs(values, sources={name: name for name in values}), parser)
     whole = ParsedArgs(
-        _their_defaults(changed, unset, given, may_choose) | dict(given.values), (), given.sources
+        _their_defaults(changed, unset, parsed, may_choose) | dict(parsed.values),
+        (),
+        parsed.sources,
     )
     settings = RunSettings.of(whole, ranks)
-    unread = (line.replace("--", "") for line in without_effect(settings, given))
-    return settings, [*remarks, *given.remarks, *unread]
+    unread = (line.replace("--", "") for line in without_effect(settings, parsed))
+    return settings, [*remarks, *parsed.remarks, *unread]
 
 
 def _their_defaults(
-    changed: Mapping[str, Any], unset: Mapping[str, Any], given: ParsedArgs, may_choose: bool
+    changed: Mapping[str, Any], unset: Mapping[str, Any], parsed: ParsedArgs, may_choose: bool
 ) -> dict[str, Any]:
     # A schedule that only transformers can build is not ours to choose either.
     has_schedule = changed.keys() & {"lr_scheduler_type", "lr_scheduler_kwargs"}
     usual: dict[str, Any] = {"lr_scheduler_type": "linear"} if has_schedule else {}
-    if may_choose and given.values.keys() & {"target_epsilon", "noise_multiplier"}:
+    if may_choose and parsed.values.keys() & {"target_epsilon", "noise_multiplier"}:
         return usual
-    left_out = _BATCH if "global_batch_size" in given.values else ()
+    left_out = _BATCH if "global_batch_size" in parsed.values else ()
     return usual | {name: value for name, value in unset.items() if name not in left_out}
 
 
-def _idle_fields(changed: Mapping[str, Any]) -> list[str]:
-    idle: dict[str, list[str]] = {}
+def _refuse_unsupported(changed: Mapping[str, Any]) -> None:
     for name, value in changed.items():
-        fate = FIELDS.get(name, Refused("this version of truetune does not know it"))
-        if isinstance(fate, Refused):
-            raise InputError(f"{name}={value!r} is not supported: {fate.reason}.")
-        if isinstance(fate, NoEffect):
-            idle.setdefault(fate.reason, []).append(name)
-    return [f"No effect, since {reason}: {', '.join(names)}." for reason, names in idle.items()]
+        policy = FIELDS.get(name, Refused("this version of truetune does not know it"))
+        if isinstance(policy, Refused):
+            raise InputError(f"{name}={value!r} is not supported: {policy.reason}.")
 
 
 def _options(changed: Mapping[str, Any], remarks: list[str]) -> dict[str, Any]:
-    fates = ((FIELDS[name], value) for name, value in changed.items())
-    options = {fate.name: value for fate, value in fates if isinstance(fate, Mapped)}
+    policies = ((FIELDS[name], value) for name, value in changed.items())
+    options = {policy.name: value for policy, value in policies if isinstance(policy, Mapped)}
     if options.get("max_grad_norm", 0) is None:
         options["max_grad_norm"] = 0
     if (optim := changed.get("optim")) in _PLAIN_ADAMW:

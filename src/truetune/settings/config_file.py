@@ -1,42 +1,29 @@
-"""Read a YAML file of options into words, as if they had been typed as flags."""
+"""Reads a YAML file of options into words, as if they had been typed as flags."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
 from truetune.errors import InputError
 
-SUFFIXES = (".yaml", ".yml")
 
-
-@dataclass(frozen=True)
-class ConfigEntry:
-    key: str
-    words: list[str] | None  # None for a key that is blank or null
-    line: int
-
-
-def read_config(path: Path) -> list[ConfigEntry]:
-    """Each key with its words, in the file's order.
+def read_config(path: Path) -> Iterator[tuple[int, str, list[str] | None]]:
+    """Yields each key's line, name and words. A blank or null key has None for its words.
 
     Scalars stay as written, since YAML's own types read `2e-5` as text and `no` as false.
     """
-    root = _compose(path)
-    if root is None:
-        return []
+    if (root := _compose(path)) is None:
+        return
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold `flag: value` lines, such as `learning_rate: 1e-4`.")
-    return [_entry(key, value, path) for key, value in root.value]
-
-
-def _entry(key: yaml.Node, value: yaml.Node, path: Path) -> ConfigEntry:
-    line = key.start_mark.line + 1
-    if key.tag.endswith(":merge"):
-        raise InputError(f"{path}, line {line}: `<<` is not supported. Write each option out.")
-    if value.tag.endswith(":null"):
-        return ConfigEntry(_word(key, path), None, line)
-    return ConfigEntry(_word(key, path), [_word(item, path) for item in _items(value)], line)
+    for key, value in root.value:
+        line = key.start_mark.line + 1
+        if key.tag.endswith(":merge"):
+            raise InputError(f"{path}, line {line}: `<<` is not supported. Write each option out.")
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        name, words = _word(key, path), [_word(item, path) for item in items]
+        yield line, name, None if value.tag.endswith(":null") else words
 
 
 def _compose(path: Path) -> yaml.Node | None:
@@ -55,10 +42,6 @@ def _compose(path: Path) -> yaml.Node | None:
             "Remove the `---` before it."
         )
     return documents[0] if documents else None
-
-
-def _items(node: yaml.Node) -> list[yaml.Node]:
-    return node.value if isinstance(node, yaml.SequenceNode) else [node]
 
 
 def _word(node: yaml.Node, path: Path) -> str:

@@ -1,7 +1,5 @@
 """The options that say where the records are and how they are read."""
 
-# ruff: noqa: RUF009  # `option` returns a dataclass field
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,11 +7,42 @@ from typing import Literal
 from truetune.errors import InputError
 from truetune.settings.options import POSITIVE, PROBABILITY, TWO_OR_MORE, Group, option
 
-ENCODING_HELP = "The encoding of CSV, JSON and text files, such as cp1252; by default UTF-8."
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings(Group):
+    """How `train` and `evaluate` read a file."""
+
+    prompt_column: str | None = option("The column that the model is given.", None)
+    target_column: str | None = option("The column that the model should write.", None)
+    text_column: str | None = option(
+        "The column of plain text, or of text to classify.", None, aliases=("dataset_text_field",)
+    )
+    label_column: str | None = option("The column of classes.", None)
+    labels: tuple[str, ...] | None = option(
+        "A classifier's classes, in order. By default they are read from the data; a private run "
+        "counts them with noise, and leaves out the rare ones.",
+        None,
+    )
+    encoding: str | None = option(
+        "The encoding of CSV, JSON and text files, such as cp1252; by default UTF-8.", None
+    )
+    skip_bad_records: bool = option("Count and skip broken records instead of stopping.", False)
+
+    def check_together(self) -> None:
+        labels = self.labels
+        if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
+            raise InputError("--labels needs two or more classes, each named once.")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f'--encoding cannot be "{self.encoding}". Give a name that Python knows, such as '
+                "cp1252, mac_roman or utf-16."
+            ) from None
 
 
 @dataclass(frozen=True)
-class DataSettings(Group):
+class DataSettings(ReadSettings):
     """Data."""
 
     data_path: Path = option(
@@ -21,11 +50,12 @@ class DataSettings(Group):
         "folder, a quoted pattern, or a data set's name on the Hub.",
         aliases=("train_file", "dataset_name"),
     )
+    messages_column: str | None = option("The column of conversations.", None)
     eval_data_path: Path | None = option(
         "Held-out records, evaluated before and after training.", None, aliases=("validation_file",)
     )
     eval_fraction: float | None = option(
-        "Hold out about this share of the training records, each by a hash of its user or prompt.",
+        "Hold out about this share of the records, chosen by a hash of the user or the prompt.",
         None,
         limit=PROBABILITY,
     )
@@ -34,26 +64,16 @@ class DataSettings(Group):
     )
     dataset_train_split: str | None = option("The split to train on; by default train.", None)
     dataset_test_split: str | None = option(
-        "The split to hold out: of --eval_data_path if it is given, else of --data_path.", None
+        "The split to evaluate on, from --eval_data_path if that is given, or from --data_path.",
+        None,
     )
-    sheet_name: str | None = option("The sheet of a workbook that has several.", None)
+    sheet_name: str | None = option("The sheet to read, if a workbook has several.", None)
     eval_sheet_name: str | None = option(
-        "The held-out sheet: of --eval_data_path if it is given, else of --data_path.", None
+        "The sheet to evaluate on, from --eval_data_path if that is given, or from --data_path.",
+        None,
     )
     sample_by: Literal["line", "paragraph", "document"] | None = option(
-        "What one record of a text file is. A private run must say; otherwise it is a line.", None
-    )
-    encoding: str | None = option(ENCODING_HELP, None)
-    prompt_column: str | None = option("The column that the model is given.", None)
-    target_column: str | None = option("The column that the model learns to write.", None)
-    text_column: str | None = option(
-        "The column of plain text, or of text to classify.", None, aliases=("dataset_text_field",)
-    )
-    label_column: str | None = option("The column of classes.", None)
-    messages_column: str | None = option("The column of conversations.", None)
-    labels: tuple[str, ...] | None = option(
-        "A classifier's classes, in order. By default they are read from the data, in a private "
-        "run by a census that leaves out the rare ones.",
+        "What one record of a text file is. It is required in a private run, and otherwise a line.",
         None,
     )
     max_length: int | None = option(
@@ -65,7 +85,6 @@ class DataSettings(Group):
     max_eval_samples: int | None = option(
         "Evaluate on this many records, evenly spaced through the file.", None, limit=POSITIVE
     )
-    skip_bad_records: bool = option("Count and skip broken records instead of stopping.", False)
     data_cache: bool = option(
         "Keep the tokens of large data on disk for the next run. A private run keeps them only "
         "with --data_cache_dir.",
@@ -93,42 +112,4 @@ class DataSettings(Group):
         columns = (self.prompt_column, self.target_column, self.text_column, self.label_column)
         if self.messages_column and any(columns):
             raise InputError("--messages_column holds the whole record. Remove the other columns.")
-        check_labels(self.labels)
-        check_encoding(self.encoding)
-
-
-@dataclass(frozen=True)
-class UnitSettings(Group):
-    """The unit of privacy."""
-
-    user_column: str | None = option(
-        "The column that names each record's person. A private run then protects people.", None
-    )
-    max_records_per_user: int = option(
-        "How many of a user's records a step averages; they are drawn anew each time.",
-        4,
-        limit=POSITIVE,
-    )
-    num_records: int | None = option(
-        "Declares the number of training records (of users, with --user_column) public, so that a "
-        "private run takes no census of it. A round figure will do.",
-        None,
-        limit=POSITIVE,
-    )
-
-
-def check_labels(labels: tuple[str, ...] | None) -> None:
-    if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
-        raise InputError("--labels needs two or more classes, each named once.")
-
-
-def check_encoding(encoding: str | None) -> None:
-    if encoding is None:
-        return
-    try:
-        "a".encode(encoding)
-    except (LookupError, ValueError):
-        raise InputError(
-            f'--encoding cannot be "{encoding}". Give a name that Python knows, such as cp1252, '
-            "mac_roman or utf-16."
-        ) from None
+        super().check_together()

@@ -1,12 +1,12 @@
-"""`--deepspeed FILE`, as our options."""
+"""Translates the file of `--deepspeed` into our options."""
 
 from typing import Any
 
 from truetune.errors import InputError
 from truetune.settings.distributed import fsdp_words, strategy_in
 from truetune.settings.foreign import (
-    Fate,
     ForeignFile,
+    KeyPolicy,
     Mapped,
     NoEffect,
     Read,
@@ -25,7 +25,7 @@ _STAGES = choice_of({0: "no_shard", 1: "shard_grad_op", 2: "shard_grad_op", 3: "
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _OPTIMIZERS = {**dict.fromkeys(("AdamW", "Adam", "FusedAdam"), "adamw_torch"), "SGD": "sgd"}
 _TRAFFIC = NoEffect("FSDP2 manages its own buffers and traffic")
-_FROM_ZERO = Refused("a warm-up starts from 0")
+_FROM_ZERO = Refused("the warm-up always starts from 0")
 
 
 def _whole(value: Any) -> Any:
@@ -38,8 +38,8 @@ def _pair(value: Any) -> list[Any]:
     return value
 
 
-KEYS: dict[str, Fate] = {
-    f"{_ZERO}stage": Read("0 is a copy on each rank; 1 and 2 are shard_grad_op; 3 is full_shard"),
+KEYS: dict[str, KeyPolicy] = {
+    f"{_ZERO}stage": Read("sets `--fsdp`: 0 is no_shard, 1 and 2 shard_grad_op, 3 full_shard"),
     **dict.fromkeys(_OFFLOADS + _OLD_OFFLOADS, Read("offloads weights and optimizer state")),
     "train_batch_size": Mapped("global_batch_size", _whole),
     "train_micro_batch_size_per_gpu": Mapped("per_device_train_batch_size", _whole),
@@ -49,7 +49,7 @@ KEYS: dict[str, Fate] = {
     **each_of("bf16.enabled bfloat16.enabled", Mapped("bf16")),
     "optimizer.type": Mapped("optim", choice_of(_OPTIMIZERS)),
     f"{_OPTIMIZER}lr": Mapped("learning_rate"),
-    f"{_OPTIMIZER}betas": Read("sets --adam_beta1 and --adam_beta2"),
+    f"{_OPTIMIZER}betas": Read("sets `--adam_beta1` and `--adam_beta2`"),
     f"{_OPTIMIZER}eps": Mapped("adam_epsilon"),
     f"{_OPTIMIZER}weight_decay": Mapped("weight_decay"),
     f"{_OPTIMIZER}adam_w_mode": Read("must be true: weight decay is decoupled"),
@@ -60,7 +60,7 @@ KEYS: dict[str, Fate] = {
     f"{_SCHEDULE}total_num_steps": Mapped("max_steps", _whole),
     f"{_SCHEDULE}warmup_type": Read('must be "linear"'),
     **each_of("warmup_min_lr warmup_min_ratio", _FROM_ZERO, _SCHEDULE),
-    f"{_SCHEDULE}cos_min_ratio": Refused("the cosine ends at 0"),
+    f"{_SCHEDULE}cos_min_ratio": Refused("the cosine schedule always ends at 0"),
     **each_of(
         """overlap_comm contiguous_gradients sub_group_size reduce_bucket_size reduce_scatter
         allgather_partitions allgather_bucket_size round_robin_gradients memory_efficient_linear
@@ -108,9 +108,9 @@ KEYS: dict[str, Fate] = {
 }
 
 
-def with_deepspeed(given: ParsedArgs, parser: Parser) -> ParsedArgs:
-    file = ForeignFile("deepspeed", KEYS, given, parser)
-    _layout(file)
+def with_deepspeed(parsed: ParsedArgs, parser: Parser) -> ParsedArgs:
+    file = ForeignFile("deepspeed", KEYS, parsed, parser)
+    _set_fsdp(file)
     betas = file.converted(f"{_OPTIMIZER}betas", _pair, ())
     for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=False):
         if beta != "auto":
@@ -118,11 +118,11 @@ def with_deepspeed(given: ParsedArgs, parser: Parser) -> ParsedArgs:
     file.converted(f"{_OPTIMIZER}adam_w_mode", choice_of({True: True}))
     is_linear = file.converted(f"{_SCHEDULE}warmup_type", choice_of({"linear": True}))
     if "scheduler.type" in file.keys and not is_linear:
-        file.say("any warm-up is linear, where DeepSpeed's default is logarithmic.")
+        file.remark("any warm-up is linear, where DeepSpeed's default is logarithmic.")
     return file.translated()
 
 
-def _layout(file: ForeignFile) -> None:
+def _set_fsdp(file: ForeignFile) -> None:
     stage = f"{_ZERO}stage"
     strategy = file.converted(stage, _STAGES, "no_shard")
     to_cpu = choice_of({"cpu": True, "none": False})
@@ -131,7 +131,7 @@ def _layout(file: ForeignFile) -> None:
     if offloaded and strategy == "no_shard":
         raise InputError(f"{file.path}: {offloaded[0]} needs {stage} 1, 2 or 3.")
     if len(offloaded) == 1:
-        file.say(f"{offloaded[0]} offloads both the weights and the optimizer's state.")
+        file.remark(f"{offloaded[0]} offloads both the weights and the optimizer's state.")
     words = [strategy, *(["offload"] if offloaded else [])]
     flagged = fsdp_words(file.values.get("fsdp"))
     if flagged and {strategy_in(flagged) or "full_shard", *flagged} - {"auto_wrap"} == set(words):

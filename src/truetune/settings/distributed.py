@@ -1,6 +1,4 @@
-"""How a run is spread over processes."""
-
-# ruff: noqa: RUF009  # `option` returns a dataclass field
+"""The options for several processes, and for sharding the model over them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,22 +31,22 @@ class DistributedSettings(Group):
     """Several processes."""
 
     num_processes: int | None = option(
-        "Start this many ranks on this machine. Not needed under torchrun or accelerate.",
+        "Start this many processes on this machine. Not needed under torchrun or accelerate.",
         None,
         limit=POSITIVE,
     )
     fsdp: tuple[str, ...] | None = option(
-        f"Shard the model with FSDP2: any of {', '.join(_WORDS)}. Alone, it means full_shard. "
-        "Without it each rank holds a copy.",
+        f"Shard the model with FSDP2: any of {', '.join(_WORDS)}. With no value, it means "
+        "full_shard. Without the flag, each process holds a whole copy.",
         None,
         bare="True",
     )
     fsdp_transformer_layer_cls_to_wrap: tuple[str, ...] | None = option(
-        "The classes whose weights are gathered together; by default the model's blocks.", None
+        "The module classes that FSDP wraps; by default the model's transformer blocks.", None
     )
     fsdp_config: Path | None = option("A JSON file of FSDP options, as Trainer takes it.", None)
     deepspeed: Path | None = option(
-        "A DeepSpeed JSON file. It is translated to these flags; DeepSpeed is not used.", None
+        "A DeepSpeed JSON file. It is translated into flags; DeepSpeed itself is not run.", None
     )
 
     def check_together(self) -> None:
@@ -68,8 +66,8 @@ class DistributedSettings(Group):
         return Sharding(*strategy, "offload" in words, classes) if strategy else None
 
 
-def fsdp_words(given: tuple[str, ...] | None) -> set[str]:
-    return {_SWITCHES.get(word, word) for word in " ".join(given or ()).lower().split()}
+def fsdp_words(words: tuple[str, ...] | None) -> set[str]:
+    return {_SWITCHES.get(word, word) for word in " ".join(words or ()).lower().split()}
 
 
 def strategy_in(words: set[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""Translate another tool's JSON file into our options, by a table with a fate for each key."""
+"""Translates another tool's settings into our options, by a table with a policy for each key."""
 
 import difflib
 import json
@@ -9,14 +9,13 @@ from typing import Any
 
 from truetune.errors import InputError
 from truetune.settings.parser import ParsedArgs, Parser
-from truetune.settings.values import words_of
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Mapped:
-    """Becomes the option `name`. `convert` may answer None for "not set", or raise ValueError."""
+    """The key sets the option `name`. `convert` may return None (unset), or raise ValueError."""
 
     name: str
     convert: Callable[[Any], Any] = lambda value: value
@@ -24,7 +23,7 @@ class Mapped:
 
 @dataclass(frozen=True)
 class Read:
-    """Read together with other keys, as `meaning` says."""
+    """Other code reads the key, as `meaning` tells the user."""
 
     meaning: str
 
@@ -36,16 +35,25 @@ class NoEffect:
 
 @dataclass(frozen=True)
 class Refused:
-    """Unless it is switched off."""
+    """The key is an error, unless it is switched off."""
 
     reason: str
 
 
-Fate = Mapped | Read | NoEffect | Refused
+KeyPolicy = Mapped | Read | NoEffect | Refused
 
 
-def each_of(keys: str, fate: Fate, within: str = "") -> dict[str, Fate]:
-    return {within + key: fate for key in keys.split()}
+def each_of(keys: str, policy: KeyPolicy, within: str = "") -> dict[str, KeyPolicy]:
+    return {within + key: policy for key in keys.split()}
+
+
+def no_effect_clauses(keys: Iterable[str], policies: Mapping[str, KeyPolicy]) -> Iterator[str]:
+    """Returns a clause for each reason why some of the keys have no effect."""
+    by_reason: dict[str, list[str]] = {}
+    for key in keys:
+        if isinstance(policy := policies[key], NoEffect):
+            by_reason.setdefault(policy.reason, []).append(key)
+    return (f"since {reason}: {', '.join(names)}" for reason, names in by_reason.items())
 
 
 def choice_of(choices: Mapping[Any, Any]) -> Callable[[Any], Any]:
@@ -66,22 +74,22 @@ class ForeignFile:
     """A file's keys, as dotted paths, merged one by one into the options that the flags gave."""
 
     def __init__(
-        self, flag: str, fates: Mapping[str, Fate], given: ParsedArgs, parser: Parser
+        self, flag: str, policies: Mapping[str, KeyPolicy], parsed: ParsedArgs, parser: Parser
     ) -> None:
         """The flag names the file. From Python, it may hold the file's object instead."""
-        named = given.values[flag]
+        named = parsed.values[flag]
         is_a_file = not isinstance(named, dict)
         self.path = named if is_a_file else flag
-        self._fates, self._parser = fates, parser
+        self._policies, self._parser = policies, parser
         pairs = self._flattened(_read_object(named) if is_a_file else named, "")
         self.keys = _without_twins(pairs, self.path)  # "a.b" may repeat "b" inside "a".
-        self.values, self._arguments = dict(given.values), given.arguments
-        self._sources, self._remarks = dict(given.sources), list(given.remarks)
+        self.values, self._arguments = dict(parsed.values), parsed.arguments
+        self._sources, self._remarks = dict(parsed.sources), list(parsed.remarks)
 
     def set(self, name: str, value: Any, key: str) -> None:
         """Refuses a value that differs from a flag's or another key's, naming both."""
         source = f"{self.path}: {key}"
-        value = self._parser.value_of(name, words_of(value), source)
+        value = self._parser.value_of(name, value, source)
         if self.values.setdefault(name, value) != value:
             other = self._sources.get(name, f"--{name}")
             raise InputError(
@@ -97,35 +105,37 @@ class ForeignFile:
             value = json.dumps(self.keys[key])
             raise InputError(f"{self.path}: {key} cannot be {value}: {error}.") from None
 
-    def say(self, remark: str) -> None:
-        self._remarks.append(f"{self.path}: {remark}")
+    def remark(self, text: str) -> None:
+        self._remarks.append(f"{self.path}: {text}")
 
     def translated(self) -> ParsedArgs:
-        idle: dict[str, list[str]] = {}
         for key, value in self.keys.items():
-            fate = self._fates.get(key) or self._refuse_unknown(key)
-            if isinstance(fate, Refused) and not _is_off(value):
-                raise InputError(f"{self.path}: {key} is not supported: {fate.reason}.")
-            if isinstance(fate, NoEffect):
-                idle.setdefault(fate.reason, []).append(key)
-            if isinstance(fate, Mapped) and (new := self.converted(key, fate.convert)) is not None:
-                self.set(fate.name, new, key)
-        for reason, keys in idle.items():
-            self.say(f"no effect, since {reason}: {', '.join(keys)}.")
+            policy = self._policy_of(key)
+            if isinstance(policy, Refused) and not _is_off(value):
+                raise InputError(f"{self.path}: {key} is not supported: {policy.reason}.")
+            if (
+                isinstance(policy, Mapped)
+                and (new := self.converted(key, policy.convert)) is not None
+            ):
+                self.set(policy.name, new, key)
+        for clause in no_effect_clauses(self.keys, self._policies):
+            self.remark(f"no effect, {clause}.")
         return ParsedArgs(self.values, tuple(self._remarks), self._sources, self._arguments)
 
     def _flattened(self, block: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         """Leaves out "auto" and null, which both mean that the flags decide."""
         for name, value in block.items():
             key = prefix + name
-            opens = any(known.startswith(f"{key}.") for known in self._fates)
+            opens = any(known.startswith(f"{key}.") for known in self._policies)
             if isinstance(value, dict) and opens:
                 yield from self._flattened(value, f"{key}.")
             elif value is not None and str(value).strip().lower() != "auto":
                 yield key, value
 
-    def _refuse_unknown(self, key: str) -> Fate:
-        nearest = difflib.get_close_matches(key, self._fates, n=1, cutoff=0.8)
+    def _policy_of(self, key: str) -> KeyPolicy:
+        if key in self._policies:
+            return self._policies[key]
+        nearest = difflib.get_close_matches(key, self._policies, n=1, cutoff=0.8)
         remedy = f"Did you mean {nearest[0]}?" if nearest else "Remove it."
         raise InputError(f"{self.path}: {key} is not a key that truetune knows. {remedy}")
 
@@ -152,8 +162,8 @@ def _without_twins(pairs: Iterable[tuple[str, Any]], path: Path | str) -> dict[s
 def _read_object(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
             raise InputError(f"{path} is over 1 MiB, too large for a file of options.")
         found = json.loads(content, object_pairs_hook=lambda pairs: _without_twins(pairs, path))
     except OSError as error:

@@ -1,9 +1,7 @@
-"""The options of a training run, by concern. None means that a value is chosen for the run."""
-
-# ruff: noqa: RUF009  # `option` returns a dataclass field
+"""The options of a training run, by concern. None means that truetune chooses the value."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +12,6 @@ from truetune.settings.options import (
     NOT_NEGATIVE,
     POSITIVE,
     POSITIVE_OR_AUTO,
-    PROBABILITY,
     SEED,
     UP_TO_ONE,
     Group,
@@ -33,14 +30,8 @@ ScheduleName = Literal[
     "polynomial",
     "inverse_sqrt",
 ]
-GradientMethod = Literal["auto", "reference"]
 
-REVISION_HELP = (
-    "The branch, tag or commit of a model on the Hub; by default main. Adapters load the commit "
-    "of their base model that they were trained on."
-)
-TRUST_HELP = "Run the Python code that comes with the model. Read that code first."
-
+_OVERWRITE_HELP = "Replace the model in a folder that is not empty. Other files are kept."
 # Hugging Face's scripts pass -1 for "not set".
 _STEPS = Limit("above 0 (or -1, for not set)", lambda value: value > 0 or value == -1)
 _COUNT_OR_SHARE = Limit(
@@ -54,19 +45,40 @@ _INTERVAL = Limit(
 
 
 @dataclass(frozen=True)
-class ModelSettings(Group):
-    """Model."""
+class PretrainedSettings(Group):
+    """The model that a command loads."""
 
     model_name_or_path: str = option(
-        "A model's name on the Hugging Face Hub, or its folder.", aliases=("model_name",)
+        "A model's folder, such as a run's output, or its name on the Hugging Face Hub.",
+        aliases=("model_name",),
     )
-    revision: str | None = option(REVISION_HELP, None, aliases=("model_revision",))
-    trust_remote_code: bool = option(TRUST_HELP, False)
+    _: KW_ONLY
+    revision: str | None = option(
+        "The branch, tag or commit of a model on the Hub. By default main, or for adapters the "
+        "commit of the base model that they were trained on.",
+        None,
+        aliases=("model_revision",),
+    )
+    trust_remote_code: bool = option(
+        "Run the Python code that comes with the model. Read that code first.", False
+    )
+
+    def revision_without_effect(self) -> list[str]:
+        """A folder has no revision, unless it holds adapters, whose base model has one."""
+        path = Path(self.model_name_or_path)
+        is_whole = path.is_dir() and not (path / "adapter_config.json").is_file()
+        return ["--revision has no effect on a folder."] if is_whole and self.revision else []
+
+
+@dataclass(frozen=True)
+class ModelSettings(PretrainedSettings):
+    """Model."""
+
     bf16: bool = option("Compute in bfloat16. Weights, norms and noise stay in fp32.", False)
     fp16: bool = option("Compute in float16, with loss scaling. Weights stay in fp32.", False)
-    tf32: bool = option("Let a GPU round fp32 products to TF32. Clipping never does.", False)
+    tf32: bool = option("Allow TF32 matrix products on a GPU, except in clipping.", False)
     load_in_4bit: bool = option(
-        "Hold frozen linear layers and experts as bitsandbytes NF4. Needs --use_peft.", False
+        "Store frozen linear layers and experts in 4 bits (NF4). Needs --use_peft.", False
     )
     bias_only: bool = option("Train only the biases, and a classifier's head.", False)
     router_aux_loss_coef: float | None = option(
@@ -95,10 +107,12 @@ class ModelSettings(Group):
             raise InputError("Give --bf16 or --fp16, not both.")
 
 
-def revision_without_effect(model: str, revision: str | None) -> list[str]:
-    """For a folder of adapters, the revision is that of their base model."""
-    is_whole = Path(model).is_dir() and not Path(model, "adapter_config.json").is_file()
-    return ["--revision has no effect on a folder."] if is_whole and revision else []
+@dataclass(frozen=True)
+class ExportSettings(PretrainedSettings):
+    """Export."""
+
+    output_dir: Path = option("The folder for the merged model.")
+    overwrite_output_dir: bool = option(_OVERWRITE_HELP, False)
 
 
 @dataclass(frozen=True)
@@ -117,10 +131,10 @@ class LoraSettings(Group):
         "The layers that get adapters.", ("all-linear",), aliases=("target_modules",)
     )
     lora_target_parameters: tuple[str, ...] | None = option(
-        "Weights that get adapters though they are no layer, such as experts.gate_up_proj.", None
+        "Parameters outside any layer that get adapters, such as experts.gate_up_proj.", None
     )
     lora_modules_to_save: tuple[str, ...] | None = option(
-        "Layers trained in full beside the adapters. A classifier's head always is.", None
+        "Layers to train in full beside the adapters. A classifier's head is always one.", None
     )
 
 
@@ -129,7 +143,7 @@ class StepSettings(Group):
     """Batches and steps."""
 
     global_batch_size: int | None = option(
-        "Examples in a step, over all ranks (their expected number, in a private run).",
+        "Examples in a step, over all processes. In a private run it is their expected number.",
         None,
         limit=POSITIVE,
     )
@@ -140,18 +154,18 @@ class StepSettings(Group):
         limit=POSITIVE_OR_AUTO,
     )
     gradient_accumulation_steps: int | None = option(
-        "Forward passes in a step, on each rank.", None, limit=POSITIVE
+        "Micro-batches in a step, on each process.", None, limit=POSITIVE
     )
     num_train_epochs: float | None = option("Passes over the data.", None, limit=POSITIVE)
     max_steps: int | None = option("Steps to take, in place of epochs.", None, limit=_STEPS)
     seed: int = option(
-        "Seeds new weights and, in an ordinary run, the order of records and dropout.",
+        "Seeds new weights. Without privacy, it also seeds the order of records and dropout.",
         42,
         limit=SEED,
     )
-    data_seed: int | None = option("Seeds the order of records instead.", None, limit=SEED)
+    data_seed: int | None = option("A separate seed for the order of records.", None, limit=SEED)
     train_sampling_strategy: Literal["random", "sequential"] = option(
-        "The order of records in an ordinary run.", "random"
+        "The order of records in a run without privacy.", "random"
     )
     dataloader_drop_last: bool = option("Leave out an epoch's last step if it is short.", False)
 
@@ -172,21 +186,21 @@ class StepSettings(Group):
                 "the machine decide the size of a step. Give --global_batch_size instead."
             )
 
-    def check_on(self, ranks: int, sources: Mapping[str, str]) -> None:
-        """`sources` tells where the values came from that no flag gave."""
+    def check_batch_size(self, world_size: int, sources: Mapping[str, str]) -> None:
+        """Refuses three sizes that disagree. `sources` names the files that set any of them."""
         total, size = self.global_batch_size, self.per_device_train_batch_size
         passes = self.gradient_accumulation_steps
-        if total and size and passes and total != size * passes * ranks:
+        if total and size and passes and total != size * passes * world_size:
             names = (
                 "global_batch_size",
                 "per_device_train_batch_size",
                 "gradient_accumulation_steps",
             )
             of_total, of_size, of_passes = (sources.get(name, f"--{name}") for name in names)
-            times = f" times {ranks} ranks" if ranks > 1 else ""
+            times = f" times {world_size} ranks" if world_size > 1 else ""
             raise InputError(
                 f"{of_total} is {total}, but {of_size} {size} times {of_passes} {passes}{times} "
-                f"is {size * passes * ranks}. Give two of the three."
+                f"is {size * passes * world_size}. Give two of the three."
             )
 
 
@@ -194,7 +208,7 @@ class StepSettings(Group):
 class OptimizerSettings(Group):
     """Optimizer and schedule."""
 
-    optim: OptimizerName = option("The optimizer; the adamw names mean the same.", "adamw_torch")
+    optim: OptimizerName = option("The optimizer. Every adamw name means AdamW.", "adamw_torch")
     learning_rate: float | None = option("The peak learning rate.", None, limit=POSITIVE)
     lr_scheduler_type: ScheduleName | None = option(
         "The schedule; by default linear, or constant in a private run.", None
@@ -206,9 +220,9 @@ class OptimizerSettings(Group):
     weight_decay: float = option(
         "Weight decay, on all but biases and norm layers.", 0.0, limit=NOT_NEGATIVE
     )
-    adam_beta1: float = option("AdamW's first decay rate.", 0.9, limit=BELOW_ONE)
-    adam_beta2: float = option("AdamW's second decay rate.", 0.999, limit=BELOW_ONE)
-    adam_epsilon: float = option("AdamW's term against division by 0.", 1e-8, limit=POSITIVE)
+    adam_beta1: float = option("AdamW's beta1.", 0.9, limit=BELOW_ONE)
+    adam_beta2: float = option("AdamW's beta2.", 0.999, limit=BELOW_ONE)
+    adam_epsilon: float = option("AdamW's epsilon, unrelated to privacy.", 1e-8, limit=POSITIVE)
     max_grad_norm: float | None = option(
         "Clip the whole step's gradient to this norm; 0 turns it off. By default 1, or off in a "
         "private run, where it acts after the noise.",
@@ -216,88 +230,12 @@ class OptimizerSettings(Group):
         limit=NOT_NEGATIVE,
     )
     average_weights: bool = option(
-        "Evaluate and save a running mean of the weights, which leans to the last steps.", False
+        "Evaluate and save a moving average of the weights, in which later steps count more.", False
     )
 
     def check_together(self) -> None:
         if self.warmup_steps and self.warmup_ratio:
             raise InputError("Give --warmup_steps or --warmup_ratio, not both.")
-
-
-@dataclass(frozen=True)
-class PrivacySettings(Group):
-    """Privacy."""
-
-    target_epsilon: float | None = option(
-        "Train privately, with the least noise that keeps epsilon within this.",
-        None,
-        limit=POSITIVE,
-    )
-    noise_multiplier: float | None = option(
-        "Train privately, with noise of this many clipping norms.", None, limit=NOT_NEGATIVE
-    )
-    target_delta: float | None = option(
-        "The delta of the guarantee; by default well below 1 / records.", None, limit=PROBABILITY
-    )
-    per_example_max_grad_norm: float | None = option(
-        "Clip each example's gradient to this norm; by default 0.1.", None, limit=POSITIVE
-    )
-    clipping: Literal["flat", "automatic", "by_layer"] | None = option(
-        "How a gradient is kept within that norm: cut if it is longer (the default), always scaled "
-        "to it, or cut tensor by tensor.",
-        None,
-    )
-    noise_corrected_adam: bool | None = option(
-        "Take the noise's variance out of AdamW's second moment.", None
-    )
-    privacy_ledger: Path | None = option(
-        "A file that adds up the runs on this data, and refuses one that would pass its budget.",
-        None,
-    )
-    privacy_budget: float | None = option(
-        "The epsilon that all runs in a new --privacy_ledger may spend.", None, limit=POSITIVE
-    )
-    base_model_data: Literal["public", "other_people"] | None = option(
-        "Declares what truetune trained the base model on. `public`: its runs without privacy saw "
-        "only public data. `other_people`: none of its runs saw anyone in this data.",
-        None,
-    )
-    clipping_memory: float | None = option(
-        "GiB that a rank may spend on keeping examples' gradients; beyond it, a second pass is "
-        "taken. By default unlimited, or with --gradient_checkpointing a tenth of what the weights "
-        "and the optimizer take.",
-        None,
-        limit=NOT_NEGATIVE,
-    )
-    gradient_method: GradientMethod = option(
-        "How each example's gradient is computed. `reference` is plain autograd on one example at "
-        "a time, which is slow; `auto` falls back to it where the fast way cannot follow a model.",
-        "auto",
-    )
-    insecure_privacy_seed: int | None = option(
-        "For tests only: fixes sampling and noise, which voids the guarantee.", None, limit=SEED
-    )
-
-    @property
-    def enabled(self) -> bool:
-        return self.target_epsilon is not None or self.noise_multiplier is not None
-
-    def check_together(self) -> None:
-        if self.target_epsilon is not None and self.noise_multiplier is not None:
-            raise InputError(
-                "Give --target_epsilon or --noise_multiplier, not both: each decides the other."
-            )
-        if self.privacy_budget and not self.privacy_ledger:
-            raise InputError("--privacy_budget needs a --privacy_ledger to keep it in.")
-        if self.privacy_ledger and self.insecure_privacy_seed is not None:
-            raise InputError("A run with --insecure_privacy_seed has no epsilon for the ledger.")
-        for name, value in vars(self).items():
-            is_set = value is not None and value is not False and name != "gradient_method"
-            if is_set and not self.enabled:
-                raise InputError(
-                    f"--{name} is for private runs, and this run would not be private. "
-                    "Add --target_epsilon or --noise_multiplier, or remove it."
-                )
 
 
 @dataclass(frozen=True)
@@ -310,12 +248,10 @@ class OutputSettings(Group):
         "the output folder's name with .run added.",
         None,
     )
-    overwrite_output_dir: bool = option(
-        "Replace the model in a folder that is not empty. Other files are kept.", False
-    )
+    overwrite_output_dir: bool = option(_OVERWRITE_HELP, False)
     eval_strategy: Literal["no", "steps", "epoch"] | None = option(
-        "When to evaluate between the start and the end; by default steps if --eval_steps or "
-        "--load_best_model_at_end is given, and otherwise no.",
+        "When to evaluate during training. By default `steps` if --eval_steps or "
+        "--load_best_model_at_end is given, and otherwise `no`.",
         None,
         aliases=("evaluation_strategy",),
     )
@@ -331,8 +267,10 @@ class OutputSettings(Group):
     predict_with_generate: bool = option(
         "At each evaluation, also write the model's answers to the run folder.", False
     )
-    generation_max_length: int = option("The most tokens in such an answer.", 128, limit=POSITIVE)
-    generation_num_beams: int = option("Beams for those answers.", 1, limit=POSITIVE)
+    generation_max_length: int = option(
+        "The most tokens in a generated answer.", 128, limit=POSITIVE
+    )
+    generation_num_beams: int = option("Beams for generating answers.", 1, limit=POSITIVE)
     logging_steps: float | None = option(
         "Steps between lines of the log; below 1, a share of the run. By default 0.02.",
         None,
@@ -340,11 +278,11 @@ class OutputSettings(Group):
     )
     disable_tqdm: bool = option("Print plain lines in place of the progress bar.", False)
     report_to: tuple[str, ...] = option(
-        "Also send the log's figures to tensorboard, wandb, mlflow or another of transformers' "
+        "Also log to tensorboard, wandb, mlflow or another of transformers' "
         "integrations; `all` means every one that is installed. Epsilon does not cover them.",
         ("none",),
     )
-    run_name: str | None = option("The run's name there; by default the output folder's.", None)
+    run_name: str | None = option("The name for --report_to; by default the output folder's.", None)
     logging_dir: Path | None = option(
         "TensorBoard's folder; by default `tensorboard` in the run folder.", None
     )
@@ -353,7 +291,7 @@ class OutputSettings(Group):
         False,
     )
     metric_for_best_model: str | None = option(
-        "That score: loss (the default), perplexity, or a classifier's accuracy.", None
+        "The metric that picks the best weights: loss (the default), perplexity or accuracy.", None
     )
     greater_is_better: bool | None = option(
         "Whether the highest score is the best; by default only for accuracy.", None
@@ -374,7 +312,7 @@ class OutputSettings(Group):
 
     @property
     def best_metric(self) -> str:
-        """Its key in the log."""
+        """The metric's key in the log."""
         return "eval_" + (self.metric_for_best_model or "loss").removeprefix("eval_")
 
     @property
@@ -409,7 +347,7 @@ class CheckpointSettings(Group):
     """Checkpoints."""
 
     save_strategy: Literal["no", "steps", "epoch"] | None = option(
-        "When to save a checkpoint; by default steps if --save_steps is given, and otherwise no. "
+        "When to checkpoint; by default `steps` if --save_steps is given, and otherwise `no`. "
         "SIGTERM and SIGHUP always save one.",
         None,
     )
@@ -420,7 +358,7 @@ class CheckpointSettings(Group):
     )
     save_total_limit: int | None = option("Keep only this many checkpoints.", None, limit=POSITIVE)
     resume_from_checkpoint: str | None = option(
-        "A checkpoint's folder. Alone, or as `latest`: the newest in the run folder, if any.",
+        "A checkpoint's folder. With no value or `latest`, the newest checkpoint, if there is one.",
         None,
         bare="latest",
     )

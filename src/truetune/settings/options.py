@@ -1,9 +1,10 @@
-"""How an option is declared: one dataclass field holds its type, help, spellings and limits."""
+"""How an option is declared and read. One dataclass field holds its type, help and limits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
-from types import NoneType, UnionType
+from pathlib import Path
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from truetune.errors import InputError
@@ -33,21 +34,13 @@ PROBABILITY = Limit("above 0 and below 1", lambda value: 0 < value < 1)
 RATE = Limit("above 0 and at most 1", lambda value: 0 < value <= 1)
 SEED = Limit("from 0 to 2^63 - 1", lambda value: 0 <= value < 2**63)
 
+_TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
+_EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", Path: "a path"}
 
-def option(
-    help: str,
-    default: Any = MISSING,
-    *,
-    aliases: tuple[str, ...] = (),
-    limit: Limit | None = None,
-    bare: str | None = None,
-) -> Any:
-    """A field that is also a flag. With no default the flag is required.
 
-    `bare` is what the flag means when no value follows it.
-    """
-    metadata = {"help": help, "aliases": aliases, "limit": limit, "bare": bare}
-    return field(default=default, metadata=metadata)
+def option(help: str, default: Any = MISSING, **details: Any) -> Any:
+    """Declares a field that is also a flag, with `details` of `Option`. No default: required."""
+    return field(default=default, metadata={"help": help, **details})
 
 
 @dataclass(frozen=True)
@@ -59,9 +52,9 @@ class Option:
     choices: tuple[str, ...]
     default: Any
     help: str
-    aliases: tuple[str, ...]
-    limit: Limit | None
-    bare: str | None
+    aliases: tuple[str, ...] = ()
+    limit: Limit | None = None
+    bare: str | None = None  # what the flag means when no value follows it
 
     @property
     def required(self) -> bool:
@@ -70,6 +63,47 @@ class Option:
     @property
     def spellings(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
+
+    @property
+    def full_help(self) -> str:
+        """The help, with the choices and any fixed default."""
+        parts = [self.help]
+        if self.choices:
+            parts.append(f"One of: {', '.join(self.choices)}.")
+        if self.required:
+            parts.append("Required.")
+        elif self.default is not None and self.default is not False:
+            default = " ".join(self.default) if self.kind is tuple else self.default
+            parts.append(f"Default: {default}.")
+        return " ".join(parts)
+
+    def parse(self, words: Sequence[str], where: str) -> Any:
+        """Converts the words of a flag or a YAML key, which `where` names in a refusal."""
+        if not words and self.bare:
+            words = [self.bare]
+        if self.kind is tuple and len(words) > 1:  # a comma is then just a character
+            return tuple(words)
+        if len(words) != 1:
+            raise InputError(f"{where} takes one value, not {len(words)}.")
+        try:
+            return self._convert(words[0])
+        except ValueError:
+            raise InputError(f'{where} needs {_EXPECTED[self.kind]}, not "{words[0]}".') from None
+
+    def _convert(self, word: str) -> Any:
+        if self.limit is POSITIVE_OR_AUTO and word.lower() == "auto":
+            return AUTO
+        if self.kind is tuple:
+            return tuple(part.strip() for part in word.split(","))
+        if self.kind is bool:
+            if word.lower() not in _TRUE + _FALSE:
+                raise ValueError(word)
+            return word.lower() in _TRUE
+        if self.kind is Path:
+            if not word:
+                raise ValueError("an empty path would mean the current folder")
+            return Path(word).expanduser()
+        return self.kind(word)
 
     def check(self, value: Any) -> None:
         if isinstance(value, float) and not math.isfinite(value):
@@ -83,28 +117,35 @@ class Option:
 
 @dataclass(frozen=True)
 class Group:
-    """Options that belong together. An instance is valid, however it was made."""
+    """Options that belong together. An instance is valid, however it was made.
+
+    The first line of a subclass's docstring is its title in the help.
+    """
 
     def __post_init__(self) -> None:
         for declared in options_of(type(self)):
-            value = getattr(self, declared.name)
-            if value is not None:
+            if (value := getattr(self, declared.name)) is not None:
                 declared.check(value)
         self.check_together()
 
     def check_together(self) -> None:
-        """Refuse values that are each valid but contradict one another."""
+        """Refuses values that are each valid but contradict one another."""
+
+
+def title_of(group: type[Group]) -> str:
+    return (group.__doc__ or "").splitlines()[0].rstrip(".")
 
 
 def options_of(group: type[Group]) -> list[Option]:
+    """Lists the group's options, the required ones first."""
     return [
         Option(each.name, *_kind_and_choices(each.type), each.default, **each.metadata)
-        for each in fields(group)
+        for each in sorted(fields(group), key=lambda each: each.default is not MISSING)
     ]
 
 
 def _kind_and_choices(annotation: Any) -> tuple[type, tuple[str, ...]]:
-    if isinstance(annotation, UnionType) or NoneType in get_args(annotation):
+    if NoneType in get_args(annotation):
         (annotation,) = (each for each in get_args(annotation) if each is not NoneType)
     if get_origin(annotation) is Literal:
         return str, get_args(annotation)

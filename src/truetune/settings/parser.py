@@ -3,17 +3,15 @@
 import argparse
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from truetune.errors import InputError
-from truetune.settings import config_file
-from truetune.settings.data import UnitSettings
-from truetune.settings.groups import PrivacySettings
-from truetune.settings.options import Group, Option, options_of
-from truetune.settings.values import value_of
+from truetune.settings.config_file import read_config
+from truetune.settings.options import Group, Option, options_of, title_of
+from truetune.settings.privacy import PrivacySettings, UnitSettings
 
 G = TypeVar("G", bound=Group)
 
@@ -44,6 +42,10 @@ class ParsedArgs:
                 raise InputError(f"--{option.name} is required. {option.help}")
         return group(**{o.name: self.values[o.name] for o in options if o.name in self.values})
 
+    def without_effect(self, names: Iterable[str], reason: str) -> list[str]:
+        """Returns a remark for each of these options that the user set."""
+        return [f"--{name} has no effect {reason}." for name in names if name in self.values]
+
 
 class _Argparse(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -51,7 +53,7 @@ class _Argparse(argparse.ArgumentParser):
 
 
 class Parser:
-    """Flags and an optional YAML file in, typed values out. Anything unknown is refused."""
+    """Reads flags and an optional YAML file into typed values. Anything unknown is refused."""
 
     def __init__(
         self,
@@ -79,23 +81,26 @@ class Parser:
         flags, files = self._split(arguments)
         if len(files) > 1:
             raise InputError(f"Give one YAML file, not {len(files)}: {', '.join(files)}.")
-        typed = self._from_flags(flags)
+        typed, remarks = self._from_flags(flags)
         filed = self._from_file(Path(files[0])) if files else {}
-        sources = {name: f"{files[0]}: {name}" for name in filed if name not in typed.values}
-        return ParsedArgs({**filed, **typed.values}, typed.remarks, sources, tuple(arguments))
+        sources = {name: f"{files[0]}: {name}" for name in filed if name not in typed}
+        return ParsedArgs({**filed, **typed}, tuple(remarks), sources, tuple(arguments))
 
-    def value_of(self, name: str, words: Sequence[str], where: str) -> Any:
-        """A checked value for the option `name`, from words that `where` holds."""
-        option = self._by_spelling[name]
-        value = value_of(option, words, where)
+    def value_of(self, name: str, value: Any, where: str) -> Any:
+        """Converts and checks a value from Python or JSON, as if it were typed after the flag."""
+        option, items = (
+            self._by_spelling[name],
+            value if isinstance(value, list | tuple) else [value],
+        )
+        converted = option.parse(list(map(str, items)), where)
         try:
-            option.check(value)
+            option.check(converted)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        return value
+        return converted
 
     def _split(self, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-        """Take YAML files out first, or `--bf16 run.yaml` would read the file's name as a value."""
+        """Takes YAML files out first, or `--bf16 run.yaml` would read one as a value."""
         flags: list[str] = []
         files: list[str] = []
         is_value = False
@@ -108,42 +113,39 @@ class Parser:
                 flags.append(f"--{name}{equals}{value}")
                 is_value = not equals and kind not in (bool, tuple)
                 continue
-            is_file = argument.lower().endswith(config_file.SUFFIXES) and not is_value
+            is_file = argument.lower().endswith((".yaml", ".yml")) and not is_value
             (files if is_file else flags).append(argument)
             is_value = False
         return flags, files
 
-    def _flag_entries(self, flags: list[str]) -> list[tuple[str, list[str]]]:
-        found = vars(self._argparse().parse_args(flags))
-        if self.positional and (bare := found.pop("positional", None)) is not None:
-            found.setdefault(self.positional, []).append(bare)
-        return [
-            (name, words if isinstance(words, list) else [words])
-            for name, occurrences in found.items()
-            for words in occurrences
-        ]
-
-    def _from_flags(self, flags: list[str]) -> ParsedArgs:
+    def _from_flags(self, flags: list[str]) -> tuple[dict[str, Any], list[str]]:
+        """Returns the values, and remarks on flags that are given twice."""
+        occurrences = vars(self._argparse().parse_args(flags))
+        if self.positional and (bare := occurrences.pop("positional", None)) is not None:
+            occurrences.setdefault(self.positional, []).append(bare)
         values: dict[str, Any] = {}
         remarks = []
-        for name, words in self._flag_entries(flags):
-            value = self._typed(self._by_spelling[name], words, f"--{name}")
-            if name in values and values[name] != value:
-                if name in _PRIVACY_OPTIONS:
-                    raise InputError(
-                        f"--{name} is given twice, as {values[name]} and as {value}. Remove one."
-                    )
-                remarks.append(f"--{name} is given twice; the last value is used.")
-            values[name] = value
-        return ParsedArgs(values, tuple(remarks))
+        for name, all_words in occurrences.items():
+            for words in all_words:
+                listed = words if isinstance(words, list) else [words]
+                value = self._typed(self._by_spelling[name], listed, f"--{name}")
+                if name in values and values[name] != value:
+                    if name in _PRIVACY_OPTIONS:
+                        raise InputError(
+                            f"--{name} is given twice, as {values[name]} and as {value}. "
+                            "Remove one."
+                        )
+                    remarks.append(f"--{name} is given twice; the last value is used.")
+                values[name] = value
+        return values, remarks
 
     def _from_file(self, path: Path) -> dict[str, Any]:
         """A null key is left out, unless it bears on privacy."""
         values: dict[str, Any] = {}
         lines: dict[str, int] = {}
-        for entry in config_file.read_config(path):
-            prefix, spelling = f"{path}, line {entry.line}: ", entry.key.replace("-", "_")
-            if entry.words is None and spelling in self.refused:
+        for line, key, words in read_config(path):
+            prefix, spelling = f"{path}, line {line}: ", key.replace("-", "_")
+            if words is None and spelling in self.refused:
                 continue
             option = self._option(spelling, prefix)
             if option.name in lines:
@@ -151,9 +153,9 @@ class Parser:
                     f"{prefix}{option.name} is given twice, first on line {lines[option.name]}. "
                     "Remove one."
                 )
-            lines[option.name] = entry.line
-            if entry.words is not None or option.name in _PRIVACY_OPTIONS:
-                values[option.name] = self._typed(option, entry.words or [], prefix + entry.key)
+            lines[option.name] = line
+            if words is not None or option.name in _PRIVACY_OPTIONS:
+                values[option.name] = self._typed(option, words or [], prefix + key)
         return values
 
     def _typed(self, option: Option, words: list[str], where: str) -> Any:
@@ -166,7 +168,7 @@ class Parser:
                     f"{where} has {name} inside its value, where it would not be read. "
                     "Check the quotes, dashes and indentation around it."
                 )
-        return value_of(option, words, where)
+        return option.parse(words, where)
 
     def _option(self, name: str, prefix: str) -> Option:
         if name in self._by_spelling:
@@ -195,29 +197,12 @@ class Parser:
         return parser
 
 
-def title_of(group: type[Group]) -> str:
-    return (group.__doc__ or "").splitlines()[0].rstrip(".")
-
-
-def explain(option: Option) -> str:
-    """The option's help, with its choices and its default where it has a fixed one."""
-    parts = [option.help]
-    if option.choices:
-        parts.append(f"One of: {', '.join(option.choices)}.")
-    if option.required:
-        parts.append("Required.")
-    elif option.default is not None and option.kind is not bool:
-        default = " ".join(option.default) if option.kind is tuple else option.default
-        parts.append(f"Default: {default}.")
-    return " ".join(parts)
-
-
 def _shape_of(option: Option) -> dict[str, Any]:
     shape: dict[str, Any] = {
         "dest": option.name,
         "action": "append",
         "metavar": _METAVARS[option.kind],
-        "help": explain(option).replace("%", "%%"),
+        "help": option.full_help.replace("%", "%%"),
     }
     if option.kind is bool:
         return shape | {"nargs": "?", "const": "True"}

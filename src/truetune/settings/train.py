@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self, get_type_hints
 
 from truetune.errors import InputError, PrivacyError
-from truetune.settings.data import DataSettings, UnitSettings
+from truetune.settings.data import DataSettings
 from truetune.settings.deepspeed import with_deepspeed
 from truetune.settings.distributed import DistributedSettings
 from truetune.settings.fsdp_config import with_fsdp_config
@@ -15,12 +15,11 @@ from truetune.settings.groups import (
     ModelSettings,
     OptimizerSettings,
     OutputSettings,
-    PrivacySettings,
     StepSettings,
-    revision_without_effect,
 )
 from truetune.settings.options import Group, options_of
 from truetune.settings.parser import ParsedArgs, Parser
+from truetune.settings.privacy import PrivacySettings, UnitSettings
 
 GROUPS: tuple[type[Group], ...] = (
     ModelSettings,
@@ -37,21 +36,18 @@ GROUPS: tuple[type[Group], ...] = (
 
 # Flags that Hugging Face users bring, where "did you mean" would mislead.
 REFUSED = {
-    name: reason
-    for names, reason in {
-        ("load_in_8bit",): "use --load_in_4bit",
-        ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "use_bnb_nested_quant"): (
-            "--load_in_4bit is always NF4, with fp32 scales"
-        ),
-        ("local_rank",): "start the ranks with --num_processes or torchrun",
-    }.items()
-    for name in names
+    "load_in_8bit": "use --load_in_4bit",
+    **dict.fromkeys(
+        ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "use_bnb_nested_quant"),
+        "--load_in_4bit is always NF4, with fp32 scales",
+    ),
+    "local_rank": "start the ranks with --num_processes or torchrun",
 }
 
 
 @dataclass(frozen=True)
 class RunSettings:
-    """All but where the records come from."""
+    """Every setting of a run but those of its data, which `Trainer` is handed directly."""
 
     model: ModelSettings
     output: OutputSettings
@@ -85,9 +81,9 @@ class RunSettings:
             )
 
     @classmethod
-    def of(cls, given: ParsedArgs, ranks: int = 1) -> Self:
-        given.build(StepSettings).check_on(ranks, given.sources)
-        return cls(**{name: given.build(group) for name, group in get_type_hints(cls).items()})
+    def of(cls, parsed: ParsedArgs, world_size: int = 1) -> Self:
+        parsed.build(StepSettings).check_batch_size(world_size, parsed.sources)
+        return cls(**{name: parsed.build(group) for name, group in get_type_hints(cls).items()})
 
 
 @dataclass(frozen=True)
@@ -119,23 +115,19 @@ class TrainSettings(RunSettings):
             )
 
 
-def with_files(given: ParsedArgs, parser: Parser) -> ParsedArgs:
-    """The options, with those that `--fsdp_config` and `--deepspeed` stand for."""
-    if "fsdp_config" in given.values:
-        given = with_fsdp_config(given, parser)
-    return with_deepspeed(given, parser) if "deepspeed" in given.values else given
+def with_files(parsed: ParsedArgs, parser: Parser) -> ParsedArgs:
+    """Adds the options that the files of `--fsdp_config` and `--deepspeed` set."""
+    if "fsdp_config" in parsed.values:
+        parsed = with_fsdp_config(parsed, parser)
+    return with_deepspeed(parsed, parser) if "deepspeed" in parsed.values else parsed
 
 
-def without_effect(settings: RunSettings, given: ParsedArgs) -> list[str]:
-    """One sentence for each option that the user gave and this run will not read."""
-    unread = [
-        f"--{name} has no effect {reason}."
-        for names, reason in _unread(settings)
-        for name in names
-        if name in given.values
-    ]
-    model = settings.model
-    return [*revision_without_effect(model.model_name_or_path, model.revision), *unread]
+def without_effect(settings: RunSettings, parsed: ParsedArgs) -> list[str]:
+    """Returns a remark for each option that the user set and this run will not read."""
+    remarks = settings.model.revision_without_effect()
+    for names, reason in _unread(settings):
+        remarks += parsed.without_effect(names, reason)
+    return remarks
 
 
 def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:

@@ -28,8 +28,7 @@ from truetune.privacy.release import (
     write_release,
 )
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
-from truetune.settings.export import ExportSettings
-from truetune.settings.groups import OutputSettings
+from truetune.settings.groups import ExportSettings, OutputSettings
 from truetune.training.checkpoint.output_dir import (
     check_releasable,
     check_usable,
