@@ -49,7 +49,8 @@ class TokenizedDataset:
             return asdict(survey_of(found, flags, skip_bad_records, fraction))
 
         facts = self._entry(lambda: key_of("survey", self._key), build).facts
-        self.survey = DatasetStats(**{**facts, "columns": Columns(**facts["columns"])})
+        named = {k: tuple(v) if isinstance(v, list) else v for k, v in facts["columns"].items()}
+        self.survey = DatasetStats(**{**facts, "columns": Columns(**named)})
         self.examples: Examples = examples_in(found, flags, self.survey, skip_bad_records)
 
     def tokens(

@@ -4,12 +4,11 @@ import difflib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Literal
 
 from truetune.data.reading.messages import holds_turns
 from truetune.data.reading.records import column_key, quoted
 
-Kind = Literal["text", "pairs", "labelled", "chat"]
+Kind = str  # "text", "pairs", "labelled", "chat", or a task's own columns joined by commas
 
 # Each role has tiers of usual names. The first tier with a match decides; two in it are ambiguous.
 _Tiers = Sequence[Sequence[str]]
@@ -53,16 +52,24 @@ class Columns:
     # Turns that follow those of `messages_column`, which are then a prompt and are not learnt.
     completion_column: str | None = None
     user_column: str | None = None
+    # The columns of a task that reads records of its own kind. The first is the model's input.
+    task_columns: tuple[str, ...] = ()
+    # As a flag only: every such task's columns, which are looked for before the usual names.
+    known_task_columns: tuple[tuple[str, ...], ...] = ()
 
     @property
     def kind(self) -> Kind:
+        if self.task_columns:
+            return ",".join(self.task_columns)
         if self.messages_column:
             return "chat"
         return "pairs" if self.target_column else "labelled" if self.label_column else "text"
 
     @functools.cached_property
     def _named(self) -> set[str]:
-        return {column_key(name) for name in astuple(replace(self, user_column=None)) if name}
+        cells = astuple(replace(self, user_column=None))
+        names = [*(name for name in cells if isinstance(name, str)), *self.task_columns]
+        return {column_key(name) for name in names if name}
 
     @property
     def are_named(self) -> bool:
@@ -72,7 +79,7 @@ class Columns:
     @property
     def expected(self) -> set[str]:
         """The names by which a header is told from a title above it."""
-        return self._named or USUAL_NAMES
+        return self._named or USUAL_NAMES.union(*self.known_task_columns)
 
     def for_held_out(self, flags: "Columns") -> "Columns":
         """Turns the columns that `flags` chose for training into flags for the held-out records."""
@@ -110,7 +117,11 @@ def _by_names(flags: Columns, present: tuple[str, ...], has_conversation: bool) 
     header, text_flags = _Header(present), replace(flags, user_column=None)
     try:
         user = header.named(flags.user_column, "--user_column")
-        columns = header.conversations(text_flags, has_conversation) or header.resolve(text_flags)
+        columns = (
+            header.of_a_task(text_flags)
+            or header.conversations(text_flags, has_conversation)
+            or header.resolve(text_flags)
+        )
     except UnclearColumnsError as error:
         return str(error)
     return replace(columns, user_column=user)
@@ -121,6 +132,14 @@ class _Header:
     """The columns that a table or a record has, and the choice among them."""
 
     present: Sequence[str]
+
+    def of_a_task(self, flags: Columns) -> Columns | None:
+        for name in flags.task_columns:
+            if name not in self.present:
+                raise self._error(f"there is no column {quoted(name)}", "Add it.")
+        wanted = [flags.task_columns] if flags.are_named else flags.known_task_columns
+        found = [names for names in wanted if names and set(names) <= set(self.present)]
+        return Columns(task_columns=max(found, key=len)) if found else None
 
     def conversations(self, flags: Columns, has_conversation: bool) -> Columns | None:
         if flags.messages_column:

@@ -17,6 +17,7 @@ from truetune.data.reading.records import (
     BadRecordError,
     Record,
     Unusable,
+    check_nested,
     check_whole_characters,
     quoted,
     too_long,
@@ -43,6 +44,7 @@ class Example:
     template_options: dict[str, Any] | None = None
     prompt_turns: int = 0  # how many turns come before the completion, or the last answer
     user: int = 0  # a hash of their name; 0 without a user column
+    cells: Mapping[str, Any] | None = None  # of a task's own columns: each is a text or a list
 
     def is_held_out(self, fraction: float) -> bool:
         """Decided by its user, or else by what the model is given, and by nothing else.
@@ -123,6 +125,9 @@ def _hashed(text: str) -> int:
 
 
 def _content_of(record: Record, columns: Columns) -> Example:
+    if columns.task_columns:
+        cells = {name: _text_or_list(record, name) for name in columns.task_columns}
+        return Example(str(cells[columns.task_columns[0]]), "", record.place, cells=cells)
     if columns.messages_column:
         return _conversation(record, columns.messages_column, columns.completion_column)
     if columns.target_column:
@@ -160,6 +165,13 @@ def _conversation(record: Record, column: str, completion: str | None) -> Exampl
     if not isinstance(options, dict) or "chat_template" in options:
         raise BadRecordError('"chat_template_kwargs" is not an object of variables. Correct it')
     return Example("", "", record.place, turns, tools_of(fields.get("tools")), options, given)
+
+
+def _text_or_list(record: Record, column: str) -> str | list[Any]:
+    if isinstance(value := record.fields.get(column), list):
+        check_nested(value, f'column "{column}"')
+        return value
+    return _filled(record, column)
 
 
 def _filled(record: Record, column: str | None) -> str:

@@ -165,7 +165,7 @@ class _ColumnChoices:
 def _names(columns: Columns) -> str:
     names = [columns.prompt_column, columns.target_column, columns.text_column]
     names += [columns.label_column, columns.messages_column, columns.completion_column]
-    listed = " and ".join(quoted(name) for name in names if name)
+    listed = " and ".join(quoted(name) for name in (*names, *columns.task_columns) if name)
     return f"{listed} as a conversation" if columns.kind == "chat" else listed
 
 
