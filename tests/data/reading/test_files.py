@@ -76,7 +76,7 @@ def notes():
 def read(tmp_path, notes):
     def write_and_read(name, content, flags=PAIRS, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_records(tmp_path / name, ReadOptions(flags, **options), notes))
+        return list(read_records(tmp_path / name, flags, ReadOptions(**options), notes))
 
     return write_and_read
 
@@ -111,6 +111,12 @@ def test_no_code_page_is_guessed(read, text, encoding):
     assert read("d.txt", content, USUAL, encoding=encoding)[-1].fields == {"text": text}
     with pytest.raises(InputError, match=r"line 5001: .*--encoding"):
         read("d.txt", content, USUAL)
+
+
+def test_half_a_character_in_utf_16_is_named_with_its_line(read):
+    content = ("plain\n" * 5000 + "a\ud83d b\n").encode("utf-16", "surrogatepass")
+    with pytest.raises(InputError, match="line 5001: this is not UTF-16 text"):
+        read("d.txt", content, USUAL, encoding="utf-16")
 
 
 def test_the_wrong_encoding_is_named(read):
@@ -263,7 +269,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, del
     records = [{"x": f"a{first}", "y": second} for first, second in rows]
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     path.write_bytes(table(records, delimiter=delimiter).encode())
-    assert fields(read_records(path, ReadOptions(flags, is_private=True), [])) == records
+    assert fields(read_records(path, flags, ReadOptions(is_private=True), [])) == records
 
 
 @pytest.mark.parametrize(

@@ -216,6 +216,14 @@ def test_splits_are_kept_apart(ready):
             assert (run.texts, run.held_out) == (["train"], ["test"])
 
 
+@pytest.mark.parametrize("name", ["dataset_dict.json", "train/state.json", "train/*.arrow"])
+def test_a_damaged_saved_data_set_is_refused(ready, name):
+    datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["a"]})).save_to_disk("kept")
+    next(Path("kept").glob(name)).write_text("{")
+    with pytest.raises(InputError, match=r"kept is damaged.*Run save_to_disk again"):
+        ready(Path("kept"))
+
+
 def test_a_cards_configuration_is_chosen_as_a_folder_and_through_datasets(ready):
     configs = "".join(f"- config_name: {name}\n  data_files: {name}.csv\n" for name in "ab")
     saved("set/README.md", f"---\nconfigs:\n{configs}---\n")

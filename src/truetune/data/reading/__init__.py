@@ -1,1 +1,1 @@
-"""From files to checked examples."""
+"""Reads files into checked examples, each of which depends on its own record alone."""

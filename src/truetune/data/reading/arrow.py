@@ -1,4 +1,4 @@
-"""Records from Parquet and Arrow, in which `datasets` keeps its data too."""
+"""Reads records from Parquet and from Arrow, in which `datasets` keeps its data too."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -63,14 +63,14 @@ def batch_records(schema: Any, batches: Iterable[Any], source: str) -> Iterator[
 
 
 def _check_sizes(metadata: Any, path: Path) -> None:
-    """Found from the footer, before a small file unpacks to a huge record."""
+    """Reads the sizes from the footer, before a small file can unpack to a huge record."""
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         if group.total_byte_size > 4 * MAX_RECORD_CHARACTERS * max(1, group.num_rows):
             raise too_long(str(path))
 
 
 def _classes(schema: Any) -> dict[str, tuple[str, ...]]:
-    """The names of each ClassLabel column, which holds their numbers."""
+    """Returns the class names of each ClassLabel column, whose cells hold only their numbers."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     return {
         column_key(name): tuple(map(str, feature["names"]))
@@ -93,7 +93,7 @@ def _cells(column: Any, names: tuple[str, ...] | None) -> list[Any]:
 
 
 def _plain(value: Any, kind: Any) -> Any:
-    """As JSON would hold it."""
+    """Converts a value to what JSON would hold."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):

@@ -1,4 +1,4 @@
-"""Records from JSON: an array of objects, or objects one after another as in JSON Lines."""
+"""Reads records from JSON: an array of objects, or objects one after another as in JSON Lines."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class _Members(list[tuple[str, Any]]):
 
 
 def json_records(pieces: Iterator[str], source: str, expected: Collection[str]) -> Iterator[Record]:
-    """One record for each object, with the line on which it starts."""
+    """Yields a record for each object, with the line on which it starts."""
     return _Scanner(pieces, source, expected).records()
 
 

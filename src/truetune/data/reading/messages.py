@@ -1,4 +1,4 @@
-"""The ways in which conversations are written down, read into the one that chat templates take."""
+"""Reads the usual formats of conversations into the one that chat templates take."""
 
 import ast
 import json
@@ -80,7 +80,7 @@ def tools_of(cell: object) -> list[dict[str, Any]] | None:
 
 
 def structured(cell: object, what: str) -> Any:
-    """A cell's list or object. In a table it is text: JSON, or Python's as pandas writes it."""
+    """Returns a cell's list or object. A table holds it as JSON, or as a Python literal."""
     if isinstance(cell, str):
         cell = _parsed(cell.strip(), what) if cell.strip() else None
     elif isinstance(cell, float) and cell != cell:  # how pandas leaves a cell empty

@@ -2,12 +2,10 @@
 
 import codecs
 import gzip
-import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -30,12 +28,15 @@ _FORMATS = {
 BINARY_FORMATS = ("Excel", "Parquet", "Arrow")
 _STARTS_LIKE_JSON = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*\Z)')
 
+# Python decodes ahead of the line that is read, so bad bytes are marked and reported on their line.
+_UNDECODABLE = "\udfff"  # half a character, which no text holds
+codecs.register_error("truetune.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """Besides a file's name and its header row, only these decide how it is read."""
+    """Only these, the column flags, a file's name and its header row decide how it is read."""
 
-    flags: Columns = field(default_factory=Columns)
     sheet: str | None = None
     sample_by: str | None = None
     encoding: str | None = None
@@ -43,25 +44,23 @@ class ReadOptions:
 
 
 def format_by_name(path: Path) -> str | None:
-    return _FORMATS.get(_suffix(path))
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
 def read_records(
-    path: str | os.PathLike[str], options: ReadOptions, notes: list[str]
+    path: Path, flags: Columns, options: ReadOptions, notes: list[str]
 ) -> Iterator[Record]:
-    """Every record of the file, in order, or one InputError. `notes` gains the rows not read."""
-    records = _records(Path(path), options, notes)
+    """Yields every record in order, or raises InputError. `notes` gains the rows not read."""
+    records = _records(path, flags, options, notes)
     if (first := next(records, None)) is None:
         raise InputError(f"{path} has no records. Add some; in a table they go under a header.")
     return chain([first], records)
 
 
-def _records(path: Path, options: ReadOptions, notes: list[str]) -> Iterator[Record]:
-    named, flags = format_by_name(path), options.flags
+def _records(
+    path: Path, flags: Columns, options: ReadOptions, notes: list[str]
+) -> Iterator[Record]:
+    named = format_by_name(path)
     if options.sheet is not None and named != "Excel":
         raise InputError(f"{path} is not an Excel workbook. Remove --sheet_name.")
     if options.sample_by and named not in ("text", None):
@@ -77,64 +76,51 @@ def _records(path: Path, options: ReadOptions, notes: list[str]) -> Iterator[Rec
         from truetune.data.reading.arrow import file_records
 
         return file_records(path, is_parquet=named == "Parquet")
-    pieces = _text_pieces(path, options.encoding)
+    pieces = _text_pieces(path, options.encoding or "utf-8")
     if named == "JSON":
         return json_records(pieces, str(path), flags.expected)
     lines = _whole_lines(pieces, path)
     if named == "CSV":
-        return table_records(lines, str(path), flags, notes, is_private=options.is_private)
-    return _text_records(lines, path, options)
+        return table_records(lines, str(path), flags, notes, options.is_private)
+    return _text_records(lines, path, flags, options.sample_by)
 
 
-def _text_pieces(path: Path, encoding: str | None) -> Iterator[str]:
-    """Decodes strictly, and yields lines that end in a line feed. A long one comes in parts."""
-    encoding = encoding or "utf-8"
+def _text_pieces(path: Path, encoding: str) -> Iterator[str]:
+    """Yields lines that end in a line feed, a long one in parts. Undecodable text is an error."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     is_code_page = not codecs.lookup(encoding).name.startswith("utf")
+    line = 1
+
+    def not_text(detail: str) -> InputError:
+        return InputError(f"{path}, line {line}: this is not {encoding.upper()} text{detail}")
+
     try:
-        for number, piece in enumerate(_read_lines(path, encoding, "strict"), 1):
-            if is_code_page and piece[:3].encode(encoding, "ignore").startswith(codecs.BOM_UTF8):
-                raise InputError(
-                    f"{path}, line {number}: this is not {encoding.upper()} text, as it starts "
-                    "with UTF-8's byte-order mark. Remove --encoding, and save any file that "
-                    "needs it as UTF-8."
-                )
-            if "\0" in piece:
-                raise InputError(
-                    f"{path}, line {_first_bad_line(path, encoding)}: this is not "
-                    f"{encoding.upper()} text, as it holds a zero byte. Remove that, or name the "
-                    "file's encoding with --encoding, such as utf-16-le."
-                )
-            # Joined files have a byte-order mark each, and old DOS tools end a file with Ctrl-Z.
-            yield piece.lstrip("\ufeff").removesuffix("\x1a")
+        with opener(path, "rt", encoding=encoding, errors="truetune.mark") as file:
+            while piece := file.readline(MAX_RECORD_CHARACTERS + 1):
+                if is_code_page and piece[:3].encode(encoding, "ignore")[:3] == codecs.BOM_UTF8:
+                    raise not_text(
+                        ", as it starts with UTF-8's byte-order mark. Remove --encoding, and save "
+                        "any file that needs it as UTF-8."
+                    )
+                if _UNDECODABLE in piece:
+                    raise UnicodeError
+                if "\0" in piece:
+                    raise not_text(
+                        ", as it holds a zero byte. Remove that, or name the file's encoding with "
+                        "--encoding, such as utf-16-le."
+                    )
+                # Joined files have a byte-order mark each, and DOS tools end a file with Ctrl-Z.
+                yield piece.lstrip("\ufeff").removesuffix("\x1a")
+                line += piece.endswith("\n")
     except UnicodeError:
-        raise InputError(
-            f"{path}, line {_first_bad_line(path, encoding)}: this is not {encoding.upper()} text. "
-            "Name the file's encoding with --encoding, such as cp1252 or utf-16. If it is not "
+        raise not_text(
+            ". Name the file's encoding with --encoding, such as cp1252 or utf-16. If it is not "
             "text, give it the suffix of its format, such as .gz, .xlsx or .parquet."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def _read_lines(path: Path, encoding: str, errors: str) -> Iterator[str]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding=encoding, errors=errors) as file:
-        while piece := file.readline(MAX_RECORD_CHARACTERS + 1):
-            yield piece
-
-
-def _first_bad_line(path: Path, encoding: str) -> int:
-    """Python decodes ahead of the line that is read, so the place takes a second reading."""
-    number = 1
-    with suppress(UnicodeError, OSError, EOFError, zlib.error):
-        marked, without = (_read_lines(path, encoding, how) for how in ("replace", "ignore"))
-        for piece, sound_part in zip(marked, without, strict=False):
-            if piece != sound_part or "\0" in piece:
-                break
-            number += piece.endswith("\n")
-    return number
 
 
 def _whole_lines(pieces: Iterator[str], path: Path) -> Iterator[str]:
@@ -146,16 +132,18 @@ def _whole_lines(pieces: Iterator[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _text_records(lines: Iterator[str], path: Path, options: ReadOptions) -> Iterator[Record]:
-    """A record for each line, for each paragraph between empty lines, or for the document."""
-    if "text" not in options.flags.expected or options.flags.kind != "text":
+def _text_records(
+    lines: Iterator[str], path: Path, flags: Columns, sample_by: str | None
+) -> Iterator[Record]:
+    """Yields a record for each line, each paragraph between empty lines, or the document."""
+    if "text" not in flags.expected or flags.kind != "text":
         raise InputError(
             f"{path} is plain text by its suffix, and has no columns. Remove the column flags, "
             "or rename it to .csv, .tsv or .jsonl if it is a table or JSON."
         )
-    sample_by = options.sample_by or "line"
+    checks_format, sample_by = sample_by is None, sample_by or "line"
     held: list[str] = []
-    place, size, checks_format = "", 0, options.sample_by is None
+    place, size = "", 0
     for number, line in enumerate(lines, 1):
         is_blank = not line.strip()
         if checks_format and not is_blank:

@@ -1,4 +1,4 @@
-"""What every file format is read into, and the limits that they share."""
+"""The record that every file format is read into, and the limits on its size."""
 
 import functools
 import re
@@ -61,7 +61,7 @@ def too_long(place: str) -> InputError:
 
 
 def quoted(text: str) -> str:
-    """A user's text for a message: short, on one line, and free of terminal control codes."""
+    """Quotes a user's text for a message: short, on one line, and free of control codes."""
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:60])
     return f'"{shown}{"..." if len(text) > 60 else ""}"'
 

@@ -1,17 +1,15 @@
-"""From what the user names (a file, a folder, a pattern or a data set) to files of records."""
+"""Finds the files behind what the user names: a file, a folder, a pattern or a Hub data set."""
 
 import difflib
 import glob
-import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from truetune.data.reading import hub
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.readers import BINARY_FORMATS, ReadOptions, format_by_name, read_records
 from truetune.data.reading.records import Record, quoted
@@ -28,22 +26,20 @@ _NOT_DATA = re.compile(
     r"|_(success|(common_)?metadata|delta_log|temporary|(started|committed)_\d+)",  # of Spark
     re.IGNORECASE,
 )
+_SAVE_TO_DISK_INDEXES = (("state.json", "dataset_info.json"), ("dataset_dict.json",))
+_CARD_WITH_CONFIGS = re.compile(rb"---\s*\n(?:(?!---).*\n)*?configs:")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(ReadOptions):
     """Records as the user names them."""
 
     path: Path
     held_out: bool = False  # decides which split is taken when none is named
     split: str | None = None
     config: str | None = None
-    sheet: str | None = None
-    sample_by: str | None = None
-    encoding: str | None = None
     labels: tuple[str, ...] = ()  # those that the user declares
-    is_private: bool = False
 
     @property
     def split_flag(self) -> str:
@@ -76,13 +72,14 @@ class DataFiles:
         return "Arrow" if self.dataset is not None else format_by_name(self.files[0])
 
     def records(self, flags: Columns, notes: list[str]) -> Iterator[Record]:
-        if self.dataset is not None:
-            yield from hub.dataset_records(self.dataset, self.name)
-            return
-        how = self.source
-        options = ReadOptions(flags, how.sheet, how.sample_by, how.encoding, how.is_private)
-        for file in self.files:
-            yield from read_records(file, options, notes)
+        if self.dataset is None:
+            for file in self.files:
+                yield from read_records(file, flags, self.source, notes)
+        else:
+            from truetune.data.reading.arrow import batch_records
+
+            batches = self.dataset.with_format("arrow").iter(1000)
+            yield from batch_records(self.dataset.features.arrow_schema, batches, self.name)
 
 
 def check_encoding_is_used(sources: Sequence[DataFiles]) -> None:
@@ -110,12 +107,38 @@ def find(source: Source) -> DataFiles:
 def from_hub(source: Source) -> DataFiles:
     if source.sheet or source.sample_by:
         raise InputError(f"{source.path} is not a file. Remove --sheet_name and --sample_by.")
-    splits = hub.load(source.path.as_posix(), source.config)
+    name = source.path.as_posix()
+    with _through_datasets(
+        f"{name} does not exist here, and cannot be loaded from the Hub",
+        "Check the path, or the name and --dataset_config_name.",
+    ) as datasets:
+        splits = datasets.load_dataset(name, source.config)
     split = _chosen_split(source, list(splits))
-    if source.is_private:
-        hub.require_declared_columns(splits[split], source.path.as_posix())
-    files = tuple(Path(each["filename"]) for each in splits[split].cache_files)
-    return DataFiles(source, f"{source.path} (Hub, split {split})", files, splits[split])
+    dataset = splits[split]
+    # For CSV, JSON and text, `datasets` infers the columns and their types from the records.
+    if source.is_private and dataset.info.builder_name not in ("parquet", "arrow"):
+        raise InputError(
+            f"{name} is not stored as Parquet, so the datasets library would let one record change "
+            f"how the others are read. For a private run, download it with `hf download {name} "
+            "--repo-type dataset --local-dir DATA`, and pass --data_path DATA."
+        )
+    return DataFiles(source, f"{source.path} (Hub, split {split})", _files_of(dataset), dataset)
+
+
+@contextmanager
+def _through_datasets(failure: str, remedy: str) -> Iterator[Any]:
+    """Gives the `datasets` library, which is slow to import, and explains its errors."""
+    import datasets
+
+    try:
+        yield datasets
+    except Exception as error:  # the library, the Hub's client and the network have their own
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise InputError(f"{failure} ({cause}). {remedy}") from error
+
+
+def _files_of(dataset: Any) -> tuple[Path, ...]:
+    return tuple(Path(each["filename"]) for each in dataset.cache_files)
 
 
 def _missing(path: Path) -> InputError:
@@ -129,15 +152,23 @@ def _missing(path: Path) -> InputError:
 
 
 def _in_folder(source: Source) -> DataFiles:
+    """`datasets` only finds the files. Its reader would turn "007" into 7, and "NA" into null."""
     folder = source.path
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return _whole(source, _saved_files(folder))
     left_out: list[Path] = []
-    if (index := folder / "dataset_dict.json").is_file():
+    splits: Mapping[str, Sequence[Path]]
+    if any(all((folder / name).is_file() for name in index) for index in _SAVE_TO_DISK_INDEXES):
         _refuse_config(source)
-        splits = {name: _saved_files(folder / name) for name in _listed(index, "splits")}
-    elif hub.declares_configs(folder):
-        splits = hub.declared_files(folder, source.config)
+        with _through_datasets(f"{folder} is damaged", "Run save_to_disk again.") as datasets:
+            saved = datasets.load_from_disk(folder, keep_in_memory=False)
+        if not isinstance(saved, dict):
+            return _whole(source, _files_of(saved))
+        splits = {name: _files_of(dataset) for name, dataset in saved.items()}
+    elif _declares_configs(folder):
+        with _through_datasets(
+            f"{folder} cannot be read as its README.md describes it", "Check --dataset_config_name."
+        ) as datasets:
+            config = datasets.load_dataset_builder(str(folder.resolve()), source.config).config
+        splits = {str(name): list(map(Path, files)) for name, files in config.data_files.items()}
     else:
         _refuse_config(source)
         files = list(_walk(folder))
@@ -147,6 +178,13 @@ def _in_folder(source: Source) -> DataFiles:
             return _whole(source, files, left_out)
     split = _chosen_split(source, list(splits))
     return _checked(source, f"{folder} (split {split})", splits[split], left_out)
+
+
+def _declares_configs(folder: Path) -> bool:
+    try:
+        return bool(_CARD_WITH_CONFIGS.match((folder / "README.md").read_bytes()))
+    except OSError:
+        return False
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -160,7 +198,10 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _named_splits(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """By words such as train and test in the files' paths. Empty if no path has one."""
+    """Groups the files by words such as train and test in their paths, if any path has one.
+
+    `datasets` would silently drop a file that names no split, and repeat one that names two.
+    """
     splits: dict[str, list[Path]] = {}
     unclear = []
     for file in files:
@@ -189,33 +230,22 @@ def _chosen_split(source: Source, splits: list[str]) -> str:
     )
 
 
-def _saved_files(folder: Path) -> list[Path]:
-    """Those of `save_to_disk`, in its order. The folder may hold files of `map` as well."""
-    return [folder / name for name in _listed(folder / "state.json", "_data_files", "filename")]
-
-
-def _listed(index: Path, field: str, member: str | None = None) -> list[str]:
-    try:
-        entries = json.loads(index.read_bytes())[field]
-        return [str(each[member] if member else each) for each in entries]
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(f"{index} is missing or damaged. Run save_to_disk again.") from None
-
-
 def _refuse_config(source: Source) -> None:
     if source.config:
         raise InputError(f"{source.path} has no configurations. Remove --dataset_config_name.")
 
 
-def _whole(source: Source, files: list[Path], left_out: Iterable[Path] = ()) -> DataFiles:
+def _whole(source: Source, files: Sequence[Path], left_out: Iterable[Path] = ()) -> DataFiles:
     _refuse_config(source)
     if source.split not in (None, None if source.held_out else "train"):
         raise InputError(f"{source.path} has no splits. Remove {source.split_flag}.")
     return _checked(source, str(source.path), files, left_out)
 
 
-def _checked(source: Source, name: str, files: list[Path], left_out: Iterable[Path]) -> DataFiles:
-    """A record that is read twice has less privacy than is stated."""
+def _checked(
+    source: Source, name: str, files: Sequence[Path], left_out: Iterable[Path]
+) -> DataFiles:
+    """No file is read twice, since its records would then have less privacy than is stated."""
     if not files:
         raise InputError(f"{name} holds no CSV, JSON, Parquet, Excel or text file. Check the path.")
     if len(formats := {format_by_name(file): file for file in files}) > 1:

@@ -32,14 +32,9 @@ _HOW_TO_QUOTE = 'Put double quotes around the whole cell, and write a quote insi
 
 
 def table_records(
-    lines: Iterator[str],
-    source: str,
-    flags: Columns,
-    notes: list[str],
-    *,
-    is_private: bool,
+    lines: Iterator[str], source: str, flags: Columns, notes: list[str], is_private: bool
 ) -> Iterator[Record]:
-    """One record for each row under the header. A row that does not fit the header is an error."""
+    """Yields a record for each row under the header. A row that does not fit it is an error."""
     top, where = _top(lines), f"{source}, line"
     if not (top_rows := rows_starting_on(top, flags)):
         raise InputError(f"{source} has only empty rows. Add a header and records.")
@@ -51,7 +46,7 @@ def table_records(
 def sheet_records(
     rows: Iterator[Row], source: str, flags: Columns, notes: list[str]
 ) -> Iterator[Record]:
-    """The same for a spreadsheet's rows, which end at their last filled cell."""
+    """Does the same for a spreadsheet's rows, which end at their last filled cell."""
     if not (top := list(islice(rows, TOP_ROWS))):
         return iter(())
     header = find_header(top, flags, where := f"{source}, row", notes)
@@ -146,7 +141,7 @@ def _record(keys: list[str], row: Row, place: str) -> Record:
 def _rows(
     lines: Iterable[str], header: Row, where: str, notes: list[str], is_private: bool
 ) -> Iterator[Row]:
-    """The header and the later rows that are not empty. `lines` starts with the header's."""
+    """Yields the header, with which `lines` starts, and the later rows that are not empty."""
     lines, separator = iter(lines), header.separator or NO_SEPARATOR
     first = next(lines)
     later_names = [name for name in first.rstrip().split(separator)[1:] if name]

@@ -1,4 +1,4 @@
-"""Records from one sheet of an Excel workbook."""
+"""Reads records from one sheet of an Excel workbook."""
 
 import datetime
 import warnings
@@ -111,7 +111,7 @@ def _rows(results: Any, formulas: Any) -> Iterator[Row]:
 
 
 def _value(cell: Any, written: Any) -> str | Unusable:
-    """The stored value as text. A cell's number format is not applied."""
+    """Returns the stored value as text. A cell's number format is not applied."""
     value = cell.value
     if value is None:
         return _NO_RESULT if written.data_type == "f" and cell.data_type != "str" else ""
