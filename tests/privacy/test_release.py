@@ -18,7 +18,8 @@ from tests.models.tiny import records_for
 from truetune.cli import main
 from truetune.errors import PrivacyError
 from truetune.privacy.history import History
-from truetune.privacy.release import locked, recover, write_release
+from truetune.privacy.model_folder import locked, recover
+from truetune.privacy.release import write_release
 from truetune.training.checkpoint.checkpointer import Checkpointer
 
 PRIVATE = "--noise_multiplier 1"

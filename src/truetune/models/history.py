@@ -18,12 +18,9 @@ from truetune.backend.architectures import unwrapped
 from truetune.distributed.mesh import local_shard
 from truetune.models.source import ModelSource, cached_commits, loaded_commit, recorded_sources
 from truetune.privacy.history import CONFIG_KEY, History
-from truetune.privacy.release import (
-    USAGE_FILE,
-    history_of_folder,
-    verified_statement,
-    weights_revision,
-)
+from truetune.privacy.model_folder import weights_revision
+from truetune.privacy.release import history_of_folder, verified_statement
+from truetune.privacy.release_files import USAGE_FILE
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 
 # As text on every module, the history follows copies, new adapters and merges.

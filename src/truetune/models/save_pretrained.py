@@ -25,7 +25,7 @@ from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.quantised import count_weights
 from truetune.models.source import has_remote_code, loaded_commit
 from truetune.models.tasks import TASK_NAMES
-from truetune.privacy.release import USAGE_FILE
+from truetune.privacy.release_files import USAGE_FILE
 from truetune.storage import read_versioned, write_atomically
 
 # Under this key of `auto_mapping`, adapters with no `TaskInfo` describe their base model's head.

@@ -16,7 +16,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
 from truetune.backend.architectures import auto_map_of
 from truetune.errors import InputError
-from truetune.privacy.release import RUN_MARKER
+from truetune.privacy.release_files import RUN_MARKER
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+(?:/[^/]+)?).*")

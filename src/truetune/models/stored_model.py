@@ -21,7 +21,8 @@ from truetune.models.quantised import dequantised_state_dict, stored_4bit_type
 from truetune.models.save_pretrained import HEAD_KEY, TaskInfo, read_usage
 from truetune.models.source import ModelSource, is_commit, record_sources
 from truetune.privacy.history import CONFIG_KEY, History
-from truetune.privacy.release import USAGE_FILE, recover
+from truetune.privacy.model_folder import recover
+from truetune.privacy.release_files import USAGE_FILE
 from truetune.settings.groups import LoraSettings, ModelSettings
 from truetune.settings.train import RunSettings
 

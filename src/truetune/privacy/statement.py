@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from truetune.errors import InputError
 from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER, epsilon_of_phases
 from truetune.privacy.attack_bounds import attack_bounds
+from truetune.privacy.caveats import caveats_of
 from truetune.privacy.history import History, HistoryEntry
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
@@ -24,24 +25,6 @@ if TYPE_CHECKING:  # `truetune epsilon` does without torch, which the census nee
 FILE_NAME = "privacy.json"
 FORMAT_VERSION = 2
 
-CHOSEN_BY_METRIC = (
-    "Which step's weights were kept was decided on the evaluation data, which epsilon does not "
-    "protect."
-)
-_NOT_COVERED = (
-    "the run folder and the terminal, which show losses, norms and exact counts",
-    "the evaluation data and figures computed from it",
-    "runs on the same records that this model does not descend from, such as those that chose the "
-    "settings",
-    "the data on which the base model was trained outside truetune, or that of adapters which "
-    "other code merged into it",
-    "attacks on the low bits of a floating-point noisy gradient",
-)
-_BEYOND_THE_UNIT = {
-    "record": "a person who appears in several records: epsilon is for one record",
-    "user": "a person who has several user names, or who appears in other users' records",
-}
-_DECLARED = {"public": "was public", "other_people": "held other people"}
 _LIBRARIES = ("truetune", "torch", "transformers", "peft", "dp-accounting", "cryptography")
 _NUMBERS = ("delta", "noise_multiplier", "sample_rate", "steps", "max_grad_norm")
 _NUMBERS_SINCE_FORMAT_2 = ("threshold_delta", "delta_margin")
@@ -92,32 +75,13 @@ def statement_of(
         "accountant": f"privacy loss distributions, dp-accounting {version('dp-accounting')}",
         "shared_ledger": shared_ledger and _of_shared_ledger(shared_ledger),
         "insecure_seed": insecure_seed,
-        "treated_as_public": list(_treated_as_public(unit, census, has_labels)),
-        "not_covered": [_BEYOND_THE_UNIT[unit.kind], *_NOT_COVERED],
-        "notes": [*notes_on(History(history.runs[:-1])), *notes],
+        **caveats_of(history, unit, census, has_labels, notes),
         **({} if flaws else attack_bounds(total, epsilon, unit.kind)),
         "versions": {name: version(name) for name in _LIBRARIES},
     }
     if insecure_seed and math.isfinite(epsilon):
         statement["epsilon_if_the_seed_were_secret"] = epsilon
     return statement
-
-
-def notes_on(ancestors: History) -> Iterator[str]:
-    """One sentence for each earlier run: whether epsilon covers it, or why not."""
-    for run in ancestors.runs:
-        start = f"The base model was {run.in_words}."
-        if run.declared:
-            yield (
-                f"{start} The holder of the data declared that the data of that run "
-                f"{_DECLARED[run.declared]}, and epsilon does not cover it."
-            )
-        elif run.private and run.date is None:
-            yield f"{start} Epsilon includes that run, which took its count and labels as public."
-        elif run.private:
-            yield f"{start} Epsilon includes that run."
-        else:
-            yield start
 
 
 def _of_unit(unit: Unit, census: "Census") -> dict[str, Any]:
@@ -130,15 +94,6 @@ def _of_unit(unit: Unit, census: "Census") -> dict[str, Any]:
 def _of_shared_ledger(budget: SharedLedger) -> dict[str, Any]:
     figures = {"epsilon": budget.spent, "delta": budget.delta, "budget": budget.epsilon}
     return figures | {"runs": len(budget.charges)}
-
-
-def _treated_as_public(unit: Unit, census: "Census", has_labels: bool) -> Iterator[str]:
-    if census.count_is_public:
-        yield f"the number of {unit.kind}s, from which the sample rate and the divisor come"
-    if has_labels and census.histogram is None:
-        yield "the names of the classes"
-    yield "the data's format and the names of its columns"
-    yield "the base model, its tokenizer and every setting of the run"
 
 
 def _flaws(noise: float, epsilon: float, insecure_seed: bool) -> list[str]:

@@ -19,14 +19,9 @@ from truetune.models.save_pretrained import save_pretrained
 from truetune.models.stored_model import StoredModel
 from truetune.privacy.history import History
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
-from truetune.privacy.release import (
-    USAGE_FILE,
-    copy_release,
-    history_of_folder,
-    holds_model,
-    verified_statement,
-    write_release,
-)
+from truetune.privacy.model_folder import copy_release, holds_model
+from truetune.privacy.release import history_of_folder, verified_statement, write_release
+from truetune.privacy.release_files import USAGE_FILE
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.settings.groups import ExportSettings, OutputSettings
 from truetune.training.checkpoint.output_dir import (

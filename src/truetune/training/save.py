@@ -14,7 +14,8 @@ from truetune.models.history import history_of
 from truetune.models.save_pretrained import keeping_configs, save_pretrained
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.model_card import card_of
-from truetune.privacy.release import is_temporary, try_release, write_release
+from truetune.privacy.model_folder import is_temporary
+from truetune.privacy.release import try_release, write_release
 from truetune.privacy.shared_ledger import SharedLedger
 from truetune.privacy.statement import statement_of
 from truetune.reporting.page import Sample, write_report

@@ -13,8 +13,8 @@ from truetune.compat.trainer.held_out import require_held_out
 from truetune.compat.trainer.labels import Labels
 from truetune.compat.trainer.unsupported import require_trainable
 from truetune.errors import InputError
+from truetune.privacy.caveats import CHOSEN_BY_METRIC
 from truetune.privacy.ledger import Ledger
-from truetune.privacy.statement import CHOSEN_BY_METRIC
 from truetune.privacy.unit import Unit
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.checkpoint.resume import ResumePoint, with_resume

@@ -8,7 +8,7 @@ from huggingface_hub import HfApi
 
 from truetune.compat.trainer.model_card import holds_statement, released_files
 from truetune.errors import InputError, PrivacyError
-from truetune.privacy.release import REPLACED_FILES
+from truetune.privacy.model_folder import REPLACED_FILES
 
 _NEVER_UPLOADED = ("_*", ".truetune-*", "checkpoint-*")
 

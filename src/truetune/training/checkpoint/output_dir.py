@@ -13,7 +13,8 @@ from truetune.errors import InputError
 from truetune.privacy.history import FILE_NAME as HISTORY_FILE
 from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
 from truetune.privacy.ledger import Ledger
-from truetune.privacy.release import RUN_MARKER, is_temporary, locked
+from truetune.privacy.model_folder import is_temporary, locked
+from truetune.privacy.release_files import RUN_MARKER
 from truetune.settings.groups import OutputSettings
 from truetune.settings.train import RunSettings, TrainSettings
 from truetune.training.checkpoint.store import checkpoints_in, set_aside_after

@@ -8,7 +8,7 @@ from typing import Any
 from truetune.errors import InputError, PrivacyError
 from truetune.privacy.census import Census
 from truetune.privacy.ledger import Ledger
-from truetune.privacy.release import holds_model
+from truetune.privacy.model_folder import holds_model
 from truetune.settings.groups import OutputSettings, run_folder_beside
 from truetune.settings.train import RunSettings
 from truetune.storage import read_versioned, write_atomically

@@ -13,8 +13,8 @@ from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec, set_up_model
 from truetune.models.from_pretrained import position_limit
 from truetune.models.save_pretrained import TaskInfo
+from truetune.privacy.caveats import CHOSEN_BY_METRIC
 from truetune.privacy.census import Census
-from truetune.privacy.statement import CHOSEN_BY_METRIC
 from truetune.privacy.unit import Unit
 from truetune.settings.train import TrainSettings
 from truetune.training.batching.loader import MicroBatchLoader

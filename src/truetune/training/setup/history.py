@@ -12,7 +12,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.models.history import history_of, revision_of, stamped_history, verify_sources
 from truetune.models.source import is_commit, loaded_commit, recorded_sources
 from truetune.privacy.history import History, HistoryEntry
-from truetune.privacy.release import weights_revision
+from truetune.privacy.model_folder import weights_revision
 from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
 from truetune.privacy.statement import read_statement
 from truetune.privacy.unit import Unit, is_same_unit

@@ -7,8 +7,7 @@ from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.quantised import count_weights
 from truetune.models.tasks import TASK_NAMES
-from truetune.privacy.history import History
-from truetune.privacy.statement import notes_on
+from truetune.privacy.caveats import notes_on_ancestors
 from truetune.settings.distributed import Sharding
 from truetune.settings.options import AUTO
 from truetune.settings.train import RunSettings
@@ -126,7 +125,7 @@ def _privacy_rows(run: Run, sampler: PoissonSampler) -> Iterator[Row]:
 def _cautions(run: Run) -> Iterator[str]:
     if not isinstance(sampler := run.sampler, PoissonSampler):
         return
-    yield from notes_on(History(run.history.runs[:-1]))
+    yield from notes_on_ancestors(run.history)
     yield from run.privacy_notes
     if reporters := reporters_of(run.settings.output):
         yield (
