@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from truetune import backward_clipped
-from truetune.gradients.api import gradient_totals
+from truetune.backend.parameters import gradient_totals
 from truetune.gradients.fused.cpu_matmul import QuickProducts
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.privacy.noise import add_noise

@@ -12,9 +12,9 @@ import truetune
 from tests.checking.faulty import MIXING, REMEMBERING, Centred, around
 from tests.gradients import zoo
 from tests.gradients.small import WIDTH, first_rows, small
+from truetune.backend.parameters import trainable
 from truetune.gradients.tracing import deferred, traced_pass
 from truetune.gradients.tracing.grad_rules import GRAD_RULES
-from truetune.gradients.tracing.traced_pass import trainable
 
 
 def assert_fails(case, message):

@@ -10,6 +10,7 @@ from truetune.gradients.fused import (
     dropout,
     forward_override,
     linear,
+    linear_layers,
     output_layer,
 )
 from truetune.gradients.tracing import dispatch_mode, function_mode
@@ -47,8 +48,13 @@ def forbid_fast_paths(monkeypatch):
             for attribute, value in list(vars(module).items()):
                 if any(value is function for function in _FUNCTIONS):
                     monkeypatch.setattr(module, attribute, _raise)
-    monkeypatch.setattr("truetune.gradients.tracing.op_call.OpInfo.run", _raise)
+    monkeypatch.setattr(dispatch_mode.TaintDispatchMode, "_run", _raise)
 
 
 def on_every_rank(rank):
     forbid_fast_paths(pytest.MonkeyPatch())
+
+
+def without_fused_layers(monkeypatch):
+    for kind in list(linear_layers.LINEAR_LAYERS):
+        monkeypatch.delitem(linear_layers.LINEAR_LAYERS, kind)

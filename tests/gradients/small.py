@@ -6,12 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.gradients.tracing.raw_trace import taken_apart
+from tests.gradients.tracing.raw_trace import raw_pass, taken_apart
 from tests.gradients.zoo import Case, clipped_sum, example_gradients, flat_grad, relative_error
 from truetune import backward_clipped
 from truetune.backend.batch import size_of
-from truetune.gradients.tracing.model_state import ModelState
-from truetune.gradients.tracing.traced_pass import run_pass
 
 EXAMPLES, STEPS, WIDTH, CLASSES = 4, 5, 6, 3
 
@@ -60,11 +58,6 @@ def looped(case):
     """[examples, elements], each from its own copy of the model, since some models have state."""
     rows = [{k: v[i, None] for k, v in case.batch.items()} for i in range(size_of(case.batch))]
     return torch.cat([example_gradients(copy.deepcopy(case.model), case[1], row) for row in rows])
-
-
-def raw_pass(case):
-    """The trace on its own, without the comparison with the loop that would hide its faults."""
-    return run_pass(*case, ModelState(case.model))
 
 
 def materialize(finished):

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 from tests.gradients.tracing.perturbing import Recorder
 from tests.gradients.tracing.stand_ins import ATTENTION, ATTENTION_OPERATORS, cuda_kernels
 from truetune.gradients.factored.forms import materialize
+from truetune.gradients.fused.kernels import FUSED_KERNELS
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.op_call import Call
@@ -31,7 +32,7 @@ OWN, MIXED, PUBLIC, EMPTY = "each example's own", "mixed", "nobody's", "empty"
 def trace():
     model = nn.Identity()
     with FakeTensorMode(), cuda_kernels():
-        yield TaintDispatchMode(model, ModelState(model), EXAMPLES)
+        yield TaintDispatchMode(model, ModelState(model), EXAMPLES, FUSED_KERNELS)
 
 
 def shared(*shape, dtype=torch.float32):
@@ -199,7 +200,7 @@ class Block(nn.Module):
 def test_every_gradient_arrives_as_one_term_an_example(kind):
     with FakeTensorMode():
         model, signals = Block(kind), torch.empty(EXAMPLES, 3, LENGTH)
-        with TracedPass(model, EXAMPLES, ModelState(model)) as current:
+        with TracedPass(model, EXAMPLES, ModelState(model), FUSED_KERNELS) as current:
             current.backward(model(current.own(signals)))
         shapes = {name: materialize(terms).shape for name, terms in current.gradients.items()}
     assert current.cause is None, str(current.cause)

@@ -7,10 +7,12 @@ import transformers as tf
 from torch import nn
 
 from truetune.backend import torch_private
-from truetune.gradients.api import add_clipped, clip_by_loop
+from truetune.backend.batch import FixedShape
+from truetune.gradients.api import build_engine
 from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.fixed_shapes import FixedShape, grouped_product
-from truetune.gradients.tracing.unreduce_loss import per_example_losses
+from truetune.gradients.fixed_shapes import grouped_product
+from truetune.gradients.kernels import TORCH_KERNELS
+from truetune.gradients.reference import per_example_losses
 from truetune.models.dummy_inputs import DummyInputs
 from truetune.models.objectives.task_loss import TaskLosses, with_head
 
@@ -29,9 +31,9 @@ def texts(lengths):
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
 
 
-def clipped_sum(model, losses_of, batch, shape):
+def clipped_sum(model, losses_of, batch, shape, engine=None):
     model.zero_grad()
-    clipped = add_clipped(model, losses_of, batch, CLIPPING, shape)
+    clipped = (engine or build_engine()).add_clipped(model, losses_of, batch, CLIPPING, shape)
     return torch.cat([weight.grad.flatten() for weight in model.parameters()]), clipped
 
 
@@ -46,21 +48,17 @@ def test_no_half_precision_product_takes_its_shape_from_the_batch(name, monkeypa
     losses_of, shape = with_head(TaskLosses("causal_lm", "bf16"), model), FixedShape(8)
     assert losses_of.head
 
-    def recording(product):
-        def record(left, right, bias=None):
-            if left.dtype is torch.bfloat16:
-                seen[-1].add((left.shape, right.shape))
-            return product(left, right, bias)
+    def record(left, right, *_, **__):  # Every product asks this first.
+        if left.dtype is torch.bfloat16:
+            seen[-1].add((left.shape, right.shape))
+        return False
 
-        return record
-
-    for module in ("fixed_shapes", "linear_step", "output_layer"):
-        path = f"truetune.gradients.{module}"
-        monkeypatch.setattr(f"{path}.product", recording(__import__(path, fromlist="_").product))
+    monkeypatch.setattr("truetune.gradients.fused.cpu_matmul._suits_onednn", record)
+    engine = build_engine()
     norms = []
     for lengths in ([9, 20], [9, 20], [32, 31, 30, 9, 29, 20, 28]):  # the first is also verified
         seen.append(set())
-        clipped = add_clipped(model, losses_of, texts(lengths), CLIPPING, shape)
+        clipped = engine.add_clipped(model, losses_of, texts(lengths), CLIPPING, shape)
         assert clipped.method == "trace"
         norms.append(clipped.norms[[lengths.index(9), lengths.index(20)]])
     assert seen[1] == seen[2] != set()
@@ -74,7 +72,7 @@ def test_fillers_add_nothing_and_are_not_reported():
     shape = FixedShape(5, DummyInputs.for_model(model))
     found, clipped = clipped_sum(model, with_head(losses_of, model), batch, shape)
     model.zero_grad()
-    looped = clip_by_loop(model, losses_of, batch, CLIPPING, "the reference")
+    looped = build_engine("reference").add_clipped(model, losses_of, batch, CLIPPING)
     assert clipped.method == "trace"
     torch.testing.assert_close((clipped.norms, clipped.losses), (looped.norms, looped.losses))
     torch.testing.assert_close(found, torch.cat([w.grad.flatten() for w in model.parameters()]))
@@ -83,7 +81,9 @@ def test_fillers_add_nothing_and_are_not_reported():
 def test_grouped_products_equal_each_experts_own():
     rows, weights = torch.randn(50, 4), torch.randn(3, 4, 5)
     expected = torch.cat([rows[:41] @ weights[0], rows[41:] @ weights[2]])
-    torch.testing.assert_close(grouped_product(rows, weights, torch.tensor([41, 41, 50])), expected)
+    torch.testing.assert_close(
+        grouped_product(TORCH_KERNELS, rows, weights, torch.tensor([41, 41, 50])), expected
+    )
 
 
 def signed_sums(model, batch):
@@ -122,13 +122,10 @@ def test_a_cause_at_one_shape_does_not_reach_another():
         points = batch["points"]
         return model(points * (points.max().item() if points.shape[1] > 2 else 1)).sum((1, 2))
 
-    model = nn.Linear(3, 1)
-    methods = [
-        clipped_sum(model, reads_long_ones, {"points": torch.rand(2, n, 3)}, FixedShape(2))[
-            1
-        ].method
-        for n in (3, 2)
-    ]
+    model, engine, methods = nn.Linear(3, 1), build_engine(), []
+    for length in (3, 2):
+        batch = {"points": torch.rand(2, length, 3)}
+        methods.append(clipped_sum(model, reads_long_ones, batch, FixedShape(2), engine)[1].method)
     assert methods == ["loop", "trace"]
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import truetune
+from tests.gradients.forbidding import without_fused_layers
 from tests.gradients.random_models import APART, MIXING, random_case
 from tests.gradients.tracing.raw_trace import (
     assert_equal_to_loop,
@@ -11,7 +12,7 @@ from tests.gradients.tracing.raw_trace import (
     by_raw_trace,
     flat,
 )
-from truetune.gradients.tracing.traced_pass import trainable
+from truetune.backend.parameters import trainable
 
 SEEDS = range(400)
 TOLERANCE = 1e-6  # norms carry a slack for rounding, and are added up in fp32
@@ -41,7 +42,7 @@ def test_the_seeds_cover_every_step():
 @pytest.mark.parametrize("seed", range(1000, 1060))
 def test_the_clipped_sum_equals_the_loop_by_either_method(seed, monkeypatch):
     if seed % 2:  # as PrivacyEngine traces linear layers
-        monkeypatch.setattr("truetune.gradients.tracing.traced_pass.LINEAR_LAYERS", {})
+        without_fused_layers(monkeypatch)
     model, losses_of, batch = random_case(seed)
     gradients = by_plain_loop(model, losses_of, batch)
     norms = gradients.norm(dim=1)

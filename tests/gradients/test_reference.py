@@ -18,16 +18,15 @@ from tests.checking.faulty import MIXING, REMEMBERING
 from tests.gradients import zoo
 from tests.gradients.forbidding import FastPathRan, forbid_fast_paths
 from tests.gradients.small import STEPS, WIDTH, first_rows, looped, losses_of, small
+from tests.gradients.tracing.raw_trace import raw_pass
 from tests.gradients.zoo import clipped_sum, flat_grad, relative_error
 from truetune import PrivacyError, backward_clipped
 from truetune.errors import InputError
-from truetune.gradients.api import add_clipped
+from truetune.gradients.api import build_engine
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.fused import output_layer
-from truetune.gradients.reference import ReferencePass
+from truetune.gradients.reference import ReferencePass, per_example_losses
 from truetune.gradients.tracing.model_state import ModelState
-from truetune.gradients.tracing.traced_pass import run_pass
-from truetune.gradients.tracing.unreduce_loss import per_example_losses
 from truetune.models.objectives.task_loss import TaskLosses, with_head
 
 METHODS = ("auto", "reference")
@@ -43,10 +42,10 @@ def with_a_read(h):
 
 
 def test_importing_the_reference_imports_no_tracer():
-    code = "import sys, truetune.gradients.reference_loop; print(*sys.modules)"
+    code = "import sys, truetune.gradients.engine; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "truetune.gradients.reference" in loaded
-    fast = ("tracing", "factored", "fused")
+    fast = ("tracing", "factored", "fused", "verification")
     assert not {f"truetune.gradients.{name}" for name in fast} & set(loaded)
 
 
@@ -126,7 +125,7 @@ def test_class_weights_act_after_clipping_and_nan_counts_as_zero(style, method):
     batch["x"][3] = torch.nan
     rows = [{name: each[[row]] for name, each in batch.items()} for row in range(3)]
     expected = sum(clipped_by_hand(model, row, style) * WEIGHTS[row["y"]] / 7 for row in rows)
-    result = add_clipped(model, weighted, batch, STYLES[style], method=method)
+    result = build_engine(method).add_clipped(model, weighted, batch, STYLES[style])
     assert result.method == ("trace" if method == "auto" else "loop")
     assert result.norms.isfinite().tolist() == [True, True, True, False]
     assert relative_error(flat_grad(model), expected) < 1e-5
@@ -175,7 +174,7 @@ def test_a_state_set_aside_is_the_earlier_one_inside_and_the_later_one_after():
         return h
 
     case = small(middle, calls=0, steps=torch.zeros(()))
-    run_pass(*case, state := ModelState(case.model))
+    raw_pass(case, state := ModelState(case.model))
     with state.set_aside():
         for _ in range(2):
             assert (case.model.calls, case.model.steps) == (0, 0)

@@ -3,6 +3,7 @@
 import pytest
 from torch.testing import assert_close
 
+from tests.gradients.forbidding import without_fused_layers
 from tests.gradients.zoo import (
     ZOO,
     build,
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:f
 @pytest.mark.parametrize("name", ZOO)
 def test_traced_clipped_sum_equals_the_plain_loop(name, lora, way, monkeypatch):
     if way == "by operators":  # as PrivacyEngine traces linear layers
-        monkeypatch.setattr("truetune.gradients.tracing.traced_pass.LINEAR_LAYERS", {})
+        without_fused_layers(monkeypatch)
     case = build(name, lora, way == "checkpointed")
     gradients = example_gradients(*case)
     max_norm = float(gradients.norm(dim=1).median())  # so that some are clipped and some are not

@@ -6,7 +6,7 @@ import transformers as tf
 
 from tests.models.tiny import MODELS
 from tests.training.by_hand import batch_of, twin_of
-from truetune.gradients.tracing.traced_pass import trainable
+from truetune.backend.parameters import trainable
 from truetune.models.from_pretrained import position_limit
 
 

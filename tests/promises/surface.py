@@ -12,7 +12,7 @@ import truetune
 import truetune.opacus
 from truetune.checking.report import Report
 from truetune.cli.entry import COMMANDS
-from truetune.gradients.api import ClipResult
+from truetune.gradients.engine import ClipResult
 from truetune.privacy import accounting
 from truetune.settings.options import options_of
 from truetune.settings.train import GROUPS

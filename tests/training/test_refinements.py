@@ -16,9 +16,10 @@ from tests.training.by_hand import (
     update_of,
 )
 from truetune.cli import main
-from truetune.gradients.api import add_clipped
+from truetune.gradients.api import build_engine
 from truetune.gradients.clipping.core import Clipping
 from truetune.training.optim.dp_adam_bc import CorrectedAdamW
+from truetune.training.setup.engine import engine_for
 
 SEEDED = "--insecure_privacy_seed 1 --overwrite_output_dir"
 ONE_STEP = f"{SEEDED} --noise_multiplier 0 --optim sgd --learning_rate 1 --max_steps 1"
@@ -69,9 +70,10 @@ def test_clipping_by_layer_needs_no_second_pass(prepared, style, passes):
         calls.append(batch)
         return run.losses_of(model, batch)
 
+    engine = engine_for(run)
     for _ in range(2):  # the first brings the comparison with the loop
         calls.clear()
-        add_clipped(
+        engine.add_clipped(
             run.model, losses_of, run.train.source.batch_of([0, 1, 2]).tensors, Clipping(1, style)
         )
     assert len(calls) == passes
@@ -87,7 +89,7 @@ def test_by_layer_drops_only_the_tensors_that_are_not_finite():
     def losses_of(model, batch):
         return (model["a"](batch["a"]) + model["b"](batch["b"]))[:, 0]
 
-    add_clipped(model, losses_of, batch, Clipping(math.sqrt(2), "by_layer"))
+    build_engine().add_clipped(model, losses_of, batch, Clipping(math.sqrt(2), "by_layer"))
     torch.testing.assert_close(model["a"].weight.grad, torch.tensor([[0.6, 0.8]]))
     torch.testing.assert_close(model["b"].weight.grad, torch.tensor([[0, 0.3]]))
 

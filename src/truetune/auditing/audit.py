@@ -13,12 +13,12 @@ import torch
 
 from truetune.auditing.canaries import HALF, Canary, CanaryDataset, PlantedLosses, random_item
 from truetune.auditing.lower_bound import Bound, bound_from
+from truetune.backend.parameters import trainable
 from truetune.checking.preflight import preflight_check
 from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey

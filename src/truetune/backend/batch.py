@@ -1,6 +1,7 @@
 """A batch of examples, and the function that gives one loss for each."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,15 @@ from truetune.backend import torch_private
 
 Batch = Mapping[str, Tensor]
 LossesOf = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class FixedShape:
+    """How a batch is computed. Nothing in it may depend on the batch's values."""
+
+    rows: int  # weightless rows fill the batch up to this many
+    # Gives a batch of the same shapes without its data, on which trace and loop are compared.
+    made_up: Callable[[Any], Any] | None = None
 
 
 def size_of(batch: Batch) -> int:

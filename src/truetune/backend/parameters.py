@@ -1,18 +1,26 @@
-"""The weights of a model that FSDP2 has sharded.
+"""A model's trainable weights, also where FSDP2 has sharded them.
 
 Autograd never sees the shards: it accumulates into whole weights that FSDP2 fills for each pass.
 Gradients are taken there, before FSDP2 could add up those of different ranks' examples.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from truetune.errors import InputError, TrainingError
 
-_GATHERED: WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = WeakKeyDictionary()
+_GATHERED = "_truetune_gathered"
+
+
+@dataclass(frozen=True, eq=False)
+class _Gathered:
+    """A snapshot of the model would look inside a bare dict, at memory that FSDP2 has freed."""
+
+    weights: dict[str, nn.Parameter]
 
 
 class CollectiveDesyncError(TrainingError):
@@ -20,21 +28,21 @@ class CollectiveDesyncError(TrainingError):
 
 
 class RefusedInPass(CollectiveDesyncError, InputError):
-    """It failed because the model cannot be used as given."""
+    """The pass failed because the model cannot be used as given."""
 
 
 def declare_gathered(model: nn.Module, weights: dict[str, nn.Parameter]) -> None:
     """The caller keeps the ranks in step: each must take as many passes as the others."""
-    _GATHERED[model] = weights
+    vars(model)[_GATHERED] = _Gathered(weights)
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return model in _GATHERED
+    return _GATHERED in vars(model)
 
 
 @contextmanager
 def ending_the_job_on_error(model: nn.Module) -> Iterator[None]:
-    """For a pass. If the model is sharded, an error becomes one that no caller recovers from."""
+    """If the model is sharded, an error in the pass becomes one that no caller recovers from."""
     try:
         yield
     except Exception as error:
@@ -46,10 +54,34 @@ def ending_the_job_on_error(model: nn.Module) -> Iterator[None]:
 
 
 def gathered_weights(model: nn.Module) -> list[nn.Parameter]:
-    return list(_GATHERED.get(model, {}).values())
+    return list(vars(model)[_GATHERED].weights.values()) if is_sharded(model) else []
 
 
 def unsharded_params(model: nn.Module) -> dict[str, nn.Parameter]:
     """The trainable weights, as autograd meets them."""
-    weights = _GATHERED.get(model) or dict(model.named_parameters())
+    if not is_sharded(model):
+        return trainable(model)
+    weights = vars(model)[_GATHERED].weights
     return {name: weight for name, weight in weights.items() if weight.requires_grad}
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def gradient_totals(model: nn.Module, only: Container[str] | None = None) -> dict[str, Tensor]:
+    """Every trainable weight's `.grad`: zeros where there was none, so that noise finds them."""
+    totals = {}
+    for name, parameter in trainable(model).items():
+        if only is not None and name not in only:
+            continue
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+        totals[name] = parameter.grad
+    return totals
+
+
+def describe(name: str, module: nn.Module) -> str:
+    return f"{name or 'the model'} ({type(module).__name__})"

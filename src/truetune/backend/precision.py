@@ -13,6 +13,12 @@ from truetune.backend import torch_private
 _RUN = 4096
 
 
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    if tensor.dtype is torch.float32:
+        return tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[None]:
     """Products of fp32 tensors really are fp32 in here: no autocast, TF32 or bf16 kernels."""
     if torch_private.has_reduced_matmul_precision() or torch.is_autocast_enabled(device.type):
@@ -37,7 +43,7 @@ def _switched_to_full_precision(device: torch.device) -> Iterator[None]:
 
 
 def sum_of_squares(gradients: Tensor) -> Tensor:
-    """For each slice along axis 0."""
+    """Returns one sum for each slice along axis 0."""
     order = sorted(range(1, gradients.ndim), key=gradients.stride().__getitem__, reverse=True)
     flat = gradients.permute(0, *order).reshape(len(gradients), -1)
     whole = flat.shape[1] // _RUN * _RUN

@@ -7,23 +7,26 @@ import torch
 from torch import nn
 
 from truetune.backend.batch import Batch, LossesOf, LossShapeError, pick, size_of
-from truetune.backend.parameters import CollectiveDesyncError
+from truetune.backend.parameters import CollectiveDesyncError, trainable
+from truetune.backend.rng import RandomState
 from truetune.checking import silent_failures
 from truetune.checking.refusals import Attributes, refusal
 from truetune.checking.report import Report
 from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
-from truetune.gradients.api import CHANGES_AFTER_A_READ, REFERENCE_ASKED_FOR, check_method
-from truetune.gradients.batch_of_one import BatchOfOneError
+from truetune.gradients.api import check_method
+from truetune.gradients.batch_of_one import BatchOfOneError, explain_failure
+from truetune.gradients.engine import REFERENCE_ASKED_FOR
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.fast_paths import GradientMethod
+from truetune.gradients.fused.kernels import FUSED_KERNELS
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.preconditions import check_batch, check_model
-from truetune.gradients.reference_loop import rehearse_examples
+from truetune.gradients.state.guard import StateGuard
 from truetune.gradients.state.snapshot import Snapshot
+from truetune.gradients.traced_engine import CHANGES_AFTER_A_READ
 from truetune.gradients.tracing.model_state import SuspectedStateLeak
-from truetune.gradients.tracing.traced_pass import trainable
-from truetune.gradients.verification.compare import plain_sample, sampled
+from truetune.gradients.verification.dry_run import DryRun
 from truetune.gradients.verification.trials import (
     Findings,
     Trial,
@@ -53,9 +56,10 @@ def check(
     if not trainable(model):
         return Report((*silent_failures.adapter_problems(model), "No weight is trainable."))
     few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
+    dry_run = DryRun(model, losses_of, FUSED_KERNELS)
     try:
-        findings, refused = _inquire_unpadded(model, losses_of, few, gradient_method)
-        _, losses = plain_sample(model, losses_of, few)
+        findings, refused = _inquire_unpadded(dry_run, few, gradient_method)
+        _, losses = dry_run.reference(few)
     except (PrivacyError, BatchOfOneError) as error:
         return Report((str(error),))
     report = report_of(model, findings, refused)
@@ -70,23 +74,22 @@ def check(
 
 
 def _inquire_unpadded(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, method: GradientMethod
+    dry_run: DryRun, batch: Batch, method: GradientMethod
 ) -> tuple[Findings, str | None]:
     collate = Unpadding(batch)
     try:
-        return findings_for(model, losses_of, collate, collate.sizes, thorough=True, method=method)
+        return findings_for(dry_run, collate, collate.sizes, thorough=True, method=method)
     except (PrivacyError, BatchOfOneError):
         raise
     except (RuntimeError, ValueError, IndexError):  # a model may take one length only
         if len(set(collate.sizes)) == 1:
             raise
     collate = Unpadding(batch, trims=False)
-    return findings_for(model, losses_of, collate, collate.sizes, thorough=True, method=method)
+    return findings_for(dry_run, collate, collate.sizes, thorough=True, method=method)
 
 
 def findings_for(
-    model: nn.Module,
-    losses_of: LossesOf,
+    dry_run: DryRun,
     collate: Collate,
     sizes: Sequence[int],
     thorough: bool,
@@ -98,16 +101,16 @@ def findings_for(
     def run(trial: Trial) -> TrialResult:
         batch = collate(trial.examples)
         if trial.watched:
-            return _traced(model, losses_of, batch, trial.watched)
+            return _traced(dry_run, batch, trial.watched)
         batch = batch if trial.row is None else pick(batch, [trial.row])
-        sample, losses = plain_sample(model, losses_of, batch)
+        sample, losses = dry_run.reference(batch)
         return TrialResult([sample], [losses.cpu()] if summed else [])
 
+    model, is_reference = dry_run.model, method == "reference"
     check_model(model)
-    is_reference = method == "reference"
-    rehearse_examples(model, losses_of, collate((0, len(sizes) - 1)), is_reference)
+    _try_the_guard(model, dry_run.losses_of, collate((0, len(sizes) - 1)), is_reference)
     attributes, snapshot = Attributes(model), Snapshot(model)
-    unproved = REFERENCE_ASKED_FOR if is_reference else None
+    unproved = FallbackReason(REFERENCE_ASKED_FOR) if is_reference else None
     try:
         findings = run_trials(
             verification_trials(sizes, unproved=unproved, summed=summed, thorough=thorough), run
@@ -121,15 +124,32 @@ def findings_for(
     )
 
 
-def _traced(
-    model: nn.Module, losses_of: LossesOf, batch: Batch, watched: Sequence[int]
-) -> TrialResult:
+def _try_the_guard(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, probes_outside_state: bool
+) -> None:
+    """Raise what the reference would, and leave the model and the random generators alone."""
+    guard, generators = StateGuard(model, losses_of, batch, set()), RandomState(model)
     try:
-        traced, samples = sampled(model, losses_of, batch, watched)
+        for row in range(size_of(batch)):
+            try:
+                guard.run([row], keeps_gradients=False)
+            except Exception as error:
+                explain_failure(error, guard, row)
+                raise
+        if probes_outside_state:
+            guard.refuse_outside_state()
+    finally:
+        guard.snapshot.restore()
+        generators.restore()
+
+
+def _traced(dry_run: DryRun, batch: Batch, watched: Sequence[int]) -> TrialResult:
+    try:
+        traced, samples = dry_run.traced(batch, watched)
         if traced.cause and (traced.cause.source or "").startswith("the backward pass"):
             # In this mode autograd remembers the forward line behind each backward operator.
             with torch.autograd.set_detect_anomaly(True, check_nan=False):
-                traced, samples = sampled(model, losses_of, batch, watched)
+                traced, samples = dry_run.traced(batch, watched)
     except SuspectedStateLeak as doubt:  # The reference has found that the change holds no data.
         return TrialResult((), cause=doubt.read or CHANGES_AFTER_A_READ)
     except (PrivacyError, LossShapeError, CollectiveDesyncError):

@@ -8,12 +8,15 @@ from truetune.backend.batch import Batch, LossesOf
 from truetune.backend.parameters import CollectiveDesyncError
 from truetune.data.batching.collate import padded
 from truetune.errors import PrivacyError
-from truetune.gradients.verification.compare import FULL_PRECISION, difference, plain_sample
+from truetune.gradients.fused.kernels import FUSED_KERNELS
+from truetune.gradients.verification.compare import FULL_PRECISION, difference
+from truetune.gradients.verification.dry_run import DryRun
 from truetune.gradients.verification.upcasting import in_fp32
 from truetune.models.dummy_inputs import DummyInputs
 from truetune.models.objectives.task_loss import INPUTS, TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.training.run import Run
+from truetune.training.setup.engine import memory_limit
 from truetune.training.sharded_step import in_step
 
 _MORE_TOKENS = 3
@@ -51,10 +54,11 @@ class PaddingProbe:
         run = self._run
         padding = run.train.source.padding(example)
         longer = padded(example, padding, lambda length: length + _MORE_TOKENS)
+        dry_run = DryRun(run.model, self._losses_of, FUSED_KERNELS, memory_limit(run))
         try:
             with in_fp32(run.train.device):
-                alone, _ = plain_sample(run.model, self._losses_of, example)
-                within, _ = plain_sample(run.model, self._losses_of, longer)
+                alone, _ = dry_run.reference(example)
+                within, _ = dry_run.reference(longer)
         except (PrivacyError, CollectiveDesyncError):
             raise
         except Exception:  # the model may well reject this example

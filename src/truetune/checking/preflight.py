@@ -10,12 +10,15 @@ from truetune.checking.check import findings_for, report_of
 from truetune.checking.padding import PaddingProbe
 from truetune.checking.report import Report
 from truetune.errors import PrivacyError
+from truetune.gradients.fused.kernels import FUSED_KERNELS
+from truetune.gradients.verification.dry_run import DryRun
 from truetune.gradients.verification.trials import Findings
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.padding import ONE_LENGTH
 from truetune.training.batching.loader import MicroBatchLoader, ProbeBatch
 from truetune.training.batching.user_level import require_padding_for_users
 from truetune.training.run import Run
+from truetune.training.setup.engine import memory_limit
 from truetune.training.setup.fixed_shapes import rounds_coarsely, with_fixed_shapes
 from truetune.training.sharded_step import in_step
 
@@ -115,4 +118,5 @@ def _findings(run: Run, thorough: bool) -> tuple[Findings, str | None]:
         run.model, run.losses_of_a_unit, run.mesh, loader.dummy_batch().tensors
     ) as losses_of:
         method = run.settings.privacy.gradient_method
-        return findings_for(run.model, losses_of, collated, sizes, thorough, summed, method)
+        dry_run = DryRun(run.model, losses_of, FUSED_KERNELS, memory_limit(run))
+        return findings_for(dry_run, collated, sizes, thorough, summed, method)

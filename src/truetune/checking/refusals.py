@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from truetune.gradients.fallback_reason import describe
+from truetune.backend.parameters import describe
 from truetune.gradients.verification.trials import Findings
 
 

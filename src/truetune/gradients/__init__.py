@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from truetune.gradients.api import ClipResult, backward_clipped
+    from truetune.gradients.api import backward_clipped
+    from truetune.gradients.engine import ClipResult
 
 __all__ = ["ClipResult", "backward_clipped"]
 

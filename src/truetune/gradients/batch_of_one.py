@@ -1,8 +1,8 @@
 """Says so when a model takes a batch of several examples but not a batch of one."""
 
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -53,24 +53,22 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}{f' at {line}' if line else ''}: {str(error).rstrip('.')}"
 
 
-@contextmanager
-def explaining_failure(guard: StateGuard, row: int) -> Iterator[None]:
-    """For the pass on that row alone. If it fails, two copies of the row are tried together."""
-    try:
-        yield
-    except (InputError, PrivacyError, torch.OutOfMemoryError):
-        raise
-    except CollectiveDesyncError as error:  # Sharded ranks cannot take another pass to find out.
+def explain_failure(error: Exception, guard: StateGuard, row: int) -> None:
+    """Raise a clearer error than `error`, which the pass on `row` alone gave, if there is one.
+
+    Two copies of the row are tried together. The caller raises in any case.
+    """
+    if isinstance(error, InputError | PrivacyError | torch.OutOfMemoryError):
+        return
+    if isinstance(error, CollectiveDesyncError):  # Sharded ranks cannot take another pass.
         cause = error.__cause__
         if cause is None or isinstance(cause, PrivacyError | torch.OutOfMemoryError):
-            raise
+            return
         raise CollectiveDesyncError(
             f"On a batch of one example, the model raised {_described(cause)}. If it takes larger "
             "batches, look for a `.squeeze()` that drops the axis of examples."
         ) from cause
-    except Exception as error:
-        if not _runs_in_a_pair(guard, row):
-            raise
+    if _runs_in_a_pair(guard, row):
         with SqueezeFinder() as finder, suppress(Exception):
             guard.run([row], keeps_gradients=False)
         raise batch_of_one_error(error, finder.line) from error

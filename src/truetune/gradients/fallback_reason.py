@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 
-from torch import nn
-
+from truetune.backend.parameters import describe
 from truetune.backend.torch_private import running_backward_node
 
 _PLUMBING = (
@@ -34,10 +33,6 @@ class FallbackReason:
         what = f"{self.operator} {self.problem}" if self.operator else self.problem
         where = ", ".join(part for part in (self.module, self.source) if part)
         return f"{where}: {what}" if where else what
-
-
-def describe(name: str, module: nn.Module) -> str:
-    return f"{name or 'the model'} ({type(module).__name__})"
 
 
 def caller() -> tuple[str, str]:

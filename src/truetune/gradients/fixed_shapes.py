@@ -5,31 +5,20 @@ moves each gradient by about a hundredth, and over a batch that adds up to more 
 gradient. So a pass has a fixed number of rows, and no product takes its shape from the values.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from truetune.backend import torch_private
-from truetune.gradients.fused.cpu_matmul import product
+from truetune.gradients.kernels import Kernels
 
 _SHAPES_ARE_FIXED = ContextVar("shapes_are_fixed", default=False)
 _ROW_MULTIPLE = 16
-
-
-@dataclass(frozen=True)
-class FixedShape:
-    """How a batch is computed. Nothing in it may depend on the batch's values."""
-
-    rows: int  # weightless rows fill the batch up to this many
-    # Gives a batch of the same shapes without its data, on which trace and loop are compared.
-    made_up: Callable[[Any], Any] | None = None
 
 
 @contextmanager
@@ -51,17 +40,19 @@ def block_height(rows: int, blocks: int) -> int:
     return max(-(-rows // (blocks * _ROW_MULTIPLE)), 1) * _ROW_MULTIPLE
 
 
-def product_in_blocks(left: Tensor, right: Tensor, bias: Tensor | None, height: int) -> Tensor:
+def product_in_blocks(
+    kernels: Kernels, left: Tensor, right: Tensor, bias: Tensor | None, height: int
+) -> Tensor:
     """`left @ right + bias`, by products of `height` rows each, however many rows `left` has."""
     blocks = F.pad(left, (0, 0, 0, -len(left) % height)).split(height)
-    return torch.cat([product(block, right, bias) for block in blocks])[: len(left)]
+    return torch.cat([kernels.product(block, right, bias) for block in blocks])[: len(left)]
 
 
-def grouped_product(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def grouped_product(kernels: Kernels, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Each expert's rows times its weight, in blocks whose height the routing does not change."""
     result = rows.new_zeros(len(rows), weights.shape[2])
     height = block_height(len(rows), len(weights))
     for weight, (start, end) in zip(weights, pairwise([0, *ends.tolist()]), strict=True):
         if start < end:
-            result[start:end] = product_in_blocks(rows[start:end], weight, None, height)
+            result[start:end] = product_in_blocks(kernels, rows[start:end], weight, None, height)
     return result

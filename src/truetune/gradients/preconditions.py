@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from truetune.backend.parameters import is_sharded
+from truetune.backend.parameters import describe, is_sharded
 from truetune.backend.versions import warn_if_torch_is_untested
 from truetune.errors import PrivacyError
-from truetune.gradients.fallback_reason import describe
 
 # These average gradients over ranks or run on threads of their own, before any could be clipped.
 _PARALLEL = {"DataParallel", "DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel"}

@@ -5,7 +5,7 @@ It imports no tracer and no fused layer.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from truetune.backend import torch_private
 from truetune.backend.batch import Batch, LossesOf, losses_and_metrics, size_of
 from truetune.backend.graph import STRAY_BACKWARD, other_leaves
 from truetune.backend.parameters import ending_the_job_on_error, unsharded_params
-from truetune.backend.precision import sum_of_squares
+from truetune.backend.precision import at_least_fp32, sum_of_squares
 from truetune.errors import PrivacyError
 from truetune.gradients.class_weights import ClassWeightMode, ClassWeights
 from truetune.gradients.clipping.core import Clipping, clip_factors
@@ -27,8 +27,14 @@ from truetune.gradients.fast_paths import fast_paths_off
 
 OnGradient = Callable[[str, Tensor], object]
 
-# The pass that is open, for the loss that is computed inside it.
-RUNNING_REFERENCE: ContextVar["ReferencePass | None"] = ContextVar("reference pass", default=None)
+# The open pass, reference or traced, sets this to its way of splitting a batch's loss by example.
+SPLIT_LOSS: ContextVar[Callable[[Callable[[], Tensor], int], Tensor]] = ContextVar("split loss")
+
+
+def per_example_losses(loss_of_batch: Callable[[], Tensor], batch: Batch) -> Tensor:
+    """In a pass, the loss that each example of `batch` would get alone. Outside, the batch's."""
+    split = SPLIT_LOSS.get(None)
+    return loss_of_batch() if split is None else split(loss_of_batch, size_of(batch))
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class ReferencePass:
                 self._nodes.add(node)  # Else autograd would make a new node, without the hook.
                 exits.enter_context(node.register_prehook(partial(self._take, name)))
             exits.enter_context(fast_paths_off())
-            exits.callback(RUNNING_REFERENCE.reset, RUNNING_REFERENCE.set(self))
+            exits.callback(SPLIT_LOSS.reset, SPLIT_LOSS.set(self._split_loss))
             if self._finds_class_weights:
                 exits.enter_context(ClassWeightMode(self.class_weights))
             self._exits = exits.pop_all()
@@ -93,9 +99,10 @@ class ReferencePass:
         if self._stray_backward and kind is None:
             raise PrivacyError(STRAY_BACKWARD)
 
-    def finding_class_weights(self) -> AbstractContextManager[object]:
+    def _split_loss(self, loss_of_batch: Callable[[], Tensor], examples: int) -> Tensor:
         """The class weights of a loss that is computed in here act after clipping."""
-        return nullcontext() if self._finds_class_weights else ClassWeightMode(self.class_weights)
+        with nullcontext() if self._finds_class_weights else ClassWeightMode(self.class_weights):
+            return loss_of_batch().expand(examples)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale: float = 1.0) -> None:
         """Add the gradient of `loss`. It is taken of `loss * scale`, and divided by `scale`."""
@@ -109,7 +116,7 @@ class ReferencePass:
                     self._must_copy = True  # Its `.grad` may share memory with a weight's gradient.
                 else:
                     self._exits.enter_context(node.register_prehook(lambda gradients: (None,)))
-            scaled = loss if scale == 1 else _at_least_fp32(loss) * scale
+            scaled = loss if scale == 1 else at_least_fp32(loss) * scale
             seed = torch.ones_like(scaled)
         self._scale = self.class_weights.loss_scale = scale
         try:
@@ -159,7 +166,7 @@ class ReferencePass:
             self._stray_backward = True
         elif gradients[0] is not None:
             with torch_private.without_function_modes():
-                gradient = _at_least_fp32(gradients[0].detach().to_dense())
+                gradient = at_least_fp32(gradients[0].detach().to_dense())
                 if self._scale != 1 or self._must_copy:
                     gradient = gradient / self._scale
                 if self.on_gradient is not None:
@@ -196,7 +203,3 @@ def run_reference(
 
 def discard(name: str, gradient: Tensor) -> None:
     """The `on_gradient` of a pass whose gradients are not wanted."""
-
-
-def _at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

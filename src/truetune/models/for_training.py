@@ -20,7 +20,6 @@ from truetune.console import listed
 from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
-from truetune.gradients.clipping.flat import set_memory_limit
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.adapters import (
     PEFT_TASKS,
@@ -47,8 +46,6 @@ from truetune.models.stored_model import StoredModel
 from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, task_of
 from truetune.settings.groups import ModelSettings
 from truetune.settings.train import RunSettings
-
-_LEAST_CLIPPING_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -189,18 +186,6 @@ def make_ready(model: nn.Module, settings: RunSettings, mesh: Mesh) -> None:
         else:
             materialize(model)
             model.to(mesh.ranks.device)
-    set_memory_limit(model, _clipping_bytes(model, settings, mesh))
-
-
-def _clipping_bytes(model: nn.Module, settings: RunSettings, mesh: Mesh) -> float | None:
-    """Without checkpointing, kept gradients only take the room that activations give up."""
-    if (asked := settings.privacy.clipping_memory) is not None:
-        return asked * 2**30
-    if not (settings.privacy.enabled and settings.model.gradient_checkpointing):
-        return None
-    # A trained weight also has a gradient, and two slots in AdamW.
-    held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in model.parameters())
-    return max(held / mesh.shard_count / 10, _LEAST_CLIPPING_BYTES)
 
 
 def fit_to_tokenizer(

@@ -17,11 +17,10 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from truetune.backend.architectures import auto_map_of, other_task, unwrapped
-from truetune.backend.parameters import is_sharded
+from truetune.backend.parameters import is_sharded, trainable
 from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.quantised import count_weights
 from truetune.models.source import has_remote_code, loaded_commit
 from truetune.models.tasks import TASK_NAMES

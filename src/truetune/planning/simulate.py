@@ -11,12 +11,11 @@ import torch
 import torch.distributed as dist
 
 from truetune.backend.batch import pick
-from truetune.backend.parameters import gathered_weights
+from truetune.backend.parameters import gathered_weights, gradient_totals
 from truetune.data.batching.collate import longest_first
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, PrivacyError, TrainingError
-from truetune.gradients.api import gradient_totals
 from truetune.models.for_training import ModelSpec, set_up_model
 from truetune.planning.fake_device import FakeDeviceMode
 from truetune.planning.memory_tracker import (

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from truetune.backend.rng import seeded
@@ -11,6 +12,7 @@ from truetune.console import detachable_streams
 from truetune.errors import InputError, TrainingError
 from truetune.gradients.fast_paths import fast_paths_off
 from truetune.gradients.fused.cpu_matmul import quick_products
+from truetune.gradients.fused.kernels import fused_layers
 from truetune.models.history import stamp
 from truetune.privacy.ledger import Accountant, Ledger
 from truetune.settings.options import AUTO
@@ -26,6 +28,7 @@ from truetune.training.run import Run
 from truetune.training.samplers import PoissonSampler
 from truetune.training.save import SaveError, save_report, save_run, try_saving
 from truetune.training.setup.auto_batch_size import limit_that_fits
+from truetune.training.setup.engine import engine_for
 from truetune.training.setup.fp16_probe import loss_scale_for
 from truetune.training.step import (
     GradientStep,
@@ -159,7 +162,9 @@ def gradients_for(
     if not run.is_private:
         is_fp32 = run.settings.model.precision == "fp32"
         products = quick_products(run.model) if is_fp32 else nullcontext()
-        return PlainGradientStep(run.model, run.losses_of, run.mesh, scale, products)
+        return PlainGradientStep(
+            run.model, run.losses_of, run.mesh, scale, partial(fused_layers, run.model, products)
+        )
     assert isinstance(run.sampler, PoissonSampler)
     return PrivateGradientStep(
         run.model,
@@ -171,5 +176,5 @@ def gradients_for(
         scale.value,
         run.train.dummy_batch().tensors,
         log,
-        run.settings.privacy.gradient_method,
+        engine_for(run),
     )

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass
 from typing import Protocol
@@ -11,18 +12,13 @@ from torch import Tensor, nn
 
 from truetune.backend.batch import Batch, LossesOf
 from truetune.backend.graph import nodes_behind
-from truetune.backend.parameters import unsharded_params
+from truetune.backend.parameters import gradient_totals, trainable, unsharded_params
 from truetune.distributed.collectives import add_over_replicas, norm_of
 from truetune.distributed.mesh import Mesh, local_shard
 from truetune.distributed.process_group import Ranks
 from truetune.errors import TrainingError
-from truetune.gradients.api import add_clipped, gradient_totals
 from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.fast_paths import GradientMethod
-from truetune.gradients.fused.dropout import DROPOUT_LAYERS
-from truetune.gradients.fused.forward_override import override_forwards
-from truetune.gradients.fused.linear_layers import LINEAR_LAYERS
-from truetune.gradients.tracing.traced_pass import trainable
+from truetune.gradients.engine import GradientEngine
 from truetune.models.objectives.router_loss import is_among_experts
 from truetune.privacy.ledger import Accountant
 from truetune.privacy.mechanism import Mechanism
@@ -87,15 +83,15 @@ class PlainGradientStep:
         losses_of: LossesOf,
         mesh: Mesh,
         scale: LossScale,
-        products: AbstractContextManager[object],
+        fast_paths: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self._model, self._losses_of, self._sums = model, losses_of, _Sums()
-        self._mesh, self._scale, self._products = mesh, scale, products
+        self._mesh, self._scale, self._fast_paths = mesh, scale, fast_paths
         self._used: set[Tensor | None] = set()
 
     def accumulate(self, batch: MicroBatch) -> None:
         counts = batch.target_counts
-        with self._products, override_forwards(self._model, {**LINEAR_LAYERS, **DROPOUT_LAYERS}):
+        with self._fast_paths():
             losses = self._losses_of(self._model, batch.tensors)
             total = (losses.where(counts > 0, 0) * counts).sum()  # a mean of no targets is NaN
             if self._mesh.shards is not None:  # FSDP2 gives zeros to the unused
@@ -159,18 +155,18 @@ class PrivateGradientStep:
         scale: float,
         dummy: Batch,
         log: Log,
-        method: GradientMethod = "auto",
+        engine: GradientEngine,
     ) -> None:
         self._model, self._mesh, self._scale, self._sums = model, mesh, scale, _Sums()
         self._mechanism, self._key, self._log = mechanism, key, log
         self._accountant = accountant
-        self._method: GradientMethod = method
+        self._engine = engine
         self._losses_of = lambda model, batch: losses_of(model, batch) * scale
         self._clipping = Clipping(mechanism.max_grad_norm, mechanism.clipping, scale)
         self._sharded = None
         if mesh.shards is not None:
             self._sharded = ShardedClipping(
-                model, self._losses_of, mesh, dummy, self._clipping, method
+                model, self._losses_of, mesh, dummy, self._clipping, engine
             )
         self._told: set[str] = set()
         self._to_tell: set[str] = set()
@@ -181,19 +177,14 @@ class PrivateGradientStep:
         if self._sharded:
             clipped = self._sharded.add(batch.tensors, batch.shape)
         else:
-            clipped = add_clipped(
-                self._model,
-                self._losses_of,
-                batch.tensors,
-                self._clipping,
-                batch.shape,
-                self._method,
+            clipped = self._engine.add_clipped(
+                self._model, self._losses_of, batch.tensors, self._clipping, batch.shape
             )
         finite, is_clipped = clipped.losses.isfinite(), clipped.norms > self._clipping.bound
         total = clipped.losses.where(finite, 0).sum() / self._scale
         lost = (~clipped.norms.isfinite()).sum()
         self._sums.add(total, finite.sum(), (is_clipped & finite).sum(), lost)
-        if clipped.method == "loop" and self._method == "auto" and len(clipped.losses) > 1:
+        if clipped.method == "loop" and self._engine.method == "auto" and len(clipped.losses) > 1:
             self._to_tell.add(
                 f"Taking one example at a time, which is exact but slower: {clipped.reason}"
             )

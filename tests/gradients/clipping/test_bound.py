@@ -5,12 +5,14 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.gradients.small import looped, raw_pass, small, unchanged
+from tests.gradients.small import looped, small, unchanged
+from tests.gradients.tracing.raw_trace import raw_pass
 from tests.gradients.zoo import Case, build, clipped_sum, flat_grad
 from truetune import backward_clipped
 from truetune.backend.precision import full_precision
-from truetune.gradients.clipping.clipped_sum import PerExampleGrads, add_weighted
+from truetune.gradients.clipping.clipped_sum import add_weighted
 from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.clipping.flat import FlatClipper
 from truetune.gradients.factored.forms import Dense, Outer
 
 
@@ -33,7 +35,7 @@ def test_gram_terms_that_cancel_never_exceed_the_bound(gap):
     case = near_equal_pairs(gap)
     finished = raw_pass(case)
     assert isinstance(finished.gradients["weight"][0], Outer)
-    clipped = PerExampleGrads(finished).clipped(Clipping(1.0))
+    clipped = FlatClipper(finished, Clipping(1.0)).clipped()
     for only in torch.eye(4):
         total = torch.zeros_like(case.model.weight)
         add_weighted(total, clipped.terms["weight"], only / clipped.norms)

@@ -6,20 +6,20 @@ from torch import nn
 
 from tests.gradients.zoo import ZOO, build, flat_grad, relative_error
 from truetune import backward_clipped
-from truetune.gradients.clipping.flat import set_memory_limit
+from truetune.gradients.api import build_engine
+from truetune.gradients.clipping.core import Clipping
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 
 
 def clipped_within(budget, model, losses_of, batch, max_norm=0.1):
-    passes = []
-    set_memory_limit(model, budget)
+    passes, engine = [], build_engine(memory_limit=budget)
     for _ in range(2):  # the first call also compares with the loop
         passes.clear()
         model.zero_grad()
         torch.manual_seed(0)
-        result = backward_clipped(
-            model, lambda *call: passes.append(1) or losses_of(*call), batch, max_norm
+        result = engine.add_clipped(
+            model, lambda *call: passes.append(1) or losses_of(*call), batch, Clipping(max_norm)
         )
     assert result.method == "trace", result.reason
     return flat_grad(model), len(passes), torch.rand(())
@@ -49,9 +49,8 @@ def test_both_passes_have_one_dropout_and_a_broken_example_stays_out(examples):
 
 def test_the_bound_holds_if_the_second_pass_differs():
     model, scales = nn.Linear(4, 3), iter([1.0, 1.0, 1.0, 50.0])  # The first two are compared.
-    set_memory_limit(model, 0)
-    backward_clipped(
-        model, lambda *call: squares(*call) * next(scales), {"x": torch.ones(1, 4)}, 0.1
+    build_engine(memory_limit=0).add_clipped(
+        model, lambda *call: squares(*call) * next(scales), {"x": torch.ones(1, 4)}, Clipping(0.1)
     )
     assert next(scales, None) is None
     assert flat_grad(model).norm() <= 0.1 * (1 + 1e-5)

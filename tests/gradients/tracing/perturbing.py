@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from truetune.gradients.fused.kernels import FUSED_KERNELS
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, rows
 from truetune.gradients.tracing.traced_pass import TracedPass
@@ -106,7 +107,7 @@ def calls_of(program):
 
 def new_pass():
     model = nn.Identity()
-    return TracedPass(model, SIZE, ModelState(model))
+    return TracedPass(model, SIZE, ModelState(model), FUSED_KERNELS)
 
 
 def marks_in_the_ordinary_layout(program):

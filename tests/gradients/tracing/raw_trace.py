@@ -6,10 +6,13 @@
 import torch
 
 from truetune.backend.batch import size_of
-from truetune.gradients.clipping.clipped_sum import PerExampleGrads, add_weighted
+from truetune.backend.parameters import trainable
+from truetune.gradients.clipping.clipped_sum import add_weighted
 from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.clipping.flat import FlatClipper
+from truetune.gradients.fused.kernels import FUSED_KERNELS
 from truetune.gradients.tracing.model_state import ModelState
-from truetune.gradients.tracing.traced_pass import run_pass, trainable
+from truetune.gradients.tracing.traced_pass import TracedPass
 
 
 def flat(gradients):
@@ -28,7 +31,7 @@ def by_plain_loop(model, losses_of, batch):
 
 def taken_apart(finished):
     """Each example's gradients, by the arithmetic that gives the clipped sum, and their norms."""
-    unclipped, rows = PerExampleGrads(finished).clipped(Clipping(torch.inf)), []
+    unclipped, rows = FlatClipper(finished, Clipping(torch.inf)).clipped(), []
     for weights in torch.eye(finished.examples):
         totals = {name: torch.zeros_like(weight) for name, weight in finished.parameters.items()}
         for name, total in totals.items():
@@ -37,9 +40,16 @@ def taken_apart(finished):
     return rows, unclipped.norms
 
 
+def raw_pass(case, state=None):
+    """The trace on its own, without the comparison with the loop that would hide its faults."""
+    model, losses_of, batch = case
+    traced = TracedPass(model, size_of(batch), state or ModelState(model), FUSED_KERNELS)
+    return traced.run(losses_of, batch)
+
+
 def by_raw_trace(model, losses_of, batch):
     """The cause for giving up, if any; or else the gradients and their norms."""
-    finished = run_pass(model, losses_of, batch, ModelState(model))
+    finished = raw_pass((model, losses_of, batch))
     if finished.cause is not None:
         return finished.cause, None, None
     gradients, norms = taken_apart(finished)

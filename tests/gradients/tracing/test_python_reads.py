@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from tests.gradients.small import (
     assert_left_to_the_loop,
     assert_traced_exactly,
-    raw_pass,
     small,
 )
+from tests.gradients.tracing.raw_trace import raw_pass
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:__array_wrap__")
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from truetune.gradients.tracing.strided_taint import StorageTaint, View, taint_of_view
+from truetune.backend.views import View
+from truetune.gradients.tracing.strided_taint import StorageTaint, taint_of_view
 from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, rows
 from truetune.gradients.tracing.taint_store import TaintStore
 

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 from truetune.auditing.audit import Attacker
 from truetune.auditing.canaries import CanaryDataset, PlantedLosses
 from truetune.backend.batch import Batch
+from truetune.backend.parameters import trainable
 from truetune.compat.opacus.data_loader import BatchMemoryManager
 from truetune.compat.opacus.distributed import unwrapped
 from truetune.compat.opacus.engine import PrivacyEngine
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.fsdp import with_root
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.training.optim.build import build_optimizer, build_schedule

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truetune.backend.parameters import trainable
 from truetune.compat.opacus.accountant import Accountant, Target
 from truetune.compat.opacus.intercept.clipper import LoopClipper
 from truetune.compat.opacus.intercept.step_driver import StepDriver
@@ -15,7 +16,6 @@ from truetune.compat.opacus.sums import StepSums
 from truetune.distributed.mesh import Mesh, local_shard
 from truetune.errors import PrivacyError
 from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.private_step import private_step
 from truetune.privacy.randomness import SecretKey

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truetune.backend import torch_private
-from truetune.backend.parameters import is_sharded
+from truetune.backend.parameters import describe, is_sharded
 from truetune.compat.opacus.distributed import fsdp_units, unwrapped
 from truetune.errors import PrivacyError
-from truetune.gradients.fallback_reason import describe
 from truetune.gradients.preconditions import check_model
 
 _HALF = (torch.float16, torch.bfloat16)

@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 from truetune.backend.architectures import predicts_next_token, unwrapped
-from truetune.backend.parameters import is_sharded
+from truetune.backend.parameters import is_sharded, trainable
 from truetune.backend.rng import seeded
 from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.dataset_view import DatasetView
@@ -24,7 +24,6 @@ from truetune.compat.trainer.labels import Labels, labels_for
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.adapters import add_adapters
 from truetune.models.for_training import ModelSpec, fit_to_tokenizer, load_for, make_ready
 from truetune.models.from_pretrained import load_tokenizer, position_limit

@@ -1,82 +1,96 @@
-"""Clipping within a budget of memory.
+"""Flat clipping of a traced pass, within a limit on memory.
 
 Every example's gradient has to be kept until all norms are known, which would undo activation
-checkpointing. What does not fit gives up its norms and is dropped; a second pass then adds it.
+checkpointing. What does not fit gives up its norms and is dropped, and a second pass adds it.
 """
 
-from weakref import WeakKeyDictionary
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from truetune.backend.batch import Batch, LossesOf
-from truetune.backend.parameters import unsharded_params
 from truetune.backend.precision import full_precision
+from truetune.backend.rng import RandomState
 from truetune.errors import TrainingError
-from truetune.gradients.class_weights import Shares
-from truetune.gradients.clipping.clipped_sum import ClippedSum, PerExampleGrads
+from truetune.gradients.clipping.clipped_sum import ClippedSum, add_weighted, rounding_is_negligible
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.factored.forms import GradForms
-from truetune.gradients.factored.ghost_norm import with_squared_norms
-from truetune.gradients.tracing.model_state import ModelState
-from truetune.gradients.tracing.traced_pass import TracedPass, run_pass
-
-_BUDGETS: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
-
-
-def set_memory_limit(model: nn.Module, most_bytes: float | None) -> None:
-    """A second pass adds straight to `.grad`, so after an error in it the step cannot go on."""
-    _BUDGETS[model] = most_bytes
-
-
-def has_memory_limit(model: nn.Module) -> bool:
-    return _BUDGETS.get(model) is not None
+from truetune.gradients.factored.ghost_norm import (
+    Grams,
+    in_cheapest_form,
+    squared_norms,
+    with_squared_norms,
+)
+from truetune.gradients.tracing.traced_pass import TracedPass
 
 
 class FlatClipper:
-    """Clips whole gradients. Made just before a pass, and given to it as `keep`."""
+    """Scales each example's whole gradient to a norm of at most `clipping.bound`.
 
-    def __init__(self, model: nn.Module, clipping: Clipping, limit_memory: bool) -> None:
-        self._model, self._weights, self._clipping = model, unsharded_params(model), clipping
-        self._room = _BUDGETS.get(model) if limit_memory else None
-        self._device = next(iter(self._weights.values())).device
-        self._generators = None if self._room is None else _generator_states(self._device)
+    That bound is the sum's sensitivity. A gradient that is not finite counts as zero.
+    """
+
+    def __init__(
+        self, traced: TracedPass, clipping: Clipping, memory_limit: float | None = None
+    ) -> None:
+        """With a `memory_limit`, in bytes, make it just before the pass, as its `on_gradient`."""
+        self._traced, self._clipping, self._free_bytes = traced, clipping, memory_limit
+        self._device = next(iter(traced.parameters.values())).device
+        self._generators = None if memory_limit is None else RandomState(traced.model)
         self._arrived: set[str] = set()
-        self._shares = Shares()
-        self.dropped: dict[str, Tensor] = {}  # their squared norms
+        self.dropped: dict[str, Tensor] = {}  # the squared norms of what was not kept
         self.norm_incomplete = False  # a gradient came in parts, whose norms do not add
 
     def __call__(self, name: str, terms: GradForms) -> GradForms:
-        if self._room is None or not terms:
+        if self._free_bytes is None or not terms:
             return terms
         size, is_a_part = sum(term.nbytes for term in terms), name in self._arrived
         self._arrived.add(name)
         self.norm_incomplete |= name in self.dropped
-        if size <= self._room or is_a_part:
-            self._room -= size
+        if size <= self._free_bytes or is_a_part:
+            self._free_bytes -= size
             return terms
         self.dropped[name] = with_squared_norms(terms, self._device)[1]
         return ()
 
-    def clipped(self, finished: TracedPass) -> ClippedSum:
-        self._shares = finished.class_weights.shares()
-        return PerExampleGrads(finished, self.dropped.values()).clipped(self._clipping)
+    def clipped(self) -> ClippedSum:
+        """Takes the gradients out of the finished pass."""
+        traced, device, grams = self._traced, self._device, Grams()
+        gradients, traced.gradients = traced.gradients, {}
+        squares = sum(self.dropped.values(), torch.zeros(2, traced.examples, device=device))
+        with torch.no_grad(), full_precision(device):
+            for name, terms in gradients.items():
+                if terms:
+                    gradients[name] = in_cheapest_form(terms)
+                    squares = squares + squared_norms(gradients[name], grams).to(device)
+        shares = traced.class_weights.shares()
+        norms = squares[0].sqrt() / shares.divisor
+        finite = norms.isfinite()
+        all_finite, are_tight = (
+            torch.stack([finite, rounding_is_negligible(squares)]).all(1).tolist()
+        )
+        if not all_finite:  # A factor of zero is not enough, as zero times NaN is NaN.
+            for name, terms in gradients.items():
+                gradients[name] = tuple(term.only(finite) for term in terms)
+        factors = dict.fromkeys(traced.parameters, shares.factors(self._clipping.factors, norms))
+        return ClippedSum(gradients, factors, norms, are_tight)
 
-    def add_dropped(
-        self, losses_of: LossesOf, batch: Batch, norms: Tensor, state: ModelState
-    ) -> None:
-        """Take the pass again, with the same dropout, and add what was dropped to each `.grad`."""
-        waiting, factors = dict(self.dropped), self._shares.factors(self._clipping.factors, norms)
+    def add_dropped(self, losses_of: LossesOf, batch: Batch, clipped: ClippedSum) -> None:
+        """Take the pass again, with the same dropout, and add what was dropped to each `.grad`.
+
+        This adds straight to `.grad`, so after an error the step cannot go on.
+        """
+        first, waiting = self._traced, dict(self.dropped)
 
         def add(name: str, terms: GradForms) -> GradForms:
             if terms and name in waiting:
-                self._add(name, terms, factors, waiting.pop(name)[0])
+                self._add(name, terms, clipped.factors[name], waiting.pop(name)[0])
             return ()
 
-        state.restore()
-        _restore_generators(self._device, self._generators)
-        again = run_pass(self._model, losses_of, batch, state, keep=add)
-        if again.cause or waiting:
+        assert self._generators is not None
+        first.state.restore()
+        self._generators.restore()
+        second = TracedPass(first.model, first.examples, first.state, first.trace.kernels)
+        if second.run(losses_of, batch, add).cause or waiting:
             raise TrainingError(
                 "The model ran differently the second time, so its gradients cannot be clipped in "
                 "two passes. Raise --clipping_memory."
@@ -86,21 +100,10 @@ class FlatClipper:
         """No part may be longer than it was measured, so the bound holds even if they differ."""
         terms, (squares, _) = with_squared_norms(terms, self._device)
         counts = (factors > 0) & squares.isfinite()
-        weights = factors * (allowed / squares).sqrt().where(squares > allowed, 1)
-        weight = self._weights[name]
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        with torch.no_grad(), full_precision(self._device):
-            for term in terms:
-                term.only(counts).add_to(weight.grad, weights.where(counts, 0))
-
-
-def _generator_states(device: torch.device) -> tuple[Tensor, Tensor | None]:
-    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return torch.get_rng_state(), own
-
-
-def _restore_generators(device: torch.device, states: tuple[Tensor, Tensor | None] | None) -> None:
-    assert states is not None
-    torch.set_rng_state(states[0])
-    if states[1] is not None:
-        torch.get_device_module(device).set_rng_state(states[1], device)
+        factors = factors * (allowed / squares).sqrt().where(squares > allowed, 1)
+        weight = self._traced.parameters[name]
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        add_weighted(
+            weight.grad, tuple(term.only(counts) for term in terms), factors.where(counts, 0)
+        )

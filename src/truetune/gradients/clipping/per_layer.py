@@ -7,27 +7,26 @@ there is never a second pass.
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from truetune.backend.parameters import unsharded_params
 from truetune.gradients.class_weights import Shares
 from truetune.gradients.clipping.clipped_sum import ClippedSum, add_weighted, rounding_is_negligible
 from truetune.gradients.clipping.core import Clipping, clip_factors
 from truetune.gradients.factored.forms import Dense, GradForms
 from truetune.gradients.factored.ghost_norm import with_squared_norms
-from truetune.gradients.tracing.traced_pass import RUNNING_PASS, TracedPass
+from truetune.gradients.tracing.traced_pass import TracedPass
 
 
 class PerLayerClipper:
-    """Made just before a pass, and given to it as `keep`.
+    """Scales each tensor of an example's gradient to its share of `clipping.bound`.
 
-    An example's gradient that is not finite counts as zero for that tensor alone.
+    The shares' squares sum to at most 1, so the bound is the sum's sensitivity. A gradient that is
+    not finite counts as zero for that tensor alone. As a pass's `on_gradient`, the clipper never
+    holds more than one whole gradient of the model.
     """
 
-    def __init__(self, model: nn.Module, clipping: Clipping, limit_memory: bool) -> None:
-        """If it `limit_memory`, it never holds more than one whole gradient of the model."""
-        self._weights, self._limit_memory = unsharded_params(model), limit_memory
-        self._clipping = clipping
+    def __init__(self, traced: TracedPass, clipping: Clipping) -> None:
+        self._traced, self._weights, self._clipping = traced, traced.parameters, clipping
         self._device = next(iter(self._weights.values())).device
         self._arrived: set[str] = set()
         self._sums: dict[str, Tensor] = {}
@@ -36,23 +35,22 @@ class PerLayerClipper:
         self.norm_incomplete = False  # a gradient came in parts, whose norms do not add
 
     def __call__(self, name: str, terms: GradForms) -> GradForms:
-        if not self._limit_memory or not terms:
+        if not terms:
             return terms
         weight, is_a_part = self._weights[name], name in self._arrived
         self._arrived.add(name)
         self.norm_incomplete |= name in self._sums
-        current = RUNNING_PASS.get()
-        assert current is not None
         is_small = sum(term.nbytes for term in terms) <= weight.nbytes
-        if is_a_part or is_small or current.class_weights.pending:
+        if is_a_part or is_small or self._traced.class_weights.pending:
             return terms
         self._sums[name] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
-        shares = current.class_weights.shares()
+        shares = self._traced.class_weights.shares()
         add_weighted(self._sums[name], *self._with_factors(name, terms, shares))
         return ()
 
-    def clipped(self, finished: TracedPass) -> ClippedSum:
-        one = torch.ones(1, device=self._device)
+    def clipped(self) -> ClippedSum:
+        """Takes the gradients out of the finished pass."""
+        finished, one = self._traced, torch.ones(1, device=self._device)
         terms: dict[str, GradForms] = {
             name: (Dense(self._sums.pop(name)[None]),) for name in [*self._sums]
         }

@@ -12,14 +12,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from truetune.gradients.fused.cpu_matmul import add_product, product, products
-from truetune.gradients.fused.zero_rows import taken
+from truetune.backend.precision import at_least_fp32
+from truetune.gradients.kernels import TORCH_KERNELS, Kernels
 
 
-def precise(tensor: Tensor) -> Tensor:
-    if tensor.dtype is torch.float32:
-        return tensor
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def taken(matrix: Tensor, used: Tensor | None) -> Tensor:
+    return matrix if used is None else matrix.index_select(0, used)
 
 
 def _each(values: Tensor, like: Tensor) -> Tensor:
@@ -42,7 +40,7 @@ class Dense:
         return self.gradients.nbytes
 
     def materialize(self) -> Tensor:
-        return precise(self.gradients)
+        return at_least_fp32(self.gradients)
 
     def of(self, example: int) -> "Dense":
         return Dense(self.gradients[example, None])
@@ -68,28 +66,31 @@ class Outer:
     left: Tensor  # [examples, rows, height]
     right: Tensor  # [examples, rows, width]
     used: Tensor | None = None  # of all examples' rows in turn; at the others, a factor is zero
+    kernels: Kernels = TORCH_KERNELS
 
     @property
     def nbytes(self) -> int:
         return self.left.nbytes + self.right.nbytes
 
     def materialize(self) -> Tensor:
-        return products(precise(self.left).mT, precise(self.right))
+        return self.kernels.products(at_least_fp32(self.left).mT, at_least_fp32(self.right))
 
     def of(self, example: int) -> "Outer":
-        return Outer(self.left[example, None], self.right[example, None])
+        return Outer(self.left[example, None], self.right[example, None], kernels=self.kernels)
 
     def only(self, kept: Tensor) -> "Outer":
-        return Outer(_zero_unless(kept, self.left), _zero_unless(kept, self.right))
+        return Outer(
+            _zero_unless(kept, self.left), _zero_unless(kept, self.right), kernels=self.kernels
+        )
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         left, right = self.left.to(total.dtype), self.right.to(total.dtype)
         scales = _each(weights.to(total.dtype), left).expand(-1, left.shape[1], 1)
         left, right, scales = (taken(t.flatten(0, 1), self.used) for t in (left, right, scales))
         if left.shape[1] < right.shape[1]:
-            add_product(total, (left * scales).T, right)
+            self.kernels.add_product(total, (left * scales).T, right)
         else:
-            add_product(total, left.T, right * scales)
+            self.kernels.add_product(total, left.T, right * scales)
 
     def smaller_written_out(self) -> bool:
         """The same test decides the cheaper norm: rows^2 (h + w) against rows h w."""
@@ -104,25 +105,26 @@ class Lookup:
     ids: Tensor  # [examples, rows], int64
     values: Tensor  # [examples, rows, *rest]
     height: int
+    kernels: Kernels = TORCH_KERNELS
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes
 
     def of(self, example: int) -> "Lookup":
-        return Lookup(self.ids[example, None], self.values[example, None], self.height)
+        return replace(self, ids=self.ids[example, None], values=self.values[example, None])
 
     def materialize(self) -> Tensor:
         examples, _, *rest = self.values.shape
         starts = torch.arange(examples, device=self.ids.device)[:, None] * self.height
-        values = precise(self.values).flatten(0, 1)
+        values = at_least_fp32(self.values).flatten(0, 1)
         table = values.new_zeros(examples * self.height, *rest)
         return table.index_add_(0, (self.ids + starts).flatten(), values).unflatten(
             0, (examples, -1)
         )
 
     def only(self, kept: Tensor) -> "Lookup":
-        return Lookup(self.ids, _zero_unless(kept, self.values), self.height)
+        return replace(self, values=_zero_unless(kept, self.values))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         values = self.values.to(total.dtype) * _each(weights.to(total.dtype), self.values)
@@ -165,6 +167,7 @@ class Streamed:
     owners: Tensor  # [rows], ascending
     examples: int
     height: int
+    kernels: Kernels
 
     @property
     def nbytes(self) -> int:
@@ -180,7 +183,7 @@ class Streamed:
         whole = self.right.new_empty(self.examples, self.height, self.right.shape[1])
         for span, block in self.left():
             for gradient, rows in zip(whole, self.rows, strict=True):
-                gradient[span] = product(block[rows].T, self.right[rows])
+                gradient[span] = self.kernels.product(block[rows].T, self.right[rows])
         return whole
 
     def of(self, example: int) -> "Streamed":
@@ -189,7 +192,7 @@ class Streamed:
         def left() -> Iterator[tuple[slice, Tensor]]:
             return ((span, block[rows]) for span, block in self.left())
 
-        return Streamed(left, self.right[rows], self.owners[rows] * 0, 1, self.height)
+        return Streamed(left, self.right[rows], self.owners[rows] * 0, 1, self.height, self.kernels)
 
     def only(self, kept: Tensor) -> "Streamed":
         kept = kept.to(self.owners.device)[self.owners]
@@ -202,7 +205,7 @@ class Streamed:
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         right = self.right.to(total.dtype) * weights.to(total)[self.owners, None]
         for span, block in self.left():
-            add_product(total[span], block.T.to(total.dtype), right)
+            self.kernels.add_product(total[span], block.T.to(total.dtype), right)
 
 
 GradForm = Dense | Outer | Lookup | Stacked | Streamed

@@ -1,12 +1,15 @@
 """Each example's gradient norm, from Gram matrices or written-out gradients."""
 
 from collections import deque
+from dataclasses import replace
+from functools import partial
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
 
-from truetune.backend.precision import full_precision, sum_of_squares
+from truetune.backend.precision import at_least_fp32, full_precision, sum_of_squares
+from truetune.backend.views import View
 from truetune.gradients.factored.forms import (
     Dense,
     GradForms,
@@ -15,10 +18,8 @@ from truetune.gradients.factored.forms import (
     Stacked,
     Streamed,
     materialize,
-    precise,
 )
-from truetune.gradients.fused.cpu_matmul import product, products
-from truetune.gradients.tracing.strided_taint import View
+from truetune.gradients.kernels import Kernels
 
 # Gram terms can cancel, leaving a sum that is mostly rounding. This many roundings of each term
 # are added to the squared norm, so that it is never too small: 2^-20 of each term in fp32.
@@ -35,10 +36,11 @@ def in_cheapest_form(terms: GradForms) -> GradForms:
     if len(outers) == 1:
         joined += outers
     elif outers:
-        joined.append(Outer(_join([t.left for t in outers]), _join([t.right for t in outers])))
+        left, right = _join([t.left for t in outers]), _join([t.right for t in outers])
+        joined.append(Outer(left, right, kernels=outers[0].kernels))
     if lookups:
         ids, values = _join([t.ids for t in lookups]), _join([t.values for t in lookups])
-        joined.append(Lookup(ids, values, lookups[0].height))
+        joined.append(replace(lookups[0], ids=ids, values=values))
     others = [term for term in terms if not isinstance(term, Outer | Lookup)]
     if len(others) == 1 and isinstance(others[0], Streamed) and not outers:
         return (*others, *joined)  # an output layer, perhaps tied to the embeddings
@@ -57,12 +59,13 @@ class Grams:
     def __init__(self) -> None:
         self._recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
 
-    def of(self, first: Tensor, second: Tensor) -> Tensor:
+    def of(self, first: Tensor, second: Tensor, kernels: Kernels) -> Tensor:
         """[examples, rows, rows]. Not to be written to."""
         known = (gram for factor, gram in self._recent if _is_the_same(factor, first))
         if first is not second or (gram := next(known, None)) is None:
-            upcast = precise(first)
-            gram = products(upcast, (upcast if second is first else second.to(upcast.dtype)).mT)
+            upcast = at_least_fp32(first)
+            other = upcast if second is first else second.to(upcast.dtype)
+            gram = kernels.products(upcast, other.mT)
         if first is second:
             self._recent.append((first, gram))
         return gram
@@ -110,18 +113,20 @@ def with_squared_norms(terms: GradForms, device: torch.device) -> tuple[GradForm
 
 def _gram_terms(one: Outer | Lookup, other: Outer | Lookup, grams: Grams) -> Tensor:
     """[examples, rows, rows], whose sum is the inner product of the two gradients."""
+    gram = partial(grams.of, kernels=one.kernels)
     if isinstance(other, Outer):
         assert isinstance(one, Outer)
-        return grams.of(one.left, other.left) * grams.of(one.right, other.right)
+        return gram(one.left, other.left) * gram(one.right, other.right)
     values = other.values.reshape(*other.ids.shape, -1)
     if isinstance(one, Outer):
         columns = other.ids[:, None].expand(-1, one.left.shape[1], -1)
-        return grams.of(one.right, values) * one.left.gather(2, columns)
-    return grams.of(values, values).mul(other.ids[:, :, None] == other.ids[:, None])
+        return gram(one.right, values) * one.left.gather(2, columns)
+    return gram(values, values).mul(other.ids[:, :, None] == other.ids[:, None])
 
 
 def _streamed_terms(one: Streamed, tied: Lookup | None) -> list[Tensor]:
     """For each example, terms whose sum is |one|^2 + 2 <one, tied>."""
+    product = one.kernels.product
     grams = [one.right.new_zeros(len(one.right[rows]), len(one.right[rows])) for rows in one.rows]
     ids = one.owners.new_zeros(len(one.owners), 0) if tied is None else tied.ids[one.owners]
     at_ids = one.right.new_zeros(ids.shape)  # the left factor, where the lookups add their rows

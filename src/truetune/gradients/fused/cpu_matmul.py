@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from truetune.backend import torch_private
 from truetune.gradients.fast_paths import fast_paths_are_on
+from truetune.gradients.kernels import torch_product
 
 aten = torch.ops.aten
 
@@ -27,7 +28,7 @@ _BLOCK_ELEMENTS = 1 << 21
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, for matrices and a vector. Autograd does not see it."""
     if not _suits_onednn(left, right, bias):
-        return left.mm(right) if bias is None else bias.addmm(left, right)
+        return torch_product(left, right, bias)
     is_dense = right.is_contiguous() or right.T.is_contiguous()
     return torch_private.onednn_linear(left, (right if is_dense else right.contiguous()).T, bias)
 
@@ -59,7 +60,10 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 # For calls without keywords.
-QUICKER: dict[Any, Callable[..., Tensor]] = {aten.mm.default: product, aten.addmm.default: _addmm}
+CPU_KERNELS: dict[Any, Callable[..., Tensor]] = {
+    aten.mm.default: product,
+    aten.addmm.default: _addmm,
+}
 
 
 class QuickProducts(torch_private.TorchDispatchMode):
@@ -68,7 +72,7 @@ class QuickProducts(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(*args, **kwargs) if kwargs else QUICKER.get(op, op)(*args)
+        return op(*args, **kwargs) if kwargs else CPU_KERNELS.get(op, op)(*args)
 
 
 def runs_unwatched() -> bool:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from truetune.backend import torch_private
 from truetune.backend.parameters import is_sharded
-from truetune.gradients.factored.forms import Streamed, precise
+from truetune.backend.precision import at_least_fp32
+from truetune.gradients.factored.forms import Streamed
 from truetune.gradients.fixed_shapes import shapes_are_fixed
 from truetune.gradients.fused.cpu_matmul import product
 from truetune.gradients.fused.output_layer import OutputLayer
@@ -40,7 +41,7 @@ def plain_token_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
 ) -> Tensor:
     """The same in torch's own operators, which the trace can judge."""
-    logits = precise(F.linear(hidden, weight, bias))
+    logits = at_least_fp32(F.linear(hidden, weight, bias))
     logits = (logits / cap).tanh() * cap if cap else logits
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
 
@@ -136,8 +137,10 @@ def _by_example(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]
         if layer.recomputes and is_sharded(ctx.trace.model):  # FSDP2 is about to free them
             layer.weight = layer.weight.clone()
             layer.bias = None if layer.bias is None else layer.bias.clone()
-        right = precise(layer.hidden) * scales
-        term = Streamed(layer.gradients, right, owners, examples, len(layer.weight))
+        right = at_least_fp32(layer.hidden) * scales
+        term = Streamed(
+            layer.gradients, right, owners, examples, len(layer.weight), ctx.trace.kernels
+        )
         of_weight = Deferred((term,), layer.weight.shape, layer.weight)
     if wants_bias:
         sums = layer.bias.new_zeros(examples, len(layer.bias))

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from truetune.backend.views import has_strides
 from truetune.gradients.fused.cpu_matmul import runs_unwatched
 from truetune.gradients.fused.forward_override import Overrides, is_written_in
-from truetune.gradients.tracing.taint_store import has_strides
 
 _LEAST_ELEMENTS = 1 << 13  # below this, seeding costs more than it saves
 

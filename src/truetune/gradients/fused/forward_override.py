@@ -32,12 +32,12 @@ def is_written_in(function: Any, module_name: str) -> bool:
 
 
 @contextmanager
-def override_forwards(model: nn.Module, ways: Overrides) -> Iterator[None]:
+def override_forwards(model: nn.Module, overrides: Overrides) -> Iterator[None]:
     """Must span the backward pass too, in which checkpointing runs layers again."""
     detours = [
         (vars(module), _ForwardOverride(module, way))
         for module in model.modules()
-        if (way := ways.get(kind_of(module))) and is_unpatched(module)
+        if (way := overrides.get(kind_of(module))) and is_unpatched(module)
     ]
     try:
         for attributes, detour in detours:

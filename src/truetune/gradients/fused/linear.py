@@ -15,8 +15,9 @@ from torch import Tensor
 
 from truetune.backend import torch_private
 from truetune.backend.precision import full_precision
+from truetune.gradients.factored.forms import taken
 from truetune.gradients.fused.cpu_matmul import add_product, product, runs_unwatched
-from truetune.gradients.fused.zero_rows import among_zeros, rows_in_use, taken
+from truetune.gradients.fused.zero_rows import among_zeros, rows_in_use
 from truetune.gradients.tracing.deferred import Deferred, from_gradients
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
 from truetune.gradients.tracing.taint import PerExample, rows

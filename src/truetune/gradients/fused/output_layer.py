@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from truetune.gradients.factored.forms import precise
+from truetune.backend.precision import at_least_fp32
 from truetune.gradients.fixed_shapes import block_height, product_in_blocks
 from truetune.gradients.fused.cpu_matmul import product
+from truetune.gradients.fused.kernels import FUSED_KERNELS
 
 _ELEMENTS_AT_A_TIME = {"cpu": 1 << 21, "other": 1 << 25}
 _MOST_KEPT_ELEMENTS = 1 << 25  # further spans are computed again when they are needed
@@ -48,7 +49,7 @@ class OutputLayer:
 
     def losses(self, trains_hidden: bool, trains_layer: bool) -> tuple[Tensor, Tensor | None]:
         """Each row's loss, and its gradient for `hidden`. A running maximum needs only one pass."""
-        hidden, kept, elements = precise(self.hidden), [], 0
+        hidden, kept, elements = at_least_fp32(self.hidden), [], 0
         largest = hidden.new_full((len(hidden), 1), torch.finfo(hidden.dtype).min)
         total, chosen = torch.zeros_like(largest), torch.zeros_like(largest)
         pull = torch.zeros_like(hidden) if trains_hidden else None  # of all tokens but the target
@@ -85,13 +86,13 @@ class OutputLayer:
 
     def _logits(self, span: slice) -> Tensor:
         bias = None if self.bias is None else self._cast(self.bias[span])
-        logits = precise(self._product(self.hidden, self.weight[span].T, bias))
+        logits = at_least_fp32(self._product(self.hidden, self.weight[span].T, bias))
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
     def _product(self, left: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._height is None:
             return product(left, self._cast(weight), bias)
-        return product_in_blocks(left, self._cast(weight), bias, self._height)
+        return product_in_blocks(FUSED_KERNELS, left, self._cast(weight), bias, self._height)
 
     def _slopes(self, logits: Tensor) -> Tensor | None:
         return 1 - (logits / self._cap).square_() if self._cap else None

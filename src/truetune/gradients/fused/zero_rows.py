@@ -23,10 +23,6 @@ def rows_in_use(matrix: Tensor) -> Tensor | None:
     return used if 0 < len(used) <= _MOST_IN_USE * len(matrix) else None
 
 
-def taken(matrix: Tensor, used: Tensor | None) -> Tensor:
-    return matrix if used is None else matrix.index_select(0, used)
-
-
 def among_zeros(matrix: Tensor, used: Tensor | None, height: int) -> Tensor:
     """Undoes `taken`."""
     if used is None:

@@ -4,11 +4,9 @@ A change to the model is free of data if an example of constants makes the same 
 norm's step is such a change, and BatchNorm's running mean is not.
 """
 
-import random
 import warnings
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,31 +14,19 @@ from torch import Tensor, nn
 
 from truetune.backend import torch_private
 from truetune.backend.batch import Batch, LossesOf, pick, size_of
-from truetune.backend.parameters import CollectiveDesyncError, unsharded_params
+from truetune.backend.parameters import CollectiveDesyncError
+from truetune.backend.rng import RandomState
 from truetune.errors import PrivacyError
 from truetune.gradients.reference import ExamplePass, discard, run_reference
+from truetune.gradients.state.messages import (
+    OUTSIDE_STATE,
+    buffer_leak_message,
+    carried_state_message,
+    logged_value_message,
+)
 from truetune.gradients.state.snapshot import ABSENT, Changes, Slot, Snapshot, same_value
 
-# Attributes that were seen to hold data and to leave the losses alone, such as a logged number.
-_ONLY_LOGGED: WeakKeyDictionary[nn.Module, set[tuple[str, str]]] = WeakKeyDictionary()
 _NUMBERS = (int, float, np.generic, np.ndarray)
-
-
-class RandomState:
-    """Of the global generators of torch, NumPy and Python."""
-
-    def __init__(self, model: nn.Module) -> None:
-        devices = {weight.device for weight in unsharded_params(model).values() if weight.is_cuda}
-        self._cuda = {device: torch.cuda.get_rng_state(device) for device in devices}
-        self._torch, self._python = torch.get_rng_state(), random.getstate()
-        self._numpy = np.random.get_state()
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._torch)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        for device, state in self._cuda.items():
-            torch.cuda.set_rng_state(state, device)
 
 
 class StateGuard:
@@ -50,10 +36,16 @@ class StateGuard:
     `advance`, the model has changed once, as an example of constants changes it.
     """
 
-    def __init__(self, model: nn.Module, losses_of: LossesOf, batch: Batch) -> None:
+    def __init__(
+        self, model: nn.Module, losses_of: LossesOf, batch: Batch, only_logged: set[tuple[str, str]]
+    ) -> None:
+        """`only_logged` names the attributes that hold data but were seen to leave losses alone.
+
+        They are put back without another trial. The guard adds to the set, for the next batch.
+        """
         self._model, self._losses_of, self._batch = model, losses_of, batch
         self.snapshot = Snapshot(model)
-        self._logged = set(_ONLY_LOGGED.get(model, ()))
+        self._only_logged, self._logged = only_logged, set(only_logged)
         self._first: Changes | None = None  # what the first example changed
         self._expected: Changes | None = None  # what the constants change
         self._advanced: Snapshot | None = None  # the model after the constants
@@ -96,12 +88,7 @@ class StateGuard:
             losses.append(self._losses_after([example], generators))
         generators.restore()
         if losses[0] is not None and not _same_losses(losses[0], losses[2]):
-            raise PrivacyError(
-                "The same example gave two different losses, on the same model with the same "
-                "seeds. If the code keeps values from one batch for the next, no epsilon would "
-                "hold: start every batch from a fresh state. If it has a random generator of its "
-                "own, draw from torch's instead."
-            )
+            raise PrivacyError(OUTSIDE_STATE)
 
     def _is_logged(self, slot: Slot) -> bool:
         return (slot.owner, slot.name) in self._logged
@@ -122,16 +109,16 @@ class StateGuard:
         """The constants get the example's own random draws, which hold no data either."""
         for slot in changes:
             if getattr(slot.module, "max_norm", None) is not None and not slot.is_attribute:
-                raise PrivacyError(learned(slot))
+                raise PrivacyError(buffer_leak_message(slot))
         self._run_constants(pick(self._batch, rows), generators)
         differing = self._differing(changes)
         for slot in differing:
             if not slot.is_attribute:
-                raise PrivacyError(learned(slot))
+                raise PrivacyError(buffer_leak_message(slot))
         if not differing:
             return
         if self._carries_over(rows, generators):
-            raise PrivacyError(remembered(differing[0]))
+            raise PrivacyError(carried_state_message(differing[0]))
         for slot in differing:
             self._note_logged(slot, changes.get(slot, ABSENT))
 
@@ -185,36 +172,11 @@ class StateGuard:
             return
         self._put_back.add(slot)
         if size_of(self._batch) > 1:  # One example has no other to be tried after.
-            _ONLY_LOGGED.setdefault(self._model, set()).add((slot.owner, slot.name))
+            self._only_logged.add((slot.owner, slot.name))
         if holds_numbers:
-            warnings.warn(
-                f"{slot} stores a value of the data in `{slot.name}`, so that attribute is put "
-                "back after each pass. Return the value from losses_of as a metric instead.",
-                stacklevel=1,
-            )
+            warnings.warn(logged_value_message(slot), stacklevel=1)
 
 
 def _same_losses(first: Tensor, second: Tensor | None) -> bool:
     tolerance = 1e-6 if first.is_cpu else 1e-2  # Some of a GPU's kernels add in any order.
     return second is not None and torch.allclose(first, second, tolerance, 0, equal_nan=True)
-
-
-def learned(slot: Slot) -> str:
-    if slot.name in ("running_mean", "running_var", "num_batches_tracked"):
-        remedy = "Use GroupNorm or LayerNorm, or freeze it in eval mode."
-    elif getattr(slot.module, "max_norm", None) is not None:
-        remedy = "Leave out `max_norm`."
-    else:
-        remedy = "Freeze it, compute it from public data, or make it a trained parameter."
-    return (
-        f"{slot} updates `{slot.name}` from the data, without clipping or noise, so no epsilon "
-        f"would hold. {remedy}"
-    )
-
-
-def remembered(slot: Slot | None) -> str:
-    keeps = "The code keeps a tensor" if slot is None else f"{slot} keeps `{slot.name}`"
-    return (
-        f"{keeps} from one batch and uses it in the next, so an example would shape other "
-        "examples' gradients and no epsilon would hold. Start every batch from a fresh state."
-    )

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from truetune.backend import torch_private
-from truetune.backend.parameters import is_sharded
-from truetune.gradients.fallback_reason import describe
+from truetune.backend.parameters import describe, is_sharded
 
 ABSENT = object()
 

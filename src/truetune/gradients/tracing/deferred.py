@@ -265,7 +265,7 @@ def _permuted(term: GradForm, order: list[int]) -> Any:
     if isinstance(term, Dense):
         return Dense(term.gradients.permute(0, *[axis + 1 for axis in order]))
     if isinstance(term, Outer) and order == [1, 0]:
-        return Outer(term.right, term.left)
+        return Outer(term.right, term.left, kernels=term.kernels)
     if isinstance(term, Stacked) and order == [0, 2, 1]:
         return Stacked(tuple(_permuted(part, [1, 0]) for part in term.parts))
     return None

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from truetune.backend import torch_private
 from truetune.backend.precision import full_precision
+from truetune.backend.views import storage_of
 from truetune.gradients.fallback_reason import FallbackReason, caller, is_called_from, reason_here
 from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
+from truetune.gradients.kernels import Kernels
 from truetune.gradients.tracing import allowlist, deferred, routing
 from truetune.gradients.tracing.deferred import CannotTrace, Deferred
 from truetune.gradients.tracing.grad_rules import GRAD_RULES, GradContext
@@ -24,7 +26,7 @@ from truetune.gradients.tracing.rule_cache import RuleCache, is_decided_by_form
 from truetune.gradients.tracing.taint import STALE, Mixed, PerExample, Taint, merge, rows
 from truetune.gradients.tracing.taint_rules import mark_of
 from truetune.gradients.tracing.taint_rules.indexing import masks_of_data
-from truetune.gradients.tracing.taint_store import TaintStore, is_among, storage_of
+from truetune.gradients.tracing.taint_store import TaintStore, is_among
 
 aten = torch.ops.aten
 TRUE_VALUE = object()
@@ -35,9 +37,11 @@ _GROUPED_PRODUCTS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallba
 class TaintDispatchMode(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, model: nn.Module, state: ModelState, examples: int) -> None:
+    def __init__(
+        self, model: nn.Module, state: ModelState, examples: int, kernels: Kernels
+    ) -> None:
         super().__init__()
-        self.model, self.state, self.examples = model, state, examples
+        self.model, self.state, self.examples, self.kernels = model, state, examples, kernels
         self.ownership = TaintStore()
         self.cause: FallbackReason | None = None  # the first reason why the gradients are unproved
         self.first_read: FallbackReason | None = None  # where data first reached Python
@@ -45,7 +49,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         self.in_backward = False
         self.only_validating = False
         self.used_half_precision = False
-        self.batch = GradContext(self.ownership, examples)
+        self.batch = GradContext(self.ownership, examples, kernels)
         self._precedents = RuleCache(self.ownership)
 
     @property
@@ -125,8 +129,10 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
     def _run(self, facts: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             if facts.name in _GROUPED_PRODUCTS and _needs_fixed_blocks(args, kwargs):
-                return grouped_product(*args)
-            return facts.run(args, kwargs)
+                return grouped_product(self.kernels, *args)
+            if kwargs:
+                return facts.entry_point(*args, **kwargs)
+            return self.kernels.operators.get(facts.op, facts.entry_point)(*args)
         except Exception:  # code that catches this learns something of the whole batch
             operands = self._operands(Call(facts.op, args, kwargs))
             self.on_read(facts.name, [operand.tensor for operand in operands])

@@ -10,20 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from truetune.backend import torch_private
+from truetune.backend.views import View, has_strides, storage_of
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
-from truetune.gradients.state.guard import learned, remembered
+from truetune.gradients.state.messages import buffer_leak_message, carried_state_message
 from truetune.gradients.state.snapshot import ABSENT, Slot, containers_of, overwrite, same_value
 from truetune.gradients.tracing.deferred import Deferred
-from truetune.gradients.tracing.strided_taint import View
-from truetune.gradients.tracing.taint_store import (
-    forget,
-    has_strides,
-    holds_data,
-    marks_on,
-    put_marks_on,
-    storage_of,
-)
+from truetune.gradients.tracing.taint_store import forget, holds_data, marks_on, put_marks_on
 
 # Most of what a module holds; `isinstance` is slow to say that something is no tensor.
 _NO_TENSORS = frozenset({OrderedDict, dict, set, list, bool, int, float, str, type(None)})
@@ -33,7 +26,7 @@ class SuspectedStateLeak(PrivacyError):
     """The model changed after values had reached Python, where no mark follows them."""
 
     def __init__(self, changes: dict[Slot, Any], slot: Slot, read: FallbackReason | None) -> None:
-        super().__init__(learned(slot))
+        super().__init__(buffer_leak_message(slot))
         self.changes, self.read = changes, read
 
 
@@ -46,7 +39,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module, watch_attributes: bool = False) -> None:
         self.met_stale_data = False
-        self._model, self._watch_attributes = model, watch_attributes
+        self.model, self._watch_attributes = model, watch_attributes
         modules = list(model.named_modules())
         self.names = {id(module): owner for owner, module in modules}
         self._tables = [
@@ -94,7 +87,7 @@ class ModelState:
         """After a pass: the model is as it was before it in here, and as it is now afterwards."""
         self.save_buffers()
         self._saved_for_good.update(self._saved)
-        later, before_read = ModelState(self._model), self._before_read
+        later, before_read = ModelState(self.model), self._before_read
         written = [self._data[key][1] for key in self._saved]
         values = [(data, data.detach().clone(), marks_on(data)) for data in written]
         self.restore(kept_data_too=True)
@@ -125,7 +118,7 @@ class ModelState:
             for name, value in table.items() if table and table is not vars(module) else ():
                 if isinstance(value, Tensor) and _is_data(value):
                     self.restore()
-                    raise PrivacyError(learned(Slot(owner, module, name, False)))
+                    raise PrivacyError(buffer_leak_message(Slot(owner, module, name, False)))
         before, self._before_read = self._before_read, None
         if before is not None:
             self._judge_changes_since_read(before)
@@ -170,7 +163,7 @@ class ModelState:
     def refuse_memory(self) -> PrivacyError:
         """The error for a result that depends on a tensor kept from an earlier batch."""
         self.restore()
-        return PrivacyError(remembered(next(iter(self.kept_data()), None)))
+        return PrivacyError(carried_state_message(next(iter(self.kept_data()), None)))
 
     def restore(self, kept_data_too: bool = False) -> None:
         """Put the model back.

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from truetune.backend import torch_private
 from truetune.backend.torch_private import OpOverload
-from truetune.gradients.fused.cpu_matmul import QUICKER
-from truetune.gradients.fused.dropout import draw_mask
 from truetune.gradients.tracing.taint import Taint
 
 
@@ -38,7 +36,6 @@ _DESCRIBE_TENSORS = _names(
     is_same_size is_pinned is_set_to is_coalesced dense_dim sparse_dim dim is_contiguous size
     _use_cudnn_ctc_loss sym_is_contiguous sym_numel sym_size sym_stride sym_storage_offset"""
 )
-_QUICKER = QUICKER | {torch.ops.aten.bernoulli_.float: draw_mask}
 
 
 class Operand(NamedTuple):
@@ -65,11 +62,6 @@ class OpInfo:
     shaped_like_self: bool
     reveals_values: bool  # to Python, as a number or as a shape
     is_batch_norm: bool
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs:
-            return self.entry_point(*args, **kwargs)
-        return _QUICKER.get(self.op, self.entry_point)(*args)
 
 
 @cache
@@ -126,7 +118,7 @@ class Call:
 
     def run(self, /, **changes: Any) -> Any:
         if not changes:
-            return self.facts.run(self.args, self.kwargs)
+            return self.facts.entry_point(*self.args, **self.kwargs)
         args = [changes.pop(n, old) for n, old in zip(self.facts.names, self.args, strict=False)]
         return self.op(*args, **self.kwargs | changes)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from truetune.backend.views import View
 from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, Taint, rows
 
 _CUT = Mixed("reads a view that cuts across examples")
@@ -22,18 +23,6 @@ class StorageTaint(NamedTuple):
     block: int
     packed_owners: bytes
     selected: bool = False
-
-
-class View(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements, as is the offset
-    offset: int
-    item: int  # bytes an element: a view can change the dtype
-
-    @staticmethod
-    def of(tensor: Tensor) -> "View":
-        fields = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.element_size()
-        return tuple.__new__(View, fields)  # View(...) would run Python, for every operand
 
 
 @lru_cache(maxsize=4096)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truetune.backend.views import View, has_strides, storage_of
 from truetune.gradients.tracing.strided_taint import (
     StorageTaint,
     UnwrittenRegion,
-    View,
     after_partial_write,
     layout_for,
     taint_of_view,
@@ -38,17 +38,8 @@ class _Record:
         )
 
 
-def storage_of(tensor: Tensor) -> Any:
-    """What all views of `tensor` share. Sparse and other opaque tensors have no storage."""
-    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
-
-
 def is_among(tensor: Tensor, holders: list[Any]) -> bool:
     return id(storage_of(tensor)) in map(id, holders)
-
-
-def has_strides(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def holds_data(tensor: Tensor) -> bool:

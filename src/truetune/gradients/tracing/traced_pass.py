@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
@@ -12,51 +11,47 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from truetune.backend import torch_private
-from truetune.backend.batch import Batch, LossesOf, losses_and_metrics, size_of
+from truetune.backend.batch import Batch, LossesOf, losses_and_metrics
 from truetune.backend.graph import STRAY_BACKWARD, other_leaves
 from truetune.backend.parameters import (
     CollectiveDesyncError,
+    describe,
     ending_the_job_on_error,
     is_sharded,
     unsharded_params,
 )
 from truetune.errors import PrivacyError
 from truetune.gradients.factored.forms import Dense, GradForms, added
-from truetune.gradients.fallback_reason import FallbackReason, describe
-from truetune.gradients.fused.forward_override import override_forwards
-from truetune.gradients.fused.linear_layers import LINEAR_LAYERS
+from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.kernels import Kernels
+from truetune.gradients.reference import SPLIT_LOSS
 from truetune.gradients.tracing.class_weights import TracedClassWeights
 from truetune.gradients.tracing.deferred import CannotTrace, Deferred, from_rows
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
 from truetune.gradients.tracing.function_mode import TaintFunctionMode
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.taint import Mixed, Taint, rows
+from truetune.gradients.tracing.unreduce_loss import split_loss
 
 OnGradient = Callable[[str, GradForms], GradForms]
 
-# The pass that `run_pass` is taking, for the `losses_of` and the `keep` that it calls.
-RUNNING_PASS: ContextVar["TracedPass | None"] = ContextVar("running pass", default=None)
-
-
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-
 
 class TracedPass:
-    """Enter it, `own` the inputs, run the model, call `backward`; leave it, then `finish`."""
+    """Call `run`; or enter, `own` the inputs, run the model, call `backward`, exit, `finish`."""
 
-    def __init__(self, model: nn.Module, examples: int, state: ModelState) -> None:
+    def __init__(
+        self, model: nn.Module, examples: int, state: ModelState, kernels: Kernels
+    ) -> None:
         self.model, self.examples, self.state = model, examples, state
         self.parameters = unsharded_params(model)
-        self.trace = TaintDispatchMode(model, state, examples)
+        self.trace = TaintDispatchMode(model, state, examples, kernels)
         self.function_mode = TaintFunctionMode(self.trace)
         self.class_weights = TracedClassWeights(self.trace)
         self.gradients: dict[str, GradForms] = {}
         self.losses = torch.empty(0)
         self.metrics: dict[str, Tensor] = {}
-        self.keep: OnGradient = lambda name, terms: (
-            terms
-        )  # what is kept of a gradient as it arrives
+        # If this is set, it is handed each gradient as it arrives and returns what to keep of it.
+        self.keep: OnGradient | None = None
         self._nodes: set[Any] = set()
         self._exits = ExitStack()
         self._used_stale_data = False
@@ -66,6 +61,31 @@ class TracedPass:
     def cause(self) -> FallbackReason | None:
         """Why `gradients` must not be used, if they must not."""
         return self.trace.cause
+
+    def run(self, losses_of: LossesOf, batch: Batch, keep: OnGradient | None = None) -> Self:
+        """Take the whole pass. After an error, a model that is not sharded is as it was."""
+        model, self.keep = self.model, keep
+        # One example has no factors to keep, so it meets the layers' own code.
+        layers = nullcontext() if self.trace.alone else self.trace.kernels.override_layers(model)
+        token = SPLIT_LOSS.set(partial(split_loss, self))
+        try:
+            with ending_the_job_on_error(model), torch.enable_grad(), layers, self:
+                owned = {name: self.own(tensor) for name, tensor in batch.items()}
+                losses, metrics = losses_and_metrics(losses_of(model, owned), self.examples)
+                self.distrust_reads()
+                self.backward(losses)
+        except CollectiveDesyncError:
+            raise
+        except BaseException:
+            self.state.restore()
+            raise
+        finally:
+            SPLIT_LOSS.reset(token)
+            self.keep = None  # It may refer to this pass, and a cycle would hold the gradients.
+        self.finish()
+        self.losses = losses.detach().clone()
+        self.metrics = {name: values.detach().clone() for name, values in metrics.items()}
+        return self
 
     def __enter__(self) -> Self:
         self.parameters = unsharded_params(self.model)
@@ -150,7 +170,9 @@ class TracedPass:
         self._stray_backward |= not self.trace.in_backward
         if gradients[0] is not None and self.cause is None:
             with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-                terms = self.keep(name, self._terms(name, gradients[0]))
+                terms = self._terms(name, gradients[0])
+                if self.keep is not None:
+                    terms = self.keep(name, terms)
                 self.gradients[name] = added(self.gradients.get(name, ()), terms)
         return (None,)
 
@@ -186,36 +208,3 @@ class TracedPass:
 def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:
     """An example's own input keeps its gradient, as adversarial training needs."""
     return (gradients[0] if is_input and not isinstance(gradients[0], Deferred) else None,)
-
-
-def run_pass(
-    model: nn.Module,
-    losses_of: LossesOf,
-    batch: Batch,
-    state: ModelState,
-    keep: OnGradient | None = None,
-) -> TracedPass:
-    """The traced pass for one batch."""
-    count = size_of(batch)
-    current = TracedPass(model, count, state)
-    current.keep = keep or current.keep
-    token = RUNNING_PASS.set(current)
-    try:
-        # One example has no factors to keep, so it meets the layers' own code.
-        layers = nullcontext() if current.trace.alone else override_forwards(model, LINEAR_LAYERS)
-        with ending_the_job_on_error(model), torch.enable_grad(), layers, current:
-            owned = {name: current.own(tensor) for name, tensor in batch.items()}
-            losses, metrics = losses_and_metrics(losses_of(model, owned), count)
-            current.distrust_reads()
-            current.backward(losses)
-    except CollectiveDesyncError:
-        raise
-    except BaseException:
-        state.restore()
-        raise
-    finally:
-        RUNNING_PASS.reset(token)
-    current.finish()
-    current.losses = losses.detach().clone()
-    current.metrics = {name: values.detach().clone() for name, values in metrics.items()}
-    return current

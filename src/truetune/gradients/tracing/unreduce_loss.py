@@ -7,10 +7,10 @@ number; the examples' own are what is backpropagated.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,14 +19,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.backend import torch_private
-from truetune.backend.batch import size_of
 from truetune.gradients.class_weights import weighted_call
-from truetune.gradients.reference import RUNNING_REFERENCE
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
 from truetune.gradients.tracing.function_mode import TaintFunctionMode
 from truetune.gradients.tracing.op_call import axes_of
 from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, merge, rows
-from truetune.gradients.tracing.traced_pass import RUNNING_PASS, TracedPass
+
+if TYPE_CHECKING:
+    from truetune.gradients.tracing.traced_pass import TracedPass
 
 _SUMS = frozenset({torch.sum, Tensor.sum})
 _MEANS = frozenset({torch.mean, Tensor.mean})
@@ -49,25 +49,19 @@ def writes_in_place(func: Callable[..., Any]) -> bool:
     return augmented or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
-def per_example_losses(loss_of_batch: Callable[[], Tensor], batch: Mapping[str, Tensor]) -> Tensor:
-    """Inside a pass, the loss that each example of `batch` would get alone. Outside, the batch's.
+def split_loss(current: "TracedPass", loss_of_batch: Callable[[], Tensor], examples: int) -> Tensor:
+    """Returns the loss that each example would get alone.
 
-    Where that cannot be told, each gets the batch's loss, whose mark sends the pass to the loop.
+    Where that cannot be told, each gets the batch's loss, whose taint makes the pass fall back.
     """
-    current = RUNNING_PASS.get()
-    if (reference := RUNNING_REFERENCE.get()) is not None:
-        with reference.finding_class_weights():
-            return loss_of_batch().expand(size_of(batch))
-    if current is None:
-        return loss_of_batch()
     with UnreduceLossMode(current) as mode:
         loss = loss_of_batch()
     own = mode.per_example_values(loss)
-    return loss.expand(size_of(batch)) if own is None else own
+    return loss.expand(examples) if own is None else own
 
 
 class UnreduceLossMode(TaintFunctionMode):
-    def __init__(self, current: TracedPass) -> None:
+    def __init__(self, current: "TracedPass") -> None:
         super().__init__(current.trace)
         self._class_weights = current.class_weights
         self._alone: Any = WeakIdKeyDictionary()

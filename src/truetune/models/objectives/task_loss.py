@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from truetune.backend.architectures import unwrapped
 from truetune.backend.batch import Batch
+from truetune.backend.precision import at_least_fp32
 from truetune.data.example import IGNORE_INDEX
 from truetune.data.tokenization.tokenize import Task
-from truetune.gradients.factored.forms import precise
 from truetune.gradients.fast_paths import fast_paths_are_on
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.fsdp import device_of, with_gathered_weights
@@ -90,7 +90,7 @@ class TaskLosses:
         return self.computing.of(model, lambda: _LOGITS[self.task](model, batch))
 
     def of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
-        labels, logits = self.targets(batch), precise(logits)
+        labels, logits = self.targets(batch), at_least_fp32(logits)
         if self.task == "classification":
             return F.cross_entropy(logits, labels, reduction="none")
         each = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from truetune.backend.architectures import predicts_next_token, unwrapped
 from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError
-from truetune.gradients.tracing.unreduce_loss import per_example_losses
+from truetune.gradients.reference import per_example_losses
 from truetune.models.objectives.task_loss import ComputeContext
 
 # Trainer's `compute_loss(model, inputs, return_outputs=..., num_items_in_batch=...)`.

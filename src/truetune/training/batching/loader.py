@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.backend.batch import Batch
+from truetune.backend.batch import Batch, FixedShape
 from truetune.data.batching.collate import (
     Buckets,
     MicroBatchLimit,
@@ -27,7 +27,6 @@ from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.distributed.mesh import Mesh
 from truetune.errors import PrivacyError
-from truetune.gradients.fixed_shapes import FixedShape
 from truetune.models.dummy_inputs import DummyInputs
 
 # Over about this many shapes a step's records are spread.

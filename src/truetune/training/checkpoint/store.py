@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 
+from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import local_shard
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, TrainingError
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.privacy.ledger import Ledger
 from truetune.storage import rename_durably
 from truetune.training.checkpoint.meta import CheckpointMeta

@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers.optimization import Adafactor, get_scheduler
 
-from truetune.backend.parameters import is_sharded
+from truetune.backend.parameters import is_sharded, trainable
 from truetune.distributed.mesh import full_tensor, local_shard
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.training.optim.dp_adam_bc import CorrectedAdamW
 
 _NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")

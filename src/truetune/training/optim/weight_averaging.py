@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import local_shard
-from truetune.gradients.tracing.traced_pass import trainable
 
 # Step t counts about as t to this power, so most of the mean is from the run's last tenth.
 _POWER = 8

@@ -10,11 +10,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from truetune.backend.batch import pick
+from truetune.backend.batch import FixedShape, pick
+from truetune.backend.parameters import trainable
 from truetune.data.batching.collate import MicroBatchLimit, padded
 from truetune.distributed.mesh import local_shard
-from truetune.gradients.fixed_shapes import FixedShape
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.settings.train import TrainSettings
 from truetune.training.batching.loader import MicroBatch, MicroBatchLoader
 from truetune.training.run import Run

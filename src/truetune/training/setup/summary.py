@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import Mesh
-from truetune.gradients.tracing.traced_pass import trainable
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.quantised import count_weights
 from truetune.models.tasks import TASK_NAMES

@@ -19,8 +19,8 @@ from truetune.compat.opacus.intercept.tape import MOST_ENTRIES, Constant
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.reference import ReferencePass
+from truetune.gradients.schedule import settings_of
 from truetune.gradients.tracing.model_state import ModelState, same_value
-from truetune.gradients.verification.fingerprint import settings_of
 from truetune.gradients.verification.no_randomness import WithoutRandomness
 
 # In fp16, an example that overflows under the first scale is taken again under the second.

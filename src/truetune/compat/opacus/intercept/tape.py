@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.backend import torch_private
+from truetune.backend.views import storage_of
 from truetune.compat.opacus.intercept.structure import Rebuild, flatten, tensors_of
 from truetune.gradients.fallback_reason import FallbackReason
-from truetune.gradients.tracing.taint_store import holds_data, storage_of
+from truetune.gradients.tracing.taint_store import holds_data
 from truetune.gradients.tracing.unreduce_loss import writes_in_place
 
 Kind = Literal["call", "size", "value", "backward", "zero_grad"]

@@ -31,6 +31,7 @@ from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import Attribute, Entry, Tape, weights_version
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.fused.kernels import FUSED_KERNELS
 from truetune.gradients.reference import ReferencePass
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.taint_store import holds_data
@@ -95,7 +96,7 @@ class TracedBatch:
         self._counts = set() if counts is None else counts
         self.model, self.examples, self._is_trial = model, examples, is_trial
         self.state = ModelState(model)
-        self.traced = TracedPass(model, 1 if axes is None else examples, self.state)
+        self.traced = TracedPass(model, 1 if axes is None else examples, self.state, FUSED_KERNELS)
         if axes is None:
             self.traced.keep = lambda name, terms: ()
         self.reference = ReferencePass(model) if examples == 1 else None

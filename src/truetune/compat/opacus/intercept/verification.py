@@ -12,8 +12,8 @@ from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
 from truetune.compat.opacus.intercept.tape import Constant
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
-from truetune.gradients.verification.compare import is_due, reference_sample, samples_of
-from truetune.gradients.verification.fingerprint import magnitude
+from truetune.gradients.schedule import is_due, magnitude
+from truetune.gradients.verification.compare import reference_sample, samples_of
 from truetune.gradients.verification.trials import (
     Findings,
     Trial,

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.gradients.factored.forms import Dense, precise
+from truetune.backend.precision import at_least_fp32
+from truetune.gradients.factored.forms import Dense
 from truetune.gradients.tracing.deferred import Deferred, check_room, from_gradients
 from truetune.gradients.tracing.grad_rules.registry import GradContext, grad_rule
 from truetune.gradients.tracing.grouping import by_example
@@ -65,7 +66,7 @@ def layer_norm_gradient(call: Call, batch: GradContext) -> tuple[Any, ...] | Non
     over = set(range(values.ndim - len(call["normalized_shape"])))
 
     def normalised() -> Tensor:
-        return (precise(values) - (0 if mean is None else mean)).mul_(call["rstd"])
+        return (at_least_fp32(values) - (0 if mean is None else mean)).mul_(call["rstd"])
 
     return _norm_gradients(call, batch, over, normalised)
 
@@ -75,7 +76,7 @@ def group_norm_gradient(call: Call, batch: GradContext) -> tuple[Any, ...] | Non
     values = call["input"]
 
     def normalised() -> Tensor:
-        groups = precise(values).reshape(call["N"], call["group"], -1)
+        groups = at_least_fp32(values).reshape(call["N"], call["group"], -1)
         return (groups - call["mean"][..., None]).mul_(call["rstd"][..., None]).view(values.shape)
 
     return _norm_gradients(call, batch, set(range(values.ndim)) - {1}, normalised)
@@ -87,8 +88,8 @@ def frozen_batch_norm_gradient(call: Call, batch: GradContext) -> tuple[Any, ...
     channels = (-1, *[1] * (values.ndim - 2))
 
     def normalised() -> Tensor:
-        scale = (precise(call["running_var"]) + call["eps"]).rsqrt().view(channels)
-        return (precise(values) - call["running_mean"].view(channels)).mul_(scale)
+        scale = (at_least_fp32(call["running_var"]) + call["eps"]).rsqrt().view(channels)
+        return (at_least_fp32(values) - call["running_mean"].view(channels)).mul_(scale)
 
     over = set(range(values.ndim)) - {1}
     return None if call["train"] else _norm_gradients(call, batch, over, normalised)

@@ -63,10 +63,11 @@ def portable_expert_gradient(call: Call, batch: GradContext) -> tuple[Tensor, De
     if owners is None:
         return None
     gradient, weight, ends = call["grad_output"], call["weight"], call["offs"]
-    forward = grouped_product if shapes_are_fixed() else torch.ops.transformers.grouped_mm_fallback
-    return forward(gradient, weight.mT, ends), _by_expert(
-        batch, owners, call["input"], gradient, ends
-    )
+    if shapes_are_fixed():
+        of_input = grouped_product(batch.kernels, gradient, weight.mT, ends)
+    else:
+        of_input = torch.ops.transformers.grouped_mm_fallback(gradient, weight.mT, ends)
+    return of_input, _by_expert(batch, owners, call["input"], gradient, ends)
 
 
 @grad_rule("sum sum.dim_IntList", cacheable=True)

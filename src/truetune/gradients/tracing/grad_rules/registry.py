@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from truetune.gradients.factored.forms import Dense, Lookup, Outer, in_smaller_form
+from truetune.gradients.kernels import Kernels
 from truetune.gradients.tracing.deferred import CannotTrace, Deferred
 from truetune.gradients.tracing.grouping import by_example, unowned_rows_are_zero
 from truetune.gradients.tracing.op_call import Call, overloads
@@ -21,6 +22,7 @@ class GradContext:
 
     ownership: TaintStore
     examples: int
+    kernels: Kernels
 
     def axis_of(self, *tensors: Tensor) -> int | None:
         marks = (self.ownership.read(tensor) for tensor in tensors)
@@ -54,7 +56,7 @@ class GradContext:
     ) -> Outer | Dense:
         """`used` is as in `Outer`, and only for owners in equal runs, which keep their order."""
         left_rows, right_rows = self.grouped(owners, left, right)
-        term = in_smaller_form(Outer(left_rows, right_rows, used))
+        term = in_smaller_form(Outer(left_rows, right_rows, used, self.kernels))
         if isinstance(term, Outer):
             self.ownership.freeze(left)
             self.ownership.freeze(right)
@@ -66,7 +68,7 @@ class GradContext:
         rest = values.shape[ids.ndim :]
         ids, grouped = self.grouped(owners, ids.to(values.device).long() % height, values)
         ids = ids.reshape(self.examples, -1)
-        term = Lookup(ids, grouped.reshape(*ids.shape, *rest), height)
+        term = Lookup(ids, grouped.reshape(*ids.shape, *rest), height, self.kernels)
         return Deferred((term,), (height, *rest), values)
 
     def summed(self, owners: Owners, values: Tensor, axis: int, over: set[int]) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from truetune.gradients.factored.forms import Dense, precise
+from truetune.backend.precision import at_least_fp32
+from truetune.gradients.factored.forms import Dense
 from truetune.gradients.tracing.deferred import Deferred, check_room
 from truetune.gradients.tracing.grad_rules.registry import GradContext, grad_rule
 from truetune.gradients.tracing.op_call import Call
@@ -82,7 +83,7 @@ def gathered_table_gradient(call: Call, batch: GradContext) -> Deferred | None:
     if owners is None or ids.shape != values.shape or table.any():
         return None
     check_room(batch.examples, table)
-    grouped = batch.grouped(owners, ids.movedim(axis, 0), precise(values).movedim(axis, 0))
+    grouped = batch.grouped(owners, ids.movedim(axis, 0), at_least_fp32(values).movedim(axis, 0))
     ids, values = (each.movedim(1, axis + 1) for each in grouped)
     gradients = values.new_zeros(batch.examples, *table.shape).scatter_add_(axis + 1, ids, values)
     return Deferred((Dense(gradients),), table.shape, table)

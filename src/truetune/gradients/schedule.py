@@ -1,23 +1,62 @@
-"""When two calls count as one set-up, so that a comparison with the loop holds for both."""
+"""When the checks that take extra passes are due: in each new set-up, and then ever more rarely."""
 
 import functools
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from truetune.backend.batch import Batch, LossesOf
-from truetune.gradients.tracing.traced_pass import trainable
+from truetune.backend import torch_private
+from truetune.backend.batch import Batch, FixedShape, LossesOf
+from truetune.backend.parameters import trainable
+from truetune.backend.versions import torch_is_tested
+
+_DUE_AT = {8**power for power in range(1, 10)}
+# On an untested torch a rule may be wrong, so each of the first 8 is checked, then every 8th.
+_UNTESTED_INTERVAL = 8
 
 
-def fingerprint(model: nn.Module, losses_of: LossesOf, batch: Batch) -> Hashable:
-    """Everything that can change which code runs, short of the data."""
+@dataclass
+class VerificationSchedule:
+    """Says which batches of one set-up are verified."""
+
+    largest_verified: int = 0
+    batches: int = 0
+    is_overdue: bool = False
+
+    def must_verify(self, size: int) -> bool:
+        """Counts a batch. A simulated one has no values to compare."""
+        self.batches += 1
+        is_due_now = is_due(self.batches)
+        self.is_overdue |= is_due_now
+        is_wanted = is_due_now or size > self.largest_verified or (self.is_overdue and size > 1)
+        return is_wanted and not torch_private.is_simulating()
+
+    def note_verified(self, size: int) -> None:
+        self.is_overdue &= size == 1  # One example shows nothing of how examples meet.
+        self.largest_verified = max(size, self.largest_verified)
+
+
+def is_due(batches: int) -> bool:
+    """Whether to compare again after this many, in case training has switched something on."""
+    if torch_is_tested():
+        return batches in _DUE_AT
+    return batches < _UNTESTED_INTERVAL or batches % _UNTESTED_INTERVAL == 0
+
+
+def fingerprint(
+    model: nn.Module, losses_of: LossesOf, batch: Batch, shape: FixedShape | None
+) -> Hashable:
+    """Identifies a set-up: everything that can change which code runs, short of the data."""
     inputs = tuple((name, tensor.dtype, tensor.ndim) for name, tensor in batch.items())
     weights = trainable(model)
     autocast = torch.is_autocast_enabled(next(iter(weights.values())).device.type)
-    return _identity(losses_of), tuple(weights), settings_of(model), inputs, autocast
+    # What is learnt at one fixed shape stays there, since the data decides which shapes occur.
+    sizes = shape and (shape.rows, *(each.shape[1:] for each in batch.values()))
+    return _identity(losses_of), tuple(weights), settings_of(model), inputs, autocast, sizes
 
 
 def magnitude(number: float) -> int | None:

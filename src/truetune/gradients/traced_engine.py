@@ -1,0 +1,182 @@
+"""The engine that clips a whole batch in one traced pass, or else falls back to the reference."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from truetune.backend.batch import Batch, FixedShape, LossesOf, LossShapeError, pick, size_of
+from truetune.backend.parameters import CollectiveDesyncError, gradient_totals, is_sharded
+from truetune.errors import PrivacyError
+from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.clipping.flat import FlatClipper
+from truetune.gradients.clipping.per_layer import PerLayerClipper
+from truetune.gradients.engine import ClipResult, GradientEngine, GradSink, ReferenceEngine
+from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.fixed_shapes import fixed_shapes
+from truetune.gradients.kernels import Kernels
+from truetune.gradients.schedule import VerificationSchedule, fingerprint
+from truetune.gradients.tracing.model_state import ModelState, SuspectedStateLeak
+from truetune.gradients.tracing.traced_pass import TracedPass
+from truetune.gradients.verification.dry_run import DryRun
+
+_CANCELLATION = FallbackReason(
+    "an example's gradient nearly cancels, so its norm is inexact", recurs=False
+)
+_COMES_IN_PARTS = FallbackReason(
+    "a gradient comes in parts, and the first was not kept, to save memory"
+)
+CHANGES_AFTER_A_READ = FallbackReason("the model changes after values reached Python", recurs=False)
+_IS_REAL = "the row is not a dummy"
+
+
+class TracedEngine(GradientEngine):
+    """Uses a trace only if its taints keep the examples apart and it has matched the reference."""
+
+    method = "auto"
+
+    def __init__(self, kernels: Kernels, memory_limit: float | None = None) -> None:
+        """Gradients beyond `memory_limit` bytes are not kept, and take a second pass."""
+        self._kernels, self._memory_limit = kernels, memory_limit
+        self._reference = ReferenceEngine()
+        self._schedules: dict[Hashable, VerificationSchedule] = defaultdict(VerificationSchedule)
+        self._lasting_causes: dict[Hashable, FallbackReason] = {}
+
+    def _add_clipped(
+        self,
+        model: nn.Module,
+        losses_of: LossesOf,
+        batch: Batch,
+        clipping: Clipping,
+        shape: FixedShape | None,
+        sink: GradSink | None,
+    ) -> ClipResult:
+        set_up = fingerprint(model, losses_of, batch, shape)
+        state = ModelState(model, watch_attributes=True)
+        try:
+            outcome = self._lasting_causes.get(set_up) or self._trace(
+                state, losses_of, batch, clipping, shape, sink, self._schedules[set_up]
+            )
+            if isinstance(outcome, ClipResult):
+                return outcome
+            state.restore(kept_data_too=True)
+            dry_run = DryRun(model, losses_of, self._kernels)
+            if state.kept_data():  # An earlier batch left it, and any example might read it.
+                dry_run.refuse_stale_data(batch)
+            elif outcome.recurs and set_up not in self._lasting_causes:
+                dry_run.refuse_stale_data(pick(_for_trials(batch, shape), [0, -1]))
+            state.restore(kept_data_too=True)
+            result = self._reference.clip_each(
+                model, losses_of, batch, clipping, sink, probes_outside_state=False
+            )
+        except CollectiveDesyncError:
+            raise
+        except BaseException:
+            state.restore(kept_data_too=True)
+            raise
+        if outcome.recurs:
+            self._lasting_causes[set_up] = outcome
+        return replace(result, reason=str(outcome))
+
+    def _trace(
+        self,
+        state: ModelState,
+        losses_of: LossesOf,
+        batch: Batch,
+        clipping: Clipping,
+        shape: FixedShape | None,
+        sink: GradSink | None,
+        schedule: VerificationSchedule,
+    ) -> ClipResult | FallbackReason:
+        """Nothing has been added anywhere if this returns a reason."""
+        model, count = state.model, size_of(batch)
+        rows = max(shape.rows if shape else count, self._fewest_rows(model))
+        if shape or rows > count:
+            losses_of, batch = _with_dummy_rows(losses_of, batch, rows)
+        with fixed_shapes() if shape else nullcontext():
+            try:
+                if schedule.must_verify(rows):
+                    if cause := self._verify(state, losses_of, _for_trials(batch, shape)):
+                        return cause
+                    schedule.note_verified(rows)
+                traced = TracedPass(model, rows, state, self._kernels)
+                clipper = clipper_for(traced, clipping, self._memory_limit)
+                traced.run(losses_of, batch, clipper)
+                cause = traced.cause or (_COMES_IN_PARTS if clipper.norm_incomplete else None)
+                clipped = None if cause else clipper.clipped()
+            except SuspectedStateLeak as leak:  # Only the reference can settle it.
+                return leak.read or CHANGES_AFTER_A_READ
+            except (PrivacyError, LossShapeError, CollectiveDesyncError):
+                raise
+            except Exception as error:  # If the fault is the model's, the reference meets it too.
+                state.restore()
+                recurs = not isinstance(error, torch.OutOfMemoryError) and rows > 1
+                return FallbackReason(
+                    f"the batch raised {type(error).__name__}: {error}", recurs=recurs
+                )
+            # A loose norm is still an upper bound, and its slack is no worse than coarse rounding.
+            # At a fixed shape, falling back for it would change the rounding of the other examples.
+            if clipped is None or not (clipped.norms_are_tight or shape):
+                state.restore()
+                return cause or _CANCELLATION
+            sink = sink or GradSink(lambda clipped: clipped.move_all_to(gradient_totals(model)))
+            sink.take(clipped)
+            if isinstance(clipper, FlatClipper) and clipper.dropped:
+                with sink.second_pass():
+                    clipper.add_dropped(losses_of, batch, clipped)
+        return ClipResult(
+            traced.losses[:count], clipped.norms[:count], "trace", None, traced.metrics
+        )
+
+    def _fewest_rows(self, model: nn.Module) -> int:
+        """A lone example's gradient is written out whole, but beside a dummy it stays as factors.
+
+        That is worth a row only if all of a sharded model is trained.
+        """
+        if is_sharded(model) and self._memory_limit is None:
+            return 2 if all(weight.requires_grad for weight in model.parameters()) else 1
+        return 1
+
+    def _verify(
+        self, state: ModelState, losses_of: LossesOf, batch: Batch
+    ) -> FallbackReason | None:
+        dry_run = DryRun(state.model, losses_of, self._kernels, self._memory_limit)
+        outcome = dry_run.against_the_reference(batch)
+        if isinstance(outcome, FallbackReason):
+            return outcome
+        if not outcome.agrees:
+            return FallbackReason(
+                f"an example gets another result in a batch than alone: {outcome}"
+            )
+        if state.kept_data():  # It may be read only by a batch of the same size.
+            dry_run.refuse_stale_data(pick(batch, [0, -1]))
+        return None
+
+
+def clipper_for(
+    traced: TracedPass, clipping: Clipping, memory_limit: float | None = None
+) -> FlatClipper | PerLayerClipper:
+    if clipping.style == "by_layer":
+        return PerLayerClipper(traced, clipping)
+    return FlatClipper(traced, clipping, memory_limit)
+
+
+def _for_trials(batch: Batch, shape: FixedShape | None) -> Batch:
+    """At a fixed shape, no example may decide how the others are computed, so trials see none."""
+    return shape.made_up(batch) if shape and shape.made_up else batch
+
+
+def _with_dummy_rows(losses_of: LossesOf, batch: Batch, rows: int) -> tuple[LossesOf, Batch]:
+    """Fills the batch with copies of its first row, whose losses count as zero."""
+
+    def weighted(model: nn.Module, filled: Batch) -> Tensor:
+        inputs = {name: each for name, each in filled.items() if name != _IS_REAL}
+        return losses_of(model, inputs) * filled[_IS_REAL]
+
+    count = size_of(batch)
+    filled = pick(batch, [*range(count), *[0] * (rows - count)])
+    filled[_IS_REAL] = torch.arange(rows, device=next(iter(filled.values())).device) < count
+    return weighted, filled

@@ -1,0 +1,111 @@
+"""Passes that have no randomness, and leave the model and torch's generators alone."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from truetune.backend import torch_private
+from truetune.backend.batch import Batch, LossesOf, pick, size_of
+from truetune.backend.parameters import CollectiveDesyncError, is_sharded, unsharded_params
+from truetune.errors import PrivacyError
+from truetune.gradients.fallback_reason import FallbackReason
+from truetune.gradients.kernels import Kernels
+from truetune.gradients.reference import run_reference
+from truetune.gradients.state.snapshot import Snapshot
+from truetune.gradients.tracing.model_state import ModelState, SuspectedStateLeak
+from truetune.gradients.tracing.traced_pass import OnGradient, TracedPass
+from truetune.gradients.verification.compare import (
+    Difference,
+    difference,
+    spread_through,
+    trial_orders,
+)
+from truetune.gradients.verification.no_randomness import WithoutRandomness
+from truetune.gradients.verification.sketches import GradSketch, Sketcher
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """Runs one set-up under the trace or by the reference, and keeps only sketches of gradients."""
+
+    model: nn.Module
+    losses_of: LossesOf
+    kernels: Kernels
+    memory_limit: float | None = None
+
+    def traced(self, batch: Batch, positions: Sequence[int]) -> tuple[TracedPass, list[GradSketch]]:
+        """Sketches the examples at `positions`."""
+        sketcher = Sketcher(positions, unsharded_params(self.model))
+        finished = self._trace(batch, ModelState(self.model), sketcher if self._is_short else None)
+        return finished, [] if finished.cause else sketcher.samples(finished)
+
+    def reference(self, batch: Batch) -> tuple[GradSketch, Tensor]:
+        """Returns the gradient of the batch's summed loss, and each example's loss."""
+        sketcher, snapshot = Sketcher([0], unsharded_params(self.model)), Snapshot(self.model)
+        on_gradient = sketcher.take_dense if self._is_short else None
+        try:
+            with self._forked_generators(), WithoutRandomness() as mode, snapshot.watching():
+                current, losses, _ = run_reference(self.model, self.losses_of, batch, on_gradient)
+        finally:
+            snapshot.restore()
+        return sketcher.reference_sample(current, mode.used_half_precision), losses
+
+    def against_the_reference(self, batch: Batch) -> FallbackReason | Difference:
+        """How far the trace is from the reference on this batch, or why it has no answer.
+
+        No taint sees a batch's size or an example's position in it, so only this comparison does.
+        """
+        alone = spread_through(range(size_of(batch)))
+        found, wanted = [], []
+        # Never a larger batch than this one, which may be all that fits in memory.
+        orders = (order[: size_of(batch)] for order in trial_orders(size_of(batch), alone))
+        for order in dict.fromkeys(orders):
+            present = [example for example in alone if example in order]
+            positions = [order.index(example) for example in present]
+            traced, samples = self.traced(pick(batch, order), positions)
+            if traced.cause is not None:
+                return traced.cause
+            found += samples
+            wanted += present
+        looped = {e: self.reference(pick(batch, [e]))[0] for e in alone}
+        return difference(found, [looped[example] for example in wanted])
+
+    def refuse_stale_data(self, batch: Batch) -> None:
+        """Run the examples in a row under the trace, which finds a kept tensor wherever it lies.
+
+        The reference guards only what the model itself holds.
+        """
+        if torch_private.is_simulating():
+            return
+        for row in range(size_of(batch)):
+            state = ModelState(self.model)
+            try:
+                self._trace(pick(batch, [row]), state, lambda name, terms: ())
+            except SuspectedStateLeak:  # The reference settles that.
+                continue
+            except (PrivacyError, CollectiveDesyncError):
+                raise
+            except Exception as error:  # If the fault is the model's, the reference meets it too.
+                # A hidden state from a batch of another size often fails before the loss.
+                if state.met_stale_data and state.kept_data():
+                    raise state.refuse_memory() from error
+
+    def _trace(self, batch: Batch, state: ModelState, keep: OnGradient | None) -> TracedPass:
+        try:
+            with self._forked_generators(), WithoutRandomness():
+                traced = TracedPass(self.model, size_of(batch), state, self.kernels)
+                return traced.run(self.losses_of, batch, keep)
+        finally:
+            state.restore()
+
+    @property
+    def _is_short(self) -> bool:
+        """Whether memory is so short that each gradient must be sketched as it arrives."""
+        return is_sharded(self.model) or self.memory_limit is not None
+
+    def _forked_generators(self) -> AbstractContextManager[None]:
+        weights = unsharded_params(self.model).values()
+        return torch.random.fork_rng({weight.device for weight in weights if weight.is_cuda})
