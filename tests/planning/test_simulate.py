@@ -8,8 +8,7 @@ import torch
 from transformers import LlamaConfig
 
 from truetune.cli import main
-from truetune.planning.fake_device import FakeDeviceMode
-from truetune.planning.fake_tensors import Fake
+from truetune.planning.fake_tensors import Fake, FakeDeviceMode
 from truetune.training.setup.auto_batch_size import peak_bytes
 
 PRIVATE = "--noise_multiplier 5"

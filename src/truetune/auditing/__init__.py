@@ -1,1 +1,1 @@
-"""`truetune audit`: canaries, and a lower bound on epsilon."""
+"""Tests a claimed epsilon by planting canaries, for `truetune audit`."""

@@ -1,4 +1,4 @@
-"""`truetune audit`: train once with canaries, and let an attacker guess which were in."""
+"""Trains once with canaries, and lets an attacker guess which of them were trained on."""
 
 import math
 import secrets
@@ -22,6 +22,8 @@ from truetune.errors import InputError
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
+from truetune.settings.privacy import PrivacySettings
+from truetune.settings.train import TrainSettings
 from truetune.training.batching.loader import TokenDataset
 from truetune.training.batching.user_level import UserLevelSource
 from truetune.training.checkpoint.output_dir import make_run_folder
@@ -29,11 +31,12 @@ from truetune.training.hooks import TrainingHooks
 from truetune.training.loop import train
 from truetune.training.run import ModelBundle, Run, build_run
 from truetune.training.samplers import PoissonSampler
+from truetune.training.setup.from_flags import prepare
 from truetune.training.terminal import Terminal
 
 _FORCE = 100  # in clipping norms, so that a lack of clipping shows
 _KNOWN_SEEDS = (0, 1, 42, 1234)
-_MOST_PUSHED_VALUES = 1 << 18  # in a tensor, whose gradient is written out for each example
+_MAX_PUSHED_VALUES = 1 << 18  # in a tensor, whose gradient is written out for each example
 RIVALS = 200
 
 
@@ -44,18 +47,20 @@ class Extraction:
 
 
 @dataclass(frozen=True)
-class Audit:
-    claimed: float
+class AuditResult:
+    """The fields have the names under which `audit.json` stores them."""
+
+    claimed_epsilon: float
     delta: float
-    by_gradients: Bound
-    by_text: Bound
-    secret: Extraction | None  # a classifier writes nothing
-    secrets: list[TokenizedExample]  # the planted one, then its rivals
-    run: Run
+    gradient_canaries: Bound
+    text_canaries: Bound
+    secret_with_privacy: Extraction | None  # None for a classifier, which writes nothing
+    secret_without_privacy: Extraction | None = None
 
     @property
-    def refutes(self) -> bool:
-        return max(self.by_gradients.epsilon, self.by_text.epsilon) > self.claimed
+    def refuted(self) -> bool:
+        bounds = self.gradient_canaries, self.text_canaries
+        return any(bound.epsilon > self.claimed_epsilon for bound in bounds)
 
 
 class Attacker:
@@ -69,7 +74,10 @@ class Attacker:
         self.steps = 0
 
     def look(self, prefix: str = "") -> None:
-        """A collective, before each update. Noise follows the names, which a wrapper prefixes."""
+        """Reads the noisy gradient before an update. It is a collective.
+
+        Noise depends on a weight's name, so `prefix` is what a wrapper adds to the names.
+        """
         self.steps += 1
         for name in self._weights:
             gradient = trainable(self._run.model)[name].grad
@@ -83,7 +91,7 @@ class Attacker:
                 sums += (seen - share * noise)[self._coordinates]
 
     def scores(self) -> np.ndarray:
-        """Less the guessed noise that explains most of them."""
+        """Returns the canaries' scores, minus the known-seed noise that fits them best."""
         return self._sums[self._sums.var(1).argmin()].numpy()
 
 
@@ -92,9 +100,9 @@ Training = Callable[[Run, Terminal, Attacker], float]
 
 
 def train_through_loop(run: Run, terminal: Terminal, attacker: Attacker) -> float:
-    """As `truetune train` and `Trainer` do."""
+    """Trains with the loop of `truetune train` and `Trainer`."""
     assert isinstance(run.sampler, PoissonSampler)
-    train(run, terminal, _Watched(run, attacker))
+    train(run, terminal, _Hooks(run, attacker))
     return run.sampler.epsilon_after(run.sampler.steps)
 
 
@@ -102,23 +110,28 @@ def audit(
     real: Run,
     terminal: Terminal,
     training: Training,
+    *,
     count: int,
     secret_copies: int,
     confidence: float,
-) -> Audit:
-    """A collective. The model that it trains is not kept."""
-    draw = np.random.default_rng(_shared_seed(real))
+    compare_without_privacy: bool,
+) -> AuditResult:
+    """Plants `count` canaries of each kind, and trains. It is a collective, and keeps no model."""
+    seed = real.settings.privacy.insecure_privacy_seed
+    if seed is None:
+        seed = real.mesh.ranks.broadcast(secrets.randbits(128))
+    draw = np.random.default_rng(seed)
     names = _weights_for(real, count)
     coordinates = draw.choice(trainable(real.model)[names[0]].numel(), count, replace=False)
-    pushers_in, texts_in = draw.random((2, count)) < 0.5
+    gradients_in, texts_in = draw.random((2, count)) < 0.5
     texts, secret = [random_item(real, draw) for _ in range(count)], random_item(real, draw)
     rivals = [random_item(real, draw, secret.input_ids[:HALF]) for _ in range(RIVALS)]
     canaries = [
-        *map(Canary, [secret] * count, pushers_in.tolist(), coordinates.tolist()),
+        *map(Canary, [secret] * count, gradients_in.tolist(), coordinates.tolist()),
         *map(Canary, texts, texts_in.tolist()),
         *[Canary(secret)] * secret_copies,
     ]
-    run, before = _with(canaries, real, terminal, names), _scores(real, texts)[:, 0]
+    run, before = _with_canaries(canaries, real, terminal, names), _scores(real, texts)[:, 0]
     sampler = run.sampler
     assert isinstance(sampler, PoissonSampler)
     if sampler.mechanism.clipping == "by_layer":
@@ -131,36 +144,38 @@ def audit(
     with _discarding(run):
         claimed = training(run, terminal, attacker)
     delta, risk = sampler.delta, (1 - confidence) / 2
-    return Audit(
-        claimed=claimed,
-        delta=delta,
-        by_gradients=bound_from(attacker.scores(), pushers_in, delta, risk),
-        by_text=bound_from(before - _scores(real, texts)[:, 0], texts_in, delta, risk),
-        secret=_extraction(real, [secret, *rivals]),
-        secrets=[secret, *rivals],
-        run=run,
+    result = AuditResult(
+        claimed,
+        delta,
+        bound_from(attacker.scores(), gradients_in, delta, risk),
+        bound_from(before - _scores(real, texts)[:, 0], texts_in, delta, risk),
+        _extraction(real, [secret, *rivals]),
     )
-
-
-def extraction_without_privacy(
-    real: Run, private: Audit, secret_copies: int, terminal: Terminal
-) -> Extraction | None:
-    """A collective, for an ordinary run that has not started."""
-    run = _with([Canary(private.secrets[0])] * secret_copies, real, terminal)
+    if not (compare_without_privacy and result.secret_with_privacy):
+        return result
+    terminal.log("Once more, without privacy.")
+    ordinary = _without_privacy(real, sampler)
+    run = _with_canaries([Canary(secret)] * secret_copies, ordinary, terminal)
     with _discarding(run):
-        train(run, terminal, _Quiet(run))
-    return _extraction(real, private.secrets)
+        train(run, terminal, _Hooks(run))
+    return replace(result, secret_without_privacy=_extraction(ordinary, [secret, *rivals]))
 
 
-def _shared_seed(run: Run) -> int:
-    seed = run.settings.privacy.insecure_privacy_seed
-    return run.mesh.ranks.broadcast(secrets.randbits(128)) if seed is None else seed
+def _without_privacy(real: Run, sampler: PoissonSampler) -> Run:
+    """Loads the model again, for an ordinary run with the same steps and batch size."""
+    assert isinstance(real.settings, TrainSettings)
+    steps = replace(
+        real.settings.steps, global_batch_size=sampler.batch_size, max_steps=sampler.steps
+    )
+    settings = replace(real.settings, privacy=PrivacySettings(), steps=steps)
+    return prepare(settings, lambda _: None, False, real.mesh.ranks)
 
 
 def _weights_for(run: Run, count: int) -> tuple[str, ...]:
-    """Tensors with a coordinate for each canary, the smallest first.
+    """Chooses the tensors that gradient canaries push, among those with a coordinate for each.
 
-    One matrix is enough, and real gradients are thin on it. By layer, each takes only its share.
+    One small matrix is enough for flat clipping. Per-layer clipping gives each tensor only its
+    share of the norm, so the canaries then push many.
     """
     weights = trainable(run.model)
     sizes = {name: w.numel() for name, w in weights.items() if w.numel() >= count}
@@ -169,7 +184,7 @@ def _weights_for(run: Run, count: int) -> tuple[str, ...]:
         raise InputError(f"--canaries: the largest trained tensor has room for only {most:,}.")
     names = sorted(sizes, key=sizes.__getitem__)
     if run.settings.privacy.clipping == "by_layer":
-        return tuple(name for name in names if sizes[name] <= _MOST_PUSHED_VALUES) or (names[0],)
+        return tuple(name for name in names if sizes[name] <= _MAX_PUSHED_VALUES) or (names[0],)
     return (next((name for name in names if weights[name].ndim > 1), names[0]),)
 
 
@@ -180,10 +195,10 @@ def _tokens_of(run: Run) -> TokenDataset:
     return tokens
 
 
-def _with(
+def _with_canaries(
     canaries: Sequence[Canary], real: Run, terminal: Terminal, weights: tuple[str, ...] = ()
 ) -> Run:
-    """The run planned anew for more records, in a folder that is not for release."""
+    """Builds the run again with the canaries, in a folder that is not for release."""
     source: Any = CanaryDataset.among(_tokens_of(real), canaries)
     if isinstance(real.train.source, UserLevelSource):
         source = replace(real.train.source, tokens=source)
@@ -213,24 +228,25 @@ def _discarding(run: Run) -> Iterator[None]:
             shutil.rmtree(run.folder.parent, ignore_errors=True)
 
 
-class _Quiet(TrainingHooks):
-    def samples(self) -> Sequence[Any]:
-        return ()
+class _Hooks(TrainingHooks):
+    """Shows each noisy gradient to the attacker, if there is one, and generates no samples."""
 
-
-class _Watched(_Quiet):
-    def __init__(self, run: Run, attacker: Attacker) -> None:
+    def __init__(self, run: Run, attacker: Attacker | None = None) -> None:
         super().__init__(run)
         self._attacker = attacker
 
+    def samples(self) -> Sequence[Any]:
+        return ()
+
     @contextmanager
     def updating(self) -> Iterator[None]:
-        self._attacker.look()
+        if self._attacker:
+            self._attacker.look()
         yield
 
 
 def _scores(run: Run, items: Sequence[TokenizedExample]) -> np.ndarray:
-    """[items, 2]: each one's loss, and 1 if all its targets are the model's likeliest tokens."""
+    """Returns [items, 2]: the loss, and 1 if every target is the model's likeliest token."""
     loader = replace(run.train, source=replace(_tokens_of(run), items=TokenStore.of(items)))
     losses_of, found = run.losses_of, np.zeros((len(items), 2))
     assert isinstance(losses_of, TaskLosses)

@@ -16,20 +16,20 @@ from truetune.data.tokenization.token_store import TokenStore
 from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
 from truetune.training.run import Run
 
-HALF = 4  # tokens in a made-up prompt, and in its target
+HALF = 4  # tokens in a canary's prompt, and in its target
 
 
 @dataclass(frozen=True)
 class Canary:
     item: TokenizedExample
-    counts: bool = True  # a record that is left out has no gradient, so the number stays public
-    coordinate: int | None = None  # instead, its gradient lies all on this one
+    counts: bool = True  # one that is left out stays with no gradient, so the count is public
+    coordinate: int | None = None  # a gradient canary's whole gradient lies on this one
 
 
 def random_item(
     run: Run, draw: np.random.Generator, prompt: list[int] | None = None
 ) -> TokenizedExample:
-    """Tokens that no text would hold in this order."""
+    """Draws tokens that no text would hold in this order."""
     assert run.task_info
     special = set(run.tokenizer.all_special_ids)
     ids = [k for k in draw.integers(run.tokenizer.vocab_size, size=99).tolist() if k not in special]
@@ -74,6 +74,8 @@ class CanaryDataset(TokenDataset):
 
 @dataclass(frozen=True, eq=False)
 class PlantedLosses:
+    """The task's loss for a text, and for a gradient canary a push along its coordinate."""
+
     task_losses: LossesOf
     weights: tuple[str, ...]  # whose coordinates the canaries push
     force: float
@@ -87,7 +89,7 @@ class PlantedLosses:
 
 
 class _Push(torch.autograd.Function):
-    """The gradient of `weight.flatten()[coordinates]`. It reads no weight, which may be sharded."""
+    """Has the gradient of `weight.flatten()[coordinates]`, without reading a sharded weight."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, coordinates: Tensor) -> Tensor:
@@ -97,7 +99,7 @@ class _Push(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        # As an embedding's, which the trace always follows. Else the audit would test the loop.
+        # The trace always follows this operator, so the audit tests it and not the reference.
         (coordinates,), pushes = ctx.saved_tensors, gradients[0][:, None]
         flat = torch.ops.aten.embedding_dense_backward(
             pushes, coordinates, ctx.shape.numel(), -1, False

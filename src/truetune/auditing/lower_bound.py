@@ -24,7 +24,7 @@ class Bound:
 
 
 def bound_from(scores: np.ndarray, are_in: np.ndarray, delta: float, risk: float) -> Bound:
-    """With probability 1 - `risk`, it is not above the true epsilon, whatever gave the scores."""
+    """With probability 1 - `risk`, the bound is at most the true epsilon, whatever the scores."""
     ranked, count = are_in[np.argsort(-scores, kind="stable")], len(scores)
     risk /= len(_STRATEGIES)  # as the best of them is reported
     most, bounds = lower_bound(count, count, count, delta, risk), []

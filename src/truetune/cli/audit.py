@@ -1,8 +1,9 @@
 """`truetune audit`."""
 
 import json
+import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from truetune.cli.preparing import launched, prepared_run
@@ -10,11 +11,11 @@ from truetune.errors import InputError, TrainingError
 from truetune.settings.options import POSITIVE, PROBABILITY, Group, Limit, option
 from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.privacy import PrivacySettings
-from truetune.settings.train import GROUPS, REFUSED, RunSettings, TrainSettings
+from truetune.settings.train import GROUPS, REFUSED
 from truetune.storage import write_atomically
 
 if TYPE_CHECKING:
-    from truetune.auditing.audit import Audit, Extraction
+    from truetune.auditing.audit import AuditResult
 
 FORMAT_VERSION = 1
 _NOT_IN_THE_ENGINE = (
@@ -67,35 +68,26 @@ def run(parsed: ParsedArgs) -> int:
     if (status := launched(parsed, PARSER)) is not None:
         return status
     with prepared_run(parsed, PARSER) as (real, terminal):
-        from truetune.auditing.audit import audit, extraction_without_privacy, train_through_loop
+        from truetune.auditing.audit import audit, train_through_loop
         from truetune.compat.opacus.audit_loop import train_through_engine
-        from truetune.training.setup.from_flags import prepare
 
         if real.held_out:
             terminal.log("An audit evaluates nothing, so the held-out records have no effect.")
-        training = train_through_engine if settings.privacy_engine else train_through_loop
-        found, ranks, openly = (
-            audit(
-                real,
-                terminal,
-                training,
-                settings.canaries,
-                settings.secret_copies,
-                settings.confidence,
-            ),
-            real.mesh.ranks,
-            None,
+        result = audit(
+            real,
+            terminal,
+            train_through_engine if settings.privacy_engine else train_through_loop,
+            count=settings.canaries,
+            secret_copies=settings.secret_copies,
+            confidence=settings.confidence,
+            compare_without_privacy=settings.compare_without_privacy,
         )
-        if settings.compare_without_privacy and found.secret:
-            terminal.log("Once more, without privacy.")
-            ordinary = prepare(_without_privacy(found, real.settings), lambda _: None, False, ranks)
-            openly = extraction_without_privacy(ordinary, found, settings.secret_copies, terminal)
-        for line in _told(found, openly, settings):
+        for line in _findings(result, settings):
             terminal.log(line)
-        if ranks.is_first:
-            write_atomically(real.folder / "audit.json", _as_json(found, openly, settings))
-        ranks.barrier()
-        if found.refutes:
+        if real.mesh.ranks.is_first:
+            write_atomically(real.folder / "audit.json", _as_json(result, settings))
+        real.mesh.ranks.barrier()
+        if result.refuted:
             raise TrainingError("The audit refutes the claimed epsilon. Release no such model.")
     return 0
 
@@ -115,29 +107,22 @@ def _refuse_what_the_engine_lacks(parsed: ParsedArgs) -> None:
         )
 
 
-def _without_privacy(found: "Audit", settings: RunSettings) -> TrainSettings:
-    """With the same steps and batches."""
-    plan = found.run.sampler
-    assert isinstance(settings, TrainSettings)
-    steps = replace(settings.steps, global_batch_size=plan.batch_size, max_steps=plan.steps)
-    return replace(settings, privacy=PrivacySettings(), steps=steps)
-
-
-def _told(found: "Audit", openly: "Extraction | None", settings: AuditSettings) -> Iterator[str]:
+def _findings(result: "AuditResult", settings: AuditSettings) -> Iterator[str]:
     from truetune.auditing.audit import RIVALS
 
-    yield f"Claimed: epsilon {found.claimed:.3f} at delta {found.delta:g}."
-    for kind, bound in (("Gradient", found.by_gradients), ("Text", found.by_text)):
+    yield f"Claimed: epsilon {result.claimed_epsilon:.3f} at delta {result.delta:g}."
+    for kind, bound in (("Gradient", result.gradient_canaries), ("Text", result.text_canaries)):
         yield (
             f"{kind} canaries: {bound.right} of {bound.guesses} guesses right, so epsilon is at "
             f"least {bound.epsilon:.2f}, with {settings.confidence:.0%} confidence."
         )
-    if (most := found.by_gradients.most) <= found.claimed:
+    if (most := result.gradient_canaries.most) <= result.claimed_epsilon:
         yield (
             f"{settings.canaries:,} canaries can show at most {most:.2f}, so this audit could not "
             "have refuted the claim. Audit the same set-up at --target_epsilon 1."
         )
-    for how, extraction in (("With", found.secret), ("Without", openly)):
+    extractions = {"With": result.secret_with_privacy, "Without": result.secret_without_privacy}
+    for how, extraction in extractions.items():
         if extraction:
             yield (
                 f"{how} privacy, the secret ranks {extraction.rank} of {RIVALS + 1} by loss, and "
@@ -145,14 +130,8 @@ def _told(found: "Audit", openly: "Extraction | None", settings: AuditSettings) 
             )
 
 
-def _as_json(found: "Audit", openly: "Extraction | None", settings: AuditSettings) -> str:
-    parts = {
-        "gradient_canaries": found.by_gradients,
-        "text_canaries": found.by_text,
-        "secret_with_privacy": found.secret,
-        "secret_without_privacy": openly,
-    }
-    claimed = found.claimed if found.claimed < float("inf") else None
-    stored = {"format_version": FORMAT_VERSION, "claimed_epsilon": claimed, "delta": found.delta}
-    figures = {name: part and asdict(part) for name, part in parts.items()}
-    return json.dumps({**stored, "refuted": found.refutes, **asdict(settings), **figures}, indent=2)
+def _as_json(result: "AuditResult", settings: AuditSettings) -> str:
+    stored = {"format_version": FORMAT_VERSION, "refuted": result.refuted, **asdict(result)}
+    if math.isinf(result.claimed_epsilon):  # JSON has no infinity
+        stored["claimed_epsilon"] = None
+    return json.dumps(stored | asdict(settings), indent=2)

@@ -73,8 +73,8 @@ def run(parsed: ParsedArgs) -> None:
     import torch
 
     from truetune.distributed.process_group import Ranks, device_for
+    from truetune.planning.memory_report import memory_report
     from truetune.planning.preview import records_shown, schedule_shown
-    from truetune.planning.report import memory_report
     from truetune.training.setup.from_flags import prepare
     from truetune.training.setup.summary import summary
 

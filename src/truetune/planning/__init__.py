@@ -1,1 +1,1 @@
-"""A step of a run that is too large for this machine, on tensors that hold no values."""
+"""Previews a run and simulates its memory without any weights, for `truetune plan`."""

@@ -1,4 +1,4 @@
-"""What a rank holds and sends, counted operator by operator.
+"""Counts what a rank holds and sends, operator by operator.
 
 torch's own tracker does not serve: it is a mode that the engine steps out of, and it patches
 storages for the whole process.
@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from itertools import accumulate
 from typing import Any
 
@@ -18,11 +19,17 @@ from torch import Tensor
 from truetune.backend import torch_private
 from truetune.distributed.mesh import local_shard
 
-WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
-GATHERED, ACTIVATIONS, WORKING = "gathered weights", "activations", "working memory"
-KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED, ACTIVATIONS, WORKING)
-SHARDS = (WEIGHTS, GRADIENTS, OPTIMIZER)
 
+class Kind(StrEnum):
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer state"
+    GATHERED = "gathered weights"
+    ACTIVATIONS = "activations"
+    WORKING = "working memory"
+
+
+SHARDED = (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER)
 # Which argument is the whole tensor, and how often it goes round the ring of ranks.
 _COLLECTIVES = {"_allgather_base_": (0, 1), "_reduce_scatter_base_": (1, 1), "allreduce_": (0, 2)}
 
@@ -32,7 +39,7 @@ class _Block:
     """One storage. Its kind may be known only later, as a gradient's is."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
-    kind: str
+    kind: Kind
     size: int = 0
 
 
@@ -43,7 +50,7 @@ class MemoryTracker:
         self._changes: list[tuple[_Block, int]] = []
         self._filled: dict[int, _Block] = {}  # FSDP2 empties these with no operator
 
-    def declare(self, kind: str, tensors: Iterable[Tensor | None]) -> None:
+    def declare(self, kind: Kind, tensors: Iterable[Tensor | None]) -> None:
         for tensor in tensors:
             if tensor is not None:
                 self._see(local_shard(tensor), kind).kind = kind
@@ -59,18 +66,18 @@ class MemoryTracker:
         is_forward = torch.is_grad_enabled() and torch_private.running_backward_node() is None
         for output in result if isinstance(result, list | tuple) else (result,):
             if isinstance(output, Tensor):
-                self._see(output, ACTIVATIONS if is_forward else WORKING)
+                self._see(output, Kind.ACTIVATIONS if is_forward else Kind.WORKING)
 
-    def peak(self, left_out: Iterable[str] = ()) -> Counter[str]:
-        """Bytes of each kind, at the moment when their sum was largest."""
+    def peak(self, left_out: Iterable[Kind] = ()) -> Counter[Kind]:
+        """Returns the bytes of each kind at the moment when their sum was largest."""
         changes = [(b.kind, size) for b, size in self._changes if b.kind not in left_out]
         totals = list(accumulate(size for _, size in changes))
-        held: Counter[str] = Counter()
+        held: Counter[Kind] = Counter()
         for kind, size in changes[: totals.index(max(totals)) + 1]:
             held[kind] += size
         return held
 
-    def _see(self, tensor: Tensor, kind: str) -> _Block:
+    def _see(self, tensor: Tensor, kind: Kind) -> _Block:
         storage = tensor.untyped_storage()
         if (block := self._blocks.get(key := id(storage))) is None:
             reference = weakref.ref(storage, lambda _: self._measure(self._blocks.pop(key)))
@@ -83,7 +90,7 @@ class MemoryTracker:
         if size != block.size:
             self._changes.append((block, size - block.size))
             block.size = size
-        if size and block.kind == GATHERED:
+        if size and block.kind == Kind.GATHERED:
             self._filled[id(block)] = block
         else:
             self._filled.pop(id(block), None)

@@ -1,4 +1,4 @@
-"""A run in words before it starts: its records as the model will see them, and its schedule."""
+"""Describes a run before it starts: its records as the model will see them, and its schedule."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _OPEN, _CLOSE = "[[", "]]"
 
 
 def records_shown(run: Run) -> Iterator[str]:
-    """The first record, one of middling length, and the longest."""
+    """Shows the first record, one of middling length, and the longest."""
     if run.tokenizer is None:
         yield "The model has no tokenizer, so every record is taken to be of the max length."
         return
@@ -66,19 +66,18 @@ def _text(ids: list[int], tokenizer: Any) -> str:
 
 
 def schedule_shown(run: Run) -> Iterator[str]:
-    sampler, optimizer_config = run.sampler, run.optimizer_config
-    schedule: Any = build_schedule(
-        torch.optim.SGD([torch.zeros(1)], optimizer_config.learning_rate),
-        optimizer_config,
-        sampler.steps,
-    )
+    sampler, config = run.sampler, run.optimizer_config
+    optimizer = torch.optim.SGD([torch.zeros(1)], config.learning_rate)
+    schedule: Any = build_schedule(optimizer, config, sampler.steps)
     evenly = (math.ceil(sampler.steps * k / _MILESTONES) for k in range(1, _MILESTONES + 1))
-    steps = {1, min(optimizer_config.warmup_steps + 1, sampler.steps), *evenly}
-    yield f"{'step':>10}{'epoch':>9}{'learning rate':>16}" + f"{'epsilon':>10}" * run.is_private
+    steps = {1, min(config.warmup_steps + 1, sampler.steps), *evenly}
+    header = f"{'step':>10}{'epoch':>9}{'learning rate':>16}"
+    yield f"{header}{'epsilon':>10}" if run.is_private else header
     for step in sorted(step for step in steps if step >= run.start.step):
-        rate = optimizer_config.learning_rate * schedule.lr_lambdas[0](step - 1)
+        rate = config.learning_rate * schedule.lr_lambdas[0](step - 1)
         spent = "" if (epsilon := sampler.epsilon_after(step)) is None else f"{epsilon:>10.3f}"
         yield f"{step:>10,}{sampler.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
     if isinstance(sampler, PoissonSampler) and not sampler.spent.steps:
         epsilon = run.settings.privacy.target_epsilon or sampler.epsilon_after(sampler.steps)
-        yield from ("", *advice(sampler, epsilon)) if 0 < epsilon < math.inf else ()
+        if 0 < epsilon < math.inf:
+            yield from ("", *advice(sampler, epsilon))

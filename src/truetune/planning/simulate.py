@@ -1,4 +1,4 @@
-"""The first rank's part of one step, through the code that training uses."""
+"""Simulates the first rank's part of one step, through the code that training uses."""
 
 import math
 from collections import Counter
@@ -17,16 +17,8 @@ from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.models.for_training import ModelSpec, set_up_model
-from truetune.planning.fake_device import FakeDeviceMode
-from truetune.planning.memory_tracker import (
-    GATHERED,
-    GRADIENTS,
-    KINDS,
-    OPTIMIZER,
-    SHARDS,
-    WEIGHTS,
-    MemoryTracker,
-)
+from truetune.planning.fake_tensors import FakeDeviceMode
+from truetune.planning.memory_tracker import SHARDED, Kind, MemoryTracker
 from truetune.settings.options import AUTO
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.loop import gradients_for
@@ -42,9 +34,9 @@ from truetune.training.step import clip_whole_gradient
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Of one rank. Sizes are in bytes."""
+    """What one rank needs. Sizes are in bytes."""
 
-    at_the_peak: Counter[str]  # on the device, by kind
+    at_the_peak: Counter[Kind]  # on the device, by kind
     offloaded: int
     sent: float  # in a step
     passes: int  # in a step
@@ -57,41 +49,37 @@ class MemoryEstimate:
 
 
 def simulate_step(planned: Run, spec: ModelSpec) -> MemoryEstimate:
-    """One pass over the longest records, in a step after the first. `planned` has no weights."""
+    """Takes a pass over the longest records, as in a later step. `planned` has no weights."""
     assert planned.task_info
-    settings, meter, hollow, remarks = (
-        planned.settings,
-        MemoryTracker(),
-        FakeDeviceMode(),
-        list[str](),
-    )
-    with _imagined_group(planned.mesh.ranks) as ranks:
+    settings, tracker, device = planned.settings, MemoryTracker(), FakeDeviceMode()
+    remarks: list[str] = []
+    with _fake_process_group(planned.mesh.ranks) as ranks:
         mesh = Mesh.of(ranks, settings.distributed.sharding)
-        room = defaults.micro_batch_limit(settings.steps, replace(mesh, ranks=planned.mesh.ranks))
+        limit = defaults.micro_batch_limit(settings.steps, replace(mesh, ranks=planned.mesh.ranks))
         if settings.steps.per_device_train_batch_size is AUTO:
-            room = replace(room, examples=1)
+            limit = replace(limit, examples=1)
         is_fixed = planned.is_private and rounds_coarsely(planned)
         loader = with_fixed_shapes(planned) if is_fixed else planned.train
-        loader = replace(loader, mesh=mesh, limit=room)
+        loader = replace(loader, mesh=mesh, limit=limit)
         records, rows = _fullest_pass(loader, planned)
         passes = _passes_in_a_step(loader, planned)
-        with hollow, _naming_faults():
+        with device, _naming_faults():
             labels = planned.task_info.labels
             model, losses_of = set_up_model(spec, labels, settings, mesh, remarks.append)
             run = replace(planned, model=model, losses_of=losses_of, mesh=mesh, train=loader)
-            sent = _step(_without_noise(run), records, passes, hollow, meter, remarks)
+            sent = _step(_without_noise(run), records, passes, device, tracker, remarks)
     offloads = settings.distributed.sharding and settings.distributed.sharding.offloads
-    away = SHARDS if offloads and planned.mesh.ranks.device.type != "cpu" else ()
-    offloaded = meter.peak(set(KINDS) - set(away)).total() if away else 0
-    return MemoryEstimate(meter.peak(away), offloaded, sent, passes, rows, tuple(remarks))
+    on_host = SHARDED if offloads and planned.mesh.ranks.device.type != "cpu" else ()
+    offloaded = tracker.peak(set(Kind) - set(on_host)).total() if on_host else 0
+    return MemoryEstimate(tracker.peak(on_host), offloaded, sent, passes, rows, tuple(remarks))
 
 
 def _step(
     run: Run,
     records: list[int],
     passes: int,
-    hollow: FakeDeviceMode,
-    meter: MemoryTracker,
+    device: FakeDeviceMode,
+    tracker: MemoryTracker,
     remarks: list[str],
 ) -> float:
     """Returns the bytes that a whole step would send."""
@@ -103,51 +91,45 @@ def _step(
     if passes == 1:  # else an earlier pass has left gradients
         model.zero_grad()
     slots = [slot for state in optimizer.state.values() for slot in state.values()]
-    meter.declare(WEIGHTS, [*model.parameters(), *model.buffers()])
-    meter.declare(OPTIMIZER, [*filter(torch.is_tensor, slots), *average.means.values()])
-    meter.declare(GATHERED, gathered_weights(model))
-    meter.declare(GRADIENTS, [weight.grad for weight in model.parameters()])
-    hollow.watch = meter.watch
+    tracker.declare(Kind.WEIGHTS, [*model.parameters(), *model.buffers()])
+    tracker.declare(Kind.OPTIMIZER, [*filter(torch.is_tensor, slots), *average.means.values()])
+    tracker.declare(Kind.GATHERED, gathered_weights(model))
+    tracker.declare(Kind.GRADIENTS, [weight.grad for weight in model.parameters()])
+    device.watch = tracker.watch
     for batch in run.train.batches_of(records, 0):
         gradients.accumulate(batch)
-    in_a_pass = meter.sent
+    in_a_pass = tracker.sent
     gradients.finish(Step(1, records, ends_epoch=False, seed=0))
-    meter.declare(GRADIENTS, [weight.grad for weight in model.parameters()])
-    if most := run.optimizer_config.max_grad_norm:
-        clip_whole_gradient(model, run.mesh, most)
+    tracker.declare(Kind.GRADIENTS, [weight.grad for weight in model.parameters()])
+    if max_norm := run.optimizer_config.max_grad_norm:
+        clip_whole_gradient(model, run.mesh, max_norm)
     optimizer.step()
-    return meter.sent + (passes - 1) * in_a_pass
+    return tracker.sent + (passes - 1) * in_a_pass
 
 
 def _without_noise(run: Run) -> Run:
-    """Noise is made on the host and added in place."""
+    """Noise takes no memory on the device, since it is made on the host and added in place."""
     if not isinstance(run.sampler, PoissonSampler):
         return run
     mechanism = replace(run.sampler.mechanism, noise_multiplier=0.0)
     return replace(run, sampler=replace(run.sampler, mechanism=mechanism))
 
 
-def _most_in_a_step(run: Run) -> int:
-    size = run.sampler.batch_size
-    return min(size + math.ceil(4 * math.sqrt(size)) * run.is_private, len(run.train))
-
-
 def _fullest_pass(loader: MicroBatchLoader, run: Run) -> tuple[list[int], int]:
-    """Its records and its number of rows, in a step that happens to draw the longest records."""
-    longest = longest_first(range(len(loader)), loader.lengths)[: _most_in_a_step(run)]
+    """Returns the records and rows of the largest pass of a step of the longest records."""
+    size = run.sampler.batch_size
+    if run.is_private:  # a Poisson draw can be four standard deviations larger
+        size += math.ceil(4 * math.sqrt(size))
+    longest = longest_first(range(len(loader)), loader.lengths)[:size]
     shares = filter(None, loader.shares_of(longest.tolist()))
     if loader.buckets is None:
         share = max(shares, key=lambda share: len(share) * loader.lengths[share].max(0).sum())
         return share, len(share)
-    passes = [
-        (
-            batch.shape.rows * loader.tokens_of(pick(batch.tensors, [0])),
-            batch.records,
-            batch.shape.rows,
-        )
-        for batch in loader.batches_of(next(shares), 0)
-        if batch.shape
-    ]
+    passes = []
+    for batch in loader.batches_of(next(shares), 0):
+        if batch.shape:
+            tokens = batch.shape.rows * loader.tokens_of(pick(batch.tensors, [0]))
+            passes.append((tokens, batch.records, batch.shape.rows))
     _, records, rows = max(passes)
     return list(records), rows
 
@@ -172,7 +154,7 @@ def _naming_faults() -> Iterator[None]:
 
 
 @contextmanager
-def _imagined_group(ranks: Ranks) -> Iterator[Ranks]:
+def _fake_process_group(ranks: Ranks) -> Iterator[Ranks]:
     """Its collectives return at once. It computes on the CPU, whatever the real ranks would."""
     import torch.testing._internal.distributed.fake_pg  # registers the back end
 

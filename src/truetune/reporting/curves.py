@@ -1,4 +1,4 @@
-"""Which curves a log holds, and what each says in figures."""
+"""Picks the curves out of a log, and groups them into charts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Curve:
 
     @cached_property
     def measured(self) -> list[Point]:
-        """With the values that are not finite."""
+        """Unlike `points`, these include the values that are not finite."""
         return [Point(step, value) for step, value in self.readings if value is not None]
 
     def shown(self, value: float) -> str:
@@ -60,7 +60,7 @@ def is_drawable(value: float) -> bool:
 
 
 def charts_of(log: Log) -> list[Chart]:
-    """A chart for each quantity that was measured at least once."""
+    """Returns a chart for each quantity that was measured at least once."""
     lines = [(step, entry) for entry in log if (step := entry.get("step")) is not None]
     lines.sort(key=lambda line: line[0])
 

@@ -1,20 +1,21 @@
-"""A chart as inline SVG, with the same facts in words and figures beside it.
+"""Draws a chart as inline SVG, with the same facts in words and figures beside it.
 
 Places are percentages of the plot, so the curves stretch with the window and the text does not.
 """
 
+import html
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
+from truetune.console import printable
 from truetune.reporting.axes import Axis, share_axis, step_axis, value_axis
 from truetune.reporting.curves import Chart, Curve, Point, is_drawable
-from truetune.reporting.markup import escaped
 
 _COLUMNS = 400  # a longer curve is averaged, which bounds the size of the page
-_MOST_DOTS = 40
+_MAX_DOTS = 40
 
 
 class _Column(NamedTuple):
@@ -37,6 +38,11 @@ class _Plot:
 
     def path(self, points: Sequence[tuple[float, float]]) -> str:
         return "M" + " ".join(f"{self.x(step)},{self.y(value)}" for step, value in points)
+
+
+def escaped(text: str) -> str:
+    """Makes text safe as content or in a quoted attribute. All text reaches the page this way."""
+    return html.escape(printable(text.replace("\r\n", "\n")))
 
 
 def figure(chart: Chart, last_step: float) -> str:
@@ -78,7 +84,7 @@ def _curve(curve: Curve, plot: _Plot) -> str:
     shapes = [_band(stretch, plot) for stretch in stretches] if _is_averaged(curve) else []
     for line in lines:
         shapes.append(f'<path class="line" d="{plot.path([(c.step, c.mean) for c in line])}"/>')
-    has_dots = len(curve.points) <= _MOST_DOTS
+    has_dots = len(curve.points) <= _MAX_DOTS
     dots = "".join(
         f'<circle cx="{plot.x(column.step)}%" cy="{plot.y(column.mean)}%" r="3">'
         f"<title>{curve.shown(column.mean)} at step {column.step:,.0f}</title></circle>"
@@ -93,7 +99,7 @@ def _curve(curve: Curve, plot: _Plot) -> str:
 
 
 def _band(stretch: Sequence[_Column], plot: _Plot) -> str:
-    """From the lowest value to the highest, so that averaging hides no spike."""
+    """Spans the lowest value to the highest, so that averaging hides no spike."""
     outline = [(c.step, c.high) for c in stretch] + [(c.step, c.low) for c in reversed(stretch)]
     return f'<path class="band" d="{plot.path(outline)}Z"/>'
 
@@ -103,7 +109,7 @@ def _is_averaged(curve: Curve) -> bool:
 
 
 def _stretches(curve: Curve) -> list[list[_Column]]:
-    """The parts of the curve between its gaps."""
+    """Returns the parts of the curve between its gaps."""
     count = len(curve.readings)
     parts = min(count, _COLUMNS)
     columns = [
@@ -127,7 +133,7 @@ def _style(curve: Curve) -> str:
 
 
 def _landmarks(curve: Curve) -> list[Point | None]:
-    """First, lowest, highest and last."""
+    """Returns the first, lowest, highest and last points."""
     lowest, highest = (
         pick(curve.points, key=lambda point: point.value, default=None) for pick in (min, max)
     )
@@ -135,7 +141,7 @@ def _landmarks(curve: Curve) -> list[Point | None]:
 
 
 def _table(chart: Chart) -> str:
-    """It is the legend too."""
+    """The table is also the chart's legend."""
     heads = "".join(f'<th scope="col">{h}</th>' for h in ("First", "Lowest", "Highest", "Last"))
     rows = "".join(
         f'<tr><th scope="row"><span class="key {_style(curve)}"></span>{curve.name}</th>'

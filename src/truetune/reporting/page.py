@@ -8,8 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from truetune.reporting.curves import Chart, Log, charts_of
-from truetune.reporting.drawing import figure
-from truetune.reporting.markup import escaped
+from truetune.reporting.drawing import escaped, figure
 from truetune.storage import write_atomically
 
 # Not epsilon: only the guarantee knows whether it holds.
@@ -35,13 +34,14 @@ def write_report(
     """Every string is shown as text, whatever it holds. An ordinary run has no `guarantee`."""
     charts = charts_of(log)
     last_step = _last(log, "step") or 0
+    listed = f'<dl class="settings card">{_terms(settings)}</dl>'
     parts = [
         f'<h1 dir="auto">{escaped(title)}</h1>',
         _caution(guarantee, bool(samples)),
         f'<dl class="headline">{_terms(_headlines(log, charts))}</dl>',
         _section("Curves", _figures(charts, last_step)),
         _section("Sample outputs", _samples(samples)) if samples else "",
-        _section("Settings", _settings(settings)) if settings else "",
+        _section("Settings", listed) if settings else "",
     ]
     body = "\n".join(filter(None, parts))
     page = f'<html lang="en">\n{_head(title)}\n<body><main>\n{body}\n</main></body></html>'
@@ -105,10 +105,6 @@ def _samples(samples: Sequence[Sample]) -> str:
     )
     items = "\n".join(f'<li class="card"><dl>{card}</dl></li>' for card in cards)
     return f'<ol class="samples">{items}</ol>'
-
-
-def _settings(settings: Sequence[tuple[str, str]]) -> str:
-    return f'<dl class="settings card">{_terms(settings)}</dl>'
 
 
 def _terms(pairs: Iterable[tuple[str, str]]) -> str:
