@@ -50,7 +50,7 @@ def test_no_dequantised_weight_is_kept_for_the_backward_pass(prepared):
     run = prepared("llama", QLORA)
     losses = run.losses_of(run.model, batch_of("llama", range(4)))
     storages = (each for each in gc.get_objects() if type(each) is torch.UntypedStorage)
-    assert not any(hasattr(storage, quantised._RECIPE) for storage in storages)
+    assert not any(hasattr(storage, quantised._DEQUANTISE) for storage in storages)
     losses.sum().backward()
 
 
