@@ -2,7 +2,7 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
 from truetune.data.reading.examples import Example
@@ -13,7 +13,7 @@ Place = TypeVar("Place")
 def first_shared(
     held_out: Iterable[tuple[Place, Any]],
     train: Iterable[tuple[Place, Any]],
-    keys: Mapping[str, Callable[[Any], Hashable]],
+    keys: Collection[tuple[str, Callable[[Any], Hashable]]],
 ) -> tuple[Place, str, Place] | None:
     """The places of the first two records that agree in a key, with that key's name between them.
 
@@ -21,11 +21,11 @@ def first_shared(
     """
     seen: dict[Hashable, Place] = {}
     for place, record in held_out:
-        for name, key in keys.items():
-            seen.setdefault((name, key(record)), place)
+        for _, key in keys:
+            seen.setdefault((key, key(record)), place)
     for place, record in train:
-        for name, key in keys.items():
-            if (found := (name, key(record))) in seen:
+        for name, key in keys:
+            if (found := (key, key(record))) in seen:
                 return seen[found], name, place
     return None
 
@@ -38,7 +38,9 @@ def overlap(
     keys["has the same content as"] = lambda example: _content_digest(example, has_labels)
     if has_users:
         keys["has the same user as"] = lambda example: example.user
-    pair = first_shared(((e.place, e) for e in held_out), ((e.place, e) for e in train), keys)
+    pair = first_shared(
+        ((e.place, e) for e in held_out), ((e.place, e) for e in train), keys.items()
+    )
     return " ".join(pair) if pair else None
 
 

@@ -10,7 +10,7 @@ from transformers import EarlyStoppingCallback
 
 import truetune
 from truetune.compat.trainer.dataset_view import DatasetView
-from truetune.compat.trainer.overlap import Comparison
+from truetune.compat.trainer.held_out import Comparison
 
 PRIVATE = {"noise_multiplier": 0, "max_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
 BEST = {"load_best_model_at_end": True, "save_strategy": "steps", "save_steps": 1}

@@ -31,7 +31,9 @@ def noiseless_sum(arguments, given, data, **fields):
 def tokens_of(arguments, given, data, **fields):
     args = arguments(**ONE_STEP | fields)
     trainer = truetune.Trainer(args=args, **given | {"train_dataset": data, "data_collator": None})
-    return trainer._workbench().for_training(DatasetView.of(data, "train_dataset"))[1].source.items
+    return (
+        trainer._data_builder().for_training(DatasetView.of(data, "train_dataset"))[1].source.items
+    )
 
 
 def test_a_model_that_feels_padding_is_never_padded_in_half_precision(workshop, arguments, capsys):

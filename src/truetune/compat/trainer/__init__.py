@@ -1,1 +1,1 @@
-"""`truetune.Trainer`: the calls of Hugging Face's and TRL's trainers, on truetune's loop."""
+"""`truetune.Trainer` takes the calls of Hugging Face's and TRL's trainers to truetune's loop."""

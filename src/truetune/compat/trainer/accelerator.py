@@ -1,4 +1,4 @@
-"""What scripts ask of `trainer.accelerator`. Training itself does not use accelerate."""
+"""Stands in for `trainer.accelerator`, since training itself does not use accelerate."""
 
 from typing import Any
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from enum import Enum
 from typing import Any, ClassVar, Self
 
@@ -11,7 +11,6 @@ import torch
 import transformers
 from transformers.training_args import ParallelMode
 
-from truetune.compat.trainer.unset import Unset, UnsetName, unset_field, without_mark
 from truetune.distributed.launch import launched_ranks
 from truetune.distributed.process_group import device_for, join
 from truetune.errors import InputError
@@ -20,6 +19,42 @@ from truetune.settings.arguments import CHOSEN_IF_UNSET, OURS
 # transformers would act on these at once: patch every later model, or refuse a CPU.
 _HIDDEN_FROM_TRANSFORMERS = ("deepspeed", "fsdp", "tf32", "bf16", "torch_compile")
 _LIBRARIES = ("transformers.", "trl.", "truetune.")
+_THEIRS = {each.name: each for each in fields(transformers.TrainingArguments)}
+
+
+class _Unset:
+    """Marks a default that the script has not replaced.
+
+    `HfArgumentParser` and `dataclasses.replace` pass every field to the constructor. So the mark is
+    on the value, which otherwise acts as the number or name that transformers has there.
+    """
+
+
+class _UnsetInt(_Unset, int):
+    pass
+
+
+class _UnsetFloat(_Unset, float):
+    pass
+
+
+class _UnsetName(_Unset, str):
+    @property
+    def value(self) -> str:
+        """transformers would hold an enum here, and reads this attribute."""
+        return str(self)
+
+
+def _unset_field(name: str, default: float | None = None) -> Any:
+    """Gives transformers' numeric field of this name, with a marked default."""
+    usual: Any = _THEIRS[name].default if default is None else default
+    marked = _UnsetInt(usual) if isinstance(usual, int) else _UnsetFloat(usual)
+    return field(default=marked, metadata=_THEIRS[name].metadata)
+
+
+def _without_mark(value: Any) -> Any:
+    kind = {_UnsetInt: int, _UnsetFloat: float, _UnsetName: str}.get(type(value))
+    return kind(value) if kind else value
 
 
 class _Resolved(int):
@@ -42,11 +77,11 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     """
 
     # A private run chooses these, unless the script gives them.
-    per_device_train_batch_size: int = unset_field("per_device_train_batch_size")
-    gradient_accumulation_steps: int = unset_field("gradient_accumulation_steps")
-    num_train_epochs: float = unset_field("num_train_epochs")
-    learning_rate: float = unset_field("learning_rate")
-    max_grad_norm: float = unset_field("max_grad_norm")
+    per_device_train_batch_size: int = _unset_field("per_device_train_batch_size")
+    gradient_accumulation_steps: int = _unset_field("gradient_accumulation_steps")
+    num_train_epochs: float = _unset_field("num_train_epochs")
+    learning_rate: float = _unset_field("learning_rate")
+    max_grad_norm: float = _unset_field("max_grad_norm")
     # argparse would take the mark off a default that is text.
     lr_scheduler_type: str | None = None  # type: ignore[assignment]
 
@@ -69,7 +104,7 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     num_records: int | None = None
     run_dir: str | None = None
 
-    # Spellings of earlier releases.
+    # transformers' earlier releases had these fields.
     evaluation_strategy: str | None = None
     warmup_ratio: float | None = None
     overwrite_output_dir: bool | None = None
@@ -92,8 +127,8 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
         self.distributed_state = None
         hidden = {name: getattr(self, name) for name in _HIDDEN_FROM_TRANSFORMERS}
         vars(self).update(dict.fromkeys(hidden))
-        if isinstance(self.lr_scheduler_type, Unset | None):
-            self.lr_scheduler_type = hidden["lr_scheduler_type"] = UnsetName("linear")
+        if isinstance(self.lr_scheduler_type, _Unset | None):
+            self.lr_scheduler_type = hidden["lr_scheduler_type"] = _UnsetName("linear")
         try:
             super().__post_init__()
         finally:
@@ -101,7 +136,7 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
         vars(self).update(activation_checkpointing=_Resolved(bool(self.gradient_checkpointing)))
 
     def to_dict(self) -> dict[str, Any]:
-        values = {name: without_mark(value) for name, value in super().to_dict().items()}
+        values = {name: _without_mark(value) for name, value in super().to_dict().items()}
         return values | {"activation_checkpointing": bool(self.activation_checkpointing)}
 
     def _take_old_spelling(self, old: str, new: str, unless: object) -> None:
@@ -183,7 +218,7 @@ class _WithTrlFields(TrainingArguments):
     assistant_only_loss: bool = False
     loss_type: str = "nll"
     activation_offloading: bool = False
-    max_seq_length: int | None = None  # The name that max_length had in earlier releases.
+    max_seq_length: int | None = None  # This is max_length in TRL's earlier releases.
 
     def __post_init__(self) -> None:
         self._take_old_spelling("max_seq_length", "max_length", unless=1024)
@@ -192,9 +227,9 @@ class _WithTrlFields(TrainingArguments):
 
 @dataclass(repr=False)
 class SFTConfig(_WithTrlFields):
-    """With TRL's fields and defaults. The constructor also takes `load_in_4bit`."""
+    """It has TRL's fields and defaults. The constructor also takes `load_in_4bit`."""
 
-    learning_rate: float = unset_field("learning_rate", 2e-5)
+    learning_rate: float = _unset_field("learning_rate", 2e-5)
     logging_steps: float = 10
     bf16: bool | None = None  # type: ignore[assignment]
 
@@ -230,24 +265,24 @@ def is_for_sft(arguments: Any) -> bool:
 
 
 def field_of(arguments: Any, name: str) -> Any:
-    """For a field that only some argument objects have."""
+    """Reads a field that only some argument objects have."""
     return getattr(arguments, name, DEFAULTS[name])
 
 
 def unset_fields(arguments: Any) -> dict[str, Any]:
-    """Those of `CHOSEN_IF_UNSET` that the script did not give, with their defaults.
+    """Gives the fields of `CHOSEN_IF_UNSET` that the script did not give, with their defaults.
 
     Another library's object does not show that, so there a default is taken as not given.
     """
     values = {name: getattr(arguments, name) for name in CHOSEN_IF_UNSET}
     if isinstance(arguments, TrainingArguments):
-        return {name: _plain(value) for name, value in values.items() if isinstance(value, Unset)}
+        return {name: _plain(value) for name, value in values.items() if isinstance(value, _Unset)}
     usual = _library_defaults(type(arguments))
     return {name: usual[name] for name, value in values.items() if _plain(value) == usual[name]}
 
 
 def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
-    """Those that the script is known to have given. Its own fields are its own business."""
+    """Gives the fields that the script is known to have given, except those of its own subclass."""
     if not isinstance(arguments, transformers.TrainingArguments):
         raise InputError(f"args must be a TrainingArguments, not a {type(arguments).__name__}.")
     if getattr(arguments, "hf_deepspeed_config", None):
@@ -257,9 +292,9 @@ def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
         )
     defaults = _library_defaults(type(arguments)) | DEFAULTS
     values = {name: _plain(getattr(arguments, name, usual)) for name, usual in defaults.items()}
-    if arguments.use_cpu:  # transformers has switched it off
+    if arguments.use_cpu:  # transformers has switched it off.
         del values["dataloader_pin_memory"]
-    if isinstance(arguments, TrainingArguments):  # either name may have been set since it was made
+    if isinstance(arguments, TrainingArguments):  # The script may have set either name since.
         is_untouched = isinstance(arguments.activation_checkpointing, _Resolved)
         del values["activation_checkpointing" if is_untouched else "gradient_checkpointing"]
     changed = {name: value for name, value in values.items() if _differs(name, value, defaults)}
@@ -278,7 +313,7 @@ def _differs(name: str, value: Any, defaults: dict[str, Any]) -> bool:
     usual = _plain(defaults[name])
     if value == usual or (name == "pad_to_multiple_of" and value == "auto"):
         return False
-    is_a_number = type(value) in (int, float)  # a noise of 0 is not "unset"
+    is_a_number = type(value) in (int, float)  # A noise multiplier of 0 is given, not unset.
     return bool(value or usual or is_a_number)
 
 
@@ -288,7 +323,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(each) for each in value]
     is_untouched = is_dataclass(value) and type(value).__name__ == "AcceleratorConfig"
-    return None if is_untouched and value == type(value)() else without_mark(value)
+    return None if is_untouched and value == type(value)() else _without_mark(value)
 
 
 def _library_defaults(kind: type) -> dict[str, Any]:
@@ -301,3 +336,17 @@ def _default_of(field: Field[Any]) -> Any:
 
 
 DEFAULTS = _library_defaults(FullTrainingArguments)
+
+
+@contextmanager
+def matmul_precision(tf32: bool | None) -> Iterator[None]:
+    """Applies the field `tf32` for a block. transformers would set it for the whole process."""
+    if tf32 is None:
+        yield
+        return
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

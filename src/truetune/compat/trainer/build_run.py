@@ -1,4 +1,4 @@
-"""One call of `train`, as a run."""
+"""Builds the run for one call of `Trainer.train`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -36,17 +36,17 @@ def may_overwrite(arguments: Any) -> bool:
     return getattr(arguments, "overwrite_output_dir", None) is not False
 
 
-def run_for(trainer: Any, workbench: DataBuilder, labels: Labels | None, resume: Any) -> Run:
+def run_for(trainer: Any, data: DataBuilder, labels: Labels | None, resume: Any) -> Run:
     """A collective."""
-    settings, arguments = with_resume(workbench.settings, resume), trainer.args
-    require_held_out(trainer, settings.privacy.enabled, settings.units.user_column)
+    settings, arguments = with_resume(data.settings, resume), trainer.args
+    require_held_out(trainer, data)
     has_own_optimizer = trainer.given_optimizers[0] or trainer.optimizer_cls_and_kwargs
     if settings.privacy.noise_corrected_adam and has_own_optimizer:
         raise InputError("Give noise_corrected_adam or an optimizer of your own, not both.")
-    require_trainable(workbench.bundle.model)
+    require_trainable(data.bundle.model)
     start, may_replace = ResumePoint.find(settings), may_overwrite(arguments)
     if resume and not (start.checkpoint or start.continues_folder):
-        may_replace = False  # a finished model is there, and the script did not mean to start over
+        may_replace = False  # The script did not mean to replace a finished model.
     check_folders(settings, may_replace or start.continues_folder)
     if settings.privacy.enabled and (base := getattr(trainer.model, "name_or_path", "")):
         check_releasable(settings.output.output_dir, base)
@@ -63,19 +63,19 @@ def run_for(trainer: Any, workbench: DataBuilder, labels: Labels | None, resume:
     if labels is not None:
         dataset = labels.applied(dataset, is_for_training=True)
     rows = DatasetView.of(dataset, "train_dataset")
-    bundle, loader = workbench.for_training(rows)
+    bundle, loader = data.for_training(rows)
     unit = Unit("one element of train_dataset", **settings.users)
-    run = build_run(bundle, loader, settings, start, unit, workbench.log, census)
+    run = build_run(bundle, loader, settings, start, unit, data.log, census)
     if run.is_private:
-        notes = (*run.privacy_notes, *_privacy_notes(trainer, workbench, labels, rows))
+        notes = (*run.privacy_notes, *_privacy_notes(trainer, data, labels, rows))
         run = replace(run, privacy_notes=notes)
-    return replace(run, described=tuple(_described(run, trainer)))
+    return replace(run, described=_described(run, trainer))
 
 
 def _privacy_notes(
-    trainer: Any, workbench: DataBuilder, labels: Labels | None, rows: DatasetView
+    trainer: Any, data: DataBuilder, labels: Labels | None, rows: DatasetView
 ) -> Iterator[str]:
-    """For the holder and the statement. No record's values decide which are given."""
+    """Gives notes for the summary and the statement. No record's values decide which."""
     if trainer.args.metric_for_best_model:
         yield CHOSEN_BY_METRIC
     model = unwrapped(trainer.model)
@@ -84,12 +84,12 @@ def _privacy_notes(
     if labels is None and is_classifier and num_labels > 1:
         yield _CLASSES_OF_THE_SCRIPT
     is_tokenised = isinstance(rows.first, Mapping) and "input_ids" in rows.first
-    if workbench.is_causal and is_tokenised and not workbench.settings.protects_users:
+    if data.is_causal and is_tokenised and not data.settings.protects_users:
         yield _TOKENISED_BY_THE_SCRIPT
 
 
-def _described(run: Run, trainer: Any) -> Iterator[Row]:
-    """The run's summary, with the optimizer and the schedule that the script has put in place."""
+def _described(run: Run, trainer: Any) -> tuple[Row, ...]:
+    """Gives the run's summary, with the script's own optimizer and schedule."""
     optimizer, schedule = trainer.given_optimizers
     kind, options = trainer.optimizer_cls_and_kwargs or (optimizer and type(optimizer), {})
     rows = dict(described(run))
@@ -101,7 +101,7 @@ def _described(run: Run, trainer: Any) -> Iterator[Row]:
         rows["learning rate"] = "the optimizer's own"
     if schedule:
         rows["schedule"] = f"the script's {type(schedule).__name__}"
-    elif run.optimizer_config.schedule == "linear":  # or one that transformers builds
+    elif run.optimizer_config.schedule == "linear":  # It also stands for transformers' others.
         name = SchedulerType(trainer.args.lr_scheduler_type).value
         rows["schedule"] = rows["schedule"].replace("linear", name)
-    yield from rows.items()
+    return tuple(rows.items())

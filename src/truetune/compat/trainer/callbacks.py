@@ -1,4 +1,4 @@
-"""`TrainerCallback`s as the loop's supervisor: they say when to log, evaluate, save and stop."""
+"""Runs `TrainerCallback`s as the loop's hooks. They say when to log, evaluate, save and stop."""
 
 import math
 import warnings
@@ -6,49 +6,47 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
-from transformers import TrainerControl, TrainerState, get_scheduler
-from transformers.trainer_callback import CallbackHandler, ExportableState
+from transformers import TrainerCallback, TrainerControl, TrainerState, get_scheduler
+from transformers.integrations import (
+    TensorBoardCallback,
+    get_reporting_integration_callbacks,
+    is_tensorboard_available,
+)
+from transformers.trainer_callback import ExportableState
 
+from truetune.compat.trainer.arguments import field_of
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.reporting.page import Sample
+from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import TokenDataset
 from truetune.training.checkpoint import store
+from truetune.training.checkpoint.output_dir import is_within, make_run_folder
 from truetune.training.hooks import TrainingHooks, TrainState
 from truetune.training.metrics import Entry
 from truetune.training.optim.build import decay_groups
 from truetune.training.run import Run
 from truetune.training.samplers import Step
+from truetune.training.terminal import Log
 
-_WISHES = ("should_log", "should_evaluate", "should_save", "should_training_stop")
-
-
-class Host(Protocol):
-    """What the supervisor reads and sets on its `Trainer`."""
-
-    args: Any
-    state: TrainerState
-    control: TrainerControl
-    callback_handler: CallbackHandler
-    optimizer: Any
-    lr_scheduler: Any
-    given_optimizers: tuple[Any, Any]
-    optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
-
-    def evaluate(self) -> dict[str, Any]: ...
-    def log(self, logs: dict[str, Any]) -> None: ...
+_CONTROL_FLAGS = ("should_log", "should_evaluate", "should_save", "should_training_stop")
 
 
-class Callbacks(TrainingHooks):
-    def __init__(self, run: Run, trainer: Host) -> None:
+def fire(trainer: Any, event: str, *details: Any) -> None:
+    handle = getattr(trainer.callback_handler, event)
+    trainer.control = handle(trainer.args, trainer.state, trainer.control, *details)
+
+
+class CallbackHooks(TrainingHooks):
+    def __init__(self, run: Run, trainer: Any) -> None:
         super().__init__(run)
         self._trainer = trainer
         self._arguments = trainer.args
-        self._handler = trainer.callback_handler
         self._is_in_an_epoch = False
         self.train_state: TrainState | None = None
         self.frozen_norms = [
@@ -59,7 +57,7 @@ class Callbacks(TrainingHooks):
         ]
 
     def set_training_mode(self) -> None:
-        """Dropout and checkpointing act only in it. A private run may not thaw a batch norm."""
+        """Dropout and checkpointing need that mode. A private run's batch norms stay frozen."""
         self.run.model.train()
         for module in self.frozen_norms:
             module.eval()
@@ -73,75 +71,73 @@ class Callbacks(TrainingHooks):
 
     def schedule(self, optimizer: Optimizer) -> LRScheduler:
         kind, options = self._arguments.lr_scheduler_type, self._arguments.lr_scheduler_kwargs
-        schedule = self._trainer.given_optimizers[1]
-        if (
-            schedule is None
-            and not options
-            and kind in ("linear", self.run.optimizer_config.schedule)
-        ):
+        schedule, config = self._trainer.given_optimizers[1], self.run.optimizer_config
+        if schedule is None and not options and kind in ("linear", config.schedule):
             return super().schedule(optimizer)
-        warmup, steps = self.run.optimizer_config.warmup_steps, self.run.sampler.steps
+        warmup, steps, taken = config.warmup_steps, self.run.sampler.steps, self.run.start.step
         schedule = schedule or get_scheduler(kind, optimizer, warmup, steps, dict(options or {}))
-        if self.run.start.step and schedule.last_epoch > self.run.start.step:
+        if not taken:
+            return schedule
+        if schedule.last_epoch > taken:  # The run was interrupted after its checkpoint.
             if not isinstance(schedule, LambdaLR):
                 raise InputError("The schedule is past the checkpoint. Make new optimizers.")
-            schedule.last_epoch = self.run.start.step - 1  # it was interrupted later than that
+            schedule.last_epoch = taken - 1
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            for _ in range(self.run.start.step - schedule.last_epoch if self.run.start.step else 0):
+            for _ in range(taken - schedule.last_epoch):
                 schedule.step()
         return schedule
 
     @contextmanager
     def during_training(self, train_state: TrainState) -> Iterator[None]:
-        trainer, handler = self._trainer, self._handler
+        trainer, handler = self._trainer, self._trainer.callback_handler
         self.train_state, train_state.checkpointer.hooks_state = train_state, self._stored_state
         trainer.optimizer = handler.optimizer = train_state.optimizer
         trainer.lr_scheduler = handler.lr_scheduler = train_state.schedule
         trainer.state, trainer.control = self._first_state(), TrainerControl()
         if best := trainer.state.best_model_checkpoint:
             train_state.checkpointer.best = Path(best)
-        self._tell("on_train_begin")
+        fire(self._trainer, "on_train_begin")
         if self._arguments.eval_on_start and not self.run.start.step:
-            train_state.logger.write(self._scores_of_trainer(train_state))
+            train_state.logger.write(self._evaluate(train_state))
         yield
         if self._is_in_an_epoch:
-            self._tell("on_epoch_end")
+            fire(self._trainer, "on_epoch_end")
         if self._arguments.load_best_model_at_end and train_state.checkpointer.best:
             store.load(train_state.checkpointer.best, self.run.model, None, train_state.average)
 
     def before_step(self, step: Step) -> None:
         if not self._is_in_an_epoch:
-            self._tell("on_epoch_begin")
+            fire(self._trainer, "on_epoch_begin")
         self._is_in_an_epoch = True
-        self._tell("on_step_begin")
+        fire(self._trainer, "on_step_begin")
         self.set_training_mode()
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        self._tell("on_pre_optimizer_step")
+        fire(self._trainer, "on_pre_optimizer_step")
         yield
-        self._tell("on_optimizer_step")
+        fire(self._trainer, "on_optimizer_step")
 
     def after_step(self, step: Step, train_state: TrainState) -> bool:
         trainer = self._trainer
         trainer.state.global_step = step.number
         trainer.state.epoch = self.run.sampler.epochs_after(step.number)
-        self._tell("on_step_end")
+        fire(self._trainer, "on_step_end")
         if trainer.control.should_epoch_stop:
             raise InputError("A callback set should_epoch_stop, but the plan of steps is fixed.")
-        self._agree()
+        self._sync_control()
         if step.ends_epoch or trainer.control.should_training_stop:
             self._is_in_an_epoch = False
-            self._tell("on_epoch_end")
-            self._agree()
+            fire(self._trainer, "on_epoch_end")
+            self._sync_control()
         self._log_evaluate_save(step, train_state)
         return not trainer.control.should_training_stop
 
     def samples(self) -> Sequence[Sample]:
-        is_ours = isinstance(self.run.losses_of, TaskLosses)
+        has_tokens = isinstance(self.run.train.source, TokenDataset)
         return (
-            super().samples() if is_ours and isinstance(self.run.train.source, TokenDataset) else ()
+            super().samples() if has_tokens and isinstance(self.run.losses_of, TaskLosses) else ()
         )
 
     def _log_evaluate_save(self, step: Step, train_state: TrainState) -> None:
@@ -149,24 +145,24 @@ class Callbacks(TrainingHooks):
         if trainer.control.should_log:
             entry = train_state.logger.training_figures()
             trainer.log({name: value for name, value in entry.items() if value is not None})
-        elif trainer.control.should_training_stop:  # the report needs its last point
+        elif trainer.control.should_training_stop:  # The report needs its last point.
             entry = train_state.logger.training_figures()
         if trainer.control.should_evaluate:
-            entry |= (scores := self._scores_of_trainer(train_state))
+            entry |= (scores := self._evaluate(train_state))
             is_best = self._is_new_best(scores)
             trainer.control.should_save |= is_best and self._arguments.save_strategy == "best"
         if entry:
             train_state.logger.write(entry)
-        self._agree()
+        self._sync_control()
         if trainer.control.should_save:
             if is_best:
                 train_state.checkpointer.best = train_state.checkpointer.path_after(step.number)
                 trainer.state.best_model_checkpoint = str(train_state.checkpointer.best)
             train_state.checkpointer.save(step.number)
-            self._tell("on_save")
-            self._agree()
+            fire(self._trainer, "on_save")
+            self._sync_control()
 
-    def _scores_of_trainer(self, train_state: TrainState) -> Entry:
+    def _evaluate(self, train_state: TrainState) -> Entry:
         with train_state.average.in_the_model():
             metrics = self._trainer.evaluate()
         scores = {
@@ -191,19 +187,14 @@ class Callbacks(TrainingHooks):
             state.best_metric, state.best_global_step = score, state.global_step
         return sign * score > best
 
-    def _tell(self, event: str) -> None:
-        trainer = self._trainer
-        trainer.control = getattr(self._handler, event)(
-            trainer.args, trainer.state, trainer.control
-        )
-
-    def _agree(self) -> None:
-        """A callback may act on one rank only, or by the clock."""
+    def _sync_control(self) -> None:
+        """Sets a flag on every rank if any has set it, as a callback may go by rank or by clock."""
         control = self._trainer.control
-        votes = self.run.mesh.ranks.all_reduce_sum(*(getattr(control, wish) for wish in _WISHES))
-        vars(control).update(
-            {wish: bool(count) for wish, count in zip(_WISHES, votes, strict=True)}
+        votes = self.run.mesh.ranks.all_reduce_sum(
+            *(getattr(control, flag) for flag in _CONTROL_FLAGS)
         )
+        for flag, count in zip(_CONTROL_FLAGS, votes, strict=True):
+            setattr(control, flag, bool(count))
 
     def _first_state(self) -> TrainerState:
         run, old = self.run, self._trainer.state
@@ -216,7 +207,7 @@ class Callbacks(TrainingHooks):
         state.max_steps, state.train_batch_size = run.sampler.steps, run.train.limit.examples
         state.num_train_epochs = math.ceil(run.sampler.epochs_after(run.sampler.steps))
         state.compute_steps(self._arguments, run.sampler.steps)
-        if state.best_model_checkpoint and run.start.checkpoint:  # the folder may have moved
+        if state.best_model_checkpoint and run.start.checkpoint:  # The folder may have moved.
             best = run.start.checkpoint.with_name(Path(state.best_model_checkpoint).name)
             state.best_model_checkpoint = str(best) if best.is_dir() else None
         if self._arguments.restore_callback_states_from_checkpoint:
@@ -229,4 +220,32 @@ class Callbacks(TrainingHooks):
         return {"state": asdict(self._trainer.state), "callbacks": callbacks}
 
     def _stateful(self) -> list[Any]:
-        return [each for each in self._handler.callbacks if isinstance(each, ExportableState)]
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, ExportableState)]
+
+
+def reporters_for(arguments: Any) -> list[type[TrainerCallback]]:
+    """Gives the callbacks that `report_to` names, which are transformers' own."""
+    reporters = get_reporting_integration_callbacks(arguments.report_to)
+    if TensorBoardCallback in reporters and not is_tensorboard_available():
+        raise InputError(
+            "TensorBoard is not installed. Run pip install tensorboard, "
+            "or take it out of report_to."
+        )
+    return reporters
+
+
+def place_tensorboard_logs(trainer: Any, settings: RunSettings, ranks: Ranks, log: Log) -> None:
+    """The logs hold exact losses, so a private run keeps them out of its release."""
+    callbacks, output = trainer.callback_handler.callbacks, settings.output
+    if not (boards := [each for each in callbacks if isinstance(each, TensorBoardCallback)]):
+        return
+    folder = field_of(trainer.args, "logging_dir")
+    if folder and settings.privacy.enabled and is_within(Path(folder), output.output_dir):
+        log(f"logging_dir lies in the release, so {output.run_folder} is used.")
+        folder = None
+    if folder is None:
+        folder = ranks.on_first(lambda: make_run_folder(output)) / "tensorboard"
+    for board in boards:
+        if board.logging_dir is None:
+            board.logging_dir = str(Path(folder))

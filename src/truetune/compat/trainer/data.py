@@ -1,4 +1,4 @@
-"""A script's model and data sets, as the subject and the feeds that the loop takes."""
+"""Builds the loaders for a script's data sets, and chooses the loss that trains on them."""
 
 import secrets
 import sys
@@ -41,22 +41,22 @@ _ONLY_PAD = (
 
 @dataclass(frozen=True)
 class DataBuilder:
-    bundle: ModelBundle  # with the script's own loss
+    bundle: ModelBundle  # It holds the script's own loss.
     settings: RunSettings
     arguments: Any
     collator: Callable[[list[Any]], Any] | None
     formatting_func: Callable[[Any], Any] | None
     label_names: list[str]
     balancing_weight: float
-    has_stock_loss: bool  # the script leaves the loss to the model
+    has_stock_loss: bool  # The script leaves the loss to the model.
     log: Log
 
     def for_training(self, rows: DatasetView) -> tuple[ModelBundle, MicroBatchLoader]:
         """A collective."""
         bundle, private = self.bundle, self.settings.privacy.enabled
         rows, users = replace(rows, is_private=private), None
-        items = self._items(rows) if self._is_for_texts(rows) else None
-        # Our own feed pads if the model allows, which says nothing of a script's loss.
+        items = self._tokenized(rows)
+        # Our own loader pads if the model allows, which says nothing of a script's loss.
         may_be_ours = bundle.task_info and (self.has_stock_loss or not private)
         if items is not None and self.collator is None and may_be_ours:
             loader = loader_of(items, bundle, self.settings, self.log)
@@ -67,7 +67,7 @@ class DataBuilder:
         if bundle.task_info and items is not None and is_conversation(rows.first):
             bundle = replace(bundle, task_info=replace(bundle.task_info, kind="chat"))
         losses_of = self._losses_for(loader)
-        if private and isinstance(losses_of, TaskLosses):  # it would overlook any other input
+        if private and isinstance(losses_of, TaskLosses):  # It would overlook any other input.
             loader = replace(loader, has_same_inputs=True)
         if self._user_column and isinstance(losses_of, UserLoss) and bundle.mesh.shards:
             raise InputError(
@@ -79,34 +79,30 @@ class DataBuilder:
 
     def _collated_loader(self, source: CollatorSource) -> MicroBatchLoader:
         mesh, private = self.bundle.mesh, self.settings.privacy.enabled
-        decodes = getattr(self._config, "is_encoder_decoder", False)
         if private:
-            pad = getattr(self._tokenizer, "pad_token_id", None)
-            pad = getattr(self._config, "pad_token_id", None) if pad is None else pad
             source = PerRecordCollatorSource(
-                **vars(source), pad_token_id=pad or 0, has_decoder=decodes
+                **vars(source), pad_token_id=self.pad_token_id or 0, has_decoder=self.has_decoder
             )
             source.require_stateless()
-        room = defaults.micro_batch_limit(self.settings.steps, mesh)
-        if not (private or self._keeps_examples_apart):  # so its batches must stay whole
-            room = replace(room, cost=None)
-        return MicroBatchLoader(source, room, private and self._feels_padding(), mesh, decodes)
+        limit = defaults.micro_batch_limit(self.settings.steps, mesh)
+        is_usual = self.collator is None or type(self.collator) in _ONLY_PAD
+        keeps_examples_apart = is_usual and self.has_stock_loss and self.bundle.task_info
+        if not (private or keeps_examples_apart):  # Its batches must stay whole.
+            limit = replace(limit, cost=None)
+        same_length = private and rescales_with_length(self._config)
+        return MicroBatchLoader(source, limit, same_length, mesh, self.has_decoder)
 
     @property
     def _user_column(self) -> str | None:
         return self.settings.units.user_column if self.settings.protects_users else None
 
     def for_evaluation(self, rows: DatasetView) -> MicroBatchLoader:
-        size, mesh = (
-            MicroBatchLimit(self.arguments.per_device_eval_batch_size),
-            self.bundle.mesh,
-        )
-        items = self._items(rows) if self._is_for_texts(rows) else None
+        limit, mesh = MicroBatchLimit(self.arguments.per_device_eval_batch_size), self.bundle.mesh
+        items = self._tokenized(rows)
         if items is not None and self.collator is None and self.bundle.task_info:
-            return MicroBatchLoader(
-                tokens_for(items, self.bundle), size, self._feels_padding(), mesh
-            )
-        return MicroBatchLoader(self._collated(rows, items), size, False, mesh)
+            same_length = rescales_with_length(self._config)
+            return MicroBatchLoader(tokens_for(items, self.bundle), limit, same_length, mesh)
+        return MicroBatchLoader(self._collated(rows, items), limit, False, mesh)
 
     @property
     def is_causal(self) -> bool:
@@ -115,9 +111,13 @@ class DataBuilder:
         return is_causal_lm(self.bundle.model)
 
     @property
-    def _keeps_examples_apart(self) -> bool:
-        is_usual = self.collator is None or type(self.collator) in _ONLY_PAD
-        return is_usual and self.has_stock_loss and self.bundle.task_info is not None
+    def has_decoder(self) -> bool:
+        return getattr(self._config, "is_encoder_decoder", False)
+
+    @property
+    def pad_token_id(self) -> int | None:
+        pad = getattr(self._tokenizer, "pad_token_id", None)
+        return getattr(self._config, "pad_token_id", None) if pad is None else pad
 
     @property
     def _config(self) -> Any:
@@ -127,11 +127,8 @@ class DataBuilder:
     def _tokenizer(self) -> Any:
         return getattr(self.bundle.tokenizer, "tokenizer", self.bundle.tokenizer)
 
-    def _feels_padding(self) -> bool:
-        return rescales_with_length(self._config)
-
     def _is_for_texts(self, rows: DatasetView) -> bool:
-        """Whether SFTTrainer would tokenise these rows, or at least give them labels."""
+        """Tells whether SFTTrainer would tokenise these rows, or at least give them labels."""
         first, options = rows.first, field_of(self.arguments, "dataset_kwargs") or {}
         if not self.is_causal or not isinstance(first, Mapping):
             return False
@@ -144,8 +141,10 @@ class DataBuilder:
             return self.collator is None and lacks_labels and not rows.is_for_predict
         return self.collator is None or self.arguments.remove_unused_columns
 
-    def _items(self, rows: DatasetView) -> TokenStore:
-        """A collective, for the records of a private run."""
+    def _tokenized(self, rows: DatasetView) -> TokenStore | None:
+        """Gives None unless the rows are texts. For a private run's records it is a collective."""
+        if not self._is_for_texts(rows):
+            return None
         if self._tokenizer is None or self._tokenizer.pad_token_id is None:
             raise InputError("Records of text need a tokenizer. Pass it as processing_class.")
         if self.formatting_func and "input_ids" in rows.first:
@@ -154,11 +153,11 @@ class DataBuilder:
         length = min(length, position_limit(self.bundle.model, self._config) or length)
         texts = SftTokenizer(self._tokenizer, self.arguments, self.formatting_func, length)
         if not rows.is_private:
-            return texts.items_of(rows, self.log)
+            return texts.tokenize(rows, self.log)
         secret = self.settings.privacy.insecure_privacy_seed
         if secret is None:
             secret = self.bundle.mesh.ranks.broadcast(secrets.randbits(128))
-        return replace(texts, secret=secret).items_of(rows, self.log, self._user_column)
+        return replace(texts, secret=secret).tokenize(rows, self.log, self._user_column)
 
     def _collated(self, rows: DatasetView, items: TokenStore | None) -> CollatorSource:
         """`items` are the rows' tokens, if they are texts."""
@@ -192,7 +191,7 @@ class DataBuilder:
         return CollatorSource(rows, collator, rows.lengths(), shifts)
 
     def _losses_for(self, loader: MicroBatchLoader) -> TaskLosses | UserLoss:
-        """Ours, which is quicker and keeps a router's loss apart, where it equals the model's."""
+        """Prefers our loss where it equals the model's: it is quicker, and can add a router's."""
         own, usage = self.bundle.losses_of, self.bundle.task_info
         assert isinstance(own, UserLoss)
         if usage and usage.task != "classification" and self.has_stock_loss:
@@ -209,16 +208,13 @@ class DataBuilder:
         return own
 
     def _gives_the_same(self, ours: TaskLosses, own: UserLoss, loader: MicroBatchLoader) -> bool:
-        model, ranks, batch = (
-            self.bundle.model,
-            self.bundle.mesh.ranks,
-            loader.dummy_batch().tensors,
-        )
+        model, ranks = self.bundle.model, self.bundle.mesh.ranks
+        batch = loader.dummy_batch().tensors
         is_plain = batch.keys() - set(INPUTS) == {"labels"} and "attention_mask" in batch
         is_plain &= all(isinstance(each, Tensor) and each.ndim == 2 for each in batch.values())
         if ranks.all_reduce_max(not is_plain):
             return False
-        if self.settings.privacy.enabled:  # no record may choose the loss of the others
+        if self.settings.privacy.enabled:  # No record may choose the loss of the others.
             batch = DummyInputs.for_model(model).short_example(batch, batch.keys())
         with evaluating(model):
             found, expected = ours(model, batch).mean(), own(model, batch).nan_to_num(0)

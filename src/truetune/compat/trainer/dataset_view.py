@@ -1,4 +1,9 @@
-"""A script's data set, read by index."""
+"""Reads a script's data set by index, so that no row of a private run depends on the others.
+
+Arrow gives all rows one type. So each dict gets every key that any row has in that place, in the
+order in which the rows brought them, and a whole number becomes a float if any row has a float.
+`_own_fields` takes that out again.
+"""
 
 import inspect
 import os
@@ -11,19 +16,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.utils.data import Subset
 
 from truetune.backend.architectures import unwrapped
-from truetune.compat.trainer.arrow_rows import features_of, own_fields
 from truetune.data.reading.examples import UserIds
 from truetune.errors import InputError
+
+# Messages and JSON schemas are usually written in this order. Other keys follow alphabetically.
+_USUAL_ORDER = (
+    *("role", "content", "id", "type", "function", "name", "description"),
+    *("parameters", "arguments", "properties", "items", "enum", "required"),
+)
 
 
 @dataclass(frozen=True)
 class DatasetView:
     dataset: Any
-    name: str  # of the argument, for messages
-    kept: frozenset[str] | None = None  # the columns; None for all
-    is_private: bool = False  # then no row shows what the others hold
+    name: str  # Messages name the argument.
+    kept: frozenset[str] | None = None  # None keeps every column.
+    is_private: bool = False  # Then no row shows what the others hold.
 
     @classmethod
     def of(cls, dataset: Any, name: str) -> "DatasetView":
@@ -47,13 +58,13 @@ class DatasetView:
     def __call__(self, records: Sequence[int]) -> list[Any]:
         rows = self._stored(records)
         if self.is_private:
-            rows = [own_fields(row, self._features, is_canonical=True) for row in rows]
+            rows = [_own_fields(row, self._features, is_canonical=True) for row in rows]
         return [self._trimmed(row) for row in rows]
 
     def own(self, record: int) -> Any:
-        """One row, without the keys that a table gave it because other rows have them."""
+        """Gives one row, without the keys that a table gave it because other rows have them."""
         (row,) = self._stored([record])
-        return self._trimmed(own_fields(row, self._features, self.is_private))
+        return self._trimmed(_own_fields(row, self._features, self.is_private))
 
     def _stored(self, records: Sequence[int]) -> list[Any]:
         if hasattr(self.dataset, "__getitems__"):
@@ -62,11 +73,15 @@ class DatasetView:
 
     @cached_property
     def _features(self) -> Any:
-        return features_of(self.dataset)
+        """Gives the types of a table's columns, or None if the data set is not a table."""
+        table = self.dataset
+        while isinstance(table, Subset):
+            table = table.dataset
+        return table.features if hasattr(table, "column_names") else None
 
     def users(self, column: str) -> NDArray[np.uint64]:
-        """Each record's user, as a number that follows from that user's name alone."""
-        if column in getattr(self.dataset, "column_names", ()):  # a transform may leave it out
+        """Gives each record's user, as a number that follows from that user's name alone."""
+        if column in getattr(self.dataset, "column_names", ()):  # A transform may leave it out.
             cells = self.dataset.select_columns(column).with_format(None)[column]
         else:
             cells = (self._cell(record, column) for record in range(len(self)))
@@ -94,7 +109,7 @@ class DatasetView:
         return self.own(0)
 
     def for_model(self, model: nn.Module, label_names: Sequence[str]) -> "DatasetView":
-        """Without the columns that the model's `forward` does not name."""
+        """Drops the columns that the model's `forward` does not name."""
         taken = inspect.signature(unwrapped(model).forward).parameters
         kept = replace(self, kept=frozenset({*taken, *label_names, "label", "label_ids"}))
         if isinstance(kept.first, Mapping) and not kept.first:
@@ -105,7 +120,7 @@ class DatasetView:
         return kept
 
     def lengths(self) -> NDArray[np.int32]:
-        """Of the input ids and labels, where they can be had without running the script's code."""
+        """Measures the input ids and labels, where that needs none of the script's code."""
         lengths = np.zeros((len(self), 2), np.int32)
         for place, column in enumerate(("input_ids", "labels")):
             lengths[:, place] = self._lengths_in(column)
@@ -135,7 +150,7 @@ class DatasetView:
 
 
 def _near_miss(dataset: Any) -> str | None:
-    """What it is in place of a data set, and the way from there."""
+    """Says what was given in place of a data set, and how to convert it."""
     if isinstance(dataset, str | os.PathLike):
         return (
             f'is the name "{dataset}", not its records. Load them with datasets.load_dataset, or '
@@ -162,3 +177,61 @@ def _is_column(values: Any) -> bool:
 def _scalar(cell: Any) -> Any:
     is_boxed = isinstance(cell, torch.Tensor | np.ndarray | np.generic) and cell.ndim == 0
     return cell.item() if is_boxed else cell
+
+
+class _Fields(dict[str, Any]):
+    """A script may still ask for an empty field by name, but does not find it among the keys."""
+
+    empty: frozenset[str] = frozenset()
+
+    def __missing__(self, key: str) -> None:
+        if key not in self.empty:
+            raise KeyError(key)
+
+
+def _own_fields(row: Any, features: Any, is_canonical: bool) -> Any:
+    """Drops the row's empty fields, at any depth.
+
+    With `is_canonical`, each nested dict also gets a fixed order, and ints for whole numbers.
+    """
+    if not isinstance(features, Mapping) or not isinstance(row, Mapping):
+        return row
+    cells = {
+        name: _own(cell, features.get(name), is_canonical, is_nested=False)
+        for name, cell in row.items()
+    }
+    return _filled(cells)
+
+
+def plain(value: Any) -> Any:
+    """Converts rows for a chat template, in which an empty field must be undefined."""
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items()}
+    return [plain(each) for each in value] if isinstance(value, list) else value
+
+
+def _own(value: Any, feature: Any, is_canonical: bool, is_nested: bool) -> Any:
+    if isinstance(feature, Mapping) and isinstance(value, Mapping):
+        keys = sorted(value, key=_place) if is_canonical else list(value)
+        return _filled(
+            {key: _own(value[key], feature.get(key), is_canonical, True) for key in keys}
+        )
+    inner = getattr(feature, "feature", None)  # A list's feature has one.
+    holds_dicts = isinstance(inner, Mapping) or hasattr(inner, "feature")
+    if isinstance(value, list) and inner is not None and (holds_dicts or is_nested):
+        return [_own(each, inner, is_canonical, is_nested) for each in value]
+    if is_canonical and is_nested and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def _filled(fields: dict[str, Any]) -> _Fields:
+    # A message that only calls a tool has no content, and templates expect to be told so.
+    kept = ("content",) if "role" in fields else ()
+    filled = _Fields({k: v for k, v in fields.items() if v is not None or k in kept})
+    filled.empty = frozenset(fields.keys() - filled.keys())
+    return filled
+
+
+def _place(key: str) -> tuple[int, str]:
+    return _USUAL_ORDER.index(key) if key in _USUAL_ORDER else len(_USUAL_ORDER), key

@@ -1,4 +1,4 @@
-"""The classes of a classifier that Trainer loads by name."""
+"""Finds the classes of a classifier that Trainer loads by name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig
 
 from truetune.backend.architectures import is_classifier
 from truetune.compat.trainer.arguments import field_of
+from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.data.example import IGNORE_INDEX
-from truetune.data.reading.examples import UserIds
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, PrivacyError
 from truetune.privacy.census import Census
@@ -26,14 +26,14 @@ _DECLARE = 'declare them: model_init_kwargs={"id2label": {0: "first", 1: "second
 class Labels:
     """A ClassLabel may have been made from the records, so a private run takes a census of it."""
 
-    names: Sequence[str] | None  # None: the model's own
+    names: Sequence[str] | None  # None keeps the model's own.
     column: str
     are_from_the_data: bool = False
     census: Census | None = None
-    counted: Any = None  # the data set of the census
+    counted: Any = None  # The census was taken of this data set.
 
     def applied(self, dataset: Any, is_for_training: bool) -> Any:
-        """The data set with the model's class ids. A class that the census left out gets -100.
+        """Gives the data set the model's class ids. A class that the census left out gets -100.
 
         Training leaves such records out, which is the same as counting them as zero.
         """
@@ -46,7 +46,8 @@ class Labels:
         if dataset.format["type"] == "custom":
             relabelled = relabelled.with_transform(dataset.format["format_kwargs"]["transform"])
         else:
-            relabelled = relabelled.with_format(**_format_of(dataset))
+            options = dict(dataset.format)
+            relabelled = relabelled.with_format(**options.pop("format_kwargs") | options)
         if not is_for_training:
             return relabelled
         return relabelled.select(np.flatnonzero(ids != IGNORE_INDEX), keep_in_memory=True)
@@ -95,7 +96,10 @@ def labels_for(
     start = ResumePoint.find(with_resume(settings, trainer.args.resume_from_checkpoint))
     if start.began_in_format_1:
         return Labels(found, column, are_from_the_data=True)
-    records = zip(_users_in(dataset, settings), _labels_in(dataset, column), strict=True)
+    users = [0] * len(dataset)
+    if (user_column := settings.units.user_column) is not None:
+        users = DatasetView(dataset, "train_dataset").users(user_column).tolist()
+    records = zip(users, _labels_in(dataset, column), strict=True)
     labelled = ((user, label) for user, label in records if label is not None)
     census = census_of_labels(labelled, settings, start, ranks)
     kept = kept_labels(census, found, "train_dataset", _DECLARE, log)
@@ -111,18 +115,3 @@ def _class_names(dataset: Any, column: str) -> list[str] | None:
 def _labels_in(dataset: Any, column: str) -> list[str | None]:
     names = dict(enumerate(_class_names(dataset, column) or ()))
     return [names.get(index) for index in dataset.with_format(None)[column][:]]
-
-
-def _users_in(dataset: Any, settings: RunSettings) -> list[int]:
-    column, number_of = settings.units.user_column, UserIds()
-    if column is None:
-        return [0] * len(dataset)
-    if column not in dataset.column_names:
-        raise InputError(f'user_column: train_dataset has no column "{column}".')
-    cells = dataset.with_format(None)[column][:]
-    return [number_of(cell, f"train_dataset[{row}]") for row, cell in enumerate(cells)]
-
-
-def _format_of(dataset: Any) -> dict[str, Any]:
-    options = dict(dataset.format)
-    return {**options.pop("format_kwargs"), **options}

@@ -1,4 +1,4 @@
-"""From Trainer's `model`, a name or any module, to one that is ready to train."""
+"""Takes Trainer's `model`, a name or any module, and makes it ready to train."""
 
 import inspect
 import sys
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from truetune.backend.architectures import predicts_next_token, unwrapped
 from truetune.backend.parameters import is_sharded, trainable
@@ -41,6 +42,9 @@ from truetune.training.setup import defaults
 from truetune.training.setup.history import commit_to_resume
 from truetune.training.terminal import Log
 
+_AS_THE_FLAG = ("attn_implementation", "revision", "trust_remote_code")
+_LOADED_OUR_WAY = ("dtype", "torch_dtype", "device_map", "low_cpu_mem_usage", "use_cache")
+
 
 def bundle_of(
     trainer: Any,
@@ -57,15 +61,17 @@ def bundle_of(
     with seeded(settings.steps.seed):
         if isinstance(model, ModelSpec):
             tokenizer = model.tokenizer if tokenizer is None else tokenizer
-            labels = _labels_of(trainer, model, settings, mesh.ranks, log)
+            if column := _label_column(trainer):
+                labels = labels_for(trainer, model.config, column, settings, mesh.ranks, log)
             model = _loaded(model, labels, peft_config, settings, log)
         elif peft_config is not None:
             model = peft.get_peft_model(model, peft_config)
     inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments, asked)
     if is_given:
         _hold_in_full_precision(model, settings, log)
-        _copy_from_the_first_rank(model, mesh.ranks)
-        for module in model.modules():  # in eval mode, bitsandbytes would repack it for good
+        if mesh.ranks.world_size > 1:
+            _broadcast_weights(model, mesh.ranks)
+        for module in model.modules():  # In eval mode, bitsandbytes would repack it for good.
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 vars(module)["support_avx512bf16_for_cpu"] = False
     usage, balancing = _usage_of(model, tokenizer, asked.load_in_4bit), 0.0
@@ -120,17 +126,10 @@ def _label_column(trainer: Any) -> str | None:
     return next((name for name in names if not np.ndim(first[name])), None)
 
 
-def _labels_of(
-    trainer: Any, spec: ModelSpec, settings: RunSettings, ranks: Ranks, log: Log
-) -> Labels | None:
-    column = _label_column(trainer)
-    return labels_for(trainer, spec.config, column, settings, ranks, log) if column else None
-
-
 def _loaded(
     spec: ModelSpec, labels: Labels | None, peft_config: Any, settings: RunSettings, log: Log
 ) -> nn.Module:
-    """With its stored adapters, or those of `peft_config`, or those that 4-bit weights need."""
+    """Loads the model with its stored adapters, `peft_config`'s, or those that 4 bits need."""
     names = labels.names if labels else None
     loaded = load_for(spec, names, settings, log)
     if names and len(names) == 1:
@@ -171,17 +170,17 @@ def _hold_in_full_precision(model: nn.Module, settings: RunSettings, log: Log) -
             weight.data = weight.data.float()
 
 
-def _copy_from_the_first_rank(model: nn.Module, ranks: Ranks) -> None:
+def _broadcast_weights(model: nn.Module, ranks: Ranks) -> None:
     """A script may have made new weights on each rank without a seed."""
-    for tensor in (*model.parameters(), *model.buffers()) if ranks.world_size > 1 else ():
+    for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point():
-            values = tensor.detach().to(ranks.device).contiguous()  # NCCL sends nothing else
+            values = tensor.detach().to(ranks.device).contiguous()  # NCCL sends nothing else.
             dist.broadcast(values, 0)
             tensor.detach().copy_(values)
 
 
 def is_causal_lm(model: nn.Module) -> bool:
-    """Also under a learned prompt, and where its class is the script's or comes with the model."""
+    """It is one under a learned prompt too, and if its class is the script's or the model's."""
     inner = unwrapped(model)
     return predicts_next_token(inner) or type(inner).__name__.endswith("ForCausalLM")
 
@@ -202,11 +201,11 @@ def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> TaskInfo | N
 
 
 def _tokenizer_for(model: nn.Module, given: Any, arguments: Any, asked: ModelSettings) -> Any:
-    """The script's own, or the model's if SFTTrainer would load it; changed as the fields say."""
+    """Applies the fields to the script's tokenizer, or to the one that SFTTrainer would load."""
     tokenizer, name = given, getattr(model, "name_or_path", "")
     is_causal = is_causal_lm(model)
     if tokenizer is None and name and is_causal:
-        with suppress(InputError):  # said later, if one is needed
+        with suppress(InputError):  # A later check says so if one is needed.
             commit = loaded_commit(model, name)
             tokenizer = load_tokenizer(ModelSource.pinned(name, commit, asked.trust_remote_code))
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
@@ -223,3 +222,55 @@ def _tokenizer_for(model: nn.Module, given: Any, arguments: Any, asked: ModelSet
     if tokenizer.pad_token is None and is_causal:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def implied_options(
+    model: Any, arguments: Any, peft_config: Any, quantisation: Any, log: Log
+) -> dict[str, Any]:
+    """Gives the flags that `model`, `peft_config` and `model_init_kwargs` stand for."""
+    if isinstance(model, nn.Module):
+        name = getattr(model, "name_or_path", "") or type(model).__name__
+    elif not isinstance(name := model, str | Path):
+        raise InputError(f"model must be a name or a torch.nn.Module, not {type(model).__name__}.")
+    options: dict[str, Any] = {"model_name_or_path": str(name)}
+    if isinstance(model, peft.PeftModel):
+        if peft_config is not None:
+            raise InputError("The model has adapters already. Leave out peft_config.")
+        peft_config = model.active_peft_config
+    if peft_config is not None:
+        lora = {"lora_r": getattr(peft_config, "r", 0)}
+        lora["lora_alpha"] = getattr(peft_config, "lora_alpha", 0)
+        options |= {"use_peft": True} | {name: value for name, value in lora.items() if value}
+    elif not isinstance(model, nn.Module) and (Path(model) / ADAPTER_CONFIG_NAME).is_file():
+        options["use_peft"] = True
+    given = field_of(arguments, "model_init_kwargs") or {}
+    loading = {name: value for name, value in given.items() if not _is_as_usual(name, value)}
+    loading |= {"quantization_config": quantisation} if quantisation else {}
+    if loading and isinstance(model, nn.Module):
+        log(f"No effect, since the model is loaded already: {', '.join(loading)}.")
+        return options
+    return options | _loading_options(loading, log)
+
+
+def _is_as_usual(name: str, value: Any) -> bool:
+    """Scripts pass on every option that they have, also those that nobody has set."""
+    if name in ("dtype", "torch_dtype") and value in ("float32", torch.float32):
+        return True
+    is_off = value is False and name in ("trust_remote_code", "use_cache", "use_kernels")
+    return value is None or is_off or (name, value) == ("revision", "main")
+
+
+def _loading_options(loading: dict[str, Any], log: Log) -> dict[str, Any]:
+    options = {name: loading.pop(name) for name in _AS_THE_FLAG if name in loading}
+    if (quantisation := loading.pop("quantization_config", None)) is not None:
+        if not getattr(quantisation, "load_in_4bit", False):
+            raise InputError("quantization_config must be a BitsAndBytesConfig with load_in_4bit.")
+        log("4-bit weights are always NF4 with fp32 scales, and compute as the run does.")
+        options["load_in_4bit"] = True
+    if idle := [name for name in _LOADED_OUR_WAY if loading.pop(name, None) is not None]:
+        log(
+            f"No effect, since weights are loaded in fp32 on each rank's device: {', '.join(idle)}."
+        )
+    if unknown := loading.keys() - {"num_labels", "id2label"}:
+        raise InputError(f"model_init_kwargs cannot hold {min(unknown)}. Load the model yourself.")
+    return options

@@ -1,4 +1,4 @@
-"""Text and conversations as SFTTrainer tokenises them."""
+"""Tokenises text and conversations as TRL's SFTTrainer does."""
 
 import json
 import operator
@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetune.compat.trainer.arguments import field_of
-from truetune.compat.trainer.arrow_rows import plain
-from truetune.compat.trainer.dataset_view import DatasetView
+from truetune.compat.trainer.dataset_view import DatasetView, plain
 from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.chat_template import give_template, rendered_chat
 from truetune.data.tokenization.rendered import TemplateMarkers
@@ -24,10 +23,10 @@ from truetune.errors import InputError
 from truetune.training.batching.record_rng import require_stateless, seeded_for_record
 from truetune.training.terminal import Log
 
-Encoded = tuple[list[int], list[bool]]  # ids, and which of them are supervised
+Encoded = tuple[list[int], list[bool]]  # It holds the ids, and which of them are supervised.
 
 _ROLES = {"human": "user", "gpt": "assistant"}
-_RECORDS_TRIED = 64  # to see whether reading them draws random numbers
+_RECORDS_TRIED = 64  # They show whether reading a record draws random numbers.
 
 
 @dataclass(frozen=True)
@@ -36,46 +35,46 @@ class SftTokenizer:
     arguments: Any
     formatting_func: Callable[[Any], Any] | None
     max_length: int
-    secret: int | None = None  # in a private run, it seeds each record's random draws
+    secret: int | None = None  # In a private run, it seeds each record's random draws.
 
-    def items_of(self, rows: DatasetView, log: Log, user_column: str | None = None) -> TokenStore:
+    def tokenize(self, rows: DatasetView, log: Log, user_column: str | None = None) -> TokenStore:
         users = rows.users(user_column) if user_column else None
         if self.secret is None:
-            return self._items(rows, users, log)
+            return self._store(rows, users, log)
         what = f"formatting_func, the chat template or the transform of {rows.name}"
         require_stateless(lambda record: self._read(rows, record), len(rows), what)
-        items, public = self._items(rows, users, log), replace(self, secret=0)
+        store, public = self._store(rows, users, log), replace(self, secret=0)
         tried = range(min(len(rows), _RECORDS_TRIED))
         if all(self._seeded(rows, record) == public._seeded(rows, record) for record in tried):
-            return items
+            return store
         # A resumed run has another secret, and must still recognise its records.
-        return replace(items, fingerprint=public._items(rows, users, lambda _: None).fingerprint)
+        return replace(store, fingerprint=public._store(rows, users, lambda _: None).fingerprint)
 
-    def _items(self, rows: DatasetView, users: NDArray[np.uint64] | None, log: Log) -> TokenStore:
+    def _store(self, rows: DatasetView, users: NDArray[np.uint64] | None, log: Log) -> TokenStore:
         cut = 0
 
         def fitted() -> Iterator[TokenizedExample]:
             nonlocal cut
-            for record, (ids, supervised) in enumerate(self._each(rows)):
-                if item := self._item(ids, supervised):
+            for record, (ids, supervised) in enumerate(self._encode_all(rows)):
+                if example := self._truncated(ids, supervised):
                     cut += len(ids) > self.max_length
-                    yield item if users is None else replace(item, user=int(users[record]))
+                    yield example if users is None else replace(example, user=int(users[record]))
                 elif rows.is_for_predict:
                     raise InputError(
                         f"{rows.name}[{record}] keeps no target, so it would get no prediction. "
                         "Raise max_length, or leave the record out."
                     )
 
-        items = TokenStore.of(fitted())
-        if not len(items):
+        store = TokenStore.of(fitted())
+        if not len(store):
             raise InputError(f"No record of {rows.name} keeps a target. Raise max_length.")
         counts = {f"cut to {self.max_length} tokens": cut}
-        counts["left out for having no target"] = len(rows) - len(items)
+        counts["left out for having no target"] = len(rows) - len(store)
         told = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
-        log(f"{rows.name}: {len(items):,} records{told}.")
-        return items
+        log(f"{rows.name}: {len(store):,} records{told}.")
+        return store
 
-    def _each(self, rows: DatasetView) -> Iterator[Encoded]:
+    def _encode_all(self, rows: DatasetView) -> Iterator[Encoded]:
         """In a private run all must be of one kind, since the saved model says which it learnt."""
         records_of: dict[str, list[int]] = defaultdict(list)
         for record in range(len(rows)):
@@ -94,7 +93,7 @@ class SftTokenizer:
             return self._read(rows, record)
 
     def _read(self, rows: DatasetView, record: int) -> tuple[str, Encoded]:
-        """Gives its kind too. It is read alone, so that a transform cannot mix records."""
+        """Gives the record's kind too. It is read alone, so that a transform cannot mix records."""
         row, place = rows.own(record), f"{rows.name}[{record}]"
         if any(row.get(name) is not None for name in ("image", "images")):
             raise InputError(
@@ -104,9 +103,9 @@ class SftTokenizer:
         if is_conversation(row):
             give_template(self.tokenizer)
         kind = "a conversation" if is_conversation(row) else "text"
-        return kind, self.encoded(row, place)
+        return kind, self._encode(row, place)
 
-    def _item(self, ids: list[int], supervised: list[bool]) -> TokenizedExample | None:
+    def _truncated(self, ids: list[int], supervised: list[bool]) -> TokenizedExample | None:
         keeps_end = field_of(self.arguments, "truncation_mode") == "keep_end"
         kept = slice(-self.max_length, None) if keeps_end else slice(self.max_length)
         pairs = zip(ids[kept][1:], supervised[kept][1:], strict=True)
@@ -114,7 +113,7 @@ class SftTokenizer:
         count = len(labels) - labels.count(IGNORE_INDEX)
         return TokenizedExample(ids[kept], labels, count) if count else None
 
-    def encoded(self, row: Mapping[str, Any], place: str) -> Encoded:
+    def _encode(self, row: Mapping[str, Any], place: str) -> Encoded:
         column = field_of(self.arguments, "dataset_text_field")
         if "input_ids" in row:
             return self._as_given(row, place)
@@ -224,7 +223,7 @@ class SftTokenizer:
     def _templated(self, turns: list[Any], place: str, options: dict[str, Any]) -> list[int]:
         try:
             return self.tokenizer.apply_chat_template(turns, return_dict=False, **options)
-        except Exception as error:  # a template raises what it likes
+        except Exception as error:  # A template may raise anything.
             raise InputError(f"{place}: the model's chat template refuses it: {error}") from error
 
     def _after(self, prompt: list[int], ids: list[int]) -> list[bool]:

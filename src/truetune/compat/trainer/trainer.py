@@ -1,5 +1,6 @@
-"""The class itself: it translates calls, and holds no training logic."""
+"""`Trainer` translates a script's calls for the training loop, and holds no training logic."""
 
+import json
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +13,8 @@ import peft
 import torch
 from torch import nn
 from transformers import EvalPrediction, TrainerCallback, TrainerControl, TrainerState
-from transformers.integrations import TensorBoardCallback
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
-from transformers.trainer_utils import PredictionOutput, TrainOutput, denumpify_detensorize
+from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
 from transformers.utils import find_labels
 
 from truetune.backend.architectures import unwrapped
@@ -24,21 +24,21 @@ from truetune.compat.trainer.accelerator import Accelerator
 from truetune.compat.trainer.arguments import (
     TrainingArguments,
     changed_fields,
-    field_of,
+    matmul_precision,
     unset_fields,
 )
 from truetune.compat.trainer.build_run import may_overwrite, run_for
-from truetune.compat.trainer.callbacks import Callbacks
+from truetune.compat.trainer.callbacks import (
+    CallbackHooks,
+    fire,
+    place_tensorboard_logs,
+    reporters_for,
+)
 from truetune.compat.trainer.data import DataBuilder
 from truetune.compat.trainer.dataset_view import DatasetView
-from truetune.compat.trainer.hub import create_repository, upload
-from truetune.compat.trainer.loading import implied_options
-from truetune.compat.trainer.metrics import prefixed, speed_since, write_metrics
-from truetune.compat.trainer.model import bundle_of, model_spec_for
-from truetune.compat.trainer.model_card import holds_statement, write_card
+from truetune.compat.trainer.hub import create_repository, holds_statement, upload, write_card
+from truetune.compat.trainer.model import bundle_of, implied_options, model_spec_for
 from truetune.compat.trainer.predictor import Predictor
-from truetune.compat.trainer.reporters import log_tensorboard_to, reporters_for
-from truetune.compat.trainer.tf32 import matmul_precision
 from truetune.compat.trainer.unsupported import (
     absence_of,
     refuse_near_misses,
@@ -57,15 +57,14 @@ from truetune.models.stored_model import StoredModel
 from truetune.settings.arguments import settings_of
 from truetune.settings.groups import OutputSettings
 from truetune.settings.train import RunSettings
+from truetune.storage import write_atomically
 from truetune.training.checkpoint.output_dir import (
     check_usable,
-    is_within,
     make_run_folder,
     reserved,
 )
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.loop import Outcome, train
-from truetune.training.predicting import predictions_for
 from truetune.training.save import save_bundle, save_run
 from truetune.training.setup.summary import summary
 from truetune.training.terminal import Terminal
@@ -114,7 +113,7 @@ class Trainer:
             raise InputError("Give Trainer either model or model_init.")
         processor = tokenizer if processing_class is None else processing_class
         refuse_near_misses(processor, data_collator, peft_config)
-        reporters = reporters_for(args)  # before the model, whose loading may take long
+        reporters = reporters_for(args)  # A refusal must not wait for the model to load.
         self.model_init = model_init
         with seeded(args.seed):
             model = model_init() if model_init else model
@@ -122,7 +121,7 @@ class Trainer:
         self._implied = implied_options(
             model, args, peft_config, quantization_config, remarks.append
         )
-        self._stored: StoredModel | None = None  # what a model's name stands for
+        self._stored: StoredModel | None = None  # It is set if the model is given by name.
         self._settings, more = self._settings_of(self._changed)
         require_own_optimizer_fits(self, self._settings, peft_config is not None, model)
         self._ranks = join(args.use_cpu, self._settings.distributed.sharding is not None)
@@ -142,15 +141,24 @@ class Trainer:
         )
         self.model, self.processing_class = self._bundle.model, self._bundle.tokenizer
         self.label_names = args.label_names or find_labels(type(unwrapped(self.model)))
-        self._latest: Callbacks | None = None
+        self._latest_hooks: CallbackHooks | None = None
         self._is_training = False
-        self._trained_digest: str | None = None  # of the weights, as a private run left them
-        self._held_out: tuple[Any, Any] | None = None
-        self._card: dict[str, Any] | None = None  # the arguments of create_model_card
+        self._trained_digest: str | None = None  # It is of the weights that a private run left.
+        self._cached_loader: tuple[Any, Any] | None = None
+        self._card: dict[str, Any] | None = None  # It holds create_model_card's arguments.
         self.hub_model_id: str | None = None
         if args.push_to_hub:  # A missing token must not wait for the end of training.
             self.init_hf_repo()
-        self._start_callbacks([DefaultFlowCallback, *reporters, *(callbacks or ())])
+        callbacks = [DefaultFlowCallback, *reporters, *(callbacks or ())]
+        self.callback_handler = CallbackHandler(
+            callbacks, self.model, self.processing_class, *self.given_optimizers
+        )
+        place_tensorboard_logs(self, self._settings, self._ranks, self._terminal.log)
+        self.control = TrainerControl()
+        self.state = TrainerState(
+            is_world_process_zero=is_first, is_local_process_zero=self.is_local_process_zero()
+        )
+        fire(self, "on_init_end")
 
     def _settings_of(
         self, changed: dict[str, Any], may_choose: bool = True
@@ -161,30 +169,6 @@ class Trainer:
             settings = self._stored.applied_to(settings, lambda _: None)
         return settings, remarks
 
-    def _start_callbacks(self, callbacks: list[Any]) -> None:
-        self.callback_handler = handler = CallbackHandler(
-            callbacks, self.model, self.processing_class, *self.given_optimizers
-        )
-        self._place_tensorboard_logs()
-        self.state = TrainerState(
-            is_world_process_zero=self.is_world_process_zero(),
-            is_local_process_zero=self.is_local_process_zero(),
-        )
-        self.control = handler.on_init_end(self.args, self.state, TrainerControl())
-
-    def _place_tensorboard_logs(self) -> None:
-        """They hold exact losses, so a private run keeps them out of its release."""
-        callbacks, output = self.callback_handler.callbacks, self._settings.output
-        if not any(isinstance(each, TensorBoardCallback) for each in callbacks):
-            return
-        folder = field_of(self.args, "logging_dir")
-        if folder and self._settings.privacy.enabled and is_within(Path(folder), output.output_dir):
-            self._terminal.log(f"logging_dir lies in the release, so {output.run_folder} is used.")
-            folder = None
-        if folder is None:
-            folder = self._ranks.on_first(lambda: make_run_folder(output)) / "tensorboard"
-        log_tensorboard_to(callbacks, Path(folder))
-
     def compute_loss(
         self,
         model: nn.Module,
@@ -192,14 +176,14 @@ class Trainer:
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        """The batch's mean loss. A subclass may compute its own."""
+        """Gives the batch's mean loss. A subclass may compute its own."""
         function, smoothing = self.compute_loss_func, self.args.label_smoothing_factor
         loss, outputs = usual_loss(model, inputs, function, smoothing, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
-        """Also saves the model to `output_dir`, with `privacy.json` if the run is private."""
-        began, log = time.perf_counter(), self._terminal.log
+        """Trains, and saves the model to `output_dir`, with `privacy.json` if the run is private."""
+        began, log = time.time(), self._terminal.log
         self._take_late_changes()
         resume = resume_from_checkpoint
         resume = self.args.resume_from_checkpoint if resume is None else resume
@@ -210,12 +194,16 @@ class Trainer:
             reserved(self._settings.output, self._ranks, bool(resume) or may_overwrite(self.args)),
             matmul_precision(self.args.tf32),
         ):
-            run = run_for(self, self._workbench(), self._labels, resume)
+            run = run_for(self, self._data_builder(), self._labels, resume)
             for line in summary(run):
                 log(line)
-            if run.is_private and not isinstance(self.args, TrainingArguments):
-                self._say_what_may_have_been_given()
-            hooks = Callbacks(run, self)
+            unset = ", ".join(unset_fields(self.args))
+            if run.is_private and unset and not isinstance(self.args, TrainingArguments):
+                log(
+                    "These are at their library's defaults, and so are taken as not given: "
+                    f"{unset}. To keep such a value, import the arguments from truetune."
+                )
+            hooks = CallbackHooks(run, self)
             hooks.set_training_mode()
             if hooks.frozen_norms:
                 log("Batch norms stay in eval mode, as epsilon would not cover their statistics.")
@@ -227,29 +215,22 @@ class Trainer:
         assert hooks.train_state
         loss, steps = hooks.train_state.logger.mean_loss or 0.0, self.state.global_step
         taken = steps - run.start.step
-        speed = speed_since(began, taken * run.sampler.batch_size, taken)
-        metrics = prefixed("train", speed | {"loss": loss})
+        metrics = speed_metrics("train", began, taken * run.sampler.batch_size, taken)
+        metrics["train_loss"] = loss
         self.log(metrics)
-        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
+        fire(self, "on_train_end")
         self._after_saving()
         return TrainOutput(steps, loss, metrics)
 
-    def _say_what_may_have_been_given(self) -> None:
-        if names := list(unset_fields(self.args)):
-            self._terminal.log(
-                "These are at their library's defaults, and so are taken as not given: "
-                f"{', '.join(names)}. To keep such a value, import the arguments from truetune."
-            )
-
-    def _train(self, hooks: Callbacks) -> Outcome:
-        earlier = self._latest, self._trained_digest
-        self._latest, self._trained_digest, self._is_training = hooks, None, True
+    def _train(self, hooks: CallbackHooks) -> Outcome:
+        earlier = self._latest_hooks, self._trained_digest
+        self._latest_hooks, self._trained_digest, self._is_training = hooks, None, True
         try:
             return train(hooks.run, self._terminal, hooks)
         finally:
             self._is_training = False
             if stamped_history(self.model) != hooks.run.history:  # It changed no weight.
-                self._latest, self._trained_digest = earlier
+                self._latest_hooks, self._trained_digest = earlier
             elif hooks.run.is_private:
                 self._trained_digest = state_digest(self.model)
 
@@ -273,8 +254,7 @@ class Trainer:
         rows, keeps = DatasetView.of(dataset, "eval_dataset"), self.compute_metrics is not None
         metrics = self._predicted(rows, ignore_keys, metric_key_prefix, generation, keeps).metrics
         self.log(metrics)
-        handler = self.callback_handler
-        self.control = handler.on_evaluate(self.args, self.state, self.control, metrics)
+        fire(self, "on_evaluate", metrics)
         return metrics
 
     def predict(
@@ -284,41 +264,28 @@ class Trainer:
         metric_key_prefix: str = "test",
         **generation: Any,
     ) -> PredictionOutput:
-        rows, handler = DatasetView.of(test_dataset, "test_dataset"), self.callback_handler
+        rows = DatasetView.of(test_dataset, "test_dataset")
         output = self._predicted(rows, ignore_keys, metric_key_prefix, generation, True)
         if holds_statement(folder := self._settings.output.output_dir):
             self._terminal.log(f"Epsilon does not cover predictions. Keep them out of {folder}.")
-        self.control = handler.on_predict(self.args, self.state, self.control, output.metrics)
+        fire(self, "on_predict", output.metrics)
         return output
 
     def _predicted(
         self, rows: DatasetView, ignore_keys: Any, prefix: str, generation: Any, keeps_outputs: bool
     ) -> Any:
-        began, preprocess = time.perf_counter(), self.preprocess_logits_for_metrics
         self._take_late_changes()
-        source = rows.dataset, rows.name, self.data_collator
-        if self._held_out is None or not all(map(operator.is_, self._held_out[0], source)):
+        key = rows.dataset, rows.name, self.data_collator  # The same rows are tokenised only once.
+        if self._cached_loader is None or not all(map(operator.is_, self._cached_loader[0], key)):
             if self._labels is not None:
-                rows = replace(
-                    rows, dataset=self._labels.applied(rows.dataset, is_for_training=False)
-                )
-            self._held_out = source, self._workbench().for_evaluation(rows)  # tokenised once
-        loader, keeps = self._held_out[1], keeps_outputs and not self.args.prediction_loss_only
-        predictor = Predictor(
-            self._bundle, self.args, self.label_names, preprocess, ignore_keys, generation, keeps
-        )
-        self.model.eval()  # and stays so, for scripts that go on to call the model
+                relabelled = self._labels.applied(rows.dataset, is_for_training=False)
+                rows = replace(rows, dataset=relabelled)
+            self._cached_loader = key, self._data_builder().for_evaluation(rows)
+        keeps_outputs = keeps_outputs and not self.args.prediction_loss_only
+        predictor = Predictor(self, self._bundle, ignore_keys, generation, keeps_outputs)
+        self.model.eval()  # It stays so, for scripts that go on to call the model.
         with torch.no_grad(), self._released_weights(), matmul_precision(self.args.tf32):
-            found = predictions_for(loader, predictor)
-        predictions, labels, inputs, losses = found.outputs or (None,) * 4
-        predictions = predictor.decodable(predictions)
-        scores: dict[str, Any] = {}
-        if self.compute_metrics and labels is not None:
-            given = EvalPrediction(predictions, labels, inputs, losses)
-            scores = self._ranks.broadcast(denumpify_detensorize(self.compute_metrics(given)))
-        scores = ({} if found.loss is None else {"loss": found.loss}) | scores
-        speed = speed_since(began, len(loader), steps=-(-len(loader) // loader.limit.examples))
-        return PredictionOutput(predictions, labels, prefixed(prefix, scores | speed))
+            return predictor.predict(self._cached_loader[1], prefix)
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """After private training, `privacy.json` goes with the weights."""
@@ -331,7 +298,7 @@ class Trainer:
     def _save(self, folder: Path) -> None:
         is_adapter = isinstance(self.model, peft.PeftModel)  # It needs its base model to stay.
         check_usable(folder, True, self._settings.model.model_name_or_path if is_adapter else "")
-        latest, output = self._latest, self._settings.output
+        latest, output = self._latest_hooks, self._settings.output
         with ExitStack() as exits:
             if folder.resolve() != output.output_dir.resolve():
                 exits.enter_context(reserved(OutputSettings(folder), self._ranks, True))
@@ -350,7 +317,7 @@ class Trainer:
                 save_run(latest.run, folder, taken, spent, self._terminal.log)
 
     def _after_saving(self) -> None:
-        """A new model in `output_dir` has taken the card's place too."""
+        """Writes the card again, since a new model in `output_dir` replaces it too."""
         if self._card is not None:
             self.create_model_card(**self._card)
         if self.args.push_to_hub and not self._is_training:
@@ -369,7 +336,7 @@ class Trainer:
         dataset_args: str | list[str] | None = None,
         dataset_name: str | None = None,
     ) -> None:
-        """transformers' card; or after a private run its statement, with these as metadata."""
+        """Writes transformers' card, or adds these as metadata to a private run's statement."""
         self._card = fields = {
             "language": language,
             "license": license,
@@ -401,7 +368,7 @@ class Trainer:
     ) -> Any:
         """Saves the model and uploads it. Of a private run, only the release is uploaded."""
         self._take_late_changes()
-        if self._settings.privacy.enabled and self._latest is None:
+        if self._settings.privacy.enabled and self._latest_hooks is None:
             raise PrivacyError("This Trainer has no private model to upload. Call train first.")
         if self.hub_model_id is None:
             self.init_hf_repo(token, private)
@@ -425,23 +392,28 @@ class Trainer:
         self.accelerator.end_training()
 
     def _released_weights(self) -> AbstractContextManager[None]:
-        """A callback may evaluate or save while the mean is not yet the model."""
-        train_state = self._latest and self._latest.train_state
+        """A callback may evaluate or save while the averaged weights are not yet in the model."""
+        train_state = self._latest_hooks and self._latest_hooks.train_state
         return train_state.average.in_the_model() if train_state else nullcontext()
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         logs["epoch"] = self.state.epoch
         self.state.log_history.append({**logs, "step": self.state.global_step})
-        self.control = self.callback_handler.on_log(self.args, self.state, self.control, logs)
+        fire(self, "on_log", logs)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         for name, value in sorted(metrics.items()):
             self._terminal.log(f"{split}  {name} = {value}")
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
-        """To the run folder, since epsilon does not cover them."""
-        if self._ranks.is_first:
-            write_metrics(make_run_folder(self._settings.output), split, metrics, combined)
+        """Writes to the run folder, since epsilon does not cover metrics."""
+        if not self._ranks.is_first:
+            return
+        folder = make_run_folder(self._settings.output)
+        for name in (split, "all") if combined else (split,):
+            path = folder / f"{name}_results.json"
+            old = json.loads(path.read_bytes()) if name == "all" and path.exists() else {}
+            write_atomically(path, json.dumps(old | dict(metrics), indent=2, sort_keys=True))
 
     def save_state(self) -> None:
         if self._ranks.is_first:
@@ -450,7 +422,7 @@ class Trainer:
 
     def add_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> None:
         self.callback_handler.add_callback(callback)
-        self._place_tensorboard_logs()
+        place_tensorboard_logs(self, self._settings, self._ranks, self._terminal.log)
 
     def pop_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> Any:
         return self.callback_handler.pop_callback(callback)
@@ -473,20 +445,20 @@ class Trainer:
         settings, remarks = self._settings, list[str]()
         if changed != self._changed:
             settings, remarks = self._settings_of(changed)
-            self._held_out = None
+            self._cached_loader = None
         require_same_model(self, self._bundle, self._settings, settings)
         self._changed, self._settings = changed, settings
         for line in remarks:
             self._terminal.log(line)
         handler, pair = self.callback_handler, (self.optimizer, self.lr_scheduler)
         if pair != (handler.optimizer, handler.lr_scheduler):
-            is_old = self.lr_scheduler is handler.lr_scheduler  # and so is the old optimizer's
+            is_old = self.lr_scheduler is handler.lr_scheduler  # It belongs to the old optimizer.
             self.given_optimizers = self.optimizer, None if is_old else self.lr_scheduler
             require_own_optimizer_fits(self, settings, False, self.model)
             handler.optimizer, handler.lr_scheduler = pair
 
-    def _workbench(self) -> DataBuilder:
-        """Made anew, as scripts set attributes such as `data_collator` late."""
+    def _data_builder(self) -> DataBuilder:
+        """Each call makes a new one, as scripts set attributes such as `data_collator` late."""
         is_ours = type(self).compute_loss is Trainer.compute_loss
         is_replaced = "compute_loss" in vars(self) or self.compute_loss_func
         has_stock_loss = is_ours and not (is_replaced or self.args.label_smoothing_factor)

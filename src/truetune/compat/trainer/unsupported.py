@@ -1,4 +1,4 @@
-"""What a script may ask of transformers' Trainer, and truetune could not honour."""
+"""Refuses what a script may ask of transformers' Trainer, and truetune cannot honour."""
 
 import os
 from typing import Any
@@ -26,7 +26,7 @@ _INSTEAD = _WAYS_OUT | {
 
 
 def absence_of(name: str) -> str:
-    """The message for an attribute that our Trainer lacks."""
+    """Gives the message for an attribute that our Trainer lacks."""
     way_out = next((way for word, way in _INSTEAD.items() if word in name), "see docs/trainer.md")
     return f"truetune's Trainer has no {name}: {way_out}."
 
