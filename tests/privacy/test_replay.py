@@ -10,7 +10,7 @@ from tests.distributed.crew import run
 from tests.privacy.replay import MODEL_FOR, ON_TWO_RANKS, Case, on_two_ranks, require
 from truetune.checking import preflight
 from truetune.compat.trainer import labels
-from truetune.data.reading import survey as reading
+from truetune.data.reading import scan as reading
 from truetune.privacy.census import Census
 from truetune.settings.groups import OutputSettings
 from truetune.training import run as planning
@@ -73,19 +73,19 @@ def the_exact_count(patch):
 
 def columns_from_any_record(patch):
     """As if a key of the first record chose the columns, with the others as bad records."""
-    choose, survey, keys = reading.choose_columns, reading.survey_of, {}
+    choose, scan, keys = reading.choose_columns, reading.scan_dataset, {}
 
-    def survey_of(found, flags, *others):
+    def scan_dataset(found, flags, *others):
         (first,) = islice(found.records(flags, []), 1)
         keys["has_summary"] = "summary" in first.fields
-        return survey(found, flags, *others)
+        return scan(found, flags, *others)
 
     def choose_columns(flags, fields):
         if keys["has_summary"]:
             fields.setdefault("summary", "w1")
         return choose(flags, fields)
 
-    patch.setattr("truetune.data.dataset.survey_of", survey_of)
+    patch.setattr("truetune.data.dataset.scan_dataset", scan_dataset)
     patch.setattr(reading, "choose_columns", choose_columns)
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 from truetune.cli.preparing import launched, prepared_run
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from truetune.auditing.audit import AuditResult
 
 FORMAT_VERSION = 1
+_ONLY_FOR_TRAINING = ("report_to", "load_best_model_at_end")
 _NOT_IN_THE_ENGINE = (
     "user_column",
     "privacy_ledger",
@@ -67,6 +68,10 @@ def run(parsed: ParsedArgs) -> int:
         _refuse_what_the_engine_lacks(parsed)
     if (status := launched(parsed, PARSER)) is not None:
         return status
+    # An audit keeps no model, and its records hold canaries.
+    remarks = (*parsed.remarks, *parsed.without_effect(_ONLY_FOR_TRAINING, "on an audit"))
+    values = {name: each for name, each in parsed.values.items() if name not in _ONLY_FOR_TRAINING}
+    parsed = replace(parsed, values=values, remarks=remarks)
     with prepared_run(parsed, PARSER) as (real, terminal):
         from truetune.auditing.audit import audit, train_through_loop
         from truetune.compat.opacus.audit_loop import train_through_engine

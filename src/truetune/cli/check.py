@@ -7,7 +7,7 @@ from truetune.settings.train import GROUPS, REFUSED
 
 PARSER = Parser(
     "truetune check",
-    "Compare a run's first gradients with one example at a time. Writes nothing.",
+    "Check a run's first gradients against plain autograd. Writes nothing.",
     GROUPS,
     refused=REFUSED,
 )

@@ -1,4 +1,4 @@
-"""Find the command, run it, and turn its errors into one message and an exit status."""
+"""Finds the command, runs it, and turns its errors into one message and an exit status."""
 
 import difflib
 import os
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def prefer_huge_pages() -> None:
-    """Before torch is imported. A fresh tensor then costs one page fault for 2 MiB, not 512."""
+    """Call it before importing torch. A new tensor then costs one page fault in 2 MiB, not 512."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 

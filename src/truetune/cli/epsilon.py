@@ -26,35 +26,27 @@ class EpsilonSettings(Group):
     """Accounting."""
 
     output_dir: Path | None = option(
-        "A private run's output folder, or the file of a --privacy_ledger.", None
+        "A private run's output folder, or the file of a --privacy_ledger."
     )
     noise_multiplier: float | None = option(
-        "Find the epsilon that this noise gives.", None, limit=NOT_NEGATIVE
+        "Find the epsilon that this noise gives.", limit=NOT_NEGATIVE
     )
-    target_epsilon: float | None = option(
-        "Find the noise that this epsilon needs.", None, limit=POSITIVE
-    )
-    sample_rate: float | None = option(
-        "The chance that a step draws a given record.", None, limit=RATE
-    )
+    target_epsilon: float | None = option("Find the noise that this epsilon needs.", limit=POSITIVE)
+    sample_rate: float | None = option("The chance that a step draws a given record.", limit=RATE)
     records: int | None = option(
-        "The number of training records.", None, aliases=("dataset_size",), limit=POSITIVE
+        "The number of training records.", aliases=("dataset_size",), limit=POSITIVE
     )
     global_batch_size: int | None = option(
         "The expected batch size. With --records, it replaces --sample_rate.",
-        None,
         aliases=("batch_size",),
         limit=POSITIVE,
     )
-    steps: int | None = option(
-        "The number of steps.", None, aliases=("max_steps",), limit=NOT_NEGATIVE
-    )
+    steps: int | None = option("The number of steps.", aliases=("max_steps",), limit=NOT_NEGATIVE)
     num_train_epochs: float | None = option(
-        "Passes over the data, in place of --steps.", None, aliases=("epochs",), limit=POSITIVE
+        "Passes over the data, in place of --steps.", aliases=("epochs",), limit=POSITIVE
     )
     target_delta: float | None = option(
         "Delta; by default the run's own, or what training would choose for --records.",
-        None,
         aliases=("delta",),
         limit=PROBABILITY,
     )
@@ -149,7 +141,7 @@ def _of_planned_run(settings: EpsilonSettings) -> None:
 
 
 def _sample_rate(settings: EpsilonSettings) -> Fraction:
-    """Exact, so that epochs come to the same number of steps as in training."""
+    """The rate is exact, so that epochs come to the same number of steps as in training."""
     size, records = settings.global_batch_size, settings.records
     if size is None or records is None:
         if records is not None and settings.target_delta is not None:

@@ -20,14 +20,14 @@ class GenerateSettings(PretrainedSettings):
     """Generation."""
 
     prompt: str | None = option(
-        "The prompt, or the text to classify; by default each line of standard input.", None
+        "The prompt, or the text to classify; by default each line of standard input."
     )
     max_new_tokens: int = option("The most tokens to write.", 128, limit=POSITIVE)
     num_beams: int = option("Beams for beam search.", 1, limit=POSITIVE)
     do_sample: bool = option("Sample each token instead of taking the likeliest.", False)
     temperature: float = option("The temperature of sampling.", 1.0, limit=POSITIVE)
     top_p: float = option("The probability mass that nucleus sampling keeps.", 1.0, limit=RATE)
-    seed: int | None = option("Makes sampling repeatable.", None, limit=SEED)
+    seed: int | None = option("Makes sampling repeatable.", limit=SEED)
     use_cpu: bool = option("Stay on the CPU even if there is a GPU.", False)
 
 

@@ -13,7 +13,7 @@ _READER_LEFT = (errno.EPIPE, errno.ECONNRESET, errno.EIO)  # A terminal that hun
 
 
 def show(text: str) -> None:
-    """A reader may leave early, as `head` does. A result that is lost otherwise is a failure."""
+    """Prints a result. A reader may leave early, as `head` does; any other loss is a failure."""
     print(printable(text, sys.stdout.encoding or "utf-8"), flush=True)
     if (failure := _output_failure()) and failure.errno not in _READER_LEFT:
         raise TrainingError(f"Standard output cannot be written: {failure.strerror}.")
@@ -33,9 +33,9 @@ def remark(text: str) -> None:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Hold back load reports and advice on settings that we make for the user, then restore them.
+    """Silences transformers' load reports, and advice on settings that we make for the user.
 
-    Bars for downloads stay on where someone is watching.
+    Progress bars for downloads stay on if standard error is a terminal.
     """
     from transformers.utils import logging
 

@@ -9,7 +9,7 @@ from truetune.settings.options import Group, Limit, option
 from truetune.settings.parser import ParsedArgs, Parser
 from truetune.settings.train import GROUPS, REFUSED, TrainSettings, with_files, without_effect
 
-_MOST_RANKS = 4096
+_MAX_RANKS = 4096
 _USUAL_NODE = 8
 _UNITS = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 
@@ -21,11 +21,10 @@ class PlanSettings(Group):
     world_size: int | None = option(
         "Simulate a step on this many GPUs. --num_processes is then the number on a node, by "
         f"default {_USUAL_NODE}.",
-        None,
-        limit=Limit(f"from 1 to {_MOST_RANKS:,}", lambda value: 1 <= value <= _MOST_RANKS),
+        limit=Limit(f"from 1 to {_MAX_RANKS:,}", lambda value: 1 <= value <= _MAX_RANKS),
     )
     device_memory: str | None = option(
-        "Simulate a step, and say whether it fits in a GPU of this size, such as 80GiB.", None
+        "Simulate a step, and say whether it fits in a GPU of this size, such as 80GiB."
     )
 
     def check_together(self) -> None:
@@ -43,16 +42,18 @@ class PlanSettings(Group):
         size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(\w+)", (self.device_memory or "").lower())
         return size and float(size[1]) * _UNITS.get(size[2], 0)
 
-    def ranks_and_node(self, num_processes: int | None) -> tuple[int, int]:
-        """How many ranks there are in all, and on a node."""
-        count = self.world_size or num_processes or 1
-        local_world_size = num_processes or (count if count % _USUAL_NODE else _USUAL_NODE)
-        if count % local_world_size:
+    def world_sizes(self, num_processes: int | None) -> tuple[int, int]:
+        """Returns the number of ranks in all, and on a node."""
+        world_size = self.world_size or num_processes or 1
+        local_world_size = num_processes or (
+            world_size if world_size % _USUAL_NODE else _USUAL_NODE
+        )
+        if world_size % local_world_size:
             raise InputError(
-                f"--world_size {count} is no whole number of nodes of "
+                f"--world_size {world_size} is no whole number of nodes of "
                 f"--num_processes {local_world_size}."
             )
-        return count, local_world_size
+        return world_size, local_world_size
 
 
 PARSER = Parser(
@@ -65,8 +66,8 @@ PARSER = Parser(
 
 def run(parsed: ParsedArgs) -> None:
     parsed, asked = with_files(parsed, PARSER), parsed.build(PlanSettings)
-    count, local_world_size = asked.ranks_and_node(parsed.values.get("num_processes"))
-    settings = TrainSettings.of(parsed, count)
+    world_size, local_world_size = asked.world_sizes(parsed.values.get("num_processes"))
+    settings = TrainSettings.of(parsed, world_size)
     for line in parsed.remarks:
         show(line)
 
@@ -81,7 +82,7 @@ def run(parsed: ParsedArgs) -> None:
     is_for_gpus = asked.simulates and not settings.model.use_cpu
     device = torch.device("cuda") if is_for_gpus else device_for(settings.model.use_cpu)
     with quiet_libraries():
-        ranks = Ranks(0, count, local_world_size, device, is_simulated=True)
+        ranks = Ranks(0, world_size, local_world_size, device, is_simulated=True)
         planned = prepare(settings, show, will_write=False, ranks=ranks)
         for line in without_effect(planned.settings, parsed):
             show(line)

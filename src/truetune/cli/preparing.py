@@ -1,10 +1,9 @@
-"""What `train`, `check` and `audit` share: from flags to a run that is ready on every rank."""
+"""Turns flags into a run that is ready on every rank, for `train`, `check` and `audit`."""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from truetune.cli.output import quiet_libraries
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from truetune.training.run import Run
     from truetune.training.terminal import Terminal
 
-_ONLY_FOR_TRAINING = ("report_to", "load_best_model_at_end")
 _SET_BY_ACCELERATE = {
     "ACCELERATE_USE_FSDP": "--fsdp",
     "ACCELERATE_USE_DEEPSPEED": "--deepspeed",
@@ -26,7 +24,7 @@ _SET_BY_ACCELERATE = {
 
 
 def launched(parsed: ParsedArgs, parser: Parser) -> int | None:
-    """If `--num_processes` asks for ranks, run the command as those and give their exit status."""
+    """Starts the ranks that `--num_processes` asks for, if any, and returns their exit status."""
     count = parsed.values.get("num_processes")
     if not must_launch(count):
         return None
@@ -41,10 +39,6 @@ def prepared_run(
     end_with_the_launcher()
     parsed = with_files(parsed, parser)
     remarks = [*parsed.remarks, *_from_accelerate()]
-    if parser.command.endswith("audit"):  # It keeps no model, and its records hold canaries.
-        unread = [name for name in _ONLY_FOR_TRAINING if name in parsed.values]
-        remarks += [f"--{name} has no effect on an audit." for name in unread]
-        parsed = replace(parsed, values={k: v for k, v in parsed.values.items() if k not in unread})
     settings = TrainSettings.of(parsed, launched_ranks() or 1)
 
     import torch

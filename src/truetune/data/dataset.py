@@ -9,8 +9,8 @@ from truetune.data.cache import Build, Cache, Entry, Write
 from truetune.data.cache_keys import content_digests, key_of, stamps, tokenizer_digests
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
+from truetune.data.reading.scan import DatasetStats, examples_in, scan_dataset
 from truetune.data.reading.sources import DataFiles
-from truetune.data.reading.survey import DatasetStats, examples_in, survey_of
 from truetune.data.tokenization.chat_template import give_template
 from truetune.data.tokenization.token_store import TokenStore, write_items
 from truetune.data.tokenization.tokenize import DropCounts, item_stream
@@ -46,12 +46,12 @@ class TokenizedDataset:
         self._key = digests, found.source, flags, skip_bad_records, fraction
 
         def build(_: Write) -> dict[str, Any]:
-            return asdict(survey_of(found, flags, skip_bad_records, fraction))
+            return asdict(scan_dataset(found, flags, skip_bad_records, fraction))
 
-        facts = self._entry(lambda: key_of("survey", self._key), build).facts
+        facts = self._entry(lambda: key_of("stats", self._key), build).facts
         named = {k: tuple(v) if isinstance(v, list) else v for k, v in facts["columns"].items()}
-        self.survey = DatasetStats(**{**facts, "columns": Columns(**named)})
-        self.examples: Examples = examples_in(found, flags, self.survey, skip_bad_records)
+        self.stats = DatasetStats(**{**facts, "columns": Columns(**named)})
+        self.examples: Examples = examples_in(found, flags, self.stats, skip_bad_records)
 
     def tokens(
         self,
@@ -80,10 +80,10 @@ class TokenizedDataset:
         return TokenStore.within(content, facts["items"]), DropCounts(**facts["losses"])
 
     def chosen(self, part: Split) -> Iterator[Example]:
-        examples, count = iter(self.examples.items), self.survey.count
+        examples, count = iter(self.examples.items), self.stats.count
         if fraction := self._fraction:
             examples = (each for each in examples if each.is_held_out(fraction) == part.held_out)
-            count = self.survey.held_out if part.held_out else count - self.survey.held_out
+            count = self.stats.held_out if part.held_out else count - self.stats.held_out
         if part.most is None or part.most >= count:
             return examples
         wanted = {number * count // part.most for number in range(part.most)}

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
+from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source
-from truetune.data.reading.survey import read_examples
 from truetune.errors import InputError
 from truetune.settings.evaluate import EvaluateSettings
 

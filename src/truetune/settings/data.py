@@ -5,26 +5,25 @@ from pathlib import Path
 from typing import Literal
 
 from truetune.errors import InputError
-from truetune.settings.options import POSITIVE, PROBABILITY, TWO_OR_MORE, Group, option
+from truetune.settings.options import POSITIVE, PROBABILITY, REQUIRED, TWO_OR_MORE, Group, option
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings(Group):
     """How `train` and `evaluate` read a file."""
 
-    prompt_column: str | None = option("The column that the model is given.", None)
-    target_column: str | None = option("The column that the model should write.", None)
+    prompt_column: str | None = option("The column that the model is given.")
+    target_column: str | None = option("The column that the model should write.")
     text_column: str | None = option(
-        "The column of plain text, or of text to classify.", None, aliases=("dataset_text_field",)
+        "The column of plain text, or of text to classify.", aliases=("dataset_text_field",)
     )
-    label_column: str | None = option("The column of classes.", None)
+    label_column: str | None = option("The column of classes.")
     labels: tuple[str, ...] | None = option(
         "A classifier's classes, in order. By default they are read from the data; a private run "
-        "counts them with noise, and leaves out the rare ones.",
-        None,
+        "counts them with noise, and leaves out the rare ones."
     )
     encoding: str | None = option(
-        "The encoding of CSV, JSON and text files, such as cp1252; by default UTF-8.", None
+        "The encoding of CSV, JSON and text files, such as cp1252; by default UTF-8."
     )
     skip_bad_records: bool = option("Count and skip broken records instead of stopping.", False)
 
@@ -48,42 +47,38 @@ class DataSettings(ReadSettings):
     data_path: Path = option(
         "The training records: a CSV, TSV, JSON, JSON Lines, Parquet, Excel or text file, a "
         "folder, a quoted pattern, or a data set's name on the Hub.",
+        REQUIRED,
         aliases=("train_file", "dataset_name"),
     )
-    messages_column: str | None = option("The column of conversations.", None)
     eval_data_path: Path | None = option(
-        "Held-out records, evaluated before and after training.", None, aliases=("validation_file",)
+        "Held-out records, evaluated before and after training.", aliases=("validation_file",)
     )
     eval_fraction: float | None = option(
         "Hold out about this share of the records, chosen by a hash of the user or the prompt.",
-        None,
         limit=PROBABILITY,
     )
     dataset_config_name: str | None = option(
-        "The data set's configuration.", None, aliases=("dataset_config",)
+        "The data set's configuration.", aliases=("dataset_config",)
     )
-    dataset_train_split: str | None = option("The split to train on; by default train.", None)
+    dataset_train_split: str | None = option("The split to train on; by default train.")
     dataset_test_split: str | None = option(
-        "The split to evaluate on, from --eval_data_path if that is given, or from --data_path.",
-        None,
+        "The split to evaluate on, from --eval_data_path if that is given, or from --data_path."
     )
-    sheet_name: str | None = option("The sheet to read, if a workbook has several.", None)
+    sheet_name: str | None = option("The sheet to read, if a workbook has several.")
     eval_sheet_name: str | None = option(
-        "The sheet to evaluate on, from --eval_data_path if that is given, or from --data_path.",
-        None,
+        "The sheet to evaluate on, from --eval_data_path if that is given, or from --data_path."
     )
     sample_by: Literal["line", "paragraph", "document"] | None = option(
-        "What one record of a text file is. It is required in a private run, and otherwise a line.",
-        None,
+        "What one record of a text file is. It is required in a private run, and otherwise a line."
     )
+    messages_column: str | None = option("The column of conversations.")
     max_length: int | None = option(
         "The most tokens in a record; by default 1024, or the model's limit if lower.",
-        None,
         aliases=("model_max_length", "max_seq_length", "seq_length"),
         limit=TWO_OR_MORE,
     )
     max_eval_samples: int | None = option(
-        "Evaluate on this many records, evenly spaced through the file.", None, limit=POSITIVE
+        "Evaluate on this many records, evenly spaced through the file.", limit=POSITIVE
     )
     data_cache: bool = option(
         "Keep the tokens of large data on disk for the next run. A private run keeps them only "
@@ -91,8 +86,7 @@ class DataSettings(ReadSettings):
         True,
     )
     data_cache_dir: Path | None = option(
-        "Cache tokens here, even for small data or a private run; by default ~/.cache/truetune.",
-        None,
+        "Cache tokens here, even for small data or a private run; by default ~/.cache/truetune."
     )
 
     @property

@@ -7,7 +7,7 @@ from truetune.errors import InputError
 from truetune.settings.options import POSITIVE, Group, option
 
 # name: (shards within a node only, frees gathered weights after the forward pass)
-_STRATEGIES = {
+STRATEGIES = {
     "full_shard": (False, True),
     "shard_grad_op": (False, False),
     "hybrid_shard": (True, True),
@@ -15,7 +15,7 @@ _STRATEGIES = {
     "no_shard": None,
 }
 _SWITCHES = {"true": "auto_wrap", "false": "no_shard"}
-_WORDS = (*_STRATEGIES, "offload", "auto_wrap")
+_WORDS = (*STRATEGIES, "offload", "auto_wrap")
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,26 @@ class DistributedSettings(Group):
 
     num_processes: int | None = option(
         "Start this many processes on this machine. Not needed under torchrun or accelerate.",
-        None,
         limit=POSITIVE,
     )
     fsdp: tuple[str, ...] | None = option(
         f"Shard the model with FSDP2: any of {', '.join(_WORDS)}. With no value, it means "
         "full_shard. Without the flag, each process holds a whole copy.",
-        None,
         bare="True",
     )
     fsdp_transformer_layer_cls_to_wrap: tuple[str, ...] | None = option(
-        "The module classes that FSDP wraps; by default the model's transformer blocks.", None
+        "The module classes that FSDP wraps; by default the model's transformer blocks."
     )
-    fsdp_config: Path | None = option("A JSON file of FSDP options, as Trainer takes it.", None)
+    fsdp_config: Path | None = option("A JSON file of FSDP options, as Trainer takes it.")
     deepspeed: Path | None = option(
-        "A DeepSpeed JSON file. It is translated into flags; DeepSpeed itself is not run.", None
+        "A DeepSpeed JSON file. It is translated into flags; DeepSpeed itself is not run."
     )
 
     def check_together(self) -> None:
         words = fsdp_words(self.fsdp)
         if unknown := [word for word in words if word not in _WORDS]:
             raise InputError(f'--fsdp cannot be "{unknown[0]}". Choose from: {", ".join(_WORDS)}.')
-        if len(chosen := words & _STRATEGIES.keys()) > 1:
+        if len(chosen := words & STRATEGIES.keys()) > 1:
             raise InputError(f"--fsdp takes one of {' and '.join(sorted(chosen))}, not both.")
         if {"no_shard", "offload"} <= words:
             raise InputError("--fsdp offload needs sharded weights. Give it with full_shard.")
@@ -61,7 +59,7 @@ class DistributedSettings(Group):
     @property
     def sharding(self) -> Sharding | None:
         words = fsdp_words(self.fsdp)
-        strategy = _STRATEGIES[strategy_in(words) or ("full_shard" if words else "no_shard")]
+        strategy = STRATEGIES[strategy_in(words) or ("full_shard" if words else "no_shard")]
         classes = self.fsdp_transformer_layer_cls_to_wrap or ()
         return Sharding(*strategy, "offload" in words, classes) if strategy else None
 
@@ -71,4 +69,4 @@ def fsdp_words(words: tuple[str, ...] | None) -> set[str]:
 
 
 def strategy_in(words: set[str]) -> str | None:
-    return next((word for word in words if word in _STRATEGIES), None)
+    return next((word for word in words if word in STRATEGIES), None)

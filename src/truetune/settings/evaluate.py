@@ -6,7 +6,7 @@ from pathlib import Path
 from truetune.errors import InputError
 from truetune.settings.data import ReadSettings
 from truetune.settings.groups import PretrainedSettings
-from truetune.settings.options import POSITIVE, TWO_OR_MORE, option
+from truetune.settings.options import POSITIVE, REQUIRED, TWO_OR_MORE, option
 
 METRICS = ("loss", "perplexity", "accuracy", "f1", "auc", "bleu", "rouge")
 
@@ -17,25 +17,23 @@ class EvaluateSettings(ReadSettings, PretrainedSettings):
 
     data_path: Path = option(
         "The records to score, in any form that `train` reads.",
+        REQUIRED,
         aliases=("eval_data_path", "validation_file", "test_file"),
     )
     _: KW_ONLY
     labels: tuple[str, ...] | None = option(
-        "The data's names for the model's classes, in the model's order.", None
+        "The data's names for the model's classes, in the model's order."
     )
     max_length: int | None = option(
         "The most tokens in a record; by default as in training, or the model's limit.",
-        None,
         aliases=("max_seq_length",),
         limit=TWO_OR_MORE,
     )
     max_eval_samples: int | None = option(
-        "Score this many records, evenly spaced; for pairs, this many prompts.",
-        None,
-        limit=POSITIVE,
+        "Score this many records, evenly spaced; for pairs, this many prompts.", limit=POSITIVE
     )
     metrics: tuple[str, ...] | None = option(
-        f"Any of {', '.join(METRICS)}; by default all that suit the records.", None
+        f"Any of {', '.join(METRICS)}; by default all that suit the records."
     )
     max_new_tokens: int = option(
         "The most tokens in an answer.", 128, aliases=("generation_max_length",), limit=POSITIVE
@@ -50,7 +48,7 @@ class EvaluateSettings(ReadSettings, PretrainedSettings):
     use_cpu: bool = option("Stay on the CPU even if there is a GPU.", False)
     json: bool = option("Print the scores as one JSON object.", False)
     predictions_file: Path | None = option(
-        "Write each record's prediction to this .jsonl or .csv file.", None
+        "Write each record's prediction to this .jsonl or .csv file."
     )
 
     def check_together(self) -> None:

@@ -1,7 +1,7 @@
 """Translates the file of `--fsdp_config` into our options."""
 
 from truetune.errors import InputError
-from truetune.settings.distributed import fsdp_words, strategy_in
+from truetune.settings.distributed import STRATEGIES, fsdp_words, strategy_in
 from truetune.settings.foreign import (
     ForeignFile,
     KeyPolicy,
@@ -15,9 +15,8 @@ from truetune.settings.foreign import (
 )
 from truetune.settings.parser import ParsedArgs, Parser
 
-_NAMES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 _STRATEGY = choice_of(
-    {True: "full_shard", False: "shard_grad_op"} | dict(zip(_NAMES, _NAMES, strict=True))
+    {True: "full_shard", False: "shard_grad_op"} | {name: name for name in STRATEGIES}
 )
 _WITHIN_NODES = {"full_shard": "hybrid_shard", "shard_grad_op": "hybrid_shard_zero2"}
 

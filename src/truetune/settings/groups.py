@@ -12,6 +12,7 @@ from truetune.settings.options import (
     NOT_NEGATIVE,
     POSITIVE,
     POSITIVE_OR_AUTO,
+    REQUIRED,
     SEED,
     UP_TO_ONE,
     Group,
@@ -50,13 +51,13 @@ class PretrainedSettings(Group):
 
     model_name_or_path: str = option(
         "A model's folder, such as a run's output, or its name on the Hugging Face Hub.",
+        REQUIRED,
         aliases=("model_name",),
     )
     _: KW_ONLY
     revision: str | None = option(
         "The branch, tag or commit of a model on the Hub. By default main, or for adapters the "
         "commit of the base model that they were trained on.",
-        None,
         aliases=("model_revision",),
     )
     trust_remote_code: bool = option(
@@ -84,7 +85,6 @@ class ModelSettings(PretrainedSettings):
     router_aux_loss_coef: float | None = option(
         "The weight of a mixture of experts' balancing loss. By default the model's own, if its "
         "config sets output_router_logits, and otherwise 0.",
-        None,
         limit=NOT_NEGATIVE,
     )
     gradient_checkpointing: bool = option(
@@ -94,7 +94,7 @@ class ModelSettings(PretrainedSettings):
     )
     disable_dropout: bool = option("Set every dropout rate in the model's config to 0.", False)
     attn_implementation: Literal["eager", "sdpa"] | None = option(
-        "The attention back end; by default the one that transformers picks.", None
+        "The attention back end; by default the one that transformers picks."
     )
     use_cpu: bool = option("Stay on the CPU even if there is a GPU.", False, aliases=("no_cuda",))
 
@@ -111,7 +111,7 @@ class ModelSettings(PretrainedSettings):
 class ExportSettings(PretrainedSettings):
     """Export."""
 
-    output_dir: Path = option("The folder for the merged model.")
+    output_dir: Path = option("The folder for the merged model.", REQUIRED)
     overwrite_output_dir: bool = option(_OVERWRITE_HELP, False)
 
 
@@ -131,10 +131,10 @@ class LoraSettings(Group):
         "The layers that get adapters.", ("all-linear",), aliases=("target_modules",)
     )
     lora_target_parameters: tuple[str, ...] | None = option(
-        "Parameters outside any layer that get adapters, such as experts.gate_up_proj.", None
+        "Parameters outside any layer that get adapters, such as experts.gate_up_proj."
     )
     lora_modules_to_save: tuple[str, ...] | None = option(
-        "Layers to train in full beside the adapters. A classifier's head is always one.", None
+        "Layers to train in full beside the adapters. A classifier's head is always one."
     )
 
 
@@ -144,26 +144,24 @@ class StepSettings(Group):
 
     global_batch_size: int | None = option(
         "Examples in a step, over all processes. In a private run it is their expected number.",
-        None,
         limit=POSITIVE,
     )
     per_device_train_batch_size: int | None = option(
         "The most examples in a forward pass. Lower it to save memory; `auto` measures what fits.",
-        None,
         aliases=("batch_size",),
         limit=POSITIVE_OR_AUTO,
     )
     gradient_accumulation_steps: int | None = option(
-        "Micro-batches in a step, on each process.", None, limit=POSITIVE
+        "Micro-batches in a step, on each process.", limit=POSITIVE
     )
-    num_train_epochs: float | None = option("Passes over the data.", None, limit=POSITIVE)
-    max_steps: int | None = option("Steps to take, in place of epochs.", None, limit=_STEPS)
+    num_train_epochs: float | None = option("Passes over the data.", limit=POSITIVE)
+    max_steps: int | None = option("Steps to take, in place of epochs.", limit=_STEPS)
     seed: int = option(
         "Seeds new weights. Without privacy, it also seeds the order of records and dropout.",
         42,
         limit=SEED,
     )
-    data_seed: int | None = option("A separate seed for the order of records.", None, limit=SEED)
+    data_seed: int | None = option("A separate seed for the order of records.", limit=SEED)
     train_sampling_strategy: Literal["random", "sequential"] = option(
         "The order of records in a run without privacy.", "random"
     )
@@ -209,9 +207,9 @@ class OptimizerSettings(Group):
     """Optimizer and schedule."""
 
     optim: OptimizerName = option("The optimizer. Every adamw name means AdamW.", "adamw_torch")
-    learning_rate: float | None = option("The peak learning rate.", None, limit=POSITIVE)
+    learning_rate: float | None = option("The peak learning rate.", limit=POSITIVE)
     lr_scheduler_type: ScheduleName | None = option(
-        "The schedule; by default linear, or constant in a private run.", None
+        "The schedule; by default linear, or constant in a private run."
     )
     warmup_steps: float = option(
         "Steps of linear warm-up; below 1, a share of the run.", 0, limit=_COUNT_OR_SHARE
@@ -226,7 +224,6 @@ class OptimizerSettings(Group):
     max_grad_norm: float | None = option(
         "Clip the whole step's gradient to this norm; 0 turns it off. By default 1, or off in a "
         "private run, where it acts after the noise.",
-        None,
         limit=NOT_NEGATIVE,
     )
     average_weights: bool = option(
@@ -245,24 +242,21 @@ class OutputSettings(Group):
     output_dir: Path = option("The folder for the trained model.", Path("trainer_output"))
     run_dir: Path | None = option(
         "The folder for the log, the report and checkpoints, which are not for release; by default "
-        "the output folder's name with .run added.",
-        None,
+        "the output folder's name with .run added."
     )
     overwrite_output_dir: bool = option(_OVERWRITE_HELP, False)
     eval_strategy: Literal["no", "steps", "epoch"] | None = option(
         "When to evaluate during training. By default `steps` if --eval_steps or "
         "--load_best_model_at_end is given, and otherwise `no`.",
-        None,
         aliases=("evaluation_strategy",),
     )
     eval_steps: float | None = option(
         "Steps between evaluations; below 1, a share of the run. By default --logging_steps if "
         "that is given, and otherwise 0.1.",
-        None,
         limit=_INTERVAL,
     )
     per_device_eval_batch_size: int | None = option(
-        "Examples in a forward pass of evaluation; by default as in training.", None, limit=POSITIVE
+        "Examples in a forward pass of evaluation; by default as in training.", limit=POSITIVE
     )
     predict_with_generate: bool = option(
         "At each evaluation, also write the model's answers to the run folder.", False
@@ -273,7 +267,6 @@ class OutputSettings(Group):
     generation_num_beams: int = option("Beams for generating answers.", 1, limit=POSITIVE)
     logging_steps: float | None = option(
         "Steps between lines of the log; below 1, a share of the run. By default 0.02.",
-        None,
         limit=_INTERVAL,
     )
     disable_tqdm: bool = option("Print plain lines in place of the progress bar.", False)
@@ -282,19 +275,19 @@ class OutputSettings(Group):
         "integrations; `all` means every one that is installed. Epsilon does not cover them.",
         ("none",),
     )
-    run_name: str | None = option("The name for --report_to; by default the output folder's.", None)
+    run_name: str | None = option("The name for --report_to; by default the output folder's.")
     logging_dir: Path | None = option(
-        "TensorBoard's folder; by default `tensorboard` in the run folder.", None
+        "TensorBoard's folder; by default `tensorboard` in the run folder."
     )
     load_best_model_at_end: bool = option(
         "Save the weights that scored best on the held-out records, in place of the last ones.",
         False,
     )
     metric_for_best_model: str | None = option(
-        "The metric that picks the best weights: loss (the default), perplexity or accuracy.", None
+        "The metric that picks the best weights: loss (the default), perplexity or accuracy."
     )
     greater_is_better: bool | None = option(
-        "Whether the highest score is the best; by default only for accuracy.", None
+        "Whether the highest score is the best; by default only for accuracy."
     )
 
     @property
@@ -348,18 +341,14 @@ class CheckpointSettings(Group):
 
     save_strategy: Literal["no", "steps", "epoch"] | None = option(
         "When to checkpoint; by default `steps` if --save_steps is given, and otherwise `no`. "
-        "SIGTERM and SIGHUP always save one.",
-        None,
+        "SIGTERM and SIGHUP always save one."
     )
     save_steps: float | None = option(
-        "Steps between checkpoints; below 1, a share of the run. By default 500.",
-        None,
-        limit=_INTERVAL,
+        "Steps between checkpoints; below 1, a share of the run. By default 500.", limit=_INTERVAL
     )
-    save_total_limit: int | None = option("Keep only this many checkpoints.", None, limit=POSITIVE)
+    save_total_limit: int | None = option("Keep only this many checkpoints.", limit=POSITIVE)
     resume_from_checkpoint: str | None = option(
         "A checkpoint's folder. With no value or `latest`, the newest checkpoint, if there is one.",
-        None,
         bare="latest",
     )
 

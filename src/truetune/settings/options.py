@@ -24,6 +24,7 @@ class _Auto(int):
 
 
 AUTO = _Auto()
+REQUIRED = MISSING
 POSITIVE_OR_AUTO = Limit("above 0, or auto", lambda value: value > 0 or value is AUTO)
 POSITIVE = Limit("above 0", lambda value: value > 0)
 NOT_NEGATIVE = Limit("0 or more", lambda value: value >= 0)
@@ -38,8 +39,8 @@ _TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", Path: "a path"}
 
 
-def option(help: str, default: Any = MISSING, **details: Any) -> Any:
-    """Declares a field that is also a flag, with `details` of `Option`. No default: required."""
+def option(help: str, default: Any = None, **details: Any) -> Any:
+    """Declares a field that is also a flag, with any further `details` of `Option`."""
     return field(default=default, metadata={"help": help, **details})
 
 
@@ -58,7 +59,7 @@ class Option:
 
     @property
     def required(self) -> bool:
-        return self.default is MISSING
+        return self.default is REQUIRED
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -140,7 +141,7 @@ def options_of(group: type[Group]) -> list[Option]:
     """Lists the group's options, the required ones first."""
     return [
         Option(each.name, *_kind_and_choices(each.type), each.default, **each.metadata)
-        for each in sorted(fields(group), key=lambda each: each.default is not MISSING)
+        for each in sorted(fields(group), key=lambda each: each.default is not REQUIRED)
     ]
 
 

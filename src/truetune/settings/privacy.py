@@ -1,4 +1,4 @@
-"""The options that decide the guarantee: the budget, the clipping, and whom it protects."""
+"""The options that decide the guarantee: epsilon, the clipping, and the unit of privacy."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,49 +13,40 @@ class PrivacySettings(Group):
     """Privacy."""
 
     target_epsilon: float | None = option(
-        "Train privately, with the least noise that keeps epsilon at or below this.",
-        None,
-        limit=POSITIVE,
+        "Train privately, with the least noise that keeps epsilon at or below this.", limit=POSITIVE
     )
     noise_multiplier: float | None = option(
         "Train privately, with noise whose standard deviation is this times the clipping norm.",
-        None,
         limit=NOT_NEGATIVE,
     )
     target_delta: float | None = option(
-        "The delta of the guarantee; by default well below 1 / records.", None, limit=PROBABILITY
+        "The delta of the guarantee; by default well below 1 / records.", limit=PROBABILITY
     )
     per_example_max_grad_norm: float | None = option(
-        "The clipping norm, which bounds each example's gradient; by default 0.1.",
-        None,
-        limit=POSITIVE,
+        "The clipping norm, which bounds each example's gradient; by default 0.1.", limit=POSITIVE
     )
     clipping: Literal["flat", "automatic", "by_layer"] | None = option(
         "`flat` (the default) scales down a gradient that is over the clipping norm, `automatic` "
-        "scales every gradient to about that norm, and `by_layer` clips each tensor separately.",
-        None,
+        "scales every gradient to about that norm, and `by_layer` clips each tensor separately."
     )
     noise_corrected_adam: bool | None = option(
-        "Subtract the noise's variance from AdamW's second moment (DP-AdamBC).", None
+        "Subtract the noise's variance from AdamW's second moment (DP-AdamBC)."
     )
     privacy_ledger: Path | None = option(
         "A file that adds up the epsilon of all runs on this data. A run that would exceed its "
-        "budget is refused.",
-        None,
+        "budget is refused."
     )
     privacy_budget: float | None = option(
-        "The total epsilon that a new --privacy_ledger allows.", None, limit=POSITIVE
+        "The total epsilon that a new --privacy_ledger allows.", limit=POSITIVE
     )
     base_model_data: Literal["public", "other_people"] | None = option(
         "For a base model that truetune trained. `public` declares that its non-private runs saw "
-        "only public data, and `other_people` that none of its runs saw anyone in this data.",
-        None,
+        "only public data, and `other_people` that none of its runs saw anyone in this data."
     )
     clipping_memory: float | None = option(
         "The GiB that a process may use for per-example gradients; if they need more, it takes a "
         "second pass. By default unlimited, or with --gradient_checkpointing a tenth of the "
         "memory of the weights and the optimizer.",
-        None,
         limit=NOT_NEGATIVE,
     )
     gradient_method: Literal["auto", "reference"] = option(
@@ -64,9 +55,7 @@ class PrivacySettings(Group):
         "auto",
     )
     insecure_privacy_seed: int | None = option(
-        "For tests only: seeds the sampling and the noise, which voids the guarantee.",
-        None,
-        limit=SEED,
+        "For tests only: seeds the sampling and the noise, which voids the guarantee.", limit=SEED
     )
 
     @property
@@ -97,8 +86,7 @@ class UnitSettings(Group):
 
     user_column: str | None = option(
         "The column that identifies each record's user. A private run then protects all of a "
-        "user's records together.",
-        None,
+        "user's records together."
     )
     max_records_per_user: int = option(
         "How many of a user's records a step averages. They are drawn again each time.",
@@ -108,6 +96,5 @@ class UnitSettings(Group):
     num_records: int | None = option(
         "Declare the number of training records (of users, with --user_column) to be public, so "
         "that no epsilon is spent on counting them. A round figure will do.",
-        None,
         limit=POSITIVE,
     )

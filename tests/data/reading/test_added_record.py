@@ -11,8 +11,8 @@ import openpyxl
 import pytest
 
 from truetune.data.reading.columns import Columns
+from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source
-from truetune.data.reading.survey import read_examples
 from truetune.errors import InputError
 
 HEADERS = [

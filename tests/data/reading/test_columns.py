@@ -8,8 +8,8 @@ import pytest
 from truetune.data.reading import columns as choosing
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import UserIds
+from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source
-from truetune.data.reading.survey import read_examples
 from truetune.errors import InputError
 
 
@@ -18,7 +18,7 @@ def read(tmp_path):
     def write_and_read(records, columns=None, **options):
         path = tmp_path / "d.jsonl"
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        examples = read_examples(path, columns or Columns(), **options)
+        examples = read_examples(Source(path), columns or Columns(), **options)
         return replace(examples, items=list(examples.items))
 
     return write_and_read
@@ -175,7 +175,7 @@ def test_a_table_saved_as_one_object_is_named(tmp_path, orient):
     text = json.dumps(frame.to_dict("list")) if orient == "list" else frame.to_json(orient=orient)
     (path := tmp_path / "d.json").write_text(text)
     with pytest.raises(InputError, match='orient="records"'):
-        read_examples(path, Columns())
+        read_examples(Source(path), Columns())
 
 
 def test_records_of_lists_are_not_taken_for_a_whole_table(read):

@@ -15,8 +15,8 @@ import pytest
 from tests.data.reading.test_files import CSV, LAID_OUT_AS, LINES, RECORDS, SAVED_AS, table
 from truetune.data.labels import label_names
 from truetune.data.reading.columns import Columns
+from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source, from_hub
-from truetune.data.reading.survey import read_examples
 from truetune.errors import InputError
 from truetune.evaluation.request import Request
 from truetune.settings.data import DataSettings
@@ -188,7 +188,7 @@ def test_class_labels_keep_their_names_and_order():
     data.to_parquet("d.parquet")
     data.save_to_disk("kept")
     for path in ("d.parquet", "kept"):
-        examples = read_examples(path, Columns())
+        examples = read_examples(Source(Path(path)), Columns())
         assert [each.target for each in examples.items] == ["no", "yes"]
         assert label_names(examples) == ["yes", "no", "maybe"]
 

@@ -8,7 +8,8 @@ import transformers
 from tests.models.tiny import VOCABULARY
 from truetune.data.example import IGNORE_INDEX
 from truetune.data.reading.columns import Columns
-from truetune.data.reading.survey import read_examples
+from truetune.data.reading.scan import read_examples
+from truetune.data.reading.sources import Source
 from truetune.data.tokenization.tokenize import tokenize
 from truetune.errors import InputError
 
@@ -29,7 +30,9 @@ def item_of(workshop, tmp_path):
         (path := tmp_path / "chats.jsonl").write_text(json.dumps({"id": 1, "messages": messages}))
         tokenizer = transformers.AutoTokenizer.from_pretrained(workshop.model("llama"))
         tokenizer.chat_template = template
-        return tokenize(read_examples(path, Columns()), tokenizer, "causal_lm", max_length)[0]
+        return tokenize(read_examples(Source(path), Columns()), tokenizer, "causal_lm", max_length)[
+            0
+        ]
 
     return item
 

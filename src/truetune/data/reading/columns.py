@@ -1,4 +1,4 @@
-"""Which columns hold the text: those that flags name, or those with the usual names."""
+"""Chooses the columns to read: those that the flags name, or those with the usual names."""
 
 import difflib
 import functools

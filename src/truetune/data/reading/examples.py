@@ -1,4 +1,4 @@
-"""From a record to an example: the text in its chosen columns, if they are filled."""
+"""Turns a record into an example: the text in its chosen columns, which must be filled."""
 
 import hashlib
 import json
@@ -47,9 +47,9 @@ class Example:
     cells: Mapping[str, Any] | None = None  # of a task's own columns: each is a text or a list
 
     def is_held_out(self, fraction: float) -> bool:
-        """Decided by its user, or else by what the model is given, and by nothing else.
+        """Only the example's user, or else its prompt, decides whether it is held out.
 
-        So no record can move another between the sides, and a prompt's references stay together.
+        So no record can move another between the sets, and a prompt's references stay together.
         """
         if self.user:
             return self.user < fraction * 2**64
@@ -97,7 +97,7 @@ class UserIds:
     def __call__(self, cell: object, place: str) -> int:
         """The number depends on this cell alone. Names that differ only in case are refused.
 
-        They may be one person, who would be protected as two, or two who would count as one.
+        They may be one user, who would be protected as two, or two who would count as one.
         """
         try:
             name = label_of(_filled(Record({"user": cell}, place), "user"))
@@ -142,7 +142,7 @@ def _content_of(record: Record, columns: Columns) -> Example:
 
 
 def label_of(cell: str) -> str:
-    """One spelling for a whole number, which pandas and spreadsheets also save as 1.0 or 1E+00."""
+    """Gives a whole number one spelling, since spreadsheets also save 1 as 1.0 or 1E+00."""
     label = unicodedata.normalize("NFC", cell.strip())
     if _NUMBER.fullmatch(label) and (number := Decimal(label)) == int(number):
         return str(int(number))

@@ -30,7 +30,7 @@ _STARTS_LIKE_JSON = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*\Z)')
 
 # Python decodes ahead of the line that is read, so bad bytes are marked and reported on their line.
 _UNDECODABLE = "\udfff"  # half a character, which no text holds
-codecs.register_error("truetune.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore
+codecs.register_error("truetune.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True, kw_only=True)

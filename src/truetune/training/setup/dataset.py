@@ -152,7 +152,7 @@ def _is_large(found: DataFiles) -> bool:
 
 
 def _require_both_sides(corpus: TokenizedDataset, fraction: float) -> None:
-    count, held_out = corpus.survey.count, corpus.survey.held_out
+    count, held_out = corpus.stats.count, corpus.stats.held_out
     if held_out in (0, count):
         raise InputError(
             f"{corpus.found.name}: --eval_fraction {fraction:g} holds out {held_out:,} of "
@@ -227,9 +227,9 @@ def _tokens_of(
     log: Log,
 ) -> TokenStore:
     items, lost = corpus.tokens(part, spec.tokenizer, spec.task, max_length, labels)
-    is_carved_out = part.held_out and corpus.survey.held_out > 0
+    is_carved_out = part.held_out and corpus.stats.held_out > 0
     losses = {
-        "skipped as broken": lost.refused + (0 if is_carved_out else corpus.survey.skipped),
+        "skipped as broken": lost.refused + (0 if is_carved_out else corpus.stats.skipped),
         "left out for having no target": lost.dropped,
         "left out for a label that the model does not have": lost.other_labels,
         f"cut to {max_length} tokens": lost.truncated,

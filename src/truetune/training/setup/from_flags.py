@@ -138,8 +138,8 @@ def _untokenised(
             f"To plan with --user_column or from a checkpoint, {settings.model.model_name_or_path} "
             "needs its tokenizer. Save that beside the config."
         )
-    survey, task = records.train.survey, bundle.task_info.task
-    source = Untokenised.of(survey.count - survey.held_out, bundle.task_info.max_length, task)
+    stats, task = records.train.stats, bundle.task_info.task
+    source = Untokenised.of(stats.count - stats.held_out, bundle.task_info.max_length, task)
     limit = defaults.micro_batch_limit(settings.steps, bundle.mesh)
     return MicroBatchLoader(source, limit, False, bundle.mesh, task == "seq2seq")
 
