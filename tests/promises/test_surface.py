@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: public.txt may only grow."""
+"""A program that follows a release's user docs keeps working: public.txt may only grow."""
 
 from pathlib import Path
 
