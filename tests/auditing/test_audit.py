@@ -131,7 +131,7 @@ def test_randomised_response_is_seldom_bounded_above_its_epsilon_and_often_near_
     assert np.median(bounds) > 1.6
 
 
-def test_people_stay_themselves_among_the_canaries():
+def test_users_stay_themselves_among_the_canaries():
     real = TokenStore.of(TokenizedExample([5, 6], [5, 6], 1, user=user) for user in (70, 80, 70))
     planted = CanaryDataset.among(TokenDataset(real, 0, real[0]), [Canary(real[0])] * 2)
     assert planted.items.users.tolist() == [70, 80, 70, 1, 2]

@@ -63,7 +63,7 @@ def test_the_peak_is_that_of_a_real_run(flags_for, tmp_path, capsys, name, flags
         ("--fsdp hybrid_shard_zero2", 1 / 8, 2 * 2 * 7 / 8 + 2 / 8 / 2),
     ],
 )
-def test_what_a_rank_holds_and_sends_follows_from_the_layout(planned, flags, held, sent):
+def test_what_a_rank_holds_and_sends_follows_from_the_mesh(planned, flags, held, sent):
     found = figures_in(planned(f"--world_size 16 --batch_size 1 --global_batch_size 32 {flags}"))
     assert found["weights"] == pytest.approx(held * WIDE_BYTES, rel=0.03)
     assert found["optimizer state"] == pytest.approx(2 * held * WIDE_BYTES, rel=0.03)

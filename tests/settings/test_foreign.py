@@ -36,7 +36,7 @@ def zero(stage, **more):
         (zero(3, offload_param={"device": "none"}), Sharding(False, True, False, ())),
     ],
 )
-def test_each_stage_has_its_layout(content, sharding, read):
+def test_each_stage_has_its_sharding(content, sharding, read):
     assert read("deepspeed", content)[0].distributed.sharding == sharding
 
 

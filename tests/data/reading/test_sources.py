@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.reading.test_files import CSV, LAID_OUT_AS, LINES, RECORDS, SAVED_AS, table
+from tests.data.reading.test_readers import CSV, LAID_OUT_AS, LINES, RECORDS, SAVED_AS, table
 from truetune.data.labels import label_names
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.scan import read_examples
