@@ -65,20 +65,20 @@ def test_any_run_of_blocks_is_quantised_as_in_the_whole():
 
 
 def test_a_shard_of_fused_experts_reads_only_those_experts(workshop, monkeypatch):
-    name, read, usual = str(workshop.model("mixtral")), [], lazy_weights._file_rows
+    source, read, usual = ModelSource(str(workshop.model("mixtral"))), [], lazy_weights._file_rows
     monkeypatch.setattr(
         lazy_weights, "_file_rows", lambda *given: read.append(given[1]) or usual(*given)
     )
-    config = load_config(name)
+    config = load_config(source)
     model = load_model(
-        name, config, "causal_lm", state_dict=lazy_weights.lazy_state_dict(ModelSource(name))
+        source, config, "causal_lm", state_dict=lazy_weights.lazy_state_dict(source)
     ).model
     assert read == []
     key = "model.layers.0.mlp.experts.gate_up_proj"
     shard = lazy_weights.rows_of(model.get_parameter(key), slice(2, 3))
     assert len(read) == 2
     assert all(".experts.2." in entry for entry in read)
-    assert torch.equal(shard, load_model(name, config, "causal_lm").model.get_parameter(key)[2:3])
+    assert torch.equal(shard, load_model(source, config, "causal_lm").model.get_parameter(key)[2:3])
 
 
 def test_the_routers_loss_is_what_transformers_gives_for_each_example_alone(prepared, workshop):

@@ -1,1 +1,1 @@
-"""Load, adapt and export Hugging Face models, and give each task a loss for each example."""
+"""Loads, adapts and saves Hugging Face models, and gives each task a loss for each example."""

@@ -1,4 +1,4 @@
-"""LoRA adapters, added by peft."""
+"""Chooses the weights to train: LoRA adapters, which peft adds, or the biases alone."""
 
 import copy
 from collections.abc import Sequence
@@ -18,12 +18,13 @@ from truetune.settings.groups import LoraSettings, Precision
 
 PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 _EVERY_LINEAR = ("all-linear",)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def add_adapters(
     model: PreTrainedModel, task: Task, lora: LoraSettings, new_weights: Sequence[str]
 ) -> peft.PeftModel:
-    """Freeze the model and add adapters. A classifier's head and any new layer stay trainable."""
+    """Freezes the model and adds adapters. A classifier's head and any new layer stay trainable."""
     targets, kept = lora.lora_target_modules, lora.lora_modules_to_save or ()
     if targets != _EVERY_LINEAR:
         _require_layers(model, targets, "--lora_target_modules")
@@ -96,7 +97,7 @@ def _require_layers(model: nn.Module, wanted: Sequence[str], flag: str) -> None:
 
 def _unadaptable(targets: Sequence[str], error: Exception) -> str:
     reason = " ".join(str(error).split())
-    if "is not supported" in reason:  # peft's own wording prints the whole block
+    if "is not supported" in reason:  # peft's own wording prints the whole block.
         reason = "name single layers, not the blocks that hold them"
     return f"LoRA cannot be added to {' '.join(targets)}: {reason}"
 
@@ -112,11 +113,8 @@ def freeze_all_but_biases(model: PreTrainedModel, task: Task, new_weights: Seque
         weight.requires_grad_(False)
 
 
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-
-
 def upcast_frozen_weights(model: nn.Module, precision: Precision) -> None:
-    """Converts those that neither peft nor autocast bridges. No value changes.
+    """Converts the half-precision weights that neither peft nor autocast bridges to fp32.
 
     peft casts an adapter's input, but not that of a layer which it trains in full. A CPU's autocast
     does not cast the weights of a norm layer, which may get fp32 from a trained layer before it.

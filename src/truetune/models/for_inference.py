@@ -1,4 +1,4 @@
-"""Read a model that training wrote, adapters included, or any that transformers loads."""
+"""Loads a trained model, with any adapters, to generate, evaluate or merge it."""
 
 import sys
 from dataclasses import dataclass

@@ -1,9 +1,10 @@
-"""The order in which a model is made ready to train."""
+"""Makes a model ready to train. `set_up_model` gives the order of the steps."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +32,6 @@ from truetune.models.adapters import (
 from truetune.models.from_pretrained import (
     LoadResult,
     class_for,
-    has_tokenizer_files,
     load_model,
     without_dropout,
     without_weights,
@@ -73,7 +73,8 @@ class ModelSpec:
         try:
             return cls(stored, stored.tokenizer(), task, has_weights)
         except InputError:
-            if has_weights or has_tokenizer_files(stored.name):
+            folder = Path(stored.name)  # Hub models are assumed to have a tokenizer.
+            if has_weights or not folder.is_dir() or any(folder.glob("tokenizer*")):
                 raise
             return cls(stored, None, task, has_weights)
 
@@ -102,7 +103,7 @@ def set_up_model(
     mesh: Mesh,
     log: Callable[[str], None],
 ) -> tuple[nn.Module, TaskLosses]:
-    """Load, add adapters, quantise, checkpoint, shard. Build the optimizer only afterwards."""
+    """Loads, adds adapters, quantises, checkpoints and shards. The optimizer comes afterwards."""
     asked, task = settings.model, spec.task
     with torch.device("meta") if mesh.ranks.is_simulated else nullcontext():
         loaded = load_for(spec, labels, settings, log)
@@ -124,7 +125,7 @@ def load_for(
     settings: RunSettings,
     log: Callable[[str], None],
 ) -> LoadResult:
-    """The model with any stored adapters, which are trainable.
+    """Loads the model with any stored adapters, which are trainable.
 
     Weights that will be sharded or quantised stay in their files until `make_ready`. `settings`
     should have been through `StoredModel.applied_to`.
@@ -172,7 +173,7 @@ def _require_usual_inputs(model: nn.Module, name: str) -> None:
 
 
 def make_ready(model: nn.Module, settings: RunSettings, mesh: Mesh) -> None:
-    """What follows the adapters."""
+    """Takes the steps that follow the adapters, for the command line and Trainer alike."""
     disable_hub_kernels(model)
     pin_base_model(model)
     upcast_frozen_weights(model, settings.model.precision)

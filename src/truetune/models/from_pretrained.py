@@ -1,10 +1,9 @@
-"""Read a config, a tokenizer and weights, turning each way to fail into one clear message."""
+"""Loads a config, a tokenizer and weights, and turns each way to fail into one clear message."""
 
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,30 +20,19 @@ from truetune.models.tasks import AUTO_CLASSES, CLASSES_BY_CONFIG
 
 @dataclass(frozen=True)
 class LoadResult:
-    model: Any  # a transformers model, inside a peft model if stored adapters were loaded
-    new_weights: tuple[str, ...]  # not in the model's files, so they start from random values
+    model: Any  # It is a peft model if stored adapters were loaded.
+    new_weights: tuple[str, ...]  # The model's files lack these, so they are random.
 
 
-def has_tokenizer_files(name: str) -> bool:
-    """Hub models are assumed to have a tokenizer."""
-    return not Path(name).is_dir() or any(Path(name).glob("tokenizer*"))
-
-
-def load_config(model: str | ModelSource) -> PreTrainedConfig:
-    source = ModelSource.of(model)
+def load_config(source: ModelSource) -> PreTrainedConfig:
     if source.file("config.json") is None:
         raise InputError(f"{source.name} holds no config.json, so it is not a model's folder.")
-    try:
+    with refusing(f"The config of {source.name}", source, "used"):
         return transformers.AutoConfig.from_pretrained(source.name, **_options_of(source))
-    except Exception as error:  # JSON, config validation and a model's code each have their own.
-        if _asks_for_trust(error, source):
-            raise untrusted(source.name) from error
-        raise InputError(f"The config of {source.name} cannot be used: {_gist(error)}") from error
 
 
-def load_tokenizer(model: str | ModelSource) -> PreTrainedTokenizerBase:
-    """The model's tokenizer, with a pad token. No token is added, so no embedding has to grow."""
-    source = ModelSource.of(model)
+def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
+    """The tokenizer gets a pad token from its vocabulary, so no embedding has to grow."""
     name = source.name
     with refusing(f"The tokenizer of {name}", source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_options_of(source))
@@ -58,7 +46,7 @@ def load_tokenizer(model: str | ModelSource) -> PreTrainedTokenizerBase:
 
 
 def load_model(
-    model: str | ModelSource,
+    source: ModelSource,
     config: PreTrainedConfig,
     task: Task,
     labels: Sequence[str] | None = None,
@@ -69,7 +57,6 @@ def load_model(
 
     `state_dict` stands in for the model's files.
     """
-    source = ModelSource.of(model)
     model_class, config = class_for(source, config, task), _with_labels(config, labels)
     return load_as(model_class, source, config, labels is not None, attention, state_dict)
 
@@ -106,7 +93,7 @@ def without_weights(
     labels: Sequence[str] | None,
     attention: str | None,
 ) -> PreTrainedModel:
-    """For a device that holds no values."""
+    """Builds the model from its config, for a device that holds no values."""
     model_class = class_for(source, config, task)
     config = _config_for(model_class, _with_labels(config, labels))
     options = {"attn_implementation": attention} if attention else {}
@@ -155,7 +142,7 @@ def _config_for(model_class: Any, config: PreTrainedConfig) -> PreTrainedConfig:
 def _add_what_files_give(model: PreTrainedModel, source: ModelSource) -> None:
     model.name_or_path = model.config.name_or_path = source.name
     if model.can_generate():
-        with suppress(OSError):  # the model has no such file
+        with suppress(OSError):  # The model has no such file.
             model.generation_config = transformers.GenerationConfig.from_pretrained(
                 source.name, revision=source.commit or "main"
             )
@@ -171,7 +158,7 @@ def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def position_limit(model: torch.nn.Module, config: PreTrainedConfig) -> int | None:
-    """The most tokens that the model has positions for, if it has a limit."""
+    """Gives the most tokens that the model has positions for, if it has a limit."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(limit, int) or limit <= 0:
         return None
@@ -184,20 +171,14 @@ def position_limit(model: torch.nn.Module, config: PreTrainedConfig) -> int | No
 
 
 @contextmanager
-def refusing(subject: str, source: ModelSource | None = None) -> Iterator[None]:
+def refusing(what: str, source: ModelSource | None = None, verb: str = "loaded") -> Iterator[None]:
+    """Turns a library's error into an `InputError` that names `what`."""
     try:
         yield
     except InputError:
         raise
-    except Exception as error:  # safetensors and tokenizers raise plain Exceptions
-        if source is not None and _asks_for_trust(error, source):
+    except Exception as error:  # safetensors, tokenizers and a model's code each have their own.
+        if source and not source.trust_remote_code and "trust_remote_code=True" in str(error):
             raise untrusted(source.name) from error
-        raise InputError(f"{subject} cannot be loaded: {_gist(error)}") from error
-
-
-def _asks_for_trust(error: Exception, source: ModelSource) -> bool:
-    return not source.trust_remote_code and "trust_remote_code=True" in str(error)
-
-
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+        cause = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+        raise InputError(f"{what} cannot be {verb}: {cause}") from error

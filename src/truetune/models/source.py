@@ -50,10 +50,6 @@ class ModelSource:
             f"Hub{at}. Check the spelling and the connection; a gated model needs `hf auth login`."
         ) from cause
 
-    @classmethod
-    def of(cls, model: "str | ModelSource") -> "ModelSource":
-        return cls.pinned(model) if isinstance(model, str) else model
-
     def file(self, name: str) -> Path | None:
         """Gives None if the model has no such file."""
         found = cached_file(

@@ -1,4 +1,4 @@
-"""What a model's name stands for: whole weights, 4-bit weights, or adapters and their base."""
+"""Finds what a model's name stands for: whole weights, 4-bit weights, or adapters and their base."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ from truetune.settings.train import RunSettings
 @dataclass(frozen=True)
 class StoredAdapters:
     source: ModelSource
-    config: Any  # peft's
+    config: Any  # It is a `peft.PeftConfig`.
 
     @classmethod
     def read(cls, source: ModelSource) -> "StoredAdapters | None":
@@ -49,11 +49,11 @@ class StoredAdapters:
 
     @property
     def head(self) -> dict[str, Any]:
-        """What the base model's config must say for a task that `truetune.json` cannot hold."""
+        """Describes the base model's head, for a task that `truetune.json` cannot hold."""
         return (self.config.auto_mapping or {}).get(HEAD_KEY, {})
 
     def base(self, revision: str | None) -> ModelSource:
-        """At the commit that the adapters were trained on. `revision` serves if they name none."""
+        """Pins the commit that the adapters were trained on, or `revision` if they name none."""
         name, recorded = str(self.config.base_model_name_or_path), self._base_revision()
         trusts = self.source.trust_remote_code
         try:
@@ -140,14 +140,14 @@ class StoredAdapters:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Only small files are read to make one."""
+    """Describes a model from its small files, without reading any weights."""
 
     name: str
-    base: ModelSource  # of the whole weights
-    config: PreTrainedConfig  # with the head that any adapters bring, and with no quantisation
+    base: ModelSource  # It holds the whole weights.
+    config: PreTrainedConfig  # It has the head that any adapters bring, and no quantisation.
     adapters: StoredAdapters | None
     usage: TaskInfo | None
-    quant_type: str | None  # of weights that are stored in 4 bits
+    quant_type: str | None  # It is set if the weights are stored in 4 bits.
 
     @classmethod
     def of(cls, asked: ModelSettings) -> "StoredModel":
@@ -182,7 +182,7 @@ class StoredModel:
         return load_tokenizer(self.adapters.source if self.adapters and has_own else self.base)
 
     def lazy_state_dict(self) -> dict[str, Tensor] | None:
-        """None if the model has no safetensors files."""
+        """Gives None if the model has no safetensors files."""
         with refusing(f"The weights of {self.base.name}"):
             weights = lazy_state_dict(self.base)
             if self.quant_type is None:
@@ -195,7 +195,7 @@ class StoredModel:
         record_sources(model, self.base, self.adapters.source if self.adapters else None)
 
     def applied_to(self, settings: RunSettings, log: Callable[[str], None]) -> Any:
-        """The settings, with what the files decide: stored adapters go on, and 4 bits stay."""
+        """Applies what the files decide: stored adapters go on training, and 4 bits stay."""
         if self.adapters is None and self.quant_type is None:
             return settings
         if settings.model.bias_only:

@@ -160,7 +160,7 @@ def test_formatting_func_sees_only_a_records_own_fields(parts, arguments):
 
 
 WHO = ["ann", "ann", "bo", "cy", "ann", "cy", "di", "bo", "ed", "fi"]
-PEOPLE = [[0, 1, 4], [2, 7], [3, 5], [6], [8], [9]]
+USERS = [[0, 1, 4], [2, 7], [3, 5], [6], [8], [9]]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "texts", "points"])
@@ -184,7 +184,7 @@ def test_each_users_mean_gradient_is_clipped_once(parts, arguments, capsys, tmp_
         losses = [model(**collator([rows[record]]))["loss"] for record in user["records"]]
         return sum(losses) / len(losses)
 
-    expected = by_definition(given["model"], mean_loss, [{"records": own} for own in PEOPLE])
+    expected = by_definition(given["model"], mean_loss, [{"records": own} for own in USERS])
     args = arguments(**ONE_STEP | {"global_batch_size": 6}, user_column="who")
     trainer = truetune.Trainer(args=args, **given | {"train_dataset": data, "eval_dataset": None})
     before = flat(trainer.model)

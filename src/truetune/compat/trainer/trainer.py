@@ -182,7 +182,7 @@ class Trainer:
         return (loss, outputs) if return_outputs else loss
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
-        """Trains, and saves the model to `output_dir`, with `privacy.json` if the run is private."""
+        """Trains, and saves the model to `output_dir`, with `privacy.json` if it is private."""
         began, log = time.time(), self._terminal.log
         self._take_late_changes()
         resume = resume_from_checkpoint
