@@ -1,4 +1,4 @@
-"""Finds what a model's name stands for: whole weights, 4-bit weights, or adapters and their base."""
+"""Finds what a model's name stands for: whole weights, 4-bit weights, or adapters and a base."""
 
 import copy
 from collections.abc import Callable, Sequence
