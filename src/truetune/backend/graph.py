@@ -1,6 +1,8 @@
 """The autograd graph behind a loss, and the leaves in it whose gradients nothing would clip."""
 
-from collections.abc import Set
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +14,21 @@ STRAY_BACKWARD = (
     "The code that computes the loss calls backward() itself, and that gradient would "
     "not be clipped. Return the losses instead."
 )
+
+
+@contextmanager
+def intercepting_gradients(
+    weights: Mapping[str, Tensor], take: Callable[[str, tuple[Tensor | None, ...]], tuple[None]]
+) -> Iterator[set[Any]]:
+    """Autograd gives each weight's gradient to `take` in here, and adds nothing to its `.grad`.
+
+    The result holds the weights' nodes. If they were freed, autograd would make unhooked ones.
+    """
+    nodes = {name: get_gradient_edge(weight).node for name, weight in weights.items()}
+    with ExitStack() as hooks:
+        for name, node in nodes.items():
+            hooks.enter_context(node.register_prehook(partial(take, name)))
+        yield set(nodes.values())
 
 
 def nodes_behind(losses: Tensor) -> set[Any]:

@@ -28,15 +28,21 @@ def full_precision(device: torch.device) -> AbstractContextManager[None]:
 
 @contextmanager
 def _switched_to_full_precision(device: torch.device) -> Iterator[None]:
-    backends = torch.backends
-    switches: list[Any] = [backends.cuda.matmul, backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    casts = torch.is_autocast_enabled(device.type)  # Entering it is slow, and seldom needed.
+    no_casts = torch.autocast(device.type, enabled=False) if casts else nullcontext()
+    with ieee_fp32(backends.cuda.matmul, backends.mkldnn.matmul), no_casts:
+        yield
+
+
+@contextmanager
+def ieee_fp32(*switches: Any) -> Iterator[None]:
+    """These parts of `torch.backends` compute fp32 in neither TF32 nor bf16 in here."""
     reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
     try:
         for switch, _ in reduced:
             switch.fp32_precision = "ieee"
-        casts = torch.is_autocast_enabled(device.type)  # entering it is slow, and seldom needed
-        with torch.autocast(device.type, enabled=False) if casts else nullcontext():
-            yield
+        yield
     finally:
         for switch, precision in reduced:
             switch.fp32_precision = precision

@@ -1,18 +1,17 @@
 """`truetune.check`: run a set-up beside the plain loop, and leave the model as it was."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from truetune.backend.batch import Batch, LossesOf, LossShapeError, pick, size_of
-from truetune.backend.parameters import CollectiveDesyncError, trainable
+from truetune.backend.batch import Batch, LossesOf, pick, size_of
+from truetune.backend.parameters import trainable
 from truetune.backend.rng import RandomState
 from truetune.checking import silent_failures
-from truetune.checking.refusals import Attributes, refusal
+from truetune.checking.refusals import refusal
 from truetune.checking.report import Report
-from truetune.checking.unpadding import Unpadding
 from truetune.errors import PrivacyError
 from truetune.gradients.api import check_method
 from truetune.gradients.batch_of_one import BatchOfOneError, explain_failure
@@ -24,18 +23,13 @@ from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.gradients.preconditions import check_batch, check_model
 from truetune.gradients.state.guard import StateGuard
 from truetune.gradients.state.snapshot import Snapshot
-from truetune.gradients.traced_engine import CHANGES_AFTER_A_READ
-from truetune.gradients.tracing.model_state import SuspectedStateLeak
-from truetune.gradients.verification.dry_run import DryRun
+from truetune.gradients.verification.dry_run import Collate, DryRun, fallback_reason_of
 from truetune.gradients.verification.trials import (
     Findings,
     Trial,
     TrialResult,
     run_trials,
-    verification_trials,
 )
-
-Collate = Callable[[Sequence[int]], Batch]
 
 MOST_EXAMPLES = 8
 
@@ -99,29 +93,24 @@ def findings_for(
     """What the trials show, and the refusal that follows from it, if any."""
 
     def run(trial: Trial) -> TrialResult:
-        batch = collate(trial.examples)
         if trial.watched:
-            return _traced(dry_run, batch, trial.watched)
-        batch = batch if trial.row is None else pick(batch, [trial.row])
-        sample, losses = dry_run.reference(batch)
-        return TrialResult([sample], [losses.cpu()] if summed else [])
+            return _traced_trial(dry_run, trial, collate)
+        result = dry_run.trial(trial, collate)
+        return result if summed else replace(result, outputs=())
 
     model, is_reference = dry_run.model, method == "reference"
     check_model(model)
     _try_the_guard(model, dry_run.losses_of, collate((0, len(sizes) - 1)), is_reference)
-    attributes, snapshot = Attributes(model), Snapshot(model)
+    snapshot = Snapshot(model)
     unproved = FallbackReason(REFERENCE_ASKED_FOR) if is_reference else None
     try:
-        findings = run_trials(
-            verification_trials(sizes, unproved=unproved, summed=summed, thorough=thorough), run
+        findings = run_trials(run, sizes, unproved=unproved, summed=summed, thorough=thorough)
+        # A refusal starts with the place that the trace gave up at, and the reference knows none.
+        return findings, refusal(
+            replace(findings, unproved=None) if is_reference else findings, snapshot
         )
     finally:
-        changed = attributes.put_back()
         snapshot.restore()
-    # A refusal starts with the place that the trace gave up at, and the reference knows none.
-    return findings, refusal(
-        replace(findings, unproved=None) if is_reference else findings, changed
-    )
 
 
 def _try_the_guard(
@@ -143,22 +132,16 @@ def _try_the_guard(
         generators.restore()
 
 
-def _traced(dry_run: DryRun, batch: Batch, watched: Sequence[int]) -> TrialResult:
+def _traced_trial(dry_run: DryRun, trial: Trial, collate: Collate) -> TrialResult:
     try:
-        traced, samples = dry_run.traced(batch, watched)
-        if traced.cause and (traced.cause.source or "").startswith("the backward pass"):
+        result = dry_run.trial(trial, collate)
+        if result.cause and (result.cause.source or "").startswith("the backward pass"):
             # In this mode autograd remembers the forward line behind each backward operator.
             with torch.autograd.set_detect_anomaly(True, check_nan=False):
-                traced, samples = dry_run.traced(batch, watched)
-    except SuspectedStateLeak as doubt:  # The reference has found that the change holds no data.
-        return TrialResult((), cause=doubt.read or CHANGES_AFTER_A_READ)
-    except (PrivacyError, LossShapeError, CollectiveDesyncError):
-        raise
-    except Exception as error:  # if the fault is the model's, a plain pass raises it again
-        return TrialResult(
-            (), cause=FallbackReason(f"the batch raised {type(error).__name__}: {error}")
-        )
-    return TrialResult(samples, cause=traced.cause)
+                result = dry_run.trial(trial, collate)
+    except Exception as error:
+        return TrialResult((), cause=fallback_reason_of(error))
+    return result
 
 
 def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Report:
@@ -192,3 +175,44 @@ def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Repo
         examples_mix=findings.influence is not None if findings.repeatable else None,
         errors=error.parameters if error and findings.repeatable else {},
     )
+
+
+_MASK_NAMES = ("attention_mask", "mask")
+
+
+class Unpadding:
+    """Picks rows as a collator would have padded them, going by the batch's mask."""
+
+    def __init__(self, batch: Batch, trims: bool = True) -> None:
+        self._batch = batch
+        self._mask = _padding_mask(batch) if trims else None
+        self._padded = [] if self._mask is None else _padded_like(batch, self._mask)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [1] * size_of(self._batch) if self._mask is None else self._mask.sum(1).tolist()
+
+    def __call__(self, examples: Sequence[int]) -> Batch:
+        picked = pick(self._batch, examples)
+        if self._mask is None:
+            return picked
+        used = self._mask[list(examples)].any(0).nonzero()
+        span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(None)
+        return picked | {name: picked[name][:, span] for name in self._padded}
+
+
+def _padding_mask(batch: Batch) -> Tensor | None:
+    """None also if no example fills the batch: a fixed length is then part of each example."""
+    mask = next((batch[name] for name in _MASK_NAMES if name in batch), None)
+    if mask is None or mask.ndim != 2 or not ((mask == 0) | (mask == 1)).all():
+        return None
+    return mask.bool() if mask.bool().all(1).any() else None
+
+
+def _padded_like(batch: Batch, mask: Tensor) -> list[str]:
+    """Tensors as long as the mask that hold one filler value wherever it is off."""
+    return [
+        name
+        for name, tensor in batch.items()
+        if tensor.shape[:2] == mask.shape and len(tensor[~mask.to(tensor.device)].unique()) <= 1
+    ]

@@ -58,13 +58,18 @@ class _Targets:
     weights_cancel: bool  # the loss is divided by the sum of `weights`
 
 
-def weighted_call(func: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:
-    """The arguments by name, if this call is of a loss with class weights."""
-    if func not in _ARGUMENT_OF:
-        return None
+def arguments_by_name(func: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
     bound = inspect.signature(func).bind(*args, **kwargs)
     bound.apply_defaults()
-    return None if bound.arguments[_ARGUMENT_OF[func]] is None else bound.arguments
+    return bound.arguments
+
+
+def weighted_call(func: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """Returns the arguments by name, if this call is of a loss with class weights."""
+    if func not in _ARGUMENT_OF:
+        return None
+    given = arguments_by_name(func, args, kwargs)
+    return None if given[_ARGUMENT_OF[func]] is None else given
 
 
 class ClassWeights:

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from truetune.backend import torch_private
 from truetune.backend.batch import Batch, LossesOf, losses_and_metrics, size_of
-from truetune.backend.graph import STRAY_BACKWARD, other_leaves
+from truetune.backend.graph import STRAY_BACKWARD, intercepting_gradients, other_leaves
 from truetune.backend.parameters import ending_the_job_on_error, unsharded_params
 from truetune.backend.precision import at_least_fp32, sum_of_squares
 from truetune.errors import PrivacyError
@@ -82,10 +81,7 @@ class ReferencePass:
     def __enter__(self) -> Self:
         self.parameters = unsharded_params(self.model)
         with ExitStack() as exits:
-            for name, weight in self.parameters.items():
-                node = get_gradient_edge(weight).node
-                self._nodes.add(node)  # Else autograd would make a new node, without the hook.
-                exits.enter_context(node.register_prehook(partial(self._take, name)))
+            self._nodes = exits.enter_context(intercepting_gradients(self.parameters, self._take))
             exits.enter_context(fast_paths_off())
             exits.callback(SPLIT_LOSS.reset, SPLIT_LOSS.set(self._split_loss))
             if self._finds_class_weights:

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from truetune.backend.batch import Batch, FixedShape, LossesOf, LossShapeError, pick, size_of
+from truetune.backend.batch import Batch, FixedShape, LossesOf, pick, size_of
 from truetune.backend.parameters import CollectiveDesyncError, gradient_totals, is_sharded
-from truetune.errors import PrivacyError
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.clipping.flat import FlatClipper
 from truetune.gradients.clipping.per_layer import PerLayerClipper
@@ -19,9 +19,10 @@ from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.fixed_shapes import fixed_shapes
 from truetune.gradients.kernels import Kernels
 from truetune.gradients.schedule import VerificationSchedule, fingerprint
-from truetune.gradients.tracing.model_state import ModelState, SuspectedStateLeak
+from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.traced_pass import TracedPass
-from truetune.gradients.verification.dry_run import DryRun
+from truetune.gradients.verification.dry_run import DryRun, fallback_reason_of
+from truetune.gradients.verification.trials import compare_with_reference
 
 _CANCELLATION = FallbackReason(
     "an example's gradient nearly cancels, so its norm is inexact", recurs=False
@@ -29,7 +30,6 @@ _CANCELLATION = FallbackReason(
 _COMES_IN_PARTS = FallbackReason(
     "a gradient comes in parts, and the first was not kept, to save memory"
 )
-CHANGES_AFTER_A_READ = FallbackReason("the model changes after values reached Python", recurs=False)
 _IS_REAL = "the row is not a dummy"
 
 
@@ -107,20 +107,13 @@ class TracedEngine(GradientEngine):
                 traced.run(losses_of, batch, clipper)
                 cause = traced.cause or (_COMES_IN_PARTS if clipper.norm_incomplete else None)
                 clipped = None if cause else clipper.clipped()
-            except SuspectedStateLeak as leak:  # Only the reference can settle it.
-                return leak.read or CHANGES_AFTER_A_READ
-            except (PrivacyError, LossShapeError, CollectiveDesyncError):
-                raise
-            except Exception as error:  # If the fault is the model's, the reference meets it too.
-                state.restore()
-                recurs = not isinstance(error, torch.OutOfMemoryError) and rows > 1
-                return FallbackReason(
-                    f"the batch raised {type(error).__name__}: {error}", recurs=recurs
+            except Exception as error:
+                return fallback_reason_of(
+                    error, rows > 1 and not isinstance(error, torch.OutOfMemoryError)
                 )
             # A loose norm is still an upper bound, and its slack is no worse than coarse rounding.
             # At a fixed shape, falling back for it would change the rounding of the other examples.
             if clipped is None or not (clipped.norms_are_tight or shape):
-                state.restore()
                 return cause or _CANCELLATION
             sink = sink or GradSink(lambda clipped: clipped.move_all_to(gradient_totals(model)))
             sink.take(clipped)
@@ -144,7 +137,9 @@ class TracedEngine(GradientEngine):
         self, state: ModelState, losses_of: LossesOf, batch: Batch
     ) -> FallbackReason | None:
         dry_run = DryRun(state.model, losses_of, self._kernels, self._memory_limit)
-        outcome = dry_run.against_the_reference(batch)
+        outcome = compare_with_reference(
+            partial(dry_run.trial, collate=partial(pick, batch)), size_of(batch)
+        )
         if isinstance(outcome, FallbackReason):
             return outcome
         if not outcome.agrees:

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from tests.gradients.measuring import TOLERANCE, by_truetune, plain_loop, prepared, trainable
 from truetune import backward_clipped
 from truetune.backend import torch_private
-from truetune.gradients.fused import cpu_matmul, linear, zero_rows
+from truetune.gradients.fused import cpu_matmul, linear
 from truetune.gradients.fused.forward_override import override_forwards
 from truetune.gradients.fused.linear_layers import LINEAR_LAYERS
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:`lora_b
 
 @pytest.fixture(autouse=True)
 def small_gradients_leave_rows_out(monkeypatch):
-    monkeypatch.setattr(zero_rows, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(linear, "_LEAST_ELEMENTS", 1)
 
 
 class Stack(nn.Module):

@@ -224,7 +224,7 @@ def test_rules_by_form_need_no_values(calls_by_form):
         call = Call(
             recorded.op, *without_values(tree_unflatten(recorded.leaves, recorded.structure))
         )
-        for name, position, tensor in call.tensors():
+        for name, position, tensor in call.tensors:
             for axis in range(tensor.ndim) if tensor.numel() else ():
                 operand = Operand(name, position, tensor, mark_for(tensor, axis))
                 for index, output in enumerate(tensors_in(outputs)):

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,8 +20,8 @@ from truetune.gradients.fixed_shapes import shapes_are_fixed
 from truetune.gradients.fused.cpu_matmul import product
 from truetune.gradients.fused.output_layer import OutputLayer
 from truetune.gradients.tracing.deferred import Deferred, from_gradients
-from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode, running_trace
-from truetune.gradients.tracing.taint import COMBINED, merge, rows
+from truetune.gradients.tracing.dispatch_mode import running_trace
+from truetune.gradients.tracing.taint import COMBINED, merge
 
 _IGNORED = -100  # as in F.cross_entropy
 
@@ -32,7 +31,11 @@ def token_losses(
 ) -> Tensor:
     """[examples, positions]: the cross-entropy of `F.linear(hidden, weight, bias)`, or 0."""
     trace = running_trace()
-    if trace is None or trace.alone or _is_plainly_owned(trace, hidden, weight, bias, labels):
+    with torch_private.without_function_modes():
+        fuses = (
+            trace is None or trace.alone or trace.equal_runs_of((labels, hidden), (weight, bias))
+        )
+    if fuses:
         return _TokenLosses.apply(hidden, weight, bias, labels, cap, trace, torch.is_grad_enabled())
     return plain_token_losses(hidden, weight, bias, labels, cap)
 
@@ -44,17 +47,6 @@ def plain_token_losses(
     logits = at_least_fp32(F.linear(hidden, weight, bias))
     logits = (logits / cap).tanh() * cap if cap else logits
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
-
-
-def _is_plainly_owned(
-    trace: TaintDispatchMode, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
-) -> bool:
-    """Whether the examples own equal runs of rows, in order, and none has touched the layer."""
-    with torch_private.without_function_modes():
-        operands = hidden, weight, bias, labels
-        marks = [None if each is None else trace.ownership.read(each) for each in operands]
-        everyone = rows(0, np.arange(trace.examples).repeat(max(len(labels) // trace.examples, 1)))
-    return marks == [everyone, None, None, everyone]
 
 
 @contextmanager

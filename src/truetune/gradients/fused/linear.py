@@ -5,7 +5,6 @@ marks: an output row depends on its input row and the weights. Otherwise the sam
 operators that the trace judges. Both save the same tensors, as checkpointing requires.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +15,11 @@ from torch import Tensor
 from truetune.backend import torch_private
 from truetune.backend.precision import full_precision
 from truetune.gradients.factored.forms import taken
+from truetune.gradients.fixed_shapes import shapes_are_fixed
 from truetune.gradients.fused.cpu_matmul import add_product, product, runs_unwatched
-from truetune.gradients.fused.zero_rows import among_zeros, rows_in_use
 from truetune.gradients.tracing.deferred import Deferred, from_gradients
-from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
-from truetune.gradients.tracing.taint import PerExample, rows
+from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode, running_trace
+from truetune.gradients.tracing.taint import PerExample
 
 
 class Operands(NamedTuple):
@@ -66,29 +65,13 @@ class _LinearStep(torch.autograd.Function):
             return *_gradients(ctx, gradients[0], Operands(*operands), low), None, None
 
 
-def _is_traced() -> bool:
-    return any(isinstance(mode, TaintDispatchMode) for mode in torch_private.dispatch_modes())
-
-
-@lru_cache(maxsize=256)
-def _equal_runs(examples: int, each: int) -> PerExample | None:
-    return rows(0, np.arange(examples).repeat(each))
-
-
 def _plain_mark(
     trace: TaintDispatchMode, given: Operands, *more: Tensor | None
 ) -> PerExample | None:
-    """The rows' one mark, if examples own equal runs of axis 0 and none has touched a weight."""
-    read = trace.ownership.read
     data = [each for each in (given.rows, given.dropped, *more) if each is not None]
-    mark = _equal_runs(trace.examples, max(len(data[0]) // trace.examples, 1))
-    for tensor in data:
-        if type(tensor) is not Tensor or read(tensor) != mark:
-            return None
-    for weight in (given.weight, given.bias, given.down, given.up):
-        if weight is not None and read(weight) is not None:
-            return None
-    return mark
+    if any(type(tensor) is not Tensor for tensor in data):
+        return None
+    return trace.equal_runs_of(data, (given.weight, given.bias, given.down, given.up))
 
 
 def _assign(trace: TaintDispatchMode, mark: PerExample, *tensors: Tensor | None) -> None:
@@ -135,7 +118,7 @@ def _adapter_input(given: Operands) -> Tensor:
 def _gradients(ctx: Any, gradient: Tensor, saved: Operands, low: Tensor | None) -> Operands:
     if torch.is_grad_enabled() or torch.is_autocast_enabled(gradient.device.type):
         return _judged_gradients(ctx, gradient, saved)
-    if not _is_traced():
+    if running_trace() is None:
         return _quick_gradients(ctx, gradient, saved, low, None)
     trace = torch_private.innermost_dispatch_mode()
     defers = isinstance(trace, TaintDispatchMode) and trace.defers_sums()
@@ -213,3 +196,26 @@ def _judged_gradients(ctx: Any, gradient: Tensor, saved: Operands) -> Operands:
         if wanted.up:
             found["up"] = pull.T @ (inputs @ saved.down.T * ctx.scale)
     return Operands(*map(found.get, Operands._fields))
+
+
+_LEAST_ELEMENTS = 1 << 15
+_MOST_IN_USE = 0.92  # above this share, copying the others costs more than it saves
+
+
+def rows_in_use(matrix: Tensor) -> Tensor | None:
+    """Their numbers, or None to take them all. Only on a CPU: a GPU would have to be waited for."""
+    if not matrix.is_cpu or matrix.numel() < _LEAST_ELEMENTS or matrix.is_complex():
+        return None
+    if torch_private.is_simulating() or shapes_are_fixed():
+        return None
+    used = torch.logical_or(matrix.amax(1), matrix.amin(1)).nonzero()[:, 0]
+    return used if 0 < len(used) <= _MOST_IN_USE * len(matrix) else None
+
+
+def among_zeros(matrix: Tensor, used: Tensor | None, height: int) -> Tensor:
+    """Undoes `taken`."""
+    if used is None:
+        return matrix
+    places = used.new_zeros(height).index_copy_(0, used, torch.arange(len(used), device="cpu"))
+    unused = used.new_ones(height).index_fill_(0, used, 0).nonzero()[:, 0]
+    return matrix.index_select(0, places).index_fill_(0, unused, 0)

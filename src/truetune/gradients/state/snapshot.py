@@ -24,7 +24,7 @@ _MOST_ELEMENTS_COPIED = 1 << 20
 _DEEPEST = 4  # containers within containers
 _COMPARABLE = (int, float, complex, str, bytes, frozenset, np.generic, torch.dtype, torch.device)
 # These hold a module's parameters, buffers, children and hooks.
-_TORCHS_TABLES = frozenset(vars(nn.Module())) - {"training"}
+TORCHS_TABLES = frozenset(vars(nn.Module())) - {"training"}
 _WRITE_TO_SELF = frozenset(
     {"__setitem__", "numpy", "__array__", "__dlpack__"}
     | {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
@@ -169,6 +169,11 @@ class Snapshot:
                         found[table.slot(name)] = _copy(value)
         return found
 
+    def holds(self, slot: Slot) -> bool:
+        return any(
+            table.module is slot.module and slot.name in table.entries for table in self._tables
+        )
+
     def restore(self, only: Collection[Slot] | None = None) -> None:
         with torch_private.without_function_modes():
             for table in self._tables:
@@ -193,7 +198,7 @@ class Snapshot:
     def _table_of(self, owner: str, module: nn.Module, entries: Any) -> _Table:
         table = _Table(owner, module, entries)
         for name, value in table.entries.items():
-            if table.is_plain and name in _TORCHS_TABLES:
+            if table.is_plain and name in TORCHS_TABLES:
                 continue
             if parts := list(self._parts_of(value, 0)):
                 table.parts[name] = parts
@@ -249,14 +254,6 @@ def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is F.batch_norm or func is F.instance_norm or kwargs.get("max_norm") is not None:
         return args, kwargs
     return kwargs.get("out")
-
-
-def containers_of(module: nn.Module) -> Iterator[ContainerState]:
-    """Of its plain attributes."""
-    attributes = vars(module)
-    for name in attributes.keys() - _TORCHS_TABLES:
-        if type(attributes[name]) in (list, deque, set, dict):
-            yield ContainerState(attributes[name])
 
 
 def _is_reference_to_a_weight(value: Any, depth: int) -> bool:

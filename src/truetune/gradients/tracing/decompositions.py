@@ -1,12 +1,13 @@
 """Functions that run as one opaque kernel, respelt in operators that the trace can follow."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from truetune.gradients.class_weights import arguments_by_name
 
 Function = Callable[..., Any]
 
@@ -24,18 +25,12 @@ def _step_by_step(func: Function, *args: Any, **kwargs: Any) -> Any:
             backend.enabled = enabled
 
 
-def _arguments(func: Function, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    bound = inspect.signature(func).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments
-
-
 def _dense_embedding(func: Function, *args: Any, **kwargs: Any) -> Tensor:
     return func(*args[:6], **kwargs | {"sparse": False})
 
 
 def _embedding_bag(func: Function, *args: Any, **kwargs: Any) -> Tensor:
-    given = _arguments(func, args, kwargs)
+    given = arguments_by_name(func, args, kwargs)
     ids, weight, padding = given["input"], given["weight"], given["padding_idx"]
     special = given["offsets"] is not None or given["max_norm"] or given["scale_grad_by_freq"]
     if special or ids.ndim != 2 or ids.is_floating_point() or not ids.shape[1]:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +21,8 @@ from truetune.gradients.factored.forms import (
     added,
     materialize,
 )
-from truetune.gradients.tracing.grouping import by_example, unowned_rows_are_zero
 from truetune.gradients.tracing.op_call import Call, overloads
-from truetune.gradients.tracing.taint import PerExample
+from truetune.gradients.tracing.taint import NO_OWNER, Owners, PerExample
 
 # Past this, one tensor's written-out gradients risk the machine; the loop needs one at a time.
 _MOST_WRITTEN_OUT_BYTES = 4 << 30
@@ -52,6 +53,51 @@ class Deferred(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred(shape={tuple(self.shape)})"
+
+
+def by_example(tensor: Tensor, owners: Owners, examples: int) -> Tensor:
+    """[rows, ...] as [examples, most rows of one, ...], padded with zeros; a view where it can be.
+
+    Rows that nobody owns are left out.
+    """
+    plan = _plan(owners.tobytes(), examples)
+    if plan == "blocks":
+        return torch.unflatten(tensor, 0, (examples, -1))
+    if plan == "cycles":
+        return torch.unflatten(tensor, 0, (-1, examples)).transpose(0, 1)
+    assert isinstance(plan, tuple)
+    most, places = plan
+    source, example, slot = torch.from_numpy(places).to(tensor.device)
+    grouped = tensor.new_zeros(examples, most, *tensor.shape[1:])
+    grouped[example, slot] = tensor[source]
+    return grouped
+
+
+@lru_cache(maxsize=256)
+def _plan(packed_owners: bytes, examples: int) -> str | tuple[int, np.ndarray]:
+    owners, everyone = np.frombuffer(packed_owners, np.int32), np.arange(examples)
+    each = len(owners) // examples
+    if each and np.array_equal(owners, everyone.repeat(each)):
+        return "blocks"
+    if each and np.array_equal(owners, np.tile(everyone, each)):
+        return "cycles"
+    source = np.argsort(owners, kind="stable")
+    source = source[owners[source] != NO_OWNER]
+    counts = np.bincount(owners[source], minlength=examples)
+    slot = np.arange(len(source)) - (counts.cumsum() - counts).repeat(counts)
+    return max(int(counts.max()), 1), np.stack([source, owners[source], slot]).astype(np.int64)
+
+
+def unowned_rows_are_zero(tensor: Tensor, owners: Owners) -> bool:
+    """Whether leaving out the rows that nobody owns changes nothing."""
+    if _all_are_owned(owners.tobytes()):
+        return True
+    return not tensor[torch.from_numpy(owners == NO_OWNER).to(tensor.device)].any()
+
+
+@lru_cache(maxsize=256)
+def _all_are_owned(packed_owners: bytes) -> bool:
+    return NO_OWNER not in np.frombuffer(packed_owners, np.int32)
 
 
 def from_gradients(gradients: Tensor) -> Deferred:
@@ -97,7 +143,7 @@ def apply(call: Call, examples: int) -> Any:
 
 def _share_by_share(call: Call, examples: int) -> Any:
     shares = {}
-    for _, _, tensor in call.tensors():
+    for _, _, tensor in call.tensors:
         check_room(examples, tensor)
         if isinstance(tensor, Deferred):
             shares[id(tensor)] = materialize(tensor.terms).to(tensor.dtype).contiguous()

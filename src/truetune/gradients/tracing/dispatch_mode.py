@@ -17,13 +17,21 @@ from truetune.backend.views import storage_of
 from truetune.gradients.fallback_reason import FallbackReason, caller, is_called_from, reason_here
 from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
 from truetune.gradients.kernels import Kernels
-from truetune.gradients.tracing import allowlist, deferred, routing
+from truetune.gradients.tracing import allowlist, deferred
 from truetune.gradients.tracing.deferred import CannotTrace, Deferred
 from truetune.gradients.tracing.grad_rules import GRAD_RULES, GradContext
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.op_call import Call, Operand, OpInfo, op_info
 from truetune.gradients.tracing.rule_cache import RuleCache, is_decided_by_form
-from truetune.gradients.tracing.taint import STALE, Mixed, PerExample, Taint, merge, rows
+from truetune.gradients.tracing.taint import (
+    STALE,
+    Mixed,
+    PerExample,
+    Taint,
+    equal_runs,
+    merge,
+    rows,
+)
 from truetune.gradients.tracing.taint_rules import mark_of
 from truetune.gradients.tracing.taint_rules.indexing import masks_of_data
 from truetune.gradients.tracing.taint_store import TaintStore, is_among
@@ -59,6 +67,18 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
     def fall_back(self, cause: FallbackReason) -> None:
         if self.cause is None and not self.alone:
             self.cause = cause
+
+    def equal_runs_of(
+        self, data: Sequence[Tensor], weights: Sequence[Tensor | None]
+    ) -> PerExample | None:
+        """Returns the one taint of `data`, if examples own equal runs of it and none of `weights`."""
+        read, runs = (
+            self.ownership.read,
+            equal_runs(self.examples, max(len(data[0]) // self.examples, 1)),
+        )
+        if any(read(each) != runs for each in data):
+            return None
+        return runs if all(each is None or read(each) is None for each in weights) else None
 
     def on_read(self, operator: str, tensors: list[Tensor]) -> Any:
         """Values are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
@@ -159,10 +179,10 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
 
     def _operands(self, call: Call) -> list[Operand]:
         found = []
-        for name, position, tensor in call.tensors():
+        for name, position, tensor in call.tensors:
             if name in call.facts.unread:
                 mark = self.ownership.read_size(tensor) if call.facts.shaped_like_self else None
-            elif name == "self" and routing.undoes_a_sort(call):
+            elif name == "self" and allowlist.undoes_a_sort(call):
                 continue
             else:
                 mark = self.ownership.read(tensor)
@@ -224,7 +244,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
 
     def _with_shares(self, call: Call) -> Call:
         """The call with placeholders for its marked operands too, which only a join can have."""
-        if all(isinstance(tensor, Deferred) for _, _, tensor in call.tensors()):
+        if all(isinstance(tensor, Deferred) for _, _, tensor in call.tensors):
             return call
 
         def as_shares(tensor: Tensor) -> Tensor:
@@ -271,7 +291,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
                 self._assign(call, output, mark)
 
     def _assign(self, call: Call, output: Tensor, mark: Taint) -> None:
-        if is_among(output, [storage_of(tensor) for _, _, tensor in call.tensors()]):
+        if is_among(output, [storage_of(tensor) for _, _, tensor in call.tensors]):
             self.ownership.overwrite(output, mark, replaces=False)  # an alias that is not declared
         else:
             self.ownership.assign(output, mark)
@@ -286,11 +306,11 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
                 mark = merge(mark, operand.mark)
             # No rule has placed an operand's axis, and the output may not even have it.
             return rows(None, [0]) if isinstance(mark, PerExample) else mark
-        if routing.routes_to_experts(call, operands[0]):
-            return routing.after_routing(call, operands[0])
+        if allowlist.routes_to_experts(call, operands[0]):
+            return allowlist.after_routing(call, operands[0])
         mark = mark_of(call, operands, output, index)
         is_selected = isinstance(mark, PerExample) and mark.selected
-        if is_selected and routing.indexes_selected_rows(call, operands[0]):
+        if is_selected and allowlist.indexes_selected_rows(call, operands[0]):
             mark = _BY_POSITION
         if self.first_read is not None and not self.in_backward:
             return merge(Mixed(self.first_read.problem, self.first_read), mark)

@@ -1,7 +1,7 @@
 """A model's parameters, buffers and attributes during a pass: what changed, and putting it back."""
 
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +14,14 @@ from truetune.backend.views import View, has_strides, storage_of
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.state.messages import buffer_leak_message, carried_state_message
-from truetune.gradients.state.snapshot import ABSENT, Slot, containers_of, overwrite, same_value
+from truetune.gradients.state.snapshot import (
+    ABSENT,
+    TORCHS_TABLES,
+    ContainerState,
+    Slot,
+    overwrite,
+    same_value,
+)
 from truetune.gradients.tracing.deferred import Deferred
 from truetune.gradients.tracing.taint_store import forget, holds_data, marks_on, put_marks_on
 
@@ -25,9 +32,11 @@ _NO_TENSORS = frozenset({OrderedDict, dict, set, list, bool, int, float, str, ty
 class SuspectedStateLeak(PrivacyError):
     """The model changed after values had reached Python, where no mark follows them."""
 
-    def __init__(self, changes: dict[Slot, Any], slot: Slot, read: FallbackReason | None) -> None:
+    def __init__(self, slot: Slot, read: FallbackReason | None) -> None:
         super().__init__(buffer_leak_message(slot))
-        self.changes, self.read = changes, read
+        self.reason = read or FallbackReason(
+            "the model changes after values reached Python", recurs=False
+        )
 
 
 class ModelState:
@@ -47,7 +56,7 @@ class ModelState:
             for owner, module in modules
             for table in (*torch_private.registries(module), vars(module))
         ]
-        self._containers = [each for _, module in modules for each in containers_of(module)]
+        self._containers = [each for _, module in modules for each in _containers_of(module)]
         self._data: dict[int, tuple[Tensor, Tensor]] = {}
         self._by_storage: dict[int, list[int]] = {}
         for _, module, table, entries in self._tables:
@@ -120,35 +129,25 @@ class ModelState:
                     self.restore()
                     raise PrivacyError(buffer_leak_message(Slot(owner, module, name, False)))
         before, self._before_read = self._before_read, None
-        if before is not None:
-            self._judge_changes_since_read(before)
+        if before is None:
+            return
+        for slot, value, start in self._watched():
+            if self._differs(value, start) and self._was_written_since(before.get(slot), value):
+                self.restore()
+                raise SuspectedStateLeak(slot, self._read)
 
-    def _judge_changes_since_read(self, before: dict[Slot, Any]) -> None:
-        changes = self.changes()
-        for slot, value, _ in self._watched() if changes else ():
-            if slot in changes:
-                old, new = before.get(slot), self._version(value)
-                if (
-                    id(value) in self._exposed
-                    or not old
-                    or old[0] is not new[0]
-                    or old[1:] != new[1:]
-                ):
-                    self.restore()
-                    raise SuspectedStateLeak(changes, slot, self._read)
+    def _differs(self, value: Any, start: Any) -> bool:
+        """Whether a slot's value is not the one at the start, short of data that taints follow."""
+        if isinstance(start, Tensor) and id(start) in self._data:
+            data = self._data[id(start)][1]
+            if value is start and id(start) not in self._saved and _same_memory(start, data):
+                return False
+            start = self._saved.get(id(start), data)
+        return value is not start and not _contains_data(value) and not same_value(value, start)
 
-    def changes(self) -> dict[Slot, Any]:
-        """The new value of all that differs from the start, short of data that marks follow."""
-        found = {}
-        for slot, value, old in self._watched():
-            if isinstance(old, Tensor) and id(old) in self._data:
-                data = self._data[id(old)][1]
-                if value is old and id(old) not in self._saved and _same_memory(old, data):
-                    continue
-                old = self._saved.get(id(old), data)
-            if value is not old and not _contains_data(value) and not same_value(value, old):
-                found[slot] = value.detach().clone() if isinstance(value, Tensor) else value
-        return found
+    def _was_written_since(self, old: tuple[Any, ...] | None, value: Any) -> bool:
+        new = self._version(value)
+        return id(value) in self._exposed or not old or old[0] is not new[0] or old[1:] != new[1:]
 
     def kept_data(self) -> list[Slot]:
         """The plain attributes that hold tensors of some batch."""
@@ -241,3 +240,10 @@ def _contains_data(value: Any) -> bool:
     return any(
         isinstance(leaf, Tensor) and _is_data(leaf) for leaf in torch_private.tree_leaves(value)
     )
+
+
+def _containers_of(module: nn.Module) -> Iterator[ContainerState]:
+    attributes = vars(module)
+    for name in attributes.keys() - TORCHS_TABLES:
+        if type(attributes[name]) in (list, deque, set, dict):
+            yield ContainerState(attributes[name])

@@ -96,19 +96,18 @@ def _gives_numbers(op: OpOverload) -> bool:
 
 
 class Call:
-    __slots__ = ("_tensors", "args", "facts", "given", "kwargs", "op")
+    __slots__ = ("args", "facts", "given", "kwargs", "op", "tensors")
 
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs, self.facts = op, args, kwargs, op_info(op)
         self.given = dict(zip(self.facts.names, args, strict=False), **kwargs)
-        self._tensors: list[tuple[str, int, Tensor]] = []
+        # Every tensor argument, keywords and lists included: its name, its position and itself.
+        self.tensors: list[tuple[str, int, Tensor]] = []
         for name, value in self.given.items():
             if isinstance(value, Tensor):
-                self._tensors.append((name, 0, value))
+                self.tensors.append((name, 0, value))
             elif isinstance(value, (list, tuple)):
-                self._tensors += [
-                    (name, k, t) for k, t in enumerate(value) if isinstance(t, Tensor)
-                ]
+                self.tensors += [(name, k, t) for k, t in enumerate(value) if isinstance(t, Tensor)]
 
     def __getitem__(self, name: str) -> Any:
         return self.given[name] if name in self.given else self.facts.defaults[name]
@@ -122,19 +121,15 @@ class Call:
         args = [changes.pop(n, old) for n, old in zip(self.facts.names, self.args, strict=False)]
         return self.op(*args, **self.kwargs | changes)
 
-    def tensors(self) -> list[tuple[str, int, Tensor]]:
-        """Every tensor argument, keywords and lists included."""
-        return self._tensors
-
     @property
     def device(self) -> torch.device:
-        return self._tensors[0][2].device
+        return self.tensors[0][2].device
 
     def written(self) -> list[tuple[str, Tensor]]:
         names = self.facts.written
         if self.facts.is_batch_norm and self["training"]:
             names += ("running_mean", "running_var")
-        return [(name, t) for name, _, t in self.tensors() if name in names] if names else []
+        return [(name, t) for name, _, t in self.tensors if name in names] if names else []
 
 
 def axes_of(dim: int | list[int] | None, ndim: int) -> set[int]:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truetune.gradients.tracing.allowlist import ROUTING
 from truetune.gradients.tracing.grad_rules.registry import DECLINE_BY_FORM, GRAD_RULES
 from truetune.gradients.tracing.op_call import OpInfo
-from truetune.gradients.tracing.routing import ROUTING
 from truetune.gradients.tracing.taint_rules.registry import rule_for
 from truetune.gradients.tracing.taint_store import Form, TaintStore
 

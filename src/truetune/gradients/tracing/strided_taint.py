@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from truetune.backend.views import View
-from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, Taint, rows
+from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, Taint, one_axis_of, rows
 
 _CUT = Mixed("reads a view that cuts across examples")
 _SPREAD = Mixed("reads a view that spreads examples over two axes")
@@ -43,12 +43,9 @@ def taint_of_view(layout: StorageTaint, view: View) -> Taint:
         if not (whole and (blocks == np.arange(blocks.size) * len(owners) // blocks.size).all()):
             return _BY_POSITION
         return rows(axes[0], owners[blocks], selected=True)
-    grid = owners[blocks % len(owners)]
-    varying = [k for k in range(grid.ndim) if (grid != grid.take([0], k)).any()]
-    if len(varying) > 1:
+    if (found := one_axis_of(owners[blocks % len(owners)])) is None:
         return _SPREAD
-    line = grid[tuple(slice(None) if k in varying else 0 for k in range(grid.ndim))]
-    return rows(axes[varying[0]] if varying else None, line)
+    return rows(axes[found[0]] if axes else None, found[1])
 
 
 def _blocks_touched(view: View, block: int, count: int) -> tuple[list[int], np.ndarray | None]:

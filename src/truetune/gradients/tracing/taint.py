@@ -61,6 +61,21 @@ def rows(axis: int | None, owners: ArrayLike, selected: bool = False) -> PerExam
     return PerExample(axis, owners.tobytes())
 
 
+@lru_cache(maxsize=256)
+def equal_runs(examples: int, each: int = 1) -> PerExample | None:
+    """The examples own axis 0 in order, with `each` rows apiece."""
+    return rows(0, np.arange(examples).repeat(each))
+
+
+def one_axis_of(values: np.ndarray) -> tuple[int, np.ndarray] | None:
+    """The one axis along which `values` vary, and the values along it."""
+    values = np.atleast_1d(values)
+    varying = [k for k in range(values.ndim) if (values != values.take([0], k)).any()] or [0]
+    if len(varying) > 1:
+        return None
+    return varying[0], np.moveaxis(values, varying[0], -1).reshape(-1, values.shape[varying[0]])[0]
+
+
 def merge(first: Taint, second: Taint) -> Taint:
     """The mark of an element-wise combination of two tensors of one shape."""
     if first is None or first == second:

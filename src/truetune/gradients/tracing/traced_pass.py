@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from truetune.backend import torch_private
 from truetune.backend.batch import Batch, LossesOf, losses_and_metrics
-from truetune.backend.graph import STRAY_BACKWARD, other_leaves
+from truetune.backend.graph import STRAY_BACKWARD, intercepting_gradients, other_leaves
 from truetune.backend.parameters import (
     CollectiveDesyncError,
     describe,
@@ -90,10 +90,7 @@ class TracedPass:
     def __enter__(self) -> Self:
         self.parameters = unsharded_params(self.model)
         with ExitStack() as exits:
-            for name, parameter in self.parameters.items():
-                node = get_gradient_edge(parameter).node
-                self._nodes.add(node)  # else autograd would make a new node, without the hook
-                exits.enter_context(node.register_prehook(partial(self._take, name)))
+            self._nodes = exits.enter_context(intercepting_gradients(self.parameters, self._take))
             exits.enter_context(self.trace)
             exits.enter_context(self.function_mode)
             self._exits = exits.pop_all()
@@ -202,7 +199,7 @@ class TracedPass:
         module = (
             cause.module or f"`{attribute}` of {describe(owner, self.model.get_submodule(owner))}"
         )
-        return FallbackReason(cause.problem, cause.operator, module, cause.source, cause.recurs)
+        return replace(cause, module=module)
 
 
 def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:

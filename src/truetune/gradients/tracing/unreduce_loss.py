@@ -6,7 +6,6 @@ is reduced over examples, and every value computed from such values, this mode k
 number; the examples' own are what is backpropagated.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,7 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.backend import torch_private
-from truetune.gradients.class_weights import weighted_call
+from truetune.gradients.class_weights import arguments_by_name, weighted_call
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
 from truetune.gradients.tracing.function_mode import TaintFunctionMode
 from truetune.gradients.tracing.op_call import axes_of
@@ -130,9 +129,8 @@ class UnreduceLossMode(TaintFunctionMode):
         kwargs: Any,
         watched: Callable[[Tensor], Tensor] = lambda unreduced: unreduced,
     ) -> Tensor | None:
-        bound = inspect.signature(func).bind(*args, **kwargs)
-        bound.apply_defaults()
-        given, reduction = bound.arguments, bound.arguments["reduction"]
+        given = arguments_by_name(func, args, kwargs)
+        reduction = given["reduction"]
         legacy = given.get("size_average") is not None or given.get("reduce") is not None
         weighted = func in _DIVIDE_BY_WEIGHT and given.get("weight") is not None
         if reduction not in ("mean", "sum", "batchmean") or legacy or weighted:

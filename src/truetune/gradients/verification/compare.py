@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from truetune.gradients.reference import ReferencePass
-from truetune.gradients.tracing.traced_pass import TracedPass
-from truetune.gradients.verification.sketches import GradSketch, Sketcher
+from truetune.gradients.verification.sketches import GradSketch
 
 # A parameter's error is relative to its gradient, or to this share of the whole if that is more.
 _SMALLEST_SHARE = 0.01
@@ -52,15 +50,6 @@ class Difference:
         )
 
 
-def samples_of(finished: TracedPass, positions: Sequence[int]) -> list[GradSketch]:
-    return Sketcher(positions, finished.parameters).samples(finished)
-
-
-def reference_sample(current: ReferencePass, half_precision: bool = False) -> GradSketch:
-    """To compare with `samples_of`. The pass keeps its gradients."""
-    return Sketcher([0], current.parameters).reference_sample(current, half_precision)
-
-
 def tolerance_for(samples: Sequence[GradSketch]) -> Tolerance:
     return HALF_PRECISION if any(each.half_precision for each in samples) else FULL_PRECISION
 
@@ -97,14 +86,3 @@ def _relative(found: Tensor, expected: Tensor, floor: float) -> float:
     found, expected = found[compared].double(), expected[compared].double()
     error = (found - expected).norm() / max(float(expected.norm()), floor, 1e-30)
     return float(error.nan_to_num(torch.inf, torch.inf))
-
-
-def spread_through(examples: Sequence[int]) -> list[int]:
-    """The few to run alone: the first, the middle one and the last."""
-    return list(dict.fromkeys([examples[0], examples[len(examples) // 2], examples[-1]]))
-
-
-def trial_orders(count: int, few: Sequence[int]) -> list[tuple[int, ...]]:
-    """Two batches that hold some of `few`, at other sizes and positions."""
-    pair = (few[-1], few[0])
-    return [(*range(1, count), 0), pair if count != 2 else (*pair, few[-1])]

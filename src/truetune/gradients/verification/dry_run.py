@@ -1,6 +1,6 @@
 """Passes that have no randomness, and leave the model and torch's generators alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.backend import torch_private
-from truetune.backend.batch import Batch, LossesOf, pick, size_of
+from truetune.backend.batch import Batch, LossesOf, LossShapeError, pick, size_of
 from truetune.backend.parameters import CollectiveDesyncError, is_sharded, unsharded_params
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
@@ -17,14 +17,23 @@ from truetune.gradients.reference import run_reference
 from truetune.gradients.state.snapshot import Snapshot
 from truetune.gradients.tracing.model_state import ModelState, SuspectedStateLeak
 from truetune.gradients.tracing.traced_pass import OnGradient, TracedPass
-from truetune.gradients.verification.compare import (
-    Difference,
-    difference,
-    spread_through,
-    trial_orders,
-)
 from truetune.gradients.verification.no_randomness import WithoutRandomness
 from truetune.gradients.verification.sketches import GradSketch, Sketcher
+from truetune.gradients.verification.trials import Trial, TrialResult
+
+Collate = Callable[[Sequence[int]], Batch]
+
+
+def fallback_reason_of(error: Exception, recurs: bool = True) -> FallbackReason:
+    """Explains an error in a traced pass, or raises it again if falling back would hide it.
+
+    If the fault is the model's, the reference meets it too.
+    """
+    if isinstance(error, SuspectedStateLeak):  # Only the reference can settle it.
+        return error.reason
+    if isinstance(error, PrivacyError | LossShapeError | CollectiveDesyncError):
+        raise error
+    return FallbackReason(f"the batch raised {type(error).__name__}: {error}", recurs=recurs)
 
 
 @dataclass(frozen=True)
@@ -36,11 +45,16 @@ class DryRun:
     kernels: Kernels
     memory_limit: float | None = None
 
-    def traced(self, batch: Batch, positions: Sequence[int]) -> tuple[TracedPass, list[GradSketch]]:
-        """Sketches the examples at `positions`."""
-        sketcher = Sketcher(positions, unsharded_params(self.model))
-        finished = self._trace(batch, ModelState(self.model), sketcher if self._is_short else None)
-        return finished, [] if finished.cause else sketcher.samples(finished)
+    def trial(self, trial: Trial, collate: Collate) -> TrialResult:
+        batch = collate(trial.examples)
+        if not trial.watched:
+            sample, losses = self.reference(
+                batch if trial.row is None else pick(batch, [trial.row])
+            )
+            return TrialResult([sample], [losses.cpu()])
+        sketcher = Sketcher(trial.watched, unsharded_params(self.model))
+        traced = self._trace(batch, ModelState(self.model), sketcher if self._is_short else None)
+        return TrialResult(() if traced.cause else sketcher.samples(traced), cause=traced.cause)
 
     def reference(self, batch: Batch) -> tuple[GradSketch, Tensor]:
         """Returns the gradient of the batch's summed loss, and each example's loss."""
@@ -52,26 +66,6 @@ class DryRun:
         finally:
             snapshot.restore()
         return sketcher.reference_sample(current, mode.used_half_precision), losses
-
-    def against_the_reference(self, batch: Batch) -> FallbackReason | Difference:
-        """How far the trace is from the reference on this batch, or why it has no answer.
-
-        No taint sees a batch's size or an example's position in it, so only this comparison does.
-        """
-        alone = spread_through(range(size_of(batch)))
-        found, wanted = [], []
-        # Never a larger batch than this one, which may be all that fits in memory.
-        orders = (order[: size_of(batch)] for order in trial_orders(size_of(batch), alone))
-        for order in dict.fromkeys(orders):
-            present = [example for example in alone if example in order]
-            positions = [order.index(example) for example in present]
-            traced, samples = self.traced(pick(batch, order), positions)
-            if traced.cause is not None:
-                return traced.cause
-            found += samples
-            wanted += present
-        looped = {e: self.reference(pick(batch, [e]))[0] for e in alone}
-        return difference(found, [looped[example] for example in wanted])
 
     def refuse_stale_data(self, batch: Batch) -> None:
         """Run the examples in a row under the trace, which finds a kept tensor wherever it lies.

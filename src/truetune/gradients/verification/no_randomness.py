@@ -4,14 +4,14 @@ Unlike `model.eval()`, it leaves on whatever else a model does only in training.
 turns off TF32, whose rounding changes with the batch size by more than a comparison allows.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truetune.backend import torch_private
+from truetune.backend.precision import ieee_fp32
 from truetune.gradients.tracing.op_call import Call, op_info, overloads
 
 _FILLS = {
@@ -48,19 +48,10 @@ class WithoutRandomness(torch_private.TorchDispatchMode):
                 return _steady(Call(op, args, kwargs or {}))
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """For one operator only: torch's older `allow_tf32` cannot be read while these differ."""
+def _without_tf32() -> AbstractContextManager[None]:
+    """Use it for one operator only: torch's older `allow_tf32` cannot be read in here."""
     backends: Any = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    reduced = [switch for switch in switches if switch.fp32_precision == "tf32"]
-    try:
-        for switch in reduced:
-            switch.fp32_precision = "ieee"
-        yield
-    finally:
-        for switch in reduced:
-            switch.fp32_precision = "tf32"
+    return ieee_fp32(backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
 
 
 def _dropout_argument(op: torch_private.OpOverload) -> dict[str, float]:

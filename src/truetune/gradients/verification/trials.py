@@ -1,10 +1,8 @@
-"""The trials that tell whether examples keep apart, and what follows from them.
+"""The trials that tell whether examples keep apart, and whether the trace matches the reference."""
 
-`verification_trials` is a generator: it yields each trial and is sent its result.
-"""
-
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,9 +11,7 @@ from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.verification.compare import (
     Difference,
     difference,
-    spread_through,
     tolerance_for,
-    trial_orders,
 )
 from truetune.gradients.verification.sketches import GradSketch
 
@@ -51,83 +47,100 @@ class Findings:
         return agrees and self.padding is None and self.influence is None
 
 
-Inquiry = Generator[Trial, TrialResult, Findings]
+RunTrial = Callable[[Trial], TrialResult]
 
 
-def verification_trials(
+def compare_with_reference(run: RunTrial, count: int) -> FallbackReason | Difference:
+    """Returns how far the trace of a batch of `count` examples is off, or why it has no answer.
+
+    No taint sees a batch's size or an example's position in it, so only this comparison does.
+    """
+    few = _spread_through(range(count))
+    # No trial is larger than the batch, which may be all that fits in memory.
+    orders = dict.fromkeys(order[:count] for order in _trial_orders(count, few))
+    return _trace_error(run, few, orders, cache(lambda example: run(Trial((example,))).samples[0]))
+
+
+def run_trials(
+    run: RunTrial,
     sizes: Sequence[int],
     *,
     unproved: FallbackReason | None,
     summed: bool,
     thorough: bool,
     most: int | None = None,
-) -> Inquiry:
-    """Look into a batch of examples with these unpadded `sizes`.
+) -> Findings:
+    """Also look for influence between examples and of padding. `sizes` are the unpadded ones.
 
+    `unproved`: why the trace is already known not to hold.
     `summed`: a batch's loss is the plain sum of its examples'; else it may weight them in any way.
     `thorough`: look for influence even where the trace shows that there is none.
     `most`: the most examples that a trial may hold.
     """
-    few = spread_through(sorted(range(len(sizes)), key=sizes.__getitem__))
-    first = yield from _each(Trial((example,)) for example in few)
-    alone = {example: seen.samples[0] for example, seen in zip(few, first, strict=True)}
-    findings = Findings(alone, unproved)
-    if unproved is None:
-        findings = yield from _trace_against(
-            findings, alone, [order[:most] for order in trial_orders(len(sizes), few)]
-        )
+    few = _spread_through(sorted(range(len(sizes)), key=sizes.__getitem__))
+    first = {example: run(Trial((example,))) for example in few}
+    alone = {example: result.samples[0] for example, result in first.items()}
+    orders = [order[:most] for order in _trial_orders(len(sizes), few)]
+    findings = _with_trace_error(Findings(alone, unproved), run, alone, orders)
     if findings.trace_holds and not thorough:
         return findings
-    again = yield Trial((few[0],))
-    if not difference(again.samples, [alone[few[0]]]).agrees:
+    if not difference(run(Trial((few[0],))).samples, [alone[few[0]]]).agrees:
         return replace(findings, repeatable=False)
-    if finite := [example for example in few if alone[example].is_finite]:  # NaN would hide all
-        first = [first[few.index(example)] for example in finite]
-        few, alone = finite, {example: alone[example] for example in finite}
-    group = (*few, few[0])[:most]  # a twin brings out whatever counts equal labels
-    rows = first
+    few = [example for example in few if alone[example].is_finite] or few  # NaN would hide all.
+    group = (*few, few[0])[:most]  # A twin brings out whatever counts equal labels.
+    rows = [first[example] for example in few]
     if len({sizes[example] for example in few}) > 1:
-        rows = yield from _each(Trial(group, row=row) for row in range(len(few)))
-        padded = {example: seen.samples[0] for example, seen in zip(few, rows, strict=True)}
-        moved = difference(list(padded.values()), list(alone.values()))
+        rows = [run(Trial(group, row=row)) for row in range(len(few))]
+        padded = {example: result.samples[0] for example, result in zip(few, rows, strict=True)}
+        moved = difference(list(padded.values()), [alone[example] for example in few])
         if not moved.agrees:
-            findings = replace(findings, padding=moved)
-            if findings.unproved is None:
-                findings = yield from _trace_against(findings, padded, [group])
-    together = yield Trial(group)
-    return replace(findings, influence=_influence(together, [*rows, rows[0]][:most], summed))
+            findings = _with_trace_error(replace(findings, padding=moved), run, padded, [group])
+    influence = _influence(run(Trial(group)), [*rows, rows[0]][:most], summed)
+    return replace(findings, influence=influence)
 
 
-def run_trials(inquiry: Inquiry, run: Callable[[Trial], TrialResult]) -> Findings:
-    trial = next(inquiry)
-    while True:
-        seen = run(trial)
-        try:
-            trial = inquiry.send(seen)
-        except StopIteration as end:
-            return end.value
+def _spread_through(examples: Sequence[int]) -> list[int]:
+    """The few to run alone: the first, the middle one and the last."""
+    return list(dict.fromkeys([examples[0], examples[len(examples) // 2], examples[-1]]))
 
 
-def _each(trials: Generator[Trial, None, None]) -> Generator[Trial, TrialResult, list[TrialResult]]:
-    results = []
-    for trial in trials:
-        results.append((yield trial))
-    return results
+def _trial_orders(count: int, few: Sequence[int]) -> list[tuple[int, ...]]:
+    """Two batches that hold some of `few`, at other sizes and positions."""
+    pair = (few[-1], few[0])
+    return [(*range(1, count), 0), pair if count != 2 else (*pair, few[-1])]
 
 
-def _trace_against(
-    findings: Findings, expected: dict[int, GradSketch], orders: Sequence[tuple[int, ...]]
-) -> Inquiry:
+def _with_trace_error(
+    findings: Findings,
+    run: RunTrial,
+    expected: dict[int, GradSketch],
+    orders: Iterable[tuple[int, ...]],
+) -> Findings:
+    if findings.unproved is not None:
+        return findings
+    outcome = _trace_error(run, list(expected), orders, expected.__getitem__)
+    if isinstance(outcome, FallbackReason):
+        return replace(findings, unproved=outcome, trace_error=None)
+    return replace(findings, trace_error=outcome)
+
+
+def _trace_error(
+    run: RunTrial,
+    few: Sequence[int],
+    orders: Iterable[tuple[int, ...]],
+    expected: Callable[[int], GradSketch],
+) -> FallbackReason | Difference:
+    """Trace the examples in each of `orders`, and compare those among `few`."""
     found: list[GradSketch] = []
-    wanted: list[GradSketch] = []
+    compared: list[int] = []
     for order in orders:
-        present = [example for example in expected if example in order]
-        seen = yield Trial(order, watched=tuple(map(order.index, present)))
-        if seen.cause is not None:
-            return replace(findings, unproved=seen.cause, trace_error=None)
-        found += seen.samples
-        wanted += [expected[example] for example in present]
-    return replace(findings, trace_error=difference(found, wanted))
+        present = [example for example in few if example in order]
+        result = run(Trial(order, watched=tuple(map(order.index, present))))
+        if result.cause is not None:
+            return result.cause
+        found += result.samples
+        compared += present
+    return difference(found, [expected(example) for example in compared])
 
 
 def _influence(together: TrialResult, rows: list[TrialResult], summed: bool) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from truetune.checking.refusals import Attributes, refusal
+from truetune.checking.refusals import refusal
 from truetune.compat.opacus.intercept.collator import Collator, NotSeparable
 from truetune.compat.opacus.intercept.loss_graph import LossGraph
 from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
@@ -13,13 +13,13 @@ from truetune.compat.opacus.intercept.tape import Constant
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.schedule import is_due, magnitude
-from truetune.gradients.verification.compare import reference_sample, samples_of
+from truetune.gradients.state.snapshot import Snapshot
+from truetune.gradients.verification.sketches import Sketcher
 from truetune.gradients.verification.trials import (
     Findings,
     Trial,
     TrialResult,
     run_trials,
-    verification_trials,
 )
 
 Shapes = tuple[int, ...]
@@ -107,26 +107,29 @@ def verify(
         if trial.watched:
             traced = replayer.traced(tensors, collator.axes, chosen, is_trial=True).traced
             return TrialResult(
-                () if traced.cause else samples_of(traced, trial.watched), (), traced.cause
+                () if traced.cause else Sketcher(trial.watched, traced.parameters).samples(traced),
+                (),
+                traced.cause,
             )
         if trial.row is not None:
             tensors, chosen = collator.row(tensors, trial.row), chosen[:1]
         current, outputs = replayer.plain_trial(tensors, len(chosen))
-        return TrialResult([reference_sample(current, is_half)], outputs)
+        return TrialResult(
+            [Sketcher([0], current.parameters).reference_sample(current, is_half)], outputs
+        )
 
     shapes = [shapes_of(replayer.alone[example]) for example in examples]
     order = sorted(set(shapes), key=lambda each: (sum(each), each))
     sizes = [order.index(each) for each in shapes]
-    attributes = Attributes(replayer.model)
-    # No trial may be larger than the batch, which may be all that fits in memory.
-    inquiry = verification_trials(
-        sizes, unproved=unproved, summed=False, thorough=False, most=len(taken.items)
-    )
+    snapshot = Snapshot(replayer.model)
+    most = len(taken.items)  # The batch may be all that fits in memory.
     try:
-        findings = run_trials(inquiry, run)
+        findings = run_trials(
+            run, sizes, unproved=unproved, summed=False, thorough=False, most=most
+        )
     except NotSeparable as problem:
         return Verdict(FallbackReason(str(problem)))
-    if refused := refusal(findings, attributes.put_back()):
+    if refused := refusal(findings, snapshot):
         raise PrivacyError(refused)
     return _verdict(findings)
 

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from truetune.backend.precision import at_least_fp32
 from truetune.gradients.factored.forms import Dense
-from truetune.gradients.tracing.deferred import Deferred, check_room, from_gradients
+from truetune.gradients.tracing.deferred import Deferred, by_example, check_room, from_gradients
 from truetune.gradients.tracing.grad_rules.registry import GradContext, grad_rule
-from truetune.gradients.tracing.grouping import by_example
 from truetune.gradients.tracing.op_call import Call
 
 

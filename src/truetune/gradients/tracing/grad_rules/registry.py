@@ -9,8 +9,12 @@ from torch import Tensor
 
 from truetune.gradients.factored.forms import Dense, Lookup, Outer, in_smaller_form
 from truetune.gradients.kernels import Kernels
-from truetune.gradients.tracing.deferred import CannotTrace, Deferred
-from truetune.gradients.tracing.grouping import by_example, unowned_rows_are_zero
+from truetune.gradients.tracing.deferred import (
+    CannotTrace,
+    Deferred,
+    by_example,
+    unowned_rows_are_zero,
+)
 from truetune.gradients.tracing.op_call import Call, overloads
 from truetune.gradients.tracing.taint import Mixed, Owners, PerExample, Taint, merge
 from truetune.gradients.tracing.taint_store import TaintStore
@@ -36,7 +40,7 @@ class GradContext:
         None if examples lie anywhere else, in these operands or in any other.
         """
         joint: Taint = None
-        for name, _, tensor in call.tensors():
+        for name, _, tensor in call.tensors:
             mark = self.ownership.read(tensor)
             if isinstance(mark, Mixed) or (mark is not None and name not in axes):
                 return None

@@ -5,9 +5,8 @@ from truetune.gradients.tracing.taint_rules import (
     indexing,
     layers,
     masks,
-    quantised,
     shapes,
 )
 from truetune.gradients.tracing.taint_rules.registry import mark_of
 
-__all__ = ["arithmetic", "indexing", "layers", "mark_of", "masks", "quantised", "shapes"]
+__all__ = ["arithmetic", "indexing", "layers", "mark_of", "masks", "shapes"]

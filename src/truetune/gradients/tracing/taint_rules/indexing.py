@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from truetune.gradients.tracing.op_call import Call
-from truetune.gradients.tracing.taint import NO_OWNER, PerExample, rows
+from truetune.gradients.tracing.taint import NO_OWNER, PerExample, one_axis_of, rows
 from truetune.gradients.tracing.taint_rules.masks import read_by_mask, write_by_mask
 from truetune.gradients.tracing.taint_rules.registry import Marked, rule
 from truetune.gradients.tracing.taint_store import holds_data
@@ -67,15 +67,6 @@ def masks_of_data(call: Call) -> list[Tensor]:
     return [index for index in call.get("indices") or () if _is_mask(index) and holds_data(index)]
 
 
-def _line(values: np.ndarray) -> tuple[int, np.ndarray] | None:
-    """The one axis along which `values` vary, and the values along it."""
-    values = np.atleast_1d(values)
-    varying = [k for k in range(values.ndim) if (values != values.take([0], k)).any()] or [0]
-    if len(varying) > 1:
-        return None
-    return varying[0], np.moveaxis(values, varying[0], -1).reshape(-1, values.shape[varying[0]])[0]
-
-
 @rule("index.Tensor index_select")
 def read(call: Call, operand: Marked, output: Tensor) -> int | PerExample | None:
     if _has_scalar_mask(call):
@@ -90,7 +81,7 @@ def read(call: Call, operand: Marked, output: Tensor) -> int | PerExample | None
     index = indexing.indices[operand.axis]
     if operand.rows.selected or not index.numel():
         return None
-    picked = _line(operand.rows.owners[index.cpu().numpy()])
+    picked = one_axis_of(operand.rows.owners[index.cpu().numpy()])
     return None if picked is None else rows(indexing.result_axis(index, picked[0]), picked[1])
 
 
