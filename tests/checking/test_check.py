@@ -68,7 +68,7 @@ def test_state_that_learns_from_data_is_found(name):
 
 def test_a_batch_mean_is_found_even_by_a_trace_that_overlooks_it(monkeypatch):
     monkeypatch.setattr(
-        "truetune.gradients.tracing.dispatch_mode.mark_of", lambda call, operands, *_: None
+        "truetune.gradients.tracing.dispatch_mode.taint_of", lambda call, operands, *_: None
     )
     assert assert_fails(around(Centred)(), "influence one another").examples_mix
 

@@ -1,4 +1,4 @@
-"""Models on a device, with a chosen attention kernel, against the plain loop."""
+"""Models on a device, with a chosen attention kernel, against the reference."""
 
 from contextlib import contextmanager
 
@@ -110,7 +110,7 @@ def _require_kernel(kind, device):
 
 
 def assert_clips_as_the_plain_loop(case, tolerance=FULL, method="trace", gradients=None):
-    """`method` matters: the loop would hide a rule that is missing or wrong."""
+    """`method` matters: the reference would hide a rule that is missing or wrong."""
     gradients = zoo.example_gradients(*case) if gradients is None else gradients
     norms = gradients.norm(dim=1)
     max_norm = float(norms.median())

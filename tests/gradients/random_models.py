@@ -2,8 +2,8 @@
 
 A step maps a tensor [examples, N, N] to another. It is given `x`, an `earlier` tensor, `ids`, a
 constant `k` and weights. Some steps mix examples, and some only look as if they might. None uses
-the size of the batch or a position in it as a number: no mark sees those, only the comparison with
-the loop.
+the size of the batch or a position in it as a number: no taint sees those, only the comparison with
+the reference.
 """
 
 import random

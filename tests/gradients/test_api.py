@@ -270,7 +270,7 @@ def test_a_second_call_does_not_pay_twice(middle, passes):
     ],
     ids=["size", "position", "large_size"],
 )
-def test_dependence_on_batch_size_or_position_is_left_to_the_loop(change):
+def test_dependence_on_batch_size_or_position_is_left_to_the_reference(change):
     case = small()._replace(losses_of=lambda m, b: change(losses_of(m, b)))
     backward_clipped(*first_rows(case, 2))
     assert "in a batch than alone" in assert_equals_the_loop(case).reason

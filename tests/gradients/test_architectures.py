@@ -28,13 +28,13 @@ def ours(name, lora):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("name", SAMPLE.split())
-def test_the_clipped_sum_is_traced_and_equals_the_plain_loop(name, lora):
+def test_the_clipped_sum_is_traced_and_equals_the_reference(name, lora):
     result = ours(name, lora)
     assert (result.method, result.reason) == ("trace", None)
     assert result.error <= TOLERANCE
 
 
-def test_a_model_that_branches_on_the_data_runs_in_the_loop_and_is_told_where():
+def test_a_model_that_branches_on_the_data_runs_in_the_reference_and_is_told_where():
     result = ours("longformer", lora=False)
     assert result.method == "loop"
     assert "LongformerEncoder" in result.reason
@@ -63,7 +63,7 @@ def test_the_portable_kernel_for_experts_is_traced(monkeypatch):
     assert_traced_exactly(*tiny("mixtral", experts_implementation="grouped_mm"))
 
 
-def test_experts_run_one_by_one_in_python_are_left_to_the_loop():
+def test_experts_run_one_by_one_in_python_are_left_to_the_reference():
     model, losses_of, batch = tiny("mixtral", experts_implementation="eager")
     result = by_truetune(model, losses_of, batch, plain_loop(model, losses_of, batch))
     assert result.method == "loop"

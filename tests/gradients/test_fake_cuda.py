@@ -50,17 +50,17 @@ def heads(trace, count=HEADS):
     return data(trace, EXAMPLES, LENGTH, count, WIDTH, dtype=torch.bfloat16).transpose(1, 2)
 
 
-def marks(trace, outputs):
+def taints(trace, outputs):
     def kind(output):
         if not isinstance(output, torch.Tensor):
             return output
-        mark = trace.ownership.read(output)
-        if isinstance(mark, Mixed):
+        taint = trace.ownership.read(output)
+        if isinstance(taint, Mixed):
             return MIXED
-        if mark is None or (mark.owners == NO_OWNER).all():
+        if taint is None or (taint.owners == NO_OWNER).all():
             return PUBLIC if output.numel() else EMPTY
         each = len(output) // EXAMPLES
-        return OWN if mark == rows(0, np.arange(EXAMPLES).repeat(each)) else mark
+        return OWN if taint == rows(0, np.arange(EXAMPLES).repeat(each)) else taint
 
     return [kind(output) for output in outputs]
 
@@ -90,30 +90,30 @@ def cudnn(query, key, bias=None):
 
 @pytest.mark.parametrize("debug", [False, True])
 @pytest.mark.parametrize("key_heads", [HEADS, 1])
-def test_flash_attention_marks_every_output(trace, key_heads, debug):
+def test_flash_attention_taints_every_output(trace, key_heads, debug):
     query, key = heads(trace), heads(trace, key_heads)
     with trace:
         forward, backward = flash(query, key, debug=debug)
     rest = [None, None, LENGTH, LENGTH, PUBLIC, PUBLIC, OWN if debug else EMPTY]
-    assert marks(trace, forward) == [OWN, OWN, *rest]
-    assert marks(trace, backward) == [OWN] * 3
+    assert taints(trace, forward) == [OWN, OWN, *rest]
+    assert taints(trace, backward) == [OWN] * 3
 
 
-def test_efficient_attention_marks_every_output(trace):
+def test_efficient_attention_taints_every_output(trace):
     query, bias = heads(trace), shared(EXAMPLES, HEADS, LENGTH, LENGTH)
     with trace:
         forward, backward = efficient(query, query, bias)
-    assert marks(trace, forward) == [OWN, OWN, PUBLIC, PUBLIC]
-    assert marks(trace, backward) == [OWN] * 4
+    assert taints(trace, forward) == [OWN, OWN, PUBLIC, PUBLIC]
+    assert taints(trace, backward) == [OWN] * 4
     assert not backward[3].is_contiguous()  # the bias gradient is cut from padded memory
 
 
-def test_cudnn_attention_marks_every_output(trace):
+def test_cudnn_attention_taints_every_output(trace):
     query, key, bias = heads(trace), heads(trace, 1), data(trace, EXAMPLES, 1, LENGTH, LENGTH)
     with trace:
         forward, backward = cudnn(query, key, bias)
-    assert marks(trace, forward) == [OWN, OWN, None, None, LENGTH, LENGTH, PUBLIC, PUBLIC, None]
-    assert marks(trace, backward) == [OWN] * 3
+    assert taints(trace, forward) == [OWN, OWN, None, None, LENGTH, LENGTH, PUBLIC, PUBLIC, None]
+    assert taints(trace, backward) == [OWN] * 3
 
 
 @pytest.mark.parametrize("attention", [flash, efficient, cudnn])
@@ -121,21 +121,21 @@ def test_attention_along_the_examples_mixes_them(trace, attention):
     query = data(trace, EXAMPLES, HEADS, EXAMPLES, WIDTH, axis=2)
     with trace:
         forward, backward = attention(query, query)
-    assert marks(trace, [*forward[:2], *backward[:3]]) == [MIXED] * 5
+    assert taints(trace, [*forward[:2], *backward[:3]]) == [MIXED] * 5
 
 
 def test_a_mask_without_a_batch_axis_shows_its_rows_to_every_example(trace):
     query, bias = shared(EXAMPLES, HEADS, EXAMPLES, WIDTH), data(trace, EXAMPLES, EXAMPLES)
     with trace:
         forward, _ = cudnn(query, query, bias)
-    assert marks(trace, forward[:2]) == [MIXED] * 2
+    assert taints(trace, forward[:2]) == [MIXED] * 2
 
 
 def test_sequences_cut_by_cumulative_lengths_are_mixed(trace):
     query, lengths = heads(trace), shared(EXAMPLES + 1, dtype=torch.int32)
     with trace:
         _, backward = flash(query, query, lengths=lengths)
-    assert marks(trace, backward) == [MIXED] * 3
+    assert taints(trace, backward) == [MIXED] * 3
 
 
 @pytest.mark.parametrize(
@@ -152,10 +152,10 @@ def test_batch_norm_keeps_examples_apart_only_if_frozen(trace, operator, trainin
     mean = None if training else mean
     with trace:
         outputs = operator(images, weight, weight, mean, mean, training, 0.1, 1e-5)
-    assert marks(trace, outputs) == expected
+    assert taints(trace, outputs) == expected
 
 
-def test_dropout_rms_norm_and_convolution_mark_every_output(trace):
+def test_dropout_rms_norm_and_convolution_taint_every_output(trace):
     images, weight, kernel = data(trace, EXAMPLES, 3, 4, 4), shared(4), shared(5, 3, 2, 2)
     with trace:
         dropped, kept = aten.native_dropout(images, 0.1, True)
@@ -164,7 +164,7 @@ def test_dropout_rms_norm_and_convolution_mark_every_output(trace):
         outputs.append(aten.native_dropout_backward(images, kept, 1.1))
         outputs += aten._fused_rms_norm_backward(images, dropped, [4], scale, weight, [True, True])
     # Outside a backward pass nothing defers the weight's gradient, so it is a plain sum.
-    assert marks(trace, outputs) == [OWN] * 7 + [MIXED]
+    assert taints(trace, outputs) == [OWN] * 7 + [MIXED]
 
 
 def test_frozen_batch_norm_without_cudnn_defers_its_weights(trace):
@@ -175,7 +175,7 @@ def test_frozen_batch_norm_without_cudnn_defers_its_weights(trace):
         trace.in_backward = True
         arguments = out, images, *[weight] * 3, *saved, False, 1e-5, [False, True, True]
         _, *gradients = aten.native_batch_norm_backward(*arguments)
-    assert [materialize(each.terms).shape for each in gradients] == [(EXAMPLES, 3)] * 2
+    assert [materialize(each.forms).shape for each in gradients] == [(EXAMPLES, 3)] * 2
 
 
 class Block(nn.Module):
@@ -202,7 +202,7 @@ def test_every_gradient_arrives_as_one_term_an_example(kind):
         model, signals = Block(kind), torch.empty(EXAMPLES, 3, LENGTH)
         with TracedPass(model, EXAMPLES, ModelState(model), FUSED_KERNELS) as current:
             current.backward(model(current.own(signals)))
-        shapes = {name: materialize(terms).shape for name, terms in current.gradients.items()}
+        shapes = {name: materialize(forms).shape for name, forms in current.gradients.items()}
     assert current.cause is None, str(current.cause)
     weights = current.parameters
     assert shapes == {name: (EXAMPLES, *weight.shape) for name, weight in weights.items()}
@@ -210,7 +210,7 @@ def test_every_gradient_arrives_as_one_term_an_example(kind):
 
 def arguments_seen(recorder, name):
     calls = (Call(c.op, *c.structure.unflatten(c.leaves)) for c in recorder.calls)
-    return {str(call.op.overloadpacket): call[name] for call in calls if name in call.facts.names}
+    return {str(call.op.overloadpacket): call[name] for call in calls if name in call.info.names}
 
 
 @pytest.mark.parametrize("attention", [flash, efficient, cudnn])

@@ -66,7 +66,7 @@ def test_no_half_precision_product_takes_its_shape_from_the_batch(name, monkeypa
     torch.testing.assert_close(norms[1], norms[2], rtol=1e-5, atol=0)
 
 
-def test_fillers_add_nothing_and_are_not_reported():
+def test_dummy_rows_add_nothing_and_are_not_reported():
     torch.manual_seed(0)
     model, losses_of, batch = MODELS["llama"](), TaskLosses("causal_lm"), texts([9, 20, 32])
     shape = FixedShape(5, DummyInputs.for_model(model))
@@ -91,7 +91,7 @@ def signed_sums(model, batch):
 
 
 @pytest.mark.parametrize("awkward", ["cancels", "is not a number"])
-def test_an_awkward_example_does_not_send_the_others_to_the_loop(awkward):
+def test_an_awkward_example_does_not_send_the_others_to_the_reference(awkward):
     torch.manual_seed(0)
     model, points = nn.Linear(16, 16, bias=False), torch.randn(4, 2, 16)
     shape = FixedShape(4, DummyInputs.for_model(model))
@@ -102,7 +102,7 @@ def test_an_awkward_example_does_not_send_the_others_to_the_loop(awkward):
     assert (within - without).norm() <= CLIPPING.max_norm * 1.001
 
 
-def test_the_trace_is_compared_with_the_loop_on_made_up_rows_alone():
+def test_the_trace_is_compared_with_the_reference_on_dummy_rows_alone():
     model, compared = nn.Linear(3, 1), []
 
     def by_position(model, batch):
@@ -113,7 +113,7 @@ def test_the_trace_is_compared_with_the_loop_on_made_up_rows_alone():
     batch = {"points": torch.full((2, 3), 7.0)}
     _, clipped = clipped_sum(model, by_position, batch, FixedShape(4, DummyInputs.for_model(model)))
     assert "another result in a batch than alone" in clipped.reason
-    assert compared[-2:] == [True, True]  # the loop, which skips the fillers
+    assert compared[-2:] == [True, True]  # the reference, which skips the fillers
     assert not any(compared[:-2])
 
 
@@ -129,7 +129,7 @@ def test_a_cause_at_one_shape_does_not_reach_another():
     assert methods == ["loop", "trace"]
 
 
-def test_rows_that_a_mask_selects_take_the_loop_whatever_their_number():
+def test_rows_that_a_mask_selects_take_the_reference_whatever_their_number():
     def selected(model, batch):
         mask = batch["points"][..., 0] > 0
         return per_example_losses(lambda: F.relu(model(batch["points"][mask])).mean(), batch)

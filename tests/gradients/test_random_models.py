@@ -29,7 +29,7 @@ def is_traced_and_right(seed):
     return cause is None
 
 
-def test_a_trace_that_reports_no_cause_equals_the_loop_and_most_do():
+def test_a_trace_that_reports_no_cause_equals_the_reference_and_most_do():
     traced = {seed for seed in SEEDS if is_traced_and_right(seed)}
     apart = {seed for seed in SEEDS if not random_case(seed)[0].mixes}
     assert len(traced & apart) >= 0.8 * len(apart)
@@ -40,7 +40,7 @@ def test_the_seeds_cover_every_step():
 
 
 @pytest.mark.parametrize("seed", range(1000, 1060))
-def test_the_clipped_sum_equals_the_loop_by_either_method(seed, monkeypatch):
+def test_the_clipped_sum_equals_the_reference_by_either_method(seed, monkeypatch):
     if seed % 2:  # as PrivacyEngine traces linear layers
         without_fused_layers(monkeypatch)
     model, losses_of, batch = random_case(seed)

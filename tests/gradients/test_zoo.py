@@ -1,4 +1,4 @@
-"""Unmodified models take the traced path, and it gives what the plain loop gives."""
+"""Unmodified models take the traced path, and it gives what the reference gives."""
 
 import pytest
 from torch.testing import assert_close
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:f
 @pytest.mark.parametrize("way", ["kept", "checkpointed", "by operators"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("name", ZOO)
-def test_traced_clipped_sum_equals_the_plain_loop(name, lora, way, monkeypatch):
+def test_traced_clipped_sum_equals_the_reference(name, lora, way, monkeypatch):
     if way == "by operators":  # as PrivacyEngine traces linear layers
         without_fused_layers(monkeypatch)
     case = build(name, lora, way == "checkpointed")

@@ -1,4 +1,4 @@
-"""Seven kinds of unmodified model at tiny size, and the plain loop that the engine must equal."""
+"""Seven kinds of unmodified model at tiny size, and the reference that the engine must equal."""
 
 from collections.abc import Callable
 from functools import partial
@@ -103,7 +103,7 @@ class SequenceFirst(nn.Module):
 
 
 def _pretrained_kind(architecture, **settings):
-    import transformers  # slow, and the plain loop is also used without it
+    import transformers  # slow, and the reference is also used without it
 
     model_class = getattr(transformers, architecture)
     return model_class(model_class.config_class(**settings))

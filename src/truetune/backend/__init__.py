@@ -1,1 +1,1 @@
-"""Helpers for torch that know nothing of privacy."""
+"""This room holds helpers for torch that know nothing of privacy."""

@@ -1,4 +1,4 @@
-"""A batch of examples, and the function that gives one loss for each."""
+"""Defines a batch of examples, and the function that gives one loss for each."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ LossesOf = Callable[[Any, Any], Any]
 
 @dataclass(frozen=True)
 class FixedShape:
-    """How a batch is computed. Nothing in it may depend on the batch's values."""
+    """Says how a batch is computed. Nothing in it may depend on the batch's values."""
 
     rows: int  # weightless rows fill the batch up to this many
     # Gives a batch of the same shapes without its data, on which trace and loop are compared.
-    made_up: Callable[[Any], Any] | None = None
+    dummy_like: Callable[[Any], Any] | None = None
 
 
 def size_of(batch: Batch) -> int:
@@ -55,4 +55,4 @@ def losses_and_metrics(result: Any, count: int) -> tuple[Tensor, Mapping[str, Te
 
 
 class LossShapeError(ValueError):
-    """`losses_of` broke its contract. The loop would hide that, so it is no cause to fall back."""
+    """`losses_of` broke its contract. Falling back to the reference would hide that."""

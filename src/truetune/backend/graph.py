@@ -1,4 +1,4 @@
-"""The autograd graph behind a loss, and the leaves in it whose gradients nothing would clip."""
+"""Walks the autograd graph behind a loss, so that no gradient reaches a weight unclipped."""
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
@@ -43,7 +43,7 @@ def nodes_behind(losses: Tensor) -> set[Any]:
 
 
 def other_leaves(losses: Tensor, known: Set[Any]) -> list[Any]:
-    """The nodes of the leaves that are not `known`. Raises PrivacyError if one is a parameter."""
+    """Returns the leaves' nodes that are not `known`. Raises PrivacyError for a parameter."""
     leaves = [node for node in nodes_behind(losses) - known if hasattr(node, "variable")]
     for node in leaves:
         if isinstance(node.variable, nn.Parameter):

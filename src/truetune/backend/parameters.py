@@ -1,4 +1,4 @@
-"""A model's trainable weights, also where FSDP2 has sharded them.
+"""Finds a model's trainable weights, also where FSDP2 has sharded them.
 
 Autograd never sees the shards: it accumulates into whole weights that FSDP2 fills for each pass.
 Gradients are taken there, before FSDP2 could add up those of different ranks' examples.
@@ -58,7 +58,7 @@ def gathered_weights(model: nn.Module) -> list[nn.Parameter]:
 
 
 def unsharded_params(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The trainable weights, as autograd meets them."""
+    """Returns the trainable weights, as autograd meets them."""
     if not is_sharded(model):
         return trainable(model)
     weights = vars(model)[_GATHERED].weights
@@ -70,7 +70,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def gradient_totals(model: nn.Module, only: Container[str] | None = None) -> dict[str, Tensor]:
-    """Every trainable weight's `.grad`: zeros where there was none, so that noise finds them."""
+    """Returns each trainable weight's `.grad`. A missing one becomes zeros, to be noised."""
     totals = {}
     for name, parameter in trainable(model).items():
         if only is not None and name not in only:

@@ -1,4 +1,4 @@
-"""Arithmetic that keeps all of fp32's digits, which the clipping bound relies on."""
+"""Keeps all of fp32's digits in the arithmetic that the clipping bound relies on."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,4 +1,4 @@
-"""The global random generators, which make new weights and dropout masks."""
+"""Seeds and restores the global random generators, which make new weights and dropout masks."""
 
 import random
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class RandomState:
-    """The state of the global generators of NumPy, Python and torch, on the model's devices."""
+    """Saves the global generators of NumPy, Python and torch, on the model's devices."""
 
     def __init__(self, model: nn.Module) -> None:
         devices = {weight.device for weight in unsharded_params(model).values()}

@@ -1,4 +1,4 @@
-"""Every private torch API that the engine uses, so that an upgrade has one file to check.
+"""Wraps every private torch API that the engine uses, so that an upgrade has one file to check.
 
 Those that a pass needs are looked up on import: inside one, an error would pass for the model's.
 """
@@ -64,7 +64,7 @@ __all__ = [
 
 
 class SimulatedDeviceMode(TorchDispatchMode):
-    """A mode that stands in for the device, so that nothing steps out of it."""
+    """Such a mode stands in for the device, so nothing steps out of it."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -99,14 +99,14 @@ def without_innermost_dispatch_mode() -> Iterator[None]:
 
 
 def is_transforming() -> bool:
-    """Whether a compiler, `torch.func` or forward differentiation is at work on the model."""
+    """Tells whether a compiler, `torch.func` or forward differentiation is at work on the model."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def tensors_in(values: Any) -> list[Tensor]:
-    """However deeply they are nested in lists, tuples and dicts."""
+    """Finds tensors however deeply they are nested in lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
@@ -138,7 +138,7 @@ def strided_without_data(
 
 @private_torch_apis()
 def is_working_out_shapes() -> bool:
-    """Whether torch's own fake tensors are in use."""
+    """Tells whether torch's own fake tensors are in use."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -156,7 +156,7 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A count of the writes to `tensor` and its views."""
+    """Returns a count of the writes to `tensor` and its views."""
     return tensor._version
 
 
@@ -169,14 +169,14 @@ def running_backward_node() -> Any:
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The real tensor behind one that `vmap` or `torch.func` hands to Python."""
+    """Returns the real tensor behind one that `vmap` or `torch.func` hands to Python."""
     while _is_wrapped(tensor):
         tensor = _unwrap(tensor)
     return tensor
 
 
 def is_only_composite(op: OpOverload) -> bool:
-    """Whether `op` is nothing but other operators, which autograd normally resolves it into."""
+    """Tells whether `op` only calls other operators, which autograd normally resolves it into."""
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
     if not _dispatch_has_kernel(op.name()):
         return False
@@ -197,17 +197,17 @@ def returned_types(op: OpOverload) -> list[str]:
 
 
 def registries(module: torch.nn.Module) -> tuple[Any, Any, Any]:
-    """The module's own parameters, buffers and children, in the tables that really hold them."""
+    """Returns the tables that really hold the module's parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
 
 
 def entry_point(op: OpOverload) -> Any:
-    """What calling `op` calls, without the Python frame in between."""
+    """Returns what calling `op` calls, without the Python frame in between."""
     return op._op if type(op) is OpOverload else op
 
 
 def has_reduced_matmul_precision() -> bool:
-    """What `torch.backends` says of fp32 products, several times as quickly."""
+    """Returns what `torch.backends` says of fp32 products, several times as quickly."""
     read = _get_fp32_precision_getter
     return not {read("cuda", "matmul"), read("mkldnn", "matmul")}.isdisjoint(("tf32", "bf16"))
 

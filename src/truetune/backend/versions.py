@@ -1,4 +1,4 @@
-"""The torch that the engine was tested on, and what a user of another one is told."""
+"""Names the torch that the engine was tested on, and warns a user of another one."""
 
 import re
 import warnings
@@ -12,7 +12,7 @@ TESTED_TORCH = "2.13"
 
 
 def torch_is_tested() -> bool:
-    """True for any build of its releases, and false for nightlies, whose operators may differ."""
+    """Any build of a tested release counts. A nightly does not, as its operators may differ."""
     return re.fullmatch(rf"{re.escape(TESTED_TORCH)}\.\d+(\+.*)?", torch.__version__) is not None
 
 
@@ -33,7 +33,7 @@ def _warn_once(version: str) -> None:
 
 @contextmanager
 def private_torch_apis() -> Iterator[None]:
-    """For code that only looks them up or calls them. One that is gone gets a clear error."""
+    """Gives a clear error if a private API that is used in here is gone."""
     try:
         yield
     except (AttributeError, ImportError) as error:

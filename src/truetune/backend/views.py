@@ -1,4 +1,4 @@
-"""How a tensor lies in its storage."""
+"""Describes how a tensor lies in its storage."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ class View(NamedTuple):
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """What all views of `tensor` share. Sparse and other opaque tensors have no storage."""
+    """Returns what all views of `tensor` share. Sparse and other opaque tensors have no storage."""
     return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
 
 

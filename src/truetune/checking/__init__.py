@@ -1,1 +1,1 @@
-"""Compare a set-up with the plain loop, and say what is wrong with it."""
+"""This room compares a set-up with the reference, and says what is wrong with it."""

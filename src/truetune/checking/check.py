@@ -1,4 +1,4 @@
-"""`truetune.check`: run a set-up beside the plain loop, and leave the model as it was."""
+"""`truetune.check` runs a set-up beside the reference, and leaves the model as it was."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ MOST_EXAMPLES = 8
 def check(
     model: nn.Module, losses_of: LossesOf, batch: Batch, *, gradient_method: GradientMethod = "auto"
 ) -> Report:
-    """Whether private training of this set-up would give each example's own gradient.
+    """Tells whether private training of this set-up would give each example's own gradient.
 
     Takes the arguments of `backward_clipped`, and runs the first few examples alone and together
     with randomness off. Padding is told from `batch["attention_mask"]` or `batch["mask"]`.
@@ -52,7 +52,7 @@ def check(
     few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
     dry_run = DryRun(model, losses_of, FUSED_KERNELS)
     try:
-        findings, refused = _inquire_unpadded(dry_run, few, gradient_method)
+        findings, refused = _findings_unpadded(dry_run, few, gradient_method)
         _, losses = dry_run.reference(few)
     except (PrivacyError, BatchOfOneError) as error:
         return Report((str(error),))
@@ -67,7 +67,7 @@ def check(
     return replace(report, problems=tuple(problems))
 
 
-def _inquire_unpadded(
+def _findings_unpadded(
     dry_run: DryRun, batch: Batch, method: GradientMethod
 ) -> tuple[Findings, str | None]:
     collate = Unpadding(batch)
@@ -90,7 +90,7 @@ def findings_for(
     summed: bool = True,
     method: GradientMethod = "auto",
 ) -> tuple[Findings, str | None]:
-    """What the trials show, and the refusal that follows from it, if any."""
+    """Returns what the trials show, and the refusal that follows from it, if any."""
 
     def run(trial: Trial) -> TrialResult:
         if trial.watched:
@@ -102,12 +102,12 @@ def findings_for(
     check_model(model)
     _try_the_guard(model, dry_run.losses_of, collate((0, len(sizes) - 1)), is_reference)
     snapshot = Snapshot(model)
-    unproved = FallbackReason(REFERENCE_ASKED_FOR) if is_reference else None
+    fallback = FallbackReason(REFERENCE_ASKED_FOR) if is_reference else None
     try:
-        findings = run_trials(run, sizes, unproved=unproved, summed=summed, thorough=thorough)
+        findings = run_trials(run, sizes, fallback=fallback, summed=summed, thorough=thorough)
         # A refusal starts with the place that the trace gave up at, and the reference knows none.
         return findings, refusal(
-            replace(findings, unproved=None) if is_reference else findings, snapshot
+            replace(findings, fallback=None) if is_reference else findings, snapshot
         )
     finally:
         snapshot.restore()
@@ -145,11 +145,11 @@ def _traced_trial(dry_run: DryRun, trial: Trial, collate: Collate) -> TrialResul
 
 
 def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Report:
-    """Everything but padding and targets, which depend on who collates."""
-    samples, error = list(findings.alone.values()), findings.trace_error
+    """Reports everything but padding and targets, which depend on who collates."""
+    sketches, error = list(findings.alone.values()), findings.trace_error
     problems = [refused] if refused else []
-    notes = list(silent_failures.weight_notes(samples))
-    reason = str(findings.unproved) if findings.unproved else None
+    notes = list(silent_failures.weight_notes(sketches))
+    reason = str(findings.fallback) if findings.fallback else None
     if not findings.repeatable and not refused:
         reason = reason or "the trace cannot be compared with the loop"
         notes.append(
@@ -165,7 +165,7 @@ def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Repo
             )
     problems += [
         *silent_failures.adapter_problems(model),
-        *silent_failures.weight_problems(samples),
+        *silent_failures.weight_problems(sketches),
     ]
     return Report(
         problems=tuple(problems),
@@ -202,7 +202,7 @@ class Unpadding:
 
 
 def _padding_mask(batch: Batch) -> Tensor | None:
-    """None also if no example fills the batch: a fixed length is then part of each example."""
+    """Returns None also if no example fills the batch: a fixed length is then part of each."""
     mask = next((batch[name] for name in _MASK_NAMES if name in batch), None)
     if mask is None or mask.ndim != 2 or not ((mask == 0) | (mask == 1)).all():
         return None
@@ -210,7 +210,7 @@ def _padding_mask(batch: Batch) -> Tensor | None:
 
 
 def _padded_like(batch: Batch, mask: Tensor) -> list[str]:
-    """Tensors as long as the mask that hold one filler value wherever it is off."""
+    """Names the tensors as long as the mask that hold one padding value wherever it is off."""
     return [
         name
         for name, tensor in batch.items()

@@ -1,4 +1,4 @@
-"""Whether padding changes an example's loss or gradient, tried in fp32."""
+"""Tries in fp32 whether padding changes an example's loss or gradient."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,28 +27,28 @@ class PaddingProbe:
     """Its answers are True if padding matters, False if not, and None if that could not be told."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._filler = run, run.train.dummy_batch().tensors
+        self._run, self._dummy = run, run.train.dummy_batch().tensors
         self._losses_of = replace(run, losses_of=_in_fp32(run.losses_of)).losses_of_a_unit
 
     @property
     def has_padding(self) -> bool:
-        return bool(self._run.train.source.padding(self._filler))
+        return bool(self._run.train.source.padding(self._dummy))
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """A collective, inside which the ranks may ask different questions."""
+        """This is a collective, inside which the ranks may ask different questions."""
         run, plain = self._run, self._losses_of
-        with in_step(run.model, plain, run.mesh, self._filler) as self._losses_of:
+        with in_step(run.model, plain, run.mesh, self._dummy) as self._losses_of:
             yield
         self._losses_of = plain
 
-    def on_made_up_example(self) -> bool | None:
+    def on_dummy_example(self) -> bool | None:
         """Of the records, only the names and dtypes of their inputs are used."""
         run = self._run
-        if run.mesh.shards is not None and not self._filler.keys() <= _USUAL_INPUTS:
+        if run.mesh.shards is not None and not self._dummy.keys() <= _USUAL_INPUTS:
             return None  # the model might reject such values, and an error would end a sharded job
-        padding = run.train.source.padding(self._filler)
-        return self.on(DummyInputs.for_model(run.model).short_example(self._filler, padding))
+        padding = run.train.source.padding(self._dummy)
+        return self.on(DummyInputs.for_model(run.model).short_example(self._dummy, padding))
 
     def on(self, example: Batch) -> bool | None:
         run = self._run

@@ -36,7 +36,7 @@ def check_run(run: Run) -> Report:
 
 
 def preflight_check(run: Run, log: Callable[[str], None]) -> Run:
-    """The quick check before a private run, which also settles the shapes of its passes.
+    """Checks a private run quickly before it starts, and settles the shapes of its passes.
 
     Raises PrivacyError if examples do not keep apart.
     """
@@ -54,17 +54,17 @@ def preflight_check(run: Run, log: Callable[[str], None]) -> Run:
         loader = with_fixed_shapes(run)
     probe = PaddingProbe(run)
     with probe.in_step():
-        on_made_up = probe.on_made_up_example()
-    if ranks.all_reduce_max(on_made_up is None):
+        on_dummy = probe.on_dummy_example()
+    if ranks.all_reduce_max(on_dummy is None):
         loader = replace(loader, dummy_inputs=None)
     if loader.same_length or not probe.has_padding:
         return replace(run, train=loader)
     with probe.in_step():
-        may_pad = _may_pad(run, loader, findings, probe, on_made_up)
+        may_pad = _may_pad(run, loader, findings, probe, on_dummy)
     if not ranks.all_reduce_max(not may_pad):
         return replace(run, train=loader)
     require_padding_for_users(loader)
-    is_known = on_made_up or findings.padding
+    is_known = on_dummy or findings.padding
     log(ONE_LENGTH if is_known else "Each forward pass holds one length, to be safe.")
     return replace(run, train=replace(loader, same_length=True))
 
@@ -74,18 +74,18 @@ def _may_pad(
     loader: MicroBatchLoader,
     findings: Findings,
     probe: PaddingProbe,
-    on_made_up: bool | None,
+    on_dummy: bool | None,
 ) -> bool:
     """With fixed shapes, a real record may stop the run but has no say in the answer.
 
     In fp32 it may forbid padding, which then changes no gradient that padding would not have.
     """
-    if on_made_up:
+    if on_dummy:
         return False
     if loader.buckets is None:
         is_clean = findings.trace_holds or (findings.padding is None and findings.repeatable)
-        return is_clean and (on_made_up is False or probe.on(_shortest(run)) is False)
-    if on_made_up is None:
+        return is_clean and (on_dummy is False or probe.on(_shortest(run)) is False)
+    if on_dummy is None:
         return False
     if findings.padding and probe.on(_shortest(run)):
         raise PrivacyError(

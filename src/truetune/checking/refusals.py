@@ -1,4 +1,4 @@
-"""The findings that no way of running can put right."""
+"""Refuses a model whose faults no way of running can put right."""
 
 import numpy as np
 from torch import Tensor
@@ -21,7 +21,7 @@ def refusal(findings: Findings, before_trials: Snapshot) -> str | None:
                 )
     if findings.influence is None:
         return None
-    place = findings.unproved or "The model or its loss uses the batch's size or order"
+    place = findings.fallback or "The model or its loss uses the batch's size or order"
     return (
         f"{place}. Examples influence one another: {findings.influence}. Clipping needs each "
         "example's own gradient, and alone it would learn something else. Compute this from each "

@@ -1,4 +1,4 @@
-"""What `check` found, in a form that prints well."""
+"""Holds what `check` found, in a form that prints well."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,9 +9,9 @@ class Report:
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     method: Literal["trace", "loop"] | None = None  # None: the set-up cannot run privately
-    reason: str | None = None  # why the loop is used
+    reason: str | None = None  # why the reference is used
     examples_mix: bool | None = None  # None: could not be told
-    errors: dict[str, float] = field(default_factory=dict)  # relative, against the plain loop
+    errors: dict[str, float] = field(default_factory=dict)  # relative, against the reference
 
     @property
     def ok(self) -> bool:
@@ -19,7 +19,7 @@ class Report:
 
     def __repr__(self) -> str:
         count = len(self.problems)
-        lines = ["ok" if self.ok else f"NOT OK: {count} problem{'s' * (count > 1)}"]
+        lines = ["ok" if self.ok else f"NOT OK: {count} problem{'s' if count > 1 else ''}"]
         if self.method is not None:
             mixing = {True: "yes", False: "no", None: "could not be told"}[self.examples_mix]
             lines.append(f"  method: {self.method}" + (f" ({self.reason})" if self.reason else ""))

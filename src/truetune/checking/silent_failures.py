@@ -1,4 +1,4 @@
-"""Faults that raise no error: the run ends well, and the model has not learned what it should."""
+"""Finds faults that raise no error, but keep the model from learning what it should."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,7 +11,7 @@ _IGNORED_LABEL = -100
 
 
 def adapter_problems(model: nn.Module) -> Iterator[str]:
-    """For peft's adapters, told by their attributes so that other models need no peft."""
+    """Checks peft's adapters. It tells them by their attributes, so other models need no peft."""
     frozen = [
         f"{path}.{name}"
         for path, layer in model.named_modules()
@@ -29,20 +29,22 @@ def adapter_problems(model: nn.Module) -> Iterator[str]:
     adapted = [f".{path}" for path, layer in model.named_modules() if hasattr(layer, "base_layer")]
     for config in getattr(model, "peft_config", {}).values():
         targets = getattr(config, "target_modules", None)
-        for target in () if isinstance(targets, str) else sorted(targets or ()):
+        if targets is None or isinstance(targets, str):
+            continue
+        for target in sorted(targets):
             if not any(path.endswith(f".{target}") for path in adapted):
                 yield f'The adapter target "{target}" matches no layer. Correct it, or remove it.'
 
 
-def unreached(samples: Sequence[GradSketch]) -> list[str]:
-    """Trainable weights that no example's backward pass came to."""
-    reached = frozenset().union(*(sample.reached for sample in samples))
-    return [name for name in samples[0].sketches if name not in reached]
+def unreached(sketches: Sequence[GradSketch]) -> list[str]:
+    """Names the trainable weights that no example's backward pass came to."""
+    reached = frozenset().union(*(sketch.reached for sketch in sketches))
+    return [name for name in sketches[0].gradients if name not in reached]
 
 
-def weight_problems(samples: Sequence[GradSketch]) -> Iterator[str]:
-    missed = unreached(samples)
-    if len(missed) == len(samples[0].sketches):
+def weight_problems(sketches: Sequence[GradSketch]) -> Iterator[str]:
+    missed = unreached(sketches)
+    if len(missed) == len(sketches[0].gradients):
         yield "No weight gets a gradient. Look for detach() or no_grad between model and loss."
         return
     # An expert that these few examples were not routed to will have its turn.
@@ -54,8 +56,8 @@ def weight_problems(samples: Sequence[GradSketch]) -> Iterator[str]:
         )
 
 
-def weight_notes(samples: Sequence[GradSketch]) -> Iterator[str]:
-    if missed := unreached(samples):
+def weight_notes(sketches: Sequence[GradSketch]) -> Iterator[str]:
+    if missed := unreached(sketches):
         yield (
             f"No gradient reached {listed(missed)}. If no example uses them, only noise and weight "
             "decay will change them: freeze them."

@@ -1,4 +1,4 @@
-"""`backward_clipped`, and the one place where `gradient_method` chooses an engine."""
+"""Defines `backward_clipped`, and chooses the engine for a `gradient_method`."""
 
 from typing import get_args
 from weakref import WeakKeyDictionary

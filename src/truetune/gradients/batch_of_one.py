@@ -1,4 +1,4 @@
-"""Says so when a model takes a batch of several examples but not a batch of one."""
+"""Explains the error of a model that takes several examples but not one. It changes no result."""
 
 import traceback
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class SqueezeFinder(TorchFunctionMode):
 
 
 def batch_of_one_error(error: BaseException, squeezed_at: str | None = None) -> BatchOfOneError:
-    """For an `error` that one example alone raised, though a larger batch runs."""
+    """Describes an `error` that one example alone raised, though a larger batch runs."""
     if squeezed_at is None:
         remedy = "Make it keep the axis of examples when that has size 1: look for `.squeeze()`."
     else:

@@ -1,4 +1,4 @@
-"""The class weights in a user's loss, which must act after clipping, or clipping would undo them.
+"""Applies the class weights of a user's loss after clipping, which would otherwise undo them.
 
 An example's share is the largest weight among its own targets, over the largest weight of all.
 Its gradient is taken with the weights divided by that largest one, and is clipped to its share of
@@ -44,13 +44,13 @@ class Shares:
     share: Tensor | float = 1.0
 
     def factors(self, clip: Callable[[Tensor], Tensor], norms: Tensor) -> Tensor:
-        """The scale of each gradient, given its norm after the division."""
+        """Returns the scale of each gradient, given its norm after the division."""
         return clip(norms) * (self.share / self.divisor)
 
 
 @dataclass(frozen=True)
 class _Targets:
-    """The targets of one call of a loss. The tensors are shaped like its unreduced result."""
+    """Holds the targets of one call of a loss, shaped like its unreduced result."""
 
     weights: Tensor
     counted: Tensor  # 0 where a target is ignored
@@ -86,7 +86,7 @@ class ClassWeights:
         self.pending = 0  # the weighted losses that the backward pass has not reached yet
 
     def watched(self, loss: Tensor, func: Any, given: Mapping[str, Any]) -> Tensor:
-        """A copy of the `loss` that `func(**given)` gave, or of its unreduced form."""
+        """Returns a copy of the `loss` that `func(**given)` gave, or of its unreduced form."""
         with torch_private.without_function_modes():
             if not loss.requires_grad:
                 return loss
@@ -177,7 +177,7 @@ def _targets_of(func: Any, given: Mapping[str, Any]) -> _Targets:
 
 
 def _maxima(targets: _Targets, strength: Tensor, owners: Tensor, examples: int) -> Tensor:
-    """Over each example's targets: their own weights, the largest, and what the loss cancelled."""
+    """Returns maxima over each example's targets: own weight, largest weight, cancelled weight."""
 
     def by_example(values: Tensor, reduce: str) -> Tensor:
         start = values.new_zeros(examples)

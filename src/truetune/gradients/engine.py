@@ -1,4 +1,4 @@
-"""The interface of a gradient engine, and the engine that runs the reference.
+"""Defines what a gradient engine guarantees, and the engine that runs the reference.
 
 Nothing that this module imports traces a model or fuses a layer.
 """
@@ -37,7 +37,7 @@ REFERENCE_ASKED_FOR = "gradient_method is 'reference'"
 
 @dataclass(frozen=True)
 class ClipResult:
-    """What `backward_clipped` saw. None of it is covered by a privacy guarantee."""
+    """Holds what `backward_clipped` saw. None of it is covered by a privacy guarantee."""
 
     losses: Tensor
     norms: Tensor  # before clipping; not finite for an example that was counted as zero
@@ -47,7 +47,7 @@ class ClipResult:
 
 
 class Clipped(Protocol):
-    """The clipped gradients of one example or of several, which can be added to totals once."""
+    """Holds the clipped gradients of one example or of several, to be added to totals once."""
 
     def move_to(self, total: Tensor, name: str) -> None: ...
 

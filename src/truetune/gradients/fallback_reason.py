@@ -1,4 +1,4 @@
-"""Why the trace gave up, and where in the user's code."""
+"""Says why the trace gave up, and where in the user's code."""
 
 import re
 import sys
@@ -36,13 +36,13 @@ class FallbackReason:
 
 
 def caller() -> tuple[str, str]:
-    """Python module and function of the nearest code that is neither torch's nor the engine's."""
+    """Names the module and function of the nearest code that is not torch's or the engine's."""
     frame = _users_frame()
     return (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
 
 
 def is_called_from(package: str) -> bool:
-    """Whether `package` lies between here and the nearest code that is not torch's."""
+    """Tells whether `package` lies between here and the nearest code that is not torch's."""
     for frame in _frames():
         name = f"{frame.f_globals.get('__name__')}."
         if name.startswith(package) or not name.startswith(_PLUMBING):
@@ -53,7 +53,7 @@ def is_called_from(package: str) -> bool:
 def reason_here(
     problem: str, operator: str | None, names: Mapping[int, str], recurs: bool = True
 ) -> FallbackReason:
-    """A cause at the innermost module in `names`, by id, and the user's line now running."""
+    """Places a problem at the innermost module in `names` and the user's line now running."""
     selves = (
         frame.f_locals.get("self") for frame in _frames() if "self" in frame.f_code.co_varnames
     )
@@ -63,13 +63,13 @@ def reason_here(
 
 
 def users_line() -> str | None:
-    """The file and line of the nearest code that is neither torch's nor the engine's."""
+    """Returns the file and line of the nearest code that is neither torch's nor the engine's."""
     frame = _users_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
 
 
 def users_line_in(frames: Iterable[tuple[FrameType, int]]) -> str | None:
-    """The innermost such line of a traceback."""
+    """Returns the innermost such line of a traceback."""
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if _is_users(frame)]
     return lines[-1] if lines else None
 

@@ -1,4 +1,4 @@
-"""The one switch for the fused output layer and the kernel swaps that run outside the trace."""
+"""Switches the fused output layer and the kernel swaps that run outside the trace."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

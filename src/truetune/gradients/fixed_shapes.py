@@ -1,4 +1,4 @@
-"""Passes in which no example changes how another is rounded.
+"""Keeps an example from changing how another is rounded.
 
 A kernel's order of summation follows the shapes of its operands. In half precision another order
 moves each gradient by about a hundredth, and over a batch that adds up to more than one clipped
@@ -36,20 +36,20 @@ def shapes_are_fixed() -> bool:
 
 
 def block_height(rows: int, blocks: int) -> int:
-    """The height at which about this many blocks hold `rows`."""
+    """Returns the height at which about this many blocks hold `rows`."""
     return max(-(-rows // (blocks * _ROW_MULTIPLE)), 1) * _ROW_MULTIPLE
 
 
 def product_in_blocks(
     kernels: Kernels, left: Tensor, right: Tensor, bias: Tensor | None, height: int
 ) -> Tensor:
-    """`left @ right + bias`, by products of `height` rows each, however many rows `left` has."""
+    """Computes `left @ right + bias` by products of `height` rows, however many `left` has."""
     blocks = F.pad(left, (0, 0, 0, -len(left) % height)).split(height)
     return torch.cat([kernels.product(block, right, bias) for block in blocks])[: len(left)]
 
 
 def grouped_product(kernels: Kernels, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Each expert's rows times its weight, in blocks whose height the routing does not change."""
+    """Multiplies each expert's rows by its weight, in blocks of a height that ignores routing."""
     result = rows.new_zeros(len(rows), weights.shape[2])
     height = block_height(len(rows), len(weights))
     for weight, (start, end) in zip(weights, pairwise([0, *ends.tolist()]), strict=True):

@@ -1,4 +1,4 @@
-"""The kernels that a traced pass computes with. Faster ones are passed in from above."""
+"""Names the kernels that a traced pass computes with. Faster ones are passed in from above."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""What the engine needs of a model and a batch, checked before anything runs."""
+"""Refuses a model or a batch for which the clipping bound could not hold, before anything runs."""
 
 from collections.abc import Mapping
 
@@ -17,8 +17,9 @@ def check_model(model: nn.Module) -> None:
     warn_if_torch_is_untested()  # every way into the engine passes here, before any fallback
     if not isinstance(model, nn.Module):
         raise ValueError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    for name, module in () if is_sharded(model) else model.named_modules():
-        if any(base.__name__ in _PARALLEL for base in type(module).__mro__):
+    for name, module in model.named_modules():
+        is_parallel = any(base.__name__ in _PARALLEL for base in type(module).__mro__)
+        if is_parallel and not is_sharded(model):
             raise PrivacyError(
                 f"{describe(name, module)} combines gradients across devices before they could be "
                 "clipped. Pass the model itself, on one process."

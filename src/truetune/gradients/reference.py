@@ -1,4 +1,4 @@
-"""The reference: one example's gradient by plain autograd, and its clipping.
+"""The reference takes one example's gradient by plain autograd, and clips it.
 
 This is the definition that every faster path is compared with, and the fallback when none applies.
 It imports no tracer and no fused layer.
@@ -31,14 +31,14 @@ SPLIT_LOSS: ContextVar[Callable[[Callable[[], Tensor], int], Tensor]] = ContextV
 
 
 def per_example_losses(loss_of_batch: Callable[[], Tensor], batch: Batch) -> Tensor:
-    """In a pass, the loss that each example of `batch` would get alone. Outside, the batch's."""
+    """Returns the loss that each example would get alone, or outside a pass the batch's loss."""
     split = SPLIT_LOSS.get(None)
     return loss_of_batch() if split is None else split(loss_of_batch, size_of(batch))
 
 
 @dataclass(frozen=True)
 class ClippedGradient:
-    """One example's clipped gradient. Each tensor is freed as it is added to a total."""
+    """Holds one example's clipped gradient. Each tensor is freed as it is added to a total."""
 
     gradients: dict[str, Tensor]  # without those that count as zero
     factors: Mapping[str, Tensor]
@@ -127,11 +127,11 @@ class ReferencePass:
 
     @property
     def is_finite(self) -> bool:
-        """Whether the loss and the gradient's norm are."""
+        """Tells whether the loss and the gradient's norm are finite."""
         return bool(self.loss.isfinite()) and bool(self._squared_norms().sum().isfinite())
 
     def clipped(self, clipping: Clipping) -> ClippedGradient:
-        """What the example adds to the sum, which has a norm of at most `clipping.bound`.
+        """Returns what the example adds to the sum, whose norm is at most `clipping.bound`.
 
         A gradient that is not finite counts as zero: as a whole or, by layer, tensor by tensor.
         """
@@ -152,7 +152,7 @@ class ReferencePass:
         return ClippedGradient(kept, factors, whole)
 
     def _squared_norms(self) -> Tensor:
-        """One for each of `gradients`."""
+        """Returns one for each of `gradients`."""
         device = next(iter(self.parameters.values())).device
         squares = [sum_of_squares(each[None]).to(device) for each in self.gradients.values()]
         return torch.cat([torch.zeros(0, device=device), *squares])
@@ -183,7 +183,7 @@ class ExamplePass(NamedTuple):
 def run_reference(
     model: nn.Module, losses_of: LossesOf, batch: Batch, on_gradient: OnGradient | None = None
 ) -> ExamplePass:
-    """The gradient of the summed losses of `batch`, which usually holds one example."""
+    """Returns the gradient of the summed losses of `batch`, which usually holds one example."""
     current = ReferencePass(model, finds_class_weights=False, fills_other_grads=False)
     current.on_gradient = on_gradient
     own = {
@@ -198,4 +198,4 @@ def run_reference(
 
 
 def discard(name: str, gradient: Tensor) -> None:
-    """The `on_gradient` of a pass whose gradients are not wanted."""
+    """Serves as the `on_gradient` of a pass whose gradients are not wanted."""

@@ -1,4 +1,4 @@
-"""When the checks that take extra passes are due: in each new set-up, and then ever more rarely."""
+"""Schedules the checks that take extra passes: in each new set-up, then ever more rarely."""
 
 import functools
 import math
@@ -41,7 +41,7 @@ class VerificationSchedule:
 
 
 def is_due(batches: int) -> bool:
-    """Whether to compare again after this many, in case training has switched something on."""
+    """Tells whether to check again now, in case training has switched something on."""
     if torch_is_tested():
         return batches in _DUE_AT
     return batches < _UNTESTED_INTERVAL or batches % _UNTESTED_INTERVAL == 0
@@ -65,7 +65,7 @@ def magnitude(number: float) -> int | None:
 
 
 def settings_of(model: nn.Module) -> tuple[object, ...]:
-    """What decides, short of the data, which of the model's code runs and how much it counts."""
+    """Returns what decides, data aside, which of the model's code runs and how much it counts."""
     return tuple(
         (
             type(module),
@@ -77,7 +77,7 @@ def settings_of(model: nn.Module) -> tuple[object, ...]:
 
 
 def _identity(value: Any, depth: int = 3) -> object:
-    """The same for a lambda or partial that is made anew each step around the same code."""
+    """This is the same for a lambda or partial that each step makes anew around the same code."""
     if isinstance(value, (bool, str)):
         return value
     if isinstance(value, (int, float)):

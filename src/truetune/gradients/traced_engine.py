@@ -1,4 +1,4 @@
-"""The engine that clips a whole batch in one traced pass, or else falls back to the reference."""
+"""Clips a whole batch in one traced pass, or else falls back to the reference."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -161,7 +161,7 @@ def clipper_for(
 
 def _for_trials(batch: Batch, shape: FixedShape | None) -> Batch:
     """At a fixed shape, no example may decide how the others are computed, so trials see none."""
-    return shape.made_up(batch) if shape and shape.made_up else batch
+    return shape.dummy_like(batch) if shape and shape.dummy_like else batch
 
 
 def _with_dummy_rows(losses_of: LossesOf, batch: Batch, rows: int) -> tuple[LossesOf, Batch]:

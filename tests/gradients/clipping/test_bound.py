@@ -38,11 +38,11 @@ def test_gram_terms_that_cancel_never_exceed_the_bound(gap):
     clipped = FlatClipper(finished, Clipping(1.0)).clipped()
     for only in torch.eye(4):
         total = torch.zeros_like(case.model.weight)
-        add_weighted(total, clipped.terms["weight"], only / clipped.norms)
+        add_weighted(total, clipped.forms["weight"], only / clipped.norms)
         assert total.double().norm() <= 1 + 1e-5
 
 
-def test_a_norm_blurred_by_cancellation_is_left_to_the_loop():
+def test_a_norm_blurred_by_cancellation_is_left_to_the_reference():
     blurred = near_equal_pairs(1e-3)
     result = backward_clipped(*blurred)
     assert result.method == "loop"
@@ -80,7 +80,7 @@ def test_reduced_precision_products_are_off_inside_and_back_on_after():
 def test_lora_under_checkpointing_keeps_no_activations():
     finished = raw_pass(build("llama", lora=True, checkpointing=True))
     assert finished.gradients.keys() == finished.parameters.keys()
-    for name, (term,) in finished.gradients.items():
-        assert isinstance(term, Dense)
-        held = term.gradients.untyped_storage().nbytes()
+    for name, (form,) in finished.gradients.items():
+        assert isinstance(form, Dense)
+        held = form.gradients.untyped_storage().nbytes()
         assert held == finished.examples * finished.parameters[name].nbytes

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 
 def clipped_within(budget, model, losses_of, batch, max_norm=0.1):
     passes, engine = [], build_engine(memory_limit=budget)
-    for _ in range(2):  # the first call also compares with the loop
+    for _ in range(2):  # the first call also compares with the reference
         passes.clear()
         model.zero_grad()
         torch.manual_seed(0)
@@ -56,7 +56,7 @@ def test_the_bound_holds_if_the_second_pass_differs():
     assert flat_grad(model).norm() <= 0.1 * (1 + 1e-5)
 
 
-def test_the_comparison_with_the_loop_never_takes_a_larger_batch():
+def test_the_comparison_with_the_reference_never_takes_a_larger_batch():
     sizes, batch = [], {"x": torch.randn(2, 4)}
     backward_clipped(
         nn.Linear(4, 3), lambda m, b: sizes.append(len(b["x"])) or squares(m, b), batch

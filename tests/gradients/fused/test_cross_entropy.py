@@ -90,7 +90,7 @@ def test_what_comes_from_another_example_is_seen(batch, what):
 
     result = backward_clipped(Writer(), mixing, batch)
     assert result.method == "loop"
-    assert "another result" not in result.reason  # by the marks, not by the comparison
+    assert "another result" not in result.reason  # by the taints, not by the comparison
 
 
 @pytest.mark.parametrize("label", [VOCABULARY, -1])

@@ -35,7 +35,10 @@ def test_a_checkpointed_pass_meets_the_same_masks_and_stays_on_the_trace():
     def checkpointed(module, inputs):
         return checkpoint(module, inputs, use_reentrant=False)
 
-    for through in (nn.Module.__call__, checkpointed):  # the comparisons with the loop come first
+    for through in (
+        nn.Module.__call__,
+        checkpointed,
+    ):  # the comparisons with the reference come first
         gradient(0, through)
     plain = gradient(1, nn.Module.__call__)
     torch.testing.assert_close(gradient(1, checkpointed), plain)

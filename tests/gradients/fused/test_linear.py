@@ -1,4 +1,4 @@
-"""Linear layers and adapters run as one step, against their own code and the plain loop."""
+"""Linear layers and adapters run as one step, against their own code and the reference."""
 
 import copy
 import functools
@@ -146,16 +146,16 @@ def test_onednn_gives_the_same(name, batch, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("losses_of", "is_judged"), [(by_rows, False), (checkpointed, False), (time_first, True)]
+    ("losses_of", "is_traced"), [(by_rows, False), (checkpointed, False), (time_first, True)]
 )
-def test_only_plainly_owned_rows_pass_the_trace_by(losses_of, is_judged, batch, monkeypatch):
+def test_only_plainly_owned_rows_pass_the_trace_by(losses_of, is_traced, batch, monkeypatch):
     calls = []
-    for name in ("_computed", "_quick_gradients", "_judged", "_judged_gradients"):
+    for name in ("_forward_fused", "_backward_fused", "_forward_traced", "_backward_traced"):
         real = getattr(linear, name)
         monkeypatch.setattr(linear, name, lambda *a, n=name, r=real: calls.append(n) or r(*a))
     backward_clipped(stack({}), losses_of, batch)
-    judged, unseen = {"_judged", "_judged_gradients"}, {"_computed", "_quick_gradients"}
-    assert set(calls) == (judged if is_judged else unseen)
+    traced, unseen = {"_forward_traced", "_backward_traced"}, {"_forward_fused", "_backward_fused"}
+    assert set(calls) == (traced if is_traced else unseen)
 
 
 @pytest.mark.parametrize("losses_of", [by_rows, time_first, checkpointed])
@@ -355,7 +355,7 @@ def through_a_mixed_gradient(model, batch):
         through_a_mixed_gradient,
     ],
 )
-def test_the_marks_catch_mixing_too_faint_for_any_comparison(losses_of, batch):
+def test_the_taints_catch_mixing_too_faint_for_any_comparison(losses_of, batch):
     model = stack()
     ours = by_truetune(model, losses_of, batch, plain_loop(model, losses_of, batch))
     assert ours.method == "loop"
@@ -372,7 +372,7 @@ def test_an_error_leaves_the_model_its_own_code(batch):
 def test_only_rows_of_nothing_but_zeros_are_left_out():
     nan, inf = torch.nan, torch.inf
     matrix = torch.tensor([[0, -0.0], [0, -1], [1e-44, 0], [0, 0], [nan, 0], [inf, -inf], [1, -1]])
-    used = zero_rows.rows_in_use(matrix)
+    used = linear.rows_in_use(matrix)
     assert used.tolist() == [1, 2, 4, 5, 6]
-    again = zero_rows.among_zeros(zero_rows.taken(matrix, used), used, len(matrix))
+    again = linear.among_zeros(linear.taken(matrix, used), used, len(matrix))
     torch.testing.assert_close(again, matrix, rtol=0, atol=0, equal_nan=True)

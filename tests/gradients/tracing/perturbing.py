@@ -1,4 +1,4 @@
-"""Test an ownership rule by changing one example and seeing which output elements move.
+"""Test an taint rule by changing one example and seeing which output elements move.
 
 A program is a function of tensors. Running it forward and backward records operator calls, and a
 second run on other values gives each call valid values to perturb with.
@@ -141,15 +141,15 @@ def mark_for(tensor, axis):
     return rows(axis, np.arange(tensor.shape[axis]) * SIZE // tensor.shape[axis])
 
 
-def owner_of_each_element(tensor, mark):
-    if mark is None or mark.axis is None:
-        return torch.full(tensor.shape, NO_OWNER if mark is None else int(mark.owners[0]))
-    trailing = [1] * (tensor.ndim - 1 - mark.axis)
-    return torch.tensor(mark.owners).view(-1, *trailing).expand(tensor.shape)
+def owner_of_each_element(tensor, taint):
+    if taint is None or taint.axis is None:
+        return torch.full(tensor.shape, NO_OWNER if taint is None else int(taint.owners[0]))
+    trailing = [1] * (tensor.ndim - 1 - taint.axis)
+    return torch.tensor(taint.owners).view(-1, *trailing).expand(tensor.shape)
 
 
 def traced(call, leaves, layout):
-    """Each output with its mark; nothing if the trace gave up."""
+    """Each output with its taint; nothing if the trace gave up."""
     current, leaves = new_pass(), copied(leaves)
     for number, axis in layout.items():
         current.trace.ownership.assign(leaves[number], mark_for(leaves[number], axis))
@@ -177,13 +177,13 @@ def moved(before, after):
     return (before != after) & ~(before.isnan() & after.isnan())
 
 
-def others_moved(example, before, mark, after, later_mark):
+def others_moved(example, before, taint, after, later_mark):
     """Where indices are data, a changed example may take over elements that were nobody's."""
     if isinstance(later_mark, Mixed):
         return False
-    owners = owner_of_each_element(before, mark)
+    owners = owner_of_each_element(before, taint)
     later = owner_of_each_element(after, later_mark)
-    if before.shape != after.shape or (isinstance(mark, PerExample) and mark.selected):
+    if before.shape != after.shape or (isinstance(taint, PerExample) and taint.selected):
         ours, theirs = before[owners != example], after[later != example]
         return ours.shape != theirs.shape or moved(ours, theirs).any()
     is_own = (owners == example) & ((later == example) | (later == NO_OWNER))
@@ -191,7 +191,7 @@ def others_moved(example, before, mark, after, later_mark):
 
 
 def faults_of(call):
-    """Where an example moved an element that the mark gives to another example or to nobody."""
+    """Where an example moved an element that the taint gives to another example or to nobody."""
     for layout in layouts_of(call):
         found = traced(call, call.leaves, layout)
         claims = [(k, *pair) for k, pair in enumerate(found) if not isinstance(pair[1], Mixed)]
@@ -200,10 +200,10 @@ def faults_of(call):
                 outputs = call.run(copied(leaves))
             except RuntimeError:  # a changed mask can leave too few values to write
                 continue
-            for k, before, mark in claims:
+            for k, before, taint in claims:
                 fits = before.shape == outputs[k].shape
-                if fits and not others_moved(example, before, mark, outputs[k], mark):
+                if fits and not others_moved(example, before, taint, outputs[k], taint):
                     continue
                 again = traced(call, leaves, layout)
-                if again and others_moved(example, before, mark, *again[k]):
-                    yield f"{call.op} on {layout}: example {example} moves output {k}, {mark}"
+                if again and others_moved(example, before, taint, *again[k]):
+                    yield f"{call.op} on {layout}: example {example} moves output {k}, {taint}"

@@ -1,6 +1,6 @@
 """Every example's gradient by the trace alone, and by one backward pass an example.
 
-`backward_clipped` falls back to the loop when the two disagree, which would hide a wrong rule.
+`backward_clipped` falls back to the reference when the two disagree, which would hide a wrong rule.
 """
 
 import torch
@@ -35,13 +35,13 @@ def taken_apart(finished):
     for weights in torch.eye(finished.examples):
         totals = {name: torch.zeros_like(weight) for name, weight in finished.parameters.items()}
         for name, total in totals.items():
-            add_weighted(total, unclipped.terms.get(name, ()), weights)
+            add_weighted(total, unclipped.forms.get(name, ()), weights)
         rows.append(list(totals.values()))
     return rows, unclipped.norms
 
 
 def raw_pass(case, state=None):
-    """The trace on its own, without the comparison with the loop that would hide its faults."""
+    """The trace on its own, without the verification that would hide its faults."""
     model, losses_of, batch = case
     traced = TracedPass(model, size_of(batch), state or ModelState(model), FUSED_KERNELS)
     return traced.run(losses_of, batch)

@@ -77,5 +77,5 @@ def test_a_hand_written_weight_gradient_is_traced_exactly(name):
 
 
 @pytest.mark.parametrize("name", UNPROVED)
-def test_a_weight_gradient_that_cannot_be_split_is_left_to_the_loop(name):
+def test_a_weight_gradient_that_cannot_be_split_is_left_to_the_reference(name):
     assert_left_to_the_loop(with_weight_gradient(UNPROVED[name]))

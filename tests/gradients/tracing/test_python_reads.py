@@ -58,7 +58,7 @@ def in_an_inner_backward_pass(v):
     return seen[0]
 
 
-# Each turns v, one positive number an example, into a scale that carries no mark.
+# Each turns v, one positive number an example, into a scale that carries no taint.
 VALUE_READS = {
     "item": lambda v: v.max().item(),
     "float": lambda v: math.sqrt(v[0]),
@@ -108,7 +108,7 @@ def peaks(tensor):
 
 
 @pytest.mark.parametrize("read", VALUE_READS)
-def test_a_value_read_in_the_forward_pass_leaves_the_batch_to_the_loop(read):
+def test_a_value_read_in_the_forward_pass_leaves_the_batch_to_the_reference(read):
     assert_left_to_the_loop(small(lambda m, h, b: h / (1 + VALUE_READS[read](peaks(b["x"])))))
 
 
@@ -154,7 +154,7 @@ def in_recomputation(scale):
 @pytest.mark.parametrize(
     "place", [in_a_function, in_a_hook, in_a_reentrant_checkpoint, in_recomputation]
 )
-def test_a_value_read_in_the_backward_pass_leaves_the_batch_to_the_loop(place, read):
+def test_a_value_read_in_the_backward_pass_leaves_the_batch_to_the_reference(place, read):
     assert_left_to_the_loop(small(place(lambda t: float(VALUE_READS[read](peaks(t))))))
 
 

@@ -1,4 +1,4 @@
-"""Marks are reused only for a call that the rules would have marked alike."""
+"""Taints are reused only for a call that the rules would have tainted alike."""
 
 import pytest
 import torch
@@ -19,9 +19,9 @@ from tests.gradients.tracing.stand_ins import cuda_kernels
 from truetune.gradients.tracing import dispatch_mode
 from truetune.gradients.tracing.deferred import Deferred
 from truetune.gradients.tracing.op_call import Call, Operand, op_info
-from truetune.gradients.tracing.rule_cache import is_decided_by_form
+from truetune.gradients.tracing.rule_cache import is_cacheable
 from truetune.gradients.tracing.taint import Mixed, PerExample, rows
-from truetune.gradients.tracing.taint_rules.registry import mark_of, rule_for
+from truetune.gradients.tracing.taint_rules.registry import rule_for, taint_of
 
 aten = torch.ops.aten
 EVERYONE = list(range(SIZE))
@@ -33,14 +33,14 @@ def owned(current, axis=0, owners=EVERYONE, shape=(SIZE, SIZE), selected=False):
     return tensor
 
 
-def marks(current, function, *calls):
+def taints(current, function, *calls):
     with current:
         results = [function(*arguments) for arguments in calls]
     return [current.trace.ownership.read(result) for result in results]
 
 
-def plainly(mark):
-    return (Mixed, mark.stale) if isinstance(mark, Mixed) else mark
+def plainly(taint):
+    return (Mixed, taint.stale) if isinstance(taint, Mixed) else taint
 
 
 @pytest.fixture
@@ -49,23 +49,23 @@ def asked(monkeypatch):
     names = []
 
     def noting(call, *others):
-        names.append(call.facts.name)
-        return mark_of(call, *others)
+        names.append(call.info.name)
+        return taint_of(call, *others)
 
-    monkeypatch.setattr(dispatch_mode, "mark_of", noting)
+    monkeypatch.setattr(dispatch_mode, "taint_of", noting)
     return names
 
 
-def test_a_like_call_is_marked_without_the_rules(asked):
+def test_a_like_call_is_tainted_without_the_rules(asked):
     current = new_pass()
-    found = marks(current, torch.neg, *[(owned(current),) for _ in range(3)])
+    found = taints(current, torch.neg, *[(owned(current),) for _ in range(3)])
     assert found == [rows(0, EVERYONE)] * 3
     assert asked == ["aten.neg.default"]
 
 
 def test_nothing_is_reused_from_another_pass(asked):
     for current in (new_pass(), new_pass()):
-        marks(current, torch.neg, (owned(current),))
+        taints(current, torch.neg, (owned(current),))
     assert len(asked) == 2
 
 
@@ -104,11 +104,11 @@ OPERANDS = {
 
 @pytest.mark.parametrize("function", [torch.neg, lambda x: x.sum(1), lambda x: x @ x])
 @pytest.mark.parametrize("earlier", OPERANDS)
-def test_an_operand_is_marked_the_same_after_any_other(earlier, function):
+def test_an_operand_is_tainted_the_same_after_any_other(earlier, function):
     for name, later in OPERANDS.items():
         first, second = new_pass(), new_pass()
-        (expected,) = marks(first, function, (later(first),))
-        _, found = marks(second, function, (OPERANDS[earlier](second),), (later(second),))
+        (expected,) = taints(first, function, (later(first),))
+        _, found = taints(second, function, (OPERANDS[earlier](second),), (later(second),))
         assert plainly(found) == plainly(expected), name
 
 
@@ -124,7 +124,7 @@ def test_an_operand_is_marked_the_same_after_any_other(earlier, function):
 def test_other_arguments_are_judged_afresh(function):
     current = new_pass()
     tensor = owned(current)
-    apart, across = marks(current, function, (tensor, 1), (tensor, 0))
+    apart, across = taints(current, function, (tensor, 1), (tensor, 0))
     assert apart == rows(0, EVERYONE)
     assert isinstance(across, Mixed)
 
@@ -164,7 +164,7 @@ def test_other_indices_are_judged_afresh():
     current = new_pass()
     tensor, orders = owned(current), [EVERYONE, EVERYONE[::-1]]
     calls = [(tensor, 0, torch.tensor(order)) for order in orders]
-    assert marks(current, torch.index_select, *calls) == [rows(0, order) for order in orders]
+    assert taints(current, torch.index_select, *calls) == [rows(0, order) for order in orders]
 
 
 @pytest.fixture(scope="module")
@@ -181,30 +181,30 @@ def moody():
             return y if x.min() == 3 else x.clone()
 
         library.impl("moody", kernel, "CPU")
-        yield torch.ops.precedents.moody.default
+        yield torch.ops.cache.moody.default
 
 
 def test_an_error_after_a_precedent_counts_as_a_read(moody):
     current, shared = new_pass(), torch.rand(SIZE, SIZE)
     with pytest.raises(ValueError, match="a one"):
-        marks(current, moody, (owned(current), shared), (owned(current).fill_(1), shared))
+        taints(current, moody, (owned(current), shared), (owned(current).fill_(1), shared))
     assert current.trace.first_read is not None
 
 
 def test_an_output_that_lies_otherwise_gets_its_own_layout(moody):
     current, shared = new_pass(), torch.rand(SIZE, SIZE)
-    found = marks(current, moody, (owned(current), shared), (owned(current).fill_(2), shared))
+    found = taints(current, moody, (owned(current), shared), (owned(current).fill_(2), shared))
     assert found == [rows(0, EVERYONE)] * 2
 
 
 def test_an_output_that_is_an_input_goes_back_to_the_rules(moody, asked):
     current, shared = new_pass(), torch.rand(SIZE, SIZE)
-    marks(current, moody, (owned(current), shared), (owned(current).fill_(3), shared))
+    taints(current, moody, (owned(current), shared), (owned(current).fill_(3), shared))
     assert len(asked) == 2
 
 
 def test_sorting_is_never_reused_since_its_caller_matters():
-    assert not is_decided_by_form(op_info(aten.sort.default))
+    assert not is_cacheable(op_info(aten.sort.default))
 
 
 @pytest.fixture(scope="module")
@@ -228,15 +228,15 @@ def test_rules_by_form_need_no_values(calls_by_form):
             for axis in range(tensor.ndim) if tensor.numel() else ():
                 operand = Operand(name, position, tensor, mark_for(tensor, axis))
                 for index, output in enumerate(tensors_in(outputs)):
-                    mark_of(call, [operand], output, index)
+                    taint_of(call, [operand], output, index)
 
 
-def test_one_long_pass_marks_every_call_as_a_fresh_pass_does(calls_by_form):
+def test_one_long_pass_taints_every_call_as_a_fresh_pass_does(calls_by_form):
     current = new_pass()
     ownership = current.trace.ownership
-    for call in (each for each in calls_by_form if is_decided_by_form(op_info(each.op))):
+    for call in (each for each in calls_by_form if is_cacheable(op_info(each.op))):
         for layout in layouts_of(call):
-            expected = [plainly(mark) for _, mark in traced(call, call.leaves, layout)]
+            expected = [plainly(taint) for _, taint in traced(call, call.leaves, layout)]
             for _ in range(2):
                 leaves = copied(call.leaves)
                 for number, axis in layout.items():

@@ -1,4 +1,4 @@
-"""Layers of torch and Opacus are traced, and every example's gradient equals the plain loop's."""
+"""Layers of torch and Opacus are traced, and every example's gradient equals the reference's."""
 
 import pytest
 import torch
@@ -245,7 +245,7 @@ LAYERS = CONVOLUTIONS | NORMS | RECURRENT | TABLES | RESAMPLING | ATTENTION | OT
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_the_trace_equals_the_plain_loop(name):
+def test_the_trace_equals_the_reference(name):
     assert_traced_exactly(*build(*LAYERS[name]))
 
 
@@ -258,12 +258,12 @@ def test_under_bf16_autocast_it_differs_by_bf16_rounding_only(name):
     assert_traced_exactly(model, in_bf16, batch, tolerance=2e-2)
 
 
-def test_a_backward_pass_that_edits_a_weights_gradient_in_place_is_left_to_the_loop():
+def test_a_backward_pass_that_edits_a_weights_gradient_in_place_is_left_to_the_reference():
     cause, _, _ = by_raw_trace(*build(3, lambda: parametrizations.orthogonal(nn.Linear(N, 2))))
     assert "writes in place" in cause.problem
 
 
-def test_bags_given_by_offsets_are_left_to_the_loop():
+def test_bags_given_by_offsets_are_left_to_the_reference():
     def use(layer, x, ids):
         return layer(ids.flatten(), torch.arange(len(ids)) * N) * x
 

@@ -49,7 +49,7 @@ def test_each_share_is_what_the_operator_makes_of_it_alone(name, monkeypatch):
     result = deferred.apply(Call(op, arguments(deferred.from_gradients(shares)), {}), EXAMPLES)
     expected = torch.stack([op(*arguments(share)) for share in shares])
     assert result.shape == expected.shape[1:]
-    torch.testing.assert_close(materialize(result.terms), expected)
+    torch.testing.assert_close(materialize(result.forms), expected)
 
 
 def test_a_view_of_another_size_is_refused():
@@ -63,6 +63,6 @@ def test_ids_that_change_later_leave_the_gradient_alone():
     shape, op, arguments = table(50, ids=ids)
     source = deferred.from_gradients(torch.randn(EXAMPLES, *shape))
     result = deferred.apply(Call(op, arguments(source), {}), EXAMPLES)
-    before = materialize(result.terms)
+    before = materialize(result.forms)
     ids.zero_()
-    assert torch.equal(materialize(result.terms), before)
+    assert torch.equal(materialize(result.forms), before)

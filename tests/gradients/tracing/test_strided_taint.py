@@ -21,11 +21,11 @@ def bytes_of(view):
     return elements.reshape(*view.shape, 1) * view.item + np.arange(view.item)
 
 
-def claimed(mark, shape):
-    """[*shape, 1]: the one owner that the mark allows for each element."""
-    owners = np.array(NO_OWNER) if mark is None else mark.owners
-    if mark is not None and mark.axis is not None:
-        owners = owners.reshape(-1, *[1] * (len(shape) - 1 - mark.axis))
+def claimed(taint, shape):
+    """[*shape, 1]: the one owner that the taint allows for each element."""
+    owners = np.array(NO_OWNER) if taint is None else taint.owners
+    if taint is not None and taint.axis is not None:
+        owners = owners.reshape(-1, *[1] * (len(shape) - 1 - taint.axis))
     return np.broadcast_to(owners, shape)[..., None]
 
 
@@ -40,11 +40,11 @@ def test_a_view_is_given_exactly_the_owners_of_its_bytes():
     for _ in range(4000):
         owners = np.array([draw.randint(NO_OWNER, 2) for _ in range(draw.randint(2, 4))], np.int32)
         block, view = draw.choice([1, 2, 4, 6, 8, 12, 16, 24, 48]), random_view(draw)
-        mark = taint_of_view(StorageTaint(block, owners.tobytes()), view)
-        if not isinstance(mark, Mixed):
+        taint = taint_of_view(StorageTaint(block, owners.tobytes()), view)
+        if not isinstance(taint, Mixed):
             truth = owners[bytes_of(view) // block % len(owners)]
-            assert (truth == claimed(mark, view.shape)).all(), (block, owners, view)
-            with_an_axis += mark is not None and mark.axis is not None
+            assert (truth == claimed(taint, view.shape)).all(), (block, owners, view)
+            with_an_axis += taint is not None and taint.axis is not None
     assert with_an_axis > 400
 
 
@@ -77,9 +77,9 @@ def test_no_series_of_partial_writes_hides_an_owner_or_unwritten_memory(starts_u
             ownership.assign_unwritten(tensor)
         for _ in range(4):
             part = random_part(draw, tensor)
-            mark = random_mark(draw, part)
-            ownership.overwrite(part, mark, replaces=True)
-            truth[bytes_of(View.of(part))] = claimed(mark, part.shape)
+            taint = random_mark(draw, part)
+            ownership.overwrite(part, taint, replaces=True)
+            truth[bytes_of(View.of(part))] = claimed(taint, part.shape)
             for view in (tensor, part, random_part(draw, tensor)):
                 seen = ownership.read(view)
                 if not isinstance(seen, Mixed):

@@ -1,4 +1,4 @@
-"""Marks survive views, in-place writes and unusual operators: mixing is always noticed."""
+"""Taints survive views, in-place writes and unusual operators: mixing is always noticed."""
 
 import pytest
 import torch
@@ -265,7 +265,7 @@ def packed_sequences(m, h, b):
 
 
 @pytest.mark.parametrize("name", MIXING)
-def test_a_model_that_mixes_examples_is_left_to_the_loop(name):
+def test_a_model_that_mixes_examples_is_left_to_the_reference(name):
     assert_left_to_the_loop(small(MIXING[name]))
 
 
@@ -280,7 +280,7 @@ def test_a_model_that_is_hard_to_follow_is_not_refused(name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_scripted_layer_equals_the_loop_on_both_paths():
+def test_a_scripted_layer_equals_the_reference_on_both_paths():
     for middle in (lambda m, h, b: m.layer(h), lambda m, h, b: m.layer(h - h.mean(0) / 2)):
         case = small(middle)
         case.model.layer = torch.jit.script(nn.Linear(WIDTH, WIDTH))

@@ -1,4 +1,4 @@
-"""Every ownership rule, against what its operator really does."""
+"""Every taint rule, against what its operator really does."""
 
 import pytest
 import torch
@@ -35,15 +35,15 @@ def faults_in(program, already_checked):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_an_example_moves_only_the_elements_marked_as_its_own(name, already_checked):
+def test_an_example_moves_only_the_elements_tainted_as_its_own(name, already_checked):
     assert faults_in(PROGRAMS[name], already_checked) == []
 
 
 @pytest.mark.parametrize("name", APART)
 def test_examples_on_the_first_axis_are_seen_to_stay_apart(name):
-    marks = marks_in_the_ordinary_layout(APART[name])
-    assert marks
-    assert [mark for mark in marks if not isinstance(mark, PerExample)] == []
+    taints = marks_in_the_ordinary_layout(APART[name])
+    assert taints
+    assert [taint for taint in taints if not isinstance(taint, PerExample)] == []
 
 
 def test_every_registered_name_is_an_overload():

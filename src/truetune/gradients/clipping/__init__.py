@@ -1,1 +1,1 @@
-"""The clippers, which bound what one example adds to a sum of gradients."""
+"""This room holds the clippers, which bound what one example adds to a sum of gradients."""

@@ -1,4 +1,4 @@
-"""From every example's gradient, as a traced pass gives it, to their clipped sum."""
+"""Holds the clipped sum that a clipper makes of a traced pass."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,28 +14,28 @@ _MOST_SLACK = 1e-3
 
 
 def rounding_is_negligible(squares: Tensor) -> Tensor:
-    """For each example, given its `squared_norms`."""
+    """Answers for each example, given its `squared_norms`."""
     return ~(squares[1] > _MOST_SLACK * squares[0])
 
 
 @dataclass(frozen=True)
 class ClippedSum:
-    """A sum that is not added up yet. It can be only once, as its terms are freed on the way."""
+    """Each example's part is within the bound. Adding the sum up frees it, so that works once."""
 
-    terms: dict[str, GradForms]
+    forms: dict[str, GradForms]
     factors: Mapping[str, Tensor]  # for each weight, one an example
     norms: Tensor  # of the whole gradients, before clipping
     norms_are_tight: bool
 
     def move_to(self, total: Tensor, name: str) -> None:
-        add_weighted(total, self.terms.pop(name, ()), self.factors[name])
+        add_weighted(total, self.forms.pop(name, ()), self.factors[name])
 
     def move_all_to(self, totals: Mapping[str, Tensor]) -> None:
-        for name in list(self.terms):
+        for name in list(self.forms):
             self.move_to(totals[name], name)
 
 
-def add_weighted(total: Tensor, terms: GradForms, weights: Tensor) -> None:
+def add_weighted(total: Tensor, forms: GradForms, weights: Tensor) -> None:
     with torch.no_grad(), full_precision(total.device):
-        for term in terms:
-            term.add_to(total, weights)
+        for form in forms:
+            form.add_to(total, weights)

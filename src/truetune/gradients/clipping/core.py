@@ -1,4 +1,4 @@
-"""The clipping styles, which bound what one example can add to a sum of gradients."""
+"""Defines the clipping styles. Their bound is the sensitivity of a sum of gradients."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _STABILITY = 0.01
 
 
 def clip_factors(norms: Tensor, max_norm: float) -> Tensor:
-    """Scales that bring each finite gradient's norm to at most `max_norm`; 0 for the others."""
+    """Returns scales that bring each finite norm to at most `max_norm`, and 0 for the others."""
     return torch.where(norms.isfinite(), (max_norm / norms).where(norms > max_norm, 1), 0)
 
 
@@ -35,13 +35,13 @@ class Clipping:
         return self.max_norm * self.loss_scale
 
     def layer_bound(self, name: str, tensors: int) -> float:
-        """For clipping by layer: the bound of one of that many trainable tensors."""
+        """Returns the bound of one of that many trainable tensors, for clipping by layer."""
         if self.shares is None:
             return self.bound / math.sqrt(tensors)
         return self.bound * self.shares[name]
 
     def factors(self, norms: Tensor) -> Tensor:
-        """For whole gradients."""
+        """Returns scales that bring whole gradients with these norms to at most `bound`."""
         if self.style != "automatic":
             return clip_factors(norms, self.bound)
         return torch.where(norms.isfinite(), self.bound / (norms + _STABILITY * self.loss_scale), 0)

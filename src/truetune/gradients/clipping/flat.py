@@ -1,4 +1,4 @@
-"""Flat clipping of a traced pass, within a limit on memory.
+"""Clips the whole gradients of a traced pass, within a limit on memory.
 
 Every example's gradient has to be kept until all norms are known, which would undo activation
 checkpointing. What does not fit gives up its norms and is dropped, and a second pass adds it.
@@ -40,16 +40,16 @@ class FlatClipper:
         self.dropped: dict[str, Tensor] = {}  # the squared norms of what was not kept
         self.norm_incomplete = False  # a gradient came in parts, whose norms do not add
 
-    def __call__(self, name: str, terms: GradForms) -> GradForms:
-        if self._free_bytes is None or not terms:
-            return terms
-        size, is_a_part = sum(term.nbytes for term in terms), name in self._arrived
+    def __call__(self, name: str, forms: GradForms) -> GradForms:
+        if self._free_bytes is None or not forms:
+            return forms
+        size, is_a_part = sum(form.nbytes for form in forms), name in self._arrived
         self._arrived.add(name)
         self.norm_incomplete |= name in self.dropped
         if size <= self._free_bytes or is_a_part:
             self._free_bytes -= size
-            return terms
-        self.dropped[name] = with_squared_norms(terms, self._device)[1]
+            return forms
+        self.dropped[name] = with_squared_norms(forms, self._device)[1]
         return ()
 
     def clipped(self) -> ClippedSum:
@@ -58,9 +58,9 @@ class FlatClipper:
         gradients, traced.gradients = traced.gradients, {}
         squares = sum(self.dropped.values(), torch.zeros(2, traced.examples, device=device))
         with torch.no_grad(), full_precision(device):
-            for name, terms in gradients.items():
-                if terms:
-                    gradients[name] = in_cheapest_form(terms)
+            for name, forms in gradients.items():
+                if forms:
+                    gradients[name] = in_cheapest_form(forms)
                     squares = squares + squared_norms(gradients[name], grams).to(device)
         shares = traced.class_weights.shares()
         norms = squares[0].sqrt() / shares.divisor
@@ -69,8 +69,8 @@ class FlatClipper:
             torch.stack([finite, rounding_is_negligible(squares)]).all(1).tolist()
         )
         if not all_finite:  # A factor of zero is not enough, as zero times NaN is NaN.
-            for name, terms in gradients.items():
-                gradients[name] = tuple(term.only(finite) for term in terms)
+            for name, forms in gradients.items():
+                gradients[name] = tuple(form.only(finite) for form in forms)
         factors = dict.fromkeys(traced.parameters, shares.factors(self._clipping.factors, norms))
         return ClippedSum(gradients, factors, norms, are_tight)
 
@@ -81,9 +81,9 @@ class FlatClipper:
         """
         first, waiting = self._traced, dict(self.dropped)
 
-        def add(name: str, terms: GradForms) -> GradForms:
-            if terms and name in waiting:
-                self._add(name, terms, clipped.factors[name], waiting.pop(name)[0])
+        def add(name: str, forms: GradForms) -> GradForms:
+            if forms and name in waiting:
+                self._add(name, forms, clipped.factors[name], waiting.pop(name)[0])
             return ()
 
         assert self._generators is not None
@@ -96,14 +96,14 @@ class FlatClipper:
                 "two passes. Raise --clipping_memory."
             )
 
-    def _add(self, name: str, terms: GradForms, factors: Tensor, allowed: Tensor) -> None:
+    def _add(self, name: str, forms: GradForms, factors: Tensor, allowed: Tensor) -> None:
         """No part may be longer than it was measured, so the bound holds even if they differ."""
-        terms, (squares, _) = with_squared_norms(terms, self._device)
+        forms, (squares, _) = with_squared_norms(forms, self._device)
         counts = (factors > 0) & squares.isfinite()
         factors = factors * (allowed / squares).sqrt().where(squares > allowed, 1)
         weight = self._traced.parameters[name]
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         add_weighted(
-            weight.grad, tuple(term.only(counts) for term in terms), factors.where(counts, 0)
+            weight.grad, tuple(form.only(counts) for form in forms), factors.where(counts, 0)
         )

@@ -1,4 +1,4 @@
-"""Clipping by layer: each of K trainable tensors on its own, to its share of the bound.
+"""Clips each trainable tensor of a traced pass on its own, to its share of the bound.
 
 No tensor waits for the others' norms, so its gradients can be summed and freed as they arrive, and
 there is never a second pass.
@@ -34,46 +34,46 @@ class PerLayerClipper:
         self._bounds: list[float] = []  # one for each of `_squares`
         self.norm_incomplete = False  # a gradient came in parts, whose norms do not add
 
-    def __call__(self, name: str, terms: GradForms) -> GradForms:
-        if not terms:
-            return terms
+    def __call__(self, name: str, forms: GradForms) -> GradForms:
+        if not forms:
+            return forms
         weight, is_a_part = self._weights[name], name in self._arrived
         self._arrived.add(name)
         self.norm_incomplete |= name in self._sums
-        is_small = sum(term.nbytes for term in terms) <= weight.nbytes
+        is_small = sum(form.nbytes for form in forms) <= weight.nbytes
         if is_a_part or is_small or self._traced.class_weights.pending:
-            return terms
+            return forms
         self._sums[name] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
         shares = self._traced.class_weights.shares()
-        add_weighted(self._sums[name], *self._with_factors(name, terms, shares))
+        add_weighted(self._sums[name], *self._with_factors(name, forms, shares))
         return ()
 
     def clipped(self) -> ClippedSum:
         """Takes the gradients out of the finished pass."""
         finished, one = self._traced, torch.ones(1, device=self._device)
-        terms: dict[str, GradForms] = {
+        forms: dict[str, GradForms] = {
             name: (Dense(self._sums.pop(name)[None]),) for name in [*self._sums]
         }
         factors, shares = dict.fromkeys(self._weights, one), finished.class_weights.shares()
         while finished.gradients:
             name, kept = finished.gradients.popitem()
             if kept:
-                terms[name], factors[name] = self._with_factors(name, kept, shares)
+                forms[name], factors[name] = self._with_factors(name, kept, shares)
         nothing = torch.zeros(2, finished.examples, device=self._device)
         squares = torch.stack([nothing, *self._squares], 1)  # [2, tensors, examples]
         bounds = torch.tensor([0.0, *self._bounds], device=self._device)[:, None]
         is_exact = rounding_is_negligible(squares) | (squares[0] <= bounds**2)
-        return ClippedSum(terms, factors, squares[0].sum(0).sqrt(), bool(is_exact.all()))
+        return ClippedSum(forms, factors, squares[0].sum(0).sqrt(), bool(is_exact.all()))
 
     def _with_factors(
-        self, name: str, terms: GradForms, shares: Shares
+        self, name: str, forms: GradForms, shares: Shares
     ) -> tuple[GradForms, Tensor]:
-        terms, squares = with_squared_norms(terms, self._device)
+        forms, squares = with_squared_norms(forms, self._device)
         squares = squares / shares.divisor**2
         bound = self._clipping.layer_bound(name, len(self._weights))
         self._squares.append(squares)
         self._bounds.append(bound)
         norms = squares[0].sqrt()
         with torch.no_grad():
-            finite = tuple(term.only(norms.isfinite()) for term in terms)
+            finite = tuple(form.only(norms.isfinite()) for form in forms)
         return finite, shares.factors(partial(clip_factors, max_norm=bound), norms)

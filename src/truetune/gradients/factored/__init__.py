@@ -1,1 +1,1 @@
-"""Per-example gradients kept as factors, and their ghost norms."""
+"""This room keeps per-example gradients as factors, and computes their ghost norms."""

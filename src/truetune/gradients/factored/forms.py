@@ -1,4 +1,4 @@
-"""Every example's gradient of one tensor, written out or kept as factors.
+"""Holds every example's gradient of one tensor, materialized or as factors.
 
 Each form can write itself out, pick or drop examples, and add its weighted sum to a gradient. All
 arithmetic is in fp32 or better.
@@ -21,7 +21,7 @@ def taken(matrix: Tensor, used: Tensor | None) -> Tensor:
 
 
 def _each(values: Tensor, like: Tensor) -> Tensor:
-    """One value an example, shaped to broadcast against `like`."""
+    """Shapes one value an example to broadcast against `like`."""
     return values.to(like.device).view(-1, *[1] * (like.ndim - 1))
 
 
@@ -92,7 +92,7 @@ class Outer:
         else:
             self.kernels.add_product(total, left.T, right * scales)
 
-    def smaller_written_out(self) -> bool:
+    def is_smaller_materialized(self) -> bool:
         """The same test decides the cheaper norm: rows^2 (h + w) against rows h w."""
         (_, count, height), width = self.left.shape, self.right.shape[-1]
         return count * (height + width) >= height * width
@@ -130,13 +130,13 @@ class Lookup:
         values = self.values.to(total.dtype) * _each(weights.to(total.dtype), self.values)
         total.index_add_(0, self.ids.flatten(), values.flatten(0, 1))
 
-    def smaller_written_out(self) -> bool:
+    def is_smaller_materialized(self) -> bool:
         return self.ids.shape[1] >= self.height
 
 
 @dataclass(frozen=True, eq=False)
 class Stacked:
-    """One matrix for each expert, along axis 0 of the weight."""
+    """Holds one matrix for each expert, along axis 0 of the weight."""
 
     parts: tuple[Dense | Outer, ...]
 
@@ -160,7 +160,7 @@ class Stacked:
 
 @dataclass(frozen=True, eq=False)
 class Streamed:
-    """An `Outer` without padding, whose left factor is too large to hold and comes in spans."""
+    """This is an `Outer` without padding, whose left factor is too large and comes in spans."""
 
     left: Callable[[], Iterator[tuple[slice, Tensor]]]  # columns, as [rows, span]
     right: Tensor  # [rows, width]
@@ -175,7 +175,7 @@ class Streamed:
 
     @cached_property
     def rows(self) -> list[slice]:
-        """Of each example."""
+        """Returns each example's rows."""
         ends = self.owners.bincount(minlength=self.examples).cumsum(0).tolist()
         return [slice(start, end) for start, end in pairwise([0, *ends])]
 
@@ -212,20 +212,20 @@ GradForm = Dense | Outer | Lookup | Stacked | Streamed
 GradForms = tuple[GradForm, ...]  # a sum: a weight that is used twice has two
 
 
-def in_smaller_form(term: Outer) -> Outer | Dense:
-    """Chosen as a term is made, because factors that are kept undo activation checkpointing."""
-    return Dense(term.materialize()) if term.smaller_written_out() else term
+def in_smaller_form(form: Outer) -> Outer | Dense:
+    """This is decided at once, because factors that are kept undo activation checkpointing."""
+    return Dense(form.materialize()) if form.is_smaller_materialized() else form
 
 
-def materialize(terms: GradForms) -> Tensor:
-    first, *rest = (term.materialize() for term in terms)
+def materialize(forms: GradForms) -> Tensor:
+    first, *rest = (form.materialize() for form in forms)
     return sum(rest, first)
 
 
 def added(first: GradForms, second: GradForms) -> GradForms:
-    """The sum, with at most one written-out term."""
+    """Returns the sum, with at most one dense form."""
     if not first and len(second) == 1:
         return second
-    dense = tuple(term for term in first + second if isinstance(term, Dense))
-    factored = tuple(term for term in first + second if not isinstance(term, Dense))
+    dense = tuple(form for form in first + second if isinstance(form, Dense))
+    factored = tuple(form for form in first + second if not isinstance(form, Dense))
     return factored + ((Dense(materialize(dense)),) if len(dense) > 1 else dense)

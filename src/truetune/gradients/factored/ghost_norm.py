@@ -1,4 +1,4 @@
-"""Each example's gradient norm, from Gram matrices or written-out gradients."""
+"""Computes each example's gradient norm: the ghost norm from Gram matrices, or the plain one."""
 
 from collections import deque
 from dataclasses import replace
@@ -26,12 +26,12 @@ from truetune.gradients.kernels import Kernels
 _ROUNDINGS = 8
 
 
-def in_cheapest_form(terms: GradForms) -> GradForms:
-    """The same gradient as one dense or stacked term, or as factors with at most one of a kind."""
-    if len(terms) == 1 and isinstance(terms[0], Dense | Stacked):
-        return terms
-    outers = [term for term in terms if isinstance(term, Outer)]
-    lookups = [term for term in terms if isinstance(term, Lookup)]
+def in_cheapest_form(forms: GradForms) -> GradForms:
+    """Returns one dense or stacked form, or else factors with at most one of a kind."""
+    if len(forms) == 1 and isinstance(forms[0], Dense | Stacked):
+        return forms
+    outers = [form for form in forms if isinstance(form, Outer)]
+    lookups = [form for form in forms if isinstance(form, Lookup)]
     joined: list[Outer | Lookup] = []
     if len(outers) == 1:
         joined += outers
@@ -41,10 +41,10 @@ def in_cheapest_form(terms: GradForms) -> GradForms:
     if lookups:
         ids, values = _join([t.ids for t in lookups]), _join([t.values for t in lookups])
         joined.append(replace(lookups[0], ids=ids, values=values))
-    others = [term for term in terms if not isinstance(term, Outer | Lookup)]
+    others = [form for form in forms if not isinstance(form, Outer | Lookup)]
     if len(others) == 1 and isinstance(others[0], Streamed) and not outers:
         return (*others, *joined)  # an output layer, perhaps tied to the embeddings
-    if others or any(term.smaller_written_out() for term in joined):
+    if others or any(form.is_smaller_materialized() for form in joined):
         return (Dense(materialize((*joined, *others))),)
     return tuple(joined)
 
@@ -60,7 +60,7 @@ class Grams:
         self._recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=3)
 
     def of(self, first: Tensor, second: Tensor, kernels: Kernels) -> Tensor:
-        """[examples, rows, rows]. Not to be written to."""
+        """Returns [examples, rows, rows], which must not be written to."""
         known = (gram for factor, gram in self._recent if _is_the_same(factor, first))
         if first is not second or (gram := next(known, None)) is None:
             upcast = at_least_fp32(first)
@@ -77,18 +77,18 @@ def _is_the_same(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def squared_norms(terms: GradForms, grams: Grams | None = None) -> Tensor:
-    """[2, examples]: an upper bound on each squared norm, and how much of it is slack.
+def squared_norms(forms: GradForms, grams: Grams | None = None) -> Tensor:
+    """Returns [2, examples]: an upper bound on each squared norm, and how much of it is slack.
 
-    `terms` are in their cheapest form.
+    `forms` are in their cheapest form.
     """
-    first = terms[0]
+    first = forms[0]
     if isinstance(first, Stacked):
         return torch.stack([squared_norms((part,)) for part in first.parts]).sum(0)
     if isinstance(first, Dense):
         squares = sum_of_squares(first.materialize())
         return torch.stack([squares, torch.zeros_like(squares)])
-    factored = [term for term in terms if isinstance(term, Outer | Lookup)]
+    factored = [form for form in forms if isinstance(form, Outer | Lookup)]
     sums, sizes = [], []
     for one, other in combinations_with_replacement(factored, 2):
         parts = _gram_terms(one, other, grams or Grams())
@@ -96,7 +96,7 @@ def squared_norms(terms: GradForms, grams: Grams | None = None) -> Tensor:
         sums.append(times * parts.sum((1, 2)))
         sizes.append(times * parts.abs_().sum((1, 2)))
     if isinstance(first, Streamed):
-        each = _streamed_terms(first, next((t for t in terms if isinstance(t, Lookup)), None))
+        each = _streamed_terms(first, next((t for t in forms if isinstance(t, Lookup)), None))
         sums.append(torch.stack([parts.sum() for parts in each]))
         sizes.append(torch.stack([parts.abs_().sum() for parts in each]))
     total = torch.stack(sums).sum(0)
@@ -104,15 +104,15 @@ def squared_norms(terms: GradForms, grams: Grams | None = None) -> Tensor:
     return torch.stack([total.clamp(min=0) + slack, slack])
 
 
-def with_squared_norms(terms: GradForms, device: torch.device) -> tuple[GradForms, Tensor]:
-    """The terms in their cheapest form, and their `squared_norms`."""
+def with_squared_norms(forms: GradForms, device: torch.device) -> tuple[GradForms, Tensor]:
+    """Returns the gradient in its cheapest form, and its `squared_norms`."""
     with torch.no_grad(), full_precision(device):
-        terms = in_cheapest_form(terms)
-        return terms, squared_norms(terms).to(device)
+        forms = in_cheapest_form(forms)
+        return forms, squared_norms(forms).to(device)
 
 
 def _gram_terms(one: Outer | Lookup, other: Outer | Lookup, grams: Grams) -> Tensor:
-    """[examples, rows, rows], whose sum is the inner product of the two gradients."""
+    """Returns [examples, rows, rows], whose sum is the inner product of the two gradients."""
     gram = partial(grams.of, kernels=one.kernels)
     if isinstance(other, Outer):
         assert isinstance(one, Outer)
@@ -125,7 +125,7 @@ def _gram_terms(one: Outer | Lookup, other: Outer | Lookup, grams: Grams) -> Ten
 
 
 def _streamed_terms(one: Streamed, tied: Lookup | None) -> list[Tensor]:
-    """For each example, terms whose sum is |one|^2 + 2 <one, tied>."""
+    """Returns, for each example, terms whose sum is |one|^2 + 2 <one, tied>."""
     product = one.kernels.product
     grams = [one.right.new_zeros(len(one.right[rows]), len(one.right[rows])) for rows in one.rows]
     ids = one.owners.new_zeros(len(one.owners), 0) if tied is None else tied.ids[one.owners]

@@ -1,1 +1,1 @@
-"""Fused layers and kernel swaps. They change time and memory, never a result."""
+"""This room holds fused layers and kernel swaps, which change time and memory but no result."""

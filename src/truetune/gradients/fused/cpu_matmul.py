@@ -1,4 +1,4 @@
-"""fp32 matrix products on a CPU, by whichever of torch's two back ends is quicker on this one.
+"""Multiplies fp32 matrices on a CPU, by whichever of torch's two back ends is quicker on it.
 
 torch sends them to MKL. oneDNN equals it on a Xeon, and on AMD's processors with AVX-512 is from a
 fifth quicker to twice as quick. Both compute in full fp32.
@@ -26,7 +26,7 @@ _BLOCK_ELEMENTS = 1 << 21
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`, for matrices and a vector. Autograd does not see it."""
+    """Computes `left @ right + bias` for matrices and a vector. Autograd does not see it."""
     if not _suits_onednn(left, right, bias):
         return torch_product(left, right, bias)
     is_dense = right.is_contiguous() or right.T.is_contiguous()
@@ -43,7 +43,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, for two stacks of matrices."""
+    """Computes `left @ right` for two stacks of matrices."""
     count, height, inner = left.shape
     is_small = not count or height * inner * right.shape[2] < _LEAST_WORK
     if is_small or not _suits_onednn(left[0], right[0], None, is_copied=True):
@@ -67,7 +67,7 @@ CPU_KERNELS: dict[Any, Callable[..., Tensor]] = {
 
 
 class QuickProducts(torch_private.TorchDispatchMode):
-    """For passes outside the trace, which takes the same short cut."""
+    """Swaps the kernels in passes outside the trace, which swaps them itself."""
 
     supports_higher_order_operators = True
 
@@ -75,13 +75,13 @@ class QuickProducts(torch_private.TorchDispatchMode):
         return op(*args, **kwargs) if kwargs else CPU_KERNELS.get(op, op)(*args)
 
 
-def runs_unwatched() -> bool:
-    """Whether no dispatch mode is waiting for operators, but for `QuickProducts`."""
+def no_dispatch_mode_active() -> bool:
+    """Tells whether no dispatch mode is waiting for operators, but for `QuickProducts`."""
     return all(type(mode) is QuickProducts for mode in torch_private.dispatch_modes())
 
 
 def quick_products(model: nn.Module) -> AbstractContextManager[object]:
-    """`QuickProducts`, if the model's are large enough to pay for Python at every operator."""
+    """Returns `QuickProducts` if the model is wide enough to pay for Python at every operator."""
     if not fast_paths_are_on():
         return nullcontext()
     is_wide = any(w.is_cpu and w.ndim > 1 and w.numel() >= 1 << 17 for w in model.parameters())
@@ -117,7 +117,7 @@ def _suits_onednn(
 
 @cache
 def _onednn_is_quicker() -> bool:
-    """Not by a trial: so small a gain would be found in one run and missed in the next."""
+    """This is not timed: so small a gain would be found in one run and missed in the next."""
     features = torch.cpu.get_capabilities()
     is_amd = features.get("sse4a")  # which Intel's processors lack
     return bool(is_amd and features.get("avx512_f")) and torch_private.has_onednn_linear()
@@ -125,7 +125,7 @@ def _onednn_is_quicker() -> bool:
 
 @cache
 def _onednn_is_much_quicker() -> bool:
-    """Enough to pay for copies, thin matrices and Python at every operator."""
+    """The gain must pay for copies, thin matrices and Python at every operator."""
     if not torch_private.has_onednn_linear():
         return False
     with torch_private.without_dispatch_modes(), torch.autocast("cpu", enabled=False):

@@ -1,6 +1,6 @@
-"""The output layer and the loss as one step of autograd, at the supervised positions alone.
+"""Runs the output layer and the loss as one step of autograd, at supervised positions alone.
 
-The trace does not look inside, so the step sets its own marks: position t of example b depends on
+The trace does not look inside, so the step sets its own taints: position t of example b depends on
 that position's hidden state and label, and on nothing else of the batch.
 """
 
@@ -29,7 +29,7 @@ _IGNORED = -100  # as in F.cross_entropy
 def token_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
 ) -> Tensor:
-    """[examples, positions]: the cross-entropy of `F.linear(hidden, weight, bias)`, or 0."""
+    """Returns [examples, positions]: the cross-entropy of the linear layer's logits, or 0."""
     trace = running_trace()
     with torch_private.without_function_modes():
         fuses = (
@@ -43,7 +43,7 @@ def token_losses(
 def plain_token_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, cap: float | None = None
 ) -> Tensor:
-    """The same in torch's own operators, which the trace can judge."""
+    """Computes the same in torch's own operators, which the trace can follow."""
     logits = at_least_fp32(F.linear(hidden, weight, bias))
     logits = (logits / cap).tanh() * cap if cap else logits
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
@@ -74,14 +74,14 @@ class _TokenLosses(torch.autograd.Function):
             supervised = hidden[ctx.places].to(dtype)
             most_rows = labels.numel() if shapes_are_fixed() else None
             ctx.layer = OutputLayer(supervised, weight, bias, targets, cap, most_rows)
-            each, ctx.pull = ctx.layer.losses(trains_hidden, any(of_layer))
+            each, ctx.grad_hidden = ctx.layer.losses(trains_hidden, any(of_layer))
             losses = each.new_zeros(labels.shape).index_put_(ctx.places, each)
-            ctx.like, ctx.mark = (hidden.shape, hidden.dtype), None
+            ctx.like, ctx.taint = (hidden.shape, hidden.dtype), None
             if ctx.trace is not None:
                 ctx.trace.used_half_precision |= dtype in (torch.bfloat16, torch.float16)
                 for operand in (each for each in given[:4] if each is not None):
-                    ctx.mark = merge(ctx.mark, ctx.trace.ownership.read(operand))
-                ctx.trace.ownership.assign(losses, ctx.mark)
+                    ctx.taint = merge(ctx.taint, ctx.trace.ownership.read(operand))
+                ctx.trace.ownership.assign(losses, ctx.taint)
         return losses
 
     @staticmethod
@@ -89,30 +89,32 @@ class _TokenLosses(torch.autograd.Function):
         (gradient,), trace = gradients, ctx.trace
         with _unseen(gradient.device):
             scales = gradient[ctx.places][:, None]
-            mark = merge(ctx.mark, trace.ownership.read(gradient)) if trace else None
-            keeps_apart = trace is not None and not trace.alone and mark == ctx.mark
+            taint = merge(ctx.taint, trace.ownership.read(gradient)) if trace else None
+            keeps_apart = trace is not None and not trace.alone and taint == ctx.taint
             of_layer = (_by_example if keeps_apart else _summed)(ctx, scales)
             found = [_of_hidden(ctx, scales), *of_layer]
-            for each in found if trace else ():
-                if each is not None and not isinstance(each, Deferred):
-                    trace.ownership.assign(each, mark if keeps_apart or trace.alone else COMBINED)
-        del ctx.layer, ctx.pull  # the graph may outlive this pass
+            for each in found:
+                if trace is not None and each is not None and not isinstance(each, Deferred):
+                    trace.ownership.assign(each, taint if keeps_apart or trace.alone else COMBINED)
+        del ctx.layer, ctx.grad_hidden  # the graph may outlive this pass
         return *found, None, None, None, None
 
 
 def _of_hidden(ctx: Any, scales: Tensor) -> Tensor | None:
-    if ctx.pull is None:
+    if ctx.grad_hidden is None:
         return None
     shape, dtype = ctx.like
     zeros = torch.zeros(shape, dtype=dtype, device=scales.device)
-    return zeros.index_put_(ctx.places, ctx.pull.mul_(scales).to(dtype))
+    return zeros.index_put_(ctx.places, ctx.grad_hidden.mul_(scales).to(dtype))
 
 
 def _summed(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
     layer, (wants_weight, wants_bias) = ctx.layer, ctx.needs_input_grad[1:3]
+    if not (wants_weight or wants_bias):
+        return None, None
     of_weight = torch.empty_like(layer.weight) if wants_weight else None
     of_bias = torch.empty_like(layer.bias) if wants_bias else None
-    for span, block in layer.gradients() if wants_weight or wants_bias else ():
+    for span, block in layer.gradients():
         block = (block * scales).to(layer.hidden.dtype)
         if of_weight is not None:
             of_weight[span] = product(block.T, layer.hidden)
@@ -130,10 +132,10 @@ def _by_example(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]
             layer.weight = layer.weight.clone()
             layer.bias = None if layer.bias is None else layer.bias.clone()
         right = at_least_fp32(layer.hidden) * scales
-        term = Streamed(
+        form = Streamed(
             layer.gradients, right, owners, examples, len(layer.weight), ctx.trace.kernels
         )
-        of_weight = Deferred((term,), layer.weight.shape, layer.weight)
+        of_weight = Deferred((form,), layer.weight.shape, layer.weight)
     if wants_bias:
         sums = layer.bias.new_zeros(examples, len(layer.bias))
         for span, block in layer.gradients():

@@ -1,4 +1,4 @@
-"""Dropout's masks on a CPU, where torch takes a tenth of a T5 step to draw them one by one."""
+"""Draws dropout's masks on a CPU, where torch takes a tenth of a T5 step to draw them."""
 
 import numpy as np
 import torch
@@ -6,21 +6,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truetune.backend.views import has_strides
-from truetune.gradients.fused.cpu_matmul import runs_unwatched
+from truetune.gradients.fused.cpu_matmul import no_dispatch_mode_active
 from truetune.gradients.fused.forward_override import Overrides, is_written_in
 
 _LEAST_ELEMENTS = 1 << 13  # below this, seeding costs more than it saves
 
 
 def draw_mask(mask: Tensor, chance: float = 0.5) -> Tensor:
-    """`mask.bernoulli_(chance)`, with `chance` rounded down to 32 bits.
+    """Does `mask.bernoulli_(chance)`, with `chance` rounded down to 32 bits.
 
     The seed comes from torch's generator, so restoring that repeats the mask.
     """
     is_plain = type(mask) is Tensor and mask.is_cpu and mask.layout is torch.strided
     is_large = is_plain and mask.numel() >= _LEAST_ELEMENTS
     # Another mode may be waiting for this operator, as the one that turns dropout off is.
-    if not is_large or not 0 < chance < 1 or not runs_unwatched():
+    if not is_large or not 0 < chance < 1 or not no_dispatch_mode_active():
         return mask.bernoulli_(chance)
     generator = np.random.SFC64(int(torch.randint(1 << 62, (), device="cpu")))
     words = generator.random_raw((mask.numel() + 1) // 2).view(np.uint32)[: mask.numel()]

@@ -1,4 +1,4 @@
-"""For the length of a pass, layers of known classes take a quicker way than their own `forward`."""
+"""Replaces the `forward` of layers of known classes with a quicker one, for one pass."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,57 +20,57 @@ def kind_of(module: nn.Module) -> Kind:
 
 
 def is_unpatched(module: nn.Module) -> bool:
-    """Whether nobody has replaced its `forward`, in the instance or in the class."""
+    """Tells whether nobody has replaced its `forward`, in the instance or in the class."""
     own = vars(module).get("forward")
     is_original = is_written_in(type(module).forward, type(module).__module__)
     return is_original and (own is None or type(own) is _ForwardOverride)
 
 
 def is_written_in(function: Any, module_name: str) -> bool:
-    """By its globals, which `functools.wraps` does not copy."""
+    """This goes by the function's globals, which `functools.wraps` does not copy."""
     return getattr(function, "__globals__", {}).get("__name__") == module_name
 
 
 @contextmanager
 def override_forwards(model: nn.Module, overrides: Overrides) -> Iterator[None]:
-    """Must span the backward pass too, in which checkpointing runs layers again."""
-    detours = [
-        (vars(module), _ForwardOverride(module, way))
+    """This must span the backward pass too, in which checkpointing runs layers again."""
+    found = [
+        (vars(module), _ForwardOverride(module, forward))
         for module in model.modules()
-        if (way := overrides.get(kind_of(module))) and is_unpatched(module)
+        if (forward := overrides.get(kind_of(module))) and is_unpatched(module)
     ]
     try:
-        for attributes, detour in detours:
-            attributes.setdefault("forward", detour)
+        for attributes, override in found:
+            attributes.setdefault("forward", override)
         yield
     finally:
-        for attributes, detour in detours:
-            if attributes.get("forward") is detour:
+        for attributes, override in found:
+            if attributes.get("forward") is override:
                 del attributes["forward"]
 
 
 class _ForwardOverride:
-    __slots__ = ("_layer", "_was_watched", "_way")
+    __slots__ = ("_forward", "_layer", "_was_watched")
 
-    def __init__(self, layer: nn.Module, way: Callable[[Any, Tensor], Tensor | None]) -> None:
-        self._layer, self._way, self._was_watched = layer, way, False
+    def __init__(self, layer: nn.Module, forward: Callable[[Any, Tensor], Tensor | None]) -> None:
+        self._layer, self._forward, self._was_watched = layer, forward, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_usual = len(args) == 1 and not kwargs and not torch_private.is_transforming()
         if is_usual and not self._is_watched():
-            result = self._way(self._layer, args[0])
+            result = self._forward(self._layer, args[0])
             if result is not None:
                 return result
         return type(self._layer).forward(self._layer, *args, **kwargs)
 
     def _is_watched(self) -> bool:
-        """Remembered, as checkpointing must take the same way after the watcher has gone."""
+        """The answer is kept: checkpointing must run the same code once the watcher has gone."""
         is_watched = self._was_watched or _has_a_foreign_mode() or _has_hooks_inside(self._layer)
         self._was_watched |= is_watched and torch.is_grad_enabled()
         return is_watched
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the layer gets its own code."""
+        """Returns a copy of the layer gets its own code."""
         return getattr, (self._layer, "forward")
 
 

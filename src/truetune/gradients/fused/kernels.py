@@ -1,4 +1,4 @@
-"""The sets of fused layers and kernel swaps that traced and ordinary passes are given."""
+"""Collects the fused layers and kernel swaps that traced and ordinary passes are given."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,8 +1,8 @@
-"""A linear layer and its LoRA adapter as one step of autograd, where there would be up to forty.
+"""Runs a linear layer and its LoRA adapter as one step of autograd, in place of up to forty.
 
 If the examples plainly own the rows, the trace does not look inside and the step sets its own
-marks: an output row depends on its input row and the weights. Otherwise the same arithmetic runs in
-operators that the trace judges. Both save the same tensors, as checkpointing requires.
+taints: an output row depends on its input row and the weights. Otherwise the same arithmetic runs
+in operators that the trace follows. Both save the same tensors, as checkpointing requires.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from truetune.backend import torch_private
 from truetune.backend.precision import full_precision
 from truetune.gradients.factored.forms import taken
 from truetune.gradients.fixed_shapes import shapes_are_fixed
-from truetune.gradients.fused.cpu_matmul import add_product, product, runs_unwatched
+from truetune.gradients.fused.cpu_matmul import add_product, no_dispatch_mode_active, product
 from truetune.gradients.tracing.deferred import Deferred, from_gradients
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode, running_trace
 from truetune.gradients.tracing.taint import PerExample
@@ -45,14 +45,18 @@ class _LinearStep(torch.autograd.Function):
         trace = torch_private.innermost_dispatch_mode()
         if not isinstance(trace, TaintDispatchMode):
             # Selective checkpointing, for one, keeps products, which must then stay unchanged.
-            result, low = _computed(ctx, given) if runs_unwatched() else _judged(ctx, given)
-        elif trace.first_read is None and (mark := _plain_mark(trace, given)):
+            result, low = (
+                _forward_fused(ctx, given)
+                if no_dispatch_mode_active()
+                else _forward_traced(ctx, given)
+            )
+        elif trace.first_read is None and (taint := _plain_taint(trace, given)):
             with torch_private.without_innermost_dispatch_mode():
-                result, low = _computed(ctx, given)
+                result, low = _forward_fused(ctx, given)
             trace.used_half_precision |= result.element_size() < 4
-            _assign(trace, mark, result, low)
+            _assign(trace, taint, result, low)
         else:
-            result, low = _judged(ctx, given)
+            result, low = _forward_traced(ctx, given)
         feeds_adapter = given.down is not None and given.dropped is None
         kept = given.rows if ctx.needs_input_grad[1] or feeds_adapter else None
         ctx.save_for_backward(kept, given.weight, None, given.dropped, given.down, given.up, low)
@@ -65,7 +69,7 @@ class _LinearStep(torch.autograd.Function):
             return *_gradients(ctx, gradients[0], Operands(*operands), low), None, None
 
 
-def _plain_mark(
+def _plain_taint(
     trace: TaintDispatchMode, given: Operands, *more: Tensor | None
 ) -> PerExample | None:
     data = [each for each in (given.rows, given.dropped, *more) if each is not None]
@@ -74,10 +78,10 @@ def _plain_mark(
     return trace.equal_runs_of(data, (given.weight, given.bias, given.down, given.up))
 
 
-def _assign(trace: TaintDispatchMode, mark: PerExample, *tensors: Tensor | None) -> None:
+def _assign(trace: TaintDispatchMode, taint: PerExample, *tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None:
-            trace.ownership.assign(tensor, mark)
+            trace.ownership.assign(tensor, taint)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -85,12 +89,12 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _shaped(matrix: Tensor, like: Tensor) -> Tensor:
-    """Not a view to autograd, which would forbid the model to change it in place."""
+    """Autograd must not see a view, which it would forbid the model to change in place."""
     return matrix.view(*like.shape[:-1], -1).detach()
 
 
-def _computed(ctx: Any, given: Operands) -> tuple[Tensor, Tensor | None]:
-    """The result, and the adapter's scaled rows of low rank."""
+def _forward_fused(ctx: Any, given: Operands) -> tuple[Tensor, Tensor | None]:
+    """Returns the result, and the adapter's scaled rows of low rank."""
     inputs = _flat(given.rows)
     result = product(inputs, given.weight if ctx.is_transposed else given.weight.T, given.bias)
     if given.down is None:
@@ -100,7 +104,7 @@ def _computed(ctx: Any, given: Operands) -> tuple[Tensor, Tensor | None]:
     return _shaped(result, given.rows), _shaped(low, given.rows)
 
 
-def _judged(ctx: Any, given: Operands) -> tuple[Tensor, Tensor | None]:
+def _forward_traced(ctx: Any, given: Operands) -> tuple[Tensor, Tensor | None]:
     given, low = Operands(*(each if each is None else each.detach() for each in given)), None
     with torch.enable_grad():  # or the trace would take a recomputed product for a gradient
         weight = given.weight.T if ctx.is_transposed else given.weight
@@ -117,52 +121,56 @@ def _adapter_input(given: Operands) -> Tensor:
 
 def _gradients(ctx: Any, gradient: Tensor, saved: Operands, low: Tensor | None) -> Operands:
     if torch.is_grad_enabled() or torch.is_autocast_enabled(gradient.device.type):
-        return _judged_gradients(ctx, gradient, saved)
+        return _backward_traced(ctx, gradient, saved)
     if running_trace() is None:
-        return _quick_gradients(ctx, gradient, saved, low, None)
+        return _backward_fused(ctx, gradient, saved, low, None)
     trace = torch_private.innermost_dispatch_mode()
     defers = isinstance(trace, TaintDispatchMode) and trace.defers_sums()
-    if not defers or not (mark := _plain_mark(trace, saved, gradient, low)):
-        return _judged_gradients(ctx, gradient, saved)
+    if not defers or not (taint := _plain_taint(trace, saved, gradient, low)):
+        return _backward_traced(ctx, gradient, saved)
     with torch_private.without_innermost_dispatch_mode():
-        found = _quick_gradients(ctx, gradient, saved, low, trace)
-    _assign(trace, mark, found.rows, found.dropped)
+        found = _backward_fused(ctx, gradient, saved, low, trace)
+    _assign(trace, taint, found.rows, found.dropped)
     return found
 
 
-def _quick_gradients(
+def _backward_fused(
     ctx: Any, gradient: Tensor, saved: Operands, low: Tensor | None, trace: TaintDispatchMode | None
 ) -> Operands:
     wanted, whole = Operands(*ctx.needs_input_grad[:6]), _flat(gradient)
     used, found = rows_in_use(whole), {}
-    pull = taken(whole, used)
+    grad_output = taken(whole, used)
     if low is not None:
-        pull_low = product(pull, saved.up).mul_(ctx.scale)
+        grad_low = product(grad_output, saved.up).mul_(ctx.scale)
     if wanted.rows:
-        of_rows = product(pull, saved.weight.T if ctx.is_transposed else saved.weight)
+        of_rows = product(grad_output, saved.weight.T if ctx.is_transposed else saved.weight)
         if low is not None and saved.dropped is None:
-            add_product(of_rows, pull_low, saved.down)
+            add_product(of_rows, grad_low, saved.down)
         found["rows"] = _shaped(among_zeros(of_rows, used, len(whole)), gradient)
     if wanted.dropped:
-        of_dropped = product(pull_low, saved.down)
+        of_dropped = product(grad_low, saved.down)
         found["dropped"] = _shaped(among_zeros(of_dropped, used, len(whole)), gradient)
 
     def of_matrix(left: Tensor, right: Tensor) -> Tensor:
         if trace is None:
-            left, right = (pull if each is whole else taken(each, used) for each in (left, right))
+            left, right = (
+                grad_output if each is whole else taken(each, used) for each in (left, right)
+            )
             return product(left.T, right)
         owners = np.arange(trace.examples, dtype=np.int32).repeat(len(whole) // trace.examples)
         with full_precision(whole.device):
-            term = trace.batch.outer(owners, left, right, used)
-        return Deferred((term,), (left.shape[1], right.shape[1]), whole)
+            form = trace.grad_context.outer(owners, left, right, used)
+        return Deferred((form,), (left.shape[1], right.shape[1]), whole)
 
     if wanted.weight:
         factors = whole, _flat(saved.rows)
         found["weight"] = of_matrix(*(factors[::-1] if ctx.is_transposed else factors))
     if wanted.bias:
-        found["bias"] = pull.sum(0) if trace is None else _sums_by_example(whole, trace.examples)
+        found["bias"] = (
+            grad_output.sum(0) if trace is None else _sums_by_example(whole, trace.examples)
+        )
     if wanted.down:
-        whole_low = among_zeros(pull_low, used, len(whole))
+        whole_low = among_zeros(grad_low, used, len(whole))
         found["down"] = of_matrix(whole_low, _flat(_adapter_input(saved)))
     if wanted.up and low is not None:
         found["up"] = of_matrix(whole, _flat(low))
@@ -172,29 +180,29 @@ def _quick_gradients(
 def _sums_by_example(whole: Tensor, examples: int) -> Deferred:
     dtype = torch.promote_types(whole.dtype, torch.float32)
     sums = from_gradients(whole.unflatten(0, (examples, -1)).sum(1, dtype=dtype))
-    return Deferred(sums.terms, sums.shape, whole)
+    return Deferred(sums.forms, sums.shape, whole)
 
 
-def _judged_gradients(ctx: Any, gradient: Tensor, saved: Operands) -> Operands:
-    """From the operands alone, so that they can be differentiated in turn."""
-    wanted, pull, found = Operands(*ctx.needs_input_grad[:6]), _flat(gradient), {}
+def _backward_traced(ctx: Any, gradient: Tensor, saved: Operands) -> Operands:
+    """This uses the operands alone, so that the gradients can be differentiated in turn."""
+    wanted, grad_output, found = Operands(*ctx.needs_input_grad[:6]), _flat(gradient), {}
     if wanted.rows:
         found["rows"] = gradient @ (saved.weight.T if ctx.is_transposed else saved.weight)
     if wanted.weight:
         inputs = _flat(saved.rows)
-        found["weight"] = inputs.T @ pull if ctx.is_transposed else pull.T @ inputs
+        found["weight"] = inputs.T @ grad_output if ctx.is_transposed else grad_output.T @ inputs
     if wanted.bias:
-        found["bias"] = pull.sum(0)
+        found["bias"] = grad_output.sum(0)
     if saved.down is not None:
-        inputs, pull_low = _flat(_adapter_input(saved)), gradient @ saved.up * ctx.scale
+        inputs, grad_low = _flat(_adapter_input(saved)), gradient @ saved.up * ctx.scale
         if wanted.dropped:
-            found["dropped"] = pull_low @ saved.down
+            found["dropped"] = grad_low @ saved.down
         elif wanted.rows and saved.dropped is None:
-            found["rows"] = found["rows"] + pull_low @ saved.down
+            found["rows"] = found["rows"] + grad_low @ saved.down
         if wanted.down:
-            found["down"] = _flat(pull_low).T @ inputs
+            found["down"] = _flat(grad_low).T @ inputs
         if wanted.up:
-            found["up"] = pull.T @ (inputs @ saved.down.T * ctx.scale)
+            found["up"] = grad_output.T @ (inputs @ saved.down.T * ctx.scale)
     return Operands(*map(found.get, Operands._fields))
 
 
@@ -203,7 +211,10 @@ _MOST_IN_USE = 0.92  # above this share, copying the others costs more than it s
 
 
 def rows_in_use(matrix: Tensor) -> Tensor | None:
-    """Their numbers, or None to take them all. Only on a CPU: a GPU would have to be waited for."""
+    """Returns the rows that are not all zero, as padding's are, or None to take them all.
+
+    Only a CPU looks, since a GPU would have to be waited for.
+    """
     if not matrix.is_cpu or matrix.numel() < _LEAST_ELEMENTS or matrix.is_complex():
         return None
     if torch_private.is_simulating() or shapes_are_fixed():

@@ -1,4 +1,4 @@
-"""Which linear layers and LoRA adapters can run as `linear_step`, and with which operands."""
+"""Decides which linear layers and LoRA adapters run as `linear_step`, and on which operands."""
 
 from types import BuiltinFunctionType
 from typing import Any
@@ -30,7 +30,7 @@ def _adapted(layer: Any, rows: Tensor) -> Tensor | None:
 
 
 def _one_plain_adapter(layer: Any) -> str | None:
-    """Its name, if nothing is lost by not calling the layer's parts."""
+    """Returns the adapter's name, if nothing is lost by not calling the layer's parts."""
     names = layer.active_adapters
     if layer.disable_adapters or layer.merged or layer.lora_variant or len(names) != 1:
         return None
@@ -50,7 +50,7 @@ def _one_plain_adapter(layer: Any) -> str | None:
 def _stepped(
     given: Operands, scale: float, is_transposed: bool, dropout: nn.Module | None = None
 ) -> Tensor | None:
-    """None for anything unusual, which the layer's own code then runs or refuses."""
+    """Returns None for anything unusual, which the layer's own code then runs or refuses."""
     with torch_private.without_function_modes():
         if (dtype := _common_dtype(given, is_transposed)) is None:
             return None
@@ -62,7 +62,7 @@ def _stepped(
 
 
 def _common_dtype(given: Operands, is_transposed: bool) -> torch.dtype | None:
-    """What the products are computed in, for operands that `linear_step` takes."""
+    """Returns what the products are computed in, for operands that `linear_step` takes."""
     if not type(F.linear) is type(torch.addmm) is BuiltinFunctionType:  # one has been replaced
         return None
     if given.down is not None and not given.down.requires_grad:  # its input need not be kept

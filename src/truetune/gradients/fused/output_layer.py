@@ -1,4 +1,4 @@
-"""Cross-entropy through a linear output layer, a span of the vocabulary at a time.
+"""Computes cross-entropy through a linear output layer, a span of the vocabulary at a time.
 
 Logits of all tokens for the whole vocabulary never exist at once. Autograd sees none of this.
 """
@@ -20,7 +20,7 @@ _MOST_BLOCKS = 4
 
 
 class OutputLayer:
-    """For `hidden` [rows, width] and their `targets`. With a `cap`, logits pass through a tanh.
+    """Takes `hidden` [rows, width] and `targets`. With a `cap`, logits pass through a tanh.
 
     Given `most_rows`, that number sets the shape of every product, and the rows' own does not.
     """
@@ -48,11 +48,13 @@ class OutputLayer:
         return len(self._kept) < len(self._spans)
 
     def losses(self, trains_hidden: bool, trains_layer: bool) -> tuple[Tensor, Tensor | None]:
-        """Each row's loss, and its gradient for `hidden`. A running maximum needs only one pass."""
+        """Returns each row's loss and its gradient for `hidden`, in one sweep of the spans."""
         hidden, kept, elements = at_least_fp32(self.hidden), [], 0
         largest = hidden.new_full((len(hidden), 1), torch.finfo(hidden.dtype).min)
         total, chosen = torch.zeros_like(largest), torch.zeros_like(largest)
-        pull = torch.zeros_like(hidden) if trains_hidden else None  # of all tokens but the target
+        grad_hidden = (
+            torch.zeros_like(hidden) if trains_hidden else None
+        )  # of all tokens but the target
         for span in self._spans:
             logits = self._logits(span)
             places, is_here = self._targets_in(span, logits)
@@ -63,8 +65,8 @@ class OutputLayer:
             total = total * shrink + odds.sum(1, keepdim=True)
             odds = odds if slopes is None else odds.mul_(slopes)
             odds.scatter_(1, places, odds.gather(1, places).masked_fill(is_here, 0))
-            if pull is not None:
-                pull.mul_(shrink).add_(self._product(self._cast(odds), self.weight[span]))
+            if grad_hidden is not None:
+                grad_hidden.mul_(shrink).add_(self._product(self._cast(odds), self.weight[span]))
             if trains_layer and (elements := elements + odds.numel()) <= _MOST_KEPT_ELEMENTS:
                 kept.append((span, odds, largest))
         self._log_total = largest + total.log()
@@ -72,12 +74,14 @@ class OutputLayer:
         self._at_targets = (-losses).expm1() * (1 if slopes is None else slopes)
         for span, odds, top in kept:
             self._kept.append(self._with_targets(odds.mul_((top - self._log_total).exp()), span))
-        if pull is not None:
-            pull = pull.div_(total).addcmul_(self._at_targets, self.weight[self._targets[:, 0]])
-        return losses[:, 0], pull
+        if grad_hidden is not None:
+            grad_hidden = grad_hidden.div_(total).addcmul_(
+                self._at_targets, self.weight[self._targets[:, 0]]
+            )
+        return losses[:, 0], grad_hidden
 
     def gradients(self) -> Iterator[tuple[slice, Tensor]]:
-        """Of each row's loss for the logits, [rows, span], span by span. Not to be written to."""
+        """Yields the losses' gradients for the logits, [rows, span]. They are read-only."""
         yield from zip(self._spans, self._kept, strict=False)
         for span in self._spans[len(self._kept) :]:
             logits = self._logits(span)

@@ -1,1 +1,1 @@
-"""Keeps examples from writing their data into the model."""
+"""This room keeps examples from writing their data into the model."""

@@ -53,7 +53,7 @@ class StateGuard:
         self._constants: Batch | None = None  # None if the model rejects them
 
     def run(self, rows: Sequence[int], keeps_gradients: bool = True) -> ExamplePass:
-        """The pass on these rows of the batch. It leaves the model as it was."""
+        """Takes the pass on these rows of the batch, and leaves the model as it was."""
         example, generators = pick(self._batch, rows), RandomState(self._model)
         with self.snapshot.watching():
             result = run_reference(
@@ -136,7 +136,7 @@ class StateGuard:
                 return
 
     def _carries_over(self, rows: Sequence[int], generators: RandomState) -> bool:
-        """Whether an example's loss depends on the example that ran before it."""
+        """Tells whether an example's loss depends on the example that ran before it."""
         examples = [pick(self._batch, rows), pick(self._batch, [row - 1 for row in rows])]
         earlier = examples if self._constants is None else [*examples, self._constants]
         for later in examples:
@@ -148,7 +148,7 @@ class StateGuard:
     def _losses_after(
         self, examples: Sequence[Batch], generators: RandomState, restores: bool = True
     ) -> Tensor | None:
-        """Of the last of these examples, run in a row. None if the model rejects one."""
+        """Runs the examples in turn and returns the last one's losses, or None if one fails."""
         try:
             for example in examples:
                 generators.restore()

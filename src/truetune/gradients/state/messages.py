@@ -1,4 +1,4 @@
-"""What the user is told of a model that keeps data. Nothing here decides whether it does."""
+"""Words the refusals of a model that keeps data. Nothing here decides whether it does."""
 
 from truetune.gradients.state.snapshot import Slot
 

@@ -1,4 +1,4 @@
-"""A model's weights, buffers and attributes at one moment: what has changed, and putting it back.
+"""Records a model's weights, buffers and attributes, to find changes and to undo them.
 
 It compares values and follows no data. Buffers are copied at once. Weights and very large buffers
 are copied only when a call is about to write to them.
@@ -72,7 +72,7 @@ class _TensorState:
 
 
 class ContainerState:
-    """For a list, deque, set or dict, which can change while its attribute stays the same."""
+    """Records a list, deque, set or dict, which can change while its attribute does not."""
 
     def __init__(self, container: Any) -> None:
         self._container, self._is_dict = container, isinstance(container, dict)
@@ -112,7 +112,7 @@ _Part = _TensorState | ContainerState | _ArrayState
 
 
 class _Table:
-    """One module's parameters, buffers, children or plain attributes."""
+    """Records one module's parameters, buffers, children or plain attributes."""
 
     def __init__(self, owner: str, module: nn.Module, table: Any) -> None:
         self.owner, self.module, self.table = owner, module, table
@@ -159,7 +159,7 @@ class Snapshot:
         return _CopyOnWrite(self._before_write)
 
     def changes(self) -> Changes:
-        """A copy of each weight, buffer and attribute that differs from the snapshot."""
+        """Returns a copy of each weight, buffer and attribute that differs from the snapshot."""
         found = {}
         with torch_private.without_function_modes():
             for table in self._tables:
@@ -182,7 +182,7 @@ class Snapshot:
                         table.restore(name)
 
     def later(self) -> "Snapshot":
-        """The model as it is now, with copies of the weights that were written to since."""
+        """Records the model as it is now, with copies of the weights that were written to."""
         later = Snapshot(self._model)
         with torch_private.without_function_modes():
             for state in self._tensors.values():
@@ -294,7 +294,7 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 def same_value(first: Any, second: Any) -> bool:
-    """Equal to the bit. Objects that cannot be compared are equal only to themselves."""
+    """Compares exactly. Objects that cannot be compared are equal only to themselves."""
     (ours, our_form), (theirs, their_form) = map(torch_private.tree_flatten, (first, second))
     return our_form == their_form and all(map(_same_leaf, ours, theirs))
 

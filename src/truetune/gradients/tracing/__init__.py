@@ -1,1 +1,1 @@
-"""Taint tracking, which finds every example's gradient in one pass over a batch."""
+"""This room tracks taints, to find every example's gradient in one pass over a batch."""

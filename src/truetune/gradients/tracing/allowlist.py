@@ -1,6 +1,6 @@
-"""Library code that was read by eye, and what the trace may assume inside it.
+"""Lists library code that was read by eye, and the calls that need more than a taint rule.
 
-Each entry is (Python module, function). The comparison with the loop backs every one of them.
+Each entry of a list is (Python module, function). The comparison with the reference backs it.
 """
 
 from typing import Any
@@ -44,12 +44,12 @@ ROUTES_TO_EXPERTS = {("transformers.integrations.moe", "grouped_mm_experts_forwa
 
 aten = torch.ops.aten
 
-# Their marks depend on who calls them, and on values.
+# Their taints depend on who calls them, and on values.
 ROUTING = (aten.sort.default, aten.histc.default)
 
 
 def routes_to_experts(call: Call, first: Operand) -> bool:
-    if call.op not in ROUTING or not isinstance(first.mark, PerExample):
+    if call.op not in ROUTING or not isinstance(first.taint, PerExample):
         return False
     return caller() in ROUTES_TO_EXPERTS
 
@@ -62,19 +62,19 @@ def undoes_a_sort(call: Call) -> bool:
 
 
 def indexes_selected_rows(call: Call, first: Operand) -> bool:
-    mark = first.mark
-    if first.name != "self" or not isinstance(mark, PerExample) or not mark.selected:
+    taint = first.taint
+    if first.name != "self" or not isinstance(taint, PerExample) or not taint.selected:
         return False
     if "index" in call.given:
-        return call["dim"] % first.tensor.ndim == mark.axis
+        return call["dim"] % first.tensor.ndim == taint.axis
     indices = call.get("indices") or ()
-    return mark.axis is None or any(index is not None for index in indices[: mark.axis + 1])
+    return taint.axis is None or any(index is not None for index in indices[: taint.axis + 1])
 
 
 def after_routing(call: Call, operand: Operand) -> Taint:
     """Sorted rows keep their owners; the count of rows for each expert only routes them."""
-    assert isinstance(operand.mark, PerExample)
+    assert isinstance(operand.taint, PerExample)
     if call.op is aten.histc.default:
         return None
-    owners = np.broadcast_to(operand.mark.owners, operand.tensor.shape)
+    owners = np.broadcast_to(operand.taint.owners, operand.tensor.shape)
     return rows(0, owners[call.run()[1].cpu().numpy()])

@@ -1,4 +1,4 @@
-"""Class weights in a traced pass, where the marks say which example each target belongs to."""
+"""Finds class weights in a traced pass, where taints say whose each target is."""
 
 from functools import partial
 
@@ -29,11 +29,11 @@ class TracedClassWeights(ClassWeights):
         return partial(self._owners, self._trace.ownership.read(loss))
 
     def _owners(self, of_loss: Taint, gradient: Tensor, targets: Tensor) -> Tensor | None:
-        mark = merge(of_loss, self._trace.ownership.read(gradient))
-        if not isinstance(mark, PerExample) or NO_OWNER in mark.owners:
-            cause = mark.cause if isinstance(mark, Mixed) else None
+        taint = merge(of_loss, self._trace.ownership.read(gradient))
+        if not isinstance(taint, PerExample) or NO_OWNER in taint.owners:
+            cause = taint.cause if isinstance(taint, Mixed) else None
             self._trace.fall_back(cause or _NOT_ITS_OWN)
             return None
-        shape = [-1 if axis == mark.axis else 1 for axis in range(targets.ndim)]
-        owners = torch.tensor(mark.owners, device=targets.device).long()
+        shape = [-1 if axis == taint.axis else 1 for axis in range(targets.ndim)]
+        owners = torch.tensor(taint.owners, device=targets.device).long()
         return owners.view(shape).expand(targets.shape)

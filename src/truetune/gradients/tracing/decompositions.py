@@ -1,4 +1,4 @@
-"""Functions that run as one opaque kernel, respelt in operators that the trace can follow."""
+"""Rewrites functions that run as one opaque kernel in operators that the trace can follow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -75,7 +75,7 @@ def _pad(
     return input
 
 
-REWRITES: dict[Function, Function] = {
+DECOMPOSITIONS: dict[Function, Function] = {
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _step_by_step),
     **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     torch.bilinear: _bilinear,

@@ -1,4 +1,4 @@
-"""The placeholder that autograd carries in place of a sum over examples, and its arithmetic."""
+"""Defines the placeholder that autograd carries for a sum over examples, and its arithmetic."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,8 +24,8 @@ from truetune.gradients.factored.forms import (
 from truetune.gradients.tracing.op_call import Call, overloads
 from truetune.gradients.tracing.taint import NO_OWNER, Owners, PerExample
 
-# Past this, one tensor's written-out gradients risk the machine; the loop needs one at a time.
-_MOST_WRITTEN_OUT_BYTES = 4 << 30
+# Past this, one tensor's gradients risk the machine. The reference holds one example's at a time.
+_MOST_MATERIALIZED_BYTES = 4 << 30
 
 
 class CannotTrace(Exception):
@@ -33,18 +33,18 @@ class CannotTrace(Exception):
 
 
 class Deferred(Tensor):
-    """Immutable, because autograd hands one gradient to several branches."""
+    """It is immutable, because autograd hands one gradient to several branches."""
 
     __torch_function__ = torch_private.no_torch_function
-    terms: GradForms
+    forms: GradForms
 
     @staticmethod
-    def __new__(cls, terms: GradForms, shape: Sequence[int], like: Tensor) -> "Deferred":
+    def __new__(cls, forms: GradForms, shape: Sequence[int], like: Tensor) -> "Deferred":
         self = torch_private.tensor_without_data(cls, shape, like.dtype, like.device)
-        self.terms = terms
+        self.forms = forms
         return self
 
-    def __init__(self, terms: GradForms, shape: Sequence[int], like: Tensor) -> None:
+    def __init__(self, forms: GradForms, shape: Sequence[int], like: Tensor) -> None:
         """Torch's own would reject these arguments."""
 
     @classmethod
@@ -56,17 +56,17 @@ class Deferred(Tensor):
 
 
 def by_example(tensor: Tensor, owners: Owners, examples: int) -> Tensor:
-    """[rows, ...] as [examples, most rows of one, ...], padded with zeros; a view where it can be.
+    """Regroups [rows, ...] as [examples, most rows of one, ...], padded with zeros.
 
     Rows that nobody owns are left out.
     """
-    plan = _plan(owners.tobytes(), examples)
-    if plan == "blocks":
+    grouping = _grouping(owners.tobytes(), examples)
+    if grouping == "blocks":
         return torch.unflatten(tensor, 0, (examples, -1))
-    if plan == "cycles":
+    if grouping == "cycles":
         return torch.unflatten(tensor, 0, (-1, examples)).transpose(0, 1)
-    assert isinstance(plan, tuple)
-    most, places = plan
+    assert isinstance(grouping, tuple)
+    most, places = grouping
     source, example, slot = torch.from_numpy(places).to(tensor.device)
     grouped = tensor.new_zeros(examples, most, *tensor.shape[1:])
     grouped[example, slot] = tensor[source]
@@ -74,7 +74,7 @@ def by_example(tensor: Tensor, owners: Owners, examples: int) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def _plan(packed_owners: bytes, examples: int) -> str | tuple[int, np.ndarray]:
+def _grouping(packed_owners: bytes, examples: int) -> str | tuple[int, np.ndarray]:
     owners, everyone = np.frombuffer(packed_owners, np.int32), np.arange(examples)
     each = len(owners) // examples
     if each and np.array_equal(owners, everyone.repeat(each)):
@@ -89,7 +89,7 @@ def _plan(packed_owners: bytes, examples: int) -> str | tuple[int, np.ndarray]:
 
 
 def unowned_rows_are_zero(tensor: Tensor, owners: Owners) -> bool:
-    """Whether leaving out the rows that nobody owns changes nothing."""
+    """Tells whether leaving out the rows that nobody owns changes nothing."""
     if _all_are_owned(owners.tobytes()):
         return True
     return not tensor[torch.from_numpy(owners == NO_OWNER).to(tensor.device)].any()
@@ -101,26 +101,26 @@ def _all_are_owned(packed_owners: bytes) -> bool:
 
 
 def from_gradients(gradients: Tensor) -> Deferred:
-    """[examples, *shape] as the placeholder for their sum."""
+    """Turns [examples, *shape] into the placeholder for their sum."""
     return Deferred((Dense(gradients),), gradients.shape[1:], gradients)
 
 
-def check_room(examples: int, like: Tensor) -> None:
-    if examples * like.numel() * 4 > _MOST_WRITTEN_OUT_BYTES:
+def check_fits(examples: int, like: Tensor) -> None:
+    if examples * like.numel() * 4 > _MOST_MATERIALIZED_BYTES:
         raise CannotTrace("would need every example's gradient of a large weight at once")
 
 
-def from_rows(gradient: Tensor, mark: PerExample, examples: int) -> Deferred:
-    """A gradient whose slices each belong to one example already, as the sum of their shares."""
-    axis, device = mark.axis, gradient.device
-    if axis is not None and not unowned_rows_are_zero(gradient.movedim(axis, 0), mark.owners):
+def from_rows(gradient: Tensor, taint: PerExample, examples: int) -> Deferred:
+    """Turns a gradient whose slices each belong to one example into such a placeholder."""
+    axis, device = taint.axis, gradient.device
+    if axis is not None and not unowned_rows_are_zero(gradient.movedim(axis, 0), taint.owners):
         raise CannotTrace("gives a gradient that no example's loss accounts for")
     if axis == 0:
-        ids = by_example(torch.arange(len(gradient), device=device), mark.owners, examples)
-        values = by_example(gradient.clone(), mark.owners, examples)
+        ids = by_example(torch.arange(len(gradient), device=device), taint.owners, examples)
+        values = by_example(gradient.clone(), taint.owners, examples)
         return Deferred((Lookup(ids, values, len(gradient)),), gradient.shape, gradient)
-    check_room(examples, gradient)
-    owners = torch.tensor(mark.owners, device=device)
+    check_fits(examples, gradient)
+    owners = torch.tensor(taint.owners, device=device)
     owners = owners[0] if axis is None else owners.view(-1, *[1] * (gradient.ndim - 1 - axis))
     everyone = torch.arange(examples, device=device).view(-1, *[1] * gradient.ndim)
     return from_gradients(torch.where(owners == everyone, gradient, 0))
@@ -131,9 +131,9 @@ def apply(call: Call, examples: int) -> Any:
 
     Each example's share goes through it alone, as it would in that example's own backward pass.
     """
-    if call.facts.written:
+    if call.info.written:
         raise CannotTrace("writes in place to or from a sum over examples")
-    shortcut = _SHORTCUTS.get(call.facts.name)
+    shortcut = _SHORTCUTS.get(call.info.name)
     result = shortcut(call) if shortcut else None
     if result is not None:
         return result
@@ -144,9 +144,9 @@ def apply(call: Call, examples: int) -> Any:
 def _share_by_share(call: Call, examples: int) -> Any:
     shares = {}
     for _, _, tensor in call.tensors:
-        check_room(examples, tensor)
+        check_fits(examples, tensor)
         if isinstance(tensor, Deferred):
-            shares[id(tensor)] = materialize(tensor.terms).to(tensor.dtype).contiguous()
+            shares[id(tensor)] = materialize(tensor.forms).to(tensor.dtype).contiguous()
     results = []
     for example in range(examples):
         # A copy of its own, since an operator such as as_strided reads the whole storage.
@@ -164,7 +164,7 @@ def _run_on(call: Call, shares: dict[int, Tensor]) -> Any:
 def _restack(results: Sequence[Any]) -> Any:
     first = results[0]
     if isinstance(first, Tensor):
-        check_room(len(results), first)
+        check_fits(len(results), first)
         # Inside a dispatch mode, operators overlook a view's lazy conjugation or negation.
         return from_gradients(torch.stack([each.resolve_conj().resolve_neg() for each in results]))
     if isinstance(first, (list, tuple)):
@@ -191,7 +191,7 @@ def _shortcut(names: str) -> Callable[[Shortcut], Shortcut]:
 @_shortcut("detach alias clone")
 def _unchanged(call: Call) -> Deferred:
     source = call["self"]
-    return Deferred(source.terms, source.shape, source)
+    return Deferred(source.forms, source.shape, source)
 
 
 @_shortcut("_to_copy")
@@ -201,7 +201,7 @@ def _cast(call: Call) -> Deferred | None:
     same_place = call["device"] in (None, source.device) and call["layout"] in (None, torch.strided)
     if not (same_place and dtype.is_floating_point and source.is_floating_point()):
         return None
-    return Deferred(source.terms, source.shape, torch.empty(0, dtype=dtype, device=source.device))
+    return Deferred(source.forms, source.shape, torch.empty(0, dtype=dtype, device=source.device))
 
 
 @_shortcut("add.Tensor")
@@ -212,10 +212,10 @@ def _add(call: Call) -> Deferred | None:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return None
     if isinstance(first, Deferred) and isinstance(second, Deferred):
-        return Deferred(added(first.terms, second.terms), first.shape, first)
+        return Deferred(added(first.forms, second.forms), first.shape, first)
     deferred: Any
     deferred, shared = (first, second) if isinstance(first, Deferred) else (second, first)
-    return None if shared.any() else Deferred(deferred.terms, deferred.shape, deferred)
+    return None if shared.any() else Deferred(deferred.forms, deferred.shape, deferred)
 
 
 @_shortcut("view _unsafe_view")
@@ -245,15 +245,15 @@ def _in_shape(source: Deferred, shape: Sequence[int]) -> Deferred | None:
 
 
 def _if_dense(source: Tensor) -> Tensor | None:
-    """[examples, *shape], for a placeholder that holds no factors."""
-    if isinstance(source, Deferred) and all(isinstance(term, Dense) for term in source.terms):
-        return materialize(source.terms)
+    """Returns [examples, *shape] for a placeholder that holds no factors."""
+    if isinstance(source, Deferred) and all(isinstance(form, Dense) for form in source.forms):
+        return materialize(source.forms)
     return None
 
 
 @_shortcut("where.self")
 def _masked(call: Call) -> Deferred | None:
-    """The gradient of a bias under a mask that is the same for all examples."""
+    """Handles the gradient of a bias under a mask that is the same for all examples."""
     mask, source, other = call["condition"], call["self"], call["other"]
     if isinstance(mask, Deferred) or isinstance(other, Deferred):
         return None
@@ -268,7 +268,7 @@ def _masked(call: Call) -> Deferred | None:
 
 @_shortcut("embedding_dense_backward")
 def _at_shared_ids(call: Call) -> Deferred | None:
-    """The gradient of a table that all examples read alike, as they do one of positions."""
+    """Handles a table that all examples read alike, as they do one of positions."""
     source, ids, height = call["grad_output"], call["indices"], call["num_weights"]
     if isinstance(ids, Deferred) or call["scale_grad_by_freq"] or not source.numel():
         return None
@@ -280,8 +280,8 @@ def _at_shared_ids(call: Call) -> Deferred | None:
     if call["padding_idx"] >= 0:
         values = values.masked_fill((ids == call["padding_idx"])[:, None], 0)
     lookup = Lookup(ids.expand(len(values), -1), values, height)
-    term = Dense(lookup.materialize()) if lookup.smaller_written_out() else lookup
-    return Deferred((term,), (height, source.shape[-1]), source)
+    form = Dense(lookup.materialize()) if lookup.is_smaller_materialized() else lookup
+    return Deferred((form,), (height, source.shape[-1]), source)
 
 
 @_shortcut("t")
@@ -303,15 +303,15 @@ def _reorder(call: Call) -> Deferred | None:
 
 
 def _with_axes(source: Deferred, order: list[int]) -> Deferred | None:
-    terms, shape = tuple(_permuted(term, order) for term in source.terms), source.shape
-    return None if None in terms else Deferred(terms, [shape[axis] for axis in order], source)
+    forms, shape = tuple(_permuted(form, order) for form in source.forms), source.shape
+    return None if None in forms else Deferred(forms, [shape[axis] for axis in order], source)
 
 
-def _permuted(term: GradForm, order: list[int]) -> Any:
-    if isinstance(term, Dense):
-        return Dense(term.gradients.permute(0, *[axis + 1 for axis in order]))
-    if isinstance(term, Outer) and order == [1, 0]:
-        return Outer(term.right, term.left, kernels=term.kernels)
-    if isinstance(term, Stacked) and order == [0, 2, 1]:
-        return Stacked(tuple(_permuted(part, [1, 0]) for part in term.parts))
+def _permuted(form: GradForm, order: list[int]) -> Any:
+    if isinstance(form, Dense):
+        return Dense(form.gradients.permute(0, *[axis + 1 for axis in order]))
+    if isinstance(form, Outer) and order == [1, 0]:
+        return Outer(form.right, form.left, kernels=form.kernels)
+    if isinstance(form, Stacked) and order == [0, 2, 1]:
+        return Stacked(tuple(_permuted(part, [1, 0]) for part in form.parts))
     return None

@@ -22,7 +22,7 @@ from truetune.gradients.tracing.deferred import CannotTrace, Deferred
 from truetune.gradients.tracing.grad_rules import GRAD_RULES, GradContext
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.op_call import Call, Operand, OpInfo, op_info
-from truetune.gradients.tracing.rule_cache import RuleCache, is_decided_by_form
+from truetune.gradients.tracing.rule_cache import RuleCache, is_cacheable
 from truetune.gradients.tracing.taint import (
     STALE,
     Mixed,
@@ -32,7 +32,7 @@ from truetune.gradients.tracing.taint import (
     merge,
     rows,
 )
-from truetune.gradients.tracing.taint_rules import mark_of
+from truetune.gradients.tracing.taint_rules import taint_of
 from truetune.gradients.tracing.taint_rules.indexing import masks_of_data
 from truetune.gradients.tracing.taint_store import TaintStore, is_among
 
@@ -57,8 +57,8 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         self.in_backward = False
         self.only_validating = False
         self.used_half_precision = False
-        self.batch = GradContext(self.ownership, examples, kernels)
-        self._precedents = RuleCache(self.ownership)
+        self.grad_context = GradContext(self.ownership, examples, kernels)
+        self._rule_cache = RuleCache(self.ownership)
 
     @property
     def alone(self) -> bool:
@@ -71,7 +71,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
     def equal_runs_of(
         self, data: Sequence[Tensor], weights: Sequence[Tensor | None]
     ) -> PerExample | None:
-        """Returns the one taint of `data`, if examples own equal runs of it and none of `weights`."""
+        """Returns the taint of `data`, if examples own equal runs of it and none of `weights`."""
         read, runs = (
             self.ownership.read,
             equal_runs(self.examples, max(len(data[0]) // self.examples, 1)),
@@ -82,28 +82,28 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
 
     def on_read(self, operator: str, tensors: list[Tensor]) -> Any:
         """Values are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
-        marks = [mark for tensor in tensors if (mark := self.ownership.read(tensor)) is not None]
-        if not marks or self.only_validating:
+        taints = [taint for tensor in tensors if (taint := self.ownership.read(tensor)) is not None]
+        if not taints or self.only_validating:
             return TRUE_VALUE
         site = caller()
         if site in allowlist.GENERAL_PATH:
             return TRUE_VALUE if self.alone else allowlist.GENERAL_PATH[site]
         if site not in allowlist.ONLY_VALIDATES:
-            self.note_read(operator, marks)
+            self.note_read(operator, taints)
         return TRUE_VALUE
 
     def on_size_read(self, operator: str, tensors: list[Tensor]) -> None:
         """A shape that may depend on the data is about to reach Python. Nothing can stand in."""
         if not self.only_validating and caller() not in allowlist.ONLY_VALIDATES:
-            marks = [self.ownership.read_size(tensor) for tensor in tensors]
+            taints = [self.ownership.read_size(tensor) for tensor in tensors]
             # Every layer reads shapes. What mixed the tensor is the better thing to report.
-            origin = next((mark.cause for mark in marks if isinstance(mark, Mixed)), None)
-            self.note_read(operator, marks, origin)
+            origin = next((taint.cause for taint in taints if isinstance(taint, Mixed)), None)
+            self.note_read(operator, taints, origin)
 
     def note_read(
-        self, operator: str, marks: list[Any], origin: FallbackReason | None = None
+        self, operator: str, taints: list[Any], origin: FallbackReason | None = None
     ) -> None:
-        self.read_stale_data |= any(isinstance(mark, Mixed) and mark.stale for mark in marks)
+        self.read_stale_data |= any(isinstance(taint, Mixed) and taint.stale for taint in taints)
         if not self.alone and self.first_read is None:
             problem = "lets values of the batch reach Python, as a number or a shape"
             self.first_read = origin or reason_here(problem, operator, self.state.names)
@@ -118,44 +118,44 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
                 return self._higher_order(op, args, kwargs)
             if Deferred in types:
                 return self._on_placeholders(Call(op, args, kwargs))
-            facts = op_info(op)
-            if facts.is_composite:
+            info = op_info(op)
+            if info.is_composite:
                 # Inference mode skips autograd, and `reshape` or `to` would pass for views.
                 with self:
                     return torch_private.decomposed(op, args, kwargs)
-            if facts.is_view and getattr(args[0], "layout", torch.strided) is torch.strided:
-                return facts.entry_point(*args, **kwargs)
-            if not types and self.first_read is None and is_decided_by_form(facts):
-                return self._by_precedent(facts, args, kwargs)
+            if info.is_view and getattr(args[0], "layout", torch.strided) is torch.strided:
+                return info.entry_point(*args, **kwargs)
+            if not types and self.first_read is None and is_cacheable(info):
+                return self._through_cache(info, args, kwargs)
             return self._on_tensors(Call(op, args, kwargs))
 
-    def _by_precedent(self, facts: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        precedents = self._precedents
+    def _through_cache(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        cache = self._rule_cache
         inputs: list[Any] = []
-        forms = precedents.forms_of((*args, *kwargs.items()) if kwargs else args, inputs)
-        key = facts, forms, self.in_backward and self.defers_sums()
-        if (outputs := precedents.outputs.get(key)) is None:
+        signatures = cache.signatures_of((*args, *kwargs.items()) if kwargs else args, inputs)
+        key = info, signatures, self.in_backward and self.defers_sums()
+        if (outputs := cache.outputs.get(key)) is None:
             cause = self.cause
-            result = self._on_tensors(Call(facts.op, args, kwargs))
-            if forms is not None and self.cause is cause:
-                precedents.note(key, result, inputs)
+            result = self._on_tensors(Call(info.op, args, kwargs))
+            if signatures is not None and self.cause is cause:
+                cache.note(key, result, inputs)
             return result
-        result = self._run(facts, args, kwargs)
-        if not precedents.follow(outputs, result, inputs):
-            call = Call(facts.op, args, kwargs)
-            self._mark_results(call, self._operands(call), [], result)
+        result = self._run(info, args, kwargs)
+        if not cache.follow(outputs, result, inputs):
+            call = Call(info.op, args, kwargs)
+            self._taint_results(call, self._operands(call), [], result)
         return result
 
-    def _run(self, facts: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            if facts.name in _GROUPED_PRODUCTS and _needs_fixed_blocks(args, kwargs):
+            if info.name in _GROUPED_PRODUCTS and _needs_fixed_blocks(args, kwargs):
                 return grouped_product(self.kernels, *args)
             if kwargs:
-                return facts.entry_point(*args, **kwargs)
-            return self.kernels.operators.get(facts.op, facts.entry_point)(*args)
+                return info.entry_point(*args, **kwargs)
+            return self.kernels.operators.get(info.op, info.entry_point)(*args)
         except Exception:  # code that catches this learns something of the whole batch
-            operands = self._operands(Call(facts.op, args, kwargs))
-            self.on_read(facts.name, [operand.tensor for operand in operands])
+            operands = self._operands(Call(info.op, args, kwargs))
+            self.on_read(info.name, [operand.tensor for operand in operands])
             raise
 
     def _on_tensors(self, call: Call) -> Any:
@@ -172,40 +172,42 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         if isinstance(result, Deferred) and not written:
             return result
         if result is None:
-            result = self._run(call.facts, call.args, call.kwargs)
-        if operands or written or call.facts.allocates:
-            self._mark_results(call, operands, written, result)
+            result = self._run(call.info, call.args, call.kwargs)
+        if operands or written or call.info.allocates:
+            self._taint_results(call, operands, written, result)
         return result
 
     def _operands(self, call: Call) -> list[Operand]:
         found = []
         for name, position, tensor in call.tensors:
-            if name in call.facts.unread:
-                mark = self.ownership.read_size(tensor) if call.facts.shaped_like_self else None
+            if name in call.info.unread:
+                taint = self.ownership.read_size(tensor) if call.info.shaped_like_self else None
             elif name == "self" and allowlist.undoes_a_sort(call):
                 continue
             else:
-                mark = self.ownership.read(tensor)
-            if mark is not None:
-                self.state.met_stale_data |= mark is STALE
-                found.append(Operand(name, position, tensor, mark))
+                taint = self.ownership.read(tensor)
+            if taint is not None:
+                self.state.met_stale_data |= taint is STALE
+                found.append(Operand(name, position, tensor, taint))
                 self.used_half_precision |= tensor.dtype in (torch.bfloat16, torch.float16)
         return found
 
     def _stand_in(self, call: Call, operands: list[Operand]) -> Any:
-        if call.facts.reveals_values:
-            return self.on_read(call.facts.name, [operand.tensor for operand in operands])
-        if call.facts.name == "aten.index.Tensor" and (masks := masks_of_data(call)):
-            marks = [self.ownership.read(mask) for mask in masks]
-            if not all(isinstance(mark, PerExample) and mark.axis is not None for mark in marks):
-                self.note_read(call.facts.name, marks)
+        if call.info.reveals_values:
+            return self.on_read(call.info.name, [operand.tensor for operand in operands])
+        if call.info.name == "aten.index.Tensor" and (masks := masks_of_data(call)):
+            taints = [self.ownership.read(mask) for mask in masks]
+            if not all(
+                isinstance(taint, PerExample) and taint.axis is not None for taint in taints
+            ):
+                self.note_read(call.info.name, taints)
             elif shapes_are_fixed():
                 if caller() not in allowlist.ONLY_VALIDATES:
                     self._fall_back_at(
                         call, "makes a shape, and so a rounding, depend on the batch"
                     )
             elif min(int(mask.sum()) for mask in masks) < 2:
-                # A single row would be broadcast, and none would carry no mark.
+                # A single row would be broadcast, and none would carry no taint.
                 self._fall_back_at(call, "selects fewer than two rows", recurs=False)
         return TRUE_VALUE
 
@@ -216,12 +218,12 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         return self.cause is None and not self.alone
 
     def _deferred_sum(self, call: Call) -> Any:
-        defer = GRAD_RULES.get(call.facts.name)
+        defer = GRAD_RULES.get(call.info.name)
         if defer is None:
             return None
         try:
             with full_precision(call.device):
-                return defer(call, self.batch)
+                return defer(call, self.grad_context)
         except CannotTrace as problem:
             self._fall_back_at(call, str(problem))
             return None
@@ -236,39 +238,39 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         return self._on_tensors(Call(call.op, *arguments))
 
     def _zeros(self, placeholder: Deferred) -> Tensor:
-        """A stand-in that lets the pass finish, and still counts as data."""
+        """Returns a stand-in that lets the pass finish, and still counts as data."""
         zeros = torch.zeros(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
         ours = self.in_backward and self.cause is not None
         self.ownership.assign(zeros, Mixed("sums over examples", self.cause) if ours else STALE)
         return zeros
 
     def _with_shares(self, call: Call) -> Call:
-        """The call with placeholders for its marked operands too, which only a join can have."""
+        """Turns the call's tainted operands into placeholders too. Only a join may have any."""
         if all(isinstance(tensor, Deferred) for _, _, tensor in call.tensors):
             return call
 
         def as_shares(tensor: Tensor) -> Tensor:
-            mark = None if isinstance(tensor, Deferred) else self.ownership.read(tensor)
-            if isinstance(mark, Mixed) and mark.cause is not None:
-                self.fall_back(mark.cause)
-            if mark is None:
+            taint = None if isinstance(tensor, Deferred) else self.ownership.read(tensor)
+            if isinstance(taint, Mixed) and taint.cause is not None:
+                self.fall_back(taint.cause)
+            if taint is None:
                 return tensor
             joins = call.op in (aten.add.Tensor, aten.cat.default, aten.stack.default)
-            if not joins or isinstance(mark, Mixed) or mark.selected:
+            if not joins or isinstance(taint, Mixed) or taint.selected:
                 raise CannotTrace("combines a sum over examples with their data")
-            return deferred.from_rows(tensor, mark, self.examples)
+            return deferred.from_rows(tensor, taint, self.examples)
 
         return Call(
             call.op, *torch_private.tree_map_only(Tensor, as_shares, (call.args, call.kwargs))
         )
 
-    def _mark_results(
+    def _taint_results(
         self, call: Call, operands: list[Operand], written: list[tuple[str, Tensor]], result: Any
     ) -> None:
         targets = [storage_of(tensor) for _, tensor in written]
-        # All marks are worked out first, since rules read the marks of what is being overwritten.
+        # All taints are worked out first, since rules read the taints of what is being overwritten.
         fresh = [
-            (output, self._mark(call, operands, output, index))
+            (output, self._taint(call, operands, output, index))
             for index, output in enumerate(_outputs(result))
             if isinstance(output, Tensor)
             and not isinstance(output, Deferred)
@@ -276,63 +278,65 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
             and not (targets and is_among(output, targets))
         ]
         changed = [
-            (name, tensor, self._mark(call, operands, tensor, 0)) for name, tensor in written
+            (name, tensor, self._taint(call, operands, tensor, 0)) for name, tensor in written
         ]
-        for name, tensor, mark in changed:
-            replaces = name in call.facts.unread
+        for name, tensor, taint in changed:
+            replaces = name in call.info.unread
             if replaces:  # the values are new, but not their number
-                mark = merge(mark, self.ownership.read_size(tensor))
-            self.ownership.overwrite(tensor, mark, replaces)
-        for output, mark in fresh:
+                taint = merge(taint, self.ownership.read_size(tensor))
+            self.ownership.overwrite(tensor, taint, replaces)
+        for output, taint in fresh:
             # FSDP2's buffers are filled by collectives, with nothing but weights.
-            if call.facts.allocates and not is_called_from("torch.distributed.fsdp."):
-                self.ownership.assign_unwritten(output, mark)
-            elif mark is not None:
-                self._assign(call, output, mark)
+            if call.info.allocates and not is_called_from("torch.distributed.fsdp."):
+                self.ownership.assign_unwritten(output, taint)
+            elif taint is not None:
+                self._assign(call, output, taint)
 
-    def _assign(self, call: Call, output: Tensor, mark: Taint) -> None:
+    def _assign(self, call: Call, output: Tensor, taint: Taint) -> None:
         if is_among(output, [storage_of(tensor) for _, _, tensor in call.tensors]):
-            self.ownership.overwrite(output, mark, replaces=False)  # an alias that is not declared
+            self.ownership.overwrite(output, taint, replaces=False)  # an alias that is not declared
         else:
-            self.ownership.assign(output, mark)
+            self.ownership.assign(output, taint)
 
-    def _mark(self, call: Call, operands: list[Operand], output: Tensor, index: int) -> Taint:
+    def _taint(self, call: Call, operands: list[Operand], output: Tensor, index: int) -> Taint:
         if not operands:
             return None
-        mark: Taint
+        taint: Taint
         if self.alone:
-            mark = None
+            taint = None
             for operand in operands:
-                mark = merge(mark, operand.mark)
+                taint = merge(taint, operand.taint)
             # No rule has placed an operand's axis, and the output may not even have it.
-            return rows(None, [0]) if isinstance(mark, PerExample) else mark
+            return rows(None, [0]) if isinstance(taint, PerExample) else taint
         if allowlist.routes_to_experts(call, operands[0]):
             return allowlist.after_routing(call, operands[0])
-        mark = mark_of(call, operands, output, index)
-        is_selected = isinstance(mark, PerExample) and mark.selected
+        taint = taint_of(call, operands, output, index)
+        is_selected = isinstance(taint, PerExample) and taint.selected
         if is_selected and allowlist.indexes_selected_rows(call, operands[0]):
-            mark = _BY_POSITION
+            taint = _BY_POSITION
         if self.first_read is not None and not self.in_backward:
-            return merge(Mixed(self.first_read.problem, self.first_read), mark)
-        if isinstance(mark, Mixed) and mark.cause is None:
-            return mark._replace(cause=reason_here(mark.problem, call.facts.name, self.state.names))
-        return mark
+            return merge(Mixed(self.first_read.problem, self.first_read), taint)
+        if isinstance(taint, Mixed) and taint.cause is None:
+            return taint._replace(
+                cause=reason_here(taint.problem, call.info.name, self.state.names)
+            )
+        return taint
 
     def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An operator that runs code of its own, such as flex attention, out of our sight."""
+        """Taints the result of an operator that runs unseen code, such as flex attention."""
         result = op(*args, **kwargs)
         problem = "runs code that the trace cannot see"
-        mark: Taint = Mixed(problem, reason_here(problem, str(op), self.state.names))
+        taint: Taint = Mixed(problem, reason_here(problem, str(op), self.state.names))
         for tensor in torch_private.tensors_in((args, kwargs)):
-            mark = merge(mark, self.ownership.read(tensor))
+            taint = merge(taint, self.ownership.read(tensor))
         torch_private.tree_map_only(
-            Tensor, lambda output: self.ownership.assign(output, mark), result
+            Tensor, lambda output: self.ownership.assign(output, taint), result
         )
         return result
 
     def _fall_back_at(self, call: Call, problem: str, recurs: bool = True) -> None:
         if self.cause is None:
-            self.fall_back(reason_here(problem, call.facts.name, self.state.names, recurs))
+            self.fall_back(reason_here(problem, call.info.name, self.state.names, recurs))
 
 
 def running_trace() -> TaintDispatchMode | None:
@@ -343,7 +347,7 @@ def running_trace() -> TaintDispatchMode | None:
 
 
 def _needs_fixed_blocks(args: Any, kwargs: dict[str, Any]) -> bool:
-    """For a grouped product: whether it multiplies rows by the weights of their experts."""
+    """Tells whether shapes are fixed and the product is of rows by their experts' weights."""
     is_by_expert = not kwargs and [getattr(each, "ndim", None) for each in args] == [2, 3, 1]
     return is_by_expert and shapes_are_fixed()
 

@@ -1,4 +1,4 @@
-"""What the dispatcher never shows: values that leave for Python, and layers run as one kernel."""
+"""Watches what the dispatcher never shows: values that reach Python, and one-kernel layers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from truetune.backend import torch_private
-from truetune.gradients.tracing.decompositions import REWRITES
+from truetune.gradients.tracing.decompositions import DECOMPOSITIONS
 from truetune.gradients.tracing.dispatch_mode import TRUE_VALUE, TaintDispatchMode
 
 
@@ -28,7 +28,7 @@ _SHARES_MEMORY = _methods("numpy __array__ __dlpack__ apply_ map_ map2_")
 _READS_SHAPE = _methods(
     "shape size numel nbytes stride storage_offset __len__ __iter__ unbind split chunk"
 ) | {torch.numel, torch.unbind, torch.split, torch.chunk}
-# These give one tensor the shape of another, in a view that no operator marks.
+# These give one tensor the shape of another, in a view that no operator taints.
 _LENDS_SHAPE = _methods("expand_as view_as reshape_as resize_as_ is_same_size") | {
     getattr(torch, name) for name in ("broadcast_tensors", "meshgrid", "is_same_size")
 }
@@ -75,8 +75,8 @@ class TaintFunctionMode(TorchFunctionMode):
         elif func is F.one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0:
             with self._only_validating():
                 return func(*args, **kwargs)
-        elif func in REWRITES and not self.trace.alone:
-            return REWRITES[func](func, *args, **kwargs)
+        elif func in DECOMPOSITIONS and not self.trace.alone:
+            return DECOMPOSITIONS[func](func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def _on_read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

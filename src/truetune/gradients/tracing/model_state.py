@@ -1,4 +1,4 @@
-"""A model's parameters, buffers and attributes during a pass: what changed, and putting it back."""
+"""Finds data that a traced pass wrote into the model, by its taints, and puts the model back."""
 
 import operator
 from collections import OrderedDict, deque
@@ -23,14 +23,14 @@ from truetune.gradients.state.snapshot import (
     same_value,
 )
 from truetune.gradients.tracing.deferred import Deferred
-from truetune.gradients.tracing.taint_store import forget, holds_data, marks_on, put_marks_on
+from truetune.gradients.tracing.taint_store import forget, holds_data, put_taints_on, taints_on
 
 # Most of what a module holds; `isinstance` is slow to say that something is no tensor.
 _NO_TENSORS = frozenset({OrderedDict, dict, set, list, bool, int, float, str, type(None)})
 
 
 class SuspectedStateLeak(PrivacyError):
-    """The model changed after values had reached Python, where no mark follows them."""
+    """The model changed after values had reached Python, where no taint follows them."""
 
     def __init__(self, slot: Slot, read: FallbackReason | None) -> None:
         super().__init__(buffer_leak_message(slot))
@@ -40,7 +40,7 @@ class SuspectedStateLeak(PrivacyError):
 
 
 class ModelState:
-    """Made before a pass. Values are copied only when something is about to overwrite them.
+    """Make it before a pass. It copies a value only when that is about to be overwritten.
 
     Plain attributes are always put back, as a cache's length must stay in step with its buffer.
     With `watch_attributes`, one that changes after a read is doubted like a buffer.
@@ -98,25 +98,25 @@ class ModelState:
         self._saved_for_good.update(self._saved)
         later, before_read = ModelState(self.model), self._before_read
         written = [self._data[key][1] for key in self._saved]
-        values = [(data, data.detach().clone(), marks_on(data)) for data in written]
+        values = [(data, data.detach().clone(), taints_on(data)) for data in written]
         self.restore(kept_data_too=True)
         try:
             yield
         finally:
             self.restore(kept_data_too=True)
             later.restore(kept_data_too=True)
-            for data, value, marks in values:
+            for data, value, taints in values:
                 _overwrite(data, value)
-                put_marks_on(data, marks)
+                put_taints_on(data, taints)
             self._before_read = before_read
 
     def expose(self, tensor: Tensor) -> None:
-        """Its memory is being handed to numpy, which can write to it at any time, unseen."""
+        """The tensor's memory is being handed to NumPy, which can write to it unseen."""
         self.before_write(tensor)
         self._exposed.update(self._by_storage.get(id(storage_of(tensor)), ()))
 
     def note_read(self, cause: FallbackReason | None = None) -> None:
-        """Data has reached Python, where no mark follows it: any later change may hold it."""
+        """Data has reached Python, where no taint follows it: any later change may hold it."""
         if self._before_read is None:
             self._read = cause
             self._before_read = {slot: self._version(value) for slot, value, _ in self._watched()}
@@ -124,7 +124,9 @@ class ModelState:
     def refuse_if_learned(self) -> None:
         """Raise PrivacyError, with the model as it was, if data was written into it."""
         for owner, module, table, _ in self._tables:
-            for name, value in table.items() if table and table is not vars(module) else ():
+            if not table or table is vars(module):
+                continue
+            for name, value in table.items():
                 if isinstance(value, Tensor) and _is_data(value):
                     self.restore()
                     raise PrivacyError(buffer_leak_message(Slot(owner, module, name, False)))
@@ -137,7 +139,7 @@ class ModelState:
                 raise SuspectedStateLeak(slot, self._read)
 
     def _differs(self, value: Any, start: Any) -> bool:
-        """Whether a slot's value is not the one at the start, short of data that taints follow."""
+        """Tells whether a slot's value has changed, short of data that taints follow."""
         if isinstance(start, Tensor) and id(start) in self._data:
             data = self._data[id(start)][1]
             if value is start and id(start) not in self._saved and _same_memory(start, data):
@@ -150,7 +152,7 @@ class ModelState:
         return id(value) in self._exposed or not old or old[0] is not new[0] or old[1:] != new[1:]
 
     def kept_data(self) -> list[Slot]:
-        """The plain attributes that hold tensors of some batch."""
+        """Returns the plain attributes that hold tensors of some batch."""
         return [
             Slot(owner, module, name, True)
             for owner, module, table, _ in self._tables
@@ -160,14 +162,14 @@ class ModelState:
         ]
 
     def refuse_memory(self) -> PrivacyError:
-        """The error for a result that depends on a tensor kept from an earlier batch."""
+        """Returns the error for a result that depends on a tensor kept from an earlier batch."""
         self.restore()
         return PrivacyError(carried_state_message(next(iter(self.kept_data()), None)))
 
     def restore(self, kept_data_too: bool = False) -> None:
         """Put the model back.
 
-        A plain attribute that now holds marked data stays unless `kept_data_too`: it is harmless
+        A plain attribute that now holds tainted data stays unless `kept_data_too`: it is harmless
         until it is used, and then the next pass sees that.
         """
         for _, module, table, entries in self._tables:
@@ -194,14 +196,16 @@ class ModelState:
     def _version(self, value: Any) -> tuple[Any, ...]:
         if not isinstance(value, Tensor):
             return (value,)
-        holder = storage_of(value)
-        return holder, self._writes.get(id(holder), 0), has_strides(value) and View.of(value)
+        storage = storage_of(value)
+        return storage, self._writes.get(id(storage), 0), has_strides(value) and View.of(value)
 
     def _watched(self) -> Iterator[tuple[Slot, Any, Any]]:
-        """Each slot that is judged, with what it holds now and what it held at the start."""
+        """Yields each slot that is judged, with what it holds now and held at the start."""
         for owner, module, table, entries in self._tables:
             plain = table is vars(module)
-            for name, value in table.items() if self._watch_attributes or not plain else ():
+            if plain and not self._watch_attributes:
+                continue
+            for name, value in table.items():
                 if not isinstance(value, nn.Module):
                     yield Slot(owner, module, name, plain), value, entries.get(name, ABSENT)
 

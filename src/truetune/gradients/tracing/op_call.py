@@ -1,4 +1,4 @@
-"""One operator call, with its arguments by name."""
+"""Describes one operator call, with its arguments by name."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -42,12 +42,12 @@ class Operand(NamedTuple):
     name: str
     position: int  # within a list argument; else 0
     tensor: Tensor
-    mark: Taint
+    taint: Taint
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class OpInfo:
-    """What an operator's schema and tags say, looked up once."""
+    """Holds what an operator's schema and tags say, looked up once."""
 
     op: OpOverload
     entry_point: Callable[..., Any]
@@ -96,11 +96,11 @@ def _gives_numbers(op: OpOverload) -> bool:
 
 
 class Call:
-    __slots__ = ("args", "facts", "given", "kwargs", "op", "tensors")
+    __slots__ = ("args", "given", "info", "kwargs", "op", "tensors")
 
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.op, self.args, self.kwargs, self.facts = op, args, kwargs, op_info(op)
-        self.given = dict(zip(self.facts.names, args, strict=False), **kwargs)
+        self.op, self.args, self.kwargs, self.info = op, args, kwargs, op_info(op)
+        self.given = dict(zip(self.info.names, args, strict=False), **kwargs)
         # Every tensor argument, keywords and lists included: its name, its position and itself.
         self.tensors: list[tuple[str, int, Tensor]] = []
         for name, value in self.given.items():
@@ -110,15 +110,15 @@ class Call:
                 self.tensors += [(name, k, t) for k, t in enumerate(value) if isinstance(t, Tensor)]
 
     def __getitem__(self, name: str) -> Any:
-        return self.given[name] if name in self.given else self.facts.defaults[name]
+        return self.given[name] if name in self.given else self.info.defaults[name]
 
     def get(self, name: str) -> Any:
-        return self[name] if name in self.facts.defaults else None
+        return self[name] if name in self.info.defaults else None
 
     def run(self, /, **changes: Any) -> Any:
         if not changes:
-            return self.facts.entry_point(*self.args, **self.kwargs)
-        args = [changes.pop(n, old) for n, old in zip(self.facts.names, self.args, strict=False)]
+            return self.info.entry_point(*self.args, **self.kwargs)
+        args = [changes.pop(n, old) for n, old in zip(self.info.names, self.args, strict=False)]
         return self.op(*args, **self.kwargs | changes)
 
     @property
@@ -126,20 +126,20 @@ class Call:
         return self.tensors[0][2].device
 
     def written(self) -> list[tuple[str, Tensor]]:
-        names = self.facts.written
-        if self.facts.is_batch_norm and self["training"]:
+        names = self.info.written
+        if self.info.is_batch_norm and self["training"]:
             names += ("running_mean", "running_var")
         return [(name, t) for name, _, t in self.tensors if name in names] if names else []
 
 
 def axes_of(dim: int | list[int] | None, ndim: int) -> set[int]:
-    """The axes that a `dim` argument names; none named means all."""
+    """Returns the axes that a `dim` argument names; none named means all."""
     named = [dim] if isinstance(dim, int) else dim or range(ndim)
     return {axis % max(ndim, 1) for axis in named}
 
 
 def overloads(names: str) -> Iterator[str]:
-    """'mm sum.dim_IntList other::op' as the full names of overloads."""
+    """Expands 'mm sum.dim_IntList other::op' to the full names of overloads."""
     for name in names.split():
         namespace, _, name = name.rpartition("::")
         yield f"{namespace or 'aten'}.{name if '.' in name else name + '.default'}"

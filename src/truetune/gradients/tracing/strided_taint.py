@@ -1,4 +1,4 @@
-"""Ownership of a storage's bytes, and what any strided view of them sees."""
+"""Tracks who owns a storage's bytes, and what any strided view of them sees."""
 
 import math
 from functools import lru_cache
@@ -26,19 +26,19 @@ class StorageTaint(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def taint_of_view(layout: StorageTaint, view: View) -> Taint:
-    owners = np.frombuffer(layout.packed_owners, np.int32)
+def taint_of_view(stored: StorageTaint, view: View) -> Taint:
+    owners = np.frombuffer(stored.packed_owners, np.int32)
     if len(owners) == 1:
-        return PerExample(None, layout.packed_owners)
+        return PerExample(None, stored.packed_owners)
     if 0 in view.shape:
-        return _BY_POSITION if layout.selected else None
+        return _BY_POSITION if stored.selected else None
     # A view may cut between two of one example's rows, such as its attention heads.
-    run = 1 if layout.selected else math.gcd(len(owners), *(np.flatnonzero(np.diff(owners)) + 1))
+    run = 1 if stored.selected else math.gcd(len(owners), *(np.flatnonzero(np.diff(owners)) + 1))
     owners = owners[::run]
-    axes, blocks = _blocks_touched(view, layout.block * run, len(owners))
+    axes, blocks = _blocks_touched(view, stored.block * run, len(owners))
     if blocks is None:
         return _CUT
-    if layout.selected:
+    if stored.selected:
         whole = len(axes) == 1 and blocks.size % len(owners) == 0
         if not (whole and (blocks == np.arange(blocks.size) * len(owners) // blocks.size).all()):
             return _BY_POSITION
@@ -49,7 +49,7 @@ def taint_of_view(layout: StorageTaint, view: View) -> Taint:
 
 
 def _blocks_touched(view: View, block: int, count: int) -> tuple[list[int], np.ndarray | None]:
-    """The axes that step from block to block, and the block at each of their positions."""
+    """Returns the axes that step from block to block, and the block at each of their positions."""
     start, reach = view.offset * view.item, view.item - 1
     steps = sorted((stride * view.item, axis) for axis, stride in enumerate(view.strides))
     axes: list[int] = []
@@ -70,27 +70,27 @@ def _blocks_touched(view: View, block: int, count: int) -> tuple[list[int], np.n
 
 
 @lru_cache(maxsize=4096)
-def layout_for(mark: PerExample, view: View) -> StorageTaint | Mixed:
-    """A layout that shows `mark` through `view`, for a storage that holds no other data."""
-    if mark.axis is None:
-        return StorageTaint(1, mark.packed_owners)
-    stride = view.strides[mark.axis]
+def storage_taint_for(taint: PerExample, view: View) -> StorageTaint | Mixed:
+    """Returns owners that show `taint` through `view`, for a storage with no other data."""
+    if taint.axis is None:
+        return StorageTaint(1, taint.packed_owners)
+    stride = view.strides[taint.axis]
     if stride == 0:
         return _CUT
-    owners = np.roll(mark.owners, view.offset // stride)
-    layout = StorageTaint(stride * view.item, owners.tobytes(), mark.selected)
-    return layout if taint_of_view(layout, view) == mark else _CUT
+    owners = np.roll(taint.owners, view.offset // stride)
+    stored = StorageTaint(stride * view.item, owners.tobytes(), taint.selected)
+    return stored if taint_of_view(stored, view) == taint else _CUT
 
 
 def after_partial_write(
-    old: StorageTaint | None, mark: PerExample, part: Tensor
+    old: StorageTaint | None, taint: PerExample, part: Tensor
 ) -> StorageTaint | Mixed:
-    """The layout once data with `mark` has been written to `part`, a view of less than it all."""
+    """Returns the owners once data with `taint` is written to `part` of the storage."""
     view, total = View.of(part), part.untyped_storage().nbytes()
-    if mark.selected or (old is not None and old.selected):
+    if taint.selected or (old is not None and old.selected):
         return _BY_POSITION
-    if mark.axis is not None or not part.is_contiguous():
-        return layout_for(mark, view) if old is None else _PARTLY
+    if taint.axis is not None or not part.is_contiguous():
+        return storage_taint_for(taint, view) if old is None else _PARTLY
     start = view.offset * view.item
     block = math.gcd(start, part.nbytes, total, old.block if old else 0)
     if total // block > _MOST_BLOCKS:
@@ -99,17 +99,17 @@ def after_partial_write(
     if old is not None:
         cycle = np.frombuffer(old.packed_owners, np.int32)
         owners = cycle[np.arange(len(owners)) * block // old.block % len(cycle)]
-    owners[start // block : (start + part.nbytes) // block] = mark.owners[0]
+    owners[start // block : (start + part.nbytes) // block] = taint.owners[0]
     return StorageTaint(block, owners.tobytes())
 
 
 class UnwrittenRegion:
-    """The elements of a storage that this pass has not written, and the `mark` that they carry."""
+    """Tracks the elements of a storage that this pass has not written, and their `taint`."""
 
-    __slots__ = ("_flags", "_item", "_left", "mark")
+    __slots__ = ("_flags", "_item", "_left", "taint")
 
-    def __init__(self, mark: Mixed, tensor: Tensor) -> None:
-        self.mark, self._item = mark, tensor.element_size()
+    def __init__(self, taint: Mixed, tensor: Tensor) -> None:
+        self.taint, self._item = taint, tensor.element_size()
         self._left = -(-tensor.untyped_storage().nbytes() // self._item)
         self._flags: np.ndarray | None = None  # made late: most storages are written all at once
 

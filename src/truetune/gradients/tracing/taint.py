@@ -1,4 +1,4 @@
-"""Whose data a tensor holds: nobody's (None), one example's in each slice, or several at once."""
+"""A taint says whose data a tensor holds: nobody's, one example's in each slice, or several's."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class PerExample(NamedTuple):
     """
 
     axis: int | None
-    packed_owners: bytes  # bytes, so that marks hash and compare quickly
+    packed_owners: bytes  # bytes, so that taints hash and compare quickly
     selected: bool = False
 
     @property
@@ -36,7 +36,7 @@ class PerExample(NamedTuple):
 
 
 class Mixed(NamedTuple):
-    """May depend on several examples. `stale` data comes from an earlier batch."""
+    """The tensor may depend on several examples. `stale` data comes from an earlier batch."""
 
     problem: str
     cause: FallbackReason | None = None
@@ -50,7 +50,7 @@ STALE = Mixed("reads a tensor kept from an earlier batch", stale=True)
 
 
 def rows(axis: int | None, owners: ArrayLike, selected: bool = False) -> PerExample | None:
-    """The mark for these owners, in its one canonical form."""
+    """Returns the taint for these owners, in its one canonical form."""
     owners = np.asarray(owners, np.int32).ravel()
     if selected:
         return PerExample(axis, owners.tobytes(), True)
@@ -68,7 +68,7 @@ def equal_runs(examples: int, each: int = 1) -> PerExample | None:
 
 
 def one_axis_of(values: np.ndarray) -> tuple[int, np.ndarray] | None:
-    """The one axis along which `values` vary, and the values along it."""
+    """Returns the one axis along which `values` vary, and the values along it."""
     values = np.atleast_1d(values)
     varying = [k for k in range(values.ndim) if (values != values.take([0], k)).any()] or [0]
     if len(varying) > 1:
@@ -77,7 +77,7 @@ def one_axis_of(values: np.ndarray) -> tuple[int, np.ndarray] | None:
 
 
 def merge(first: Taint, second: Taint) -> Taint:
-    """The mark of an element-wise combination of two tensors of one shape."""
+    """Returns the taint of an element-wise combination of two tensors of one shape."""
     if first is None or first == second:
         return second
     if second is None:
@@ -100,12 +100,12 @@ def _merge_rows(first: PerExample, second: PerExample) -> Taint:
     return rows(axis, np.maximum(ours, theirs))
 
 
-def sole_owner(marks: list[Taint]) -> PerExample | None:
-    """The whole-tensor mark of the one example behind all of `marks`, if there is just one."""
+def sole_owner(taints: list[Taint]) -> PerExample | None:
+    """Returns the whole-tensor taint of the one example behind all of `taints`, if any."""
     found: set[int] = set()
-    for mark in marks:
-        if not isinstance(mark, PerExample) or mark.selected:
+    for taint in taints:
+        if not isinstance(taint, PerExample) or taint.selected:
             return None
-        found.update(np.unique(mark.owners).tolist())
+        found.update(np.unique(taint.owners).tolist())
     found.discard(NO_OWNER)
     return rows(None, list(found)) if len(found) == 1 else None

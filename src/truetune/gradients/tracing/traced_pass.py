@@ -1,4 +1,4 @@
-"""One forward and backward pass that yields every example's gradient and touches no `.grad`."""
+"""Finds every example's gradient in one forward and backward pass, and touches no `.grad`."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -59,7 +59,7 @@ class TracedPass:
 
     @property
     def cause(self) -> FallbackReason | None:
-        """Why `gradients` must not be used, if they must not."""
+        """Says why `gradients` must not be used, if they must not."""
         return self.trace.cause
 
     def run(self, losses_of: LossesOf, batch: Batch, keep: OnGradient | None = None) -> Self:
@@ -101,7 +101,7 @@ class TracedPass:
         self._nodes.clear()
 
     def own(self, tensor: Tensor, axis: int = 0) -> Tensor:
-        """A copy of `tensor` whose slices along `axis` belong to the examples in equal runs."""
+        """Copies `tensor`, and gives its slices along `axis` to the examples in equal runs."""
         with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
             copy = tensor.detach().clone(memory_format=torch.contiguous_format)
             each = 1 if self.trace.alone else copy.shape[axis] // self.examples
@@ -109,7 +109,7 @@ class TracedPass:
         return copy
 
     def backward(self, losses: Tensor, retain_graph: bool = False) -> None:
-        """Backpropagate one loss an example, unless they are unproved already."""
+        """Backpropagate one loss an example, unless the trace has given up already."""
         with torch_private.without_function_modes():
             self._check_losses(losses)
             # The other ranks of a sharded model wait for this one in their backward pass.
@@ -136,16 +136,16 @@ class TracedPass:
             self.state.restore()
             raise PrivacyError(STRAY_BACKWARD)
 
-    def note_stale(self, mark: Taint) -> None:
-        """For the mark of a loss or a gradient, which must owe nothing to an earlier batch."""
-        self._used_stale_data |= isinstance(mark, Mixed) and mark.stale
+    def note_stale(self, taint: Taint) -> None:
+        """Takes the taint of a loss or a gradient, which must owe nothing to an earlier batch."""
+        self._used_stale_data |= isinstance(taint, Mixed) and taint.stale
 
     def _check_losses(self, losses: Tensor) -> None:
-        mark = self.trace.ownership.read(losses)
-        self.note_stale(mark)
-        if isinstance(mark, Mixed):
-            self.trace.fall_back(mark.cause or FallbackReason(f"the loss {mark.problem}"))
-        elif mark != rows(0, range(self.examples)):
+        taint = self.trace.ownership.read(losses)
+        self.note_stale(taint)
+        if isinstance(taint, Mixed):
+            self.trace.fall_back(taint.cause or FallbackReason(f"the loss {taint.problem}"))
+        elif taint != rows(0, range(self.examples)):
             self.trace.fall_back(
                 FallbackReason("the losses do not follow the examples one for one")
             )
@@ -167,28 +167,28 @@ class TracedPass:
         self._stray_backward |= not self.trace.in_backward
         if gradients[0] is not None and self.cause is None:
             with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-                terms = self._terms(name, gradients[0])
+                forms = self._forms(name, gradients[0])
                 if self.keep is not None:
-                    terms = self.keep(name, terms)
-                self.gradients[name] = added(self.gradients.get(name, ()), terms)
+                    forms = self.keep(name, forms)
+                self.gradients[name] = added(self.gradients.get(name, ()), forms)
         return (None,)
 
-    def _terms(self, name: str, gradient: Tensor) -> GradForms:
+    def _forms(self, name: str, gradient: Tensor) -> GradForms:
         if isinstance(gradient, Deferred):
-            return gradient.terms
-        mark = self.trace.ownership.read(gradient)
-        self.note_stale(mark)
+            return gradient.forms
+        taint = self.trace.ownership.read(gradient)
+        self.note_stale(taint)
         if self.trace.alone:
             return (Dense(gradient.detach().to_dense()[None]),)
         try:
-            if isinstance(mark, Mixed):
-                raise CannotTrace(mark.problem)
-            if mark is not None and not mark.selected:
-                return from_rows(gradient, mark, self.examples).terms
-            if mark is not None or gradient.any():
+            if isinstance(taint, Mixed):
+                raise CannotTrace(taint.problem)
+            if taint is not None and not taint.selected:
+                return from_rows(gradient, taint, self.examples).forms
+            if taint is not None or gradient.any():
                 raise CannotTrace("comes from no one example's loss")
         except CannotTrace as problem:
-            cause = mark.cause if isinstance(mark, Mixed) else None
+            cause = taint.cause if isinstance(taint, Mixed) else None
             self.trace.fall_back(
                 self._at_parameter(name, cause or FallbackReason(f"its gradient {problem}"))
             )

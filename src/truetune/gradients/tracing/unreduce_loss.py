@@ -1,4 +1,4 @@
-"""What a mean or sum over the batch would be for each example alone.
+"""Works out what a mean or sum over the batch would be for each example alone.
 
 A user's loop reduces its losses to one number before it calls `backward`. Beside every value that
 is reduced over examples, and every value computed from such values, this mode keeps the
@@ -103,19 +103,19 @@ class UnreduceLossMode(TaintFunctionMode):
         self, result: Tensor, is_mean: bool, input: Tensor, dim: Any = None, *_: Any, **named: Any
     ) -> Tensor:
         with torch_private.without_function_modes():
-            mark = self.trace.ownership.read(input)
+            taint = self.trace.ownership.read(input)
             over = axes_of(named.get("axis", dim), input.ndim)
-            if not isinstance(mark, PerExample) or mark.axis is None or mark.axis not in over:
+            if not isinstance(taint, PerExample) or taint.axis is None or taint.axis not in over:
                 return result
-            if NO_OWNER in mark.owners:
+            if NO_OWNER in taint.owners:
                 return result
-            counts = np.bincount(mark.owners, minlength=self.trace.examples)
-            if not (mark.selected or counts.min() == counts.max()):
+            counts = np.bincount(taint.owners, minlength=self.trace.examples)
+            if not (taint.selected or counts.min() == counts.max()):
                 return result
             each_row = input.to(torch.promote_types(result.dtype, torch.int64))
-            if others := sorted(over - {mark.axis}):
+            if others := sorted(over - {taint.axis}):
                 each_row = (torch.mean if is_mean else torch.sum)(each_row, others, keepdim=True)
-            values = _SumByExample.apply(each_row.movedim(mark.axis, 0), self.trace, mark)
+            values = _SumByExample.apply(each_row.movedim(taint.axis, 0), self.trace, taint)
             values = values.reshape(self.trace.examples, *result.shape)
             if is_mean:
                 counts = np.maximum(counts, 1).reshape(-1, *[1] * result.ndim)
@@ -200,14 +200,14 @@ def _target_weights(target: Tensor, weight: Tensor | None, ignored: int) -> Tens
 
 
 class _SumByExample(torch.autograd.Function):
-    """[rows, ...] to [examples, ...]. It sets its own marks: no rule moves selected rows."""
+    """Sums [rows, ...] to [examples, ...]. It sets its own taints: no rule moves selected rows."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, trace: TaintDispatchMode, mark: PerExample) -> Tensor:
-        ctx.trace, ctx.mark = trace, mark.along(0)
+    def forward(ctx: Any, values: Tensor, trace: TaintDispatchMode, taint: PerExample) -> Tensor:
+        ctx.trace, ctx.taint = trace, taint.along(0)
         with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
             seen = trace.ownership.read(values)
-            ctx.owners = torch.tensor(mark.owners, device=values.device).long()
+            ctx.owners = torch.tensor(taint.owners, device=values.device).long()
             sums = values.new_zeros(trace.examples, *values.shape[1:])
             sums.index_add_(0, ctx.owners, values)
             everyone = rows(0, range(trace.examples))
@@ -220,5 +220,5 @@ class _SumByExample(torch.autograd.Function):
             ownership, everyone = ctx.trace.ownership, rows(0, range(ctx.trace.examples))
             seen = merge(ownership.read(gradients[0]), everyone)
             spread = gradients[0].index_select(0, ctx.owners)
-            ownership.assign(spread, ctx.mark if seen == everyone else seen)
+            ownership.assign(spread, ctx.taint if seen == everyone else seen)
         return spread, None, None

@@ -1,1 +1,1 @@
-"""Compares the trace with the reference."""
+"""This room compares the trace with the reference."""

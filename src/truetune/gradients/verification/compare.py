@@ -26,7 +26,7 @@ HALF_PRECISION = Tolerance(loss=5e-2, gradient=0.3)
 
 @dataclass(frozen=True)
 class Difference:
-    """Relative errors."""
+    """Holds relative errors."""
 
     loss: float
     norm: float
@@ -50,24 +50,24 @@ class Difference:
         )
 
 
-def tolerance_for(samples: Sequence[GradSketch]) -> Tolerance:
-    return HALF_PRECISION if any(each.half_precision for each in samples) else FULL_PRECISION
+def tolerance_for(sketches: Sequence[GradSketch]) -> Tolerance:
+    return HALF_PRECISION if any(each.half_precision for each in sketches) else FULL_PRECISION
 
 
 def difference(found: Sequence[GradSketch], expected: Sequence[GradSketch]) -> Difference:
-    """Pooled over the pairs. An example that counts as zero on both sides agrees."""
+    """Pools the errors of the pairs. An example that counts as zero on both sides agrees."""
     pairs = [
         (theirs if ours.counts_as_zero and not theirs.is_finite else ours, theirs)
         for ours, theirs in zip(found, expected, strict=True)
     ]
-    whole = _norm([torch.tensor(sample.norm) for sample in expected])
+    whole = _norm([torch.tensor(sketch.norm) for sketch in expected])
     errors = {
         name: _relative(
-            torch.cat([ours.sketches[name] for ours, _ in pairs]),
-            torch.cat([theirs.sketches[name] for _, theirs in pairs]),
+            torch.cat([ours.gradients[name] for ours, _ in pairs]),
+            torch.cat([theirs.gradients[name] for _, theirs in pairs]),
             _SMALLEST_SHARE * whole,
         )
-        for name in expected[0].sketches
+        for name in expected[0].gradients
     }
     losses = torch.tensor([(ours.loss, theirs.loss) for ours, theirs in pairs]).T
     norms = torch.tensor([(ours.norm, theirs.norm) for ours, theirs in pairs]).T

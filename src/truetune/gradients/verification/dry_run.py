@@ -1,4 +1,4 @@
-"""Passes that have no randomness, and leave the model and torch's generators alone."""
+"""Takes passes that have no randomness, and leave the model and torch's generators alone."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -48,13 +48,13 @@ class DryRun:
     def trial(self, trial: Trial, collate: Collate) -> TrialResult:
         batch = collate(trial.examples)
         if not trial.watched:
-            sample, losses = self.reference(
+            sketch, losses = self.reference(
                 batch if trial.row is None else pick(batch, [trial.row])
             )
-            return TrialResult([sample], [losses.cpu()])
+            return TrialResult([sketch], [losses.cpu()])
         sketcher = Sketcher(trial.watched, unsharded_params(self.model))
         traced = self._trace(batch, ModelState(self.model), sketcher if self._is_short else None)
-        return TrialResult(() if traced.cause else sketcher.samples(traced), cause=traced.cause)
+        return TrialResult(() if traced.cause else sketcher.sketches(traced), cause=traced.cause)
 
     def reference(self, batch: Batch) -> tuple[GradSketch, Tensor]:
         """Returns the gradient of the batch's summed loss, and each example's loss."""
@@ -65,7 +65,7 @@ class DryRun:
                 current, losses, _ = run_reference(self.model, self.losses_of, batch, on_gradient)
         finally:
             snapshot.restore()
-        return sketcher.reference_sample(current, mode.used_half_precision), losses
+        return sketcher.reference_sketch(current, mode.used_half_precision), losses
 
     def refuse_stale_data(self, batch: Batch) -> None:
         """Run the examples in a row under the trace, which finds a kept tensor wherever it lies.
@@ -77,7 +77,7 @@ class DryRun:
         for row in range(size_of(batch)):
             state = ModelState(self.model)
             try:
-                self._trace(pick(batch, [row]), state, lambda name, terms: ())
+                self._trace(pick(batch, [row]), state, lambda name, forms: ())
             except SuspectedStateLeak:  # The reference settles that.
                 continue
             except (PrivacyError, CollectiveDesyncError):
@@ -97,7 +97,7 @@ class DryRun:
 
     @property
     def _is_short(self) -> bool:
-        """Whether memory is so short that each gradient must be sketched as it arrives."""
+        """Tells whether memory is so short that each gradient must be sketched as it arrives."""
         return is_sharded(self.model) or self.memory_limit is not None
 
     def _forked_generators(self) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""A mode in which random operators give constants, so that two runs can be compared.
+"""Makes random operators give constants, so that two runs can be compared.
 
 Unlike `model.eval()`, it leaves on whatever else a model does only in training. It also
 turns off TF32, whose rounding changes with the batch size by more than a comparison allows.
@@ -45,7 +45,7 @@ class WithoutRandomness(torch_private.TorchDispatchMode):
             if torch.Tag.nondeterministic_seeded not in op.tags and not _dropout_argument(op):
                 return op(*args, **kwargs or {})
             with torch_private.without_function_modes():
-                return _steady(Call(op, args, kwargs or {}))
+                return _without_randomness(Call(op, args, kwargs or {}))
 
 
 def _without_tf32() -> AbstractContextManager[None]:
@@ -55,20 +55,20 @@ def _without_tf32() -> AbstractContextManager[None]:
 
 
 def _dropout_argument(op: torch_private.OpOverload) -> dict[str, float]:
-    """The argument that turns off an operator's own dropout.
+    """Returns the argument that turns off an operator's own dropout.
 
     Backward operators need it too. They carry no tag, and autograd hands them the rate that the
     model asked for, not the one that the forward operator ran with.
     """
-    facts = op_info(op)
-    if "dropout_p" in facts.names:
+    info = op_info(op)
+    if "dropout_p" in info.names:
         return {"dropout_p": 0.0}
-    if facts.name in _CUDNN_RECURRENT:
+    if info.name in _CUDNN_RECURRENT:
         return {"dropout": 0.0}
-    return {"scale": 1.0} if facts.name == "aten.native_dropout_backward.default" else {}
+    return {"scale": 1.0} if info.name == "aten.native_dropout_backward.default" else {}
 
 
-def _steady(call: Call) -> Any:
+def _without_randomness(call: Call) -> Any:
     family = str(call.op.overloadpacket)
     if turned_off := _dropout_argument(call.op):
         return call.run(**turned_off)
@@ -103,6 +103,6 @@ def _steady(call: Call) -> Any:
 
 
 def _expected_draw(draw: Tensor, chance: Tensor | float) -> Tensor:
-    """The chance itself, which dropout's rescaling turns into 1; or else the likelier outcome."""
+    """Returns the chance, which dropout's rescaling turns into 1, or else the likelier outcome."""
     mean = torch.as_tensor(chance, dtype=torch.float64).expand(draw.shape)
     return draw.copy_(mean if draw.is_floating_point() else mean >= 0.5)

@@ -1,4 +1,4 @@
-"""A few examples' gradients, reduced to what it takes to compare them."""
+"""Reduces a few examples' gradients to what it takes to compare them."""
 
 import math
 import zlib
@@ -21,11 +21,11 @@ _PROJECTIONS = 4
 
 @dataclass(frozen=True)
 class GradSketch:
-    """One example's loss, gradient norm and gradients, as one pass gave them."""
+    """Holds one example's loss, gradient norm and gradients, as one pass gave them."""
 
     loss: float
     norm: float
-    sketches: dict[str, Tensor]
+    gradients: dict[str, Tensor]
     reached: frozenset[str]  # the parameters that the backward pass came to
     half_precision: bool
 
@@ -46,16 +46,16 @@ class Sketcher:
         self._squares = torch.zeros(len(positions), dtype=torch.float64)
         self._sketches: dict[str, list[Tensor]] = {}
 
-    def __call__(self, name: str, terms: GradForms) -> GradForms:
-        if terms:
-            terms, squares = with_squared_norms(terms, self._weights[name].device)
+    def __call__(self, name: str, forms: GradForms) -> GradForms:
+        if forms:
+            forms, squares = with_squared_norms(forms, self._weights[name].device)
             self._squares += squares[0].cpu()[list(self._positions)]
-        self._sketches[name] = [self._sketch_at(name, terms, k) for k in self._positions]
+        self._sketches[name] = [self._sketch_at(name, forms, k) for k in self._positions]
         return ()
 
-    def _sketch_at(self, name: str, terms: GradForms, position: int) -> Tensor:
-        """A linear function of the gradient with the same norm, on average."""
-        weight, own = self._weights[name], [term.of(position) for term in terms]
+    def _sketch_at(self, name: str, forms: GradForms, position: int) -> Tensor:
+        """Returns a linear function of the gradient with the same norm, on average."""
+        weight, own = self._weights[name], [form.of(position) for form in forms]
         shape, one = weight.shape, torch.ones(1, device=weight.device)
         with torch.no_grad(), full_precision(weight.device):
             if (
@@ -64,45 +64,47 @@ class Sketcher:
                 and not weight.is_complex()
             ):
                 directions = _directions(name, weight)
-                own = [_projected(term, directions) for term in own]
+                own = [_projected(form, directions) for form in own]
                 shape = torch.Size((weight.numel() // len(directions), _PROJECTIONS))
             total = weight.new_zeros(shape)
-            for term in own:
-                term.add_to(total, one)
+            for form in own:
+                form.add_to(total, one)
         return (torch.view_as_real(total) if total.is_complex() else total).flatten().cpu().double()
 
-    def samples(self, finished: TracedPass) -> list[GradSketch]:
+    def sketches(self, finished: TracedPass) -> list[GradSketch]:
         reached = frozenset(finished.gradients)
         for name in self._weights.keys() - self._sketches.keys():
             self(name, finished.gradients.pop(name, ()))
         losses = finished.losses.sum()[None] if finished.trace.alone else finished.losses
-        return self._samples(losses, reached, finished.trace.used_half_precision)
+        return self._of_positions(losses, reached, finished.trace.used_half_precision)
 
     def take_dense(self, name: str, gradient: Tensor) -> None:
-        """For the reference, whose one example is at position 0."""
+        """Takes a gradient of the reference, whose one example is at position 0."""
         self(name, (Dense(gradient[None]),))
 
-    def reference_sample(self, current: ReferencePass, half_precision: bool) -> GradSketch:
+    def reference_sketch(self, current: ReferencePass, half_precision: bool) -> GradSketch:
         for name, gradient in current.gradients.items():
             self.take_dense(name, gradient)
         reached = frozenset(self._sketches)
         for name in self._weights.keys() - reached:
             self(name, ())
-        return self._samples(current.loss[None], reached, half_precision)[0]
+        return self._of_positions(current.loss[None], reached, half_precision)[0]
 
-    def _samples(self, losses: Tensor, reached: frozenset[str], half: bool) -> list[GradSketch]:
-        samples = []
+    def _of_positions(
+        self, losses: Tensor, reached: frozenset[str], half: bool
+    ) -> list[GradSketch]:
+        sketches = []
         for k, position in enumerate(self._positions):
             norm = float(self._squares[k].sqrt())
-            sketches = {name: self._sketches[name][k] for name in self._weights}
+            gradients = {name: self._sketches[name][k] for name in self._weights}
             if not math.isfinite(norm):
-                sketches = {name: torch.zeros_like(each) for name, each in sketches.items()}
-            samples.append(GradSketch(float(losses[position]), norm, sketches, reached, half))
-        return samples
+                gradients = {name: torch.zeros_like(each) for name, each in gradients.items()}
+            sketches.append(GradSketch(float(losses[position]), norm, gradients, reached, half))
+        return sketches
 
 
 def _long_axes(weight: Tensor) -> list[int]:
-    """The shape that `squeeze` would give. FSDP2 may have freed the memory that a view needs."""
+    """Returns the shape that `squeeze` would give. FSDP2 may have freed what a view needs."""
     return [size for size in weight.shape if size != 1]
 
 
@@ -114,10 +116,10 @@ def _directions(name: str, weight: Tensor) -> Tensor:
     return directions.to(weight) / _PROJECTIONS**0.5
 
 
-def _projected(term: GradForm, directions: Tensor) -> GradForm:
-    """One example's gradient times `directions`. Factors stay factors."""
-    if isinstance(term, Outer | Streamed):
-        return replace(term, right=term.right.to(directions) @ directions)
-    if isinstance(term, Lookup) and term.values.shape[2:] == directions.shape[:1]:
-        return replace(term, values=term.values.to(directions) @ directions)
-    return Dense(term.materialize().to(directions).reshape(1, -1, len(directions)) @ directions)
+def _projected(form: GradForm, directions: Tensor) -> GradForm:
+    """Multiplies one example's gradient by `directions`. Factors stay factors."""
+    if isinstance(form, Outer | Streamed):
+        return replace(form, right=form.right.to(directions) @ directions)
+    if isinstance(form, Lookup) and form.values.shape[2:] == directions.shape[:1]:
+        return replace(form, values=form.values.to(directions) @ directions)
+    return Dense(form.materialize().to(directions).reshape(1, -1, len(directions)) @ directions)

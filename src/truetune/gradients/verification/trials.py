@@ -1,4 +1,4 @@
-"""The trials that tell whether examples keep apart, and whether the trace matches the reference."""
+"""Runs the trials that tell whether examples keep apart and the trace matches the reference."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class TrialResult:
-    samples: Sequence[GradSketch]  # one for each watched position, or one for a plain pass
+    sketches: Sequence[GradSketch]  # one for each watched position, or one for a plain pass
     outputs: Sequence[Tensor] = ()
     cause: FallbackReason | None = None
 
@@ -35,8 +35,8 @@ class TrialResult:
 @dataclass(frozen=True)
 class Findings:
     alone: dict[int, GradSketch] = field(default_factory=dict)
-    unproved: FallbackReason | None = None
-    trace_error: Difference | None = None  # against the loop, where the trace gave an answer
+    fallback: FallbackReason | None = None
+    trace_error: Difference | None = None  # against the reference, where the trace gave an answer
     influence: str | None = None  # how one example's result moved with the others
     padding: Difference | None = None  # set if padding moves an example's result
     repeatable: bool = True
@@ -58,40 +58,40 @@ def compare_with_reference(run: RunTrial, count: int) -> FallbackReason | Differ
     few = _spread_through(range(count))
     # No trial is larger than the batch, which may be all that fits in memory.
     orders = dict.fromkeys(order[:count] for order in _trial_orders(count, few))
-    return _trace_error(run, few, orders, cache(lambda example: run(Trial((example,))).samples[0]))
+    return _trace_error(run, few, orders, cache(lambda example: run(Trial((example,))).sketches[0]))
 
 
 def run_trials(
     run: RunTrial,
     sizes: Sequence[int],
     *,
-    unproved: FallbackReason | None,
+    fallback: FallbackReason | None,
     summed: bool,
     thorough: bool,
     most: int | None = None,
 ) -> Findings:
     """Also look for influence between examples and of padding. `sizes` are the unpadded ones.
 
-    `unproved`: why the trace is already known not to hold.
+    `fallback`: why the trace is already known not to hold.
     `summed`: a batch's loss is the plain sum of its examples'; else it may weight them in any way.
     `thorough`: look for influence even where the trace shows that there is none.
     `most`: the most examples that a trial may hold.
     """
     few = _spread_through(sorted(range(len(sizes)), key=sizes.__getitem__))
     first = {example: run(Trial((example,))) for example in few}
-    alone = {example: result.samples[0] for example, result in first.items()}
+    alone = {example: result.sketches[0] for example, result in first.items()}
     orders = [order[:most] for order in _trial_orders(len(sizes), few)]
-    findings = _with_trace_error(Findings(alone, unproved), run, alone, orders)
+    findings = _with_trace_error(Findings(alone, fallback), run, alone, orders)
     if findings.trace_holds and not thorough:
         return findings
-    if not difference(run(Trial((few[0],))).samples, [alone[few[0]]]).agrees:
+    if not difference(run(Trial((few[0],))).sketches, [alone[few[0]]]).agrees:
         return replace(findings, repeatable=False)
     few = [example for example in few if alone[example].is_finite] or few  # NaN would hide all.
     group = (*few, few[0])[:most]  # A twin brings out whatever counts equal labels.
     rows = [first[example] for example in few]
     if len({sizes[example] for example in few}) > 1:
         rows = [run(Trial(group, row=row)) for row in range(len(few))]
-        padded = {example: result.samples[0] for example, result in zip(few, rows, strict=True)}
+        padded = {example: result.sketches[0] for example, result in zip(few, rows, strict=True)}
         moved = difference(list(padded.values()), [alone[example] for example in few])
         if not moved.agrees:
             findings = _with_trace_error(replace(findings, padding=moved), run, padded, [group])
@@ -100,12 +100,12 @@ def run_trials(
 
 
 def _spread_through(examples: Sequence[int]) -> list[int]:
-    """The few to run alone: the first, the middle one and the last."""
+    """Returns the few to run alone: the first, the middle one and the last."""
     return list(dict.fromkeys([examples[0], examples[len(examples) // 2], examples[-1]]))
 
 
 def _trial_orders(count: int, few: Sequence[int]) -> list[tuple[int, ...]]:
-    """Two batches that hold some of `few`, at other sizes and positions."""
+    """Returns two batches that hold some of `few`, at other sizes and positions."""
     pair = (few[-1], few[0])
     return [(*range(1, count), 0), pair if count != 2 else (*pair, few[-1])]
 
@@ -116,11 +116,11 @@ def _with_trace_error(
     expected: dict[int, GradSketch],
     orders: Iterable[tuple[int, ...]],
 ) -> Findings:
-    if findings.unproved is not None:
+    if findings.fallback is not None:
         return findings
     outcome = _trace_error(run, list(expected), orders, expected.__getitem__)
     if isinstance(outcome, FallbackReason):
-        return replace(findings, unproved=outcome, trace_error=None)
+        return replace(findings, fallback=outcome, trace_error=None)
     return replace(findings, trace_error=outcome)
 
 
@@ -138,20 +138,20 @@ def _trace_error(
         result = run(Trial(order, watched=tuple(map(order.index, present))))
         if result.cause is not None:
             return result.cause
-        found += result.samples
+        found += result.sketches
         compared += present
     return difference(found, [expected(example) for example in compared])
 
 
 def _influence(together: TrialResult, rows: list[TrialResult], summed: bool) -> str | None:
-    (whole,), parts = together.samples, [row.samples[0] for row in rows]
+    (whole,), parts = together.sketches, [row.sketches[0] for row in rows]
     tolerance = tolerance_for([whole, *parts])
     moved = _largest_move(together.outputs, [row.outputs for row in rows])
     if moved > 10 * tolerance.loss:
         return f"an example's output differs by {moved:.2g}, relative, from what it is alone"
     target = _flat(whole)
     columns = torch.stack([_flat(part) for part in parts], 1)
-    if not all(sample.is_finite for sample in (whole, *parts)):
+    if not all(sketch.is_finite for sketch in (whole, *parts)):
         return None
     weights = torch.ones(len(parts), dtype=columns.dtype)
     if not summed:
@@ -163,12 +163,12 @@ def _influence(together: TrialResult, rows: list[TrialResult], summed: bool) -> 
     return None
 
 
-def _flat(sample: GradSketch) -> Tensor:
-    return torch.cat(list(sample.sketches.values()))
+def _flat(sketch: GradSketch) -> Tensor:
+    return torch.cat(list(sketch.gradients.values()))
 
 
 def _largest_move(together: Sequence[Tensor], rows: list[Sequence[Tensor]]) -> float:
-    """Over the outputs in which an axis of examples can be told from the shapes."""
+    """Looks at the outputs in which an axis of examples can be told from the shapes."""
     moves = [0.0]
     if any(len(row) != len(together) for row in rows):
         return 0.0

@@ -93,7 +93,7 @@ def verify(
     collator: Collator,
     taken: MicroBatch,
     examples: Sequence[int],
-    unproved: FallbackReason | None,
+    fallback: FallbackReason | None,
 ) -> Verdict:
     """Compares these examples of `taken`. Raises PrivacyError if they influence one another."""
     is_half = taken.traced.traced.trace.used_half_precision
@@ -107,7 +107,7 @@ def verify(
         if trial.watched:
             traced = replayer.traced(tensors, collator.axes, chosen, is_trial=True).traced
             return TrialResult(
-                () if traced.cause else Sketcher(trial.watched, traced.parameters).samples(traced),
+                () if traced.cause else Sketcher(trial.watched, traced.parameters).sketches(traced),
                 (),
                 traced.cause,
             )
@@ -115,7 +115,7 @@ def verify(
             tensors, chosen = collator.row(tensors, trial.row), chosen[:1]
         current, outputs = replayer.plain_trial(tensors, len(chosen))
         return TrialResult(
-            [Sketcher([0], current.parameters).reference_sample(current, is_half)], outputs
+            [Sketcher([0], current.parameters).reference_sketch(current, is_half)], outputs
         )
 
     shapes = [shapes_of(replayer.alone[example]) for example in examples]
@@ -125,18 +125,20 @@ def verify(
     most = len(taken.items)  # The batch may be all that fits in memory.
     try:
         findings = run_trials(
-            run, sizes, unproved=unproved, summed=False, thorough=False, most=most
+            run, sizes, fallback=fallback, summed=False, thorough=False, most=most
         )
     except NotSeparable as problem:
         return Verdict(FallbackReason(str(problem)))
-    if refused := refusal(findings, snapshot):
+    refused = refusal(findings, snapshot)
+    snapshot.restore()
+    if refused:
         raise PrivacyError(refused)
     return _verdict(findings)
 
 
 def _verdict(findings: Findings) -> Verdict:
-    if findings.trace_holds or findings.unproved:
-        return Verdict(findings.unproved)
+    if findings.trace_holds or findings.fallback:
+        return Verdict(findings.fallback)
     if not findings.repeatable:
         return Verdict(
             FallbackReason("randomness from outside torch keeps the trace from being checked")

@@ -1,7 +1,7 @@
-"""Backward operators that would sum over examples, and what they return instead.
+"""This room holds the rules for backward operators that would sum over examples.
 
 Each function gives the operator's result with placeholders in it, or None if this call is no such
-sum. Ordinary tensors in a result are marked by the operator's ownership rule.
+sum. Ordinary tensors in a result are tainted by the operator's taint rule.
 """
 
 from truetune.gradients.tracing.grad_rules import layers, products, tables

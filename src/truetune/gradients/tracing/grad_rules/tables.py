@@ -1,11 +1,11 @@
-"""Gradients of tables that several examples read by index."""
+"""Defers the gradients of tables that several examples read by index."""
 
 import torch
 from torch import Tensor
 
 from truetune.backend.precision import at_least_fp32
 from truetune.gradients.factored.forms import Dense
-from truetune.gradients.tracing.deferred import Deferred, check_room
+from truetune.gradients.tracing.deferred import Deferred, check_fits
 from truetune.gradients.tracing.grad_rules.registry import GradContext, grad_rule
 from truetune.gradients.tracing.op_call import Call
 from truetune.gradients.tracing.taint import PerExample, merge
@@ -17,28 +17,28 @@ from truetune.gradients.tracing.taint_rules.indexing import (
 
 
 @grad_rule("embedding_dense_backward")
-def embedding_gradient(call: Call, batch: GradContext) -> Deferred | None:
+def embedding_gradient(call: Call, context: GradContext) -> Deferred | None:
     gradient, ids = call["grad_output"], call["indices"]
-    axis = batch.axis_of(gradient, ids)
+    axis = context.axis_of(gradient, ids)
     if axis is None or axis >= ids.ndim or call["scale_grad_by_freq"]:
         return None
-    owners = batch.owners(call, grad_output=axis, indices=axis)
+    owners = context.owners(call, grad_output=axis, indices=axis)
     if owners is None:
         return None
     if call["padding_idx"] >= 0:
         gradient = gradient.masked_fill((ids == call["padding_idx"])[..., None], 0)
     ids, gradient = ids.movedim(axis, 0), gradient.movedim(axis, 0)
-    return batch.lookup(owners, ids, gradient, call["num_weights"])
+    return context.lookup(owners, ids, gradient, call["num_weights"])
 
 
 @grad_rule("index_put index_add")
-def indexed_table_gradient(call: Call, batch: GradContext) -> Deferred | None:
-    """The gradient of `table[ids]`, where several examples read one row."""
+def indexed_table_gradient(call: Call, context: GradContext) -> Deferred | None:
+    """Returns the gradient of `table[ids]`, where several examples read one row."""
     table, values = call["self"], call["source" if "source" in call.given else "values"]
     adds = call.get("accumulate") or call.get("alpha") == 1
-    if not adds or masks_of_data(call) or batch.ownership.read(table) is not None:
+    if not adds or masks_of_data(call) or context.ownership.read(table) is not None:
         return None
-    indexing, axis = Indexing.of(call), batch.axis_of(values)
+    indexing, axis = Indexing.of(call), context.axis_of(values)
     if axis is None or not indexing.indices or axis not in indexing.block:
         return None
     if values.ndim != indexing.result_ndim:
@@ -49,41 +49,41 @@ def indexed_table_gradient(call: Call, batch: GradContext) -> Deferred | None:
     indices = torch.broadcast_tensors(*indexing.indices.values())
     if in_front.shape != (*indices[0].shape, *(table.shape[k] for k in others)):
         return None
-    mark = batch.ownership.read(in_front)
+    taint = context.ownership.read(in_front)
     for index in indices:
-        mark = merge(mark, batch.ownership.read(index))
-    if not isinstance(mark, PerExample) or mark.axis is None or table.any():
+        taint = merge(taint, context.ownership.read(index))
+    if not isinstance(taint, PerExample) or taint.axis is None or table.any():
         return None
-    if not mark.selected and destination_rows(indexing, axis, mark, table.shape) is not None:
+    if not taint.selected and destination_rows(indexing, axis, taint, table.shape) is not None:
         return None  # it may be the gradient of activations, which has to stay a tensor
     ids, height = torch.zeros_like(indices[0], dtype=torch.long), 1
     for index, size in zip(indices, (table.shape[k] for k in indexed), strict=True):
         ids, height = ids * size + index % size, height * size
-    ids, in_front = ids.movedim(mark.axis, 0), in_front.movedim(mark.axis, 0)
-    flat = batch.lookup(mark.owners, ids, in_front, height)
-    return flat if indexed == [0] else _in_the_tables_shape(flat, table, indexed + others, batch)
+    ids, in_front = ids.movedim(taint.axis, 0), in_front.movedim(taint.axis, 0)
+    flat = context.lookup(taint.owners, ids, in_front, height)
+    return flat if indexed == [0] else _in_the_tables_shape(flat, table, indexed + others, context)
 
 
 def _in_the_tables_shape(
-    flat: Deferred, table: Tensor, order: list[int], batch: GradContext
+    flat: Deferred, table: Tensor, order: list[int], context: GradContext
 ) -> Deferred:
     """`flat` holds the table's axes in this `order`, the first few as one."""
-    check_room(batch.examples, table)
-    gradients = flat.terms[0].materialize().view(batch.examples, *table.permute(order).shape)
+    check_fits(context.examples, table)
+    gradients = flat.forms[0].materialize().view(context.examples, *table.permute(order).shape)
     gradients = gradients.movedim([*range(1, 1 + table.ndim)], [axis + 1 for axis in order])
     return Deferred((Dense(gradients),), table.shape, table)
 
 
 @grad_rule("scatter_add")
-def gathered_table_gradient(call: Call, batch: GradContext) -> Deferred | None:
-    """The gradient of `table.gather(dim, ids)`, where the examples lie along `dim` itself."""
+def gathered_table_gradient(call: Call, context: GradContext) -> Deferred | None:
+    """Defers the gradient of `table.gather(dim, ids)`, where the examples lie along `dim`."""
     table, ids, values = call["self"], call["index"], call["src"]
     axis = call["dim"] % max(table.ndim, 1)
-    owners = batch.owners(call, index=axis, src=axis)
+    owners = context.owners(call, index=axis, src=axis)
     if owners is None or ids.shape != values.shape or table.any():
         return None
-    check_room(batch.examples, table)
-    grouped = batch.grouped(owners, ids.movedim(axis, 0), at_least_fp32(values).movedim(axis, 0))
+    check_fits(context.examples, table)
+    grouped = context.grouped(owners, ids.movedim(axis, 0), at_least_fp32(values).movedim(axis, 0))
     ids, values = (each.movedim(1, axis + 1) for each in grouped)
-    gradients = values.new_zeros(batch.examples, *table.shape).scatter_add_(axis + 1, ids, values)
+    gradients = values.new_zeros(context.examples, *table.shape).scatter_add_(axis + 1, ids, values)
     return Deferred((Dense(gradients),), table.shape, table)

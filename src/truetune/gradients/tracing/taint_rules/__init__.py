@@ -1,4 +1,4 @@
-"""Ownership rules: where each operator puts the examples of its operands."""
+"""This room holds the rules that say where each operator puts the examples of its operands."""
 
 from truetune.gradients.tracing.taint_rules import (
     arithmetic,
@@ -7,6 +7,6 @@ from truetune.gradients.tracing.taint_rules import (
     masks,
     shapes,
 )
-from truetune.gradients.tracing.taint_rules.registry import mark_of
+from truetune.gradients.tracing.taint_rules.registry import taint_of
 
-__all__ = ["arithmetic", "indexing", "layers", "mark_of", "masks", "shapes"]
+__all__ = ["arithmetic", "indexing", "layers", "masks", "shapes", "taint_of"]

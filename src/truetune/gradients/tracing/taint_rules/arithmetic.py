@@ -1,10 +1,10 @@
-"""Rules for element-wise operators, reductions, scans and matrix products."""
+"""These rules cover element-wise operators, reductions, scans and matrix products."""
 
 import torch
 from torch import Tensor
 
 from truetune.gradients.tracing.op_call import Call, axes_of
-from truetune.gradients.tracing.taint_rules.registry import Marked, rule
+from truetune.gradients.tracing.taint_rules.registry import TaintedOperand, rule
 
 
 @rule(
@@ -20,12 +20,12 @@ from truetune.gradients.tracing.taint_rules.registry import Marked, rule
     tag=torch.Tag.pointwise,
     cacheable=True,
 )
-def elementwise(call: Call, operand: Marked, output: Tensor) -> int:
+def elementwise(call: Call, operand: TaintedOperand, output: Tensor) -> int:
     return operand.axis + output.ndim - operand.tensor.ndim
 
 
 @rule("log_sigmoid_forward log_sigmoid_backward")
-def same_axis(call: Call, operand: Marked, output: Tensor) -> int:
+def same_axis(call: Call, operand: TaintedOperand, output: Tensor) -> int:
     return operand.axis
 
 
@@ -34,7 +34,7 @@ def same_axis(call: Call, operand: Marked, output: Tensor) -> int:
     huber_loss_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits"""
 )
-def elementwise_loss(call: Call, operand: Marked, output: Tensor) -> int | None:
+def elementwise_loss(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     # Given different shapes, binary_cross_entropy squeezes where the others broadcast.
     if call["reduction"] or call["self"].shape != call["target"].shape:
         return None
@@ -42,7 +42,7 @@ def elementwise_loss(call: Call, operand: Marked, output: Tensor) -> int | None:
 
 
 @rule("median.dim nanmedian.dim mode kthvalue", tag=torch.Tag.reduction, cacheable=True)
-def reduction(call: Call, operand: Marked, output: Tensor) -> int | None:
+def reduction(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     reduced = axes_of(call.get("dim"), operand.tensor.ndim)
     if operand.axis in reduced:
         return None
@@ -56,27 +56,27 @@ def reduction(call: Call, operand: Marked, output: Tensor) -> int | None:
     glu glu_backward _fft_r2c _fft_c2r _fft_c2c linalg_cross""",
     cacheable=True,
 )
-def along_other_axes(call: Call, operand: Marked, output: Tensor) -> int | None:
+def along_other_axes(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     return None if operand.axis in axes_of(call["dim"], operand.tensor.ndim) else operand.axis
 
 
 @rule("bucketize.Tensor isin.Tensor_Tensor")
-def looked_up_in_a_shared_list(call: Call, operand: Marked, output: Tensor) -> int | None:
+def looked_up_in_a_shared_list(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     if call.get("assume_unique"):  # a value that two examples share would count as found
         return None
     return operand.axis if operand.name in ("self", "elements") else None
 
 
 @rule("searchsorted.Tensor")
-def looked_up_in_its_own_list(call: Call, operand: Marked, output: Tensor) -> int | None:
+def looked_up_in_its_own_list(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     return (
         operand.axis if operand.name == "self" or operand.axis < operand.tensor.ndim - 1 else None
     )
 
 
 @rule("mm bmm addmm baddbmm addmm_ baddbmm_", cacheable=True)
-def matrix_product(call: Call, operand: Marked, output: Tensor) -> int | None:
-    left, right = [name for name in call.facts.names if name not in ("beta", "alpha")][-2:]
+def matrix_product(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
+    left, right = [name for name in call.info.names if name not in ("beta", "alpha")][-2:]
     if operand.name not in (left, right):
         return elementwise(call, operand, output)
     contracted = output.ndim - (1 if operand.name == left else 2)
@@ -84,36 +84,36 @@ def matrix_product(call: Call, operand: Marked, output: Tensor) -> int | None:
 
 
 @rule("mv addmv")
-def matrix_times_vector(call: Call, operand: Marked, output: Tensor) -> int | None:
+def matrix_times_vector(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     return 0 if operand.name != "vec" and operand.axis == 0 else None
 
 
 @rule("_grouped_mm transformers::grouped_mm_fallback")
-def rows_times_their_expert(call: Call, operand: Marked, output: Tensor) -> int | None:
-    is_rows = operand.name == call.facts.names[0] and operand.tensor.ndim == output.ndim == 2
+def rows_times_their_expert(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
+    is_rows = operand.name == call.info.names[0] and operand.tensor.ndim == output.ndim == 2
     # Rows beyond the last expert's are left as they were in memory, with whatever that held.
     return 0 if is_rows and operand.axis == 0 and call["offs"][-1] == len(output) else None
 
 
 @rule("transformers::grouped_mm_fallback_backward")
-def expert_input_gradient(call: Call, operand: Marked, output: Tensor) -> int | None:
+def expert_input_gradient(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     is_rows = operand.name in ("input", "grad_output") and output.ndim == 2
     return 0 if is_rows and operand.axis == 0 else None
 
 
 @rule("tril triu tril_ triu_ linalg_solve_triangular _cdist_backward")
-def each_matrix_alone(call: Call, operand: Marked, output: Tensor) -> int | None:
+def each_matrix_alone(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     is_batch_axis = operand.axis < operand.tensor.ndim - 2
     return elementwise(call, operand, output) if is_batch_axis else None
 
 
 @rule("linalg_inv_ex linalg_cholesky_ex linalg_matrix_exp")
-def function_of_each_matrix(call: Call, operand: Marked, output: Tensor) -> int | None:
+def function_of_each_matrix(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     return operand.axis if operand.axis < operand.tensor.ndim - 2 else None
 
 
 @rule("_cdist_forward _euclidean_dist")
-def distances(call: Call, operand: Marked, output: Tensor) -> int | None:
+def distances(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     if operand.axis == operand.tensor.ndim - 2:
         return output.ndim - (2 if operand.name == "x1" else 1)
     return each_matrix_alone(call, operand, output)

@@ -1,6 +1,6 @@
-"""Rules for reading and writing by index. Rows can move here, so these look at the indices.
+"""These rules cover reading and writing by index. Rows can move, so they look at the indices.
 
-A mark made from indices holds for this batch: a slice that no example wrote to is nobody's, since
+A taint made from indices holds for this batch: a slice that no example wrote to is nobody's, since
 it also stays unwritten when each example runs alone.
 """
 
@@ -13,13 +13,13 @@ from torch import Tensor
 from truetune.gradients.tracing.op_call import Call
 from truetune.gradients.tracing.taint import NO_OWNER, PerExample, one_axis_of, rows
 from truetune.gradients.tracing.taint_rules.masks import read_by_mask, write_by_mask
-from truetune.gradients.tracing.taint_rules.registry import Marked, rule
+from truetune.gradients.tracing.taint_rules.registry import TaintedOperand, rule
 from truetune.gradients.tracing.taint_store import holds_data
 
 
 @dataclass(frozen=True)
 class Indexing:
-    """How `source[indices]` lays out its result: one block of axes replaces the indexed ones."""
+    """In the result of `source[indices]`, one block of axes replaces the indexed ones."""
 
     indices: dict[int, Tensor]  # by the source axis that each indexes
     source_ndim: int
@@ -46,7 +46,7 @@ class Indexing:
 
     @property
     def passed_through(self) -> dict[int, int]:
-        """The result axis of each source axis that is not indexed."""
+        """Returns the result axis of each source axis that is not indexed."""
         source = [axis for axis in range(self.source_ndim) if axis not in self.indices]
         result = [axis for axis in range(self.result_ndim) if axis not in self.block]
         return dict(zip(source, result, strict=True))
@@ -68,7 +68,7 @@ def masks_of_data(call: Call) -> list[Tensor]:
 
 
 @rule("index.Tensor index_select")
-def read(call: Call, operand: Marked, output: Tensor) -> int | PerExample | None:
+def read(call: Call, operand: TaintedOperand, output: Tensor) -> int | PerExample | None:
     if _has_scalar_mask(call):
         return None
     if masks_of_data(call):
@@ -86,7 +86,7 @@ def read(call: Call, operand: Marked, output: Tensor) -> int | PerExample | None
 
 
 @rule("index_put index_put_ _index_put_impl_ index_add index_add_ index_copy index_copy_")
-def write(call: Call, operand: Marked, output: Tensor) -> int | PerExample | None:
+def write(call: Call, operand: TaintedOperand, output: Tensor) -> int | PerExample | None:
     if _has_scalar_mask(call):
         return None
     if masks_of_data(call):
@@ -106,11 +106,11 @@ def write(call: Call, operand: Marked, output: Tensor) -> int | PerExample | Non
 
 
 def destination_rows(
-    indexing: Indexing, axis: int, mark: PerExample, shape: torch.Size
+    indexing: Indexing, axis: int, taint: PerExample, shape: torch.Size
 ) -> PerExample | None:
-    """Where values that `mark` owns along result `axis` land, if no two examples share a slice."""
+    """Returns where values owned along result `axis` land, if no two examples share a slice."""
     for target, index in sorted(indexing.indices.items(), key=lambda item: holds_data(item[1])):
-        owners = mark.owners.reshape(-1, *[1] * (indexing.block.stop - 1 - axis))
+        owners = taint.owners.reshape(-1, *[1] * (indexing.block.stop - 1 - axis))
         positions, owners = np.broadcast_arrays(index.cpu().numpy(), owners)
         landed = np.full(shape[target], NO_OWNER, np.int32)
         owned = owners != NO_OWNER
@@ -121,7 +121,7 @@ def destination_rows(
 
 
 @rule("gather")
-def gather(call: Call, operand: Marked, output: Tensor) -> int | None:
+def gather(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     along_examples = operand.axis == call["dim"] % output.ndim
     return None if along_examples and operand.name == "self" else operand.axis
 
@@ -130,11 +130,11 @@ def gather(call: Call, operand: Marked, output: Tensor) -> int | None:
     """scatter.src scatter.value scatter_.src scatter_.value scatter_add scatter_add_
     scatter_reduce.two scatter_reduce_.two"""
 )
-def scatter(call: Call, operand: Marked, output: Tensor) -> int | None:
+def scatter(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     along_examples = operand.axis == call["dim"] % output.ndim
     return None if along_examples and operand.name != "self" else operand.axis
 
 
 @rule("index_fill.int_Scalar index_fill_.int_Scalar")
-def fill_shared_positions(call: Call, operand: Marked, output: Tensor) -> int | None:
+def fill_shared_positions(call: Call, operand: TaintedOperand, output: Tensor) -> int | None:
     return operand.axis if operand.name == "self" else None

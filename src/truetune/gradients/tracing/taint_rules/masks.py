@@ -1,4 +1,4 @@
-"""Rules for reading and writing through a boolean mask that the data decides.
+"""These rules cover reading and writing through a boolean mask that the data decides.
 
 The k-th selected element is the k-th in the whole batch, so its position depends on everybody.
 That is harmless only if every element ends up in the slice of the example that it came from.
@@ -9,33 +9,35 @@ from torch import Tensor
 
 from truetune.gradients.tracing.op_call import Call
 from truetune.gradients.tracing.taint import NO_OWNER, Owners, PerExample, Taint, rows
-from truetune.gradients.tracing.taint_rules.registry import Marked, rule
+from truetune.gradients.tracing.taint_rules.registry import TaintedOperand, rule
 
 
-def _selection(mask: Tensor, mark: PerExample) -> Owners:
-    """The owner of each element that `mask` keeps of a tensor that `mark` describes."""
-    return mark.owners[mask.nonzero()[:, mark.axis].cpu().numpy()]
+def _selection(mask: Tensor, taint: PerExample) -> Owners:
+    """Returns the owner of each element that `mask` keeps of a tensor that `taint` describes."""
+    return taint.owners[mask.nonzero()[:, taint.axis].cpu().numpy()]
 
 
-def _owners_along(mark: Taint, axis: int) -> Owners | None:
-    has_owners = isinstance(mark, PerExample) and mark.axis == axis and NO_OWNER not in mark.owners
-    return mark.owners if has_owners and isinstance(mark, PerExample) else None
+def _owners_along(taint: Taint, axis: int) -> Owners | None:
+    has_owners = (
+        isinstance(taint, PerExample) and taint.axis == axis and NO_OWNER not in taint.owners
+    )
+    return taint.owners if has_owners and isinstance(taint, PerExample) else None
 
 
-def read_by_mask(call: Call, operand: Marked) -> PerExample | None:
+def read_by_mask(call: Call, operand: TaintedOperand) -> PerExample | None:
     mask, *others = call["indices"]
     if others or operand.rows.selected or operand.axis >= mask.ndim:
         return None
     return rows(0, _selection(mask, operand.rows), selected=True)
 
 
-def write_by_mask(call: Call, operand: Marked) -> int | PerExample | None:
+def write_by_mask(call: Call, operand: TaintedOperand) -> int | PerExample | None:
     mask, *others = call["indices"]
-    values, of_mask = call["values"], operand.mark_of("indices")
+    values, of_mask = call["values"], operand.taint_of("indices")
     if others or not isinstance(of_mask, PerExample) or of_mask.axis is None:
         return None
     rank = call["self"].ndim - mask.ndim + 1
-    of_values = operand.mark_of("values")
+    of_values = operand.taint_of("values")
     # Every selected element gets the same: a broadcast, or the zeros of the backward pass.
     if values.ndim < rank or values.shape[-rank] == 1 or (of_values is None and not values.any()):
         return None if operand.name == "values" else operand.axis
@@ -45,10 +47,10 @@ def write_by_mask(call: Call, operand: Marked) -> int | PerExample | None:
     return of_mask if operand.name == "values" else operand.axis
 
 
-def _rows_filled(mask: Tensor, mark: Taint, shape: tuple[int, ...]) -> Owners | None:
-    """Who owns each row of a tensor of `shape` whose elements are exactly those `mask` selects."""
-    owners = _owners_along(mark, 0)
-    if owners is None or not shape or (isinstance(mark, PerExample) and mark.selected):
+def _rows_filled(mask: Tensor, taint: Taint, shape: tuple[int, ...]) -> Owners | None:
+    """Returns the owner of each row of a tensor of `shape` that holds just what `mask` selects."""
+    owners = _owners_along(taint, 0)
+    if owners is None or not shape or (isinstance(taint, PerExample) and taint.selected):
         return None
     counts = mask.reshape(len(mask), -1).sum(1).cpu().numpy()
     row = max(int(np.prod(shape[1:])), 1)
@@ -58,13 +60,15 @@ def _rows_filled(mask: Tensor, mark: Taint, shape: tuple[int, ...]) -> Owners | 
 
 
 @rule("masked_scatter masked_scatter_")
-def fill_selected_in_order(call: Call, operand: Marked, output: Tensor) -> int | PerExample | None:
-    """How a vision-language model puts each image's patches among its own text's tokens."""
-    mask, of_mask = call["mask"], operand.mark_of("mask")
+def fill_selected_in_order(
+    call: Call, operand: TaintedOperand, output: Tensor
+) -> int | PerExample | None:
+    """A vision-language model uses this to put each image's patches among its text's tokens."""
+    mask, of_mask = call["mask"], operand.taint_of("mask")
     if not mask.ndim == call["self"].ndim == output.ndim:
         return None
     filled = _rows_filled(mask.expand_as(output), of_mask, call["source"].shape)
-    owners = _owners_along(operand.mark_of("source"), 0)
+    owners = _owners_along(operand.taint_of("source"), 0)
     if filled is None or owners is None or not np.array_equal(filled, owners):
         return None
     assert isinstance(of_mask, PerExample)
@@ -72,9 +76,11 @@ def fill_selected_in_order(call: Call, operand: Marked, output: Tensor) -> int |
 
 
 @rule("masked_scatter_backward")
-def take_selected_in_order(call: Call, operand: Marked, output: Tensor) -> PerExample | None:
+def take_selected_in_order(
+    call: Call, operand: TaintedOperand, output: Tensor
+) -> PerExample | None:
     mask, gradient = call["mask"], call["grad_output"]
-    if mask.ndim != gradient.ndim or operand.rows != operand.mark_of("mask"):
+    if mask.ndim != gradient.ndim or operand.rows != operand.taint_of("mask"):
         return None
     filled = _rows_filled(mask.expand_as(gradient), operand.rows, output.shape)
     return None if filled is None else rows(0, filled)

@@ -1,7 +1,7 @@
-"""The table of ownership rules, and the one place that applies them.
+"""Holds the table of taint rules, and the one function that applies them.
 
-A rule is asked about one marked operand and one output at a time. It answers with the output axis
-that the operand's examples land on, with a full mark if rows move, or with None if they mix.
+A rule is asked about one tainted operand and one output at a time. It answers with the output axis
+that the operand's examples land on, with a full taint if rows move, or with None if they mix.
 """
 
 from collections.abc import Callable
@@ -20,18 +20,18 @@ ACROSS = Mixed("works across examples")
 NO_RULE = Mixed("has no ownership rule")
 
 
-class Marked(NamedTuple):
-    """An operand as a rule sees it."""
+class TaintedOperand(NamedTuple):
+    """This is an operand as a rule sees it."""
 
     name: str
     position: int
     tensor: Tensor
     rows: PerExample
     output: int  # which of the operator's outputs is asked about
-    operands: list[Operand]  # all that are marked, this one among them
+    operands: list[Operand]  # all that are tainted, this one among them
 
-    def mark_of(self, name: str) -> Taint:
-        return next((operand.mark for operand in self.operands if operand.name == name), None)
+    def taint_of(self, name: str) -> Taint:
+        return next((operand.taint for operand in self.operands if operand.name == name), None)
 
     @property
     def axis(self) -> int:
@@ -39,7 +39,7 @@ class Marked(NamedTuple):
         return self.rows.axis
 
 
-Place = Callable[[Call, Marked, Tensor], int | PerExample | None]
+Place = Callable[[Call, TaintedOperand, Tensor], int | PerExample | None]
 AnyPlace = TypeVar("AnyPlace", bound=Place)
 
 
@@ -48,8 +48,8 @@ class Rule:
     place: Place
     ignores: tuple[str, ...] = ()  # arguments that the result does not depend on
     places_whole: bool = False  # also asked about operands that one example owns whole
-    # It looks at marks, shapes, dtypes and non-tensor arguments, and never at a tensor's values or
-    # at any other state. Only then is its answer reused for a like call (see `precedents`).
+    # It looks at taints, shapes, dtypes and non-tensor arguments, and never at a tensor's values or
+    # at any other state. Only then is its answer reused for a like call (see `RuleCache`).
     cacheable: bool = False
 
 
@@ -86,8 +86,8 @@ def rule_for(op: OpOverload) -> Rule | None:
     return RULES.get(str(op)) or next(tagged, None)
 
 
-def mark_of(call: Call, operands: list[Operand], output: Tensor, index: int = 0) -> Taint:
-    """The output's mark. No marked operand is dropped: one that is not placed makes it mixed."""
+def taint_of(call: Call, operands: list[Operand], output: Tensor, index: int = 0) -> Taint:
+    """Returns the output's taint. A tainted operand that no rule places makes it mixed."""
     entry = rule_for(call.op)
     if entry is not None and entry.ignores:
         operands = [operand for operand in operands if operand.name not in entry.ignores]
@@ -95,11 +95,11 @@ def mark_of(call: Call, operands: list[Operand], output: Tensor, index: int = 0)
     for operand in operands:
         result = merge(result, _placed(entry, call, operands, operand, output, index))
     if isinstance(result, Mixed):
-        inherited = [operand.mark for operand in operands if isinstance(operand.mark, Mixed)]
+        inherited = [operand.taint for operand in operands if isinstance(operand.taint, Mixed)]
         worst = next(
-            (mark for mark in inherited if mark.stale), inherited[0] if inherited else None
+            (taint for taint in inherited if taint.stale), inherited[0] if inherited else None
         )
-        return worst or sole_owner([operand.mark for operand in operands]) or result
+        return worst or sole_owner([operand.taint for operand in operands]) or result
     return result
 
 
@@ -111,20 +111,20 @@ def _placed(
     output: Tensor,
     index: int,
 ) -> Taint:
-    mark = operand.mark
-    if not isinstance(mark, PerExample):
-        return mark
-    if mark.axis is None and not (entry and entry.places_whole):
-        return mark
+    taint = operand.taint
+    if not isinstance(taint, PerExample):
+        return taint
+    if taint.axis is None and not (entry and entry.places_whole):
+        return taint
     if entry is None:
         return NO_RULE
-    marked = Marked(operand.name, operand.position, operand.tensor, mark, index, operands)
-    answer = entry.place(call, marked, output)
+    tainted = TaintedOperand(operand.name, operand.position, operand.tensor, taint, index, operands)
+    answer = entry.place(call, tainted, output)
     if answer is None:
-        return mark if mark.axis is None else ACROSS
+        return taint if taint.axis is None else ACROSS
     if isinstance(answer, int):
-        answer = mark if mark.axis in (None, answer) else mark.along(answer)
-    if answer.axis is None:  # in its one form, which for nobody's is no mark at all
+        answer = taint if taint.axis in (None, answer) else taint.along(answer)
+    if answer.axis is None:  # in its one form, which for nobody's is no taint at all
         return rows(None, answer.owners, answer.selected)
     fits = 0 <= answer.axis < output.ndim and output.shape[answer.axis] == answer.length
     return answer if fits else ACROSS
