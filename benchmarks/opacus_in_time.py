@@ -49,7 +49,7 @@ def _steps(run, model, mode, batch_size, noise):
         parts = torch.tensor(by_length).split(MICRO_BATCH)
         for number, part in enumerate(parts, 1):
             batch = run.train.source.batch_of(part.tolist()).on(run.train.device).tensors
-            losses = example_losses(run.task_info.task, wrapped, model, batch)
+            losses = example_losses(run.task_info.task.name, wrapped, model, batch)
             (rest[0](losses, None) if mode == "ghost" else losses.sum()).backward()
             optimizer.signal_skip_step(number < len(parts))
             optimizer.step()

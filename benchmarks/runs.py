@@ -83,7 +83,7 @@ def prepared(job, data):
     settings = TrainSettings.of(PARSER.parse([*job.flags, "--use_peft", "False"]))
     run = prepare(settings, lambda _: None, will_write=False, ranks=Ranks(is_simulated=True))
     items = tuple(run.train.source.items)
-    job = replace(job, task=run.task_info.task, items=items, labels=run.task_info.labels)
+    job = replace(job, task=run.task_info.task.name, items=items, labels=run.task_info.labels)
     return job, useful_flops(job, run.model)
 
 

@@ -23,6 +23,7 @@ from truetune.gradients.fused.cpu_matmul import QuickProducts
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
+from truetune.tasks.registry import task_named
 
 MODELS = {
     "distilbert/distilgpt2": ("causal_lm", transformers.AutoModelForCausalLM),
@@ -62,7 +63,11 @@ def compare(name, lora, options):
     model = auto.from_pretrained(name, dtype=torch.float32)
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    given = model.train(), TaskLosses(task), padded_batch(task, options.examples, options.tokens)
+    given = (
+        model.train(),
+        TaskLosses(task_named(task)),
+        padded_batch(task, options.examples, options.tokens),
+    )
     optimizer = torch.optim.AdamW(
         [w for w in model.parameters() if w.requires_grad], 1e-6, fused=True
     )

@@ -18,6 +18,7 @@ from truetune.gradients import backward_clipped
 from truetune.gradients.clipping import core
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
+from truetune.tasks.registry import task_named
 from truetune.training.batching.loader import TokenDataset
 
 FLAGS = "--target_epsilon 1 --canaries 150 --global_batch_size 311 --max_steps 1 --batch_size 311 "
@@ -132,8 +133,13 @@ def test_randomised_response_is_seldom_bounded_above_its_epsilon_and_often_near_
 
 
 def test_users_stay_themselves_among_the_canaries():
-    real = TokenStore.of(TokenizedExample([5, 6], [5, 6], 1, user=user) for user in (70, 80, 70))
-    planted = CanaryDataset.among(TokenDataset(real, 0, real[0]), [Canary(real[0])] * 2)
+    real = TokenStore.of(
+        TokenizedExample({"input_ids": [5, 6], "labels": [5, 6]}, 1, user=user)
+        for user in (70, 80, 70)
+    )
+    planted = CanaryDataset.among(
+        TokenDataset(real, task_named("causal_lm"), 0, real[0]), [Canary(real[0])] * 2
+    )
     assert planted.items.users.tolist() == [70, 80, 70, 1, 2]
 
 

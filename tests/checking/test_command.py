@@ -4,7 +4,7 @@ import pytest
 
 from tests.models.tiny import LABELS
 from truetune.cli import main
-from truetune.models.objectives import task_loss
+from truetune.tasks.causal_lm import CausalLM
 
 PRIVATE = "--noise_multiplier 1 --max_steps 1"
 
@@ -12,13 +12,13 @@ PRIVATE = "--noise_multiplier 1 --max_steps 1"
 @pytest.fixture
 def batch_mean(monkeypatch):
     """Planted in the model's logits."""
-    right = task_loss._LOGITS["causal_lm"]
+    right = CausalLM.logits
 
-    def centred(model, batch):
-        logits = right(model, batch)
+    def centred(task, model, batch):
+        logits = right(task, model, batch)
         return logits - logits.mean(0)
 
-    monkeypatch.setitem(task_loss._LOGITS, "causal_lm", centred)
+    monkeypatch.setattr(CausalLM, "logits", centred)
 
 
 @pytest.mark.parametrize("name", ["gpt2_dropout", "t5", "bert", "llama_dynamic"])

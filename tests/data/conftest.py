@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from truetune.settings.data import DataSettings
+from truetune.tasks.registry import task_named
 from truetune.training.setup.dataset import Records
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|eot|>", "<|eom|>"]
@@ -36,7 +37,7 @@ def tokenizer():
 def ready(tokenizer):
     def read(path, task="causal_lm", length=999, classes=None, private=False, user=None, **flags):
         records, said = Records.read(DataSettings(path, **flags), user, private), []
-        spec = SimpleNamespace(tokenizer=tokenizer, task=task)
+        spec = SimpleNamespace(tokenizer=tokenizer, task=task_named(task))
         train, held_out = records.tokens(spec, length, classes, said.append)
         texts, held_texts = (
             [tokenizer.decode(item.input_ids[1:]).removesuffix("</s>") for item in items or ()]

@@ -11,6 +11,7 @@ from truetune.data.cache import Cache
 from truetune.data.reading.sources import DataFiles
 from truetune.errors import InputError
 from truetune.settings.data import DataSettings
+from truetune.tasks.registry import task_named
 from truetune.training.setup import dataset
 
 ROWS = [f"p{number // 2},r{number},{number % 2}" for number in range(80)]
@@ -82,7 +83,11 @@ def test_the_training_examples_are_those_that_are_not_held_out(ready, file_of):
 def test_other_labels_are_left_out_and_counted_on_request(tokenizer, file_of):
     path, said = file_of(["p,q,flu", "p,q,rare", "p,q,cold"]), []
     read = dataset.Records.read(DataSettings(path, path, text_column="a", label_column="c"))
-    how = SimpleNamespace(tokenizer=tokenizer, task="classification"), 9, ["flu", "cold"]
+    how = (
+        SimpleNamespace(tokenizer=tokenizer, task=task_named("classification")),
+        9,
+        ["flu", "cold"],
+    )
     for items in read.tokens(*how, said.append, leaves_out_other_labels=True):
         assert [item.labels for item in items] == [0, 1]
     assert all("2 records, 1 left out for a label" in line for line in said)
@@ -167,4 +172,6 @@ def test_a_file_that_changes_meanwhile_is_not_cached_as_the_old(tokenizer, file_
     read = dataset.Records.read(DataSettings(file_of(), data_cache_dir=tmp_path, **PAIRS))
     file_of([f"x{row}" for row in ROWS])
     with pytest.raises(InputError, match="changed while"):
-        read.tokens(SimpleNamespace(tokenizer=tokenizer, task="causal_lm"), 99, None, print)
+        read.tokens(
+            SimpleNamespace(tokenizer=tokenizer, task=task_named("causal_lm")), 99, None, print
+        )

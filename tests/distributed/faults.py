@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint import filesystem
 
-from truetune.models.objectives import task_loss
+from truetune.tasks.causal_lm import CausalLM
 from truetune.training.checkpoint.checkpointer import Checkpointer
 
 
@@ -51,14 +51,14 @@ def fills_the_disk(rank):
 
 
 def cannot_be_traced(rank):
-    usual = task_loss._LOGITS["causal_lm"]
+    usual = CausalLM.logits
 
-    def logits(model, batch):
+    def logits(task, model, batch):
         assert batch["input_ids"].min().item() >= 0
-        return usual(model, batch)
+        return usual(task, model, batch)
 
     if rank == 1:
-        task_loss._LOGITS["causal_lm"] = logits
+        CausalLM.logits = logits
 
 
 def recomputes(rank):

@@ -15,6 +15,7 @@ from truetune.gradients.kernels import TORCH_KERNELS
 from truetune.gradients.reference import per_example_losses
 from truetune.models.dummy_inputs import DummyInputs
 from truetune.models.objectives.task_loss import TaskLosses, with_head
+from truetune.tasks.registry import task_named
 
 CLIPPING = Clipping(0.1)
 SIZE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 700}
@@ -45,7 +46,7 @@ def test_no_half_precision_product_takes_its_shape_from_the_batch(name, monkeypa
     for part, weight in model.named_parameters():
         weight.requires_grad_("experts" not in part)
         weight.data = weight.data.float() if weight.requires_grad else weight.data
-    losses_of, shape = with_head(TaskLosses("causal_lm", "bf16"), model), FixedShape(8)
+    losses_of, shape = with_head(TaskLosses(task_named("causal_lm"), "bf16"), model), FixedShape(8)
     assert losses_of.head
 
     def record(left, right, *_, **__):  # Every product asks this first.
@@ -68,7 +69,11 @@ def test_no_half_precision_product_takes_its_shape_from_the_batch(name, monkeypa
 
 def test_dummy_rows_add_nothing_and_are_not_reported():
     torch.manual_seed(0)
-    model, losses_of, batch = MODELS["llama"](), TaskLosses("causal_lm"), texts([9, 20, 32])
+    model, losses_of, batch = (
+        MODELS["llama"](),
+        TaskLosses(task_named("causal_lm")),
+        texts([9, 20, 32]),
+    )
     shape = FixedShape(5, DummyInputs.for_model(model))
     found, clipped = clipped_sum(model, with_head(losses_of, model), batch, shape)
     model.zero_grad()

@@ -28,6 +28,7 @@ from truetune.gradients.fused import output_layer
 from truetune.gradients.reference import ReferencePass, per_example_losses
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.models.objectives.task_loss import TaskLosses, with_head
+from truetune.tasks.registry import task_named
 
 METHODS = ("auto", "reference")
 
@@ -71,7 +72,7 @@ def test_an_unknown_method_is_named():
 @pytest.mark.parametrize("examples", [1, 3])
 def test_a_fault_in_the_fused_output_layer_is_caught_and_not_repeated(examples, monkeypatch):
     model, _, batch = first_rows(zoo.build("llama"), examples)
-    plain = TaskLosses("causal_lm")
+    plain = TaskLosses(task_named("causal_lm"))
     fused, right = with_head(plain, model), output_layer.OutputLayer.losses
     assert fused.head
 

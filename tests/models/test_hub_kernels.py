@@ -16,6 +16,7 @@ from truetune.models.from_pretrained import load_config, load_model
 from truetune.models.objectives.task_loss import evaluating
 from truetune.models.source import ModelSource
 from truetune.opacus import PrivacyEngine
+from truetune.tasks.registry import task_named
 
 IDS = torch.tensor([[5, 6, 7], [8, 9, 10]])
 
@@ -111,10 +112,10 @@ def test_a_patch_on_a_layer_that_has_kernels_is_kept(workshop):
 def test_a_config_file_cannot_ask_for_a_kernel(workshop, tmp_path, asked):
     folder = shutil.copytree(workshop.model("mixtral"), tmp_path / "model")
     source = ModelSource(str(folder))
-    usual = load_model(source, load_config(source), "causal_lm").model
+    usual = load_model(source, load_config(source), task_named("causal_lm")).model
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | asked))
-    model = load_model(source, load_config(source), "causal_lm").model
+    model = load_model(source, load_config(source), task_named("causal_lm")).model
     assert torch.equal(model(IDS).logits, usual(IDS).logits)
 
 

@@ -6,6 +6,7 @@ import torch
 import transformers as tf
 
 from truetune.models.objectives.task_loss import TaskLosses, with_head
+from truetune.tasks.registry import task_named
 
 SIZE = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZE |= {"num_attention_heads": 2, "num_key_value_heads": 2, "eos_token_id": 1, "bos_token_id": 1}
@@ -47,7 +48,7 @@ def test_scales_caps_and_biases_are_kept(build, task, is_fused):
     torch.manual_seed(0)
     model, ids = build().eval(), torch.randint(3, 40, (1, 9))
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
-    losses_of = with_head(TaskLosses(task), model)
+    losses_of = with_head(TaskLosses(task_named(task)), model)
     assert (losses_of.head is not None) == is_fused
     if is_fused:
         torch.testing.assert_close(losses_of(model, batch)[0], model(**batch).loss)
@@ -67,7 +68,7 @@ def gradient_of(weight, losses_of, model):
 
 
 def test_a_trained_weight_after_the_layer_gets_its_gradient_though_it_starts_at_zero():
-    model, plain = Shifted(tf.LlamaConfig(**SIZE)), TaskLosses("causal_lm")
+    model, plain = Shifted(tf.LlamaConfig(**SIZE)), TaskLosses(task_named("causal_lm"))
     model.shift = torch.nn.Parameter(torch.zeros(40))
     found = gradient_of(model.shift, with_head(plain, model), model)
     torch.testing.assert_close(found, gradient_of(model.shift, plain, model))
@@ -77,12 +78,12 @@ def test_half_precision_does_not_hide_what_follows_the_layer():
     torch.manual_seed(0)
     model = Shifted(tf.LlamaConfig(**SIZE, initializer_range=0.5))
     model.shift = torch.randn(40) / 2
-    assert with_head(TaskLosses("causal_lm", "bf16"), model).head is None
+    assert with_head(TaskLosses(task_named("causal_lm"), "bf16"), model).head is None
 
 
 @pytest.mark.parametrize("change", ["adapter", "hook", "backward hook"])
 def test_a_layer_that_is_changed_later_is_called(change):
-    model, plain = tf.LlamaForCausalLM(tf.LlamaConfig(**SIZE)), TaskLosses("causal_lm")
+    model, plain = tf.LlamaForCausalLM(tf.LlamaConfig(**SIZE)), TaskLosses(task_named("causal_lm"))
     losses_of = with_head(plain, model)
     if change == "adapter":
         config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)

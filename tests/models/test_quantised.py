@@ -13,6 +13,7 @@ from truetune.cli import main
 from truetune.models import lazy_weights, quantised
 from truetune.models.from_pretrained import load_config, load_model
 from truetune.models.source import ModelSource
+from truetune.tasks.registry import task_named
 
 QLORA = "--use_peft --load_in_4bit --max_steps 3 --learning_rate 0.05"
 
@@ -71,14 +72,16 @@ def test_a_shard_of_fused_experts_reads_only_those_experts(workshop, monkeypatch
     )
     config = load_config(source)
     model = load_model(
-        source, config, "causal_lm", state_dict=lazy_weights.lazy_state_dict(source)
+        source, config, task_named("causal_lm"), state_dict=lazy_weights.lazy_state_dict(source)
     ).model
     assert read == []
     key = "model.layers.0.mlp.experts.gate_up_proj"
     shard = lazy_weights.rows_of(model.get_parameter(key), slice(2, 3))
     assert len(read) == 2
     assert all(".experts.2." in entry for entry in read)
-    assert torch.equal(shard, load_model(source, config, "causal_lm").model.get_parameter(key)[2:3])
+    assert torch.equal(
+        shard, load_model(source, config, task_named("causal_lm")).model.get_parameter(key)[2:3]
+    )
 
 
 def test_the_routers_loss_is_what_transformers_gives_for_each_example_alone(prepared, workshop):

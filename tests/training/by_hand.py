@@ -49,7 +49,7 @@ def twin_of(run):
     for module in model.modules():
         if hasattr(module, "gradient_checkpointing"):
             module.gradient_checkpointing = False
-    if run.task_info.task == "classification":
+    if run.task_info.task.name == "classification":
         unwrapped(model).config.pad_token_id = PAD  # which `batch_of` pads with
     return model
 

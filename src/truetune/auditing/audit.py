@@ -254,18 +254,18 @@ def _scores(run: Run, items: Sequence[TokenizedExample]) -> np.ndarray:
         for batch in loader.micro_batches(range(len(items))):
             logits, targets = (
                 losses_of.logits(run.model, batch.tensors),
-                losses_of.targets(batch.tensors),
+                losses_of.task.targets(batch.tensors),
             )
-            is_right = ((logits.argmax(-1) == targets) | (targets == IGNORE_INDEX)).view(
-                len(logits), -1
-            )
+            is_right = (
+                (losses_of.task.predictions(logits) == targets) | (targets == IGNORE_INDEX)
+            ).view(len(logits), -1)
             both = torch.stack([losses_of.of_logits(logits, batch.tensors), is_right.all(1)], 1)
             found[list(batch.records)] = both[: len(batch.records)].cpu().numpy()
     return np.sum(run.mesh.ranks.all_gather(found), 0)
 
 
 def _extraction(run: Run, secrets: Sequence[TokenizedExample]) -> Extraction | None:
-    if isinstance(secrets[0].labels, int):
+    if not _tokens_of(run).task.generates:
         return None
     losses, are_written = _scores(run, secrets).T
     return Extraction(1 + int((losses[1:] < losses[0]).sum()), bool(are_written[0]))

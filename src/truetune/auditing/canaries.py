@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from truetune.backend.batch import Batch, LossesOf
 from truetune.backend.parameters import unsharded_params
-from truetune.data.example import IGNORE_INDEX, TokenizedExample
+from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
 from truetune.training.run import Run
@@ -34,13 +34,7 @@ def random_item(
     special = set(run.tokenizer.all_special_ids)
     ids = [k for k in draw.integers(run.tokenizer.vocab_size, size=99).tolist() if k not in special]
     prompt, target = prompt or ids[:HALF], ids[-HALF:]
-    if run.task_info.task == "classification":
-        return TokenizedExample(
-            prompt + target, int(draw.integers(len(run.task_info.labels or ()))), 1
-        )
-    if run.task_info.task == "seq2seq":
-        return TokenizedExample(prompt, target, HALF)
-    return TokenizedExample(prompt + target, [IGNORE_INDEX] * HALF + target, HALF)
+    return run.task_info.task.canary(prompt, target, len(run.task_info.labels or ()), draw)
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ class CanaryDataset(TokenDataset):
     def among(cls, real: TokenDataset, canaries: Sequence[Canary]) -> "CanaryDataset":
         own = (replace(canary.item, user=k) for k, canary in enumerate(canaries, 1))
         items = TokenStore.of(chain(real.items, own))
-        return cls(items, real.pad_token_id, real.dummy_item, canaries)
+        return cls(items, real.task, real.pad_token_id, real.dummy_item, canaries)
 
     def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
         return TokenDataset.probe_batch(replace(self, canaries=()), records)

@@ -13,8 +13,9 @@ from truetune.gradients.verification.compare import FULL_PRECISION, difference
 from truetune.gradients.verification.dry_run import DryRun
 from truetune.gradients.verification.upcasting import in_fp32
 from truetune.models.dummy_inputs import DummyInputs
-from truetune.models.objectives.task_loss import INPUTS, TaskLosses
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
+from truetune.tasks.base import INPUTS
 from truetune.training.run import Run
 from truetune.training.setup.engine import memory_limit
 from truetune.training.sharded_step import in_step

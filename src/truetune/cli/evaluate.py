@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from truetune.cli.output import quiet_libraries, remark, show
 from truetune.errors import TrainingError
 from truetune.evaluation.predictions_file import check_destination, write_predictions
-from truetune.evaluation.request import Request
 from truetune.settings.evaluate import EvaluateSettings
 from truetune.settings.parser import ParsedArgs, Parser
 
@@ -23,6 +22,12 @@ def run(parsed: ParsedArgs) -> None:
     settings = parsed.build(EvaluateSettings)
     if settings.predictions_file:
         check_destination(settings.predictions_file, settings.data_path)
+
+    import torch
+
+    from truetune.evaluation.evaluator import evaluate
+    from truetune.evaluation.request import Request
+
     request = Request.read(settings)
     remarks = list(parsed.remarks)
     if not request.generates:
@@ -30,21 +35,16 @@ def run(parsed: ParsedArgs) -> None:
         remarks += [f"--{name} has no effect: no text is generated." for name in unread]
     for line in [*remarks, *settings.revision_without_effect()]:
         remark(line)
-
-    import torch
-
-    from truetune.evaluation.evaluate import evaluate
-
     try:
         with quiet_libraries():
-            result = evaluate(request, remark)
+            scores, predictions = evaluate(request, remark)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise TrainingError(
             "Out of memory. Lower --per_device_eval_batch_size, --max_length or --num_beams."
         ) from error
-    show(_as_json(result.scores) if settings.json else _as_table(result.scores))
+    show(_as_json(scores) if settings.json else _as_table(scores))
     if settings.predictions_file:
-        write_predictions(settings.predictions_file, result.predictions)
+        write_predictions(settings.predictions_file, predictions)
 
 
 def _as_json(scores: Mapping[str, float | str | None]) -> str:

@@ -46,10 +46,10 @@ def run(parsed: ParsedArgs) -> None:
     from truetune.backend.rng import seeded
     from truetune.distributed.process_group import device_for
     from truetune.models.for_inference import LoadedModel
-    from truetune.models.generate import Search, classify, cuts, encode, write
+    from truetune.models.generate import GenerationOptions, answer, is_cut
     from truetune.models.stored_model import StoredModel
 
-    search = Search(
+    options = GenerationOptions(
         settings.max_new_tokens,
         settings.num_beams,
         settings.do_sample,
@@ -61,19 +61,16 @@ def run(parsed: ParsedArgs) -> None:
         name, revision = settings.model_name_or_path, settings.revision
         stored = StoredModel.read(name, revision, settings.trust_remote_code)
         saved = LoadedModel.read(stored, device_for(settings.use_cpu))
-        classifies = saved.usage.task == "classification"
+        classifies = not saved.usage.task.generates
         unread = parsed.without_effect(_GENERATION_OPTIONS, "on a classifier") if classifies else []
         if not classifies and not settings.do_sample:
             unread = parsed.without_effect(_SAMPLING_OPTIONS, "without --do_sample")
         for line in [*parsed.remarks, *settings.revision_without_effect(), *unread]:
             remark(line)
         for prompt in prompts:
-            if cuts(saved, prompt):
+            if is_cut(saved, prompt):
                 remark(f"The prompt is cut to fit {saved.usage.max_length} tokens.")
-            if classifies:
-                show("{}\t{:.3f}".format(*classify(saved, prompt)))
-            else:
-                show(write(saved, [encode(saved, prompt)], search)[0].text)
+            show(answer(saved, prompt, options))
             if not output_is_read():
                 break
 

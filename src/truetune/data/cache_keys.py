@@ -56,6 +56,14 @@ def tokenizer_digests(tokenizer: "PreTrainedTokenizerBase") -> list[object]:
     return [type(tokenizer).__name__, saved, switches, tokenizer.special_tokens_map]
 
 
+def class_digests(value: object) -> list[str]:
+    """Covers the source files of an object's class and of its base classes."""
+    files = (
+        getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in type(value).__mro__
+    )
+    return [_digest(Path(file)) for file in files if file]
+
+
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

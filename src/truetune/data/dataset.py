@@ -6,18 +6,24 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from truetune.data.cache import Build, Cache, Entry, Write
-from truetune.data.cache_keys import content_digests, key_of, stamps, tokenizer_digests
+from truetune.data.cache_keys import (
+    class_digests,
+    content_digests,
+    key_of,
+    stamps,
+    tokenizer_digests,
+)
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import DatasetStats, examples_in, scan_dataset
 from truetune.data.reading.sources import DataFiles
 from truetune.data.tokenization.chat_template import give_template
-from truetune.data.tokenization.token_store import TokenStore, write_items
-from truetune.data.tokenization.tokenize import DropCounts, item_stream
+from truetune.data.tokenization.token_store import TokenStore, write_examples
+from truetune.data.tokenization.tokenize import DropCounts, Encoding, tokenize
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from truetune.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -49,35 +55,41 @@ class TokenizedDataset:
             return asdict(scan_dataset(found, flags, skip_bad_records, fraction))
 
         facts = self._entry(lambda: key_of("stats", self._key), build).facts
-        named = {k: tuple(v) if isinstance(v, list) else v for k, v in facts["columns"].items()}
+        named = facts["columns"]  # JSON holds its tuples as lists.
+        named |= {role: tuple(names) for role, names in named.items() if isinstance(names, list)}
         self.stats = DatasetStats(**{**facts, "columns": Columns(**named)})
         self.examples: Examples = examples_in(found, flags, self.stats, skip_bad_records)
 
     def tokens(
         self,
         part: Split,
-        tokenizer: "PreTrainedTokenizerBase",
-        task: str,
-        max_length: int,
-        labels: Sequence[str] | None,
+        task: "Task",
+        encoding: Encoding,
     ) -> tuple[TokenStore, DropCounts]:
+        tokenizer, labels = encoding.tokenizer, encoding.labels
         if self.examples.kind == "chat":
             give_template(tokenizer)  # the saved model needs it after a cache hit too
 
         def key() -> str:
-            how = tokenizer_digests(tokenizer), task, max_length, labels
+            how = (
+                tokenizer_digests(tokenizer),
+                task.name,
+                class_digests(task),
+                encoding.max_length,
+                labels,
+            )
             return key_of("tokens", self._key, part, how)
 
         def build(write: Write) -> dict[str, Any]:
-            chosen, lost = self.chosen(part), DropCounts()
+            chosen, counts = self.chosen(part), DropCounts()
             if part.leaves_out_other_labels and labels is not None:
-                chosen = _with_labels(chosen, labels, lost, self.found.name)
-            examples = replace(self.examples, items=chosen)
-            items = item_stream(examples, tokenizer, task, max_length, labels, lost)
-            return {"items": write_items(items, write), "losses": asdict(lost)}
+                chosen = _with_labels(chosen, labels, counts, self.found.name)
+            records = replace(self.examples, items=chosen)
+            examples = tokenize(records, task, replace(encoding, counts=counts))
+            return {"store": write_examples(examples, write), "counts": asdict(counts)}
 
         content, facts = self._entry(key, build)
-        return TokenStore.within(content, facts["items"]), DropCounts(**facts["losses"])
+        return TokenStore.within(content, facts["store"]), DropCounts(**facts["counts"])
 
     def chosen(self, part: Split) -> Iterator[Example]:
         examples, count = iter(self.examples.items), self.stats.count
@@ -108,7 +120,7 @@ class TokenizedDataset:
 
 
 def _with_labels(
-    examples: Iterator[Example], labels: Sequence[str], lost: DropCounts, source: str
+    examples: Iterator[Example], labels: Sequence[str], counts: DropCounts, source: str
 ) -> Iterator[Example]:
     known, is_empty = set(labels), True
     for example in examples:
@@ -116,6 +128,6 @@ def _with_labels(
             is_empty = False
             yield example
         else:
-            lost.other_labels += 1
+            counts.other_labels += 1
     if is_empty:
         raise InputError(f"{source}: no record has one of the model's labels. Check --labels.")

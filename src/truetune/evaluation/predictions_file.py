@@ -1,4 +1,4 @@
-"""The file of predictions, as JSON Lines or CSV."""
+"""Writes the file of predictions, as JSON Lines or CSV."""
 
 import codecs
 import csv
@@ -9,32 +9,17 @@ import re
 import tempfile
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from truetune.errors import InputError
 from truetune.storage import replacing
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Row = Mapping[str, Any]
+Row = Mapping[str, Any]  # A large cell may be a function, which is called when its row is written.
 
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 _SINGULAR = {"references": "reference", "probabilities": "probability"}
-
-
-@dataclass(frozen=True)
-class Probabilities:
-    """They stay logits until their row is written, as a dict is many times larger."""
-
-    names: Sequence[str]
-    logits: "Tensor"
-
-    def by_name(self) -> dict[str, float]:
-        return dict(zip(self.names, self.logits.softmax(0).tolist(), strict=True))
 
 
 def check_destination(path: Path, data: Path) -> None:
@@ -79,7 +64,7 @@ def _unwritable(path: Path, error: OSError) -> InputError:
 
 def _write_json_lines(file: BinaryIO, rows: Sequence[Row]) -> None:
     for row in rows:
-        file.write(f"{json.dumps(row, default=Probabilities.by_name)}\n".encode())
+        file.write(f"{json.dumps(row, default=_computed)}\n".encode())
 
 
 def _write_csv(file: BinaryIO, rows: Sequence[Row]) -> None:
@@ -94,13 +79,17 @@ def _write_csv(file: BinaryIO, rows: Sequence[Row]) -> None:
 def _flattened(row: Row) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for name, cell in row.items():
-        value = cell.by_name() if isinstance(cell, Probabilities) else cell
+        value = _computed(cell)
         if name in _SINGULAR:
             parts = value.items() if isinstance(value, dict) else enumerate(value, 1)
             cells |= {f"{_SINGULAR[name]}_{key}": part for key, part in parts}
         else:
             cells[name] = value
     return cells
+
+
+def _computed(cell: Any) -> Any:
+    return cell() if callable(cell) else cell
 
 
 def _inert(cell: Any) -> Any:

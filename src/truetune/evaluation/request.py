@@ -1,31 +1,21 @@
-"""Which records and metrics are asked for. Faults here are found before a model is loaded."""
+"""Reads the records and checks the metrics that are asked for, before a model is loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TypeVar
 
-from truetune.data.reading.columns import Columns
+from truetune.data.reading.columns import Columns, Kind
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source
 from truetune.errors import InputError
 from truetune.settings.evaluate import EvaluateSettings
+from truetune.tasks.base import Task, kind_name
+from truetune.tasks.registry import all_tasks, known_task_columns, tasks_that_read
 
 T = TypeVar("T")
 
-KIND_NAMES = {
-    "text": "plain text",
-    "chat": "conversations",
-    "pairs": "pairs",
-    "labelled": "labelled text",
-}
-_SUITED = {
-    "text": ("loss", "perplexity"),
-    "chat": ("loss", "perplexity"),
-    "pairs": ("loss", "perplexity", "bleu", "rouge"),
-    "labelled": ("loss", "accuracy", "f1", "auc"),
-}
 _MODULES = {"f1": "sklearn", "auc": "sklearn", "bleu": "sacrebleu", "rouge": "rouge_score"}
 _PACKAGES = {"sklearn": "scikit-learn", "sacrebleu": "sacrebleu", "rouge_score": "rouge-score"}
 
@@ -35,15 +25,21 @@ class Request:
     settings: EvaluateSettings
     examples: Examples  # the whole file, with its items in a list
     metrics: Sequence[str]
-    skipped: int
 
     @classmethod
     def read(cls, settings: EvaluateSettings) -> "Request":
+        offered = _metrics_of((task, kind) for task in all_tasks().values() for kind in task.kinds)
+        for name in settings.metrics or ():
+            if name not in offered:
+                raise InputError(
+                    f'--metrics cannot be "{name}". Choose from: {", ".join(offered)}.'
+                )
         columns = Columns(
             prompt_column=settings.prompt_column,
             target_column=settings.target_column,
             text_column=settings.text_column,
             label_column=settings.label_column,
+            known_task_columns=known_task_columns(),
         )
         source = Source(
             settings.data_path,
@@ -58,10 +54,13 @@ class Request:
                 "--labels is for classifiers, and these records have no label column. "
                 "Add --label_column, or remove it."
             )
-        return cls(settings, examples, _metrics(settings.metrics, examples), found.skipped)
+        return cls(settings, examples, _metrics(settings.metrics, examples))
 
     def wants(self, *metrics: str) -> bool:
         return any(name in self.metrics for name in metrics)
+
+    def wanted(self, scores: Mapping[str, float]) -> dict[str, float]:
+        return {name: score for name, score in scores.items() if self.wants(name)}
 
     @property
     def generates(self) -> bool:
@@ -69,23 +68,32 @@ class Request:
         return self.examples.kind == "pairs" and needs_answers
 
     def records(self) -> list[Example]:
-        return _evenly_spaced(list(self.examples.items), self.settings.max_eval_samples)
+        return self.sample(list(self.examples.items))
 
     def records_by_prompt(self) -> list[list[Example]]:
         """A prompt that is sampled keeps all its references, wherever in the file they are."""
         groups: dict[str, list[Example]] = {}
         for example in self.examples.items:
             groups.setdefault(example.prompt, []).append(example)
-        return _evenly_spaced(list(groups.values()), self.settings.max_eval_samples)
+        return self.sample(list(groups.values()))
+
+    def sample(self, units: list[T]) -> list[T]:
+        """Takes --max_eval_samples evenly, as the first of a sorted file would be a poor sample."""
+        count = min(len(units), self.settings.max_eval_samples or len(units))
+        return [units[index * len(units) // count] for index in range(count)]
+
+
+def _metrics_of(readers: Iterable[tuple[Task, Kind]]) -> list[str]:
+    return list(dict.fromkeys(name for task, kind in readers for name in task.metrics(kind)))
 
 
 def _metrics(asked: Sequence[str] | None, examples: Examples) -> Sequence[str]:
-    suited = _SUITED[examples.kind]
+    suited = _metrics_of((task, examples.kind) for task in tasks_that_read(examples.kind))
     for name in asked or ():
         if name not in suited:
             raise InputError(
                 f"--metrics {name} does not suit {examples.source}, which holds "
-                f"{KIND_NAMES[examples.kind]}. Choose from: {', '.join(suited)}."
+                f"{kind_name(examples.kind)}. Choose from: {', '.join(suited)}."
             )
     chosen = [name for name in suited if asked is None or name in asked]
     absent = [name for name in suited if name in _MODULES and not find_spec(_MODULES[name])]
@@ -96,9 +104,3 @@ def _metrics(asked: Sequence[str] | None, examples: Examples) -> Sequence[str]:
             f"For {' and '.join(missing)}, run: pip install {packages}. Or pass --metrics {others}."
         )
     return chosen
-
-
-def _evenly_spaced(units: list[T], most: int | None) -> list[T]:
-    """Files are often sorted, so their first records would be a poor sample."""
-    count = min(len(units), most or len(units))
-    return [units[index * len(units) // count] for index in range(count)]

@@ -1,1 +1,1 @@
-"""Loads, adapts and saves Hugging Face models, and gives each task a loss for each example."""
+"""Loads, adapts, runs and saves Hugging Face models."""

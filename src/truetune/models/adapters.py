@@ -11,12 +11,11 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.source import loaded_commit
 from truetune.settings.groups import LoraSettings, Precision
+from truetune.tasks.base import Task
 
-PEFT_TASKS = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}
 _EVERY_LINEAR = ("all-linear",)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -33,7 +32,7 @@ def add_adapters(
         if not any(f".{path}".endswith(f".{name}") for path, _ in model.named_parameters()):
             raise InputError(f'--lora_target_parameters: the model has no weight named "{name}".')
     config = peft.LoraConfig(
-        task_type=PEFT_TASKS[task],
+        task_type=task.peft_type,
         r=lora.lora_r,
         lora_alpha=lora.lora_alpha,
         lora_dropout=lora.lora_dropout,
@@ -69,7 +68,7 @@ def trained_in_full(
 ) -> list[str]:
     """New layers must be saved, or whoever loads the adapters would get other random values."""
     layers = {*asked, *(name.rpartition(".")[0] for name in new_weights)}
-    if task == "classification":
+    if not task.generates:
         layers |= {
             name
             for name, child in model.named_children()

@@ -10,9 +10,7 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from truetune.backend.architectures import auto_map_of, other_task, unwrapped
-from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
-from truetune.models.for_training import fit_to_tokenizer
 from truetune.models.from_pretrained import (
     LoadResult,
     load_as,
@@ -25,7 +23,8 @@ from truetune.models.quantised import round_as_quantised
 from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import remote_class
 from truetune.models.stored_model import StoredModel
-from truetune.models.tasks import saved_task
+from truetune.tasks.base import Task
+from truetune.tasks.registry import saved_task
 
 _OTHER_PEFT_TASKS = {
     "TOKEN_CLS": "token classification",
@@ -52,7 +51,7 @@ class LoadedModel:
         labels = usage.labels if usage else None
         state_dict = stored.lazy_state_dict() if stored.quant_type else None
         loaded = load_model(stored.base, stored.config, task, labels, state_dict=state_dict)
-        fit_to_tokenizer(loaded.model, tokenizer, task)
+        task.fit_to_tokenizer(loaded.model, tokenizer)
         limit = position_limit(loaded.model, stored.config) or sys.maxsize
         usage = usage or TaskInfo(task, "text", min(limit, tokenizer.model_max_length))
         return cls(_completed(loaded, stored).to(device).eval(), tokenizer, usage)
@@ -106,14 +105,14 @@ def _task_of(stored: StoredModel) -> Task:
     other = _OTHER_PEFT_TASKS.get(peft_task or "")
     if adapters is None or adapters.head:  # Else the config tells only of the base model.
         other = other_task(stored.config)
-    if other:
+    task = usage.task if usage else saved_task(stored.config)
+    if other and (task is None or other != task.title):
         raise InputError(
             f"{name} is a model for {_OUTPUTS.get(other, other)}. This command takes a model that "
             "writes text or chooses one class for it. Train it for that first, or use it through "
             "truetune.Trainer or transformers.pipeline."
         )
-    task = usage.task if usage else saved_task(stored.config)
-    if peft_task == "SEQ_CLS" and task != "classification":
+    if peft_task == "SEQ_CLS" and (task is None or task.peft_type != peft_task):
         raise InputError(
             f"The adapters in {name} classify, but do not name their classes. Merge them into "
             "their base model with peft, and give the result."

@@ -10,20 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
-    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
-    PreTrainedTokenizerBase,
 )
 
-from truetune.backend.architectures import auto_map_of, is_classifier, other_task, unwrapped
+from truetune.backend.architectures import auto_map_of, is_classifier, unwrapped
 from truetune.console import listed
-from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.adapters import (
-    PEFT_TASKS,
     add_adapters,
     freeze_all_but_biases,
     pin_base_model,
@@ -39,13 +35,14 @@ from truetune.models.from_pretrained import (
 from truetune.models.fsdp import apply_fsdp
 from truetune.models.lazy_weights import materialize
 from truetune.models.objectives.router_loss import balancing_weight
-from truetune.models.objectives.task_loss import TaskLosses, pools_last_token, with_head
+from truetune.models.objectives.task_loss import TaskLosses, with_head
 from truetune.models.quantised import quantise
 from truetune.models.source import has_remote_code
 from truetune.models.stored_model import StoredModel
-from truetune.models.tasks import AUTO_CLASSES, TASK_NAMES, task_of
 from truetune.settings.groups import ModelSettings
 from truetune.settings.train import RunSettings
+from truetune.tasks.base import Task
+from truetune.tasks.registry import task_of
 
 
 @dataclass(frozen=True)
@@ -88,11 +85,13 @@ def _require_adapters_for(task: Task, stored: StoredModel) -> None:
         return
     # A head for a number, or for several labels, has the same layers as any classifier's.
     config = stored.config
-    has_other_head = stored.adapters.head and other_task(config) and not is_classifier(config)
-    if has_other_head or stored.adapters.config.task_type not in (None, PEFT_TASKS[task]):
+    has_other_head = (
+        stored.adapters.head and task.foreign_head(config) and not is_classifier(config)
+    )
+    if has_other_head or stored.adapters.config.task_type not in (None, task.peft_type):
         raise InputError(
             f"The adapters in {stored.name} were trained for another task than these records' "
-            f"({TASK_NAMES[task]}). Merge them with `truetune export`, and give the result."
+            f"({task.title}). Merge them with `truetune export`, and give the result."
         )
 
 
@@ -142,12 +141,12 @@ def load_for(
         log(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
     loaded = load_model(*how, state_dict)
     stored.mark(model := loaded.model)
-    if AUTO_CLASSES[task] in auto_map_of(config) and not asked.trust_remote_code:
+    if task.auto_class in auto_map_of(config) and not asked.trust_remote_code:
         log(
             f"{stored.name} has its own code, which only --trust_remote_code runs. "
             f"transformers' {type(model).__name__} is used in its place."
         )
-    fit_to_tokenizer(model, spec.tokenizer, task)
+    task.fit_to_tokenizer(model, spec.tokenizer)
     if adapters is None:
         if loaded.new_weights:
             log(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
@@ -187,38 +186,6 @@ def make_ready(model: nn.Module, settings: RunSettings, mesh: Mesh) -> None:
         else:
             materialize(model)
             model.to(mesh.ranks.device)
-
-
-def fit_to_tokenizer(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, task: Task
-) -> None:
-    """Tell the model its pad token, for plain transformers to use on the saved copy.
-
-    This comes after loading: an embedding built with a pad id never trains that row.
-    """
-    config = model.config.get_text_config()
-    if task != "classification":
-        _fit_generation(model, tokenizer)
-    elif pools_last_token(model):
-        # If every text ends in the pad token, transformers would pool one place early. With no
-        # pad id it pools the true last token, as we do, and refuses padded batches.
-        ends_in_pad = tokenizer("a")["input_ids"][-1] == tokenizer.pad_token_id
-        config.pad_token_id = None if ends_in_pad else tokenizer.pad_token_id
-
-
-def _fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Make generation pad as the tokenizer does, and stop at the token that ends our targets."""
-    if not model.can_generate():  # A model's own class may not.
-        return
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # transformers loads such a config, then refuses to save it after training
-        model.generation_config = GenerationConfig.from_model_config(model.config)
-    model.generation_config.pad_token_id = tokenizer.pad_token_id
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else list(stops or ())
-    if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in stops:
-        model.generation_config.eos_token_id = [*stops, tokenizer.eos_token_id]
 
 
 def _checkpoint(model: PreTrainedModel) -> None:

@@ -11,11 +11,10 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from truetune.backend.architectures import auto_map_of
-from truetune.data.tokenization.tokenize import Task
 from truetune.errors import InputError
 from truetune.models.quantised import mark_stored_layers
 from truetune.models.source import ModelSource, remote_class, untrusted
-from truetune.models.tasks import AUTO_CLASSES, CLASSES_BY_CONFIG
+from truetune.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,9 @@ def load_model(
 
     `state_dict` stands in for the model's files.
     """
-    model_class, config = class_for(source, config, task), _with_labels(config, labels)
-    return load_as(model_class, source, config, labels is not None, attention, state_dict)
+    model_class, configured = class_for(source, config, task), _configured(config, task, labels)
+    may_replace_head = labels is not None or configured.num_labels != config.num_labels
+    return load_as(model_class, source, configured, may_replace_head, attention, state_dict)
 
 
 def load_as(
@@ -95,7 +95,7 @@ def without_weights(
 ) -> PreTrainedModel:
     """Builds the model from its config, for a device that holds no values."""
     model_class = class_for(source, config, task)
-    config = _config_for(model_class, _with_labels(config, labels))
+    config = _config_for(model_class, _configured(config, task, labels))
     options = {"attn_implementation": attention} if attention else {}
     with refusing(f"The model {config.name_or_path}"):
         return model_class._from_config(config, dtype=torch.float32, **options)
@@ -103,13 +103,13 @@ def without_weights(
 
 def class_for(source: ModelSource, config: PreTrainedConfig, task: Task) -> Any:
     """As in transformers, the model's own class is preferred only if its code is trusted."""
-    stock = getattr(transformers, CLASSES_BY_CONFIG[task])
-    has_own = AUTO_CLASSES[task] in auto_map_of(config)
+    stock = task.model_classes
+    has_own = task.auto_class in auto_map_of(config)
     if has_own and (source.trust_remote_code or type(config) not in stock):
         with refusing(f"The code of {source.name}"):
-            return remote_class(source, config, AUTO_CLASSES[task])
+            return remote_class(source, config, task.auto_class)
     if type(config) not in stock:
-        raise InputError(f"{source.name} ({config.model_type}) has no {AUTO_CLASSES[task]}.")
+        raise InputError(f"{source.name} ({config.model_type}) has no {task.auto_class}.")
     return stock[type(config)]
 
 
@@ -118,12 +118,11 @@ def _options_of(source: ModelSource) -> dict[str, Any]:
     return {"revision": source.commit, "trust_remote_code": source.trust_remote_code}
 
 
-def _with_labels(config: PreTrainedConfig, labels: Sequence[str] | None) -> PreTrainedConfig:
+def _configured(
+    config: PreTrainedConfig, task: Task, labels: Sequence[str] | None
+) -> PreTrainedConfig:
     config = copy.deepcopy(config)
-    if labels is not None:
-        config.id2label = dict(enumerate(labels))
-        config.label2id = {label: index for index, label in enumerate(labels)}
-        config.problem_type = "single_label_classification"
+    task.configure(config, labels)
     return config
 
 

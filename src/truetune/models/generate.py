@@ -1,21 +1,27 @@
-"""Put prompts to a saved model, in exactly the format that it was trained on."""
+"""Puts prompts to a model, sharded or not, in exactly the format that it was trained on."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from truetune.data.tokenization.chat_template import ChatFormat
-from truetune.data.tokenization.tokenize import encode_prompt
+from truetune.backend.architectures import unwrapped
+from truetune.backend.parameters import is_sharded
+from truetune.data.tokenization.tokenize import Encoding
+from truetune.distributed.lockstep import Lockstep
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_inference import LoadedModel
 from truetune.models.from_pretrained import position_limit
-from truetune.models.objectives.task_loss import TaskLosses
+from truetune.models.fsdp import device_of
+from truetune.models.objectives.task_loss import ComputeContext, TaskLosses
 from truetune.models.padding import depends_on_padding
+from truetune.tasks.text_generation import stop_tokens
 
 # A model's generation config may set these. They read the prompt's ids, padding included.
 _READ_THE_PROMPT = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0}
@@ -27,10 +33,11 @@ _READ_THE_HISTORY = {
     "sequence_bias": None,
 }
 _TOLERANCE = 1e-4  # relative; fp32 rounding stays well below it
+_FP32, _ONE_RANK = ComputeContext(), Ranks()
 
 
 @dataclass(frozen=True)
-class Search:
+class GenerationOptions:
     max_new_tokens: int
     num_beams: int = 1
     do_sample: bool = False
@@ -41,110 +48,141 @@ class Search:
 @dataclass(frozen=True)
 class Answer:
     text: str
-    is_cut: bool  # it ran out of tokens before the model ended it
+    is_cut: bool  # It ran out of tokens before the model ended it.
 
 
-def encode(saved: LoadedModel, prompt: str, where: str = "--prompt") -> list[int]:
+def encode_prompt(saved: LoadedModel, prompt: str, where: str = "--prompt") -> list[int]:
     if not (ids := _ids(saved, prompt, saved.usage.max_length)):
         raise InputError(f"{where}: the tokenizer makes no tokens of this text. Give some words.")
     return ids
 
 
-def cuts(saved: LoadedModel, prompt: str) -> bool:
+def is_cut(saved: LoadedModel, prompt: str) -> bool:
     return len(_ids(saved, prompt, sys.maxsize)) > len(_ids(saved, prompt, saved.usage.max_length))
 
 
 @torch.no_grad()
-def classify(saved: LoadedModel, text: str) -> tuple[str, float]:
-    """The likeliest label, and its probability."""
-    inputs = _inputs(saved, [encode(saved, text)])
-    probability, index = (
-        TaskLosses("classification").logits(saved.model, inputs)[0].softmax(0).max(0)
-    )
-    return saved.model.config.id2label[int(index)], float(probability)
+def answer(saved: LoadedModel, prompt: str, options: GenerationOptions) -> str:
+    """What the model writes for one prompt, or else what it predicts."""
+    task, prompts = saved.usage.task, [encode_prompt(saved, prompt)]
+    if task.generates:
+        return generate(saved, prompts, options)[0].text
+    logits = TaskLosses(task).logits(saved.model, _inputs(saved, prompts))
+    return task.answer(logits, task.labels_of(saved.model.config))
 
 
-def room_after(saved: LoadedModel, prompt: list[int], max_new_tokens: int) -> int:
+def new_token_limit(saved: LoadedModel, prompt_length: int, max_new_tokens: int) -> int:
     """How many tokens may be written, given the positions that the model has."""
-    limit = position_limit(saved.model, saved.model.config) or sys.maxsize
-    return max(1, min(max_new_tokens, limit - _given(saved, len(prompt))))
+    model = unwrapped(saved.model)
+    limit = position_limit(model, model.config) or sys.maxsize
+    return max(1, min(max_new_tokens, limit - _tokens_before_answer(saved, prompt_length)))
 
 
 @torch.no_grad()
-def write(saved: LoadedModel, prompts: Sequence[list[int]], search: Search) -> list[Answer]:
-    """What the model writes after each encoded prompt, or in answer to it.
+def generate(
+    saved: LoadedModel,
+    prompts: Sequence[list[int]],
+    options: GenerationOptions,
+    computing: ComputeContext = _FP32,
+    ranks: Ranks = _ONE_RANK,
+) -> list[Answer]:
+    """What the model writes for each encoded prompt. A collective, if the model is sharded.
 
-    An answer is the one that its prompt gets alone, if the prompts have the same `room_after`
+    An answer is the one that its prompt gets alone, if the prompts have one `new_token_limit`
     and either have one length or the model `ignores_padding`.
     """
-    longest = max(prompts, key=len)
-    sampling = {"temperature": search.temperature, "top_p": search.top_p, "top_k": 0}
-    written = _generate(
-        saved,
-        prompts,
-        max_new_tokens=room_after(saved, longest, search.max_new_tokens),
-        num_beams=search.num_beams,
-        do_sample=search.do_sample,
-        **(sampling if search.do_sample else {}),
-    )
-    rows = written.sequences[:, _given(saved, len(longest)) :].tolist()
-    return [_answer(saved, row) for row in rows]
+    longest = max(map(len, prompts))
+    arguments = _arguments(saved, prompts)
+    arguments["max_new_tokens"] = new_token_limit(saved, longest, options.max_new_tokens)
+    arguments |= {"num_beams": options.num_beams, "do_sample": options.do_sample}
+    if options.do_sample:
+        arguments |= {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0}
+    written = call_generate(saved.model, arguments, computing, ranks).sequences
+    rows = written[:, _tokens_before_answer(saved, longest) :].tolist()
+    return [_decoded(saved, row) for row in rows]
+
+
+def call_generate(
+    model: Any, arguments: dict[str, Any], computing: ComputeContext, ranks: Ranks
+) -> Any:
+    """Returns `model.generate(**arguments)`. A collective, if the model is sharded."""
+    write = partial(model.generate, **arguments | {"synced_gpus": False})
+    if is_sharded(model):
+        return computing.of(model, partial(_in_lockstep, write, unwrapped(model), ranks))
+    return computing.of(model, write)
+
+
+def _in_lockstep(write: Callable[[], Any], model: Any, ranks: Ranks) -> Any:
+    """A rank that has finished takes dummy passes until the last one has.
+
+    transformers' own `synced_gpus` goes on with a cache and a mask that no longer fit.
+    """
+    token = torch.zeros(1, 1, dtype=torch.long, device=ranks.device)
+    dummy_inputs: dict[str, Any] = {"input_ids": token}
+    lockstep = Lockstep(ranks, lambda: model(**dummy_inputs, use_cache=False))
+
+    def before_pass(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        lockstep.before_pass()
+        if (encoded := kwargs.get("encoder_outputs")) is not None:
+            shortened = type(encoded)(last_hidden_state=encoded[0][:1, :1])
+            dummy_inputs.update(input_ids=None, encoder_outputs=shortened, decoder_input_ids=token)
+
+    with model.register_forward_pre_hook(before_pass, with_kwargs=True):
+        written = write()
+    lockstep.wait_for_the_others()
+    return written
 
 
 @torch.no_grad()
 def ignores_padding(saved: LoadedModel) -> bool:
-    """Whether prompts of different lengths may share a batch. Decided from the model alone."""
-    model, continues = saved.model, saved.usage.task == "causal_lm"
-    neutral = _READ_THE_PROMPT | (_READ_THE_HISTORY if continues else {})
+    """Whether prompts of different lengths may share a batch. The model alone decides it."""
+    model, task = saved.model, saved.usage.task
+    neutral = _READ_THE_PROMPT | (_READ_THE_HISTORY if task.is_causal else {})
     if any(getattr(model.generation_config, k, None) not in (None, v) for k, v in neutral.items()):
         return False
-    if depends_on_padding(model, saved.tokenizer, saved.usage.task, model.device):
+    if depends_on_padding(model, saved.tokenizer, task, model.device):
         return False
     # On the left, padding also shifts the positions, which not every model undoes.
-    return not continues or not _left_padding_moves_logits(saved)
+    return not task.is_causal or not _left_padding_moves_logits(saved)
 
 
 def _left_padding_moves_logits(saved: LoadedModel) -> bool:
     ids = saved.tokenizer("one two three four")["input_ids"][-3:]
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 1, "do_sample": False}
-    alone, padded = (
-        torch.stack(_generate(saved, prompts, output_logits=True, **options).logits)[:, 0]
-        for prompts in ([ids], [ids, 2 * ids])
-    )
+
+    def first_logits(prompts: list[list[int]]) -> Tensor:
+        written = saved.model.generate(**_arguments(saved, prompts), **options, output_logits=True)
+        return torch.stack(written.logits)[:, 0]
+
+    alone, padded = first_logits([ids]), first_logits([ids, 2 * ids])
     return not (padded - alone).abs().max() <= _TOLERANCE * alone.abs().max()
 
 
-def _generate(saved: LoadedModel, prompts: Sequence[list[int]], **options: Any) -> Any:
+def _arguments(saved: LoadedModel, prompts: Sequence[list[int]]) -> dict[str, Any]:
     saved.require_generation()
-    inputs = _inputs(saved, prompts)
-    return saved.model.generate(
-        **inputs, **options, num_return_sequences=1, return_dict_in_generate=True
-    )
+    return {**_inputs(saved, prompts), "num_return_sequences": 1, "return_dict_in_generate": True}
 
 
-def _answer(saved: LoadedModel, row: list[int]) -> Answer:
-    stops = saved.model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else stops or ()
+def _decoded(saved: LoadedModel, row: list[int]) -> Answer:
+    stops = stop_tokens(unwrapped(saved.model))
     # What follows the stop token only fills the batch.
     end = next((place + 1 for place, token in enumerate(row) if token in stops), None)
     return Answer(str(saved.tokenizer.decode(row[:end], skip_special_tokens=True)), end is None)
 
 
-def _given(saved: LoadedModel, prompt_length: int) -> int:
-    """The tokens that come before the answer: the prompt, or a decoder's start token."""
-    return prompt_length if saved.usage.task == "causal_lm" else 1
+def _tokens_before_answer(saved: LoadedModel, prompt_length: int) -> int:
+    """These are the prompt's, or a decoder's start token."""
+    return prompt_length if saved.usage.task.is_causal else 1
 
 
 def _ids(saved: LoadedModel, prompt: str, max_length: int) -> list[int]:
-    usage, tokenizer = saved.usage, saved.tokenizer
-    if usage.kind == "chat":
-        return ChatFormat(tokenizer, max_length).prompt_ids(prompt)
-    return encode_prompt(prompt, tokenizer, usage.task, max_length, plain_text=usage.kind == "text")
+    encoding = Encoding(saved.tokenizer, max_length)
+    return saved.usage.task.encode_prompt(prompt, encoding, saved.usage.kind)
 
 
 def _inputs(saved: LoadedModel, prompts: Sequence[list[int]]) -> dict[str, Tensor]:
-    side = "left" if saved.usage.task == "causal_lm" else "right"
-    rows = [torch.tensor(prompt, device=saved.model.device) for prompt in prompts]
+    side = "left" if saved.usage.task.is_causal else "right"
+    rows = [torch.tensor(prompt, device=device_of(saved.model)) for prompt in prompts]
     return {
         "input_ids": pad_sequence(rows, True, saved.tokenizer.pad_token_id, side),
         "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, 0, side),

@@ -13,9 +13,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from truetune.backend.architectures import unwrapped
 from truetune.data.example import IGNORE_INDEX
-from truetune.data.tokenization.tokenize import Task
 from truetune.gradients.verification.upcasting import in_fp32
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
+from truetune.tasks.base import Task
 
 ONE_LENGTH = "Padding changes this model's answers, so each forward pass holds one length."
 _TOLERANCE = 1e-4  # It is relative, and fp32 rounding stays well below it.

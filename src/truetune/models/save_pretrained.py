@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,16 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from truetune.backend.architectures import auto_map_of, other_task, unwrapped
+from truetune.backend.architectures import auto_map_of, unwrapped
 from truetune.backend.parameters import is_sharded, trainable
-from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError
 from truetune.models.quantised import count_weights
 from truetune.models.source import has_remote_code, loaded_commit
-from truetune.models.tasks import TASK_NAMES
 from truetune.privacy.release_files import USAGE_FILE
 from truetune.storage import read_versioned, write_atomically
+from truetune.tasks.base import Task
+from truetune.tasks.registry import task_named
 
 # Under this key of `auto_mapping`, adapters with no `TaskInfo` describe their base model's head.
 HEAD_KEY = "truetune_head"
@@ -39,7 +39,7 @@ class TaskInfo:
     """What it takes to put a prompt to the model as training did."""
 
     task: Task
-    kind: str  # of the records: "text", "pairs", "labelled" or "chat"
+    kind: str  # of the records
     max_length: int
     labels: tuple[str, ...] | None = None
     base_in_4bit: bool = False  # the adapters were trained on weights rounded to NF4
@@ -53,18 +53,19 @@ def save_pretrained(
     If the model is sharded, the other ranks call this too, with None.
     """
     inner = unwrapped(model)
-    if isinstance(inner, PreTrainedModel) and other_task(inner.config, type(inner).__name__):
+    is_stock = isinstance(inner, PreTrainedModel)
+    if usage and is_stock and usage.task.foreign_head(inner.config, type(inner).__name__):
         usage = None  # A classifier learns its problem type only from its first labels.
     if isinstance(model, peft.PeftModel):
         _save_adapters(model, to)
-        if to is not None and usage is None and isinstance(inner, PreTrainedModel):
+        if to is not None and usage is None and is_stock:
             _describe_head(inner, to / ADAPTER_CONFIG_NAME)
     else:
         _save_whole(model, to)
     if to is not None and tokenizer is not None:
         tokenizer.save_pretrained(to)
     if to is not None and usage is not None:
-        stored = {"format_version": _USAGE_VERSION, **asdict(usage)}
+        stored = {"format_version": _USAGE_VERSION, **vars(usage), "task": usage.task.name}
         write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
 
 
@@ -174,10 +175,8 @@ def read_usage(folder: Path) -> TaskInfo | None:
     stored = read_versioned(path, _USAGE_VERSION)
     try:
         labels = tuple(stored["labels"]) if stored["labels"] else None
-        if stored["task"] not in TASK_NAMES:
-            raise ValueError(f"unknown task {stored['task']}")
         return TaskInfo(
-            stored["task"],
+            task_named(stored["task"]),
             stored["kind"],
             int(stored["max_length"]),
             labels,

@@ -217,11 +217,10 @@ class StoredModel:
 
 
 def _set_head(config: PreTrainedConfig, adapters: StoredAdapters, usage: TaskInfo | None) -> None:
-    head = dict(adapters.head)
-    if usage and usage.labels:
-        head = {"architecture": "ForSequenceClassification", "labels": usage.labels}
-        head["problem_type"] = "single_label_classification"
-    if head:
+    if usage and not usage.task.generates:
+        config.architectures = [usage.task.auto_class.removeprefix("AutoModel")]
+        usage.task.configure(config, usage.labels)
+    elif head := adapters.head:
         config.architectures, config.problem_type = [head["architecture"]], head["problem_type"]
         config.id2label = dict(enumerate(head["labels"]))
         config.label2id = {label: index for index, label in enumerate(head["labels"])}

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import torch
 
-from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.planning.noise_tradeoffs import advice
+from truetune.tasks.base import CLOSE, OPEN
 from truetune.training.batching.loader import TokenDataset
 from truetune.training.optim.build import build_schedule
 from truetune.training.run import Run
@@ -16,7 +16,6 @@ from truetune.training.samplers import PoissonSampler
 
 _MOST_TOKENS_IN_A_PART = 120
 _MILESTONES = 5
-_OPEN, _CLOSE = "[[", "]]"
 
 
 def records_shown(run: Run) -> Iterator[str]:
@@ -26,35 +25,20 @@ def records_shown(run: Run) -> Iterator[str]:
         return
     tokens = getattr(run.train.source, "tokens", run.train.source)  # of users, too
     assert isinstance(tokens, TokenDataset)
+    assert run.task_info
+    decode = partial(_text, tokenizer=run.tokenizer)
     lengths, counts = tokens.lengths[:, 0], tokens.items.target_counts
     order = lengths.argsort(kind="stable")
     yield (
         f"Tokens in a record: {lengths.min():,} to {lengths.max():,}, {lengths.mean():,.1f} on "
-        f"average, with {counts.mean():,.1f} targets. What is learnt stands in {_OPEN} {_CLOSE}."
+        f"average, with {counts.mean():,.1f} targets. What is learnt stands in {OPEN} {CLOSE}."
     )
     chosen = {int(order[-1]): "The longest", int(order[len(order) // 2]): "One of middling length"}
     for record, title in reversed((chosen | {0: "The first"}).items()):
         yield ""
         yield f"{title}:"
-        yield from (f"  {line}" for line in _as_seen(tokens.items[record], run))
-
-
-def _as_seen(item: TokenizedExample, run: Run) -> list[str]:
-    assert run.task_info
-    if isinstance(item.labels, int):
-        name = (run.task_info.labels or ())[item.labels]
-        return [_text(item.input_ids, run.tokenizer), f"class: {_OPEN}{name}{_CLOSE}"]
-    if run.task_info.task == "seq2seq":
-        given, learnt = (_text(ids, run.tokenizer) for ids in (item.input_ids, item.labels))
-        return [f"encoder: {given}", f"decoder: {_OPEN}{learnt}{_CLOSE}"]
-    pairs = zip(item.input_ids, item.labels, strict=True)
-    parts = (
-        (is_supervised, _text([token for token, _ in part], run.tokenizer))
-        for is_supervised, part in groupby(pairs, lambda pair: pair[1] != IGNORE_INDEX)
-    )
-    return [
-        "".join(_OPEN + text + _CLOSE if is_supervised else text for is_supervised, text in parts)
-    ]
+        lines = tokens.task.preview(tokens.items[record], decode, run.task_info.labels)
+        yield from (f"  {line}" for line in lines)
 
 
 def _text(ids: list[int], tokenizer: Any) -> str:

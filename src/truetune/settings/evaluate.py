@@ -52,11 +52,6 @@ class EvaluateSettings(ReadSettings, PretrainedSettings):
     )
 
     def check_together(self) -> None:
-        for name in self.metrics or ():
-            if name not in METRICS:
-                raise InputError(
-                    f'--metrics cannot be "{name}". Choose from: {", ".join(METRICS)}.'
-                )
         super().check_together()
         path = self.predictions_file
         if path is not None and path.suffix.lower() not in (".jsonl", ".csv"):

@@ -8,7 +8,7 @@ from typing import Any
 import peft
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from truetune.backend.architectures import other_task, unwrapped
+from truetune.backend.architectures import unwrapped
 from truetune.console import listed
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
@@ -79,7 +79,7 @@ def _whole_model(source: Path, settings: ExportSettings) -> tuple[Any, WriteMode
     if not has_adapters and not (source / USAGE_FILE).is_file():
         return None, copy
     stored = StoredModel.read(str(source), settings.revision, settings.trust_remote_code)
-    if not has_adapters and other_task(stored.config):
+    if not has_adapters and stored.usage and stored.usage.task.foreign_head(stored.config):
         return None, copy
     if stored.usage is not None:
         saved = LoadedModel.read(stored)

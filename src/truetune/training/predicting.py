@@ -1,4 +1,4 @@
-"""A model's outputs for every record of a feed, once each and in order, on any number of ranks."""
+"""The evaluation loop, which gives every record's outputs once and in order, on any ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truetune.backend.batch import Batch
 from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError
 from truetune.training.batching.loader import MicroBatchLoader
 
 # Given a batch: its mean loss if it has labels, and any nest of tensors with a row an example.
 Predict = Callable[[dict[str, Any]], tuple[Tensor | None, Any]]
+Advance = Callable[[int], None]  # It is told roughly how many more records are done.
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,17 @@ class Predictions:
     outputs: Any  # the same nest, as arrays padded with -100
 
 
-def predictions_for(loader: MicroBatchLoader, predict: Predict) -> Predictions:
+def scores_for(
+    loader: MicroBatchLoader, score: Callable[[Batch], dict[str, Tensor]], advance: Advance
+) -> dict[str, Tensor]:
+    """A collective. Joins what `score` gives for each batch, with a row a record."""
+    outputs = predictions_for(loader, lambda batch: (None, score(batch)), advance).outputs
+    return {name: torch.from_numpy(array) for name, array in outputs.items()}
+
+
+def predictions_for(
+    loader: MicroBatchLoader, predict: Predict, advance: Advance = lambda _: None
+) -> Predictions:
     """A collective."""
     ranks, parts, total, targets = loader.mesh.ranks, [], 0.0, 0
     for batch in loader.micro_batches(range(len(loader))):
@@ -31,6 +43,8 @@ def predictions_for(loader: MicroBatchLoader, predict: Predict) -> Predictions:
             total, targets = total + loss.item() * count, targets + count
         if not batch.is_dummy:
             parts.append((batch.records, _as_arrays(outputs, len(batch.records))))
+        del outputs  # Else two batches of them would be on the device at once.
+        advance(len(batch.records) * ranks.world_size)
     total, weight = ranks.all_reduce_sum(total, targets)
     everyones = [part for ranks_parts in ranks.all_gather(parts) for part in ranks_parts]
     return Predictions(total / weight if weight else None, _joined(everyones, len(loader)))

@@ -179,7 +179,7 @@ def _optimizer_config(
     settings: RunSettings, bundle: ModelBundle, sampler: BatchSampler
 ) -> OptimizerConfig:
     weights, _ = count_weights(bundle.model)
-    task = bundle.task_info.task if bundle.task_info else "classification"
+    task = bundle.task_info.task if bundle.task_info else None
     rate = defaults.adaptive_learning_rate(task, settings, weights)
     optimizer_config = choose_optimizer_config(settings.optimizer, sampler, rate)
     if isinstance(sampler, PoissonSampler) and settings.privacy.noise_corrected_adam:

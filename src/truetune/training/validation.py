@@ -1,117 +1,95 @@
-"""Loss and answers on held-out records. Each is counted once, on any number of ranks."""
+"""Scores and answers on held-out records. Each counts once, on any number of ranks."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any
 
-from truetune.data.example import TokenizedExample
+from torch import Tensor
+
+from truetune.backend.batch import Batch
 from truetune.gradients.fused.cpu_matmul import quick_products
-from truetune.models.answering import Answering, answers_to, prompt_of, target_of
+from truetune.models.for_inference import LoadedModel
+from truetune.models.generate import GenerationOptions, generate
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.reporting.page import Sample
 from truetune.storage import write_atomically
 from truetune.training.batching.loader import MicroBatchLoader, TokenDataset
+from truetune.training.predicting import scores_for
 from truetune.training.run import Run
 
 _SAMPLES, _TOKENS_IN_A_SAMPLE = 4, 48
 
 
-@dataclass(frozen=True)
 class Validator:
-    """For records that truetune tokenised."""
+    """Evaluates a run on records that truetune tokenised. Every method is a collective."""
 
-    run: Run
-    loader: MicroBatchLoader
+    def __init__(self, run: Run, loader: MicroBatchLoader) -> None:
+        assert run.task_info
+        assert isinstance(run.losses_of, TaskLosses)
+        assert isinstance(loader.source, TokenDataset)
+        self._run, self._loader, self._dataset = run, loader, loader.source
+        self._info, self._task, self._losses = run.task_info, run.task_info.task, run.losses_of
 
     def scores(self, advance: Callable[[int], None]) -> dict[str, float]:
-        """`eval_loss`, with `eval_accuracy` for a classifier and `eval_perplexity` otherwise.
+        """Returns the task's validation metrics. `advance` is told how many records are done."""
+        model = self._run.model
 
-        `advance` is told roughly how many more records are done.
-        """
-        with evaluating(self.run.model):
-            if self.run.settings.output.predict_with_generate:
+        def score(batch: Batch) -> dict[str, Tensor]:
+            with quick_products(model):
+                return self._losses.scores(model, batch)
+
+        with evaluating(model):
+            if self._run.settings.output.predict_with_generate:
                 self._write_answers()
-            return self._of_losses(advance)
+            scores = scores_for(self._loader, score, advance)
+        means = self._task.means(scores, self._dataset.items.target_counts.tolist())
+        return {f"eval_{name}": mean for name, mean in means.items()}
 
     def samples(self) -> list[Sample]:
         """What the model makes of a few records, evenly spaced."""
-        records = sorted({k * len(self.loader) // _SAMPLES for k in range(_SAMPLES)})
-        with evaluating(self.run.model):
-            answers = self._answers(records, Answering(_TOKENS_IN_A_SAMPLE, num_beams=1))
-        items = (self._tokens.items[record] for record in records)
-        return [
-            Sample(self._prompt(item), self._target(item), answer)
-            for item, answer in zip(items, answers, strict=True)
-        ]
-
-    @property
-    def _losses(self) -> TaskLosses:
-        assert isinstance(self.run.losses_of, TaskLosses)
-        return self.run.losses_of
-
-    @property
-    def _tokens(self) -> TokenDataset:
-        assert isinstance(self.loader.source, TokenDataset)
-        return self.loader.source
-
-    def _of_losses(self, advance: Callable[[int], None]) -> dict[str, float]:
-        model, losses_of, ranks = self.run.model, self._losses, self.run.mesh.ranks
-        classifies = losses_of.task == "classification"
-        total = targets = correct = 0.0
-        for batch in self.loader.micro_batches(range(len(self.loader))):
-            tensors, counts = batch.tensors, batch.target_counts
-            with quick_products(model):
-                if classifies:
-                    losses = losses_of.of_logits(
-                        logits := losses_of.logits(model, tensors), tensors
-                    )
-                    correct += int(((logits.argmax(1) == tensors["labels"]) * counts).sum())
-                else:
-                    losses = losses_of.cross_entropies(model, tensors)
-            total, targets = total + float((losses * counts).sum()), targets + int(counts.sum())
-            advance(len(batch.records) * ranks.world_size)
-        total, targets, correct = ranks.all_reduce_sum(total, targets, correct)
-        loss = total / targets
-        if classifies:
-            return {"eval_loss": loss, "eval_accuracy": correct / targets}
-        return {"eval_loss": loss, "eval_perplexity": math.inf if loss > 700 else math.exp(loss)}
+        records = sorted({k * len(self._loader) // _SAMPLES for k in range(_SAMPLES)})
+        with evaluating(self._run.model):
+            answers = self._answers(records, GenerationOptions(_TOKENS_IN_A_SAMPLE))
+        samples = []
+        for record, answer in zip(records, answers, strict=True):
+            example = self._dataset.items[record]
+            prompt = self._run.tokenizer.decode(
+                self._task.prompt_of(example), skip_special_tokens=True
+            )
+            samples.append(Sample(str(prompt), self._describe(example.labels), answer))
+        return samples
 
     def _write_answers(self) -> None:
-        output = self.run.settings.output
-        answering = Answering(output.generation_max_length, output.generation_num_beams)
-        answers = self._answers(range(len(self.loader)), answering)
-        if self.run.mesh.ranks.is_first:
-            pairs = zip(answers, map(self._target, self._tokens.items), strict=True)
-            lines = (json.dumps({"answer": answer, "target": target}) for answer, target in pairs)
-            write_atomically(self.run.run_folder / "predictions.jsonl", "\n".join(lines))
+        output = self._run.settings.output
+        options = GenerationOptions(output.generation_max_length, output.generation_num_beams)
+        answers = self._answers(range(len(self._loader)), options)
+        if self._run.mesh.ranks.is_first:
+            lines = (
+                json.dumps({"answer": answer, "target": self._describe(example.labels)})
+                for answer, example in zip(answers, self._dataset.items, strict=True)
+            )
+            write_atomically(self._run.run_folder / "predictions.jsonl", "\n".join(lines))
 
-    def _answers(self, records: Sequence[int], answering: Answering) -> list[str]:
-        run, tokens, ranks = self.run, self._tokens, self.run.mesh.ranks
+    def _answers(self, records: Sequence[int], options: GenerationOptions) -> list[str]:
         ours: dict[int, str] = {}
-        for share in self.loader.shares_of(records):
-            if self._losses.task == "classification":
-                batch = tokens.batch_of(share).on(ranks.device)
-                classes = self._losses.logits(run.model, batch.tensors).argmax(1).tolist()
-                written = [self._class_name(each) for each in classes]
-            else:
-                items = [tokens.items[record] for record in share] or [tokens.dummy_item]
-                written = answers_to(
-                    items, run.model, run.tokenizer, self._losses, answering, ranks
-                )
-            ours |= zip(share, written, strict=False)  # a filler's answer has no record
-        found = {record: text for part in ranks.all_gather(ours) for record, text in part.items()}
+        for share in self._loader.shares_of(records):
+            # An empty share runs the dummy example, whose answer has no record.
+            ours |= zip(share, self._answers_to_batch(share, options), strict=False)
+        everyones = self._run.mesh.ranks.all_gather(ours)
+        found = {record: text for part in everyones for record, text in part.items()}
         return [found[record] for record in records]
 
-    def _prompt(self, item: TokenizedExample) -> str:
-        ids = prompt_of(item) if self._losses.task == "causal_lm" else item.input_ids
-        return str(self.run.tokenizer.decode(ids, skip_special_tokens=True))
+    def _answers_to_batch(self, records: list[int], options: GenerationOptions) -> list[str]:
+        run, dataset, task = self._run, self._dataset, self._task
+        if not task.generates:
+            batch = dataset.batch_of(records).on(self._loader.device)
+            predictions = task.predictions(self._losses.logits(run.model, batch.tensors))
+            return [self._describe(each) for each in predictions.tolist()]
+        examples = [dataset.items[record] for record in records] or [dataset.dummy_item]
+        model = LoadedModel(run.model, run.tokenizer, self._info)
+        prompts = [task.prompt_of(example) for example in examples]
+        answers = generate(model, prompts, options, self._losses.computing, run.mesh.ranks)
+        return [answer.text for answer in answers]
 
-    def _target(self, item: TokenizedExample) -> str:
-        if isinstance(item.labels, int):
-            return self._class_name(item.labels)
-        return target_of(item, self.run.tokenizer)
-
-    def _class_name(self, index: int) -> str:
-        assert self.run.task_info
-        return (self.run.task_info.labels or ())[index]
+    def _describe(self, label: Any) -> str:
+        return self._task.describe(label, self._run.tokenizer, self._info.labels)

@@ -8,18 +8,18 @@ import torch
 from truetune.data.batching.collate import (
     Buckets,
     MicroBatchLimit,
-    collate,
     longest_first,
     split_micro_batches,
 )
 from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
+from truetune.tasks.registry import task_named
 
 
 def test_collate_pads_on_the_right_and_masks_by_position():
     # 9 is both the stop token and the pad token.
-    batch = collate(
-        [TokenizedExample([5, 9], [7, 8, 9], 3), TokenizedExample([9, 6, 9], [9], 1)],
+    batch = task_named("seq2seq").collate(
+        [TokenizedExample.of([5, 9], [7, 8, 9], 3), TokenizedExample.of([9, 6, 9], [9], 1)],
         pad_token_id=9,
     )
     assert {name: tensor.tolist() for name, tensor in batch.items()} == {
@@ -31,15 +31,15 @@ def test_collate_pads_on_the_right_and_masks_by_position():
 
 
 def test_class_ids_are_one_number_an_item():
-    assert collate([TokenizedExample([5], 0, 1), TokenizedExample([5, 6], 2, 1)], 0)[
-        "labels"
-    ].tolist() == [0, 2]
+    assert task_named("classification").collate(
+        [TokenizedExample.of([5], 0, 1), TokenizedExample.of([5, 6], 2, 1)], 0
+    )["labels"].tolist() == [0, 2]
 
 
 def random_items(count=60):
     lengths = random.Random(0)
     return [
-        TokenizedExample([n] * lengths.randint(1, 4), [n] * lengths.randint(1, 2), 1)
+        TokenizedExample.of([n] * lengths.randint(1, 4), [n] * lengths.randint(1, 2), 1)
         for n in range(count)
     ]
 
@@ -69,7 +69,10 @@ def test_micro_batches_are_full_but_for_the_last():
 
 
 def test_same_length_micro_batches_need_no_padding():
-    batches = [collate(batch, -1) for batch in micro_batches(random_items(), 100, same_length=True)]
+    batches = [
+        task_named("seq2seq").collate(batch, -1)
+        for batch in micro_batches(random_items(), 100, same_length=True)
+    ]
     assert len(batches) == 4 * 2
     assert all((tensor >= 0).all() for batch in batches for tensor in batch.values())
 
@@ -80,8 +83,8 @@ def test_an_empty_step_has_no_micro_batches(same_length):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_no_other_cuts_within_the_room_cost_less(seed):
-    lengths, room = (
+def test_no_other_cuts_within_the_limit_cost_less(seed):
+    lengths, limit = (
         np.random.default_rng(seed).integers(1, 20, (8, 2)),
         MicroBatchLimit(4, 70, cost=9),
     )
@@ -89,15 +92,15 @@ def test_no_other_cuts_within_the_room_cost_less(seed):
     def cost_of(cuts):
         parts = [lengths[first:last] for first, last in itertools.pairwise(cuts)]
         padded = [len(part) * part.max(0).sum() for part in parts]
-        fits = max(map(len, parts)) <= room.examples and max(padded) <= room.tokens
-        return sum(padded) + room.cost * len(parts) if fits else np.inf
+        fits = max(map(len, parts)) <= limit.examples and max(padded) <= limit.tokens
+        return sum(padded) + limit.cost * len(parts) if fits else np.inf
 
     every = (inner for count in range(8) for inner in itertools.combinations(range(1, 8), count))
-    found = cost_of([0, *(span.stop for span in split_micro_batches(lengths, room))])
+    found = cost_of([0, *(span.stop for span in split_micro_batches(lengths, limit))])
     assert found == min(cost_of([0, *inner, 8]) for inner in every) < np.inf
 
 
-def test_a_record_beyond_the_room_gets_a_pass_to_itself():
+def test_a_record_beyond_the_limit_gets_a_pass_to_itself():
     assert split_micro_batches(np.array([[90], [5], [5]]), MicroBatchLimit(8, 20, cost=99)) == [
         slice(0, 1),
         slice(1, 3),
@@ -113,6 +116,6 @@ def test_buckets_are_few_waste_little_and_end_at_the_limits():
     assert buckets.width(1001) == 1001
 
 
-def test_a_buckets_rows_stay_within_the_room():
-    buckets, room = Buckets((1024,), expected_records=1024), MicroBatchLimit(32, 2048, cost=128)
-    assert [buckets.rows(tokens, 4, room) for tokens in (8, 256, 1024, 4096)] == [32, 8, 2, 1]
+def test_a_buckets_rows_stay_within_the_limit():
+    buckets, limit = Buckets((1024,), expected_records=1024), MicroBatchLimit(32, 2048, cost=128)
+    assert [buckets.rows(tokens, 4, limit) for tokens in (8, 256, 1024, 4096)] == [32, 8, 2, 1]

@@ -6,11 +6,11 @@ import pytest
 import transformers
 
 from tests.models.tiny import VOCABULARY
+from tests.tasks.encoding import tokenize
 from truetune.data.example import IGNORE_INDEX
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source
-from truetune.data.tokenization.tokenize import tokenize
 from truetune.errors import InputError
 
 SPACED = (

@@ -5,13 +5,15 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tests.data.tokenization.test_templates import CHATML, LLAMA, MISTRAL
+from tests.tasks.encoding import encode_prompt
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.messages import Turn, turns_of
 from truetune.data.reading.records import BadRecordError
 from truetune.data.tokenization.chat_template import ChatFormat
-from truetune.data.tokenization.tokenize import DropCounts, encode_prompt, item_stream
+from truetune.data.tokenization.tokenize import DropCounts, Encoding, tokenize
 from truetune.errors import InputError
+from truetune.tasks.registry import task_named
 
 CHAT = [{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": "Yes"}]
 MARKERS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|head|>", "<|eot|>", "[INST]", "[/INST]"]
@@ -40,7 +42,9 @@ def rendered(tokenizer, turns):
 
 def decoded(tokenizer, kind, prompt="", target="", turns=(), lost=None):
     examples = Examples(kind, Columns(), [Example(prompt, target, "line 1", tuple(turns))])
-    (item,) = item_stream(examples, tokenizer, "causal_lm", 200, None, lost or DropCounts())
+    (item,) = tokenize(
+        examples, task_named("causal_lm"), Encoding(tokenizer, 200, None, lost or DropCounts())
+    )
     return tokenizer.decode(item.input_ids)
 
 

@@ -8,6 +8,7 @@ import torch
 from tests.models.tiny import WORDS
 from truetune.checking.preflight import preflight_check
 from truetune.models.padding import depends_on_padding
+from truetune.tasks.registry import task_named
 from truetune.training.loop import gradients_for
 from truetune.training.optim.loss_scale import LossScale
 from truetune.training.setup.auto_batch_size import limit_that_fits
@@ -88,5 +89,7 @@ def test_padding_is_probed_in_fp32_whatever_the_weights_are_held_in(prepared, fe
 
     model.lm_head.register_forward_hook(slightly_by_length)
     with torch.autocast("cpu", torch.bfloat16):
-        assert depends_on_padding(model, run.tokenizer, "causal_lm", model.device) == feels
+        assert (
+            depends_on_padding(model, run.tokenizer, task_named("causal_lm"), model.device) == feels
+        )
     assert dtypes == {torch.float32}

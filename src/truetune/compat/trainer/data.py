@@ -16,15 +16,17 @@ from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.model import is_causal_lm
 from truetune.compat.trainer.sft_tokenize import SftTokenizer, is_conversation
-from truetune.data.batching.collate import MicroBatchLimit, collate
+from truetune.data.batching.collate import MicroBatchLimit
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.errors import InputError
 from truetune.models.dummy_inputs import DummyInputs
 from truetune.models.from_pretrained import position_limit
-from truetune.models.objectives.task_loss import INPUTS, TaskLosses, evaluating, with_head
+from truetune.models.objectives.task_loss import TaskLosses, evaluating, with_head
 from truetune.models.objectives.user_loss import UserLoss, skips_first_label
 from truetune.models.padding import rescales_with_length
 from truetune.settings.train import RunSettings
+from truetune.tasks.base import INPUTS
+from truetune.tasks.causal_lm import CausalLM
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.per_record_collator import CollatorSource, PerRecordCollatorSource
 from truetune.training.run import ModelBundle
@@ -107,7 +109,7 @@ class DataBuilder:
     @property
     def is_causal(self) -> bool:
         if self.bundle.task_info:
-            return self.bundle.task_info.task == "causal_lm"
+            return self.bundle.task_info.task.is_causal
         return is_causal_lm(self.bundle.model)
 
     @property
@@ -165,7 +167,7 @@ class DataBuilder:
         shifts = skips_first_label(self.bundle.model)
         if items is not None:
             if self.collator is None:
-                pad = partial(collate, pad_token_id=self._tokenizer.pad_token_id)
+                pad = partial(CausalLM().collate, pad_token_id=self._tokenizer.pad_token_id)
                 return CollatorSource(
                     lambda some: [items[k] for k in some], pad, items.lengths, shifts
                 )
@@ -194,7 +196,7 @@ class DataBuilder:
         """Prefers our loss where it equals the model's: it is quicker, and can add a router's."""
         own, usage = self.bundle.losses_of, self.bundle.task_info
         assert isinstance(own, UserLoss)
-        if usage and usage.task != "classification" and self.has_stock_loss:
+        if usage and usage.task.generates and self.has_stock_loss:
             computing = own.computing
             ours = TaskLosses(usage.task, computing.precision, 0.0, computing.quantised)
             if self._gives_the_same(ours, own, loader):

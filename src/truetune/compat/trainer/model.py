@@ -26,16 +26,16 @@ from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.adapters import add_adapters
-from truetune.models.for_training import ModelSpec, fit_to_tokenizer, load_for, make_ready
+from truetune.models.for_training import ModelSpec, load_for, make_ready
 from truetune.models.from_pretrained import load_tokenizer, position_limit
 from truetune.models.objectives.router_loss import balancing_weight
 from truetune.models.objectives.task_loss import ComputeContext
 from truetune.models.objectives.user_loss import UserLoss, skips_first_label
 from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import ModelSource, loaded_commit
-from truetune.models.tasks import stock_task
 from truetune.settings.groups import ModelSettings
 from truetune.settings.train import RunSettings
+from truetune.tasks.registry import stock_task
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.run import ModelBundle
 from truetune.training.setup import defaults
@@ -75,15 +75,15 @@ def bundle_of(
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 vars(module)["support_avx512bf16_for_cpu"] = False
     usage, balancing = _usage_of(model, tokenizer, asked.load_in_4bit), 0.0
-    if usage and usage.task == "causal_lm":
+    if usage and usage.task.is_causal:
         coefficient = asked.router_aux_loss_coef
         if coefficient is None and is_for_sft(arguments):  # TRL always adds the loss
             coefficient = getattr(inner.config.get_text_config(), "router_aux_loss_coef", None)
         balancing = balancing_weight(inner, coefficient)
     elif asked.router_aux_loss_coef is not None:
         raise InputError("router_aux_loss_coef is for transformers' causal language models.")
-    if usage and usage.task != "classification" and field_of(arguments, "eos_token"):
-        fit_to_tokenizer(inner, tokenizer, usage.task)
+    if usage and usage.task.generates and field_of(arguments, "eos_token"):
+        usage.task.fit_to_tokenizer(inner, tokenizer)
     make_ready(model, settings, mesh)
     computing = ComputeContext(asked.precision, asked.load_in_4bit)
     own = UserLoss(_loss_of(trainer), computing, skips_first_label(model))
@@ -193,11 +193,7 @@ def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> TaskInfo | N
         return None
     limit = position_limit(inner, inner.config) or sys.maxsize
     length = min(limit, getattr(tokenizer, "model_max_length", defaults.MAX_LENGTH))
-    if task != "classification":
-        return TaskInfo(task, "text" if task == "causal_lm" else "pairs", length, None, quantised)
-    labels = tuple(str(label) for _, label in sorted(inner.config.id2label.items()))
-    is_usual = len(labels) > 1 and inner.config.problem_type != "multi_label_classification"
-    return TaskInfo(task, "labelled", length, labels, quantised) if is_usual else None
+    return TaskInfo(task, task.kinds[0], length, task.labels_of(inner.config), quantised)
 
 
 def _tokenizer_for(model: nn.Module, given: Any, arguments: Any, asked: ModelSettings) -> Any:

@@ -16,7 +16,7 @@ from truetune.backend.architectures import unwrapped
 from truetune.compat.trainer.arguments import field_of
 from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError
-from truetune.models.answering import generated
+from truetune.models.generate import call_generate
 from truetune.models.objectives.user_loss import UserLoss, without_cache
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.predicting import predictions_for
@@ -91,7 +91,7 @@ class Predictor:
         left_out = (*self.trainer.label_names, *_NOT_FOR_GENERATION)
         inputs = {name: value for name, value in batch.items() if name not in left_out}
         inputs |= self._generation_options()
-        return generated(model, inputs, own.computing, self.bundle.mesh.ranks)
+        return call_generate(model, inputs, own.computing, self.bundle.mesh.ranks)
 
     def _decodable(self, predictions: Any) -> Any:
         """Puts the pad token where -100 filled the shorter batches of generated tokens."""

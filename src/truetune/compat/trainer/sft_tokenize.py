@@ -111,7 +111,7 @@ class SftTokenizer:
         pairs = zip(ids[kept][1:], supervised[kept][1:], strict=True)
         labels = [IGNORE_INDEX, *(token if counts else IGNORE_INDEX for token, counts in pairs)]
         count = len(labels) - labels.count(IGNORE_INDEX)
-        return TokenizedExample(ids[kept], labels, count) if count else None
+        return TokenizedExample.of(ids[kept], labels, count) if count else None
 
     def _encode(self, row: Mapping[str, Any], place: str) -> Encoded:
         column = field_of(self.arguments, "dataset_text_field")

@@ -1,9 +1,10 @@
-"""From a step's items to padded micro-batches."""
+"""Divides a step's examples into micro-batches, and pads them."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truetune.data.example import IGNORE_INDEX, TokenizedExample
+from truetune.data.example import TokenizedExample
 
 Tensors = dict[str, Tensor]
 Padding = Mapping[str, int]  # the inputs that run along the tokens, and what pads each
@@ -19,23 +20,30 @@ Padding = Mapping[str, int]  # the inputs that run along the tokens, and what pa
 _SHORTEST_BUCKET = 8
 
 
-def collate(items: Sequence[TokenizedExample], pad_token_id: int) -> dict[str, Tensor]:
-    """`input_ids`, `attention_mask` and `labels`, with one row an item; class ids have shape [n].
+def collate(examples: Sequence[TokenizedExample], padding: Padding) -> Tensors:
+    """Makes a tensor of each array, with a row an example, and a mask for any `input_ids`.
 
-    Padding goes on the right, so each token has the position that it has in its item alone.
+    Padding goes on the right, so each token has the position that it has in its example alone.
     """
-    if not items:
-        raise ValueError("collate needs at least one item; an empty step has no micro-batches.")
-    sequences = [item.labels for item in items if not isinstance(item.labels, int)]
-    return {
-        "input_ids": _padded([item.input_ids for item in items], pad_token_id),
-        "attention_mask": _padded([[1] * len(item.input_ids) for item in items], 0),
-        "labels": (
-            _padded(sequences, IGNORE_INDEX)
-            if sequences
-            else torch.tensor([item.labels for item in items], dtype=torch.long)
-        ),
-    }
+    if not examples:
+        raise ValueError("collate needs at least one example; an empty step has no micro-batches.")
+    batch = {}
+    for name in examples[0].arrays:
+        rows = [example.arrays[name] for example in examples]
+        batch[name] = _stacked(rows, padding.get(name))
+        if name == "input_ids":
+            batch["attention_mask"] = _stacked([np.ones_like(row) for row in rows], 0)
+    return batch
+
+
+def _stacked(rows: Sequence[NDArray[Any]], pad_value: int | None) -> Tensor:
+    if pad_value is None:
+        stacked = np.stack(rows)
+    else:
+        stacked = np.full((len(rows), max(map(len, rows))), pad_value, rows[0].dtype)
+        for place, row in zip(stacked, rows, strict=True):
+            place[: len(row)] = row
+    return torch.tensor(stacked, dtype=torch.long if stacked.dtype == np.int32 else None)
 
 
 def longest_first(records: Sequence[int], lengths: NDArray[np.int32]) -> NDArray[np.int64]:
@@ -66,24 +74,24 @@ class Buckets:
         limit = next((limit for limit in self.limits if length <= limit), length)
         return min(-(-length // step) * step, limit)
 
-    def rows(self, tokens: int, shapes: int, room: MicroBatchLimit) -> int:
+    def rows(self, tokens: int, shapes: int, limit: MicroBatchLimit) -> int:
         """Of a pass with `tokens` a row, if a step's records are spread over about `shapes` shapes.
 
-        A shape's last pass is half filler, on average. This size balances that waste against the
-        cost of more passes.
+        A shape's last pass is half dummy rows, on average. This size balances that waste against
+        the cost of more passes.
         """
         records = self.expected_records / shapes
-        cheapest = math.sqrt(2 * records * (room.cost or 0) / tokens)
-        fitting = room.tokens // tokens if room.tokens else room.examples
-        return max(min(round(cheapest), math.ceil(2 * records), fitting, room.examples), 1)
+        cheapest = math.sqrt(2 * records * (limit.cost or 0) / tokens)
+        fitting = limit.tokens // tokens if limit.tokens else limit.examples
+        return max(min(round(cheapest), math.ceil(2 * records), fitting, limit.examples), 1)
 
 
 def padded(batch: Mapping[str, Tensor], padding: Padding, width: Callable[[int], int]) -> Tensors:
     """Pads each input that `padding` names on the right, from its length to `width` of that."""
     wider = dict(batch)
-    for name, filler in padding.items():
+    for name, value in padding.items():
         length = batch[name].shape[-1]
-        wider[name] = F.pad(batch[name], (0, width(length) - length), value=filler)
+        wider[name] = F.pad(batch[name], (0, width(length) - length), value=value)
     return wider
 
 
@@ -110,7 +118,7 @@ def joined(batches: Sequence[Mapping[str, Tensor]], padding: Padding) -> Tensors
 
 
 def split_micro_batches(
-    lengths: NDArray[np.int32], room: MicroBatchLimit, same_length: bool = False
+    lengths: NDArray[np.int32], limit: MicroBatchLimit, same_length: bool = False
 ) -> list[slice]:
     """Micro-batches for records in this order.
 
@@ -120,28 +128,23 @@ def split_micro_batches(
     return [
         slice(start + first, start + last)
         for start, end in pairwise([0, *changes, len(lengths)])
-        for first, last in pairwise(_cheapest_cuts(lengths[start:end], room))
+        for first, last in pairwise(_cheapest_cuts(lengths[start:end], limit))
     ]
 
 
-def _cheapest_cuts(lengths: NDArray[np.int32], room: MicroBatchLimit) -> list[int]:
+def _cheapest_cuts(lengths: NDArray[np.int32], limit: MicroBatchLimit) -> list[int]:
     """The least sum of padded tokens and of the passes' own cost, by dynamic programming."""
     count = len(lengths)
-    if room.cost is None or not lengths.any():
-        return [*range(0, count, room.examples), count]
+    if limit.cost is None or not lengths.any():
+        return [*range(0, count, limit.examples), count]
     least, ends = np.zeros(count + 1), np.zeros(count, int)
     for start in reversed(range(count)):
-        widths = np.maximum.accumulate(lengths[start : start + room.examples]).sum(1)
+        widths = np.maximum.accumulate(lengths[start : start + limit.examples]).sum(1)
         tokens = widths * np.arange(1, len(widths) + 1)
-        tokens = tokens[: max(1, int(tokens.searchsorted(room.tokens or np.inf, "right")))]
-        costs = tokens + room.cost + least[start + 1 : start + 1 + len(tokens)]
+        tokens = tokens[: max(1, int(tokens.searchsorted(limit.tokens or np.inf, "right")))]
+        costs = tokens + limit.cost + least[start + 1 : start + 1 + len(tokens)]
         least[start], ends[start] = costs.min(), start + len(costs) - costs[::-1].argmin()
     cuts = [0]
     while cuts[-1] < count:
         cuts.append(int(ends[cuts[-1]]))
     return cuts
-
-
-def _padded(rows: Sequence[list[int]], filler: int) -> Tensor:
-    width = max(map(len, rows))
-    return torch.tensor([row + [filler] * (width - len(row)) for row in rows], dtype=torch.long)

@@ -1,4 +1,4 @@
-"""Conversations, through the chat template, with loss on the assistant's turns alone."""
+"""Puts conversations through the chat template, and supervises the assistant's turns alone."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -67,7 +67,7 @@ def give_template(tokenizer: "PreTrainedTokenizerBase") -> None:
     """A tokenizer with no template is given ChatML, and is saved with it."""
     if not tokenizer.chat_template:
         starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        tokenizer.chat_template = "{{ bos_token }}" * starts + _CHATML
+        tokenizer.chat_template = "{{ bos_token }}" + _CHATML if starts else _CHATML
 
 
 class ChatFormat:
@@ -88,15 +88,15 @@ class ChatFormat:
                 raise InputError(f"The prompt: {fault}.") from None
         return self._tokenizer(rendered, add_special_tokens=False)["input_ids"][-self._max_length :]
 
-    def item(self, example: Example) -> TokenizedExample | None:
+    def example(self, record: Example) -> TokenizedExample | None:
         """Raises BadRecordError for a conversation that the template cannot show."""
         template = self._plain
-        if example.tools or example.template_options:
-            template = _Template(self._tokenizer, example.tools, example.template_options or {})
-        turns = [self._bare(turn, number) for number, turn in enumerate(example.turns, 1)]
-        ids, learnt = template.encoded(turns)
+        if record.tools or record.template_options:
+            template = _Template(self._tokenizer, record.tools, record.template_options or {})
+        turns = [self._bare(turn, number) for number, turn in enumerate(record.turns, 1)]
+        ids, supervised = template.encoded(turns)
         labels = [
-            each if wanted else IGNORE_INDEX for each, wanted in zip(ids, learnt, strict=True)
+            each if wanted else IGNORE_INDEX for each, wanted in zip(ids, supervised, strict=True)
         ]
         return self._fitted(ids, labels)
 
@@ -115,17 +115,15 @@ class ChatFormat:
         return turn._replace(content=content) if content.strip() else turn
 
     def _fitted(self, ids: list[int], labels: list[int]) -> TokenizedExample | None:
-        """Keeps the start, unless the first answer would then get less than half of the room."""
+        """Keeps the start, but drops tokens from it until the first answer has half the length."""
         first = next((place for place, label in enumerate(labels) if label != IGNORE_INDEX), 0)
         skipped = max(min(first - self._max_length // 2, len(ids) - self._max_length), 0)
         kept = slice(skipped, skipped + self._max_length)
         labels = [IGNORE_INDEX, *labels[kept][1:]]  # nothing comes before position 0
         count = len(labels) - labels.count(IGNORE_INDEX)
-        return (
-            TokenizedExample(ids[kept], labels, count, len(ids) > self._max_length)
-            if count
-            else None
-        )
+        if not count:
+            return None
+        return TokenizedExample.of(ids[kept], labels, count, len(ids) > self._max_length)
 
 
 class _Template:
@@ -165,11 +163,11 @@ class _Template:
         if escapes and ids != self._applied(turns, tokenize=True, return_dict=False):
             raise BadRecordError("a turn spells out one of the model's control tokens. Remove it")
         starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
-        learnt = [False] * len(ids)
+        supervised = [False] * len(ids)
         for answer in self._finder.answers(turns, text):
             first, stop = bisect_right(ends, answer.start), self._stop(answer, ids, starts, ends)
-            learnt[first:stop] = [True] * (stop - first)
-        return ids, learnt
+            supervised[first:stop] = [True] * (stop - first)
+        return ids, supervised
 
     def _stop(self, answer: Answer, ids: list[int], starts: list[int], ends: list[int]) -> int:
         """The place after the token that ends a turn."""

@@ -1,4 +1,4 @@
-"""Many items, held as a few flat arrays."""
+"""Holds many examples in one block of bytes, which may be a mapped file."""
 
 import hashlib
 import io
@@ -13,83 +13,98 @@ from numpy.typing import NDArray
 
 from truetune.data.example import TokenizedExample
 
-_TOKENS_AT_A_TIME = 1 << 18
+# Checkpoints store a hash of the arrays and of these rows, so neither may change its bytes.
 _ROW = struct.Struct("=iiiQ8s")
 _TABLE = np.dtype([("lengths", "i4", 2), ("targets", "i4"), ("user", "u8"), ("digest", "u8")])
 
 
-def write_items(
-    items: Iterable[TokenizedExample], write: Callable[[bytes], object]
+def write_examples(
+    examples: Iterable[TokenizedExample], write: Callable[[bytes], object]
 ) -> dict[str, Any]:
-    """Writes the tokens, then a row an item. Returns what `Items.within` needs besides."""
-    digest, tokens, table, highest = hashlib.sha256(), array("i"), bytearray(), 0
-
-    def flush(numbers: "array[int] | bytearray") -> None:
-        digest.update(numbers)
-        write(bytes(numbers))
-        del numbers[:]
-
-    for item in items:
-        is_class = isinstance(item.labels, int)
-        labels = [item.labels] if isinstance(item.labels, int) else item.labels
-        tokens += (own := array("i", item.input_ids + labels))
-        sizes = len(item.input_ids), 0 if is_class else len(labels), item.target_count
-        table += _ROW.pack(*sizes, item.user, hashlib.blake2b(own, digest_size=8).digest())
-        highest = max(highest, *item.input_ids)
-        if len(tokens) >= _TOKENS_AT_A_TIME:
-            flush(tokens)
-    count = len(table) // _ROW.size
-    flush(tokens)
-    flush(table)
-    return {"count": count, "highest_token": highest, "fingerprint": digest.hexdigest()[:16]}
+    """Writes the arrays, a row an example, and the shapes. Returns what `within` needs besides."""
+    digest, table, shapes, highest = hashlib.sha256(), bytearray(), array("i"), 0
+    schema: list[tuple[str, str, int]] = []
+    for example in examples:
+        arrays = example.arrays
+        own = [(name, each.dtype.str, each.ndim) for name, each in arrays.items()]
+        if own != (schema := schema or own):
+            raise ValueError(f"one example has the arrays {own}, and an earlier one {schema}")
+        data = b"".join(each.tobytes() for each in arrays.values())
+        digest.update(data)
+        write(data)
+        own_digest = hashlib.blake2b(data, digest_size=8).digest()
+        table += _ROW.pack(*example.lengths, example.target_count, example.user, own_digest)
+        shapes.extend(size for each in arrays.values() for size in each.shape)
+        if "input_ids" in arrays:
+            highest = max(highest, int(arrays["input_ids"].max()))
+    digest.update(table)
+    write(bytes(table))
+    write(shapes.tobytes())
+    count, fingerprint = len(table) // _ROW.size, digest.hexdigest()[:16]
+    return {"count": count, "schema": schema, "highest_token": highest, "fingerprint": fingerprint}
 
 
 @dataclass(frozen=True, eq=False)
 class TokenStore:
-    """Only `[index]` reads tokens, so everything else is quick for any number of items."""
+    """Only `[index]` reads an example's arrays, so all else is quick for any number of them."""
 
-    _tokens: NDArray[np.int32]  # each item's input ids, then its labels
-    _starts: NDArray[np.int64]
-    lengths: NDArray[np.int32]  # [items, 2]: of the input ids and the labels; 0 for a class id
-    target_counts: NDArray[np.int32]
-    users: NDArray[np.uint64]
-    _digests: NDArray[np.uint64]  # of each item's tokens
+    _data: NDArray[np.uint8]
+    _starts: NDArray[np.int64]  # of each example in the data
+    _columns: list[tuple[str, str, NDArray[np.int32]]]  # each array's name, dtype and shapes
+    _table: NDArray[Any]
     highest_token: int
-    fingerprint: str  # of the tokens, in their order
+    fingerprint: str  # of the examples, in their order
 
     @classmethod
-    def of(cls, items: Iterable[TokenizedExample]) -> "TokenStore":
+    def of(cls, examples: Iterable[TokenizedExample]) -> "TokenStore":
         memory = io.BytesIO()
-        facts = write_items(items, memory.write)
+        facts = write_examples(examples, memory.write)
         return cls.within(memory.getvalue(), facts)
 
     @classmethod
     def within(cls, written: bytes | memoryview, facts: dict[str, Any]) -> "TokenStore":
-        """Views of what `write_items` wrote. If that is a mapped file, its tokens stay on disk."""
+        """Views what `write_examples` wrote. If that is a mapped file, the arrays stay on disk."""
+        count, axes = facts["count"], sum(ndim for _, _, ndim in facts["schema"])
+        end = len(written) - 4 * count * axes
         whole = np.frombuffer(written, np.uint8)
-        end = len(whole) - _ROW.size * facts["count"]
-        tokens, table = whole[:end].view(np.int32), whole[end:].view(_TABLE)
-        sizes = np.maximum(table["lengths"], 1).sum(1, dtype=np.int64)
-        columns = table["lengths"], table["targets"], table["user"], table["digest"]
-        arrays = tokens, np.cumsum(sizes) - sizes, *columns
-        return cls(*arrays, facts["highest_token"], facts["fingerprint"])
+        table = whole[end - count * _ROW.size : end].view(_TABLE)
+        shapes = whole[end:].view(np.int32).reshape(count, axes)
+        columns, sizes = [], np.zeros(count, np.int64)
+        for name, dtype, ndim in facts["schema"]:
+            own, shapes = shapes[:, :ndim], shapes[:, ndim:]
+            columns.append((name, dtype, own))
+            sizes += own.prod(1, dtype=np.int64) * np.dtype(dtype).itemsize
+        starts = np.cumsum(sizes) - sizes
+        return cls(whole, starts, columns, table, facts["highest_token"], facts["fingerprint"])
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        """[examples, 2]: each one's `TokenizedExample.lengths`."""
+        return self._table["lengths"]
+
+    @property
+    def target_counts(self) -> NDArray[np.int32]:
+        return self._table["targets"]
+
+    @property
+    def users(self) -> NDArray[np.uint64]:
+        return self._table["user"]
 
     @property
     def repeats(self) -> NDArray[np.intp]:
-        """How often each item that occurs more than once does so."""
-        counts = np.unique(self._digests, return_counts=True)[1]
+        """How often each example that occurs more than once does so."""
+        counts = np.unique(self._table["digest"], return_counts=True)[1]
         return counts[counts > 1]
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __getitem__(self, index: int) -> TokenizedExample:
-        inputs, labels = self.lengths[index].tolist()
-        start = int(self._starts[index])
-        tokens = self._tokens[start : start + inputs + max(labels, 1)].tolist()
-        targets = tokens[inputs:] if labels else tokens[inputs]
-        count, user = int(self.target_counts[index]), int(self.users[index])
-        return TokenizedExample(tokens[:inputs], targets, count, user=user)
+        arrays, start = {}, int(self._starts[index])
+        for name, dtype, shapes in self._columns:
+            arrays[name] = np.ndarray(shapes[index].tolist(), dtype, self._data, start).copy()
+            start += arrays[name].nbytes
+        return TokenizedExample(arrays, int(self.target_counts[index]), user=int(self.users[index]))
 
     def __iter__(self) -> Iterator[TokenizedExample]:
         return map(self.__getitem__, range(len(self)))

@@ -1,4 +1,4 @@
-"""Take the output layer out of a model's forward pass, so that the loss can apply it sparingly."""
+"""Takes the output layer out of a model's forward pass, so that the loss can apply it sparingly."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from truetune.gradients.fused.forward_override import is_unpatched
 
 
 def has_plain_output_layer(model: Any) -> bool:
-    """Asked for every pass, as a script may add an adapter or a hook at any time."""
+    """This is asked for every pass, as a script may add an adapter or a hook at any time."""
     layer = model.get_output_embeddings()
     is_linear = type(layer) is nn.Linear and is_unpatched(layer)
     return is_linear and not torch_private.has_hooks_on_its_output(layer)
@@ -28,7 +28,7 @@ class Head:
 
     @classmethod
     def guessed(cls, model: Any) -> "Head | None":
-        """From the config. It must be tried before it is trusted."""
+        """Guesses from the config. The result must be tried before it is trusted."""
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         if not has_plain_output_layer(model):
             return None
@@ -40,22 +40,22 @@ class Head:
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def is_all_that_follows(self, model: Any, forward: Callable[[], Tensor]) -> bool:
-        """Whether made-up outputs of the layer become the logits that this head makes of them.
+        """Whether dummy outputs of the layer become the logits that this head makes of them.
 
         They are fp32 and have no graph, so neither autocast's rounding hides a difference, nor a
         trained weight that has no effect yet.
         """
         layer, expected = model.get_output_embeddings(), []
 
-        def make_up(_: nn.Module, __: object, real: Tensor) -> Tensor:
+        def replace_output(_: nn.Module, __: object, real: Tensor) -> Tensor:
             small_and_large = torch.linspace(-5, 5, real.numel(), device=real.device) ** 3
-            made_up, bias = small_and_large.view(real.shape), _bias_of(model)
-            logits = made_up * self.scale + (0 if bias is None or bias is layer.bias else bias)
+            dummy, bias = small_and_large.view(real.shape), _bias_of(model)
+            logits = dummy * self.scale + (0 if bias is None or bias is layer.bias else bias)
             expected.append((logits / self.cap).tanh() * self.cap if self.cap else logits)
-            return made_up
+            return dummy
 
         saving_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: _)
-        with layer.register_forward_hook(make_up), torch.enable_grad(), saving_nothing:
+        with layer.register_forward_hook(replace_output), torch.enable_grad(), saving_nothing:
             found = forward()
         if found.requires_grad or [found.shape] != [each.shape for each in expected]:
             return False

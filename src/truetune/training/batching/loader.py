@@ -16,18 +16,18 @@ from truetune.data.batching.collate import (
     Buckets,
     MicroBatchLimit,
     Padding,
-    collate,
     form_of,
     joined,
     longest_first,
     padded,
     split_micro_batches,
 )
-from truetune.data.example import IGNORE_INDEX, TokenizedExample
+from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.distributed.mesh import Mesh
 from truetune.errors import PrivacyError
 from truetune.models.dummy_inputs import DummyInputs
+from truetune.tasks.base import Task
 
 # Over about this many shapes a step's records are spread.
 _BUCKETS_IN_USE, _LENGTHS_IN_USE = 4, 16
@@ -88,6 +88,7 @@ class TokenDataset:
     """Records that truetune tokenised itself."""
 
     items: TokenStore
+    task: Task
     pad_token_id: int
     dummy_item: TokenizedExample
     has_public_dummy = True
@@ -105,30 +106,20 @@ class TokenDataset:
 
     def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
         """Shortened, which makes the check quick, and to unequal lengths, which shows padding."""
-        few = (_shortened(self.items[record], 8 * k) for k, record in enumerate(records, 3))
+        few = (
+            self.task.shortened(self.items[record], 8 * k) for k, record in enumerate(records, 3)
+        )
         short = replace(self, items=TokenStore.of(few))
         return ProbeBatch(short.batch_of, list(map(tuple, short.lengths.tolist())))
 
     def padding(self, batch: Batch) -> Padding:
-        padding = {"input_ids": self.pad_token_id, "attention_mask": 0}
-        if batch["labels"].ndim == batch["input_ids"].ndim:
-            padding["labels"] = IGNORE_INDEX
-        return padding
+        return self.task.padding(self.pad_token_id)
 
     def batch_of(self, records: Sequence[int]) -> MicroBatch:
         items = [self.items[record] for record in records]
+        tensors = self.task.collate(items or [self.dummy_item], self.pad_token_id)
         counts = torch.tensor([item.target_count for item in items] or [0])
-        return MicroBatch(collate(items or [self.dummy_item], self.pad_token_id), counts, records)
-
-
-def _shortened(item: TokenizedExample, most: int) -> TokenizedExample:
-    ids, labels = item.input_ids, item.labels
-    if isinstance(labels, int):
-        return replace(item, input_ids=ids[:-1][: most - 1] + ids[-1:])
-    end = max(place for place, label in enumerate(labels) if label != IGNORE_INDEX) + 1
-    kept = slice(max(end - most, 0), end)  # a causal model's labels stay beside their tokens
-    ids = ids[kept] if len(ids) == len(labels) else ids[-most:]
-    return replace(item, input_ids=ids, labels=labels[kept])
+        return MicroBatch(tensors, counts, records)
 
 
 @dataclass(frozen=True)

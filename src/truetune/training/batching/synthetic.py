@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from truetune.backend.batch import Batch
 from truetune.data.batching.collate import Padding
-from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import Task
+from truetune.tasks.base import Task
 from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
 
 _ANY_TOKEN = 3
@@ -25,7 +24,8 @@ class Untokenised:
 
     @classmethod
     def of(cls, count: int, length: int, task: Task) -> "Untokenised":
-        return cls(TokenDataset(TokenStore.of([_item(length, task)]), 0, _item(2, task)), count)
+        longest, dummy = (task.dummy_example([_ANY_TOKEN] * tokens) for tokens in (length, 2))
+        return cls(TokenDataset(TokenStore.of([longest]), task, 0, dummy), count)
 
     @property
     def lengths(self) -> NDArray[np.int32]:
@@ -39,11 +39,3 @@ class Untokenised:
 
     def padding(self, batch: Batch) -> Padding:
         return self.one.padding(batch)
-
-
-def _item(length: int, task: Task) -> TokenizedExample:
-    ids = [_ANY_TOKEN] * length
-    if task == "classification":
-        return TokenizedExample(ids, 0, 1)
-    labels = [IGNORE_INDEX, *ids[1:]] if task == "causal_lm" else ids
-    return TokenizedExample(ids, labels, length - labels.count(IGNORE_INDEX))

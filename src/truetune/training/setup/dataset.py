@@ -15,9 +15,11 @@ from truetune.data.reading.columns import Columns, Kind
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
 from truetune.data.tokenization.token_store import TokenStore
+from truetune.data.tokenization.tokenize import Encoding
 from truetune.errors import InputError, PrivacyError
 from truetune.models.for_training import ModelSpec
 from truetune.settings.data import DataSettings
+from truetune.tasks.registry import known_task_columns
 from truetune.training.setup import defaults
 from truetune.training.terminal import Log
 
@@ -54,6 +56,7 @@ class Records:
             data.label_column,
             messages_column=data.messages_column,
             user_column=user_column,
+            known_task_columns=known_task_columns(),
         )
         train = _corpus(found, named, data)
         if data.labels and train.examples.kind != "labelled":
@@ -226,7 +229,7 @@ def _tokens_of(
     labels: Sequence[str] | None,
     log: Log,
 ) -> TokenStore:
-    items, lost = corpus.tokens(part, spec.tokenizer, spec.task, max_length, labels)
+    items, lost = corpus.tokens(part, spec.task, Encoding(spec.tokenizer, max_length, labels))
     is_carved_out = part.held_out and corpus.stats.held_out > 0
     losses = {
         "skipped as broken": lost.refused + (0 if is_carved_out else corpus.stats.skipped),

@@ -8,10 +8,10 @@ import math
 from dataclasses import replace
 
 from truetune.data.batching.collate import MicroBatchLimit
-from truetune.data.tokenization.tokenize import Task
 from truetune.distributed.mesh import Mesh
 from truetune.settings.groups import StepSettings
 from truetune.settings.train import RunSettings
+from truetune.tasks.base import Task
 
 CLIPPING_NORM = 0.1  # below nearly every example's norm, so that none is drowned by needless noise
 MAX_LENGTH = 1024
@@ -53,7 +53,7 @@ def epochs(records: int, batch_size: int, private: bool) -> int:
     return min(10, max(3, math.ceil(ENOUGH_STEPS * batch_size / records))) if private else 3
 
 
-def adaptive_learning_rate(task: Task, settings: RunSettings, weights: int) -> float:
+def adaptive_learning_rate(task: Task | None, settings: RunSettings, weights: int) -> float:
     """For AdamW and Adafactor. Noise fills their denominator, so a private run needs more."""
     private, large = settings.privacy.enabled, weights > _LARGE_MODEL
     if settings.model.bias_only:
@@ -62,9 +62,8 @@ def adaptive_learning_rate(task: Task, settings: RunSettings, weights: int) -> f
         return (5e-4 if large else 2e-3) if private else (2e-4 if large else 5e-4)
     if large:
         return 1e-4 if private else 2e-5
-    if private:
-        return 5e-4 if task == "classification" else 1e-3
-    return 1e-4 if task == "seq2seq" else 5e-5
+    usual = task or Task
+    return usual.private_learning_rate if private else usual.learning_rate
 
 
 def sgd_learning_rate(clipping_norm: float | None) -> float:

@@ -17,6 +17,7 @@ from truetune.privacy.caveats import CHOSEN_BY_METRIC
 from truetune.privacy.census import Census
 from truetune.privacy.unit import Unit
 from truetune.settings.train import TrainSettings
+from truetune.tasks.registry import tasks_that_read
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.synthetic import Untokenised
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
@@ -54,7 +55,7 @@ def prepare(
         check_releasable(output.output_dir, spec.stored.base.name)
     labels, census = settings.data.labels, None
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
-    if spec.task == "classification" and labels is None:
+    if spec.task.has_classes and labels is None:
         labels, census = _labels(records, spec.config, settings, start, ranks, log)
     mesh = Mesh.of(ranks, settings.distributed.sharding)
     with seeded(settings.steps.seed):
@@ -84,7 +85,9 @@ def prepare(
 
 
 def _require_metric(metric: str, kind: str) -> None:
-    offered = ("loss", "accuracy" if kind == "labelled" else "perplexity")
+    offered = dict.fromkeys(
+        name for task in tasks_that_read(kind) for name in task.validation_metrics
+    )
     if (name := metric.removeprefix("eval_")) not in offered:
         raise InputError(
             f"--metric_for_best_model {name} is not measured on these records. "
@@ -141,12 +144,15 @@ def _untokenised(
     stats, task = records.train.stats, bundle.task_info.task
     source = Untokenised.of(stats.count - stats.held_out, bundle.task_info.max_length, task)
     limit = defaults.micro_batch_limit(settings.steps, bundle.mesh)
-    return MicroBatchLoader(source, limit, False, bundle.mesh, task == "seq2seq")
+    return MicroBatchLoader(source, limit, False, bundle.mesh, task.has_decoder)
 
 
 def _data_rows(records: Records, task_info: TaskInfo, settings: TrainSettings) -> list[Row]:
     named = {role.removesuffix("_column"): name for role, name in asdict(records.columns).items()}
-    rows = [("columns", ", ".join(f'{role} "{name}"' for role, name in named.items() if name))]
+    columns = [f'{role} "{name}"' for role, name in named.items() if isinstance(name, str)]
+    rows = [
+        ("columns", ", ".join(columns + [f'"{name}"' for name in records.columns.task_columns]))
+    ]
     if task_info.labels:
         rows.append(("labels", marked(", ".join(task_info.labels), settings.data.labels)))
     return [

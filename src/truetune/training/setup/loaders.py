@@ -8,7 +8,6 @@ from torch import nn
 
 from truetune.backend.architectures import unwrapped
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.data.tokenization.tokenize import made_up_item
 from truetune.errors import InputError
 from truetune.models.padding import ONE_LENGTH, depends_on_padding
 from truetune.settings.train import RunSettings
@@ -37,7 +36,7 @@ def loader_of(
             "Epsilon covers one copy, so a text that is repeated is protected less."
         )
     return MicroBatchLoader(
-        source, limit, same_length, bundle.mesh, bundle.task_info.task == "seq2seq"
+        source, limit, same_length, bundle.mesh, bundle.task_info.task.has_decoder
     )
 
 
@@ -70,9 +69,9 @@ def tokens_for(items: TokenStore, bundle: ModelBundle) -> TokenDataset:
     assert bundle.task_info
     tokenizer = bundle.tokenizer
     _require_embeddings(max(tokenizer.pad_token_id, items.highest_token), bundle.model)
-    return TokenDataset(
-        items, tokenizer.pad_token_id, made_up_item(tokenizer, bundle.task_info.task)
-    )
+    task = bundle.task_info.task
+    dummy = task.dummy_example(2 * tokenizer("one two three")["input_ids"][-4:])
+    return TokenDataset(items, task, tokenizer.pad_token_id, dummy)
 
 
 def _require_embeddings(highest: int, model: nn.Module) -> None:

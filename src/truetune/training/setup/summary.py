@@ -6,7 +6,6 @@ from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import Mesh
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.quantised import count_weights
-from truetune.models.tasks import TASK_NAMES
 from truetune.privacy.caveats import notes_on_ancestors
 from truetune.settings.distributed import Sharding
 from truetune.settings.options import AUTO
@@ -38,7 +37,7 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     how = f"LoRA of rank {settings.lora.lora_r}, " if settings.lora.use_peft else ""
     how = "biases, " if settings.model.bias_only else how
     where = f"in {settings.model.precision} on {run.train.device}"
-    task = f", {TASK_NAMES[run.task_info.task]}" if run.task_info else ""
+    task = f", {run.task_info.task.title}" if run.task_info else ""
     yield "model", settings.model.model_name_or_path + task
     yield "trained", f"{how}{trained:,} of {total:,} weights, {where}"
     if settings.model.load_in_4bit:

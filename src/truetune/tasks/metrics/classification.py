@@ -1,8 +1,8 @@
-"""Match the records' labels with a classifier's classes, and score what it predicts."""
+"""Matches the records' labels with a classifier's classes, and scores what it predicts."""
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from transformers import PreTrainedConfig
 
 from truetune.data.reading.examples import Example
 from truetune.errors import InputError
-from truetune.training.terminal import Log
+
+Log = Callable[[str], None]
 
 _MOST_NAMED = 20
 _LOGITS_AT_ONCE = 1 << 20

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
+from tests.tasks.encoding import encode_prompt, tokenize
 from truetune.data.labels import label_names
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
-from truetune.data.tokenization.tokenize import encode_prompt, tokenize
 from truetune.errors import InputError
 
 # One token a character, with "^" to start and "#" to stop and pad. Other characters vanish.
@@ -64,7 +64,7 @@ def test_causal_layout(adds, prompt, target, max_length, inputs, labels):
     (item,) = tokenized
     assert (spelled(item.input_ids), spelled(item.labels)) == (inputs, labels)
     assert item.target_count == len(labels.lstrip("_"))
-    assert tokenized.truncated == (max_length < 99)
+    assert tokenized.counts.truncated == (max_length < 99)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_seq2seq_layout(adds, prompt, target, max_length, inputs, labels):
     (item,) = tokenized
     assert (spelled(item.input_ids), spelled(item.labels)) == (inputs, labels)
     assert item.target_count == len(labels)
-    assert tokenized.truncated == (max_length < 99)
+    assert tokenized.counts.truncated == (max_length < 99)
     assert encode_prompt(prompt, ADDS[adds], "seq2seq", max_length) == item.input_ids
 
 
@@ -94,7 +94,7 @@ def test_classification_gives_class_ids_in_the_order_of_the_labels():
         ("^ab#", 1, 1),
         ("^abc#", 0, 1),
     ]
-    assert tokenized.truncated == 1
+    assert tokenized.counts.truncated == 1
     with pytest.raises(InputError, match='line 3: the label "yes" is not one of "no", "maybe"'):
         tokenize(data, ADDS["both"], "classification", 5, labels=["no", "maybe"])
 
@@ -120,13 +120,13 @@ def test_any_causal_record_fits_keeps_its_target_and_ignores_its_neighbours(pair
 
 
 def test_a_text_to_continue_gets_no_separator():
-    assert spelled(encode_prompt("ab", ADDS["both"], "causal_lm", 9, plain_text=True)) == "^ab"
+    assert spelled(encode_prompt("ab", ADDS["both"], "causal_lm", 9, kind="text")) == "^ab"
 
 
 @pytest.mark.parametrize("task", ["causal_lm", "seq2seq"])
 def test_a_record_without_target_tokens_is_dropped_and_all_such_is_an_error(task):
     tokenized = tokenize(examples(("a", "???"), ("a", "b")), ADDS["stop"], task, 9)
-    assert (len(tokenized), tokenized.dropped) == (1, 1)
+    assert (len(tokenized), tokenized.counts.dropped) == (1, 1)
     with pytest.raises(InputError, match="no record keeps a target"):
         tokenize(examples(("a", "???")), ADDS["stop"], task, 9)
     with pytest.raises(InputError, match=r"no record keeps a target.*Raise it"):

@@ -1,0 +1,166 @@
+"""Runs a saved model over many records in batches, giving each what it would get alone."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from truetune.backend.batch import Batch
+from truetune.data.batching.collate import MicroBatchLimit
+from truetune.data.example import TokenizedExample
+from truetune.data.reading.examples import Example
+from truetune.data.tokenization.token_store import TokenStore
+from truetune.data.tokenization.tokenize import Encoding
+from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import Ranks, device_for
+from truetune.errors import InputError
+from truetune.evaluation.request import Request
+from truetune.models import generate
+from truetune.models.for_inference import LoadedModel
+from truetune.models.from_pretrained import position_limit
+from truetune.models.history import history_of
+from truetune.models.objectives.task_loss import TaskLosses
+from truetune.models.padding import depends_on_padding
+from truetune.models.stored_model import StoredModel
+from truetune.tasks.base import Result
+from truetune.training.batching.loader import MicroBatchLoader, TokenDataset
+from truetune.training.predicting import scores_for
+
+
+def evaluate(request: Request, log: Callable[[str], None]) -> Result:
+    examples = request.examples
+    for note in examples.notes:
+        log(note)
+    if examples.skipped:
+        log(f"{examples.source}: {examples.skipped:,} skipped as broken.")
+    saved = _model_for(request)
+    losses_of = TaskLosses(saved.usage.task, "bf16" if request.settings.bf16 else "fp32")
+    return losses_of.task.evaluate(Evaluator(request, saved, losses_of, log))
+
+
+def _model_for(request: Request) -> LoadedModel:
+    settings, name = request.settings, request.settings.model_name_or_path
+    stored = StoredModel.read(name, settings.revision, settings.trust_remote_code)
+    saved = LoadedModel.read(stored, device_for(settings.use_cpu))
+    saved.usage.task.require_kind(request.examples, f"{name} ({saved.usage.task.title})")
+    if settings.max_length is None:
+        return saved
+    limit = position_limit(saved.model, saved.model.config)
+    if limit is not None and settings.max_length > limit:
+        raise InputError(f"--max_length cannot be above {limit}, the model's number of positions.")
+    return replace(saved, usage=replace(saved.usage, max_length=settings.max_length))
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """What a task's `evaluate` is given. Results come back in the order of the records."""
+
+    request: Request
+    saved: LoadedModel
+    losses_of: TaskLosses
+    log: Callable[[str], None]
+
+    @property
+    def was_trained_privately(self) -> bool:
+        return any(run.private for run in history_of(self.saved.model).runs)
+
+    @torch.no_grad()
+    def run(
+        self,
+        records: list[Example],
+        labels: Sequence[str] | None = None,
+        keeps_logits: bool = False,
+    ) -> tuple[list[TokenizedExample], dict[str, Tensor]]:
+        """Returns an example for each record, and their `TaskLosses.scores`."""
+        model, tokenizer, task = self.saved.model, self.saved.tokenizer, self.losses_of.task
+        examples = self._encoded(records, labels or self.saved.usage.labels)
+        loader = MicroBatchLoader(
+            TokenDataset(TokenStore.of(examples), task, tokenizer.pad_token_id, examples[0]),
+            MicroBatchLimit(self.request.settings.per_device_eval_batch_size),
+            depends_on_padding(model, tokenizer, task, model.device),
+            Mesh(Ranks(device=model.device)),
+            task.has_decoder,
+        )
+
+        def score(batch: Batch) -> dict[str, Tensor]:
+            scores = self.losses_of.scores(model, batch, keeps_logits)
+            if not scores["loss"].isfinite().all():
+                raise InputError(
+                    f"{model.name_or_path} gives a loss that is not finite, so no score would "
+                    "mean anything. Its weights may have diverged; try an earlier model."
+                )
+            return scores
+
+        with _progress("scoring", len(examples)) as advance:
+            return examples, scores_for(loader, score, advance)
+
+    def _encoded(
+        self, records: list[Example], labels: Sequence[str] | None
+    ) -> list[TokenizedExample]:
+        encoding = Encoding(self.saved.tokenizer, self.saved.usage.max_length, labels)
+        encoded = self.losses_of.task.encode(
+            replace(self.request.examples, items=records), encoding
+        )
+        examples = []
+        for example, record in zip(list(encoded), records, strict=True):
+            if example is None:
+                raise InputError(
+                    f"{record.place}: the tokenizer makes no tokens to score of this record. "
+                    "Correct it, or remove it."
+                )
+            examples.append(example)
+        if cut := sum(example.truncated for example in examples):
+            self.log(
+                f"{cut:,} of {len(examples):,} records are cut to {encoding.max_length} tokens."
+            )
+        return examples
+
+    def answers(self, records: Sequence[Example]) -> list[str]:
+        """Reads the prompts alone, so that no target's length decides how much of one is kept."""
+        saved, settings = self.saved, self.request.settings
+        prompts = [generate.encode_prompt(saved, each.prompt, each.place) for each in records]
+        if cut := sum(generate.is_cut(saved, record.prompt) for record in records):
+            length = saved.usage.max_length
+            self.log(f"{cut:,} of {len(prompts):,} prompts are cut to {length} tokens.")
+        options = generate.GenerationOptions(settings.max_new_tokens, settings.num_beams)
+        answers: dict[int, generate.Answer] = {}
+        with _progress("writing", len(prompts)) as advance:
+            for indices in self._batches_of(prompts):
+                batch = [prompts[index] for index in indices]
+                written = generate.generate(saved, batch, options, self.losses_of.computing)
+                answers.update(zip(indices, written, strict=True))
+                advance(len(indices))
+        if cut := sum(answer.is_cut for answer in answers.values()):
+            self.log(
+                f"{cut:,} of {len(answers):,} answers were cut off, by --max_new_tokens "
+                f"{settings.max_new_tokens} or by the model's last position."
+            )
+        return [answers[index].text for index in range(len(prompts))]
+
+    def _batches_of(self, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
+        """Groups prompts that may share a batch. The longest come first, so memory fails early."""
+        settings, lengths = self.request.settings, [len(prompt) for prompt in prompts]
+        groups = {length: length for length in lengths}
+        if generate.ignores_padding(self.saved):
+            most = settings.max_new_tokens
+            groups = {n: generate.new_token_limit(self.saved, n, most) for n in groups}
+        ordered = sorted(range(len(prompts)), key=lengths.__getitem__, reverse=True)
+        for _, group in groupby(ordered, lambda index: groups[lengths[index]]):
+            indices, size = list(group), settings.per_device_eval_batch_size
+            yield from (indices[start : start + size] for start in range(0, len(indices), size))
+
+
+@contextmanager
+def _progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        yield partial(bar.advance, bar.add_task(description, total=total))

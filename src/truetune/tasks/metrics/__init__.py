@@ -1,0 +1,1 @@
+"""The scores of `truetune evaluate` that take all predictions at once."""

@@ -1,0 +1,60 @@
+"""Finds the tasks, and tells which one a model and a file of records make together."""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from truetune import tasks
+from truetune.backend.architectures import other_task
+from truetune.data.reading.columns import Kind
+from truetune.errors import InputError
+from truetune.tasks.base import Task
+
+
+@cache
+def all_tasks() -> dict[str, Task]:
+    """Every module of this package that defines `TASK`, in the order of the modules' names."""
+    found: dict[str, Task] = {}
+    for module in sorted(each.name for each in pkgutil.iter_modules(tasks.__path__)):
+        if task := getattr(import_module(f"{tasks.__name__}.{module}"), "TASK", None):
+            if task.name in found:
+                raise ValueError(f"two tasks are named {task.name}")
+            found[task.name] = task
+    return found
+
+
+def task_named(name: str) -> Task:
+    if name not in all_tasks():
+        raise ValueError(f"unknown task {name}")
+    return all_tasks()[name]
+
+
+def known_task_columns() -> tuple[tuple[str, ...], ...]:
+    return tuple(task.columns for task in all_tasks().values() if task.columns)
+
+
+def tasks_that_read(kind: Kind) -> list[Task]:
+    return [task for task in all_tasks().values() if kind in task.kinds]
+
+
+def task_of(config: PreTrainedConfig, kind: Kind, model: str) -> Task:
+    """The first task that reads this kind of records and that the model suits, or a refusal."""
+    candidates = tasks_that_read(kind)
+    for task in candidates:
+        if task.suits(config):
+            return task
+    raise InputError(candidates[0].refusal(config, model, kind))
+
+
+def saved_task(config: PreTrainedConfig) -> Task | None:
+    """The task that a saved model was built for. One that its head names is preferred."""
+    candidates = [task for task in all_tasks().values() if task.is_saved_in(config)]
+    return min(candidates, key=lambda task: task.title != other_task(config), default=None)
+
+
+def stock_task(model: Any) -> Task | None:
+    """The task of a model whose class is the one that transformers builds for it."""
+    return next((task for task in all_tasks().values() if task.is_done_by(model)), None)
