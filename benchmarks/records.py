@@ -41,11 +41,13 @@ def write_records(path: Path, count: int) -> None:
 
 def measure(path: Path, model: str) -> None:
     started = time.perf_counter()
+    from truetune.distributed.process_group import Ranks
     from truetune.models.for_training import ModelSpec
     from truetune.settings.data import DataSettings
+    from truetune.settings.groups import ModelSettings
     from truetune.training.setup.dataset import Records
 
-    spec = ModelSpec.read(model, "pairs")
+    spec = ModelSpec.read(ModelSettings(model), "pairs", Ranks())
     imported, processor = time.perf_counter(), time.process_time()
     records = Records.read(DataSettings(path, data_cache_dir=path.parent))
     items, _ = records.tokens(spec, 128, None, lambda line: None)

@@ -61,7 +61,7 @@ def run(parsed: ParsedArgs) -> None:
         name, revision = settings.model_name_or_path, settings.revision
         stored = StoredModel.read(name, revision, settings.trust_remote_code)
         saved = LoadedModel.read(stored, device_for(settings.use_cpu))
-        classifies = not saved.usage.task.generates
+        classifies = not saved.task_info.task.generates
         unread = parsed.without_effect(_GENERATION_OPTIONS, "on a classifier") if classifies else []
         if not classifies and not settings.do_sample:
             unread = parsed.without_effect(_SAMPLING_OPTIONS, "without --do_sample")
@@ -69,7 +69,7 @@ def run(parsed: ParsedArgs) -> None:
             remark(line)
         for prompt in prompts:
             if is_cut(saved, prompt):
-                remark(f"The prompt is cut to fit {saved.usage.max_length} tokens.")
+                remark(f"The prompt is cut to fit {saved.task_info.max_length} tokens.")
             show(answer(saved, prompt, options))
             if not output_is_read():
                 break

@@ -41,7 +41,7 @@ def evaluate(request: Request, log: Callable[[str], None]) -> Result:
     if examples.skipped:
         log(f"{examples.source}: {examples.skipped:,} skipped as broken.")
     saved = _model_for(request)
-    losses_of = TaskLosses(saved.usage.task, "bf16" if request.settings.bf16 else "fp32")
+    losses_of = TaskLosses(saved.task_info.task, "bf16" if request.settings.bf16 else "fp32")
     return losses_of.task.evaluate(Evaluator(request, saved, losses_of, log))
 
 
@@ -49,13 +49,13 @@ def _model_for(request: Request) -> LoadedModel:
     settings, name = request.settings, request.settings.model_name_or_path
     stored = StoredModel.read(name, settings.revision, settings.trust_remote_code)
     saved = LoadedModel.read(stored, device_for(settings.use_cpu))
-    saved.usage.task.require_kind(request.examples, f"{name} ({saved.usage.task.title})")
+    saved.task_info.task.require_kind(request.examples, f"{name} ({saved.task_info.task.title})")
     if settings.max_length is None:
         return saved
     limit = position_limit(saved.model, saved.model.config)
     if limit is not None and settings.max_length > limit:
         raise InputError(f"--max_length cannot be above {limit}, the model's number of positions.")
-    return replace(saved, usage=replace(saved.usage, max_length=settings.max_length))
+    return replace(saved, task_info=replace(saved.task_info, max_length=settings.max_length))
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Evaluator:
     ) -> tuple[list[TokenizedExample], dict[str, Tensor]]:
         """Returns an example for each record, and their `TaskLosses.scores`."""
         model, tokenizer, task = self.saved.model, self.saved.tokenizer, self.losses_of.task
-        examples = self._encoded(records, labels or self.saved.usage.labels)
+        examples = self._encoded(records, labels or self.saved.task_info.labels)
         loader = MicroBatchLoader(
             TokenDataset(TokenStore.of(examples), task, tokenizer.pad_token_id, examples[0]),
             MicroBatchLimit(self.request.settings.per_device_eval_batch_size),
@@ -104,7 +104,7 @@ class Evaluator:
     def _encoded(
         self, records: list[Example], labels: Sequence[str] | None
     ) -> list[TokenizedExample]:
-        encoding = Encoding(self.saved.tokenizer, self.saved.usage.max_length, labels)
+        encoding = Encoding(self.saved.tokenizer, self.saved.task_info.max_length, labels)
         encoded = self.losses_of.task.encode(
             replace(self.request.examples, items=records), encoding
         )
@@ -127,7 +127,7 @@ class Evaluator:
         saved, settings = self.saved, self.request.settings
         prompts = [generate.encode_prompt(saved, each.prompt, each.place) for each in records]
         if cut := sum(generate.is_cut(saved, record.prompt) for record in records):
-            length = saved.usage.max_length
+            length = saved.task_info.max_length
             self.log(f"{cut:,} of {len(prompts):,} prompts are cut to {length} tokens.")
         options = generate.GenerationOptions(settings.max_new_tokens, settings.num_beams)
         answers: dict[int, generate.Answer] = {}

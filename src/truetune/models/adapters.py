@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -44,9 +46,22 @@ def add_adapters(
     try:
         adapted = peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
-        raise InputError(_unadaptable(targets, error)) from error
+        reason = " ".join(str(error).split())
+        if "is not supported" in reason:  # peft's own wording prints the whole block.
+            reason = "name single layers, not the blocks that hold them"
+        raise InputError(f"LoRA cannot be added to {' '.join(targets)}: {reason}") from error
     assert isinstance(adapted, peft.PeftModel)
     return adapted
+
+
+def apply_peft_config(model: PreTrainedModel, config: Any, new_weights: Sequence[str]) -> Any:
+    """Adds a script's own adapters. As in `trained_in_full`, any new layer is saved with them."""
+    if new_weights and hasattr(config, "modules_to_save"):
+        layers = {*(config.modules_to_save or ()), *(n.rpartition(".")[0] for n in new_weights)}
+        if config.task_type == "SEQ_CLS":  # peft saves the head, and cannot load a layer inside it.
+            layers = {name for name in layers if not name.startswith(("classifier.", "score."))}
+        config = replace(config, modules_to_save=sorted(layers))
+    return peft.get_peft_model(model, config)
 
 
 def pin_base_model(model: nn.Module) -> None:
@@ -92,13 +107,6 @@ def _require_layers(model: nn.Module, wanted: Sequence[str], flag: str) -> None:
                 f'{flag}: the model has no layer named "{name}". '
                 f"Its linear layers are: {', '.join(sorted(linear))}."
             )
-
-
-def _unadaptable(targets: Sequence[str], error: Exception) -> str:
-    reason = " ".join(str(error).split())
-    if "is not supported" in reason:  # peft's own wording prints the whole block.
-        reason = "name single layers, not the blocks that hold them"
-    return f"LoRA cannot be added to {' '.join(targets)}: {reason}"
 
 
 def freeze_all_but_biases(model: PreTrainedModel, task: Task, new_weights: Sequence[str]) -> None:

@@ -41,20 +41,20 @@ _OUTPUTS = {
 class LoadedModel:
     model: Any
     tokenizer: PreTrainedTokenizerBase
-    usage: TaskInfo
+    task_info: TaskInfo
 
     @classmethod
     def read(cls, name: str | StoredModel, device: torch.device | None = None) -> "LoadedModel":
         """Weights that are stored in 4 bits, or that adapters saw so, have those values in fp32."""
         stored = StoredModel.read(name) if isinstance(name, str) else name
-        task, usage, tokenizer = _task_of(stored), stored.usage, stored.tokenizer()
-        labels = usage.labels if usage else None
+        task, task_info, tokenizer = _task_of(stored), stored.task_info, stored.tokenizer()
+        labels = task_info.labels if task_info else None
         state_dict = stored.lazy_state_dict() if stored.quant_type else None
         loaded = load_model(stored.base, stored.config, task, labels, state_dict=state_dict)
         task.fit_to_tokenizer(loaded.model, tokenizer)
         limit = position_limit(loaded.model, stored.config) or sys.maxsize
-        usage = usage or TaskInfo(task, "text", min(limit, tokenizer.model_max_length))
-        return cls(_completed(loaded, stored).to(device).eval(), tokenizer, usage)
+        task_info = task_info or TaskInfo(task, "text", min(limit, tokenizer.model_max_length))
+        return cls(_with_adapters(loaded, stored).to(device).eval(), tokenizer, task_info)
 
     def require_generation(self) -> None:
         if not (model := unwrapped(self.model)).can_generate():
@@ -65,7 +65,7 @@ class LoadedModel:
 
 
 def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
-    """For adapters that describe their base model's head, as those of a `Trainer` run do."""
+    """Loads adapters that describe their base model's head, as those of a `Trainer` run do."""
     assert stored.adapters
     architecture, config = stored.adapters.head.get("architecture"), stored.config
     own = {str(path).rpartition(".")[2]: auto for auto, path in auto_map_of(config).items()}
@@ -79,12 +79,11 @@ def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
             f"cannot build. {remedy}."
         )
     state_dict = stored.lazy_state_dict() if stored.quant_type else None
-    return _completed(
-        load_as(model_class, stored.base, config, True, state_dict=state_dict), stored
-    )
+    loaded = load_as(model_class, stored.base, config, True, state_dict=state_dict)
+    return _with_adapters(loaded, stored)
 
 
-def _completed(loaded: LoadResult, stored: StoredModel) -> Any:
+def _with_adapters(loaded: LoadResult, stored: StoredModel) -> Any:
     stored.mark(model := loaded.model)
     materialize(model)
     if stored.adapters is not None:
@@ -100,12 +99,12 @@ def _completed(loaded: LoadResult, stored: StoredModel) -> Any:
 
 
 def _task_of(stored: StoredModel) -> Task:
-    name, usage, adapters = stored.name, stored.usage, stored.adapters
+    name, task_info, adapters = stored.name, stored.task_info, stored.adapters
     peft_task = adapters.config.task_type if adapters else None
     other = _OTHER_PEFT_TASKS.get(peft_task or "")
     if adapters is None or adapters.head:  # Else the config tells only of the base model.
         other = other_task(stored.config)
-    task = usage.task if usage else saved_task(stored.config)
+    task = task_info.task if task_info else saved_task(stored.config)
     if other and (task is None or other != task.title):
         raise InputError(
             f"{name} is a model for {_OUTPUTS.get(other, other)}. This command takes a model that "

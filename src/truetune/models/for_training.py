@@ -9,18 +9,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from truetune.backend.architectures import auto_map_of, is_classifier, unwrapped
 from truetune.console import listed
 from truetune.distributed.mesh import Mesh
+from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.gradients.hub_kernels import disable_hub_kernels
 from truetune.models.adapters import (
     add_adapters,
+    apply_peft_config,
     freeze_all_but_biases,
     pin_base_model,
     upcast_frozen_weights,
@@ -50,20 +49,22 @@ class ModelSpec:
     """What is known of a model before its weights are read."""
 
     stored: StoredModel
-    tokenizer: Any  # None only without weights
+    tokenizer: Any  # It may be None in a plan.
     task: Task
-    has_weights: bool = True  # else the model is built from its config, for a plan
+    has_weights: bool = True  # A plan builds the model from its config alone.
 
     @property
     def config(self) -> PreTrainedConfig:
         return self.stored.config
 
     @classmethod
-    def read(
-        cls, model: str | ModelSettings, kind_of_records: str, has_weights: bool = True
-    ) -> "ModelSpec":
-        """A bare name means the default revision, and no trust in the model's own code."""
-        stored = StoredModel.of(ModelSettings(model) if isinstance(model, str) else model)
+    def read(cls, asked: ModelSettings, kind_of_records: str, ranks: Ranks) -> "ModelSpec":
+        """A collective."""
+        if asked.trust_remote_code and ranks.world_size > 1:
+            # transformers copies the code to a cache, and another rank could import half a file.
+            alone = Ranks(is_simulated=ranks.is_simulated)
+            ranks.on_first(lambda: cls.read(asked, kind_of_records, alone).has_weights)
+        stored, has_weights = StoredModel.of(asked), not ranks.is_simulated
         task = task_of(stored.config, kind_of_records, stored.name)
         _require_adapters_for(task, stored)
         class_for(stored.base, stored.config, task)  # Code that cannot run is refused early.
@@ -75,19 +76,13 @@ class ModelSpec:
                 raise
             return cls(stored, None, task, has_weights)
 
-    @classmethod
-    def of_config(cls, model: ModelSettings, task: Task) -> "ModelSpec":
-        return cls(StoredModel.of(model), None, task, has_weights=False)
-
 
 def _require_adapters_for(task: Task, stored: StoredModel) -> None:
     if stored.adapters is None:
         return
     # A head for a number, or for several labels, has the same layers as any classifier's.
-    config = stored.config
-    has_other_head = (
-        stored.adapters.head and task.foreign_head(config) and not is_classifier(config)
-    )
+    is_foreign = task.foreign_head(stored.config) and not is_classifier(stored.config)
+    has_other_head = stored.adapters.head and is_foreign
     if has_other_head or stored.adapters.config.task_type not in (None, task.peft_type):
         raise InputError(
             f"The adapters in {stored.name} were trained for another task than these records' "
@@ -105,30 +100,42 @@ def set_up_model(
     """Loads, adds adapters, quantises, checkpoints and shards. The optimizer comes afterwards."""
     asked, task = settings.model, spec.task
     with torch.device("meta") if mesh.ranks.is_simulated else nullcontext():
-        loaded = load_for(spec, labels, settings, log)
-        model: nn.Module = loaded.model
+        model = load_with_adapters(spec, labels, settings, log)
         balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
         _require_usual_inputs(unwrapped(model), spec.stored.name)
-        if settings.lora.use_peft and spec.stored.adapters is None:
-            model = add_adapters(loaded.model, task, settings.lora, loaded.new_weights)
-    if settings.model.bias_only:
-        freeze_all_but_biases(loaded.model, task, loaded.new_weights)
     make_ready(model, settings, mesh)
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
     return model.train(), losses_of if mesh.ranks.is_simulated else with_head(losses_of, model)
 
 
-def load_for(
+def load_with_adapters(
     spec: ModelSpec,
     labels: Sequence[str] | None,
     settings: RunSettings,
     log: Callable[[str], None],
-) -> LoadResult:
-    """Loads the model with any stored adapters, which are trainable.
+    peft_config: Any = None,
+) -> nn.Module:
+    """Loads the model with its stored adapters, or `peft_config`'s, or those of `settings`.
 
     Weights that will be sharded or quantised stay in their files until `make_ready`. `settings`
     should have been through `StoredModel.applied_to`.
     """
+    model, new_weights = _load(spec, labels, settings, log)
+    if spec.stored.adapters is not None:
+        if peft_config is not None:
+            log("No effect, since the stored adapters keep their own config: peft_config.")
+    elif peft_config is not None:
+        model = apply_peft_config(model, peft_config, new_weights)
+    elif settings.lora.use_peft:
+        model = add_adapters(model, spec.task, settings.lora, new_weights)
+    elif settings.model.bias_only:
+        freeze_all_but_biases(model, spec.task, new_weights)
+    return model
+
+
+def _load(
+    spec: ModelSpec, labels: Sequence[str] | None, settings: RunSettings, log: Callable[[str], None]
+) -> LoadResult:
     asked, task, stored = settings.model, spec.task, spec.stored
     config = without_dropout(spec.config) if asked.disable_dropout else spec.config
     how, adapters = (stored.base, config, task, labels, asked.attn_implementation), stored.adapters
@@ -151,7 +158,7 @@ def load_for(
         if loaded.new_weights:
             log(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
         return loaded
-    classes = stored.usage.labels if stored.usage else adapters.head.get("labels")
+    classes = stored.task_info.labels if stored.task_info else adapters.head.get("labels")
     if replaces_head := bool(labels and classes and len(labels) != len(classes)):
         log(f"The adapters in {stored.name} had other classes, so the output layer starts anew.")
     return LoadResult(adapters.added_to(model, loaded.new_weights, replaces_head), ())

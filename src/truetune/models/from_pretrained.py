@@ -3,8 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,8 +16,7 @@ from truetune.models.source import ModelSource, remote_class, untrusted
 from truetune.tasks.base import Task
 
 
-@dataclass(frozen=True)
-class LoadResult:
+class LoadResult(NamedTuple):
     model: Any  # It is a peft model if stored adapters were loaded.
     new_weights: tuple[str, ...]  # The model's files lack these, so they are random.
 
@@ -52,7 +50,7 @@ def load_model(
     attention: str | None = None,
     state_dict: dict[str, torch.Tensor] | None = None,
 ) -> LoadResult:
-    """The model for `task`, in fp32 on the CPU. A classifier gets one output for each label.
+    """Loads the model for `task`, in fp32 on the CPU. A classifier gets one output for each label.
 
     `state_dict` stands in for the model's files.
     """

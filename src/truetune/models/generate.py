@@ -52,19 +52,21 @@ class Answer:
 
 
 def encode_prompt(saved: LoadedModel, prompt: str, where: str = "--prompt") -> list[int]:
-    if not (ids := _ids(saved, prompt, saved.usage.max_length)):
+    if not (ids := _ids(saved, prompt, saved.task_info.max_length)):
         raise InputError(f"{where}: the tokenizer makes no tokens of this text. Give some words.")
     return ids
 
 
 def is_cut(saved: LoadedModel, prompt: str) -> bool:
-    return len(_ids(saved, prompt, sys.maxsize)) > len(_ids(saved, prompt, saved.usage.max_length))
+    return len(_ids(saved, prompt, sys.maxsize)) > len(
+        _ids(saved, prompt, saved.task_info.max_length)
+    )
 
 
 @torch.no_grad()
 def answer(saved: LoadedModel, prompt: str, options: GenerationOptions) -> str:
     """What the model writes for one prompt, or else what it predicts."""
-    task, prompts = saved.usage.task, [encode_prompt(saved, prompt)]
+    task, prompts = saved.task_info.task, [encode_prompt(saved, prompt)]
     if task.generates:
         return generate(saved, prompts, options)[0].text
     logits = TaskLosses(task).logits(saved.model, _inputs(saved, prompts))
@@ -136,7 +138,7 @@ def _in_lockstep(write: Callable[[], Any], model: Any, ranks: Ranks) -> Any:
 @torch.no_grad()
 def ignores_padding(saved: LoadedModel) -> bool:
     """Whether prompts of different lengths may share a batch. The model alone decides it."""
-    model, task = saved.model, saved.usage.task
+    model, task = saved.model, saved.task_info.task
     neutral = _READ_THE_PROMPT | (_READ_THE_HISTORY if task.is_causal else {})
     if any(getattr(model.generation_config, k, None) not in (None, v) for k, v in neutral.items()):
         return False
@@ -172,16 +174,16 @@ def _decoded(saved: LoadedModel, row: list[int]) -> Answer:
 
 def _tokens_before_answer(saved: LoadedModel, prompt_length: int) -> int:
     """These are the prompt's, or a decoder's start token."""
-    return prompt_length if saved.usage.task.is_causal else 1
+    return prompt_length if saved.task_info.task.is_causal else 1
 
 
 def _ids(saved: LoadedModel, prompt: str, max_length: int) -> list[int]:
     encoding = Encoding(saved.tokenizer, max_length)
-    return saved.usage.task.encode_prompt(prompt, encoding, saved.usage.kind)
+    return saved.task_info.task.encode_prompt(prompt, encoding, saved.task_info.kind)
 
 
 def _inputs(saved: LoadedModel, prompts: Sequence[list[int]]) -> dict[str, Tensor]:
-    side = "left" if saved.usage.task.is_causal else "right"
+    side = "left" if saved.task_info.task.is_causal else "right"
     rows = [torch.tensor(prompt, device=device_of(saved.model)) for prompt in prompts]
     return {
         "input_ids": pad_sequence(rows, True, saved.tokenizer.pad_token_id, side),

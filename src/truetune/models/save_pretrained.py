@@ -29,43 +29,47 @@ from truetune.tasks.registry import task_named
 
 # Under this key of `auto_mapping`, adapters with no `TaskInfo` describe their base model's head.
 HEAD_KEY = "truetune_head"
-_USAGE_VERSION = 2
+_TASK_INFO_VERSION = 2
 _FILE_BYTES = 1 << 27
 _UNTRUSTED: dict[str, Any] = {"trust_remote_code": False}
 
 
 @dataclass(frozen=True)
 class TaskInfo:
-    """What it takes to put a prompt to the model as training did."""
+    """Holds what it takes to put a prompt to the model as training did."""
 
     task: Task
-    kind: str  # of the records
+    kind: str  # It is the kind of the records.
     max_length: int
     labels: tuple[str, ...] | None = None
-    base_in_4bit: bool = False  # the adapters were trained on weights rounded to NF4
+    base_in_4bit: bool = False  # The adapters were trained on weights rounded to NF4.
 
 
 def save_pretrained(
-    model: nn.Module, tokenizer: Any, usage: TaskInfo | None, to: Path | None
+    model: nn.Module, tokenizer: Any, task_info: TaskInfo | None, to: Path | None
 ) -> None:
-    """Write the weights (only the adapters, with LoRA), the tokenizer and `usage` into `to`.
+    """Writes the weights (only the adapters, with LoRA), the tokenizer and `task_info` into `to`.
 
     If the model is sharded, the other ranks call this too, with None.
     """
     inner = unwrapped(model)
     is_stock = isinstance(inner, PreTrainedModel)
-    if usage and is_stock and usage.task.foreign_head(inner.config, type(inner).__name__):
-        usage = None  # A classifier learns its problem type only from its first labels.
+    if task_info and is_stock and task_info.task.foreign_head(inner.config, type(inner).__name__):
+        task_info = None  # A classifier learns its problem type only from its first labels.
     if isinstance(model, peft.PeftModel):
         _save_adapters(model, to)
-        if to is not None and usage is None and is_stock:
+        if to is not None and task_info is None and is_stock:
             _describe_head(inner, to / ADAPTER_CONFIG_NAME)
     else:
         _save_whole(model, to)
     if to is not None and tokenizer is not None:
         tokenizer.save_pretrained(to)
-    if to is not None and usage is not None:
-        stored = {"format_version": _USAGE_VERSION, **vars(usage), "task": usage.task.name}
+    if to is not None and task_info is not None:
+        stored = {
+            "format_version": _TASK_INFO_VERSION,
+            **vars(task_info),
+            "task": task_info.task.name,
+        }
         write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
 
 
@@ -167,12 +171,12 @@ def _save_sharded(model: nn.Module, to: Path | None) -> None:
         model.generation_config.save_pretrained(to)
 
 
-def read_usage(folder: Path) -> TaskInfo | None:
-    """None for a model that truetune did not write."""
+def read_task_info(folder: Path) -> TaskInfo | None:
+    """Gives None for a model that truetune did not write."""
     path = folder / USAGE_FILE
     if not path.is_file():
         return None
-    stored = read_versioned(path, _USAGE_VERSION)
+    stored = read_versioned(path, _TASK_INFO_VERSION)
     try:
         labels = tuple(stored["labels"]) if stored["labels"] else None
         return TaskInfo(

@@ -18,7 +18,7 @@ from truetune.errors import InputError
 from truetune.models.from_pretrained import load_config, load_tokenizer, refusing
 from truetune.models.lazy_weights import lazy_state_dict, materialize
 from truetune.models.quantised import dequantised_state_dict, stored_4bit_type
-from truetune.models.save_pretrained import HEAD_KEY, TaskInfo, read_usage
+from truetune.models.save_pretrained import HEAD_KEY, TaskInfo, read_task_info
 from truetune.models.source import ModelSource, is_commit, record_sources
 from truetune.privacy.history import CONFIG_KEY, History
 from truetune.privacy.model_folder import recover
@@ -146,7 +146,7 @@ class StoredModel:
     base: ModelSource  # It holds the whole weights.
     config: PreTrainedConfig  # It has the head that any adapters bring, and no quantisation.
     adapters: StoredAdapters | None
-    usage: TaskInfo | None
+    task_info: TaskInfo | None
     quant_type: str | None  # It is set if the weights are stored in 4 bits.
 
     @classmethod
@@ -164,18 +164,22 @@ class StoredModel:
             is_for_the_base = source.commit is None and revision != "main"
             base = adapters.base(revision if is_for_the_base else None)
         config, file = load_config(base), source.file(USAGE_FILE)
-        usage = read_usage(file.parent) if file else None
+        task_info = read_task_info(file.parent) if file else None
         if quant_type := stored_4bit_type(config, base.name):
             del config.quantization_config
         if adapters:
-            _set_head(config, adapters, usage)
-        return cls(name, base, config, adapters, usage, quant_type)
+            _set_head(config, adapters, task_info)
+        return cls(name, base, config, adapters, task_info, quant_type)
 
     @property
     def adapters_saw_4_bits(self) -> bool:
         if self.adapters is None:
             return False
-        return self.usage.base_in_4bit if self.usage else bool(self.adapters.head.get("in_4bit"))
+        return (
+            self.task_info.base_in_4bit
+            if self.task_info
+            else bool(self.adapters.head.get("in_4bit"))
+        )
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         has_own = self.adapters and self.adapters.source.file("tokenizer_config.json")
@@ -216,10 +220,12 @@ class StoredModel:
         return replace(settings, model=model, lora=lora)
 
 
-def _set_head(config: PreTrainedConfig, adapters: StoredAdapters, usage: TaskInfo | None) -> None:
-    if usage and not usage.task.generates:
-        config.architectures = [usage.task.auto_class.removeprefix("AutoModel")]
-        usage.task.configure(config, usage.labels)
+def _set_head(
+    config: PreTrainedConfig, adapters: StoredAdapters, task_info: TaskInfo | None
+) -> None:
+    if task_info and not task_info.task.generates:
+        config.architectures = [task_info.task.auto_class.removeprefix("AutoModel")]
+        task_info.task.configure(config, task_info.labels)
     elif head := adapters.head:
         config.architectures, config.problem_type = [head["architecture"]], head["problem_type"]
         config.id2label = dict(enumerate(head["labels"]))

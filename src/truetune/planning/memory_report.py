@@ -7,6 +7,7 @@ from typing import Any
 
 from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec
+from truetune.models.stored_model import StoredModel
 from truetune.planning.memory_tracker import SHARDED, Kind
 from truetune.planning.simulate import MemoryEstimate, simulate_step
 from truetune.training.run import Run
@@ -32,7 +33,9 @@ class Change:
 def memory_report(run: Run, device_bytes: float | None) -> Iterator[str]:
     """Yields lines as they are known, since each simulation of a large model takes a while."""
     assert run.task_info
-    spec = ModelSpec.of_config(run.settings.model, run.task_info.task)
+    spec = ModelSpec(
+        StoredModel.of(run.settings.model), None, run.task_info.task, has_weights=False
+    )
 
     def simulate(*changes: Change) -> MemoryEstimate:
         settings = run.settings

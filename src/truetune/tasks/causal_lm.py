@@ -101,7 +101,7 @@ class CausalLM(TextGenerationTask):
 
     def evaluate(self, evaluator: "Evaluator") -> Result:
         """Plain text and conversations have a loss and no answer."""
-        request, trained_on = evaluator.request, evaluator.saved.usage.kind
+        request, trained_on = evaluator.request, evaluator.saved.task_info.kind
         if request.examples.kind != "pairs":
             return self.evaluate_losses(evaluator, request.records())
         if trained_on != "pairs":

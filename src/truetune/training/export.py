@@ -79,11 +79,11 @@ def _whole_model(source: Path, settings: ExportSettings) -> tuple[Any, WriteMode
     if not has_adapters and not (source / USAGE_FILE).is_file():
         return None, copy
     stored = StoredModel.read(str(source), settings.revision, settings.trust_remote_code)
-    if not has_adapters and stored.usage and stored.usage.task.foreign_head(stored.config):
+    if not has_adapters and stored.task_info and stored.task_info.task.foreign_head(stored.config):
         return None, copy
-    if stored.usage is not None:
+    if stored.task_info is not None:
         saved = LoadedModel.read(stored)
-        task_info = replace(saved.usage, base_in_4bit=False)
+        task_info = replace(saved.task_info, base_in_4bit=False)
         return saved.model, partial(
             save_pretrained, unwrapped(saved.model), saved.tokenizer, task_info
         )

@@ -194,11 +194,11 @@ class DataBuilder:
 
     def _losses_for(self, loader: MicroBatchLoader) -> TaskLosses | UserLoss:
         """Prefers our loss where it equals the model's: it is quicker, and can add a router's."""
-        own, usage = self.bundle.losses_of, self.bundle.task_info
+        own, task_info = self.bundle.losses_of, self.bundle.task_info
         assert isinstance(own, UserLoss)
-        if usage and usage.task.generates and self.has_stock_loss:
+        if task_info and task_info.task.generates and self.has_stock_loss:
             computing = own.computing
-            ours = TaskLosses(usage.task, computing.precision, 0.0, computing.quantised)
+            ours = TaskLosses(task_info.task, computing.precision, 0.0, computing.quantised)
             if self._gives_the_same(ours, own, loader):
                 ours = replace(ours, balancing_weight=self.balancing_weight)
                 return with_head(ours, self.bundle.model)

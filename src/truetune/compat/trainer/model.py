@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,8 +25,7 @@ from truetune.compat.trainer.labels import Labels, labels_for
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.models.adapters import add_adapters
-from truetune.models.for_training import ModelSpec, load_for, make_ready
+from truetune.models.for_training import ModelSpec, load_with_adapters, make_ready
 from truetune.models.from_pretrained import load_tokenizer, position_limit
 from truetune.models.objectives.router_loss import balancing_weight
 from truetune.models.objectives.task_loss import ComputeContext
@@ -63,7 +62,10 @@ def bundle_of(
             tokenizer = model.tokenizer if tokenizer is None else tokenizer
             if column := _label_column(trainer):
                 labels = labels_for(trainer, model.config, column, settings, mesh.ranks, log)
-            model = _loaded(model, labels, peft_config, settings, log)
+            names = labels.names if labels else None
+            model = load_with_adapters(model, names, settings, log, peft_config)
+            if names and len(names) == 1:
+                unwrapped(model).config.problem_type = "regression"
         elif peft_config is not None:
             model = peft.get_peft_model(model, peft_config)
     inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments, asked)
@@ -74,20 +76,20 @@ def bundle_of(
         for module in model.modules():  # In eval mode, bitsandbytes would repack it for good.
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 vars(module)["support_avx512bf16_for_cpu"] = False
-    usage, balancing = _usage_of(model, tokenizer, asked.load_in_4bit), 0.0
-    if usage and usage.task.is_causal:
+    task_info, balancing = _task_info_of(model, tokenizer, asked.load_in_4bit), 0.0
+    if task_info and task_info.task.is_causal:
         coefficient = asked.router_aux_loss_coef
-        if coefficient is None and is_for_sft(arguments):  # TRL always adds the loss
+        if coefficient is None and is_for_sft(arguments):  # TRL always adds the loss.
             coefficient = getattr(inner.config.get_text_config(), "router_aux_loss_coef", None)
         balancing = balancing_weight(inner, coefficient)
     elif asked.router_aux_loss_coef is not None:
         raise InputError("router_aux_loss_coef is for transformers' causal language models.")
-    if usage and usage.task.generates and field_of(arguments, "eos_token"):
-        usage.task.fit_to_tokenizer(inner, tokenizer)
+    if task_info and task_info.task.generates and field_of(arguments, "eos_token"):
+        task_info.task.fit_to_tokenizer(inner, tokenizer)
     make_ready(model, settings, mesh)
     computing = ComputeContext(asked.precision, asked.load_in_4bit)
     own = UserLoss(_loss_of(trainer), computing, skips_first_label(model))
-    return ModelBundle(model, tokenizer, usage, own, mesh), balancing, labels
+    return ModelBundle(model, tokenizer, task_info, own, mesh), balancing, labels
 
 
 def _loss_of(trainer: Any) -> Callable[..., Any]:
@@ -103,16 +105,12 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
 
 
 def model_spec_for(trainer: Any, settings: RunSettings, ranks: Ranks) -> ModelSpec:
-    """A collective. A classifier if the records have one label each, else a model that writes."""
+    """A collective. The model is a classifier if the records have one label each."""
     asked, resume = settings.model, trainer.args.resume_from_checkpoint
     if asked.revision is None and resume:  # The Hub's main branch may have moved since.
         start = ResumePoint.find(with_resume(settings, resume))
         asked = replace(asked, revision=commit_to_resume(start, asked.model_name_or_path))
-    kind = "labelled" if _label_column(trainer) else "pairs"
-    if asked.trust_remote_code and ranks.world_size > 1:
-        # transformers copies the code to a cache, and another rank could import half a file.
-        ranks.on_first(lambda: ModelSpec.read(asked, kind).task)
-    return ModelSpec.read(asked, kind)
+    return ModelSpec.read(asked, "labelled" if _label_column(trainer) else "pairs", ranks)
 
 
 def _label_column(trainer: Any) -> str | None:
@@ -124,35 +122,6 @@ def _label_column(trainer: Any) -> str | None:
         first = DatasetView.of(trainer.eval_dataset, "eval_dataset").first
     names = [name for name in ("label", "labels") if isinstance(first, Mapping) and name in first]
     return next((name for name in names if not np.ndim(first[name])), None)
-
-
-def _loaded(
-    spec: ModelSpec, labels: Labels | None, peft_config: Any, settings: RunSettings, log: Log
-) -> nn.Module:
-    """Loads the model with its stored adapters, `peft_config`'s, or those that 4 bits need."""
-    names = labels.names if labels else None
-    loaded = load_for(spec, names, settings, log)
-    if names and len(names) == 1:
-        loaded.model.config.problem_type = "regression"
-    if spec.stored.adapters is not None:
-        if peft_config is not None:
-            log("No effect, since the stored adapters keep their own config: peft_config.")
-        return loaded.model
-    if peft_config is not None:
-        return peft.get_peft_model(loaded.model, _saving(peft_config, loaded.new_weights))
-    if settings.lora.use_peft:
-        return add_adapters(loaded.model, spec.task, settings.lora, loaded.new_weights)
-    return loaded.model
-
-
-def _saving(config: Any, new_weights: Sequence[str]) -> Any:
-    """New layers must be saved, or whoever loads the adapters would get other random values."""
-    if not new_weights or not hasattr(config, "modules_to_save"):
-        return config
-    layers = {*(config.modules_to_save or ()), *(name.rpartition(".")[0] for name in new_weights)}
-    if config.task_type == "SEQ_CLS":  # peft saves the head, and cannot load a layer inside it
-        layers = {name for name in layers if not name.startswith(("classifier.", "score."))}
-    return replace(config, modules_to_save=sorted(layers))
 
 
 def _hold_in_full_precision(model: nn.Module, settings: RunSettings, log: Log) -> None:
@@ -185,8 +154,8 @@ def is_causal_lm(model: nn.Module) -> bool:
     return predicts_next_token(inner) or type(inner).__name__.endswith("ForCausalLM")
 
 
-def _usage_of(model: nn.Module, tokenizer: Any, quantised: bool) -> TaskInfo | None:
-    """For a model that is just what transformers builds for one of our tasks."""
+def _task_info_of(model: nn.Module, tokenizer: Any, quantised: bool) -> TaskInfo | None:
+    """Gives None unless the model is just what transformers builds for one of our tasks."""
     inner = unwrapped(model)
     adds_tokens = isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning
     if (task := stock_task(inner)) is None or adds_tokens:

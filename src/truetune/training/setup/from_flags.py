@@ -49,7 +49,9 @@ def prepare(
         _require_metric(output.best_metric, records.kind)
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
-    spec = _model_spec(settings, records, start, ranks)
+    # A resumed run reads the commit that it began from, wherever main is by now.
+    revision = settings.model.revision or commit_to_resume(start, settings.model.model_name_or_path)
+    spec = ModelSpec.read(replace(settings.model, revision=revision), records.kind, ranks)
     settings = spec.stored.applied_to(settings, log)
     if will_write and is_private:
         check_releasable(output.output_dir, spec.stored.base.name)
@@ -93,19 +95,6 @@ def _require_metric(metric: str, kind: str) -> None:
             f"--metric_for_best_model {name} is not measured on these records. "
             f"Choose from: {', '.join(offered)}."
         )
-
-
-def _model_spec(
-    settings: TrainSettings, records: Records, start: ResumePoint, ranks: Ranks
-) -> ModelSpec:
-    """A collective. A resumed run reads the commit that it began from, wherever main is by now."""
-    asked = settings.model
-    revision = asked.revision or commit_to_resume(start, asked.model_name_or_path)
-    how = replace(asked, revision=revision), records.kind, not ranks.is_simulated
-    if asked.trust_remote_code and ranks.world_size > 1:
-        # transformers copies the code to a cache, and another rank could import half a file.
-        ranks.on_first(lambda: ModelSpec.read(*how).task)
-    return ModelSpec.read(*how)
 
 
 def _labels(
