@@ -188,7 +188,7 @@ def _transcript(case, rows, model, folder, earlier=None, place=None):
         patch.setattr(mechanism, "poisson_draw", draw)
         front_end = _through_the_cli if case.front_end == "cli" else _through_trainer
         has_finished = front_end(case, rows, model, folder)
-    join(use_cpu=True).wait()
+    join(use_cpu=True).barrier()
     files = sorted(path for path in (folder / "out").rglob("*") if path.is_file())
     assert has_finished or not files
     if has_finished:
