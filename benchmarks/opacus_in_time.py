@@ -27,7 +27,7 @@ MICRO_BATCH = 8
 
 def _steps(run, model, mode, batch_size, noise):
     """Takes a Poisson step each time it is advanced, and yields the number of its records."""
-    records, norm = range(len(run.train)), run.sampler.mechanism.max_grad_norm
+    records, norm = range(len(run.train)), run.privacy.mechanism.max_grad_norm
     wrapped, optimizer, *rest = opacus.PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.AdamW(
@@ -71,7 +71,7 @@ def train(flags, seconds, folder):
     settings = TrainSettings.of(PARSER.parse(flags))
     run = prepare(settings, lambda _: None, will_write=False)
     costs = {mode: _seconds_a_record(run, mode) for mode in ("hooks", "ghost", "ew")}
-    mode, ours = min(costs, key=costs.get), run.sampler
+    mode, ours = min(costs, key=costs.get), run.privacy
     if costs[mode] == math.inf:
         sys.exit("No mode of Opacus can train this model.")
     share = math.sqrt(seconds / costs[mode] / (ours.steps * ours.batch_size))

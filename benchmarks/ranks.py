@@ -44,7 +44,7 @@ def be_a_rank(folder, flags):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     import truetune.checking.preflight  # so that the libraries are loaded
-    import truetune.training.loop  # noqa: F401
+    import truetune.training.train  # noqa: F401
     from truetune.cli import main
 
     imported, steps = peak_bytes(), []

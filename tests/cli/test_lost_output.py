@@ -14,11 +14,11 @@ from rich.console import Console
 
 from truetune.cli import main
 from truetune.distributed.launch import STOPPED, launch
-from truetune.training.loop import train
 from truetune.training.metrics import MetricsLogger
 from truetune.training.samplers import ShuffleSampler, Step
-from truetune.training.step import StepStats
+from truetune.training.stats import StepStats
 from truetune.training.terminal import Terminal
+from truetune.training.train import train
 
 EPSILON = "epsilon --noise_multiplier 1 --sample_rate 0.1 --steps 2 --target_delta 1e-5"
 
@@ -159,7 +159,7 @@ def test_a_log_without_room_is_named_once_and_catches_up(tmp_path):
 def test_only_a_line_of_the_log_runs_the_accountant(tmp_path, monkeypatch, keeps_log):
     asked = []
 
-    class Counting(ShuffleSampler):
+    class Counting:
         def epsilon_after(self, taken):
             asked.append(taken)
             return taken / 10
@@ -167,7 +167,9 @@ def test_only_a_line_of_the_log_runs_the_accountant(tmp_path, monkeypatch, keeps
     monkeypatch.setenv("TERM", "xterm")
     log, screen = tmp_path / "log.jsonl", io.StringIO()
     terminal = Terminal(Console(file=screen, force_terminal=True, width=100))
-    logger = MetricsLogger(Counting(9, 1, 9, 0, 0), log if keeps_log else None, terminal, 0)
+    logger = MetricsLogger(
+        ShuffleSampler(9, 1, 9, 0, 0), log if keeps_log else None, terminal, 0, Counting()
+    )
     with logger.watching():
         for number in range(1, 10):
             take_step(logger, number)

@@ -57,7 +57,7 @@ def test_steps_schedule_and_epsilon_count_all_ranks(planned):
 def test_the_advice_keeps_epsilon_and_names_the_same_work_with_less_noise(prepared):
     ours = prepared(
         "gpt2", "--num_records 400 --global_batch_size 4 --max_steps 400 --target_epsilon 3"
-    ).sampler
+    ).privacy
     *table, verdict = advice(ours, 3)
     rows = [line.split() for line in table[2:]]
     assert len(rows) == 7

@@ -17,8 +17,8 @@ from transformers import (
 
 import truetune.checking.preflight
 import truetune.cli.train
-import truetune.training.loop
 import truetune.training.setup.summary
+import truetune.training.train
 
 gc.freeze()  # or each rank's collector would copy every page of them
 gc.set_threshold(50_000)

@@ -13,8 +13,8 @@ from tests.models.tiny import LABELS, STOP, records_for
 from tests.training.by_hand import batch_of
 from truetune.cli import main
 from truetune.models.for_inference import LoadedModel
-from truetune.training.loop import train
 from truetune.training.terminal import Terminal
+from truetune.training.train import train
 
 HEADS = {
     "gpt2": "CausalLM",

@@ -6,7 +6,7 @@ import torch
 
 from truetune.errors import InputError
 from truetune.privacy.accounting import Phase, epsilon_of_phases
-from truetune.privacy.ledger import Accountant, Ledger
+from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.private_step import private_step
 from truetune.privacy.randomness import SecretKey
@@ -23,10 +23,10 @@ def test_the_draw_the_noise_and_epsilon_derive_from_the_fields():
 
 @pytest.mark.parametrize("loss_scale", [1, 64])
 def test_a_private_step_is_charged_noised_and_divided(loss_scale):
-    sums, accountant = {"w": torch.full((100_000,), 50.0 * loss_scale)}, Accountant(Ledger())
+    sums, charges = {"w": torch.full((100_000,), 50.0 * loss_scale)}, []
     key = SecretKey.insecure(0)
-    private_step(sums, MECHANISM, key, 1, accountant.charge, loss_scale=loss_scale)
-    assert accountant.ledger.phases == (Phase(2, 0.2, 1),)
+    private_step(sums, MECHANISM, key, 1, charges.append, loss_scale=loss_scale)
+    assert charges == [Phase(2, 0.2, 1)]
     assert sums["w"].mean() == pytest.approx(0.5, abs=1e-3)
     assert sums["w"].std() == pytest.approx(0.06, rel=0.01)
 

@@ -13,11 +13,10 @@ from truetune.compat.trainer import labels
 from truetune.data.reading import scan as reading
 from truetune.privacy.census import Census
 from truetune.settings.groups import OutputSettings
-from truetune.training import run as planning
 from truetune.training import save
 from truetune.training.batching import per_record_collator
 from truetune.training.checkpoint import output_dir
-from truetune.training.setup import from_flags
+from truetune.training.setup import build, from_flags
 
 CASES = [
     Case("cli", "text", "plain"),
@@ -68,7 +67,7 @@ def labels_from_the_class_label(patch):
 
 
 def the_exact_count(patch):
-    patch.setattr(planning, "census_of_count", lambda units, *_: Census(units, True))
+    patch.setattr(build, "census_of_count", lambda units, *_: Census(units, True))
 
 
 def columns_from_any_record(patch):

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from tests.models.tiny import LABELS, PAD, START, STOP, VOCABULARY, records_for
 from truetune.backend.architectures import unwrapped
 from truetune.distributed.mesh import full_tensor
-from truetune.training.loop import train
 from truetune.training.terminal import Terminal
+from truetune.training.train import train
 
 
 def ids(text):

@@ -14,8 +14,8 @@ from tests.training.by_hand import assert_same_update, log_of, update_of
 from truetune.data.batching.collate import MicroBatchLimit
 from truetune.gradients import backward_clipped
 from truetune.privacy.accounting import epsilon_of
-from truetune.training.loop import train
 from truetune.training.terminal import Terminal
+from truetune.training.train import train
 
 SGD = "--optim sgd --learning_rate 1 --overwrite_output_dir"
 
@@ -72,9 +72,9 @@ def test_two_private_runs_with_one_seed_differ(prepared):
 
 def test_batch_sizes_are_binomial_at_the_accounted_rate(prepared):
     flags = "--noise_multiplier 1 --global_batch_size 3 --max_steps 3000 --insecure_privacy_seed 0"
-    plan = prepared("gpt2", f"{flags} --num_records 10").sampler
-    assert plan.mechanism.sample_rate == 0.3
-    sizes = [min(7, len(step.records)) for step in plan.steps_from()]
+    run = prepared("gpt2", f"{flags} --num_records 10")
+    assert run.privacy.mechanism.sample_rate == 0.3
+    sizes = [min(7, len(step.records)) for step in run.sampler.steps_from()]
     chances = [*stats.binom.pmf(range(7), 10, 0.3), stats.binom.sf(6, 10, 0.3)]
     assert stats.chisquare(np.bincount(sizes), 3000 * np.array(chances)).pvalue > 1e-3
 

@@ -11,10 +11,10 @@ from tests.training.by_hand import batch_of, log_of, twin_of
 from truetune.distributed.mesh import Mesh
 from truetune.errors import TrainingError
 from truetune.settings.groups import StepSettings
-from truetune.training.loop import train
 from truetune.training.samplers import ShuffleSampler, count_of
 from truetune.training.setup import defaults
 from truetune.training.terminal import Terminal
+from truetune.training.train import train
 
 
 def test_each_epoch_visits_each_record_once_in_a_new_order():
@@ -112,7 +112,7 @@ def test_progress_shows_loss_speed_time_and_epsilon(prepared, monkeypatch, is_te
         "loss ",
         "tokens/s",
         " left",
-        f"epsilon {run.sampler.epsilon_after(2):.2f}",
+        f"epsilon {run.privacy.epsilon_after(2):.2f}",
     ):
         assert part in screen.getvalue()
     assert ("\x1b" in screen.getvalue()) == is_terminal

@@ -9,8 +9,8 @@ from tests.models.tiny import LABELS, MODELS, WORDS
 from tests.training.by_hand import flat
 from truetune.checking.preflight import preflight_check
 from truetune.distributed.process_group import joined
-from truetune.training.loop import train
 from truetune.training.terminal import Terminal
+from truetune.training.train import train
 
 NORM = 0.25
 OPTIONS = {

@@ -28,11 +28,12 @@ from truetune.training.batching.loader import TokenDataset
 from truetune.training.batching.user_level import UserLevelSource
 from truetune.training.checkpoint.output_dir import make_run_folder
 from truetune.training.hooks import TrainingHooks
-from truetune.training.loop import train
-from truetune.training.run import ModelBundle, Run, build_run
-from truetune.training.samplers import PoissonSampler
+from truetune.training.run import ModelBundle, Run
+from truetune.training.samplers import BatchSampler
+from truetune.training.setup.build import build_run
 from truetune.training.setup.from_flags import prepare
 from truetune.training.terminal import Terminal
+from truetune.training.train import train
 
 _FORCE = 100  # in clipping norms, so that a lack of clipping shows
 _KNOWN_SEEDS = (0, 1, 42, 1234)
@@ -101,9 +102,9 @@ Training = Callable[[Run, Terminal, Attacker], float]
 
 def train_through_loop(run: Run, terminal: Terminal, attacker: Attacker) -> float:
     """Trains with the loop of `truetune train` and `Trainer`."""
-    assert isinstance(run.sampler, PoissonSampler)
+    assert run.privacy
     train(run, terminal, _Hooks(run, attacker))
-    return run.sampler.epsilon_after(run.sampler.steps)
+    return run.privacy.epsilon_after(run.privacy.steps)
 
 
 def audit(
@@ -132,9 +133,8 @@ def audit(
         *[Canary(secret)] * secret_copies,
     ]
     run, before = _with_canaries(canaries, real, terminal, names), _scores(real, texts)[:, 0]
-    sampler = run.sampler
-    assert isinstance(sampler, PoissonSampler)
-    if sampler.mechanism.clipping == "by_layer":
+    assert run.privacy
+    if run.privacy.mechanism.clipping == "by_layer":
         reach = math.sqrt(len(names) / len(trainable(run.model)))
         terminal.log(
             f"By layer, a gradient canary reaches {reach:.0%} of the clipping norm, which lowers "
@@ -143,7 +143,7 @@ def audit(
     attacker = Attacker(run, names, coordinates)
     with _discarding(run):
         claimed = training(run, terminal, attacker)
-    delta, risk = sampler.delta, (1 - confidence) / 2
+    delta, risk = run.privacy.delta, (1 - confidence) / 2
     result = AuditResult(
         claimed,
         delta,
@@ -154,14 +154,14 @@ def audit(
     if not (compare_without_privacy and result.secret_with_privacy):
         return result
     terminal.log("Once more, without privacy.")
-    ordinary = _without_privacy(real, sampler)
+    ordinary = _without_privacy(real, run.sampler)
     run = _with_canaries([Canary(secret)] * secret_copies, ordinary, terminal)
     with _discarding(run):
         train(run, terminal, _Hooks(run))
     return replace(result, secret_without_privacy=_extraction(ordinary, [secret, *rivals]))
 
 
-def _without_privacy(real: Run, sampler: PoissonSampler) -> Run:
+def _without_privacy(real: Run, sampler: BatchSampler) -> Run:
     """Loads the model again, for an ordinary run with the same steps and batch size."""
     assert isinstance(real.settings, TrainSettings)
     steps = replace(
@@ -211,10 +211,10 @@ def _with_canaries(
     bundle = ModelBundle(**{each.name: getattr(real, each.name) for each in fields(ModelBundle)})
     loader, settings = replace(real.train, source=source), replace(real.settings, output=output)
     run = build_run(bundle, loader, settings, real.start, real.unit, terminal.log, census)
-    if not isinstance(run.sampler, PoissonSampler):
+    if run.privacy is None:
         return run
     losses_of: Any = PlantedLosses(
-        run.losses_of, weights, _FORCE * run.sampler.mechanism.max_grad_norm
+        run.losses_of, weights, _FORCE * run.privacy.mechanism.max_grad_norm
     )
     return preflight_check(replace(run, losses_of=losses_of), terminal.log)
 

@@ -16,9 +16,9 @@ from truetune.models.dummy_inputs import DummyInputs
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.tasks.base import INPUTS
+from truetune.training.private.sharded import in_step
 from truetune.training.run import Run
 from truetune.training.setup.engine import memory_limit
-from truetune.training.sharded_step import in_step
 
 _MORE_TOKENS = 3
 _USUAL_INPUTS = {*INPUTS, "labels", "position_ids", "start_positions", "end_positions"}

@@ -17,10 +17,10 @@ from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.padding import ONE_LENGTH
 from truetune.training.batching.loader import MicroBatchLoader, ProbeBatch
 from truetune.training.batching.user_level import require_padding_for_users
+from truetune.training.private.sharded import in_step
 from truetune.training.run import Run
 from truetune.training.setup.engine import memory_limit
 from truetune.training.setup.fixed_shapes import rounds_coarsely, with_fixed_shapes
-from truetune.training.sharded_step import in_step
 
 # Where in the records, ordered by length, the examples come from: unequal, but quick to run.
 _QUANTILES = (0.0, 0.25, 0.5)

@@ -19,7 +19,7 @@ def run(parsed: ParsedArgs) -> int:
         return status
     with prepared_run(parsed, PARSER) as (prepared, terminal):
         from truetune.checking.preflight import preflight_check
-        from truetune.training.loop import train
+        from truetune.training.train import train
 
         outcome = train(preflight_check(prepared, terminal.log), terminal)
     if outcome.statement:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from truetune.errors import InputError
 from truetune.privacy.accounting import estimated_noise
-from truetune.training.samplers import PoissonSampler
+from truetune.training.private.plan import PrivacyPlan
 from truetune.training.setup.defaults import ENOUGH_STEPS
 
 _WORTH_A_CHANGE = 0.9
@@ -28,11 +28,11 @@ class _Choice(NamedTuple):
         return self.noise_multiplier / (self.batch_size * math.sqrt(self.steps))
 
 
-def advice(sampler: PoissonSampler, epsilon: float) -> Iterator[str]:
+def advice(plan: PrivacyPlan, epsilon: float) -> Iterator[str]:
     """The advice depends only on the settings and the census, so it costs no privacy."""
-    ours = _Choice(sampler.batch_size, sampler.steps, sampler.mechanism.noise_multiplier)
-    same_work = list(_calibrated(sampler, epsilon, [(k, 1) for k in (1 / 4, 1 / 2, 2, 4)]))
-    other_work = _calibrated(sampler, epsilon, [(1, 1 / 2), (2, 2)])
+    ours = _Choice(plan.batch_size, plan.steps, plan.mechanism.noise_multiplier)
+    same_work = list(_calibrated(plan, epsilon, [(k, 1) for k in (1 / 4, 1 / 2, 2, 4)]))
+    other_work = _calibrated(plan, epsilon, [(1, 1 / 2), (2, 2)])
     yield f"At epsilon {epsilon:.3g}, other choices would need about:"
     yield f"{'batch':>10}{'steps':>9}{'work':>8}{'noise':>10}{'noise over the run':>21}"
     for each in sorted({ours, *same_work, *other_work}):
@@ -57,7 +57,7 @@ def advice(sampler: PoissonSampler, epsilon: float) -> Iterator[str]:
 
 
 def _calibrated(
-    ours: PoissonSampler, epsilon: float, factors: list[tuple[float, float]]
+    ours: PrivacyPlan, epsilon: float, factors: list[tuple[float, float]]
 ) -> Iterator[_Choice]:
     """Each pair of `factors` scales the batch size and the work."""
     count, delta = ours.census.count, ours.spent.delta_left(ours.delta)

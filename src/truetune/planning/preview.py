@@ -12,7 +12,6 @@ from truetune.tasks.base import CLOSE, OPEN
 from truetune.training.batching.loader import TokenDataset
 from truetune.training.optim.build import build_schedule
 from truetune.training.run import Run
-from truetune.training.samplers import PoissonSampler
 
 _MOST_TOKENS_IN_A_PART = 120
 _MILESTONES = 5
@@ -59,9 +58,9 @@ def schedule_shown(run: Run) -> Iterator[str]:
     yield f"{header}{'epsilon':>10}" if run.is_private else header
     for step in sorted(step for step in steps if step >= run.start.step):
         rate = config.learning_rate * schedule.lr_lambdas[0](step - 1)
-        spent = "" if (epsilon := sampler.epsilon_after(step)) is None else f"{epsilon:>10.3f}"
+        spent = f"{run.privacy.epsilon_after(step):>10.3f}" if run.privacy else ""
         yield f"{step:>10,}{sampler.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
-    if isinstance(sampler, PoissonSampler) and not sampler.spent.steps:
-        epsilon = run.settings.privacy.target_epsilon or sampler.epsilon_after(sampler.steps)
+    if (plan := run.privacy) and not plan.spent.steps:
+        epsilon = run.settings.privacy.target_epsilon or plan.epsilon_after(plan.steps)
         if 0 < epsilon < math.inf:
-            yield from ("", *advice(sampler, epsilon))
+            yield from ("", *advice(plan, epsilon))

@@ -21,13 +21,13 @@ from truetune.planning.fake_tensors import FakeDeviceMode
 from truetune.planning.memory_tracker import SHARDED, Kind, MemoryTracker
 from truetune.settings.options import AUTO
 from truetune.training.batching.loader import MicroBatchLoader
-from truetune.training.loop import gradients_for
 from truetune.training.optim.build import build_optimizer
 from truetune.training.optim.loss_scale import LossScale
 from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.run import Run
-from truetune.training.samplers import PoissonSampler, Step
+from truetune.training.samplers import Step
 from truetune.training.setup import defaults
+from truetune.training.setup.engine import gradients_for
 from truetune.training.setup.fixed_shapes import rounds_coarsely, with_fixed_shapes
 from truetune.training.step import clip_whole_gradient
 
@@ -109,10 +109,10 @@ def _step(
 
 def _without_noise(run: Run) -> Run:
     """Noise takes no memory on the device, since it is made on the host and added in place."""
-    if not isinstance(run.sampler, PoissonSampler):
+    if run.privacy is None:
         return run
-    mechanism = replace(run.sampler.mechanism, noise_multiplier=0.0)
-    return replace(run, sampler=replace(run.sampler, mechanism=mechanism))
+    mechanism = replace(run.privacy.mechanism, noise_multiplier=0.0)
+    return replace(run, privacy=replace(run.privacy, mechanism=mechanism))
 
 
 def _fullest_pass(loader: MicroBatchLoader, run: Run) -> tuple[list[int], int]:

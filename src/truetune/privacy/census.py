@@ -15,7 +15,7 @@ from scipy.special import ndtri
 
 from truetune.errors import InputError
 from truetune.privacy.accounting import LARGEST_DEFAULT_DELTA, default_delta
-from truetune.privacy.ledger import CensusCharge
+from truetune.privacy.ledger import CensusCharge, Ledger
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
 
@@ -38,6 +38,10 @@ class Census:
     histogram: Mapping[str, int] | None = None  # of the labels that passed the threshold
     threshold: float | None = None
     charge: CensusCharge | None = None  # None if nothing was noised
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(censuses=(self.charge,) if self.charge else ())
 
     @classmethod
     def of(cls, stored: Any, source: object) -> "Census":

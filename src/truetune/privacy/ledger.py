@@ -124,13 +124,3 @@ class Ledger:
             return cls(phases, tuple(CensusCharge(**each) for each in censuses))
         except (AttributeError, KeyError, TypeError, InputError) as error:
             raise InputError(f'{source}: "phases" is damaged. Restore the original.') from error
-
-
-class Accountant:
-    """Adds each step that is noised to a ledger."""
-
-    def __init__(self, spent: Ledger) -> None:
-        self.ledger = spent
-
-    def charge(self, phase: Phase) -> None:
-        self.ledger = self.ledger.plus(phase)

@@ -1,1 +1,1 @@
-"""One plan of steps and one loop, for ordinary and private runs."""
+"""One sampler interface and one loop, for ordinary and private runs."""

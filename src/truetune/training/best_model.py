@@ -8,10 +8,8 @@ from typing import Any
 
 from truetune.errors import InputError, TrainingError
 from truetune.storage import rename_durably
-from truetune.training.checkpoint import store
 from truetune.training.checkpoint.checkpointer import Checkpointer
 from truetune.training.checkpoint.meta import CheckpointMeta
-from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.run import Run
 from truetune.training.terminal import Log
 
@@ -48,11 +46,11 @@ class BestModel:
             self._checkpointer.best = self._checkpointer.path_after(step)
         self._checkpointer.save(step)
 
-    def load(self, average: WeightAverage) -> None:
+    def load(self) -> None:
         if self._best is None or self._checkpointer.best is None:
             self._log(f"No step had a finite {self._metric}, so the last weights are kept.")
             return
-        store.load(self._checkpointer.best, self._run.model, None, average)
+        self._checkpointer.load_best()
         step, score = self._best["step"], self._best["score"]
         self._log(f"The best {self._metric} was {score:.4g}, so step {step}'s weights are kept.")
 

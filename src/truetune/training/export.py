@@ -31,8 +31,8 @@ from truetune.training.checkpoint.output_dir import (
     named_adapters_in,
     reserved,
 )
+from truetune.training.private.history import require_same_base
 from truetune.training.save import WriteModel, name_other_files, saving_to
-from truetune.training.setup.history import require_same_base
 from truetune.training.terminal import Log
 
 

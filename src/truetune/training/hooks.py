@@ -1,4 +1,4 @@
-"""What happens between the steps: by default, logs, evaluations and checkpoints on a cadence."""
+"""What happens between the steps: by default, logs, evaluations and checkpoints at intervals."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from truetune.training.integrations import Reporters
 from truetune.training.metrics import Entry, MetricsLogger
 from truetune.training.optim.build import build_optimizer, build_schedule
 from truetune.training.optim.weight_averaging import WeightAverage
+from truetune.training.private.accountant import Accountant
 from truetune.training.run import Run
 from truetune.training.samplers import Step
 from truetune.training.validation import Validator
@@ -28,6 +29,7 @@ class TrainState:
     average: WeightAverage
     logger: MetricsLogger
     checkpointer: Checkpointer
+    accountant: Accountant | None  # of a private run
 
 
 class TrainingHooks:
@@ -57,7 +59,7 @@ class TrainingHooks:
                 logger.write(self._scores(state))
             yield
         if self._best:
-            self._best.load(state.average)
+            self._best.load()
 
     def before_step(self, step: Step) -> None:
         """Nothing is due."""
@@ -67,7 +69,7 @@ class TrainingHooks:
         yield
 
     def after_step(self, step: Step, state: TrainState) -> bool:
-        """Whether to go on."""
+        """Returns whether to go on."""
         intervals, logger = self.run.intervals, state.logger
         is_last = step.number == self.run.sampler.steps
         evaluates = self.run.held_out and (is_last or intervals.evaluates.ends_with(step))
@@ -81,7 +83,7 @@ class TrainingHooks:
         return True
 
     def samples(self) -> Sequence[Sample]:
-        """For the report, which never quotes a private record."""
+        """Returns examples for the report, which never quotes a private record."""
         loader = self.run.held_out or (None if self.run.is_private else self.run.train)
         try:
             return Validator(self.run, loader).samples() if loader else ()

@@ -10,8 +10,9 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 
+from truetune.training.private.plan import PrivacyPlan
 from truetune.training.samplers import BatchSampler, Step
-from truetune.training.step import StepStats
+from truetune.training.stats import StepStats
 from truetune.training.terminal import Log, Terminal
 
 Entry = dict[str, float | None]
@@ -50,10 +51,16 @@ class MetricsLogger:
     """The accountant is slow beside a quick step, so only a line of the log ever calls it."""
 
     def __init__(
-        self, sampler: BatchSampler, path: Path | None, terminal: Terminal, start: int
+        self,
+        sampler: BatchSampler,
+        path: Path | None,
+        terminal: Terminal,
+        start: int,
+        plan: PrivacyPlan | None = None,
     ) -> None:
         """`path` is None on every rank but the first."""
         self._sampler, self._terminal, self._start = sampler, terminal, start
+        self._plan = plan
         self._file = None if path is None else _LogFile(path, terminal.log)
         self._accounted_step: int | None = None
         self._accounted_epsilon: float | None = None
@@ -95,7 +102,7 @@ class MetricsLogger:
         return _mean_loss(self._stats)
 
     def training_figures(self) -> Entry:
-        """Of the steps since this was last asked."""
+        """Returns the figures of the steps since this was last asked."""
         recent, self._unlogged = self._stats[self._unlogged :], len(self._stats)
         entry: Entry = {"loss": _mean_loss(recent), **self._latest}
         if (epsilon := self._epsilon()) is not None:
@@ -157,8 +164,8 @@ class MetricsLogger:
         return "  ".join(parts)
 
     def _epsilon(self) -> float | None:
-        if self._accounted_step != self.taken:
-            self._accounted_epsilon = self._sampler.epsilon_after(self.taken)
+        if self._plan and self._accounted_step != self.taken:
+            self._accounted_epsilon = self._plan.epsilon_after(self.taken)
             self._accounted_step = self.taken
             self._update_bar()
         return self._accounted_epsilon

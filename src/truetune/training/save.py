@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from truetune.backend.architectures import unwrapped
+from truetune.backend.parameters import trainable
 from truetune.console import listed
+from truetune.distributed.mesh import local_shard
 from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.models.history import history_of
 from truetune.models.save_pretrained import keeping_configs, save_pretrained
-from truetune.privacy.ledger import Ledger
 from truetune.privacy.model_card import card_of
 from truetune.privacy.model_folder import is_temporary
 from truetune.privacy.release import try_release, write_release
 from truetune.privacy.shared_ledger import SharedLedger
-from truetune.privacy.statement import statement_of
 from truetune.reporting.page import Sample, write_report
 from truetune.training.checkpoint.output_dir import (
     LOG_FILE,
@@ -28,9 +28,9 @@ from truetune.training.checkpoint.output_dir import (
     named_adapters_in,
     set_aside,
 )
+from truetune.training.private.accountant import Accountant
 from truetune.training.run import ModelBundle, Run
-from truetune.training.samplers import PoissonSampler
-from truetune.training.step import require_finite_weights
+from truetune.training.stats import NOT_FINITE
 from truetune.training.terminal import Log
 
 T = TypeVar("T")
@@ -50,8 +50,8 @@ def try_saving(run: Run) -> None:
     """A collective. Does all that the final save will do, but keeps nothing."""
 
     def attempt(write_model: WriteModel) -> None:
-        if isinstance(run.sampler, PoissonSampler):
-            statement = _statement(run, run.sampler, run.sampler.steps, None)
+        if run.privacy:
+            statement = _statement(run, Accountant(run.privacy), run.start.step, None)
             json.dumps(statement, allow_nan=False)
             card_of(statement)
         try_release(run.folder, write_model, run.is_private)
@@ -62,25 +62,26 @@ def try_saving(run: Run) -> None:
 
 def save_bundle(bundle: ModelBundle, folder: Path) -> None:
     """A collective. Saves a model with its history and no statement."""
-    require_finite_weights(bundle.model, bundle.mesh.ranks)
+    _require_finite_weights(bundle)
     _writing(bundle, folder, lambda write: write_release(folder, write, history_of(bundle.model)))
 
 
-def save_run(run: Run, folder: Path, taken: int, spent: Ledger, log: Log) -> dict[str, Any] | None:
-    """A collective. Gives the statement of a private run, whose accountant has counted `spent`."""
-    require_finite_weights(run.model, run.mesh.ranks)
-    if not isinstance(sampler := run.sampler, PoissonSampler):
+def save_run(
+    run: Run, folder: Path, taken: int, accountant: Accountant | None, log: Log
+) -> dict[str, Any] | None:
+    """A collective. Writes the release, and returns the statement of a private run."""
+    _require_finite_weights(run)
+    if not run.is_private:
         _writing(run, folder, lambda write: write_release(folder, write, run.history))
         return None
-    charged = run.history.runs[-1].ledger
-    if charged.joined(spent) != charged:
-        raise PrivacyError("More steps were taken than were planned, so no epsilon is stated.")
+    assert accountant
+    accountant.require_charged(run.history, taken)  # on every rank, before any sends its shards
     check_releasable(folder, run.settings.model.model_name_or_path)
     budget = run.renew_budget_request()
 
     def release(write_model: WriteModel) -> dict[str, Any]:
-        spent.write(make_run_folder(run.settings.output))
-        statement = _statement(run, sampler, taken, budget)
+        accountant.ledger.write(make_run_folder(run.settings.output))
+        statement = _statement(run, accountant, taken, budget)
         moved = set_aside(leftovers_in(folder), run.run_folder)
         names = write_release(folder, write_model, run.history, statement, card_of(statement))
         released = {folder / Path(name).parts[0] for name in names}
@@ -101,32 +102,32 @@ def name_other_files(folder: Path, released: Sequence[str], log: Log) -> None:
 
 
 def _statement(
-    run: Run, sampler: PoissonSampler, taken: int, budget: SharedLedger | None
+    run: Run, accountant: Accountant, taken: int, budget: SharedLedger | None
 ) -> dict[str, Any]:
-    notes = list(run.privacy_notes)
-    if taken < sampler.steps:
+    notes, has_labels = list(run.privacy_notes), bool(run.task_info and run.task_info.labels)
+    if taken < run.sampler.steps:
         notes.append(_STOPPED_EARLY.format(taken=taken))
-    return statement_of(
-        run.history,
-        sampler.mechanism,
-        sampler.delta,
-        run.unit,
-        sampler.census,
-        insecure_seed=sampler.key.is_insecure,
-        has_labels=bool(run.task_info and run.task_info.labels),
-        shared_ledger=budget,
-        notes=notes,
+    return accountant.statement(
+        run.history, run.unit, taken, has_labels=has_labels, shared_ledger=budget, notes=notes
     )
+
+
+def _require_finite_weights(bundle: ModelBundle) -> None:
+    """Reads only the weights that would be released, so in a private run it costs no epsilon."""
+    weights, ranks = trainable(bundle.model), bundle.mesh.ranks
+    broken = [name for name, w in weights.items() if not local_shard(w).isfinite().all()]
+    for names in filter(None, ranks.all_gather(broken)):
+        raise TrainingError(
+            f"Training left {names[0]} with values that are not finite. {NOT_FINITE}"
+        )
 
 
 def _writing(bundle: ModelBundle, folder: Path, use: Callable[[WriteModel], T]) -> T:
     """A collective. The first rank writes, while the others send it their shards."""
     if (base := unwrapped(bundle.model)) is not bundle.model:  # Adapters need their base to stay.
         check_usable(folder, True, str(getattr(base, "name_or_path", "")))
-    ranks, write = (
-        bundle.mesh.ranks,
-        partial(save_pretrained, bundle.model, bundle.tokenizer, bundle.task_info),
-    )
+    ranks = bundle.mesh.ranks
+    write = partial(save_pretrained, bundle.model, bundle.tokenizer, bundle.task_info)
 
     def on_first() -> T:
         with saving_to(folder):

@@ -1,93 +1,64 @@
-"""How a step's examples become its gradient: the one place where private runs differ."""
+"""How an ordinary step's examples become its gradient. A private one is in `private/step.py`."""
 
 import math
-import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import astuple, dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor, nn
 
-from truetune.backend.batch import Batch, LossesOf
+from truetune.backend.batch import LossesOf
 from truetune.backend.graph import nodes_behind
 from truetune.backend.parameters import gradient_totals, trainable, unsharded_params
+from truetune.backend.rng import seeded
 from truetune.distributed.collectives import add_over_replicas, norm_of
 from truetune.distributed.mesh import Mesh, local_shard
-from truetune.distributed.process_group import Ranks
 from truetune.errors import TrainingError
-from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.engine import GradientEngine
 from truetune.models.objectives.router_loss import is_among_experts
-from truetune.privacy.ledger import Accountant
-from truetune.privacy.mechanism import Mechanism
-from truetune.privacy.private_step import private_step
-from truetune.privacy.randomness import SecretKey
-from truetune.training.batching.loader import MicroBatch
+from truetune.training.batching.loader import MicroBatch, MicroBatchLoader
 from truetune.training.optim.loss_scale import OVERFLOW, LossScale
 from truetune.training.samplers import Step
-from truetune.training.sharded_step import ShardedClipping
-from truetune.training.terminal import Log
-
-_WAY_OUT = "Lower --learning_rate, add a warm-up, or check the model's weights."
-
-
-@dataclass(frozen=True)
-class StepStats:
-    """A weighted mean of losses, kept as two sums so that tallies add."""
-
-    total: float = 0.0
-    weight: float = 0
-    clipped: float = 0  # how many of a private run's examples
-    not_finite: float = 0
-
-    def __add__(self, other: "StepStats") -> "StepStats":
-        return StepStats(*map(operator.add, astuple(self), astuple(other)))
-
-    @property
-    def mean(self) -> float | None:
-        return self.total / self.weight if self.weight else None
-
-
-class _Sums:
-    """A step's tally, kept on the device so that no micro-batch waits for it."""
-
-    def __init__(self) -> None:
-        self._parts: list[Tensor] = []
-
-    def add(self, *figures: Tensor) -> None:
-        self._parts.append(torch.stack([figure.detach().double() for figure in figures]))
-
-    def take(self, ranks: Ranks) -> StepStats:
-        """A collective."""
-        parts, self._parts = self._parts, []
-        ours = StepStats(*torch.stack(parts).sum(0).tolist()) if parts else StepStats()
-        return StepStats(*ranks.all_reduce_sum(*astuple(ours)))
+from truetune.training.stats import NOT_FINITE, StatsSum, StepStats
 
 
 class GradientStep(Protocol):
-    def accumulate(self, batch: MicroBatch) -> None:
-        """Add the micro-batch's share to each `.grad`."""
+    """The loop calls `compute`. A trial, whose gradients are thrown away, calls its two parts."""
 
-    def finish(self, step: Step) -> StepStats | None:
-        """Leave the step's gradient in each `.grad`, and give its loss. None: take it again."""
+    def compute(self, step: Step) -> StepStats:
+        """A collective. Leaves the step's gradient in each `.grad`."""
+
+    def accumulate(self, batch: MicroBatch) -> None:
+        """Adds the micro-batch's share to each `.grad`."""
+
+    def finish(self, step: Step) -> object:
+        """A collective. Turns the sums in `.grad` into the step's gradient."""
 
 
 class PlainGradientStep:
-    """The gradient of the mean loss over all the step's targets."""
+    """Computes the gradient of the mean loss over all the step's targets."""
 
     def __init__(
         self,
         model: nn.Module,
         losses_of: LossesOf,
-        mesh: Mesh,
+        loader: MicroBatchLoader,
         scale: LossScale,
         fast_paths: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        self._model, self._losses_of, self._sums = model, losses_of, _Sums()
-        self._mesh, self._scale, self._fast_paths = mesh, scale, fast_paths
+        self._model, self._losses_of, self._stats = model, losses_of, StatsSum()
+        self._loader, self._mesh = loader, loader.mesh
+        self._scale, self._fast_paths = scale, fast_paths
         self._used: set[Tensor | None] = set()
+
+    def compute(self, step: Step) -> StepStats:
+        self._model.zero_grad()
+        stats = None
+        while stats is None:  # fp16 may need another try, at a lower scale.
+            with seeded(step.seed ^ self._mesh.ranks.rank):
+                for batch in self._loader.micro_batches(step.records, step.seed):
+                    self.accumulate(batch)
+            stats = self.finish(step)
+        return stats
 
     def accumulate(self, batch: MicroBatch) -> None:
         counts = batch.target_counts
@@ -97,12 +68,13 @@ class PlainGradientStep:
             if self._mesh.shards is not None:  # FSDP2 gives zeros to the unused
                 self._used |= {getattr(node, "variable", None) for node in nodes_behind(total)}
             (total * self._scale.value).backward()
-        self._sums.add(total, counts.sum())
+        self._stats.add(total, counts.sum())
 
     def finish(self, step: Step) -> StepStats | None:
-        stats, scale = self._sums.take(self._mesh.ranks), self._scale
+        """Returns None if the gradient overflowed, and the step must be taken again."""
+        stats, scale = self._stats.take(self._mesh.ranks), self._scale
         if not math.isfinite(stats.total):
-            remedy = OVERFLOW if scale.adapts else _WAY_OUT
+            remedy = OVERFLOW if scale.adapts else NOT_FINITE
             raise TrainingError(f"The loss is {stats.total} at step {step.number}. {remedy}")
         sums = self._used_on_any_rank()
         add_over_replicas(sums, self._mesh)
@@ -124,11 +96,9 @@ class PlainGradientStep:
         """
         weights = trainable(self._model)
         if self._mesh.shards is None:
-            ours = existing_gradients(self._model).keys()
+            ours = set(existing_gradients(self._model))
         else:
-            ours = {
-                n: w for n, w in unsharded_params(self._model).items() if w in self._used
-            }.keys()
+            ours = {name for name, w in unsharded_params(self._model).items() if w in self._used}
         uses = self._mesh.ranks.all_reduce_sum(
             *(name in ours or is_among_experts(name) for name in weights)
         )
@@ -138,92 +108,8 @@ class PlainGradientStep:
         return gradient_totals(self._model, used)
 
 
-class PrivateGradientStep:
-    """Each example's gradient clipped; their sum noised once and divided by its expected count.
-
-    What the examples hold, and how many were drawn, changes nothing but that sum.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        losses_of: LossesOf,
-        mechanism: Mechanism,
-        key: SecretKey,
-        accountant: Accountant,
-        mesh: Mesh,
-        scale: float,
-        dummy: Batch,
-        log: Log,
-        engine: GradientEngine,
-    ) -> None:
-        self._model, self._mesh, self._scale, self._sums = model, mesh, scale, _Sums()
-        self._mechanism, self._key, self._log = mechanism, key, log
-        self._accountant = accountant
-        self._engine = engine
-        self._losses_of = lambda model, batch: losses_of(model, batch) * scale
-        self._clipping = Clipping(mechanism.max_grad_norm, mechanism.clipping, scale)
-        self._sharded = None
-        if mesh.shards is not None:
-            self._sharded = ShardedClipping(
-                model, self._losses_of, mesh, dummy, self._clipping, engine
-            )
-        self._told: set[str] = set()
-        self._to_tell: set[str] = set()
-
-    def accumulate(self, batch: MicroBatch) -> None:
-        if batch.is_dummy:  # sharded ranks are kept in step pass by pass
-            return
-        if self._sharded:
-            clipped = self._sharded.add(batch.tensors, batch.shape)
-        else:
-            clipped = self._engine.add_clipped(
-                self._model, self._losses_of, batch.tensors, self._clipping, batch.shape
-            )
-        finite, is_clipped = clipped.losses.isfinite(), clipped.norms > self._clipping.bound
-        total = clipped.losses.where(finite, 0).sum() / self._scale
-        lost = (~clipped.norms.isfinite()).sum()
-        self._sums.add(total, finite.sum(), (is_clipped & finite).sum(), lost)
-        if clipped.method == "loop" and self._engine.method == "auto" and len(clipped.losses) > 1:
-            self._to_tell.add(
-                f"Taking one example at a time, which is exact but slower: {clipped.reason}"
-            )
-
-    def finish(self, step: Step) -> StepStats:
-        if self._sharded:
-            self._sharded.wait_for_the_others()
-        # A weight that no example used gets noise too, or its standing still would give that away.
-        sums = gradient_totals(self._model)
-        add_over_replicas(sums, self._mesh)
-        # Noise follows the coordinate, so each gets it once, and the same in every copy.
-        parts = {name: local_shard(total) for name, total in sums.items()}
-        offsets = {name: self._mesh.first_coordinate(total) for name, total in sums.items()}
-        private_step(
-            parts,
-            self._mechanism,
-            self._key,
-            step.number,
-            self._accountant.charge,
-            loss_scale=self._scale,
-            offsets=offsets,
-        )
-        stats = self._sums.take(self._mesh.ranks)
-        if stats.not_finite:
-            remedy = _WAY_OUT if self._scale == 1 else OVERFLOW
-            self._to_tell.add(f"Some gradients are not finite, and count as zero. {remedy}")
-        self._tell_once()
-        return stats
-
-    def _tell_once(self) -> None:
-        ranks = self._mesh.ranks
-        if ranks.all_reduce_max(len(self._to_tell - self._told)):
-            for line in sorted(set().union(*ranks.all_gather(self._to_tell)) - self._told):
-                self._told.add(line)
-                self._log(line)
-
-
 def clip_whole_gradient(model: nn.Module, mesh: Mesh, max_norm: float) -> float:
-    """As torch's `clip_grad_norm_`, over all shards."""
+    """Does what torch's `clip_grad_norm_` does, over all shards."""
     gradients = existing_gradients(model)
     norm = norm_of(gradients, mesh)
     factor = max_norm / (norm + 1e-6)
@@ -235,10 +121,3 @@ def clip_whole_gradient(model: nn.Module, mesh: Mesh, max_norm: float) -> float:
 
 def existing_gradients(model: nn.Module) -> dict[str, Tensor]:
     return {name: w.grad for name, w in trainable(model).items() if w.grad is not None}
-
-
-def require_finite_weights(model: nn.Module, ranks: Ranks) -> None:
-    """Reads only the weights that would be released, so in a private run it costs no epsilon."""
-    broken = [name for name, w in trainable(model).items() if not local_shard(w).isfinite().all()]
-    for names in filter(None, ranks.all_gather(broken)):
-        raise TrainingError(f"Training left {names[0]} with values that are not finite. {_WAY_OUT}")

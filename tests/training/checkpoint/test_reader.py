@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 from truetune.cli import main
 from truetune.errors import InputError
 from truetune.training.checkpoint import store
-from truetune.training.optim.weight_averaging import WeightAverage
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -45,7 +44,7 @@ def checkpoint(tmp_path):
 
 def load(checkpoint):
     model = nn.BatchNorm1d(2)
-    store.load(checkpoint, model, None, WeightAverage(model, None))
+    store.load(checkpoint, {"model": store.TrainedWeights(model), "buffer": store.Buffers(model)})
     return model
 
 

@@ -9,9 +9,9 @@ from tests.models.tiny import WORDS
 from truetune.checking.preflight import preflight_check
 from truetune.models.padding import depends_on_padding
 from truetune.tasks.registry import task_named
-from truetune.training.loop import gradients_for
 from truetune.training.optim.loss_scale import LossScale
 from truetune.training.setup.auto_batch_size import limit_that_fits
+from truetune.training.setup.engine import gradients_for
 from truetune.training.setup.fixed_shapes import rounds_coarsely
 
 PRIVATE = "--noise_multiplier 0 --global_batch_size 8 --max_steps 1"

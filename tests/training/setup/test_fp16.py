@@ -5,7 +5,7 @@ import torch
 
 from tests.training.by_hand import log_of, update_of
 from truetune.errors import InputError
-from truetune.training import loop
+from truetune.training import train
 from truetune.training.optim.loss_scale import LossScale
 
 STEPS = "--max_steps 3 --global_batch_size 4 --optim sgd --overwrite_output_dir --logging_steps 1"
@@ -25,7 +25,7 @@ def test_the_update_is_that_of_fp32_but_for_rounding(privacy, prepared):
 
 def test_a_step_that_overflows_is_taken_again_and_none_is_skipped(prepared, monkeypatch):
     expected, scale = update_of(prepared("llama", STEPS)), LossScale(2.0**24, adapts=True)
-    monkeypatch.setattr(loop, "loss_scale_for", lambda run: scale)
+    monkeypatch.setattr(train, "loss_scale_for", lambda run: scale)
     run = prepared("llama", f"{STEPS} --fp16")
     assert_close(update_of(run), expected)
     assert scale.value < 2**16

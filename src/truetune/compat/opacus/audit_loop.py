@@ -22,8 +22,8 @@ from truetune.models.fsdp import with_root
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.training.optim.build import build_optimizer, build_schedule
 from truetune.training.optim.weight_averaging import WeightAverage
+from truetune.training.private.plan import PrivacyPlan
 from truetune.training.run import Run
-from truetune.training.samplers import PoissonSampler
 from truetune.training.terminal import Terminal
 
 
@@ -46,8 +46,8 @@ class _ModelWithLoss(nn.Module):
 
 def train_through_engine(run: Run, terminal: Terminal, attacker: Attacker) -> float:
     """A collective. The engine draws, clips, noises and accounts, and its epsilon is returned."""
-    plan = run.sampler
-    assert isinstance(plan, PoissonSampler)
+    plan = run.privacy
+    assert plan
     engine = PrivacyEngine(gradient_method=run.settings.privacy.gradient_method)
     original = build_optimizer(run.model, run.optimizer_config)
     schedule = build_schedule(original, run.optimizer_config, plan.steps)
@@ -82,7 +82,7 @@ def train_through_engine(run: Run, terminal: Terminal, attacker: Attacker) -> fl
 
 
 def _made_private(
-    engine: PrivacyEngine, run: Run, plan: PoissonSampler, optimizer: Optimizer
+    engine: PrivacyEngine, run: Run, plan: PrivacyPlan, optimizer: Optimizer
 ) -> tuple[Any, ...]:
     module: nn.Module = _ModelWithLoss(run)
     if run.mesh.ranks.world_size > 1 and run.mesh.shards is None:

@@ -14,11 +14,11 @@ from truetune.compat.trainer.labels import Labels
 from truetune.compat.trainer.unsupported import require_trainable
 from truetune.errors import InputError
 from truetune.privacy.caveats import CHOSEN_BY_METRIC
-from truetune.privacy.ledger import Ledger
 from truetune.privacy.unit import Unit
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
-from truetune.training.run import Row, Run, build_run
+from truetune.training.run import Row, Run
+from truetune.training.setup.build import build_run
 from truetune.training.setup.summary import described
 
 _CLASSES_OF_THE_SCRIPT = (
@@ -57,7 +57,7 @@ def run_for(trainer: Any, data: DataBuilder, labels: Labels | None, resume: Any)
         labels.require_released(start)
         if labels.census and labels.census.charge and start.census is None:
             # The head came from that census, whichever records are trained on now.
-            spent = start.spent.joined(Ledger(censuses=(labels.census.charge,)))
+            spent = start.spent.joined(labels.census.ledger)
             start = replace(start, spent=spent)
             census = labels.census if labels.counted is dataset else None
     if labels is not None:

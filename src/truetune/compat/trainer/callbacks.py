@@ -25,7 +25,6 @@ from truetune.models.objectives.task_loss import TaskLosses
 from truetune.reporting.page import Sample
 from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import TokenDataset
-from truetune.training.checkpoint import store
 from truetune.training.checkpoint.output_dir import is_within, make_run_folder
 from truetune.training.hooks import TrainingHooks, TrainState
 from truetune.training.metrics import Entry
@@ -104,7 +103,7 @@ class CallbackHooks(TrainingHooks):
         if self._is_in_an_epoch:
             fire(self._trainer, "on_epoch_end")
         if self._arguments.load_best_model_at_end and train_state.checkpointer.best:
-            store.load(train_state.checkpointer.best, self.run.model, None, train_state.average)
+            train_state.checkpointer.load_best()
 
     def before_step(self, step: Step) -> None:
         if not self._is_in_an_epoch:

@@ -16,7 +16,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.privacy.census import Census
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
-from truetune.training.setup.census import census_of_labels, kept_labels
+from truetune.training.private.census import census_of_labels, kept_labels
 from truetune.training.terminal import Log
 
 _DECLARE = 'declare them: model_init_kwargs={"id2label": {0: "first", 1: "second"}}'

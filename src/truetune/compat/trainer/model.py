@@ -38,7 +38,7 @@ from truetune.tasks.registry import stock_task
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.run import ModelBundle
 from truetune.training.setup import defaults
-from truetune.training.setup.history import commit_to_resume
+from truetune.training.setup.build import commit_to_resume
 from truetune.training.terminal import Log
 
 _AS_THE_FLAG = ("attn_implementation", "revision", "trust_remote_code")

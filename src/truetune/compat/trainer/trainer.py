@@ -64,10 +64,10 @@ from truetune.training.checkpoint.output_dir import (
     reserved,
 )
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
-from truetune.training.loop import Outcome, train
 from truetune.training.save import save_bundle, save_run
 from truetune.training.setup.summary import summary
 from truetune.training.terminal import Terminal
+from truetune.training.train import Outcome, train
 
 
 class Trainer:
@@ -309,12 +309,12 @@ class Trainer:
                     save_bundle(latest.run if latest else self._bundle, folder)
                 return
             require_same_weights(self.model, latest.run, self._trained_digest)
-            taken, spent = (
+            taken, accountant = (
                 latest.train_state.logger.taken,
-                latest.train_state.checkpointer.accountant.ledger,
+                latest.train_state.accountant,
             )
             with self._released_weights():
-                save_run(latest.run, folder, taken, spent, self._terminal.log)
+                save_run(latest.run, folder, taken, accountant, self._terminal.log)
 
     def _after_saving(self) -> None:
         """Writes the card again, since a new model in `output_dir` replaces it too."""

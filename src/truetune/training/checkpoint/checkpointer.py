@@ -1,41 +1,61 @@
-"""Stores a run's state: when its supervisor asks, and when it is told to stop."""
+"""Saves a run's state when its hooks ask, and when the process is told to stop."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from torch.optim import Optimizer
-
+from truetune.distributed.process_group import Ranks
 from truetune.errors import Stopped
-from truetune.privacy.ledger import Accountant
+from truetune.privacy.ledger import Ledger
 from truetune.training.checkpoint import store
-from truetune.training.optim.loss_scale import LossScale
-from truetune.training.optim.weight_averaging import WeightAverage
-from truetune.training.run import Run
+from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.checkpoint.output_dir import checkpoints_in, discard
 from truetune.training.samplers import Step
 from truetune.training.terminal import Log
 
 
+@dataclass
 class Checkpointer:
-    def __init__(
-        self,
-        run: Run,
-        optimizer: Optimizer,
-        average: WeightAverage,
-        scale: LossScale,
-        accountant: Accountant,
-        log: Log,
-    ) -> None:
-        self._run, self._optimizer, self._scale, self._log = run, optimizer, scale, log
-        self._average, self._was_told_to_stop = average, False
-        self.accountant = accountant
-        self._saved_after: int | None = None
-        self.best: Path | None = None  # outlasts the limit on checkpoints
-        self.hooks_state: Callable[[], dict[str, Any]] = dict
+    """Every method that saves or loads is a collective."""
+
+    run_folder: Path
+    parts: store.Parts
+    meta: CheckpointMeta  # as it would be after the run's last step
+    ledger: Callable[[], Ledger | None]  # a collective, which is called before anything is stored
+    loss_scale_state: Callable[[], dict[str, float]]
+    limit: int | None  # on the number of checkpoints that are kept
+    ranks: Ranks
+    log: Log
+    hooks_state: Callable[[], dict[str, Any]] = dict
+    best: Path | None = None  # outlasts the limit
+    _saved_after: int | None = field(default=None, init=False)
+    _was_told_to_stop: bool = field(default=False, init=False)
+
+    def path_after(self, taken: int) -> Path:
+        return self.run_folder / f"checkpoint-{taken}"
+
+    def save(self, taken: int) -> None:
+        if self._saved_after == taken:
+            return
+        scale, hooks, newest = self.loss_scale_state(), self.hooks_state(), self.path_after(taken)
+        meta = replace(self.meta, step=taken, loss_scale=scale, supervisor=hooks)
+        store.save(newest, self.parts, meta, self.ledger(), self.ranks)
+        self._saved_after = taken
+        if self.ranks.is_first and self.limit:
+            stored = checkpoints_in(self.run_folder)
+            spare = [path for path in stored if path not in (newest, self.best)]
+            for old in spare[: max(len(stored) - self.limit, 0)]:
+                discard(old)
+        self.ranks.barrier()
+
+    def load_best(self) -> None:
+        """Training is over, so the optimizer's state is left out."""
+        assert self.best
+        store.load(self.best, {k: part for k, part in self.parts.items() if k != "optimizer"})
 
     @contextmanager
     def catching_stop_signals(self) -> Iterator[None]:
@@ -56,31 +76,9 @@ class Checkpointer:
         self._was_told_to_stop = True
 
     def stop_if_told(self, step: Step) -> None:
-        """A collective. Raises Stopped, on every rank, if any one was sent SIGTERM or SIGHUP."""
-        ranks = self._run.mesh.ranks
-        if ranks.all_reduce_max(self._was_told_to_stop) and step.number < self._run.sampler.steps:
+        """Saves and raises Stopped, on every rank, if any one was sent SIGTERM or SIGHUP."""
+        if self.ranks.all_reduce_max(self._was_told_to_stop) and step.number < self.meta.step:
             self.save(step.number)
-            ranks.barrier()  # a launcher may end the others once one has exited
-            self._log(f"Stopped after step {step.number}. To go on, add --resume_from_checkpoint.")
+            self.ranks.barrier()  # A launcher may end the others once one has exited.
+            self.log(f"Stopped after step {step.number}. To go on, add --resume_from_checkpoint.")
             raise Stopped
-
-    def path_after(self, taken: int) -> Path:
-        return self._run.run_folder / f"checkpoint-{taken}"
-
-    def save(self, taken: int) -> None:
-        """A collective."""
-        if self._saved_after == taken:
-            return
-        run, folder, ranks = self._run, self._run.run_folder, self._run.mesh.ranks
-        scale, hooks = self._scale.state(), self.hooks_state()
-        meta = replace(run.checkpoint_meta, step=taken, loss_scale=scale, supervisor=hooks)
-        ledger = self.accountant.ledger if run.is_private else None
-        run.renew_budget_request()
-        newest = store.save(folder, run.model, self._optimizer, self._average, meta, ledger, ranks)
-        self._saved_after = taken
-        if ranks.is_first and (limit := run.intervals.checkpoints_kept):
-            stored = store.checkpoints_in(folder)
-            spare = [path for path in stored if path not in (newest, self.best)]
-            for old in spare[: max(len(stored) - limit, 0)]:
-                store.discard(old)
-        ranks.barrier()

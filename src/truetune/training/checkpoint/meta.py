@@ -23,7 +23,7 @@ class CheckpointMeta:
     loss_scale: dict[str, float]
     must_match: dict[str, Any]  # settings that a resumed run may not change
     may_differ: dict[str, Any]
-    supervisor: dict[str, Any] = field(default_factory=dict)  # its own state
+    supervisor: dict[str, Any] = field(default_factory=dict)  # the state of the run's hooks
     census: Census | None = None  # of a private run
     history: History = field(default_factory=History)  # with this run last
     began_in_format_1: bool = False

@@ -15,11 +15,11 @@ from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.model_folder import is_temporary, locked
 from truetune.privacy.release_files import RUN_MARKER
-from truetune.settings.groups import OutputSettings
+from truetune.settings.groups import OutputSettings, run_folder_beside
 from truetune.settings.train import RunSettings, TrainSettings
-from truetune.training.checkpoint.store import checkpoints_in, set_aside_after
 
 LOG_FILE = "log.jsonl"
+_CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
 _WHOLE_LINE = re.compile(r'\{"step": (\d+),.*\}\n')
 _WARNING = """\
 This folder is not for release.
@@ -186,13 +186,48 @@ def _move_old_run_folder(output: OutputSettings) -> None:
         ) from error
 
 
+def checkpoints_in(run_folder: Path) -> list[Path]:
+    """Returns the oldest first."""
+    named = (
+        (_CHECKPOINT_NAME.fullmatch(path.name), path) for path in run_folder.glob("checkpoint-*")
+    )
+    return [path for _, path in sorted((int(name[1]), path) for name, path in named if name)]
+
+
+def discard(checkpoint: Path) -> None:
+    """It is renamed first, so that half of one is never taken for a checkpoint."""
+    aside = checkpoint.with_name(".discarded-checkpoint")
+    shutil.rmtree(aside, ignore_errors=True)
+    checkpoint.rename(aside)
+    shutil.rmtree(aside)
+
+
+def _set_aside_after(step: int, run_folder: Path) -> None:
+    """A run that goes back to `step` must not later resume from the ones that it left behind."""
+    for checkpoint in checkpoints_in(run_folder):
+        if int(checkpoint.name.rpartition("-")[2]) > step:
+            aside = checkpoint.with_name(f"abandoned-{checkpoint.name}")
+            if aside.exists():
+                discard(aside)
+            checkpoint.rename(aside)
+
+
+def locate_checkpoint(checkpoint: Path, output: OutputSettings) -> Path:
+    """Scripts name OUTPUT_DIR/checkpoint-N, and format 1 had OUTPUT_DIR/run/checkpoint-N."""
+    folder = checkpoint.parent.parent if checkpoint.parent.name == "run" else checkpoint.parent
+    is_own = folder.resolve() == output.output_dir.resolve()
+    places = (output.run_folder if is_own else run_folder_beside(folder), folder / "run")
+    paths = (checkpoint, *(place / checkpoint.name for place in places))
+    return next(filter(Path.exists, paths), checkpoint)
+
+
 def leftovers_in(folder: Path) -> list[Path]:
-    """Other runs' checkpoints and logs."""
+    """Finds other runs' checkpoints and logs."""
     return sorted({path for pattern in _LEFTOVERS for path in folder.glob(pattern)})
 
 
 def named_adapters_in(folder: Path) -> list[Path]:
-    """The subfolders in which peft saves adapters that have a name."""
+    """Finds the subfolders in which peft saves adapters that have a name."""
     found = (path.parent for path in folder.glob("*/adapter_config.json"))
     return sorted(path for path in found if not (path / HISTORY_FILE).exists())
 
@@ -208,18 +243,17 @@ def set_aside(paths: Iterable[Path], run: Path) -> list[Path]:
     return moved
 
 
-def start_log(run: Path, ranks: Ranks, resumed_after: int | None, spent: Ledger) -> Path | None:
-    """A collective. Only the first rank gets the log. A resumed run keeps the lines to its step."""
+def reset_run_folder(run: Path, ranks: Ranks, resumed_after: int, spent: Ledger) -> None:
+    """A collective. It keeps the checkpoints and the log up to the step that the run resumes."""
     ranks.on_first(lambda: _reset(run, resumed_after, spent))
     if ranks.all_reduce_max(not is_run_folder(run)):  # Checkpoints would lose some of their shards.
         raise InputError(f"--run_dir: not every node sees {run}. Use a shared folder.")
-    return run / LOG_FILE if ranks.is_first else None
 
 
-def _reset(run: Path, resumed_after: int | None, spent: Ledger) -> None:
+def _reset(run: Path, resumed_after: int, spent: Ledger) -> None:
     log, kept = run / LOG_FILE, []
     try:
-        set_aside_after(resumed_after or 0, run)  # Another run's must not be taken for this one's.
+        _set_aside_after(resumed_after, run)  # They may be another run's.
         if spent == Ledger():
             (run / LEDGER_FILE).unlink(missing_ok=True)
         else:

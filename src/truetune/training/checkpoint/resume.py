@@ -1,4 +1,7 @@
-"""Where a run starts, and whether it is the run that the checkpoint belongs to."""
+"""Where a run starts, and what it has been charged by then.
+
+A resumed run is charged for every step whose result was stored, even one that it now takes again.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -9,13 +12,10 @@ from truetune.errors import InputError, PrivacyError
 from truetune.privacy.census import Census
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.model_folder import holds_model
-from truetune.settings.groups import OutputSettings, run_folder_beside
 from truetune.settings.train import RunSettings
 from truetune.storage import read_versioned, write_atomically
 from truetune.training.checkpoint.meta import CheckpointMeta
-from truetune.training.checkpoint.output_dir import is_run_folder
-from truetune.training.checkpoint.store import checkpoints_in
-from truetune.training.terminal import Log
+from truetune.training.checkpoint.output_dir import checkpoints_in, is_run_folder, locate_checkpoint
 
 _CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
 
@@ -53,16 +53,17 @@ class ResumePoint:
             # A census that a stored result came from would show that the records are unchanged.
             census = None if spent.steps else _stored_census(own, settings)
             return cls(spent=spent, continues_folder=True, census=census)
-        checkpoint = _in_its_run_folder(checkpoint, output)
+        checkpoint = locate_checkpoint(checkpoint, output)
         meta, home = CheckpointMeta.read(checkpoint), checkpoint.resolve().parent
         spent = Ledger.read(checkpoint).joined(Ledger.read(home)).joined(Ledger.read(own))
         return cls(checkpoint, meta, spent, home == own.resolve(), meta.census)
 
-    def require_same_run(self, ours: CheckpointMeta, log: Log) -> None:
-        is_private, theirs = ours.must_match["privacy"] != "off", self.meta
+    def require_same_run(self, must_match: dict[str, Any]) -> None:
+        """Refuses a checkpoint with other `binding_settings`, or with steps but no charge."""
+        is_private, theirs = must_match["privacy"] != "off", self.meta
         if theirs is None:
             return
-        for name, value in ours.must_match.items():
+        for name, value in must_match.items():
             if (old := theirs.must_match.get(name)) != value:
                 raise (PrivacyError if is_private else InputError)(
                     f"{self.checkpoint} cannot be resumed with other {name}: it had {old}, and "
@@ -73,30 +74,12 @@ class ResumePoint:
                 f"{self.checkpoint} has lost its ledger, so the privacy spent is not known. "
                 "Restore ledger.json."
             )
-        if self.step > ours.step:
-            raise InputError(
-                f"{self.checkpoint} is past this run's last step, {ours.step}. "
-                "Raise --max_steps or --num_train_epochs."
-            )
-        for name, value in ours.may_differ.items():
-            if (old := theirs.may_differ.get(name)) != value:
-                log(f"The checkpoint had {name} {old}; from here on it is {value}.")
-        log(f"Resuming after step {self.step}, from {self.checkpoint}.")
 
 
 def with_resume(settings: RunSettings, resume: bool | str | Path | None) -> RunSettings:
-    """The settings with Trainer's `resume_from_checkpoint`."""
+    """Returns the settings with Trainer's `resume_from_checkpoint`."""
     checkpoints = replace(settings.checkpoints, resume_from_checkpoint=str(resume or False))
     return replace(settings, checkpoints=checkpoints)
-
-
-def _in_its_run_folder(checkpoint: Path, output: OutputSettings) -> Path:
-    """Scripts name OUTPUT_DIR/checkpoint-N, and format 1 had OUTPUT_DIR/run/checkpoint-N."""
-    folder = checkpoint.parent.parent if checkpoint.parent.name == "run" else checkpoint.parent
-    is_own = folder.resolve() == output.output_dir.resolve()
-    places = (output.run_folder if is_own else run_folder_beside(folder), folder / "run")
-    paths = (checkpoint, *(place / checkpoint.name for place in places))
-    return next(filter(Path.exists, paths), checkpoint)
 
 
 def store_census(census: Census, settings: RunSettings) -> None:
@@ -110,13 +93,13 @@ def _stored_census(run_folder: Path, settings: RunSettings) -> Census | None:
     if not (path := run_folder / _CENSUS_FILE).is_file():
         return None
     stored = read_versioned(path, _CENSUS_VERSION)
-    return (
-        Census.of(stored.get("census"), path) if stored.get("asked") == _asked(settings) else None
-    )
+    if stored.get("asked") != _asked(settings):
+        return None
+    return Census.of(stored.get("census"), path)
 
 
 def _asked(settings: RunSettings) -> str:
-    """The options that a census depends on."""
+    """Returns the options that a census depends on."""
     privacy = settings.privacy
     noise = privacy.target_epsilon, privacy.noise_multiplier, privacy.insecure_privacy_seed
     return repr((noise, privacy.target_delta, settings.units, getattr(settings, "data", None)))
@@ -125,7 +108,9 @@ def _asked(settings: RunSettings) -> str:
 def binding_settings(settings: RunSettings, records: str, batch_size: int) -> dict[str, Any]:
     privacy, steps = settings.privacy, settings.steps
     seeded = privacy.insecure_privacy_seed is not None
-    order = f"seed {steps.order_seed}" + ", short steps left out" * steps.dataloader_drop_last
+    order = f"seed {steps.order_seed}"
+    if steps.dataloader_drop_last:
+        order += ", short steps left out"
     return {
         "privacy": "off" if not privacy.enabled else "an insecure seed" if seeded else "on",
         "records": records,

@@ -1,166 +1,126 @@
-"""`checkpoint-N`: trainable weights and optimizer state by name, for any number of ranks."""
+"""Writes and reads `checkpoint-N`, which holds tensors by name and fits any number of ranks."""
 
-import re
 import shutil
 import warnings
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from transformers.optimization import Adafactor
 
 from truetune.backend.parameters import trainable
-from truetune.distributed.mesh import local_shard
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, TrainingError
 from truetune.privacy.ledger import Ledger
 from truetune.storage import rename_durably
 from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.checkpoint.output_dir import discard
 from truetune.training.checkpoint.reader import RestrictedReader
-from truetune.training.optim.weight_averaging import WeightAverage
 
-_NAME = re.compile(r"checkpoint-(\d+)")
-_UNFINISHED, _DISCARDED = ".unfinished-checkpoint", ".discarded-checkpoint"
+_UNFINISHED = ".unfinished-checkpoint"
 
 
-def checkpoints_in(run_folder: Path) -> list[Path]:
-    """Oldest first."""
-    named = ((_NAME.fullmatch(path.name), path) for path in run_folder.glob("checkpoint-*"))
-    return [path for _, path in sorted((int(name[1]), path) for name, path in named if name)]
+class Stateful(ABC):
+    """A part of a run that a checkpoint holds."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Tensor]:
+        """Returns the part's own tensors, so that loading can fill them in place."""
+
+    def allocate(self, stored: Mapping[str, Any]) -> None:  # noqa: B027
+        """Makes any tensors that the part lacks so far, from the stored ones' descriptions."""
 
 
-def discard(checkpoint: Path) -> None:
-    """Renamed first, so that half of one is never taken for a checkpoint."""
-    aside = checkpoint.with_name(_DISCARDED)
-    shutil.rmtree(aside, ignore_errors=True)
-    checkpoint.rename(aside)
-    shutil.rmtree(aside)
+@dataclass(frozen=True)
+class TrainedWeights(Stateful):
+    model: nn.Module
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in trainable(self.model).items()}
 
 
-def set_aside_after(step: int, run_folder: Path) -> None:
-    """A run that goes back to `step` must not later resume from the ones that it left behind."""
-    for checkpoint in checkpoints_in(run_folder):
-        if int(checkpoint.name.rpartition("-")[2]) > step:
-            aside = checkpoint.with_name(f"abandoned-{checkpoint.name}")
-            if aside.exists():
-                discard(aside)
-            checkpoint.rename(aside)
+@dataclass(frozen=True)
+class Buffers(Stateful):
+    """An ordinary run learns some buffers too, such as BatchNorm's statistics."""
+
+    model: nn.Module
+
+    def state_dict(self) -> dict[str, Tensor]:
+        persistent = self.model.state_dict().keys()
+        return {name: each for name, each in self.model.named_buffers() if name in persistent}
+
+
+Parts = Mapping[str, Stateful]  # A tensor is stored as "part/name".
 
 
 def save(
-    run_folder: Path,
-    model: nn.Module,
-    optimizer: Optimizer,
-    average: WeightAverage,
-    meta: CheckpointMeta,
-    ledger: Ledger | None,
-    ranks: Ranks,
-) -> Path:
-    """A collective. The checkpoint gets its name only when it is whole."""
-    staging, final = run_folder / _UNFINISHED, run_folder / f"checkpoint-{meta.step}"
+    checkpoint: Path, parts: Parts, meta: CheckpointMeta, ledger: Ledger | None, ranks: Ranks
+) -> None:
+    """A collective. The ledger is written first, and the checkpoint is named once it is whole."""
+    staging = checkpoint.with_name(_UNFINISHED)
     try:
         if ranks.is_first:
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             if ledger is not None:
-                ledger.write(run_folder)
+                ledger.write(checkpoint.parent)
                 ledger.write(staging)
         ranks.barrier()
         with _quietly():
-            tensors = _weights(model) | _buffers(model) | _slots(model, optimizer)
-            dcp.save(tensors | _means(average), checkpoint_id=staging)
+            dcp.save(_tensors(parts), checkpoint_id=staging)
         if ranks.is_first:
             meta.write(staging)
-            if final.exists():
-                discard(final)
-            rename_durably(staging, final)
+            if checkpoint.exists():
+                discard(checkpoint)
+            rename_durably(staging, checkpoint)
     except (OSError, dcp.CheckpointException) as error:
         shutil.rmtree(staging, ignore_errors=True)
         raise TrainingError(
-            f"{final} could not be written: {_cause(error)}. Earlier checkpoints are whole; make "
-            "room on the disk, then pass --resume_from_checkpoint."
+            f"{checkpoint} could not be written: {_cause(error)}. Earlier checkpoints are whole; "
+            "make room on the disk, then pass --resume_from_checkpoint."
         ) from error
-    return final
 
 
-def load(
-    checkpoint: Path, model: nn.Module, optimizer: Optimizer | None, average: WeightAverage
-) -> None:
-    """A collective. Each rank reads its own part, and runs no code from the folder."""
-    weights = _weights(model)
+def load(checkpoint: Path, parts: Parts) -> None:
+    """A collective. Each rank reads its own shards, and runs no code from the folder."""
     try:
         reader = RestrictedReader(checkpoint)
-        stored = reader.read_metadata().state_dict_metadata
-        _require_same_weights(checkpoint, weights, stored)
-        slots = _empty_slots(model, optimizer, stored) if optimizer else {}
+        stored: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, entry in reader.read_metadata().state_dict_metadata.items():
+            part, _, name = key.partition("/")
+            stored[part][name] = entry
+        _require_same_weights(checkpoint, parts["model"].state_dict(), stored["model"])
+        for part, stateful in parts.items():
+            stateful.allocate(stored[part])
         with _quietly():
-            dcp.load(weights | _buffers(model) | slots | _means(average), storage_reader=reader)
+            dcp.load(_tensors(parts), storage_reader=reader)
     except InputError:
         raise
-    except (Exception, dcp.CheckpointException) as error:  # a damaged pickle may raise anything
+    except (Exception, dcp.CheckpointException) as error:  # A damaged pickle may raise anything.
         raise InputError(
             f"{checkpoint} cannot be read: {_cause(error)}. Resume from another checkpoint."
         ) from error
 
 
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    return {f"model/{name}": weight.detach() for name, weight in trainable(model).items()}
-
-
-def _means(average: WeightAverage) -> dict[str, Tensor]:
-    return {f"average/{name}": mean for name, mean in average.means.items()}
-
-
-def _buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Such as BatchNorm's statistics, which an ordinary run learns too."""
-    persistent = model.state_dict().keys()
-    return {f"buffer/{name}": each for name, each in model.named_buffers() if name in persistent}
-
-
-def _slots(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    return {
-        f"optimizer/{name}/{slot}": torch.as_tensor(value)
-        for name, weight in trainable(model).items()
-        for slot, value in optimizer.state.get(weight, {}).items()
-        if value is not None
-    }
-
-
-def _empty_slots(
-    model: nn.Module, optimizer: Optimizer, stored: dict[str, Any]
-) -> dict[str, Tensor]:
-    """Give the optimizer the tensors that the checkpoint will fill."""
-    weights, slots = trainable(model), {}
-    for key, entry in stored.items():
-        if key.startswith("optimizer/"):
-            _, name, slot = key.split("/")
-            weight, device = weights[name], local_shard(weights[name]).device
-            if (
-                entry.size == weight.shape
-                and slot not in ("step", "noise")
-                and not isinstance(optimizer, Adafactor)
-            ):
-                slots[key] = torch.zeros_like(weight)  # sharded as the weight is
-            else:
-                slots[key] = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)
-            optimizer.state[weight][slot] = slots[key]
-    return slots
+def _tensors(parts: Parts) -> dict[str, Tensor]:
+    states = ((part, stateful.state_dict()) for part, stateful in parts.items())
+    return {f"{part}/{name}": each for part, state in states for name, each in state.items()}
 
 
 def _require_same_weights(
     checkpoint: Path, ours: dict[str, Tensor], stored: dict[str, Any]
 ) -> None:
-    theirs = {key: entry.size for key, entry in stored.items() if key.startswith("model/")}
+    theirs = {key: entry.size for key, entry in stored.items()}
     for key in sorted(ours.keys() | theirs.keys()):
         if key not in ours or theirs.get(key) != ours[key].shape:
             raise InputError(
                 f"{checkpoint} trained other weights than this run would, such as "
-                f"{key.removeprefix('model/')}. Give the model and LoRA flags that it had."
+                f"{key}. Give the model and LoRA flags that it had."
             )
 
 

@@ -1,11 +1,12 @@
 """The optimizer and its schedule, as Hugging Face's Trainer would build them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
@@ -13,6 +14,7 @@ from transformers.optimization import Adafactor, get_scheduler
 
 from truetune.backend.parameters import is_sharded, trainable
 from truetune.distributed.mesh import full_tensor, local_shard
+from truetune.training.checkpoint.store import Stateful
 from truetune.training.optim.dp_adam_bc import CorrectedAdamW
 
 _NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
@@ -33,39 +35,61 @@ class OptimizerConfig:
     known_noise: float | None = None  # its deviation in a step's gradient, for AdamW to take out
 
 
-def build_optimizer(model: nn.Module, optimizer_config: OptimizerConfig) -> Optimizer:
+def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
     groups, rate = (
-        decay_groups(model, optimizer_config.weight_decay),
-        optimizer_config.learning_rate,
+        decay_groups(model, config.weight_decay),
+        config.learning_rate,
     )
-    if optimizer_config.optimizer == "sgd":
+    if config.optimizer == "sgd":
         return torch.optim.SGD(groups, rate)
-    if optimizer_config.optimizer == "adafactor":
+    if config.optimizer == "adafactor":
         return (_ShardedAdafactor if is_sharded(model) else Adafactor)(
             groups, rate, scale_parameter=False, relative_step=False
         )
-    if (noise := optimizer_config.known_noise) is not None:
-        return CorrectedAdamW(
-            groups, rate, optimizer_config.betas, optimizer_config.adam_epsilon, noise
-        )
+    if (noise := config.known_noise) is not None:
+        return CorrectedAdamW(groups, rate, config.betas, config.adam_epsilon, noise)
     fused = all(weight.device.type in ("cpu", "cuda") for weight in model.parameters())
-    return torch.optim.AdamW(
-        groups, rate, optimizer_config.betas, optimizer_config.adam_epsilon, fused=fused
-    )
+    return torch.optim.AdamW(groups, rate, config.betas, config.adam_epsilon, fused=fused)
 
 
 def build_schedule(
-    optimizer: Optimizer, optimizer_config: OptimizerConfig, steps: int, taken: int = 0
+    optimizer: Optimizer, config: OptimizerConfig, steps: int, taken: int = 0
 ) -> LRScheduler:
     # transformers' plain "constant" drops a warm-up without a word.
-    name = (
-        "constant_with_warmup"
-        if optimizer_config.schedule == "constant"
-        else optimizer_config.schedule
-    )
-    schedule = get_scheduler(name, optimizer, optimizer_config.warmup_steps, steps)
+    name = "constant_with_warmup" if config.schedule == "constant" else config.schedule
+    schedule = get_scheduler(name, optimizer, config.warmup_steps, steps)
     assert isinstance(schedule, LambdaLR)  # a function of the step alone, so it stores nothing
     return LambdaLR(optimizer, schedule.lr_lambdas, last_epoch=taken - 1) if taken else schedule
+
+
+@dataclass(frozen=True)
+class OptimizerState(Stateful):
+    """Names an optimizer's state by its weights' names, so that it fits any number of ranks."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{slot}": torch.as_tensor(value)
+            for name, weight in trainable(self.model).items()
+            for slot, value in self.optimizer.state.get(weight, {}).items()
+            if value is not None
+        }
+
+    def allocate(self, stored: Mapping[str, Any]) -> None:
+        weights = trainable(self.model)
+        for weight in weights.values():  # A script's optimizer may have gone past the checkpoint.
+            self.optimizer.state.pop(weight, None)
+        for key, entry in stored.items():
+            name, slot = key.split("/")
+            weight, device = weights[name], local_shard(weights[name]).device
+            is_whole = slot in ("step", "noise") or isinstance(self.optimizer, Adafactor)
+            if entry.size == weight.shape and not is_whole:
+                empty = torch.zeros_like(weight)  # It is sharded as the weight is.
+            else:
+                empty = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)
+            self.optimizer.state[weight][slot] = empty
 
 
 class _ShardedAdafactor(Adafactor):

@@ -17,7 +17,7 @@ class LossScale:
     steady_steps: int = 0
 
     def lower(self) -> bool:
-        """After an overflow. False if no scale can help."""
+        """Halves the scale after an overflow. Returns False if no scale can help."""
         self.value, self.steady_steps = self.value / 2, 0
         return self.adapts and self.value >= _LOWEST_SCALE
 
@@ -26,5 +26,5 @@ class LossScale:
         if self.adapts and self.steady_steps % _STEPS_BEFORE_DOUBLING == 0:
             self.value = min(2 * self.value, _HIGHEST_SCALE)
 
-    def state(self) -> dict[str, float]:
+    def state_dict(self) -> dict[str, float]:
         return asdict(self) if self.adapts else {}

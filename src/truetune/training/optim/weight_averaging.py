@@ -7,18 +7,22 @@ from torch import Tensor, nn
 
 from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import local_shard
+from truetune.training.checkpoint.store import Stateful
 
 # Step t counts about as t to this power, so most of the mean is from the run's last tenth.
 _POWER = 8
 
 
-class WeightAverage:
+class WeightAverage(Stateful):
     """It reads only weights that the guarantee already covers. When off, it holds nothing."""
 
     def __init__(self, model: nn.Module, is_on: bool) -> None:
         self._weights = trainable(model) if is_on else {}
         self.means = {name: weight.detach().clone() for name, weight in self._weights.items()}
         self._is_in_the_model = False
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.means
 
     def add_step(self, number: int) -> None:
         for mean, weight in self._pairs():

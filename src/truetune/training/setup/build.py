@@ -1,139 +1,130 @@
-"""Settings and defaults, resolved into the plan, the recipe and the cadence of one run."""
+"""Builds a run from settings, a model and its records, wherever those came from."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
-from truetune.distributed.process_group import Ranks
-from truetune.errors import InputError, PrivacyError
-from truetune.privacy.accounting import check_delta, default_delta
+from torch import nn
+
+from truetune.errors import InputError
+from truetune.models.quantised import count_weights
+from truetune.models.source import is_commit, loaded_commit, recorded_sources
 from truetune.privacy.census import Census
-from truetune.privacy.ledger import Ledger
+from truetune.privacy.history import History
 from truetune.privacy.mechanism import Mechanism
-from truetune.privacy.randomness import SecretKey
-from truetune.settings.groups import (
-    CheckpointSettings,
-    OptimizerSettings,
-    OutputSettings,
-    StepSettings,
-)
+from truetune.privacy.model_folder import weights_revision
+from truetune.privacy.unit import Unit
+from truetune.settings.groups import CheckpointSettings, OutputSettings
 from truetune.settings.train import RunSettings
-from truetune.training.checkpoint.resume import ResumePoint
-from truetune.training.intervals import Interval, Intervals
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.checkpoint.resume import ResumePoint, binding_settings
 from truetune.training.optim.build import OptimizerConfig
-from truetune.training.samplers import (
-    BatchSampler,
-    PoissonSampler,
-    ShuffleSampler,
-    count_of,
-    share_of,
-)
+from truetune.training.private.census import census_of_count
+from truetune.training.private.history import base_name_of, history_after, public_name
+from truetune.training.private.plan import PoissonSampler, PrivacyPlan
+from truetune.training.run import Interval, Intervals, ModelBundle, Run
+from truetune.training.samplers import BatchSampler, count_of, share_of
 from truetune.training.setup import defaults
+from truetune.training.setup.sampling import privacy_plan, shuffle_sampler
 from truetune.training.terminal import Log
 
 
-def shuffle_sampler(steps: StepSettings, records: int, ranks: Ranks, log: Log) -> ShuffleSampler:
-    size = _batch_size(defaults.batch_size(steps, records, False, ranks.world_size), records, log)
-    order = steps.seed, steps.order_seed, steps.dataloader_drop_last
-    sampler = ShuffleSampler(records, size, steps.fixed_steps or 0, *order)
-    epochs = steps.num_train_epochs or defaults.epochs(records, size, False)
-    return sampler if steps.fixed_steps else sampler.lasting(epochs)
-
-
-def poisson_sampler(
-    settings: RunSettings, census: Census, units: int, ranks: Ranks, start: ResumePoint, log: Log
-) -> PoissonSampler:
-    """A collective. The rate, the divisor, the steps and delta all come from the census."""
-    steps, privacy, count = settings.steps, settings.privacy, census.count
-    size = _batch_size(defaults.batch_size(steps, count, True, ranks.world_size), count, log)
-    epochs = steps.num_train_epochs or defaults.epochs(count, size, True)
-    length = steps.fixed_steps or PoissonSampler.steps_in(epochs, count, size)
-    rate, delta = size / count, privacy.target_delta or default_delta(count)
-    check_delta(delta, length)
-    counted = Ledger(censuses=(census.charge,) if census.charge else ())
-    noise = privacy.noise_multiplier
-    if noise is None:
-        assert privacy.target_epsilon
-        _require_budget_left(counted, privacy.target_epsilon, delta)
-        noise = counted.noise_for(privacy.target_epsilon, rate, length, delta)
-    norm = privacy.per_example_max_grad_norm or defaults.CLIPPING_NORM
-    mechanism = Mechanism(rate, size, noise, norm, privacy.clipping or "flat")
-    seed = privacy.insecure_privacy_seed
-    key = SecretKey.shared(ranks.broadcast) if seed is None else SecretKey.insecure(seed)
-    taken, spent = min(start.step, length), start.spent.joined(counted)
-    sampler = PoissonSampler(mechanism, census, units, length, delta, key, taken, spent)
-    if privacy.target_epsilon and not key.is_insecure:
-        sampler = _within_target(sampler, privacy.target_epsilon, log)
-    # Machines may round differently, and all must add the same noise.
-    return replace(sampler, mechanism=ranks.broadcast(sampler.mechanism))
-
-
-def _batch_size(asked: int, records: int, log: Log) -> int:
-    if asked > records:
-        log(
-            f"The batch asked for ({asked:,}) is larger than the data ({records:,} records), "
-            "so each step takes every record."
+def build_run(
+    bundle: ModelBundle,
+    train: MicroBatchLoader,
+    settings: RunSettings,
+    start: ResumePoint,
+    unit: Unit,
+    log: Log,
+    census: Census | None = None,
+) -> Run:
+    """A collective. A private run takes its census here, unless its labels needed one sooner."""
+    model, ranks, plan = bundle.model, bundle.mesh.ranks, None
+    if settings.privacy.enabled:
+        census = census or census_of_count(len(train), settings, start, ranks)
+        plan = privacy_plan(settings, census, start, ranks, log)
+        sampler: BatchSampler = PoissonSampler(plan, len(train))
+    else:
+        sampler = shuffle_sampler(settings.steps, len(train), ranks, log)
+    config = _optimizer_config(settings, bundle, sampler.steps, plan and plan.mechanism)
+    meta = _checkpoint_meta(settings, train, sampler, config, plan)
+    commits = [source and source.commit for source in recorded_sources(model)]
+    if len(set(ranks.all_gather(str((meta, start.step, commits))))) > 1:
+        raise InputError(
+            "The ranks have different records, flags or checkpoints. Give every node the same "
+            "command and files, and an --output_dir that they share."
         )
-    return min(asked, records)
+    _check_resuming(start, meta, log)
+
+    def history_on_first() -> History:
+        _require_same_revision(model, base_name_of(model, settings), start)
+        return history_after(model, settings, plan, start, unit, log)
+
+    history = ranks.on_first(history_on_first)
+    meta = replace(meta, census=census, history=history, began_in_format_1=start.began_in_format_1)
+    run = Run(
+        **vars(bundle),
+        settings=settings,
+        train=train,
+        sampler=sampler,
+        privacy=plan,
+        optimizer_config=config,
+        intervals=_intervals(settings.output, settings.checkpoints, sampler.steps),
+        start=start,
+        checkpoint_meta=meta,
+        unit=unit,
+        privacy_notes=_notes_on_adapters(model) if plan else (),
+    )
+    if request := run.budget_request:
+        after = request.granted()
+        log(f"With this run, {request.path} holds epsilon {after.spent:.3f} of {after.epsilon:g}.")
+    return run
 
 
-def _within_target(sampler: PoissonSampler, target: float, log: Log) -> PoissonSampler:
-    """Steps that were stored and are now taken again count twice, so the rest need more noise."""
-    if sampler.epsilon_after(sampler.steps) <= target:
-        return sampler
-    _require_budget_left(sampler.spent, target, sampler.delta)
-    left = sampler.steps - sampler.start
-    noise = sampler.spent.noise_for(target, sampler.mechanism.sample_rate, left, sampler.delta)
-    log(f"The ledger holds {sampler.spent.steps} steps, so the rest get a noise of {noise:g}.")
-    return replace(sampler, mechanism=replace(sampler.mechanism, noise_multiplier=noise))
-
-
-def _require_budget_left(spent: Ledger, target: float, delta: float) -> None:
-    if (epsilon := spent.epsilon(delta)) > 0.999 * target:
-        raise PrivacyError(
-            f"The census and the {spent.steps} steps whose results were stored have spent epsilon "
-            f"{epsilon:.3f}, which leaves nothing of {target:g}. Raise --target_epsilon."
-        )
-
-
-def choose_optimizer_config(
-    settings: OptimizerSettings, sampler: BatchSampler, adaptive_rate: float
+def _optimizer_config(
+    settings: RunSettings, bundle: ModelBundle, steps: int, mechanism: Mechanism | None
 ) -> OptimizerConfig:
-    """`adaptive_rate` is the default learning rate for AdamW and Adafactor."""
-    clipping_norm = sampler.mechanism.max_grad_norm if isinstance(sampler, PoissonSampler) else None
-    private = clipping_norm is not None
-    name = settings.optim.partition("_")[0]
-    usual_rate = defaults.sgd_learning_rate(clipping_norm) if name == "sgd" else adaptive_rate
-    warmup = count_of(settings.warmup_steps, sampler.steps)
+    weights, _ = count_weights(bundle.model)
+    task = bundle.task_info.task if bundle.task_info else None
+    rate = defaults.adaptive_learning_rate(task, settings, weights)
+    asked, name = settings.optimizer, settings.optimizer.optim.partition("_")[0]
+    if name == "sgd":
+        rate = defaults.sgd_learning_rate(mechanism.max_grad_norm if mechanism else None)
     # A noisy gradient's norm is nearly all noise, so clipping it would only shrink every step.
-    usual_norm = 0.0 if private else 1.0
-    max_grad_norm = usual_norm if settings.max_grad_norm is None else settings.max_grad_norm
-    return OptimizerConfig(
+    usual_norm = 0.0 if mechanism else 1.0
+    max_grad_norm = usual_norm if asked.max_grad_norm is None else asked.max_grad_norm
+    config = OptimizerConfig(
         optimizer=name,
-        learning_rate=settings.learning_rate or usual_rate,
-        schedule=settings.lr_scheduler_type or ("constant" if private else "linear"),
-        warmup_steps=warmup or share_of(settings.warmup_ratio, sampler.steps),
-        weight_decay=settings.weight_decay,
-        betas=(settings.adam_beta1, settings.adam_beta2),
-        adam_epsilon=settings.adam_epsilon,
+        learning_rate=asked.learning_rate or rate,
+        schedule=asked.lr_scheduler_type or ("constant" if mechanism else "linear"),
+        warmup_steps=count_of(asked.warmup_steps, steps) or share_of(asked.warmup_ratio, steps),
+        weight_decay=asked.weight_decay,
+        betas=(asked.adam_beta1, asked.adam_beta2),
+        adam_epsilon=asked.adam_epsilon,
         max_grad_norm=max_grad_norm or None,
     )
-
-
-def corrected_for_noise(optimizer_config: OptimizerConfig, mechanism: Mechanism) -> OptimizerConfig:
-    if optimizer_config.optimizer != "adamw":
+    if mechanism and settings.privacy.noise_corrected_adam:
+        if name != "adamw":
+            raise InputError(f"--noise_corrected_adam does not go with --optim {name}.")
+        if max_grad_norm:
+            raise InputError(
+                "--noise_corrected_adam must know the size of the noise, which --max_grad_norm "
+                "would change. Set that to 0."
+            )
+        config = replace(config, known_noise=mechanism.noise_std / mechanism.expected_batch_size)
+    if config.warmup_steps and steps == 1:
+        raise InputError("A warm-up starts from a rate of 0, so a run of one step would not learn.")
+    if config.schedule == "polynomial" and (
+        config.learning_rate <= 1e-7 or config.warmup_steps >= steps
+    ):
         raise InputError(
-            f"--noise_corrected_adam does not go with --optim {optimizer_config.optimizer}."
+            "The polynomial schedule needs a learning rate above 1e-7, where it ends, "
+            "and a warm-up shorter than the run."
         )
-    if optimizer_config.max_grad_norm:
-        raise InputError(
-            "--noise_corrected_adam must know the size of the noise, which --max_grad_norm would "
-            "change. Set that to 0."
-        )
-    return replace(
-        optimizer_config, known_noise=mechanism.noise_std / mechanism.expected_batch_size
-    )
+    return config
 
 
-def choose_intervals(output: OutputSettings, saving: CheckpointSettings, steps: int) -> Intervals:
+def _intervals(output: OutputSettings, saving: CheckpointSettings, steps: int) -> Intervals:
     evaluate_every = count_of(output.eval_steps or output.logging_steps or 0.1, steps)
     # Choosing the best model saves at each evaluation. The best one outlasts any limit.
     only_chooses = output.load_best_model_at_end and saving.saves == "no"
@@ -143,3 +134,61 @@ def choose_intervals(output: OutputSettings, saving: CheckpointSettings, steps: 
         saves=Interval(saving.saves, count_of(saving.save_steps or 500, steps)),
         checkpoints_kept=saving.save_total_limit or (1 if only_chooses else None),
     )
+
+
+def _checkpoint_meta(
+    settings: RunSettings,
+    train: MicroBatchLoader,
+    sampler: BatchSampler,
+    config: OptimizerConfig,
+    plan: PrivacyPlan | None,
+) -> CheckpointMeta:
+    records = f"{len(train)} with the hash {train.source.fingerprint}"
+    must_match = binding_settings(settings, records, sampler.batch_size)
+    may_differ = {k.replace("_", " "): str(value) for k, value in asdict(config).items()}
+    may_differ["model"] = settings.model.model_name_or_path
+    may_differ["a last step of"] = str(sampler.steps)
+    if plan:
+        may_differ["clipping norm"] = str(plan.mechanism.max_grad_norm)
+        may_differ["clipping"] = plan.mechanism.clipping
+        may_differ["noise"] = str(plan.mechanism.noise_multiplier)
+    return CheckpointMeta(sampler.steps, {}, must_match, may_differ)
+
+
+def _check_resuming(start: ResumePoint, ours: CheckpointMeta, log: Log) -> None:
+    if start.meta is None:
+        return
+    start.require_same_run(ours.must_match)
+    if start.step > ours.step:
+        raise InputError(
+            f"{start.checkpoint} is past this run's last step, {ours.step}. "
+            "Raise --max_steps or --num_train_epochs."
+        )
+    for name, value in ours.may_differ.items():
+        if (old := start.meta.may_differ.get(name)) != value:
+            log(f"The checkpoint had {name} {old}; from here on it is {value}.")
+    log(f"Resuming after step {start.step}, from {start.checkpoint}.")
+
+
+def _require_same_revision(model: nn.Module, name: str, start: ResumePoint) -> None:
+    commit = loaded_commit(model, name)
+    if commit and (earlier := commit_to_resume(start, name)) not in (None, commit):
+        raise InputError(
+            f"{start.checkpoint} was trained from {name} at the revision {earlier}, and this "
+            f"run loaded {commit}. Give that revision, or start a new run."
+        )
+
+
+def commit_to_resume(start: ResumePoint, name: str) -> str | None:
+    """Returns the commit of the Hub model `name` that the checkpoint's run began from."""
+    runs = start.meta.history.runs if start.meta else ()
+    is_known = runs and runs[-1].base_model == name and is_commit(runs[-1].revision)
+    return runs[-1].revision if is_known else None
+
+
+def _notes_on_adapters(model: nn.Module) -> tuple[str, ...]:
+    """The statement's base model is the one beneath stored adapters, so a note names those."""
+    if (adapters := recorded_sources(model)[1]) is None:
+        return ()
+    revision = adapters.commit or weights_revision(Path(adapters.name))
+    return (f"Training began from the adapters {public_name(adapters.name)} ({revision}).",)

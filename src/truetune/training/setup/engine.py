@@ -1,10 +1,37 @@
-"""Chooses the gradient engine of a private run."""
+"""Chooses how a run computes each step's gradient."""
+
+from contextlib import nullcontext
+from functools import partial
 
 from truetune.gradients.api import build_engine
 from truetune.gradients.engine import GradientEngine
+from truetune.gradients.fused.cpu_matmul import quick_products
+from truetune.gradients.fused.kernels import fused_layers
+from truetune.training.optim.loss_scale import LossScale
+from truetune.training.private.accountant import Accountant
+from truetune.training.private.step import PrivateGradientStep
 from truetune.training.run import Run
+from truetune.training.stats import ClippingStats
+from truetune.training.step import GradientStep, PlainGradientStep
+from truetune.training.terminal import Log
 
 _LEAST_MEMORY_LIMIT = 1 << 27
+
+
+def gradients_for(
+    run: Run, scale: LossScale, log: Log, accountant: Accountant | None = None
+) -> GradientStep:
+    """Without an `accountant`, a private run's are for a trial and must be thrown away."""
+    if run.privacy is None:
+        is_fp32 = run.settings.model.precision == "fp32"
+        products = quick_products(run.model) if is_fp32 else nullcontext()
+        fast_paths = partial(fused_layers, run.model, products)
+        return PlainGradientStep(run.model, run.losses_of, run.train, scale, fast_paths)
+    engine, accountant = engine_for(run), accountant or Accountant(run.privacy)
+    stats = ClippingStats(run.mesh.ranks, log, logs_fallbacks=engine.method == "auto")
+    return PrivateGradientStep(
+        run.model, run.losses_of_a_unit, run.train, engine, accountant, scale.value, stats
+    )
 
 
 def engine_for(run: Run) -> GradientEngine:
@@ -12,7 +39,7 @@ def engine_for(run: Run) -> GradientEngine:
 
 
 def memory_limit(run: Run) -> float | None:
-    """The most bytes that a traced pass may keep of its examples' gradients.
+    """Returns the most bytes that a traced pass may keep of its examples' gradients.
 
     Without checkpointing there is no limit, as they only take the memory that activations give up.
     """

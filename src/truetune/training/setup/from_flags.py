@@ -23,11 +23,11 @@ from truetune.training.batching.synthetic import Untokenised
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.integrations import check_reporters
-from truetune.training.run import ModelBundle, Row, Run, build_run
+from truetune.training.private.census import census_of_labels, kept_labels
+from truetune.training.run import ModelBundle, Row, Run
 from truetune.training.setup import defaults
-from truetune.training.setup.census import census_of_labels, kept_labels
+from truetune.training.setup.build import build_run, commit_to_resume
 from truetune.training.setup.dataset import Records, choose_max_length
-from truetune.training.setup.history import commit_to_resume
 from truetune.training.setup.loaders import by_unit, loader_of, tokens_for
 from truetune.training.setup.summary import described, marked
 from truetune.training.terminal import Log

@@ -11,15 +11,15 @@ from truetune.settings.distributed import Sharding
 from truetune.settings.options import AUTO
 from truetune.settings.train import RunSettings
 from truetune.training.integrations import reporters_of
+from truetune.training.private.plan import PrivacyPlan
 from truetune.training.run import Row, Run
-from truetune.training.samplers import PoissonSampler
 
 
 def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
     settings = run.settings
     rows = [*_model_rows(run, settings), *data_rows, *_step_rows(run, settings)]
-    if isinstance(run.sampler, PoissonSampler):
-        return (*rows, *_privacy_rows(run, run.sampler))
+    if run.privacy:
+        return (*rows, *_privacy_rows(run, run.privacy))
     return (*rows, ("privacy", "none; --target_epsilon turns it on"))
 
 
@@ -64,7 +64,7 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         settings.optimizer,
     )
     size = marked(
-        f"{sampler.batch_size:,}{' on average' if isinstance(sampler, PoissonSampler) else ''}",
+        f"{sampler.batch_size:,}{' on average' if run.privacy else ''}",
         steps.global_batch_size,
         steps.per_device_train_batch_size,
         steps.gradient_accumulation_steps,
@@ -101,29 +101,30 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         yield "weights kept", f"those with the {best}, measured {when}"
 
 
-def _privacy_rows(run: Run, sampler: PoissonSampler) -> Iterator[Row]:
-    mechanism, privacy, unit = sampler.mechanism, run.settings.privacy, run.unit.kind
+def _privacy_rows(run: Run, plan: PrivacyPlan) -> Iterator[Row]:
+    mechanism, privacy, unit = plan.mechanism, run.settings.privacy, run.unit.kind
     yield "protects", run.unit.in_words
-    if sampler.census.count_is_public:
+    if plan.census.count_is_public:
         source = "treated as public"
     elif run.mesh.ranks.is_simulated:
         source = "exactly; the run will use a noised count, so its steps may differ a little"
     else:
         source = "by the census, which adds noise"
-    yield f"{unit}s", f"{sampler.census.count:,}, {source}"
+    yield f"{unit}s", f"{plan.census.count:,}, {source}"
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
     yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
     yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
-    yield "delta", marked(f"{sampler.delta:g}", privacy.target_delta)
-    epsilon = f"{sampler.epsilon_after(sampler.steps):.3f}"
+    yield "delta", marked(f"{plan.delta:g}", privacy.target_delta)
+    epsilon = f"{plan.epsilon_after(plan.steps):.3f}"
     if len(run.history.undeclared) > 1:
-        epsilon += f", and {run.history.ledger.epsilon(sampler.delta):.3f} with the earlier runs"
+        epsilon += f", and {run.history.ledger.epsilon(plan.delta):.3f} with the earlier runs"
     yield "epsilon", epsilon
 
 
 def _cautions(run: Run) -> Iterator[str]:
-    if not isinstance(sampler := run.sampler, PoissonSampler):
+    if (plan := run.privacy) is None:
         return
+    units = len(run.train)
     yield from notes_on_ancestors(run.history)
     yield from run.privacy_notes
     if reporters := reporters_of(run.settings.output):
@@ -131,14 +132,14 @@ def _cautions(run: Run) -> Iterator[str]:
             f"Epsilon does not cover what is sent to {', '.join(reporters)}: losses, norms and "
             "scores carry no noise. Guard them like the data."
         )
-    if sampler.census.count_is_public and not 0.5 <= sampler.units / sampler.census.count <= 2:
+    if plan.census.count_is_public and not 0.5 <= units / plan.census.count <= 2:
         yield (
-            f"--num_records is far from the true {sampler.units:,}, so a step will hold about "
-            f"{sampler.units * sampler.mechanism.sample_rate:,.0f} {run.unit.kind}s."
+            f"--num_records is far from the true {units:,}, so a step will hold about "
+            f"{units * plan.mechanism.sample_rate:,.0f} {run.unit.kind}s."
         )
-    if sampler.key.is_insecure:
+    if plan.key.is_insecure:
         yield "This run is NOT PRIVATE: whoever knows --insecure_privacy_seed can undo the noise."
-    elif not sampler.has_guarantee:
+    elif not plan.has_guarantee:
         yield "This run is NOT PRIVATE: it adds too little noise for any epsilon to hold."
-    elif sampler.delta * sampler.units >= 1:
+    elif plan.delta * units >= 1:
         yield "Delta is 1 / records or more, which allows whole records to leak. Lower it."

@@ -1,4 +1,4 @@
-"""Clipped sums into sharded gradients, with the ranks kept in step."""
+"""Adds clipped gradients into a sharded model's, and keeps the ranks in step meanwhile."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +13,11 @@ from truetune.distributed.mesh import Mesh
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import Clipped, ClipResult, GradientEngine, GradSink, dummy_pass
 from truetune.models.fsdp import reducing_gradients
+from truetune.training.batching.loader import MicroBatchLoader
 
 
 class LockstepLoss:
-    """`losses_of`, for code that may call it more often on one rank than on another."""
+    """Wraps `losses_of` for code that may call it more often on one rank than on another."""
 
     def __init__(self, model: nn.Module, losses_of: LossesOf, mesh: Mesh, dummy: Batch) -> None:
         self._losses_of = losses_of
@@ -33,7 +34,7 @@ class LockstepLoss:
 
 @contextmanager
 def in_step(model: nn.Module, losses_of: LossesOf, mesh: Mesh, dummy: Batch) -> Iterator[LossesOf]:
-    """For trials, whose gradients are not kept."""
+    """Keeps the ranks in step during trials, whose gradients are not kept."""
     if mesh.shards is None:
         yield losses_of
         return
@@ -43,18 +44,18 @@ def in_step(model: nn.Module, losses_of: LossesOf, mesh: Mesh, dummy: Batch) -> 
 
 
 class ShardedClipping:
+    """Each gradient is clipped whole, on its own rank, before any shard of it is sent."""
+
     def __init__(
         self,
         model: nn.Module,
         losses_of: LossesOf,
-        mesh: Mesh,
-        dummy: Batch,
-        clipping: Clipping,
+        loader: MicroBatchLoader,
         engine: GradientEngine,
+        clipping: Clipping,
     ) -> None:
-        self._engine = engine
-        self._model, self._mesh, self._clipping = model, mesh, clipping
-        self._losses_of = LockstepLoss(model, losses_of, mesh, dummy)
+        self._model, self._mesh, self._engine, self._clipping = model, loader.mesh, engine, clipping
+        self._losses_of = LockstepLoss(model, losses_of, loader.mesh, loader.dummy_batch().tensors)
         self._sink = GradSink(self._take, self._losses_of.lockstep.reducing_pass)
 
     def add(self, batch: Batch, shape: FixedShape | None) -> ClipResult:

@@ -1,0 +1,1 @@
+"""What a private run adds to training: its census, plan, step, accountant and history."""

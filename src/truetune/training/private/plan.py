@@ -1,0 +1,81 @@
+"""A private run's plan, which is fixed before its first step, and the Poisson sampler for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from math import isfinite
+
+import numpy as np
+
+from truetune.errors import PrivacyError
+from truetune.privacy.census import Census
+from truetune.privacy.ledger import Ledger
+from truetune.privacy.mechanism import Mechanism
+from truetune.privacy.randomness import SecretKey
+from truetune.training.checkpoint.resume import ResumePoint
+from truetune.training.samplers import Step
+
+_epsilon_of = lru_cache(maxsize=4)(Ledger.epsilon)  # The bar and the log both ask.
+
+
+@dataclass(frozen=True)
+class PrivacyPlan:
+    """The draws, the noise and the charge all derive from this. It holds no exact count."""
+
+    mechanism: Mechanism
+    steps: int
+    delta: float
+    census: Census = field(compare=False)
+    start: ResumePoint = field(compare=False)
+    key: SecretKey = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.mechanism.sample_rate != self.batch_size / self.census.count:
+            raise PrivacyError("The sample rate does not follow from the census.")
+
+    @property
+    def batch_size(self) -> int:
+        return self.mechanism.expected_batch_size
+
+    @property
+    def spent(self) -> Ledger:
+        """What was charged before this process's first step: the census and any stored steps."""
+        return self.start.spent.joined(self.census.ledger)
+
+    def ledger_after(self, taken: int) -> Ledger:
+        return self.spent.plus(self.mechanism.phase(taken - min(self.start.step, self.steps)))
+
+    def epsilon_after(self, taken: int) -> float:
+        return _epsilon_of(self.ledger_after(taken), self.delta)
+
+    @property
+    def has_guarantee(self) -> bool:
+        return not self.key.is_insecure and isfinite(self.epsilon_after(self.steps))
+
+
+@dataclass(frozen=True)
+class PoissonSampler:
+    """Each step draws each unit independently, at the rate that the accountant is told."""
+
+    plan: PrivacyPlan
+    units: int = field(repr=False)  # The exact number is confidential.
+
+    @property
+    def steps(self) -> int:
+        return self.plan.steps
+
+    @property
+    def batch_size(self) -> int:
+        return self.plan.batch_size
+
+    def steps_from(self, taken: int = 0) -> Iterator[Step]:
+        for number in range(taken + 1, self.steps + 1):
+            drawn = self.plan.mechanism.sample(self.plan.key, number, self.units).tolist()
+            ends_epoch = int(self.epochs_after(number)) > int(self.epochs_after(number - 1))
+            # Under a known seed, one more unit would shift the others' dropout in a known way.
+            secret_seed = np.empty(1, "<u8")
+            self.plan.key.stream("dropout", number).fill(secret_seed)
+            yield Step(number, drawn, ends_epoch, int(secret_seed[0]))
+
+    def epochs_after(self, taken: int) -> float:
+        return taken * self.batch_size / self.plan.census.count
