@@ -9,7 +9,8 @@ import math
 import numpy as np
 from scipy.stats import norm
 
-from truetune.privacy.accounting import Phase, default_delta, deltas_of_phases, noise_for
+from truetune.privacy.accounting import Phase, noise_for
+from truetune.privacy.accounting.epsilon import default_delta, deltas_of_phases
 from truetune.privacy.census import noise_for_budget, take_census
 from truetune.privacy.ledger import CensusCharge, Ledger
 from truetune.settings.groups import StepSettings

@@ -19,7 +19,7 @@ from truetune.gradients.clipping import core
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.tasks.registry import task_named
-from truetune.training.batching.loader import TokenDataset
+from truetune.training.batching.source import TokenDataset
 
 FLAGS = "--target_epsilon 1 --canaries 150 --global_batch_size 311 --max_steps 1 --batch_size 311 "
 FLAGS += "--confidence 0.999 --compare_without_privacy False"

@@ -8,13 +8,8 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import (
-    Phase,
-    default_delta,
-    epsilon_of,
-    epsilon_of_phases,
-    noise_for,
-)
+from truetune.privacy.accounting import Phase, epsilon_of, epsilon_of_phases, noise_for
+from truetune.privacy.accounting.epsilon import default_delta
 
 # noise multiplier, sample rate, steps, delta, epsilon
 PUBLISHED = [

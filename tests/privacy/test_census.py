@@ -12,7 +12,8 @@ from scipy import stats
 import truetune
 from truetune.cli import main
 from truetune.errors import InputError
-from truetune.privacy.accounting import default_delta, noise_for
+from truetune.privacy.accounting import noise_for
+from truetune.privacy.accounting.epsilon import default_delta
 from truetune.privacy.census import noise_for_budget, take_census
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.randomness import SecretKey

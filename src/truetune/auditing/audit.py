@@ -24,7 +24,7 @@ from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
 from truetune.settings.privacy import PrivacySettings
 from truetune.settings.train import TrainSettings
-from truetune.training.batching.loader import TokenDataset
+from truetune.training.batching.source import TokenDataset
 from truetune.training.batching.user_level import UserLevelSource
 from truetune.training.checkpoint.output_dir import make_run_folder
 from truetune.training.hooks import TrainingHooks

@@ -13,7 +13,7 @@ from truetune.backend.batch import Batch, LossesOf
 from truetune.backend.parameters import unsharded_params
 from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
+from truetune.training.batching.source import MicroBatch, ProbeBatch, TokenDataset
 from truetune.training.run import Run
 
 HALF = 4  # tokens in a canary's prompt, and in its target

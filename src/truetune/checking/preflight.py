@@ -15,7 +15,8 @@ from truetune.gradients.verification.dry_run import DryRun
 from truetune.gradients.verification.trials import Findings
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.padding import ONE_LENGTH
-from truetune.training.batching.loader import MicroBatchLoader, ProbeBatch
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.source import ProbeBatch
 from truetune.training.batching.user_level import require_padding_for_users
 from truetune.training.private.sharded import in_step
 from truetune.training.run import Run

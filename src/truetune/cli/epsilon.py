@@ -127,7 +127,8 @@ def _rounded_up(epsilon: float) -> float:
 
 
 def _of_planned_run(settings: EpsilonSettings) -> None:
-    from truetune.privacy.accounting import default_delta, epsilon_of, noise_for
+    from truetune.privacy.accounting import epsilon_of, noise_for
+    from truetune.privacy.accounting.epsilon import default_delta
 
     rate = _sample_rate(settings)
     steps = settings.steps

@@ -1,1 +1,1 @@
-"""The processes of one job: starting them, and what they say to each other. It knows no model."""
+"""Starts the processes of one job and adds tensors over them, without knowing any model."""

@@ -1,4 +1,4 @@
-"""Add tensors up over ranks, a bucket at a time."""
+"""Adds tensors up over ranks, a bucket at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -45,7 +45,7 @@ def add_over_replicas(totals: Mapping[str, Tensor], mesh: Mesh) -> None:
 def add_into_shards(
     totals: Mapping[str, Tensor], mesh: Mesh, write: Callable[[Tensor, str], None]
 ) -> None:
-    """Add what each rank has to the sharded `totals`. No rank holds more than a bucket of it.
+    """Adds what each rank has to the sharded `totals`. No rank holds more than a bucket of it.
 
     `write` is given zeros of a whole tensor's shape, with its name, and adds this rank's share.
     """
@@ -68,7 +68,7 @@ def add_into_shards(
 
 
 def norm_of(tensors: Mapping[str, Tensor], mesh: Mesh) -> float:
-    """The norm of all `tensors` together, once every copy of the model holds the same."""
+    """Returns the norm of all `tensors` together, once every copy of the model holds the same."""
     parts = (local_shard(tensor) for tensor in tensors.values())
     each = [sum_of_squares(part[None]) for part in parts if part.numel()]
     squares = torch.cat(each).double().sum().item() if each else 0.0

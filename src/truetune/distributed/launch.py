@@ -1,6 +1,7 @@
 """`--num_processes`: start the ranks on this machine, and end them all when one fails.
 
-torchrun starts the same ranks. This launcher adds only a quiet exit with the failed rank's status.
+torchrun starts the same ranks. Its library is not used, because it kills a rank that takes over 30
+seconds to save, heeds SIGHUP under nohup, and leaves the ranks running if the launcher is killed.
 """
 
 import os
@@ -23,7 +24,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def launched_ranks() -> int | None:
-    """How many ranks a launcher started, if this process is one of them."""
+    """Returns how many ranks a launcher started, if this process is one of them."""
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
@@ -37,7 +38,7 @@ def must_launch(asked: int | None) -> bool:
 
 
 def launch(command: Sequence[str], count: int) -> int:
-    """Run `command` as `count` ranks, and give the job's exit status."""
+    """Runs `command` as `count` ranks, and returns the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
         ranks = [_start(command, rank, count, Path(folder) / "store") for rank in range(count)]
         try:

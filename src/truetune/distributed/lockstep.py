@@ -1,7 +1,7 @@
-"""Keep sharded ranks in step when their data decides how many passes each one needs.
+"""Keeps sharded ranks in step when their data decides how many passes each one needs.
 
 Every pass gathers weights, so all ranks must take it. Before each, the ranks say what they want
-next and all do the most urgent thing: one that wanted something else takes an idle pass.
+next and all do the most urgent thing: one that wanted something else takes a dummy pass.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,11 +22,11 @@ class Lockstep:
     def __init__(
         self,
         ranks: Ranks,
-        idle_pass: Callable[[], None],
+        dummy_pass: Callable[[], None],
         reducing: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         """Within `reducing`, a pass adds up gradients over the ranks as it goes."""
-        self._ranks, self._idle_pass, self._reducing = ranks, idle_pass, reducing
+        self._ranks, self._dummy_pass, self._reducing = ranks, dummy_pass, reducing
         self._has_agreed = False
 
     def before_pass(self) -> None:
@@ -49,8 +49,8 @@ class Lockstep:
         while self._agree(_NextCollective.NOTHING) == _NextCollective.REDUCE:
             idle_reduce()
 
-    def _agree(self, wish: _NextCollective) -> int:
-        while (agreed := self._ranks.all_reduce_max(wish)) > max(wish, _NextCollective.REDUCE):
+    def _agree(self, wanted: _NextCollective) -> int:
+        while (agreed := self._ranks.all_reduce_max(wanted)) > max(wanted, _NextCollective.REDUCE):
             with self._reducing() if agreed == _NextCollective.REDUCING_PASS else nullcontext():
-                self._idle_pass()
+                self._dummy_pass()
         return agreed

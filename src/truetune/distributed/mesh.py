@@ -40,20 +40,20 @@ class Mesh:
         return 1 if self.shards is None else self.shards.size()
 
     def own_rows(self, rows: int) -> range:
-        """The part of a tensor's first axis that FSDP2 gives to this rank. It may be empty."""
+        """Returns the rows of a tensor that FSDP2 gives to this rank. There may be none."""
         each = -(-rows // self.shard_count)
         start = 0 if self.shards is None else each * self.shards.get_local_rank()
         return range(min(start, rows), min(start + each, rows))
 
     def first_coordinate(self, tensor: Tensor) -> int:
-        """Where this rank's part starts, in the row-major order of the whole tensor."""
+        """Returns where this rank's part starts, in the row-major order of the whole tensor."""
         if self.shards is None:
             return 0
         return self.own_rows(len(tensor)).start * tensor.shape[1:].numel()
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a weight or gradient, sharing its memory."""
+    """Returns this rank's part of a weight or gradient, sharing its memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

@@ -1,4 +1,4 @@
-"""This process's place among the ranks. One process alone is the same, with nobody to tell."""
+"""Joins the ranks of a job. For one process, every collective returns its own argument."""
 
 import atexit
 import os
@@ -29,7 +29,9 @@ class Ranks:
     world_size: int = 1
     local_world_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    is_simulated: bool = False  # for a plan: no other process exists, and no weight is read
+    is_simulated: bool = (
+        False  # for `truetune plan`: no other process exists, and no weight is read
+    )
 
     @property
     def is_first(self) -> bool:
@@ -77,7 +79,7 @@ class Ranks:
 
 @contextmanager
 def joined(use_cpu: bool, needs_group: bool = False) -> Iterator[Ranks]:
-    """Join the ranks that a launcher started, or a group that the caller has made."""
+    """Joins the ranks that a launcher started, or a group that the caller has made."""
     device, count = device_for(use_cpu), launched_ranks() or 1
     if dist.is_initialized() or (count == 1 and not needs_group):
         yield _ranks(device)
@@ -99,7 +101,7 @@ def joined(use_cpu: bool, needs_group: bool = False) -> Iterator[Ranks]:
 
 
 def join(use_cpu: bool, needs_group: bool = False) -> Ranks:
-    """`joined`, for as long as the process lives."""
+    """Does what `joined` does, for as long as the process lives."""
     device, count = device_for(use_cpu), launched_ranks() or 1
     if not dist.is_initialized() and (count > 1 or needs_group):
         _start_group(device, count)

@@ -30,7 +30,8 @@ from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import depends_on_padding
 from truetune.models.stored_model import StoredModel
 from truetune.tasks.base import Result
-from truetune.training.batching.loader import MicroBatchLoader, TokenDataset
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.source import TokenDataset
 from truetune.training.predicting import scores_for
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from truetune.backend import torch_private
+from truetune.gradients.clipping.core import Shares
 
 # For each loss, the argument that holds one weight a class.
 _ARGUMENT_OF: dict[Callable[..., Any], str] = {
@@ -31,21 +32,6 @@ _SMALLEST_DIVISOR = 1e-9
 
 # Given a loss's gradient and its targets, gives the example of each target, or None if unknown.
 OwnerFinder = Callable[[Tensor, Tensor], Tensor | None]
-
-
-@dataclass(frozen=True)
-class Shares:
-    """Each example's gradient is divided by its `divisor`, clipped, and multiplied by its `share`.
-
-    A share is from 0 to 1, so the clipping bound holds. Both depend on that example alone.
-    """
-
-    divisor: Tensor | float = 1.0
-    share: Tensor | float = 1.0
-
-    def factors(self, clip: Callable[[Tensor], Tensor], norms: Tensor) -> Tensor:
-        """Returns the scale of each gradient, given its norm after the division."""
-        return clip(norms) * (self.share / self.divisor)
 
 
 @dataclass(frozen=True)
@@ -113,7 +99,7 @@ class ClassWeights:
         is_weighted = (own > 0) & (own + largest + kept).isfinite()
         return Shares(
             (own / kept).clamp(min=_SMALLEST_DIVISOR).where(is_weighted, 1).float(),
-            (own / largest).clamp(max=1).where(is_weighted, 1).float(),
+            (own / largest).where(is_weighted, 1).float(),
         )
 
     def forget(self) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import estimated_noise
+from truetune.privacy.accounting.calibration import estimated_noise
 from truetune.training.private.plan import PrivacyPlan
 from truetune.training.setup.defaults import ENOUGH_STEPS
 

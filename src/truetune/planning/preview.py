@@ -9,7 +9,7 @@ import torch
 
 from truetune.planning.noise_tradeoffs import advice
 from truetune.tasks.base import CLOSE, OPEN
-from truetune.training.batching.loader import TokenDataset
+from truetune.training.batching.source import TokenDataset
 from truetune.training.optim.build import build_schedule
 from truetune.training.run import Run
 

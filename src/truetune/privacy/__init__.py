@@ -1,1 +1,1 @@
-"""Sampling, noise, accounting and the privacy statement. Nothing here knows a model."""
+"""Holds the sampling, noise, accounting, statement and release, none of which knows a model."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from truetune.privacy.accounting import deltas_of_phases
+from truetune.privacy.accounting.epsilon import deltas_of_phases
 from truetune.privacy.ledger import Ledger
 
 _FALSE_ALARMS = (0.001, 0.01, 0.1)

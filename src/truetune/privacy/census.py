@@ -14,7 +14,7 @@ from dp_accounting.gaussian_mechanism import get_sigma_gaussian
 from scipy.special import ndtri
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import LARGEST_DEFAULT_DELTA, default_delta
+from truetune.privacy.accounting.epsilon import LARGEST_DEFAULT_DELTA, default_delta
 from truetune.privacy.ledger import CensusCharge, Ledger
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey

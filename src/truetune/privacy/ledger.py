@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import Phase, check_delta, epsilon_of_phases, noise_for
+from truetune.privacy.accounting.calibration import noise_for
+from truetune.privacy.accounting.epsilon import Phase, check_delta, epsilon_of_phases
 from truetune.storage import read_versioned, write_atomically
 
 FILE_NAME = "ledger.json"
@@ -36,6 +37,8 @@ class CensusCharge:
 
 @dataclass(frozen=True)
 class Ledger:
+    """The one type for privacy spent. Runs, histories and shared budgets all hold it."""
+
     phases: tuple[Phase, ...] = ()  # of training steps
     censuses: tuple[CensusCharge, ...] = ()
 
@@ -57,18 +60,18 @@ class Ledger:
         return _DELTA_MARGIN_AFTER_A_CENSUS if self.censuses else 1.0
 
     def delta_left(self, delta: float) -> float:
-        """What the accountant may use of `delta`."""
+        """Returns what the accountant may use of `delta`."""
         return (delta - self.threshold_delta) / self.delta_margin
 
     def epsilon(self, delta: float) -> float:
-        """An upper bound for everything charged."""
+        """Returns an upper bound for everything charged."""
         check_delta(delta, self.steps)
         if delta <= self.threshold_delta:
             return math.inf
         return epsilon_of_phases(self.all_phases, self.delta_left(delta))
 
     def noise_for(self, epsilon: float, sample_rate: float, steps: int, delta: float) -> float:
-        """The noise with which these further steps keep the whole ledger within `epsilon`."""
+        """Returns the noise with which further steps keep the whole ledger within `epsilon`."""
         return noise_for(epsilon, sample_rate, steps, self.delta_left(delta), self.all_phases)
 
     def plus(self, phase: Phase) -> "Ledger":
@@ -83,14 +86,14 @@ class Ledger:
 
     @classmethod
     def composed(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
-        """The cost of separate runs on the same units."""
+        """Adds up the cost of separate runs on the same units."""
         total = cls()
         for each in ledgers:
             total = replace(total, phases=total.phases + each.phases).with_censuses(each.censuses)
         return total
 
     def joined(self, other: "Ledger") -> "Ledger":
-        """Covers both: the longer, if it goes on from the shorter, and else one after the other."""
+        """Covers both: the longer if it continues the other, and else their sum."""
         if self._starts_with(other):
             return self.with_censuses(other.censuses)
         if other._starts_with(self):
@@ -111,7 +114,7 @@ class Ledger:
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger":
-        """Empty if the folder has none."""
+        """Returns an empty ledger if the folder has none."""
         if not (path := folder / FILE_NAME).exists():
             return cls()
         return cls.of(read_versioned(path, FORMAT_VERSION), path)

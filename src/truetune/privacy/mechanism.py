@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import Phase
+from truetune.privacy.accounting.epsilon import Phase
 from truetune.privacy.randomness import SecretKey
 from truetune.privacy.sampling import poisson_draw
 

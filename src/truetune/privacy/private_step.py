@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from truetune.privacy.accounting import Phase
+from truetune.privacy.accounting.epsilon import Phase
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey

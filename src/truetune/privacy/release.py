@@ -85,7 +85,7 @@ def _write_statement(staging: Path, statement: dict[str, Any]) -> None:
 
 
 def verified_statement(folder: Path) -> dict[str, Any]:
-    """The folder's statement, or a refusal if the files are not those that it was written for.
+    """Returns the folder's statement, or refuses files that it was not written for.
 
     A statement of format 1 has no digests. The card may be edited.
     """
@@ -107,7 +107,7 @@ def verified_statement(folder: Path) -> dict[str, Any]:
 
 
 def history_of_folder(folder: Path) -> History:
-    """Empty if truetune did not write the folder. Releases of format 1 have no file for it."""
+    """It is empty if truetune did not write the folder. Format 1 had no file for it."""
     recover(folder)
     if (path := folder / histories.FILE_NAME).is_file():
         return History.of(read_versioned(path, histories.FORMAT_VERSION), path)

@@ -11,7 +11,7 @@ from uuid import uuid4
 from filelock import FileLock
 
 from truetune.errors import InputError, PrivacyError
-from truetune.privacy.accounting import Phase
+from truetune.privacy.accounting.epsilon import Phase
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.unit import is_same_unit
 from truetune.storage import read_versioned, write_atomically
@@ -28,7 +28,7 @@ class LedgerEntry:
 
 
 def _covering(paid: Ledger, wanted: Ledger) -> Ledger:
-    """For each noise and rate, the larger number of steps. Their order does not change epsilon."""
+    """Takes the larger number of steps for each noise and rate. Order does not change epsilon."""
     most = _steps_by_settings(paid) | _steps_by_settings(wanted)
     phases = tuple(Phase(*settings, steps) for settings, steps in most.items())
     return Ledger(phases, paid.censuses).with_censuses(wanted.censuses)
@@ -41,6 +41,8 @@ def _steps_by_settings(ledger: Ledger) -> Counter[tuple[float, float]]:
 
 @dataclass(frozen=True)
 class SharedLedger:
+    """Holds one ledger for each run, whose composition stays within `epsilon`."""
+
     epsilon: float
     delta: float
     unit: str
@@ -89,7 +91,7 @@ class SharedLedger:
 
 @dataclass(frozen=True)
 class BudgetRequest:
-    """One run's wish to spend from the budget in `path`."""
+    """One run asks to spend from the budget in `path`, and is refused if it would overspend."""
 
     path: Path
     budget: float | None  # needed to start a new file
@@ -101,7 +103,7 @@ class BudgetRequest:
     resumes: bool
 
     def granted(self) -> SharedLedger:
-        """The budget as it would be, or a refusal. Nothing is written."""
+        """Returns the budget as it would be, or refuses. Nothing is written."""
         before = SharedLedger.read(self.path) if self.path.exists() else self._new()
         if self.budget not in (None, before.epsilon):
             raise PrivacyError(
@@ -142,7 +144,7 @@ class BudgetRequest:
         return after
 
     def renew(self) -> SharedLedger:
-        """Before a result is stored. Older copies of the folder must then pay for themselves."""
+        """Replaces the receipt before a result is stored, so older copies must pay again."""
         return replace(self, resumes=True).enter()
 
     def _receipt(self) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truetune.errors import InputError
-from truetune.privacy.accounting import MIN_NOISE_MULTIPLIER, epsilon_of_phases
+from truetune.privacy.accounting.epsilon import MIN_NOISE_MULTIPLIER, epsilon_of_phases
 from truetune.privacy.attack_bounds import attack_bounds
 from truetune.privacy.caveats import caveats_of
 from truetune.privacy.history import History, HistoryEntry

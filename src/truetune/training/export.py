@@ -73,7 +73,7 @@ def _require_no_leftovers(folder: Path, base: str) -> None:
 
 
 def _whole_model(source: Path, settings: ExportSettings) -> tuple[Any, WriteModel]:
-    """The model if it had to be loaded, and what writes it once any adapters are merged."""
+    """Returns the model if it had to be loaded, and what writes it once any adapters are merged."""
     has_adapters = (source / ADAPTER_CONFIG_NAME).is_file()
     copy = partial(copy_release, source, with_model=not has_adapters)
     if not has_adapters and not (source / USAGE_FILE).is_file():

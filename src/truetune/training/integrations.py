@@ -56,7 +56,9 @@ def check_reporters(settings: RunSettings) -> None:
                     f"--report_to {name} needs a library that is not installed, or not set up. "
                     f"Run pip install {_PACKAGES.get(name, name)}, or leave it out."
                 ) from None
-    for cause, place in _places(output, names) if settings.privacy.enabled else ():
+    if not settings.privacy.enabled:
+        return
+    for cause, place in _places(output, names):
         if is_within(place, output.output_dir):
             raise InputError(
                 f"{cause} would put the figures of --report_to in {output.output_dir}, which is "

@@ -15,7 +15,8 @@ from truetune.distributed.collectives import add_over_replicas, norm_of
 from truetune.distributed.mesh import Mesh, local_shard
 from truetune.errors import TrainingError
 from truetune.models.objectives.router_loss import is_among_experts
-from truetune.training.batching.loader import MicroBatch, MicroBatchLoader
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.source import MicroBatch
 from truetune.training.optim.loss_scale import OVERFLOW, LossScale
 from truetune.training.samplers import Step
 from truetune.training.stats import NOT_FINITE, StatsSum, StepStats

@@ -29,7 +29,7 @@ class Terminal:
 
     @classmethod
     def silent(cls) -> "Terminal":
-        """For every rank but the first."""
+        """Every rank but the first gets this one."""
         return cls(Console(quiet=True), bar=False)
 
     def log(self, text: str) -> None:

@@ -13,7 +13,8 @@ from truetune.models.generate import GenerationOptions, generate
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.reporting.page import Sample
 from truetune.storage import write_atomically
-from truetune.training.batching.loader import MicroBatchLoader, TokenDataset
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.source import TokenDataset
 from truetune.training.predicting import scores_for
 from truetune.training.run import Run
 

@@ -24,7 +24,7 @@ from truetune.errors import InputError
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.reporting.page import Sample
 from truetune.settings.train import RunSettings
-from truetune.training.batching.loader import TokenDataset
+from truetune.training.batching.source import TokenDataset
 from truetune.training.checkpoint.output_dir import is_within, make_run_folder
 from truetune.training.hooks import TrainingHooks, TrainState
 from truetune.training.metrics import Entry

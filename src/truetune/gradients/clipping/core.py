@@ -1,7 +1,7 @@
 """Defines the clipping styles. Their bound is the sensitivity of a sum of gradients."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -45,3 +45,19 @@ class Clipping:
         if self.style != "automatic":
             return clip_factors(norms, self.bound)
         return torch.where(norms.isfinite(), self.bound / (norms + _STABILITY * self.loss_scale), 0)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Each example's gradient is divided by its `divisor`, clipped, and multiplied by its `share`.
+
+    A share is held to at most 1, so the bound holds. Both depend on that example alone.
+    """
+
+    divisor: Tensor | float = 1.0
+    share: Tensor | None = None  # None is the whole
+
+    def factors(self, clip: Callable[[Tensor], Tensor], norms: Tensor) -> Tensor:
+        """Returns the scale of each gradient, given its norm after the division."""
+        share = 1.0 if self.share is None else self.share.clamp(0, 1)
+        return clip(norms) * (share / self.divisor)

@@ -9,9 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from truetune.gradients.class_weights import Shares
 from truetune.gradients.clipping.clipped_sum import ClippedSum, add_weighted, rounding_is_negligible
-from truetune.gradients.clipping.core import Clipping, clip_factors
+from truetune.gradients.clipping.core import Clipping, Shares, clip_factors
 from truetune.gradients.factored.forms import Dense, GradForms
 from truetune.gradients.factored.ghost_norm import with_squared_norms
 from truetune.gradients.tracing.traced_pass import TracedPass

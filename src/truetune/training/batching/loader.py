@@ -1,125 +1,31 @@
-"""Records, served to this rank as micro-batches on its device."""
+"""Divides a step's records among the ranks, and serves this rank's as micro-batches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Hashable, Iterator, KeysView, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truetune.backend.batch import Batch, FixedShape
 from truetune.data.batching.collate import (
     Buckets,
     MicroBatchLimit,
-    Padding,
     form_of,
-    joined,
     longest_first,
     padded,
     split_micro_batches,
 )
-from truetune.data.example import TokenizedExample
-from truetune.data.tokenization.token_store import TokenStore
 from truetune.distributed.mesh import Mesh
 from truetune.errors import PrivacyError
 from truetune.models.dummy_inputs import DummyInputs
-from truetune.tasks.base import Task
+from truetune.training.batching.source import BatchSource, MicroBatch, joined_batches
 
 # Over about this many shapes a step's records are spread.
 _BUCKETS_IN_USE, _LENGTHS_IN_USE = 4, 16
 _VALUES_IN_A_TOKEN = 768  # as in a patch of an image
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    tensors: dict[str, Any]
-    target_counts: Tensor  # [examples]; 0 for a filler
-    records: Sequence[int]
-    shape: FixedShape | None = None  # at which a private run computes it
-
-    @property
-    def is_dummy(self) -> bool:
-        return not self.records
-
-    def on(self, device: torch.device) -> "MicroBatch":
-        tensors, counts = _moved(self.tensors, device), self.target_counts.to(device)
-        return replace(self, tensors=tensors, target_counts=counts)
-
-
-@dataclass(frozen=True)
-class ProbeBatch:
-    """A few examples that can be put in a batch in any order, for a check."""
-
-    collate: Callable[[Sequence[int]], MicroBatch]
-    shapes: list[tuple[int, ...]]  # unpadded
-
-
-class BatchSource(Protocol):
-    """Where records come from, and how they become tensors."""
-
-    @property
-    def lengths(self) -> NDArray[np.int32]:
-        """[records, 2]: tokens of the input and of the labels, or 0 where they are not known."""
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    @property
-    def has_public_dummy(self) -> bool: ...
-
-    def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
-        """One batch, or in a private run several. For no records, a filler.
-
-        `seed` is the step's, and the same on every rank.
-        """
-
-    def probe_batch(self, records: Sequence[int]) -> ProbeBatch: ...
-
-    def padding(self, batch: Batch) -> Padding:
-        """How one of its batches can be made longer."""
-
-
-@dataclass(frozen=True)
-class TokenDataset:
-    """Records that truetune tokenised itself."""
-
-    items: TokenStore
-    task: Task
-    pad_token_id: int
-    dummy_item: TokenizedExample
-    has_public_dummy = True
-
-    @property
-    def lengths(self) -> NDArray[np.int32]:
-        return self.items.lengths
-
-    @property
-    def fingerprint(self) -> str:
-        return self.items.fingerprint
-
-    def batches(self, records: Sequence[int], same_length: bool, seed: int) -> Iterator[MicroBatch]:
-        yield self.batch_of(records)
-
-    def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
-        """Shortened, which makes the check quick, and to unequal lengths, which shows padding."""
-        few = (
-            self.task.shortened(self.items[record], 8 * k) for k, record in enumerate(records, 3)
-        )
-        short = replace(self, items=TokenStore.of(few))
-        return ProbeBatch(short.batch_of, list(map(tuple, short.lengths.tolist())))
-
-    def padding(self, batch: Batch) -> Padding:
-        return self.task.padding(self.pad_token_id)
-
-    def batch_of(self, records: Sequence[int]) -> MicroBatch:
-        items = [self.items[record] for record in records]
-        tensors = self.task.collate(items or [self.dummy_item], self.pad_token_id)
-        counts = torch.tensor([item.target_count for item in items] or [0])
-        return MicroBatch(tensors, counts, records)
 
 
 @dataclass(frozen=True)
@@ -130,7 +36,7 @@ class MicroBatchLoader:
     mesh: Mesh
     has_decoder: bool = False  # which reads the labels as tokens of its own
     buckets: Buckets | None = None  # for a private run whose rounding is coarser than fp32
-    dummy_inputs: DummyInputs | None = None  # with buckets, if the model can run on made-up inputs
+    dummy_inputs: DummyInputs | None = None  # with buckets, if the model can run on dummy inputs
     has_same_inputs: bool = False  # a choice was made for all records from the first one's names
 
     def __len__(self) -> int:
@@ -149,7 +55,7 @@ class MicroBatchLoader:
         return int(self.lengths[list(records)].sum())
 
     def shares_of(self, records: Sequence[int]) -> list[list[int]]:
-        """This rank's micro-batches. Over all ranks, they hold each of `records` once.
+        """Returns this rank's micro-batches. Over all ranks, they hold each of `records` once.
 
         Sharded ranks all get the same number, so some may be empty. With buckets there is one
         share, which `batches_of` divides.
@@ -166,7 +72,7 @@ class MicroBatchLoader:
         return ours + [[] for _ in range(most - len(ours))]
 
     def _cut(self, records: NDArray[np.int64]) -> list[list[int]]:
-        """The fullest first, as the trace is compared with the loop on each new largest."""
+        """The fullest comes first, as the trace is verified on each new largest micro-batch."""
         spans = split_micro_batches(self.lengths[records], self.limit, self.same_length)
         return sorted((records[span].tolist() for span in spans), key=len, reverse=True)
 
@@ -220,7 +126,7 @@ class MicroBatchLoader:
         return _BUCKETS_IN_USE * 2 ** (self.has_decoder + is_user)
 
     def tokens_of(self, example: Batch) -> int:
-        """The tokens that the model reads, or about as many as its other inputs amount to."""
+        """Counts the tokens that the model reads, or estimates them from its other inputs."""
         if "input_ids" not in example:
             return max(sum(each.numel() for each in example.values()) // _VALUES_IN_A_TOKEN, 1)
         decoded = example["labels"].numel() if self.has_decoder and "labels" in example else 0
@@ -228,21 +134,3 @@ class MicroBatchLoader:
 
     def dummy_batch(self) -> MicroBatch:
         return next(self.source.batches([], self.same_length, 0)).on(self.device)
-
-
-def joined_batches(batches: Sequence[MicroBatch], padding: Padding) -> MicroBatch:
-    """One micro-batch from several of one form."""
-    return replace(
-        batches[0],
-        tensors=joined([batch.tensors for batch in batches], padding),
-        target_counts=torch.cat([batch.target_counts for batch in batches]),
-        records=[record for batch in batches for record in batch.records],
-    )
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _moved(each, device) for name, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_moved(each, device) for each in value)
-    return value.to(device) if isinstance(value, Tensor) else value

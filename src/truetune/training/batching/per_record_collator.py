@@ -1,4 +1,4 @@
-"""A user's own data set, through their own collator."""
+"""Serves a script's own data set through its own collator."""
 
 import hashlib
 import operator
@@ -18,8 +18,8 @@ from truetune.data.batching.collate import Padding, Tensors, form_of, joined
 from truetune.data.example import IGNORE_INDEX
 from truetune.errors import InputError, PrivacyError
 from truetune.models.objectives.user_loss import target_counts
-from truetune.training.batching.loader import MicroBatch, ProbeBatch
 from truetune.training.batching.record_rng import require_stateless, seeded_for_record
+from truetune.training.batching.source import MicroBatch, ProbeBatch
 
 _CANDIDATES = 32  # records among which the check's examples are chosen
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
@@ -28,7 +28,7 @@ _PER_DECODED_TOKEN = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 @dataclass(frozen=True)
 class CollatorSource:
-    """For ordinary runs and evaluation: the collator is given a whole micro-batch."""
+    """In ordinary runs and evaluation, the collator is given a whole micro-batch."""
 
     rows: Callable[[Sequence[int]], list[Any]]
     collator: Callable[[list[Any]], Any]
@@ -65,7 +65,7 @@ class CollatorSource:
 
 @dataclass(frozen=True)
 class PerRecordCollatorSource(CollatorSource):
-    """For private runs: the collator sees one record at a time, so it cannot mix or shift them.
+    """In private runs the collator sees one record at a time, so it cannot mix or shift them.
 
     Each record's random draws follow from the step's secret seed and that record's index. Tokens
     under an attention mask are then padded on the right. Any other tensors share a micro-batch
@@ -86,7 +86,7 @@ class PerRecordCollatorSource(CollatorSource):
         require_stateless(self._collated, len(self.lengths), what)
 
     def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
-        """Our own choice, since the check finds what padding does only among unequal examples."""
+        """Chooses its own records, since only unequal examples show what padding does."""
         few = [self._unequal[k % len(self._unequal)] for k in range(len(records))]
 
         def collate(chosen: Sequence[int]) -> MicroBatch:
@@ -96,7 +96,7 @@ class PerRecordCollatorSource(CollatorSource):
 
     @cached_property
     def _unequal(self) -> list[Tensors]:
-        """Three examples that can share a batch: short ones, of different sizes if possible."""
+        """Finds three short examples that can share a batch, of different sizes if possible."""
         by_length = self.lengths.sum(1).argsort(kind="stable")
         places = np.linspace(0, len(by_length) - 1, _CANDIDATES).astype(int)
         examples = self._alone(by_length[np.unique(places)].tolist(), seed=0)
@@ -146,7 +146,7 @@ class PerRecordCollatorSource(CollatorSource):
         return [{k: v for k, v in example.items() if v is not None} for example in examples]
 
     def _paddable(self, example: Batch) -> set[str]:
-        """Nothing, if an input that we do not know may run along the tokens too."""
+        """Nothing can be padded if an unknown input may run along the tokens too."""
         known = {*_PER_TOKEN, *(_PER_DECODED_TOKEN if self.has_decoder else ())}
         tokens = example.get("input_ids", torch.empty(0)).shape
         if len(tokens) != 2 or example.get("attention_mask", torch.empty(0)).shape != tokens:

@@ -1,4 +1,4 @@
-"""Records for a plan whose model came without its tokenizer: each as long as is allowed."""
+"""Gives `truetune plan` records of the greatest length, if the model has no tokenizer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from truetune.backend.batch import Batch
 from truetune.data.batching.collate import Padding
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.tasks.base import Task
-from truetune.training.batching.loader import MicroBatch, ProbeBatch, TokenDataset
+from truetune.training.batching.source import MicroBatch, ProbeBatch, TokenDataset
 
 _ANY_TOKEN = 3
 

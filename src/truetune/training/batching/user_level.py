@@ -1,4 +1,4 @@
-"""Privacy by person: a user is one example, whose gradient is the mean of a few records'."""
+"""With user-level privacy a user is one example, whose gradient is the mean of a few records'."""
 
 import hashlib
 from collections import defaultdict
@@ -15,14 +15,9 @@ from truetune.backend.batch import Batch, LossesOf
 from truetune.data.batching.collate import Padding, form_of
 from truetune.errors import PrivacyError
 from truetune.models.objectives.user_loss import UserLoss
-from truetune.training.batching.loader import (
-    MicroBatch,
-    MicroBatchLoader,
-    ProbeBatch,
-    TokenDataset,
-    joined_batches,
-)
+from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.per_record_collator import PerRecordCollatorSource
+from truetune.training.batching.source import MicroBatch, ProbeBatch, TokenDataset, joined_batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +50,7 @@ class UserLevelSource:
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
-        """The most tokens that each user can bring to a step."""
+        """Returns the most tokens that each user can bring to a step."""
         each = self.tokens.lengths
         return np.stack([each[own].max(0) * self._count(own) for own in self._records])
 
@@ -86,7 +81,7 @@ class UserLevelSource:
             yield joined_batches(group, self.padding(group[0].tensors))
 
     def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
-        """Each holds one of the records' own specimens, and the first of those beside it."""
+        """Each holds one of the records' probe examples, and the first of those beside it."""
         few = self.tokens.probe_batch([int(self._records[user][0]) for user in records])
         count = min(2, self.most_records)
 
@@ -103,14 +98,14 @@ class UserLevelSource:
         return min(len(records), self.most_records)
 
     def _chosen(self, user: int, seed: int) -> list[int]:
-        """Drawn anew each step. No other user, and not their number, has any say in it."""
+        """Draws the user's records for a step. The draw depends on no other user."""
         own = self._records[user]
         draw = np.random.default_rng([seed, int(self._users[own[0]])])
         return draw.choice(own, self._count(own), replace=False).tolist()
 
 
 def _of_users(flat: MicroBatch, users: Sequence[int]) -> MicroBatch:
-    """`flat` holds equally many records of each user in turn. With no users, it is a filler."""
+    """`flat` holds equally many records of each user in turn. With no users, it is a dummy."""
     count = len(users) or 1
     tensors = {name: each.unflatten(0, (count, -1)) for name, each in flat.tensors.items()}
     return MicroBatch(tensors, torch.full((count,), int(bool(users))), users)
@@ -136,7 +131,7 @@ class UserMeanLoss:
 
 
 def require_padding_for_users(loader: MicroBatchLoader) -> None:
-    """For a model that must not be padded. A script's collator may give one length by itself."""
+    """Refuses users for a model that must not be padded, unless a collator gives one length."""
     if isinstance(loader.source, UserLevelSource) and isinstance(
         loader.source.tokens, TokenDataset
     ):

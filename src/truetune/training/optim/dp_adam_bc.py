@@ -54,5 +54,5 @@ class CorrectedAdamW(Optimizer):
 
 
 def _relative_error(decay: float, steps: float) -> float:
-    """Of a running mean of squared Gaussians: sqrt(2 x the sum of its squared weights)."""
+    """A running mean of squared Gaussians errs by sqrt(2 x the sum of its squared weights)."""
     return math.sqrt(2 * (1 - decay) * (1 + decay**steps) / ((1 + decay) * (1 - decay**steps)))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from truetune.errors import PrivacyError
-from truetune.privacy.accounting import Phase
+from truetune.privacy.accounting.epsilon import Phase
 from truetune.privacy.history import History
 from truetune.privacy.statement import statement_of
 from truetune.privacy.unit import Unit

@@ -1,4 +1,4 @@
-"""Takes a private run's census, or finds the one that the run it resumes took."""
+"""Takes a private run's census, in which each unit counts once. A resumed run reuses its own."""
 
 import json
 from collections import defaultdict
@@ -67,7 +67,7 @@ def _census(
     key = SecretKey.fresh() if seed is None else SecretKey.insecure(seed)
 
     def take() -> Census:
-        is_preview = ranks.is_simulated  # A plan trains nothing, so it spends nothing.
+        is_preview = ranks.is_simulated  # `truetune plan` trains nothing, so it spends nothing.
         return take_census(
             *exact(key), declared, std, privacy.target_delta, None if is_preview else key
         )
@@ -76,13 +76,20 @@ def _census(
 
 
 def kept_labels(
-    census: Census, found: Sequence[str], source: str, remedy: str, log: Log
+    census: Census,
+    found: Sequence[str],
+    source: str,
+    remedy: str,
+    log: Log,
+    public: Sequence[str] = (),
 ) -> list[str]:
-    """The labels of `found` that the census released. The holder is told of the others.
+    """Returns the `public` classes if they cover the census, and else those that it released.
 
-    They are sorted, since the order of `found` may be the order in which the records hold them.
+    The latter are sorted, since the order of `found` may be that of the records.
     """
     assert census.histogram is not None
+    if set(census.histogram) <= set(public) and set(found) & set(public):
+        return list(public)
     kept = [label for label in found if label in census.histogram]
     rule = f"a private run keeps a label only if about {census.threshold:,.0f} or more hold it"
     if len(kept) < 2:

@@ -20,7 +20,7 @@ _epsilon_of = lru_cache(maxsize=4)(Ledger.epsilon)  # The bar and the log both a
 
 @dataclass(frozen=True)
 class PrivacyPlan:
-    """The draws, the noise and the charge all derive from this. It holds no exact count."""
+    """The draws, the noise and the charge all derive from this, and so cannot disagree."""
 
     mechanism: Mechanism
     steps: int
@@ -39,7 +39,7 @@ class PrivacyPlan:
 
     @property
     def spent(self) -> Ledger:
-        """What was charged before this process's first step: the census and any stored steps."""
+        """The census and any stored steps were charged before this process's first step."""
         return self.start.spent.joined(self.census.ledger)
 
     def ledger_after(self, taken: int) -> Ledger:

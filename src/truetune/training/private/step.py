@@ -13,7 +13,8 @@ from truetune.errors import PrivacyError
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import GradientEngine
 from truetune.privacy.private_step import private_step
-from truetune.training.batching.loader import MicroBatch, MicroBatchLoader
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.source import MicroBatch
 from truetune.training.private.accountant import Accountant
 from truetune.training.private.plan import PoissonSampler
 from truetune.training.private.sharded import ShardedClipping

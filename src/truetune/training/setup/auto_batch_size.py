@@ -15,7 +15,8 @@ from truetune.backend.parameters import trainable
 from truetune.data.batching.collate import MicroBatchLimit, padded
 from truetune.distributed.mesh import local_shard
 from truetune.settings.train import TrainSettings
-from truetune.training.batching.loader import MicroBatch, MicroBatchLoader
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.source import MicroBatch
 from truetune.training.run import Run
 from truetune.training.samplers import Step
 from truetune.training.setup import defaults
@@ -59,14 +60,14 @@ def limit_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
 
 
 def _largest_record(loader: MicroBatchLoader) -> tuple[int, BatchesOf]:
-    """Its tokens, and passes that hold copies of it."""
+    """Returns the longest record's length, and passes that hold copies of it."""
     longest = int(loader.lengths.sum(1).argmax())
     length = max(int(loader.lengths.max(0).sum()), 1)
     return length, lambda size: loader.source.batches([longest] * size, loader.same_length, 0)
 
 
 def _largest_public(run: Run) -> tuple[int, BatchesOf]:
-    """The same for a record as long as is allowed, so that no real one sets the size of a pass."""
+    """Does the same for the longest dummy allowed, so that no record sets the size of a pass."""
     loader, dummy = run.train, run.train.dummy_batch()
     assert loader.buckets
     width = loader.buckets.limits[0] or defaults.MAX_LENGTH
@@ -95,7 +96,7 @@ def free_bytes(device: torch.device, ranks_on_the_node: int) -> float:
 
 
 def peak_bytes(work: Callable[[int], None], size: int, device: torch.device) -> int:
-    """The most that `work(size)` holds in tensors, beyond what was held before."""
+    """Measures the most that `work(size)` holds in tensors, beyond what was held before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -1,4 +1,4 @@
-"""From the user's files to feeds of tokens, saying what was skipped, cut or read from the data."""
+"""Reads and tokenises the user's files, and logs what was skipped, cut or read from the data."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from truetune.data.dataset import Split, TokenizedDataset
 from truetune.data.labels import label_names
 from truetune.data.overlap import overlap
 from truetune.data.reading.columns import Columns, Kind
-from truetune.data.reading.examples import Example, Examples
+from truetune.data.reading.examples import Example
 from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import Encoding
@@ -91,7 +91,9 @@ class Records:
         return self.train.chosen(Split())
 
     def labels(self, config: PreTrainedConfig) -> tuple[str, ...]:
-        return labels_from_data(self.train.examples, config)
+        """A model that already classifies into these labels keeps them, in its own order."""
+        found, known = label_names(self.train.examples), classes_of(config)
+        return known if set(found) <= set(known) else tuple(found)
 
     def tokens(
         self,
@@ -201,14 +203,9 @@ def _remarks(corpus: TokenizedDataset) -> Iterator[str]:
         )
 
 
-def labels_from_data(examples: Examples, config: PreTrainedConfig) -> tuple[str, ...]:
-    """A model that already classifies into these labels keeps them, in its own order."""
-    found = label_names(examples)
-    if is_classifier(config) and config.id2label:
-        known = tuple(str(label) for _, label in sorted(config.id2label.items()))
-        if set(found) <= set(known):
-            return known
-    return tuple(found)
+def classes_of(config: PreTrainedConfig) -> tuple[str, ...]:
+    names = (config.id2label or {}) if is_classifier(config) else {}
+    return tuple(str(label) for _, label in sorted(names.items()))
 
 
 def choose_max_length(asked: int | None, limit: int | None, usual: int, log: Log) -> int:

@@ -1,7 +1,7 @@
 """What is chosen when the user does not say.
 
-Each choice depends on the settings, the model and the number of records, which is treated as
-public. None looks at what the records hold.
+Each choice depends on the settings, the model and the number of records, which in a private run
+is the census's. None looks at what the records hold.
 """
 
 import math
@@ -23,7 +23,7 @@ _LARGE_MODEL = 500_000_000
 
 
 def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1) -> int:
-    """Examples in a step, over all ranks."""
+    """Returns the examples in a step, over all ranks."""
     micro, passes = steps.per_device_train_batch_size, steps.gradient_accumulation_steps
     if steps.global_batch_size is None and (micro or passes):
         return (micro or _TRAINER_MICRO_BATCH) * (passes or 1) * ranks
@@ -31,7 +31,7 @@ def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1)
 
 
 def micro_batch_limit(steps: StepSettings, mesh: Mesh) -> MicroBatchLimit:
-    """For a forward pass. A size that the user gives limits its examples; else tokens do."""
+    """A size that the user gives limits the examples of a pass. Otherwise tokens do."""
     usual = _ON_A_CPU if mesh.ranks.device.type == "cpu" else _ON_A_GPU
     if mesh.shard_count > 1:  # each pass gathers every weight
         usual = replace(usual, cost=usual.tokens)
@@ -49,12 +49,12 @@ def _private_batch_size(records: int) -> int:
 
 
 def epochs(records: int, batch_size: int, private: bool) -> int:
-    """Three; or up to ten in a private run, whose large batches would leave few steps."""
+    """A private run takes up to ten, as its large batches would leave few steps in three."""
     return min(10, max(3, math.ceil(ENOUGH_STEPS * batch_size / records))) if private else 3
 
 
 def adaptive_learning_rate(task: Task | None, settings: RunSettings, weights: int) -> float:
-    """For AdamW and Adafactor. Noise fills their denominator, so a private run needs more."""
+    """Noise fills the denominator of AdamW and Adafactor, so a private run needs more."""
     private, large = settings.privacy.enabled, weights > _LARGE_MODEL
     if settings.model.bias_only:
         return 5e-3 if private else 1e-3

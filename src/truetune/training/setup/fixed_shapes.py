@@ -21,7 +21,7 @@ _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTrans
 
 
 def rounds_coarsely(run: Run) -> bool:
-    """Whether any of the model's arithmetic is less precise than fp32."""
+    """Says whether any of the model's arithmetic is less precise than fp32."""
     model, settings, device = run.model, run.settings.model, run.mesh.ranks.device
     if settings.precision != "fp32" or torch_private.has_reduced_matmul_precision():
         return True
@@ -33,7 +33,7 @@ def rounds_coarsely(run: Run) -> bool:
 
 
 def _cudnn_uses_tf32(model: nn.Module) -> bool:
-    """It does unless it is told not to."""
+    """cuDNN uses TF32 unless it is told not to."""
     cudnn: Any = torch.backends.cudnn
     kinds = ((cudnn.conv, _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS), (cudnn.rnn, (nn.RNNBase,)))
     return any(
@@ -44,9 +44,9 @@ def _cudnn_uses_tf32(model: nn.Module) -> bool:
 
 
 def with_fixed_shapes(run: Run) -> MicroBatchLoader:
-    """The run's feed, changed so that no record has a say in the shape of another's pass.
+    """Returns the run's loader, changed so that no record affects the shape of another's pass.
 
-    Only the flags, the model and the plan's batch size are read.
+    Only the flags, the model and the expected batch size are read.
     """
     positions = _positions(run.model)
     limits = {positions, min(run.task_info.max_length, positions)} if run.task_info else {positions}
@@ -58,7 +58,7 @@ def with_fixed_shapes(run: Run) -> MicroBatchLoader:
 
 
 def _positions(model: nn.Module) -> int:
-    """The length that any record may be padded to. It is 0 for a model that does not tell."""
+    """Returns the length that any record may be padded to, or 0 if the model does not tell."""
     limits = [
         position_limit(module, module.config) or sys.maxsize
         for module in model.modules()

@@ -1,4 +1,4 @@
-"""What fp16 does to this model, tried on a made-up example so that no record decides anything."""
+"""Chooses the loss scale for fp16 on a dummy example, so that no record decides it."""
 
 import math
 
@@ -9,7 +9,7 @@ from truetune.training.optim.loss_scale import FIRST_SCALE, OVERFLOW, LossScale
 from truetune.training.run import Run
 from truetune.training.step import existing_gradients
 
-_HEADROOM = 16  # for records whose gradient is larger than the made-up example's
+_HEADROOM = 16  # for records whose gradient is larger than the dummy example's
 
 
 def loss_scale_for(run: Run) -> LossScale:

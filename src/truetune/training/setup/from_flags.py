@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 
 from transformers import PreTrainedConfig
 
-from truetune.backend.architectures import is_classifier
 from truetune.backend.rng import seeded
 from truetune.data.labels import label_names
 from truetune.distributed.mesh import Mesh
@@ -27,7 +26,7 @@ from truetune.training.private.census import census_of_labels, kept_labels
 from truetune.training.run import ModelBundle, Row, Run
 from truetune.training.setup import defaults
 from truetune.training.setup.build import build_run, commit_to_resume
-from truetune.training.setup.dataset import Records, choose_max_length
+from truetune.training.setup.dataset import Records, choose_max_length, classes_of
 from truetune.training.setup.loaders import by_unit, loader_of, tokens_for
 from truetune.training.setup.summary import described, marked
 from truetune.training.terminal import Log
@@ -105,20 +104,15 @@ def _labels(
     ranks: Ranks,
     log: Log,
 ) -> tuple[tuple[str, ...], Census | None]:
-    """Classes that no flag declares. A private run knows only those that its census releases."""
+    """Finds classes that no flag declares. A private run knows only those of its census."""
     if not settings.privacy.enabled or start.began_in_format_1:
         return records.labels(config), None
     examples = records.train.examples
     found = label_names(examples)
     labelled = ((each.user, each.target) for each in records.train_examples())
     census = census_of_labels(labelled, settings, start, ranks)
-    assert census.histogram is not None
-    if is_classifier(config) and config.id2label:  # Its own classes are public.
-        known = tuple(str(label) for _, label in sorted(config.id2label.items()))
-        if set(census.histogram) <= set(known) and set(found) & set(known):
-            return known, census
-    kept = kept_labels(census, found, examples.source, "declare them with --labels", log)
-    return tuple(kept), census
+    remedy, public = "declare them with --labels", classes_of(config)
+    return tuple(kept_labels(census, found, examples.source, remedy, log, public)), census
 
 
 def _untokenised(

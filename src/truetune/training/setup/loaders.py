@@ -11,8 +11,9 @@ from truetune.data.tokenization.token_store import TokenStore
 from truetune.errors import InputError
 from truetune.models.padding import ONE_LENGTH, depends_on_padding
 from truetune.settings.train import RunSettings
-from truetune.training.batching.loader import MicroBatchLoader, TokenDataset
+from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.per_record_collator import PerRecordCollatorSource
+from truetune.training.batching.source import TokenDataset
 from truetune.training.batching.user_level import UserLevelSource, require_padding_for_users
 from truetune.training.run import ModelBundle
 from truetune.training.setup import defaults

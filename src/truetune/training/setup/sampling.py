@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from truetune.distributed.process_group import Ranks
 from truetune.errors import PrivacyError
-from truetune.privacy.accounting import check_delta, default_delta
+from truetune.privacy.accounting.epsilon import check_delta, default_delta
 from truetune.privacy.census import Census
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
@@ -30,7 +30,7 @@ def shuffle_sampler(steps: StepSettings, records: int, ranks: Ranks, log: Log) -
 def privacy_plan(
     settings: RunSettings, census: Census, start: ResumePoint, ranks: Ranks, log: Log
 ) -> PrivacyPlan:
-    """A collective. It is given only public and noised values, so no choice here costs privacy."""
+    """A collective. It reads only public and noised values, so no choice here costs privacy."""
     steps, privacy, count = settings.steps, settings.privacy, census.count
     size = _batch_size(defaults.batch_size(steps, count, True, ranks.world_size), count, log)
     epochs = steps.num_train_epochs or defaults.epochs(count, size, True)

@@ -45,10 +45,10 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     if isinstance(run.losses_of, TaskLosses) and run.losses_of.balancing_weight:
         yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
     if run.mesh.ranks.world_size > 1 or settings.distributed.sharding:
-        yield "ranks", _spread(run.mesh, settings.distributed.sharding)
+        yield "ranks", _ranks_in_words(run.mesh, settings.distributed.sharding)
 
 
-def _spread(mesh: Mesh, sharding: Sharding | None) -> str:
+def _ranks_in_words(mesh: Mesh, sharding: Sharding | None) -> str:
     if sharding is None:
         return f"{mesh.ranks.world_size}, each with a copy of the model"
     offloaded = ", offloaded to the CPU" if sharding.offloads else ""
@@ -57,12 +57,7 @@ def _spread(mesh: Mesh, sharding: Sharding | None) -> str:
 
 
 def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
-    sampler, optimizer_config, steps, optimizer = (
-        run.sampler,
-        run.optimizer_config,
-        settings.steps,
-        settings.optimizer,
-    )
+    sampler, steps = run.sampler, settings.steps
     size = marked(
         f"{sampler.batch_size:,}{' on average' if run.privacy else ''}",
         steps.global_batch_size,
@@ -77,23 +72,19 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     yield "batch size", f"{size}, up to {most} in a forward pass"
     length = f"{sampler.steps:,}, or {sampler.epochs_after(sampler.steps):.3g} epochs"
     yield "steps", marked(length, steps.fixed_steps, steps.num_train_epochs)
-    clipping = (
-        f", step clipped to {optimizer_config.max_grad_norm:g}"
-        if optimizer_config.max_grad_norm
-        else ""
-    )
-    name = optimizer_config.optimizer + ", corrected for the noise" * (
-        optimizer_config.known_noise is not None
-    )
-    averaged = ", weights averaged" * optimizer.average_weights
-    yield "optimizer", f"{name}, weight decay {optimizer_config.weight_decay:g}{clipping}{averaged}"
-    yield "learning rate", marked(f"{optimizer_config.learning_rate:g}", optimizer.learning_rate)
-    warmup = (
-        f", {optimizer_config.warmup_steps} steps of warm-up"
-        if optimizer_config.warmup_steps
-        else ""
-    )
-    yield "schedule", marked(optimizer_config.schedule, optimizer.lr_scheduler_type) + warmup
+    config, optimizer = run.optimizer_config, settings.optimizer
+    parts = [config.optimizer]
+    if config.known_noise is not None:
+        parts.append("corrected for the noise")
+    parts.append(f"weight decay {config.weight_decay:g}")
+    if config.max_grad_norm:
+        parts.append(f"step clipped to {config.max_grad_norm:g}")
+    if optimizer.average_weights:
+        parts.append("weights averaged")
+    yield "optimizer", ", ".join(parts)
+    yield "learning rate", marked(f"{config.learning_rate:g}", optimizer.learning_rate)
+    warmup = f", {config.warmup_steps} steps of warm-up" if config.warmup_steps else ""
+    yield "schedule", marked(config.schedule, optimizer.lr_scheduler_type) + warmup
     if (output := settings.output).load_best_model_at_end:
         best = f"{'highest' if output.prefers_greater else 'lowest'} {output.best_metric}"
         interval = run.intervals.evaluates

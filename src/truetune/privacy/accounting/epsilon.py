@@ -6,13 +6,12 @@ grid and reads epsilon off them. Every approximation errs towards a larger epsil
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from dp_accounting.pld import privacy_loss_distribution
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
-from scipy.optimize import brentq
 
 from truetune.errors import InputError
 
@@ -68,7 +67,7 @@ def check_delta(delta: float, steps: int) -> None:
     """Refuses a delta that is no probability, or that the accountant's rounding could swamp."""
     if not 0 < delta < 1:
         raise InputError(f"Delta must be above 0 and below 1, such as 1e-5, not {delta}.")
-    smallest = 5 * _reserved_delta(steps)
+    smallest = 5 * reserved_delta(steps)
     if delta < smallest:
         raise InputError(
             f"A delta of {delta:g} is too small to account for reliably over {steps:,} steps. "
@@ -90,7 +89,7 @@ def epsilon_of_phases(phases: Sequence[Phase], delta: float) -> float:
         return 0.0
     if any(phase.noise_multiplier < MIN_NOISE_MULTIPLIER for phase in phases):
         return math.inf
-    return _epsilon_at(_whole_run(phases), delta - _reserved_delta(steps))
+    return epsilon_at(whole_run(phases), delta - reserved_delta(steps))
 
 
 def deltas_of_phases(phases: Sequence[Phase], epsilons: np.ndarray) -> np.ndarray:
@@ -99,74 +98,17 @@ def deltas_of_phases(phases: Sequence[Phase], epsilons: np.ndarray) -> np.ndarra
     if not phases:
         return np.zeros(len(epsilons))
     # One at a time, since the library's form for a list overflows once epsilon nears 700.
-    deltas = np.array(list(map(_whole_run(phases).get_delta_for_epsilon, epsilons.tolist())))
-    return (deltas + _reserved_delta(sum(phase.steps for phase in phases))).clip(0, 1)
+    deltas = np.array(list(map(whole_run(phases).get_delta_for_epsilon, epsilons.tolist())))
+    return (deltas + reserved_delta(sum(phase.steps for phase in phases))).clip(0, 1)
 
 
-def _whole_run(phases: Sequence[Phase], coarseness: int = 1) -> PrivacyLossDistribution:
+def whole_run(phases: Sequence[Phase], coarseness: int = 1) -> PrivacyLossDistribution:
     interval = coarseness * _grid_interval(phases)
     each = (_phase_pld(phase, interval) for phase in phases)
     return functools.reduce(PrivacyLossDistribution.compose, each)
 
 
-def noise_for(
-    target_epsilon: float, sample_rate: float, steps: int, delta: float, spent: Sequence[Phase] = ()
-) -> float:
-    """A noise multiplier, close to the least, for which `epsilon_of` is within the target.
-
-    It has five significant digits, so the printed value is the one that was accounted. The target
-    also covers the steps that were `spent` before.
-    """
-    if not 0 < target_epsilon < math.inf:
-        raise InputError(f"The target epsilon must be above 0 and finite, not {target_epsilon}.")
-
-    @functools.cache
-    def overspend(noise: float) -> float:
-        phases = [*spent, Phase(noise, sample_rate, steps)]
-        return epsilon_of_phases(phases, delta) / target_epsilon - 1
-
-    too_little, enough = _bracket(overspend)
-    if too_little < enough:
-        enough = brentq(overspend, too_little, enough, rtol=2e-5)
-    # The root may lie on either side of the target, so the value returned is itself checked.
-    margin = 5e-5
-    while overspend(noise := float(f"{enough * (1 + margin):.5g}")) > 0:
-        margin *= 2
-    return noise
-
-
-def estimated_noise(
-    target_epsilon: float, sample_rate: float, steps: int, delta: float, spent: Sequence[Phase] = ()
-) -> float:
-    """`noise_for` on a coarse grid, in a third of the time. For advice, never for a run."""
-
-    @functools.cache
-    def overspend(noise: float) -> float:
-        pld = _whole_run([*spent, Phase(noise, sample_rate, steps)], coarseness=5)
-        return _epsilon_at(pld, delta - _reserved_delta(steps)) / target_epsilon - 1
-
-    too_little, enough = _bracket(overspend)
-    return brentq(overspend, too_little, enough, rtol=1e-3) if too_little < enough else enough
-
-
-def _bracket(overspend: Callable[[float], float]) -> tuple[float, float]:
-    """Noise that overspends and noise that does not; equal if even the least noise is enough."""
-    low = high = 1.0
-    while overspend(high) > 0:
-        low, high = high, 2 * high
-        if high > MAX_NOISE_MULTIPLIER:
-            raise InputError(
-                "No usable amount of noise reaches so small an epsilon. "
-                "Raise the target epsilon, or take fewer steps."
-            )
-    while overspend(low) <= 0:
-        if low == MIN_NOISE_MULTIPLIER:
-            return low, low
-        low, high = max(low / 2, MIN_NOISE_MULTIPLIER), low
-    return low, high
-
-
-def _reserved_delta(steps: int) -> float:
+def reserved_delta(steps: int) -> float:
     return _DELTA_RESERVED + steps * _DELTA_RESERVED_PER_STEP
 
 
@@ -212,7 +154,7 @@ def _step_pld(noise: float, sample_rate: float, interval: float) -> PrivacyLossD
     )
 
 
-def _epsilon_at(pld: PrivacyLossDistribution, delta: float) -> float:
+def epsilon_at(pld: PrivacyLossDistribution, delta: float) -> float:
     """The upper end of a bisection for the least epsilon whose delta is within `delta`.
 
     The library's own inverse takes exp(-loss), which underflows once epsilon nears 700.
