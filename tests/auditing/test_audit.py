@@ -42,6 +42,9 @@ def test_the_real_pipeline_stays_under_its_claim(flags_for, tmp_path, ranks, mes
     assert not list(tmp_path.glob("out*/**/*.safetensors"))
 
 
+# A noised count would leave some canaries undrawn. At this confidence, guessing the top and bottom
+# quarters right is enough to refute, however the canaries' coins fall.
+REFUTING = f"{FLAGS} --num_records 10 --confidence 0.99"
 FAULTS = {
     "no clipping": (core, "clip_factors", lambda norms, _: torch.ones_like(norms)),
     "noise divided twice": (
@@ -58,7 +61,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_refutes_the_claim(flags_for, tmp_path, monkeypatch, fault):
     monkeypatch.setattr(*FAULTS[fault])
-    assert main(["audit", *flags_for("gpt2", FLAGS)]) == 1
+    assert main(["audit", *flags_for("gpt2", REFUTING)]) == 1
     assert audit_in(tmp_path)["gradient_canaries"]["epsilon"] > 1
 
 
@@ -67,7 +70,7 @@ def test_a_planted_fault_refutes_the_claim(flags_for, tmp_path, monkeypatch, fau
 def test_a_planted_fault_shows_through_the_engine(flags_for, tmp_path, monkeypatch, fault):
     monkeypatch.setattr(*FAULTS[fault])
     monkeypatch.delattr("truetune.auditing.audit.train")
-    assert main(["audit", *flags_for("gpt2", f"{FLAGS} --privacy_engine")]) == 1
+    assert main(["audit", *flags_for("gpt2", f"{REFUTING} --privacy_engine")]) == 1
     assert audit_in(tmp_path)["gradient_canaries"]["epsilon"] > 1
 
 
