@@ -13,7 +13,7 @@ if TYPE_CHECKING:
         TrainingArguments,
     )
     from truetune.compat.trainer.trainer import Seq2SeqTrainer, SFTTrainer, Trainer
-    from truetune.gradients import backward_clipped
+    from truetune.gradients.api import backward_clipped
 
 __all__ = [
     "PrivacyError",
@@ -29,7 +29,7 @@ __all__ = [
 
 # Loaded on first use, so that `truetune --help` does not import torch.
 _NAMES_IN = {
-    "gradients": ("backward_clipped",),
+    "gradients.api": ("backward_clipped",),
     "checking.check": ("check",),
     "compat.trainer.arguments": ("TrainingArguments", "Seq2SeqTrainingArguments", "SFTConfig"),
     "compat.trainer.trainer": ("Trainer", "Seq2SeqTrainer", "SFTTrainer"),

@@ -14,7 +14,7 @@ from truetune.auditing.lower_bound import bound_from, lower_bound
 from truetune.cli import main
 from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.gradients import backward_clipped
+from truetune.gradients.api import backward_clipped
 from truetune.gradients.clipping import core
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey

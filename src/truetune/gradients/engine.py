@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +66,17 @@ class GradSink:
     second_pass: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
+class ClipRequest(NamedTuple):
+    """Holds the arguments of `add_clipped`, once they are checked. The batch is not empty."""
+
+    model: nn.Module
+    losses_of: LossesOf
+    batch: Batch
+    clipping: Clipping
+    shape: FixedShape | None
+    sink: GradSink | None
+
+
 class GradientEngine(ABC):
     """Sums clipped gradients. It remembers its checks, so each model needs its own."""
 
@@ -96,19 +107,10 @@ class GradientEngine(ABC):
                 return ClipResult(
                     empty, empty.clone(), "trace" if self.method == "auto" else "loop"
                 )
-            return self._add_clipped(model, losses_of, batch, clipping, shape, sink)
+            return self._add_clipped(ClipRequest(model, losses_of, batch, clipping, shape, sink))
 
     @abstractmethod
-    def _add_clipped(
-        self,
-        model: nn.Module,
-        losses_of: LossesOf,
-        batch: Batch,
-        clipping: Clipping,
-        shape: FixedShape | None,
-        sink: GradSink | None,
-    ) -> ClipResult:
-        """The model and the batch have been checked, and the batch is not empty."""
+    def _add_clipped(self, request: ClipRequest) -> ClipResult: ...
 
 
 class ReferenceEngine(GradientEngine):
@@ -123,33 +125,19 @@ class ReferenceEngine(GradientEngine):
         self._schedules: dict[Hashable, VerificationSchedule] = defaultdict(VerificationSchedule)
         self._only_logged: set[tuple[str, str]] = set()
 
-    def _add_clipped(
-        self,
-        model: nn.Module,
-        losses_of: LossesOf,
-        batch: Batch,
-        clipping: Clipping,
-        shape: FixedShape | None,
-        sink: GradSink | None,
-    ) -> ClipResult:
+    def _add_clipped(self, request: ClipRequest) -> ClipResult:
+        model, losses_of, batch, _, shape, _ = request
         schedule = self._schedules[fingerprint(model, losses_of, batch, shape)]
         size = min(size_of(batch), 2)  # The probe for outside state runs two examples at most.
         probes = schedule.must_verify(size)
-        result = self.clip_each(model, losses_of, batch, clipping, sink, probes)
+        result = self.clip_each(request, probes)
         if probes:
             schedule.note_verified(size)
         return result
 
-    def clip_each(
-        self,
-        model: nn.Module,
-        losses_of: LossesOf,
-        batch: Batch,
-        clipping: Clipping,
-        sink: GradSink | None,
-        probes_outside_state: bool,
-    ) -> ClipResult:
+    def clip_each(self, request: ClipRequest, probes_outside_state: bool) -> ClipResult:
         """State that holds no data advances once. An error leaves the model as it was."""
+        model, losses_of, batch, clipping, _, sink = request
         sums: dict[str, Tensor] = {}
         if sink is None:
             sums = {name: torch.zeros_like(weight) for name, weight in trainable(model).items()}

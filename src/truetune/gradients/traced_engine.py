@@ -14,7 +14,13 @@ from truetune.backend.parameters import CollectiveDesyncError, gradient_totals, 
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.clipping.flat import FlatClipper
 from truetune.gradients.clipping.per_layer import PerLayerClipper
-from truetune.gradients.engine import ClipResult, GradientEngine, GradSink, ReferenceEngine
+from truetune.gradients.engine import (
+    ClipRequest,
+    ClipResult,
+    GradientEngine,
+    GradSink,
+    ReferenceEngine,
+)
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.fixed_shapes import fixed_shapes
 from truetune.gradients.kernels import Kernels
@@ -45,20 +51,13 @@ class TracedEngine(GradientEngine):
         self._schedules: dict[Hashable, VerificationSchedule] = defaultdict(VerificationSchedule)
         self._lasting_causes: dict[Hashable, FallbackReason] = {}
 
-    def _add_clipped(
-        self,
-        model: nn.Module,
-        losses_of: LossesOf,
-        batch: Batch,
-        clipping: Clipping,
-        shape: FixedShape | None,
-        sink: GradSink | None,
-    ) -> ClipResult:
+    def _add_clipped(self, request: ClipRequest) -> ClipResult:
+        model, losses_of, batch, _, shape, _ = request
         set_up = fingerprint(model, losses_of, batch, shape)
         state = ModelState(model, watch_attributes=True)
         try:
             outcome = self._lasting_causes.get(set_up) or self._trace(
-                state, losses_of, batch, clipping, shape, sink, self._schedules[set_up]
+                request, state, self._schedules[set_up]
             )
             if isinstance(outcome, ClipResult):
                 return outcome
@@ -69,9 +68,7 @@ class TracedEngine(GradientEngine):
             elif outcome.recurs and set_up not in self._lasting_causes:
                 dry_run.refuse_stale_data(pick(_for_trials(batch, shape), [0, -1]))
             state.restore(kept_data_too=True)
-            result = self._reference.clip_each(
-                model, losses_of, batch, clipping, sink, probes_outside_state=False
-            )
+            result = self._reference.clip_each(request, probes_outside_state=False)
         except CollectiveDesyncError:
             raise
         except BaseException:
@@ -82,17 +79,11 @@ class TracedEngine(GradientEngine):
         return replace(result, reason=str(outcome))
 
     def _trace(
-        self,
-        state: ModelState,
-        losses_of: LossesOf,
-        batch: Batch,
-        clipping: Clipping,
-        shape: FixedShape | None,
-        sink: GradSink | None,
-        schedule: VerificationSchedule,
+        self, request: ClipRequest, state: ModelState, schedule: VerificationSchedule
     ) -> ClipResult | FallbackReason:
         """Nothing has been added anywhere if this returns a reason."""
-        model, count = state.model, size_of(batch)
+        model, losses_of, batch, clipping, shape, sink = request
+        count = size_of(batch)
         rows = max(shape.rows if shape else count, self._fewest_rows(model))
         if shape or rows > count:
             losses_of, batch = _with_dummy_rows(losses_of, batch, rows)

@@ -12,7 +12,7 @@ from scipy import stats
 from tests.models.tiny import records_for
 from tests.training.by_hand import assert_same_update, log_of, update_of
 from truetune.data.batching.collate import MicroBatchLimit
-from truetune.gradients import backward_clipped
+from truetune.gradients.api import backward_clipped
 from truetune.privacy.accounting import epsilon_of
 from truetune.training.terminal import Terminal
 from truetune.training.train import train

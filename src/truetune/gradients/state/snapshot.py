@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from truetune.backend import torch_private
 from truetune.backend.parameters import describe, is_sharded
+from truetune.backend.views import has_strides
 
 ABSENT = object()
 
@@ -45,30 +46,33 @@ class Slot(NamedTuple):
 Changes = dict[Slot, Any]
 
 
-class _TensorState:
+class TensorState:
+    """Records where a tensor lies and, once `save` is called, its values."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.place, self._version = tensor, _place(tensor), _version(tensor)
-        self._data = tensor if self.place is None else tensor.data
+        self.data = tensor if self.place is None else tensor.data
         self.saved: Tensor | None = None
-        if not isinstance(tensor, nn.Parameter) and tensor.numel() <= _MOST_ELEMENTS_COPIED:
-            self.save()
 
     def save(self) -> None:
         if self.saved is None:
-            self.saved = self._data.detach().clone()
+            self.saved = self.data.detach().clone()
+
+    def has_moved(self) -> bool:
+        return _place(self.tensor) != self.place
 
     def has_changed(self) -> bool:
-        if _place(self.tensor) != self.place:
+        if self.has_moved():
             return True
         if self.saved is None:
             return _version(self.tensor) != self._version
-        return not _same_leaf(self._data, self.saved)
+        return not _same_leaf(self.data, self.saved)
 
     def restore(self) -> None:
-        if _place(self.tensor) != self.place:
-            self.tensor.data = self._data
-        if self.saved is not None and not _same_leaf(self._data, self.saved):
-            overwrite(self._data, self.saved)
+        if self.has_moved():
+            self.tensor.data = self.data
+        if self.saved is not None and not _same_leaf(self.data, self.saved):
+            overwrite(self.data, self.saved)
 
 
 class ContainerState:
@@ -108,16 +112,16 @@ class _ArrayState:
             self._array[...] = self._saved
 
 
-_Part = _TensorState | ContainerState | _ArrayState
+_Part = TensorState | ContainerState | _ArrayState
 
 
-class _Table:
+class Table:
     """Records one module's parameters, buffers, children or plain attributes."""
 
     def __init__(self, owner: str, module: nn.Module, table: Any) -> None:
         self.owner, self.module, self.table = owner, module, table
         self.is_plain = table is vars(module)
-        self.entries = dict(table.items())
+        self.entries = table.copy() if type(table) is dict else dict(table.items())
         self.parts: dict[str, list[_Part]] = {}  # what can change inside each entry
 
     def changed_names(self) -> list[str]:
@@ -127,6 +131,9 @@ class _Table:
             return inside
         now = dict(now.items())
         return [n for n in old | now if n in inside or now.get(n, ABSENT) is not old.get(n, ABSENT)]
+
+    def value(self, name: str) -> Any:
+        return dict(self.table.items()).get(name, ABSENT)  # A scripted module's has no `get`.
 
     def slot(self, name: str) -> Slot:
         return Slot(self.owner, self.module, name, self.is_plain)
@@ -145,9 +152,9 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._tables: list[_Table] = []
-        self._tensors: dict[int, _TensorState] = {}
-        self._by_storage: dict[int, list[_TensorState]] = {}
+        self._tables: list[Table] = []
+        self._tensors: dict[int, TensorState] = {}
+        self._by_storage: dict[int, list[TensorState]] = {}
         with torch_private.without_function_modes():
             for owner, module in model.named_modules():
                 weights, *tables = *torch_private.registries(module), vars(module)
@@ -164,8 +171,7 @@ class Snapshot:
         with torch_private.without_function_modes():
             for table in self._tables:
                 for name in table.changed_names():
-                    value = dict(table.table.items()).get(name, ABSENT)
-                    if not isinstance(value, nn.Module):
+                    if not isinstance(value := table.value(name), nn.Module):
                         found[table.slot(name)] = _copy(value)
         return found
 
@@ -195,8 +201,8 @@ class Snapshot:
             for state in self._by_storage.get(id(place[0]), ()):
                 state.save()
 
-    def _table_of(self, owner: str, module: nn.Module, entries: Any) -> _Table:
-        table = _Table(owner, module, entries)
+    def _table_of(self, owner: str, module: nn.Module, entries: Any) -> Table:
+        table = Table(owner, module, entries)
         for name, value in table.entries.items():
             if table.is_plain and name in TORCHS_TABLES:
                 continue
@@ -217,9 +223,11 @@ class Snapshot:
                 if not isinstance(each, (str, int, float)):
                     yield from self._parts_of(each, depth + 1)
 
-    def _state_of(self, tensor: Tensor) -> _TensorState:
+    def _state_of(self, tensor: Tensor) -> TensorState:
         if id(tensor) not in self._tensors:
-            state = self._tensors[id(tensor)] = _TensorState(tensor)
+            state = self._tensors[id(tensor)] = TensorState(tensor)
+            if not isinstance(tensor, nn.Parameter) and tensor.numel() <= _MOST_ELEMENTS_COPIED:
+                state.save()
             if state.place is not None:
                 self._by_storage.setdefault(id(state.place[0]), []).append(state)
         return self._tensors[id(tensor)]
@@ -262,7 +270,7 @@ def _is_reference_to_a_weight(value: Any, depth: int) -> bool:
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...] | None:
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if not has_strides(tensor):
         return None
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
     return tensor.untyped_storage(), *geometry

@@ -1,6 +1,5 @@
 """Finds data that a traced pass wrote into the model, by its taints, and puts the model back."""
 
-import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,11 +18,13 @@ from truetune.gradients.state.snapshot import (
     TORCHS_TABLES,
     ContainerState,
     Slot,
+    Table,
+    TensorState,
     overwrite,
     same_value,
 )
 from truetune.gradients.tracing.deferred import Deferred
-from truetune.gradients.tracing.taint_store import forget, holds_data, put_taints_on, taints_on
+from truetune.gradients.tracing.taint_store import holds_data, put_taints_on, taints_on
 
 # Most of what a module holds; `isinstance` is slow to say that something is no tensor.
 _NO_TENSORS = frozenset({OrderedDict, dict, set, list, bool, int, float, str, type(None)})
@@ -43,7 +44,7 @@ class ModelState:
     """Make it before a pass. It copies a value only when that is about to be overwritten.
 
     Plain attributes are always put back, as a cache's length must stay in step with its buffer.
-    With `watch_attributes`, one that changes after a read is doubted like a buffer.
+    With `watch_attributes`, one that changes after a read is suspected like a buffer.
     """
 
     def __init__(self, model: nn.Module, watch_attributes: bool = False) -> None:
@@ -52,26 +53,26 @@ class ModelState:
         modules = list(model.named_modules())
         self.names = {id(module): owner for owner, module in modules}
         self._tables = [
-            (owner, module, table, table.copy() if type(table) is dict else dict(table.items()))
+            Table(owner, module, table)
             for owner, module in modules
             for table in (*torch_private.registries(module), vars(module))
         ]
         self._containers = [each for _, module in modules for each in _containers_of(module)]
-        self._data: dict[int, tuple[Tensor, Tensor]] = {}
-        self._by_storage: dict[int, list[int]] = {}
-        for _, module, table, entries in self._tables:
-            for value in entries.values():
+        self._tensors: dict[int, TensorState] = {}
+        self._by_storage: dict[int, list[TensorState]] = {}
+        for table in self._tables:
+            for value in table.entries.values():
                 if type(value) in _NO_TENSORS or not isinstance(value, Tensor):
                     continue
-                if hasattr(value, "device_mesh"):  # a shard: passes only ever see copies of it
-                    continue
-                if not (table is vars(module) and _is_data(value)):
-                    self._data[id(value)] = value, value.data if has_strides(value) else value
-                    self._by_storage.setdefault(id(storage_of(value)), []).append(id(value))
-        self._saved: dict[int, Tensor] = {}
-        self._saved_for_good: set[int] = set()  # these are put back by every `restore`
+                is_shard = hasattr(value, "device_mesh")  # Passes only ever see copies of one.
+                if not (
+                    is_shard or id(value) in self._tensors or (table.is_plain and _is_data(value))
+                ):
+                    state = self._tensors[id(value)] = TensorState(value)
+                    self._by_storage.setdefault(id(storage_of(value)), []).append(state)
+        self._saved_for_good: set[TensorState] = set()  # Every `restore` puts these back.
         self._writes: dict[int, int] = {}
-        self._exposed: set[int] = set()
+        self._exposed: set[TensorState] = set()
         self._read: FallbackReason | None = None
         self._before_read: dict[Slot, Any] | None = None
 
@@ -79,26 +80,19 @@ class ModelState:
         storage = id(storage_of(tensor))
         if storage in self._by_storage:
             self._writes[storage] = self._writes.get(storage, 0) + 1
-            for key in self._by_storage[storage]:
-                if key not in self._saved:
-                    self._saved[key] = self._data[key][1].detach().clone()
-
-    def save_buffers(self) -> None:
-        """Copy every buffer now, so that each `restore` also undoes writes that no tracer saw."""
-        for key, (tensor, data) in self._data.items():
-            if not isinstance(tensor, nn.Parameter):
-                self._saved_for_good.add(key)
-                if key not in self._saved:
-                    self._saved[key] = data.detach().clone()
+            for state in self._by_storage[storage]:
+                state.save()
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """After a pass: the model is as it was before it in here, and as it is now afterwards."""
-        self.save_buffers()
-        self._saved_for_good.update(self._saved)
+        for state in self._tensors.values():
+            if not isinstance(state.tensor, nn.Parameter):
+                state.save()  # Each `restore` must also undo writes that no tracer sees.
+        saved = [state for state in self._tensors.values() if state.saved is not None]
+        self._saved_for_good.update(saved)
         later, before_read = ModelState(self.model), self._before_read
-        written = [self._data[key][1] for key in self._saved]
-        values = [(data, data.detach().clone(), taints_on(data)) for data in written]
+        values = [(each.data, each.data.detach().clone(), taints_on(each.data)) for each in saved]
         self.restore(kept_data_too=True)
         try:
             yield
@@ -123,41 +117,46 @@ class ModelState:
 
     def refuse_if_learned(self) -> None:
         """Raise PrivacyError, with the model as it was, if data was written into it."""
-        for owner, module, table, _ in self._tables:
-            if not table or table is vars(module):
+        for table in self._tables:
+            if table.is_plain:
                 continue
-            for name, value in table.items():
+            for name, value in table.table.items():
                 if isinstance(value, Tensor) and _is_data(value):
                     self.restore()
-                    raise PrivacyError(buffer_leak_message(Slot(owner, module, name, False)))
+                    raise PrivacyError(buffer_leak_message(table.slot(name)))
         before, self._before_read = self._before_read, None
         if before is None:
             return
-        for slot, value, start in self._watched():
-            if self._differs(value, start) and self._was_written_since(before.get(slot), value):
+        for slot, value in self._changed():
+            old, new = before.get(slot), self._version(value)
+            is_exposed = self._tensors.get(id(value)) in self._exposed
+            if is_exposed or not old or old[0] is not new[0] or old[1:] != new[1:]:
                 self.restore()
                 raise SuspectedStateLeak(slot, self._read)
 
-    def _differs(self, value: Any, start: Any) -> bool:
-        """Tells whether a slot's value has changed, short of data that taints follow."""
-        if isinstance(start, Tensor) and id(start) in self._data:
-            data = self._data[id(start)][1]
-            if value is start and id(start) not in self._saved and _same_memory(start, data):
-                return False
-            start = self._saved.get(id(start), data)
-        return value is not start and not _contains_data(value) and not same_value(value, start)
+    def changes(self) -> dict[Slot, Any]:
+        """Returns each value that differs from the start, short of data that taints follow."""
+        return {
+            slot: value.detach().clone() if isinstance(value, Tensor) else value
+            for slot, value in self._changed()
+        }
 
-    def _was_written_since(self, old: tuple[Any, ...] | None, value: Any) -> bool:
-        new = self._version(value)
-        return id(value) in self._exposed or not old or old[0] is not new[0] or old[1:] != new[1:]
+    def _changed(self) -> Iterator[tuple[Slot, Any]]:
+        for slot, value, old in self._watched():
+            if (state := self._tensors.get(id(old))) is not None:
+                if value is old and state.saved is None and not state.has_moved():
+                    continue
+                old = state.data if state.saved is None else state.saved
+            if value is not old and not _contains_data(value) and not same_value(value, old):
+                yield slot, value
 
     def kept_data(self) -> list[Slot]:
         """Returns the plain attributes that hold tensors of some batch."""
         return [
-            Slot(owner, module, name, True)
-            for owner, module, table, _ in self._tables
-            if table is vars(module)
-            for name, value in table.items()
+            table.slot(name)
+            for table in self._tables
+            if table.is_plain
+            for name, value in table.table.items()
             if _contains_data(value)
         ]
 
@@ -172,26 +171,27 @@ class ModelState:
         A plain attribute that now holds tainted data stays unless `kept_data_too`: it is harmless
         until it is used, and then the next pass sees that.
         """
-        for _, module, table, entries in self._tables:
-            plain = table is vars(module)
-            _refill(table, entries, keeps_data=plain and not kept_data_too)
-            for value in entries.values():
-                if id(value) in self._data and (kept_data_too or not (plain and _is_data(value))):
-                    self._put_back(value)
+        for table in self._tables:
+            keeps_data = table.is_plain and not kept_data_too
+            for name in table.changed_names():
+                if not (keeps_data and _contains_data(table.value(name))):
+                    table.restore(name)
+            for value in table.entries.values():
+                if id(value) in self._tensors and not (keeps_data and _is_data(value)):
+                    self._put_back(self._tensors[id(value)])
         if kept_data_too:
             for container in self._containers:
                 container.restore()
         self._before_read = None
 
-    def _put_back(self, tensor: Tensor) -> None:
-        data = self._data[id(tensor)][1]
-        if not _same_memory(tensor, data):
-            tensor.data = data
-        if id(tensor) in self._saved:
-            _overwrite(data, self._saved[id(tensor)])
-            if id(tensor) not in self._saved_for_good:
-                del self._saved[id(tensor)]
-            forget(data)
+    def _put_back(self, state: TensorState) -> None:
+        if state.has_moved():
+            state.tensor.data = state.data
+        if state.saved is not None:
+            _overwrite(state.data, state.saved)
+            put_taints_on(state.data, None)
+            if state not in self._saved_for_good:
+                state.saved = None
 
     def _version(self, value: Any) -> tuple[Any, ...]:
         if not isinstance(value, Tensor):
@@ -201,13 +201,11 @@ class ModelState:
 
     def _watched(self) -> Iterator[tuple[Slot, Any, Any]]:
         """Yields each slot that is judged, with what it holds now and held at the start."""
-        for owner, module, table, entries in self._tables:
-            plain = table is vars(module)
-            if plain and not self._watch_attributes:
-                continue
-            for name, value in table.items():
-                if not isinstance(value, nn.Module):
-                    yield Slot(owner, module, name, plain), value, entries.get(name, ABSENT)
+        for table in self._tables:
+            if self._watch_attributes or not table.is_plain:
+                for name, value in table.table.items():
+                    if not isinstance(value, nn.Module):
+                        yield table.slot(name), value, table.entries.get(name, ABSENT)
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:
@@ -215,23 +213,6 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
     if has_strides(tensor) and 0 in tensor.stride() and torch.equal(tensor, value):
         return
     overwrite(tensor, value)
-
-
-def _refill(table: Any, entries: dict[str, Any], keeps_data: bool) -> None:
-    if len(table) == len(entries) and all(map(operator.is_, table.values(), entries.values())):
-        return
-    changed = {name: value for name, value in table.items() if value is not entries.get(name)}
-    kept = {name: value for name, value in changed.items() if keeps_data and _contains_data(value)}
-    if isinstance(table, dict):  # a scripted module's tables can only be assigned to
-        table.clear()
-    for name, value in (entries | kept).items():
-        table[name] = value
-
-
-def _same_memory(tensor: Tensor, data: Tensor) -> bool:
-    return tensor is data or (
-        storage_of(tensor) is storage_of(data) and View.of(tensor) == View.of(data)
-    )
 
 
 def _is_data(tensor: Tensor) -> bool:

@@ -57,10 +57,6 @@ def put_taints_on(tensor: Tensor, taints: object) -> None:
     setattr(storage_of(tensor), _ATTRIBUTE, taints)
 
 
-def forget(tensor: Tensor) -> None:
-    setattr(storage_of(tensor), _ATTRIBUTE, None)
-
-
 class TaintStore:
     """Holds one pass's taints. Those that another pass left read as stale."""
 
