@@ -170,7 +170,7 @@ def test_other_indices_are_judged_afresh():
 @pytest.fixture(scope="module")
 def moody():
     """An element-wise operator whose values decide how it answers."""
-    with torch.library._scoped_library("precedents", "DEF") as library:
+    with torch.library._scoped_library("rule_cache", "DEF") as library:
         library.define("moody(Tensor x, Tensor y) -> Tensor", tags=[torch.Tag.pointwise])
 
         def kernel(x, y):
@@ -181,10 +181,10 @@ def moody():
             return y if x.min() == 3 else x.clone()
 
         library.impl("moody", kernel, "CPU")
-        yield torch.ops.cache.moody.default
+        yield torch.ops.rule_cache.moody.default
 
 
-def test_an_error_after_a_precedent_counts_as_a_read(moody):
+def test_an_error_after_a_cached_call_counts_as_a_read(moody):
     current, shared = new_pass(), torch.rand(SIZE, SIZE)
     with pytest.raises(ValueError, match="a one"):
         taints(current, moody, (owned(current), shared), (owned(current).fill_(1), shared))
