@@ -1,1 +1,1 @@
-"""From files to records, examples, tokens and micro-batches."""
+"""Turns files into records, tokenised examples and micro-batches."""

@@ -40,11 +40,11 @@ class Cache:
 
     @property
     def folder(self) -> Path:
-        """One of our own, since the user's may be open to others."""
+        """We make a folder of our own, since the user's may be open to others."""
         return self.parent / "tokenised"
 
     def entry(self, key: str, build: Build) -> Entry:
-        """Mapped from the folder, and built first if need be. OSError if it cannot be written."""
+        """Maps the entry, which it builds if need be. Raises OSError if it cannot be written."""
         path = self.folder / key
         if entry := _read(path):
             return entry
@@ -86,7 +86,7 @@ def _write(path: Path, build: Build) -> None:
 
 
 def _read(path: Path) -> Entry | None:
-    """None for an entry that is absent, damaged, or not this user's."""
+    """Returns None for an entry that is absent, damaged, or not this user's."""
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
@@ -102,7 +102,7 @@ def _read(path: Path) -> Entry | None:
 
 
 def _is_sound(file: BinaryIO, size: int) -> bool:
-    """By reading, as going through the mapping would make all of it resident."""
+    """Reads the file, because going through the mapping would make all of it resident."""
     checksum, left = 0, size - _NUMBER.size
     while left > 0 and (data := file.read(min(left, _READ_BYTES))):
         checksum, left = zlib.crc32(data, checksum), left - len(data)

@@ -1,4 +1,4 @@
-"""Digests of everything that decides a record's tokens, from which cache keys are made."""
+"""Makes cache keys from digests of everything that decides a record's tokens."""
 
 import hashlib
 import json
@@ -21,13 +21,13 @@ _SWITCHES = ("split_special_tokens", "sanitize_control_tokens", "src_lang", "tgt
 
 
 def key_of(*parts: object) -> str:
-    """Also covers the code that reads, tokenises and stores, and so the format of an entry."""
+    """The key also covers the code that reads, tokenises and stores, and so the format of an entry."""
     described = json.dumps([_code(), *parts], default=repr)
     return hashlib.sha256(described.encode()).hexdigest()[:40]
 
 
 def content_digests(files: Iterable[Path]) -> list[tuple[str, str]]:
-    """With the names, which choose a format and appear in messages."""
+    """The names count too, as they choose a format and appear in messages."""
     try:
         return [(str(file), _digest(file)) for file in files]
     except OSError as error:
@@ -35,7 +35,7 @@ def content_digests(files: Iterable[Path]) -> list[tuple[str, str]]:
 
 
 def stamps(files: Iterable[Path]) -> list[tuple[int, int]]:
-    """Sizes and times, to notice a file that changes between one reading and the next."""
+    """Returns sizes and times, which show that a file changed between two readings."""
     try:
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
     except OSError as error:
@@ -43,7 +43,7 @@ def stamps(files: Iterable[Path]) -> list[tuple[int, int]]:
 
 
 def tokenizer_digests(tokenizer: "PreTrainedTokenizerBase") -> list[object]:
-    """Of the files that it saves, which define it whatever its kind. They hold its templates."""
+    """Covers the files that a tokenizer saves, which define it and hold its templates."""
     tokenizer("a")  # drops any padding or truncation left by the last call, which would be saved
     with tempfile.TemporaryDirectory() as folder:
         try:

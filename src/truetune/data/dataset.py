@@ -1,18 +1,12 @@
-"""A source's records, checked once and tokenised once: in memory if few, else through the cache."""
+"""Checks a source's records once and tokenises them once, in memory or through the cache."""
 
 import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from truetune.data import cache_keys
 from truetune.data.cache import Build, Cache, Entry, Write
-from truetune.data.cache_keys import (
-    class_digests,
-    content_digests,
-    key_of,
-    stamps,
-    tokenizer_digests,
-)
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import DatasetStats, examples_in, scan_dataset
@@ -28,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Split:
-    """Which of the records are meant."""
+    """Selects a part of the records."""
 
     held_out: bool = False  # the side of --eval_fraction
     most: int | None = None  # evenly spaced, since the first of a sorted file are a poor sample
@@ -47,38 +41,30 @@ class TokenizedDataset:
         """Raises InputError for any fault in the files. With a cache hit, they are only hashed."""
         self.found, self.cache, self._fraction = found, cache, fraction
         self.cache_fault: str | None = None  # why the cache was given up
-        self._stamps = stamps(found.files)
-        digests = content_digests(found.files) if cache else None
+        self._stamps = cache_keys.stamps(found.files)
+        digests = cache_keys.content_digests(found.files) if cache else None
         self._key = digests, found.source, flags, skip_bad_records, fraction
 
         def build(_: Write) -> dict[str, Any]:
             return asdict(scan_dataset(found, flags, skip_bad_records, fraction))
 
-        facts = self._entry(lambda: key_of("stats", self._key), build).facts
+        facts = self._entry(lambda: cache_keys.key_of("stats", self._key), build).facts
         named = facts["columns"]  # JSON holds its tuples as lists.
         named |= {role: tuple(names) for role, names in named.items() if isinstance(names, list)}
         self.stats = DatasetStats(**{**facts, "columns": Columns(**named)})
         self.examples: Examples = examples_in(found, flags, self.stats, skip_bad_records)
 
     def tokens(
-        self,
-        part: Split,
-        task: "Task",
-        encoding: Encoding,
+        self, part: Split, task: "Task", encoding: Encoding
     ) -> tuple[TokenStore, DropCounts]:
         tokenizer, labels = encoding.tokenizer, encoding.labels
         if self.examples.kind == "chat":
-            give_template(tokenizer)  # the saved model needs it after a cache hit too
+            give_template(tokenizer)  # The saved model needs it after a cache hit too.
 
         def key() -> str:
-            how = (
-                tokenizer_digests(tokenizer),
-                task.name,
-                class_digests(task),
-                encoding.max_length,
-                labels,
-            )
-            return key_of("tokens", self._key, part, how)
+            digests = cache_keys.tokenizer_digests(tokenizer), cache_keys.class_digests(task)
+            how = task.name, encoding.max_length, labels
+            return cache_keys.key_of("tokens", self._key, part, digests, how)
 
         def build(write: Write) -> dict[str, Any]:
             chosen, counts = self.chosen(part), DropCounts()
@@ -104,7 +90,7 @@ class TokenizedDataset:
     def _entry(self, key: Callable[[], str], build: Build) -> Entry:
         def checked(write: Write) -> dict[str, Any]:
             facts = build(write)
-            if stamps(self.found.files) != self._stamps:  # else new tokens get the old key
+            if cache_keys.stamps(self.found.files) != self._stamps:  # The key is the old files'.
                 raise InputError(f"{self.found.name} changed while it was being read. Run again.")
             return facts
 

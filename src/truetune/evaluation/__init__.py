@@ -1,1 +1,1 @@
-"""Scores for a saved model on a file of records."""
+"""Scores a saved model on a file of records."""

@@ -1,4 +1,4 @@
-"""Inputs that hold no data, for trials whose outcome no record may decide."""
+"""Makes inputs that hold no data, for trials whose outcome no record may decide."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

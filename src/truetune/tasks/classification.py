@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -104,7 +103,7 @@ class Classification(SequenceHeadTask):
         examples, outputs = evaluator.run(records, names, keeps_logits=True)
         logits, truth = outputs.pop("logits"), [example.labels for example in examples]
         predicted = self.predictions(logits).tolist()
-        means = {name: fmean(each.tolist()) for name, each in outputs.items()}
+        means = self.means(outputs, [1] * len(records))
         scores: Scores = {"records": len(records), **request.wanted(means)}
         if request.wants("f1"):
             scores |= f1_scores(truth, predicted, names, log)

@@ -72,11 +72,9 @@ class TextGenerationTask(Task):
         return {**means, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
     def metrics(self, kind: Kind) -> tuple[str, ...]:
-        return (
-            (*self.validation_metrics, "bleu", "rouge")
-            if kind == "pairs"
-            else self.validation_metrics
-        )
+        if kind != "pairs":
+            return self.validation_metrics
+        return (*self.validation_metrics, "bleu", "rouge")
 
     def evaluate(self, evaluator: "Evaluator") -> Result:
         """Records that share a prompt are the references of its answer."""

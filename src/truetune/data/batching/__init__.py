@@ -1,1 +1,1 @@
-"""From tokenised examples to padded micro-batches."""
+"""Turns tokenised examples into padded micro-batches."""

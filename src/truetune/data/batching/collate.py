@@ -63,19 +63,19 @@ class MicroBatchLimit:
 
 @dataclass(frozen=True)
 class Buckets:
-    """The few shapes of a run's passes. Each follows from public figures and one record."""
+    """Gives the shape of a record's pass from public figures and that record's length alone."""
 
     limits: tuple[int, ...]  # ascending; no record is padded past one that it fits
     expected_records: int  # of one rank, in a step
 
     def width(self, length: int) -> int:
-        """The next of 8, 16, 24, 32, 48, 64, 96, 128 and so on."""
+        """Rounds up to the next of 8, 16, 24, 32, 48, 64, 96, 128 and so on."""
         step = max(_SHORTEST_BUCKET, 1 << max((length - 1).bit_length() - 2, 0))
         limit = next((limit for limit in self.limits if length <= limit), length)
         return min(-(-length // step) * step, limit)
 
     def rows(self, tokens: int, shapes: int, limit: MicroBatchLimit) -> int:
-        """Of a pass with `tokens` a row, if a step's records are spread over about `shapes` shapes.
+        """The rows of a pass with `tokens` a row, if a step has about `shapes` shapes.
 
         A shape's last pass is half dummy rows, on average. This size balances that waste against
         the cost of more passes.
@@ -104,7 +104,7 @@ def form_of(batch: Mapping[str, Tensor], padding: Padding) -> Hashable:
 
 
 def joined(batches: Sequence[Mapping[str, Tensor]], padding: Padding) -> Tensors:
-    """The rows of batches of one form, padded on the right to the longest."""
+    """Joins the rows of batches of one form, and pads them on the right to the longest."""
     whole = {}
     for name in batches[0]:
         parts = [batch[name] for batch in batches]
@@ -120,7 +120,7 @@ def joined(batches: Sequence[Mapping[str, Tensor]], padding: Padding) -> Tensors
 def split_micro_batches(
     lengths: NDArray[np.int32], limit: MicroBatchLimit, same_length: bool = False
 ) -> list[slice]:
-    """Micro-batches for records in this order.
+    """Divides records into micro-batches, and keeps their order.
 
     With `same_length` none is ever padded, for models whose output depends on the padded length.
     """
@@ -133,7 +133,7 @@ def split_micro_batches(
 
 
 def _cheapest_cuts(lengths: NDArray[np.int32], limit: MicroBatchLimit) -> list[int]:
-    """The least sum of padded tokens and of the passes' own cost, by dynamic programming."""
+    """Minimises the padded tokens plus the passes' own cost, by dynamic programming."""
     count = len(lengths)
     if limit.cost is None or not lengths.any():
         return [*range(0, count, limit.examples), count]

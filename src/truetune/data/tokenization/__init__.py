@@ -1,1 +1,1 @@
-"""From examples to token ids and labels."""
+"""Holds what tasks need to turn records into token ids, and the store of the results."""

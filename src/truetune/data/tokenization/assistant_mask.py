@@ -1,4 +1,4 @@
-"""Where the assistant's turns lie in the text that a chat template makes of a conversation.
+"""Finds the assistant's turns in the text that a chat template makes of a conversation.
 
 Searching for a turn's words could find them elsewhere, and rendering each prefix is slow and fails
 for templates that rewrite earlier turns. So the conversation is rendered once more with a mark
@@ -24,8 +24,8 @@ _QUESTION, _ANSWER = Turn("user", "Question"), Turn("assistant", "Answer")
 _WAY_OUT = "Use a model whose template can show it, or remove it"
 
 
-class Answer(NamedTuple):
-    """Character positions. The token that ends the turn lies between `said` and `limit`."""
+class AssistantSpan(NamedTuple):
+    """These are character positions. The token that ends the turn lies between `said` and `limit`."""
 
     start: int
     said: int  # after the last of its own words; for a tool call, after the function's name
@@ -44,8 +44,8 @@ class _Mark(NamedTuple):
 class AssistantSpanFinder:
     render: Render
 
-    def answers(self, turns: Sequence[Turn], text: str) -> Iterator[Answer]:
-        """Of the turns that are learnt. Each starts where the generation prompt would end."""
+    def spans(self, turns: Sequence[Turn], text: str) -> Iterator[AssistantSpan]:
+        """Yields the supervised turns. Each starts where the generation prompt would end."""
         marks = self._marks(turns, text)
         places: dict[int, list[int]] = {}
         for place, mark in enumerate(marks):
@@ -65,7 +65,7 @@ class AssistantSpanFinder:
             closing = self._after([_QUESTION, turn], False) if turn.calls else self._closing
             closed = said + len(_shared(closing, text[said:limit]).rstrip())
             if turn.is_supervised:
-                yield Answer(start, said, closed, limit, bool(turn.calls))
+                yield AssistantSpan(start, said, closed, limit, bool(turn.calls))
 
     def _marks(self, turns: Sequence[Turn], text: str) -> list[_Mark]:
         for opens in (True, False):  # some templates look at how a turn begins

@@ -11,7 +11,7 @@ from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.reading.examples import Example
 from truetune.data.reading.messages import Turn, tools_of, turns_of
 from truetune.data.reading.records import BadRecordError
-from truetune.data.tokenization.assistant_mask import Answer, AssistantSpanFinder
+from truetune.data.tokenization.assistant_mask import AssistantSpan, AssistantSpanFinder
 from truetune.data.tokenization.rendered import TemplateMarkers
 from truetune.errors import InputError
 
@@ -164,26 +164,26 @@ class _Template:
             raise BadRecordError("a turn spells out one of the model's control tokens. Remove it")
         starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
         supervised = [False] * len(ids)
-        for answer in self._finder.answers(turns, text):
-            first, stop = bisect_right(ends, answer.start), self._stop(answer, ids, starts, ends)
+        for span in self._finder.spans(turns, text):
+            first, stop = bisect_right(ends, span.start), self._stop(span, ids, starts, ends)
             supervised[first:stop] = [True] * (stop - first)
         return ids, supervised
 
-    def _stop(self, answer: Answer, ids: list[int], starts: list[int], ends: list[int]) -> int:
+    def _stop(self, span: AssistantSpan, ids: list[int], starts: list[int], ends: list[int]) -> int:
         """The place after the token that ends a turn."""
-        said = bisect_left(starts, answer.said)
-        if answer.calls:  # which may have special tokens of their own, before the turn's
-            closed = bisect_left(starts, answer.closed)
-            cut_short = starts[closed - 1] < answer.closed < ends[closed - 1]
+        said = bisect_left(starts, span.said)
+        if span.calls:  # which may have special tokens of their own, before the turn's
+            closed = bisect_left(starts, span.closed)
+            cut_short = starts[closed - 1] < span.closed < ends[closed - 1]
             if cut_short and closed > said + 1 and self._is_special(ids[closed - 2]):
                 return closed - 1
             # Some models end a call by opening its result.
             is_open = not any(map(self._is_special, ids[said:closed]))
             return closed + (is_open and any(map(self._is_special, ids[closed : closed + 1])))
-        for place in range(said, bisect_right(ends, answer.limit)):
+        for place in range(said, bisect_right(ends, span.limit)):
             if self._is_special(ids[place]):
                 return place + 1
-        return bisect_left(starts, answer.closed)
+        return bisect_left(starts, span.closed)
 
     def _is_special(self, token: int) -> bool:
         """Whether the token could end a turn. Not all such tokens are in `all_special_ids`."""

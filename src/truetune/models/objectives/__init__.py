@@ -1,1 +1,1 @@
-"""The loss of each example."""
+"""Computes the loss of each example, by a task or by a user's own code."""

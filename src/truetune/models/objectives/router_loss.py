@@ -15,12 +15,12 @@ from truetune.errors import InputError
 
 
 def is_among_experts(path: str) -> bool:
-    """Of a module or a weight. transformers gives them this name in every mixture."""
+    """Takes a module's or a weight's path. transformers uses this name in every mixture."""
     return "experts" in path.split(".")
 
 
 def balancing_weight(model: Any, asked: float | None) -> float:
-    """Also tells the model not to compute its own."""
+    """Returns the loss's weight, and tells the model not to compute the loss itself."""
     config = model.config.get_text_config()
     is_on = getattr(config, "output_router_logits", False)
     weight = getattr(config, "router_aux_loss_coef", 0.0) * is_on if asked is None else asked
@@ -37,7 +37,7 @@ def balancing_weight(model: Any, asked: float | None) -> float:
 
 @contextmanager
 def router_logits_of(model: Any) -> Iterator[list[Tensor]]:
-    """Asked of the inner model, so that the outer one computes no loss from them."""
+    """Asks the inner model for them, so that the outer one computes no loss from them."""
     found: list[Tensor] = []
 
     def ask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -51,10 +51,11 @@ def router_logits_of(model: Any) -> Iterator[list[Tensor]]:
 
 
 def balancing_losses(router_logits: Sequence[Tensor], mask: Tensor, top_k: int) -> Tensor:
-    """[examples]: the number of experts, times the sum of their shares of tokens and of chance."""
+    """[examples]: the experts' shares of tokens times their mean probabilities, summed, scaled."""
     logits = torch.stack([layer.view(*mask.shape, -1) for layer in router_logits], 1)
-    chances = logits.float().softmax(-1)  # [examples, layers, positions, experts]
-    experts = torch.arange(chances.shape[-1], device=chances.device)
-    chosen = (chances.topk(top_k).indices[..., None] == experts).sum(-2)
+    probabilities = logits.float().softmax(-1)  # [examples, layers, positions, experts]
+    experts = torch.arange(probabilities.shape[-1], device=probabilities.device)
+    chosen = (probabilities.topk(top_k).indices[..., None] == experts).sum(-2)
     shares = (mask / mask.sum(1, keepdim=True) / len(router_logits))[:, None, :, None]
-    return len(experts) * ((chosen * shares).sum((1, 2)) * (chances * shares).sum((1, 2))).sum(1)
+    token_shares = (chosen * shares).sum((1, 2))
+    return len(experts) * (token_shares * (probabilities * shares).sum((1, 2))).sum(1)

@@ -1,4 +1,4 @@
-"""The loss that a user's own code gives for a batch, as one loss for each example."""
+"""Turns the loss that a user's own code gives for a batch into one loss for each example."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ ComputeLoss = Callable[..., Any]
 
 @dataclass(frozen=True, eq=False)
 class UserLoss:
-    """Under the trace, what the code would give on each example alone. Else the batch's mean."""
+    """Gives each example's own loss under the trace, and otherwise the batch's mean."""
 
     compute_loss: ComputeLoss
     computing: ComputeContext

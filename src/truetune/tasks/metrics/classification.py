@@ -142,7 +142,7 @@ def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], log: Log) ->
 
 
 class _LogOdds:
-    """They rank as probabilities do, but confident ones do not all round to 1 and tie.
+    """Log odds rank as probabilities do, but confident ones do not all round to 1 and tie.
 
     Each row is summed once. Its largest logit is kept out of the sum, which it would swamp.
     """
