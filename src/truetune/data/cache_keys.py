@@ -21,7 +21,7 @@ _SWITCHES = ("split_special_tokens", "sanitize_control_tokens", "src_lang", "tgt
 
 
 def key_of(*parts: object) -> str:
-    """The key also covers the code that reads, tokenises and stores, and so the format of an entry."""
+    """The key also covers the code that reads, tokenises and stores, and so an entry's format."""
     described = json.dumps([_code(), *parts], default=repr)
     return hashlib.sha256(described.encode()).hexdigest()[:40]
 

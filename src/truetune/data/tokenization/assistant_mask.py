@@ -25,7 +25,7 @@ _WAY_OUT = "Use a model whose template can show it, or remove it"
 
 
 class AssistantSpan(NamedTuple):
-    """These are character positions. The token that ends the turn lies between `said` and `limit`."""
+    """Counts in characters. The token that ends the turn lies between `said` and `limit`."""
 
     start: int
     said: int  # after the last of its own words; for a tool call, after the function's name
