@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -42,7 +42,8 @@ def launch(command: Sequence[str], count: int) -> int:
     with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
         ranks = [_start(command, rank, count, Path(folder) / "store") for rank in range(count)]
         try:
-            with _passing_on_stop_signals(ranks):
+            # The ranks save before they stop.
+            with on_stop_signals(lambda: [process.terminate() for process in ranks]):
                 return _first_failure(ranks)
         finally:
             for process in ranks:
@@ -51,15 +52,14 @@ def launch(command: Sequence[str], count: int) -> int:
 
 
 @contextmanager
-def _passing_on_stop_signals(ranks: list[subprocess.Popen[bytes]]) -> Iterator[None]:
-    """The ranks save before they stop. A signal that is ignored, as under nohup, stays so."""
-
-    def pass_on(*_: object) -> None:
-        for process in ranks:
-            process.terminate()
-
-    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, pass_on) for number in heeded}
+def on_stop_signals(handle: Callable[[], object]) -> Iterator[None]:
+    """Calls `handle` on SIGTERM, and on SIGHUP unless that is ignored, as under nohup."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    heeded = [signal.SIGTERM] if is_under_nohup else _STOP_SIGNALS
+    previous = {number: signal.signal(number, lambda *_: handle()) for number in heeded}
     try:
         yield
     finally:

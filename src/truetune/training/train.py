@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from truetune.console import detachable_streams
+from truetune.distributed.launch import on_stop_signals
 from truetune.errors import InputError, TrainingError
 from truetune.gradients.fast_paths import fast_paths_off
 from truetune.models.history import stamp
@@ -56,7 +57,7 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
         run = replace(run, train=replace(run.train, limit=limit))
     with (
         run_folder_reserved(run.settings.output, ranks),
-        state.checkpointer.catching_stop_signals(),
+        on_stop_signals(state.checkpointer.ask_to_stop),
     ):
         ranks.on_first(lambda: _charge_the_plan(run))
         spent = run.privacy.spent if run.privacy else Ledger()

@@ -26,7 +26,7 @@ OPTIONS = {
 NAMES = ["gpt2", "llama", "llama_classifier", "mixtral", "t5", "bert", "llama_dynamic", "fnet"]
 
 
-def made_up(draw, kind, who, longest):
+def random_record(draw, kind, who, longest):
     texts = [" ".join(draw.choices(WORDS, k=draw.randint(1, longest))) for _ in "ab"]
     return {"who": who} | {
         "text": {"text": texts[0]},
@@ -44,8 +44,10 @@ def test_through_the_whole_of_train(seed, prepared, tmp_path):
     if name in ("gpt2", "bert") and seed >= len(NAMES):  # they have biases
         chosen["tuning"] = "--bias_only"
     kind = MODELS[name][3]
-    others = [made_up(draw, kind, f"user {draw.randrange(12)}", 5) for _ in range(20)]
-    newcomer = [made_up(draw, kind, "newcomer", 25) for _ in range(5 if chosen["unit"] else 1)]
+    others = [random_record(draw, kind, f"user {draw.randrange(12)}", 5) for _ in range(20)]
+    newcomer = [
+        random_record(draw, kind, "newcomer", 25) for _ in range(5 if chosen["unit"] else 1)
+    ]
     place = draw.randrange(len(others))
     flags = f"{' '.join(chosen.values())} --noise_multiplier 0 --insecure_privacy_seed 1 "
     flags += f"--per_example_max_grad_norm {NORM} --global_batch_size 99 --max_steps 1 --optim sgd "

@@ -1,9 +1,6 @@
 """Saves a run's state when its hooks ask, and when the process is told to stop."""
 
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -57,22 +54,7 @@ class Checkpointer:
         assert self.best
         store.load(self.best, {k: part for k, part in self.parts.items() if k != "optimizer"})
 
-    @contextmanager
-    def catching_stop_signals(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        numbers = [signal.SIGTERM]
-        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-            numbers.append(signal.SIGHUP)  # Under nohup it is ignored, and training goes on.
-        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def _on_signal(self, *_: object) -> None:
+    def ask_to_stop(self) -> None:
         self._was_told_to_stop = True
 
     def stop_if_told(self, step: Step) -> None:

@@ -46,7 +46,7 @@ def build_run(
         sampler: BatchSampler = PoissonSampler(plan, len(train))
     else:
         sampler = shuffle_sampler(settings.steps, len(train), ranks, log)
-    config = _optimizer_config(settings, bundle, sampler.steps, plan and plan.mechanism)
+    config = _optimizer_config(settings, bundle, sampler.steps, plan.mechanism if plan else None)
     meta = _checkpoint_meta(settings, train, sampler, config, plan)
     commits = [source and source.commit for source in recorded_sources(model)]
     if len(set(ranks.all_gather(str((meta, start.step, commits))))) > 1:

@@ -67,12 +67,10 @@ def prepare(
     task_info = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
     bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
     if spec.tokenizer is None:
-        run = build_run(
-            bundle, _untokenised(records, bundle, settings), settings, start, unit, log, census
-        )
-        return replace(run, described=described(run, _data_rows(records, task_info, settings)))
-    items, held_out = records.tokens(spec, max_length, labels, log, census is not None)
-    train = loader_of(items, bundle, settings, log)
+        train, held_out = _untokenised(records, bundle, settings), None
+    else:
+        items, held_out = records.tokens(spec, max_length, labels, log, census is not None)
+        train = loader_of(items, bundle, settings, log)
     run = build_run(bundle, by_unit(train, settings, log), settings, start, unit, log, census)
     if chooses_privately:
         run = replace(run, privacy_notes=(*run.privacy_notes, CHOSEN_BY_METRIC))
@@ -81,8 +79,7 @@ def prepare(
         limit = replace(train.limit, examples=size, tokens=None) if size else train.limit
         source = tokens_for(held_out, bundle)
         run = replace(run, held_out=replace(train, source=source, limit=limit))
-    rows = described(run, _data_rows(records, task_info, settings))
-    return replace(run, described=rows)
+    return replace(run, described=described(run, _data_rows(records, task_info, settings)))
 
 
 def _require_metric(metric: str, kind: str) -> None:
