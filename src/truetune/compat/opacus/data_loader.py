@@ -19,6 +19,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from truetune.compat.opacus.intercept.by_value import ByValue
 from truetune.compat.opacus.intercept.collator import Collator, secret_draws
 from truetune.compat.opacus.intercept.step_driver import Step
 from truetune.compat.opacus.optimizer import USE_OUR_MANAGER, PrivateOptimizer
@@ -28,7 +29,7 @@ from truetune.privacy.randomness import SecretKey
 from truetune.ranks.group import Ranks
 from truetune.training.record_rng import require_stateless
 
-_FETCHED_AT_ONCE = 32  # each tensor from a worker takes a file descriptor
+_FETCHED_AT_ONCE = 32  # so that the workers share each draw
 # A step has enough iterations for all but this share of draws. Those get larger micro-batches.
 _CHANCE_OF_TOO_MANY = 1e-9
 
@@ -227,7 +228,7 @@ class PrivateLoader(DataLoader[Any]):
             DataLoader(
                 _ReadAlone(self.dataset, is_secret=self._optimizer.poisson_sampling),
                 batch_sampler=chunks,
-                collate_fn=list,
+                collate_fn=ByValue,
                 num_workers=like.num_workers,
                 timeout=like.timeout,
                 worker_init_fn=like.worker_init_fn,
