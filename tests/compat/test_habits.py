@@ -134,6 +134,32 @@ def test_adversarial_training_reads_the_inputs_gradient_and_discards_that_pass(o
     assert_moved_alike(weights_of(job.model), expected, start)
 
 
+def test_an_attack_may_learn_a_perturbation_that_starts_from_zeros():
+    def loss_of(model, batch):
+        shift = torch.zeros_like(batch[0], requires_grad=True)
+        for _ in range(2):
+            class_loss(model, (batch[0] + shift, batch[1])).backward()
+            shift.data = shift + 0.5 * shift.grad.sign()
+            shift.grad.zero_()
+        model.zero_grad()
+        return class_loss(model, (batch[0] + shift.detach(), batch[1]))
+
+    with falls_back("a tensor that it made"):
+        assert_follows_the_definition(Job(loss_of=loss_of))
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_model_may_be_frozen_between_its_steps_as_a_gans_critic_is(reads_first):
+    def loss_of(model, batch):
+        assert not reads_first or len(batch[0])
+        return class_loss(model.requires_grad_(True), batch)
+
+    job = Job(loss_of=loss_of)
+    start, expected = weights_of(job.model), by_definition(job)
+    epoch(job, *job.made_private(), after_step=lambda: job.model.requires_grad_(False))
+    assert_moved_alike(weights_of(job.model), expected, start)
+
+
 def test_squeeze_may_take_the_axis_of_examples_from_a_batch_of_one():
     def loss_of(model, batch, *axis):
         scores = model(batch[0]).squeeze(*axis)

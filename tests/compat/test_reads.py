@@ -100,6 +100,90 @@ def distilled_from_a_teacher(model, x, y):
     return F.cross_entropy(model(x), targets)
 
 
+@traced
+def picked_by_a_range(model, x, y):
+    return -model(x).log_softmax(1)[range(len(y)), y].mean()
+
+
+@traced
+def a_table_as_long_as_the_batch(model, x, y):
+    print(len(x))
+    return F.mse_loss(model(x), torch.eye(BATCH)[y, :CLASSES])
+
+
+@traced
+def a_size_after_an_equal_constant(model, x, y):
+    return F.cross_entropy(model(x * torch.ones(BATCH, len(x), WIDTH).mean(0)), y)
+
+
+@traced
+def a_size_in_an_inner_loop(model, x, y):
+    count, loss = len(x), 0
+    for scale in (1, 2):
+        loss = loss + F.cross_entropy(model(x.view(count, -1) * scale), y)
+    return loss
+
+
+@traced
+def a_warning_between_terms(model, x, y):
+    loss = F.cross_entropy(model(x), y)
+    if loss.item() > 1.1:
+        print("a large loss")
+    return loss / 2
+
+
+def summed_over(count, logits, y):
+    return F.cross_entropy(logits.view(count, -1), y, reduction="sum") / count
+
+
+@replayed
+def a_helper_uses_the_size_twice(model, x, y):
+    return summed_over(len(x), model(x), y)
+
+
+class Targets:
+    def loss(self, logits):
+        self.count = len(logits)
+        return self.error(logits)
+
+    def error(self, logits):
+        return (logits - torch.ones(self.count, CLASSES)).square().sum() / self.count
+
+
+@replayed
+def a_size_kept_on_self(model, x, y):
+    return Targets().loss(model(x))
+
+
+@replayed
+def a_mean_plus_a_sum(model, x, y):
+    logits = model(x)
+    return F.cross_entropy(logits, y).sqrt() + 0.1 * logits.square().sum()
+
+
+class Scaled(nn.Module):
+    def __init__(self, factors=None):
+        super().__init__()
+        self.register_buffer("factors", torch.ones(CLASSES) if factors is None else factors)
+        self.scale = 1
+
+    def forward(self, logits, y):
+        self.scale += 1
+        return F.cross_entropy(logits * self.factors * self.scale, y)
+
+
+@replayed
+def a_criterion_with_state(model, x, y):
+    criterion = Scaled()
+    first, criterion.scale = criterion(model(x), y), 0.5
+    return first + criterion(model(x), y)
+
+
+@replayed
+def a_criterion_built_from_the_batch(model, x, y):
+    return Scaled(1.0 + F.one_hot(y, CLASSES))(model(x), y)
+
+
 @replayed
 def summed_into_a_tensor(model, x, y):
     total = torch.zeros(())
@@ -221,6 +305,61 @@ def an_inner_loop_that_may_end_early(model, x, y):
     return F.cross_entropy(model(x), y)
 
 
+@refused
+def a_statistic_for_the_next_round(model, x, y):
+    scale = 1.0
+    for _ in range(2):
+        x = x / scale
+        scale = x.abs().max().item()
+    return F.cross_entropy(model(x), y)
+
+
+@refused
+def a_statistic_in_a_closure(model, x, y):
+    def scaled(inputs):
+        return inputs / largest
+
+    largest = x.abs().max().item()
+    return F.cross_entropy(model(scaled(x)), y)
+
+
+@refused
+def a_name_that_becomes_a_tensor(model, x, y):
+    counts = np.bincount(y.numpy(), minlength=CLASSES)
+    counts = torch.tensor(counts)
+    return (F.cross_entropy(model(x), y, reduction="none") / counts[y]).mean()
+
+
+def averaged_over(count, logits, y):
+    return F.cross_entropy(logits.view(count, -1), y, reduction="sum") * (1 / count)
+
+
+@refused
+def arithmetic_on_the_size_in_a_helper(model, x, y):
+    return averaged_over(len(x), model(x), y)
+
+
+@refused
+def a_statistic_on_a_criterion(model, x, y):
+    criterion = Scaled()
+    criterion.scale = x.max().item()
+    return criterion(model(x), y)
+
+
+FILLED = torch.ones(CLASSES)
+
+
+@refused
+def a_statistic_filled_in(model, x, y):
+    FILLED.fill_(x.max().item())
+    return F.cross_entropy(model(x) * FILLED, y)
+
+
+@refused
+def mapped_over_the_examples(model, x, y):
+    return torch.vmap(lambda row: row.square().sum())(model(x)).mean()
+
+
 class Largest(nn.Module):
     def forward(self, x):
         return x.abs().max().item()
@@ -302,6 +441,100 @@ def test_what_the_loop_sets_on_the_model_is_set_in_a_replay():
 
     job = Job(WithSettings(WIDTH, CLASSES), loss_of=loss_of)
     assert_follows_the_definition(job, engine=PrivacyEngine(gradient_method="reference"))
+
+
+class WithState(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, CLASSES)
+        self.register_buffer("gain", torch.ones(()))
+        self.settings = {"gain": 1.0}
+
+    def forward(self, inputs):
+        return super().forward(inputs * self.gain * self.settings["gain"] * (1 + self.training))
+
+
+CHANGES = {
+    "a weight": lambda model: model.weight.data.clamp_(-0.2, 0.2),
+    "a buffer": lambda model: model.gain.fill_(2),
+    "a new buffer": lambda model: setattr(model, "gain", torch.tensor(2.0)),
+    "a dict": lambda model: model.settings.update(gain=2.0),
+    "a number": lambda model: setattr(model, "training", 0.5),
+    "the mode": nn.Module.eval,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_replay_meets_the_model_as_the_loop_changed_it(name):
+    def loss_of(model, batch):
+        assert len(batch[0])
+        CHANGES[name](model)
+        with torch.no_grad():
+            model(batch[0])  # No replay makes this call.
+        return class_loss(model, batch)
+
+    job = Job(WithState(), loss_of=loss_of)
+    assert_follows_the_definition(job, engine=PrivacyEngine(gradient_method="reference"))
+
+
+def under_a_hook(model, batch):
+    with model[0].register_forward_hook(lambda *call: 2 * call[2]):
+        return class_loss(model, batch)
+
+
+def with_a_frozen_layer(model, batch):
+    first = class_loss(model, batch)
+    model[0].requires_grad_(False)
+    second = model(batch[0]).square().mean()
+    model[0].requires_grad_(True)
+    return first + second
+
+
+@pytest.mark.parametrize("loss_of", [under_a_hook, with_a_frozen_layer])
+def test_a_switch_that_a_replay_cannot_set_is_refused(loss_of):
+    assert_refused(Job(loss_of=loss_of), "hook.*requires_grad", gradient_method="reference")
+
+
+class Denoiser(nn.Linear):
+    def forward(self, inputs, level):
+        return super().forward(inputs + level[:, None])
+
+
+def test_a_draw_that_is_used_twice_is_one_draw():
+    def loss_of(model, batch):
+        level = torch.randint(1, 5, (len(batch[0]),)).float()
+        return F.cross_entropy(model(batch[0] - level[:, None], level), batch[1])
+
+    job = Job(Denoiser(WIDTH, CLASSES), loss_of=loss_of)
+    assert_follows_the_definition(job, engine=PrivacyEngine(gradient_method="reference"))
+
+
+def test_skipping_one_of_several_backward_passes_is_a_branch():
+    def loop(job, model, optimizer, loader):
+        for inputs, labels in loader:
+            for scale in (1, 2):
+                if not (labels == 1).any():
+                    continue
+                class_loss(model, (inputs * scale, labels)).backward()
+            optimizer.step()
+
+    assert_refused(Job(), "read into Python", loop)
+
+
+class Remembering(nn.Linear):
+    def __init__(self, is_used):
+        super().__init__(WIDTH, CLASSES)
+        self.is_used, self.largest = is_used, [1.0]
+
+    def forward(self, inputs):
+        logits = super().forward(inputs / self.largest[-1] if self.is_used else inputs)
+        self.largest.append(inputs.abs().max().item())
+        return logits
+
+
+@MAY_FALL_BACK
+def test_a_model_may_log_a_number_but_not_use_it_in_the_next_batch():
+    assert_follows_the_definition(Job(Remembering(is_used=False)))
+    assert_refused(Job(Remembering(is_used=True)), "keeps `largest` from one batch")
 
 
 def test_a_statistic_that_the_loop_sets_on_the_model_is_refused():

@@ -18,6 +18,7 @@ from truetune.gradients.gathered import is_sharded
 from truetune.gradients.graph import nodes_behind, other_leaves
 from truetune.gradients.marks import Mixed
 from truetune.gradients.passes import Pass
+from truetune.gradients.python_side import PythonSide
 from truetune.gradients.reductions import CLASS_LOSSES, LOSSES, AloneValues
 from truetune.gradients.reference import ReferencePass
 
@@ -54,6 +55,9 @@ class BackwardInterceptMode(AloneValues):
     def _call(self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         if func in (Tensor.backward, torch.autograd.backward) and not self._in_backward:
             return self._on_backward(func, args, kwargs)
+        if internals.is_transforming() and not self.running:
+            self.trace.give_up(Cause("the loop uses torch.func"))
+            return PythonSide.__torch_function__(self, func, types, args, kwargs)
         given = _unsqueezed(func, args) if self._reference else args
         if self.running or self._in_backward:
             return super().__torch_function__(func, types, given, kwargs)
@@ -91,8 +95,13 @@ class BackwardInterceptMode(AloneValues):
             weights = {id(weight) for weight in self._pass.parameters.values()}
             ours = {node for node, leaf in leaves.items() if id(leaf) in weights}
             inputs = {node for node, leaf in leaves.items() if self.holds_data(leaf)}
-            others = {node: leaf for node, leaf in leaves.items() if node not in ours | inputs}
             holds_data = any(map(self.holds_data, losses))
+            # Such as an attack's perturbation, which starts from zeros.
+            made_here = {n for n, leaf in leaves.items() if holds_data and self.tape.holds(leaf)}
+            if made_here - inputs:
+                self.trace.give_up(Cause("the loop asks for the gradient of a tensor that it made"))
+            inputs |= made_here
+            others = {node: leaf for node, leaf in leaves.items() if node not in ours | inputs}
         trains_another = any(isinstance(leaf, nn.Parameter) for leaf in others.values())
         if others and not holds_data and (trains_another or not ours):
             # Another model learns from what owes nothing to the batch, as a GAN's generator does.
@@ -107,7 +116,7 @@ class BackwardInterceptMode(AloneValues):
             self._backward(loss, retain_graph, nodes, bool(inputs))
 
     def holds_data(self, tensor: Tensor) -> bool:
-        return self.trace.ownership.read(tensor) is not None
+        return self.trace.ownership.read(internals.unwrapped(tensor)) is not None
 
     def _backward(self, loss: Tensor, retain: bool, nodes: set[Any], has_inputs: bool) -> None:
         with unobserved():
@@ -115,9 +124,7 @@ class BackwardInterceptMode(AloneValues):
             self.is_scaled |= loss in self._unscaled
             loss = self._unscaled.get(loss, loss)
             mark = self.trace.ownership.read(loss)
-            entry = self.tape.begin(Tensor.backward, (loss,), "backward")
-            self.tape.note(entry, {})
-            self.tape.end(entry, (), {}, None)
+            self.tape.add(Tensor.backward, (loss,), "backward")
             self._pass.note_stale(mark)
             if self.is_scaled:
                 self._give_the_scaler_a_gradient()

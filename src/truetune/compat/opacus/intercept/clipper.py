@@ -19,13 +19,14 @@ from truetune.compat.opacus.intercept.verification import (
     verify,
 )
 from truetune.compat.opacus.sums import Contribution
+from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
 from truetune.gradients.clipped import clip_pass
 from truetune.gradients.clipping import Clipping
 from truetune.gradients.passes import Pass
 from truetune.gradients.reference import ReferencePass
 
-_HALF_PRECISION = Cause("in half precision an example's rounding follows the shape of its batch")
+_NOT_TRACED = Cause("the batch was not traced")
 _FORCED = Verdict(Cause('gradient_method is "reference"'))
 
 
@@ -88,10 +89,11 @@ class LoopClipper:
         replayer.require_replayable(is_new_code)
         if is_new_code:
             replayer.require_no_memory()
+            replayer.require_no_kept_numbers()
         self._was_half = own_pass.trace.used_half_precision
         if self._was_half or self._fallback is _FORCED:
             if is_new_code:  # Examples that influence one another are refused here too.
-                verify(replayer, self._collator, taken, everyone, _HALF_PRECISION)
+                self._require_independence(taken, replayer)
         elif not own_pass.trace.alone and add_traced(own_pass, everyone):
             self._seen.add(replayer.set_up)
             return
@@ -105,6 +107,14 @@ class LoopClipper:
                     continue
             for example in group:
                 add_alone(replayer.reference(example))
+
+    def _require_independence(self, taken: MicroBatch, replayer: Replayer) -> None:
+        everyone = range(len(taken.items))
+        try:
+            verify(replayer, self._collator, taken, everyone, _NOT_TRACED)
+        except PrivacyError:
+            # A mean plus a sum looks like influence. The trace can tell, and names the line.
+            verify(replayer, self._collator, taken, everyone, None)
 
     @property
     def _traces_groups(self) -> bool:

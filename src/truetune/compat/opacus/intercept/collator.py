@@ -1,11 +1,13 @@
 """The user's collator, and where it puts the examples."""
 
 import copy
+import random
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +21,24 @@ def secret_draws(is_secret: bool = True) -> AbstractContextManager[None]:
     Under a known seed, one more record would shift the others' draws in a known way.
     """
     return seeded_for_record(secrets.randbits(256), 0) if is_secret else nullcontext()
+
+
+def each_in_secret(work: Callable[[Any], Any], items: Iterable[Any], is_secret: bool) -> list[Any]:
+    """As with `secret_draws` around each call, but the slow saving of generators is done once."""
+    results = []
+    with secret_draws(is_secret):
+        for item in items:
+            if is_secret and results:  # The last call may have set a seed of its own.
+                _seed_in_secret()
+            results.append(work(item))
+    return results
+
+
+def _seed_in_secret() -> None:
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(secrets.randbits(64))
+    random.seed(secrets.randbits(128))
+    np.random.seed(np.frombuffer(secrets.token_bytes(16), "<u4"))
 
 
 class NotSeparable(Exception):
@@ -37,7 +57,13 @@ class Collator:
 
     def __call__(self, items: Sequence[Any]) -> Any:
         with secret_draws(self._is_secret):
-            batch = self._collate_fn([copy.copy(item) for item in items])  # Some pop their keys.
+            return self._collated(items)
+
+    def each_alone(self, items: Sequence[Any]) -> list[Any]:
+        return each_in_secret(self._collated, ([item] for item in items), self._is_secret)
+
+    def _collated(self, items: Sequence[Any]) -> Any:
+        batch = self._collate_fn([copy.copy(item) for item in items])  # Some pop their keys.
         if self.device is None:
             return batch
         return with_tensors(batch, [tensor.to(self.device) for tensor in tensors_of(batch)])

@@ -7,7 +7,7 @@ whether it is only logged, is given back to torch, or decides what the code does
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 Axes = tuple[int, ...]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.Module)
+_CLAUSES = ast.excepthandler | ast.match_case | ast.keyword
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _KEEPS_ITS_ARGUMENT = ("append", "extend", "insert", "add", "update", "setdefault")
 
@@ -41,7 +42,7 @@ class Use:
         """It is an argument of a call such as `append`, which gives nothing back."""
         match self.node and vars(self.node).get("parent"):
             case ast.Call(ast.Attribute(attr=method)):
-                return method in _KEEPS_ITS_ARGUMENT
+                return _keeps_its_argument(method)
         return False
 
     def multiplies(self, other: "Use") -> bool:
@@ -49,6 +50,26 @@ class Use:
             case ast.BinOp(op=ast.Mult(), right=right):
                 return right is other.node
         return False
+
+    def passed_to(self) -> tuple[Span, int | str] | None:
+        """The call that has it as an argument, and its position or keyword there."""
+        parent = self.node and vars(self.node).get("parent")
+        if isinstance(parent, ast.keyword) and parent.arg:
+            return _span_of(vars(parent)["parent"]), parent.arg
+        if isinstance(parent, ast.Call) and self.node in parent.args:
+            place = parent.args.index(self.node)
+            if not any(isinstance(each, ast.Starred) for each in parent.args[:place]):
+                return _span_of(parent), place
+        return None
+
+    def values_after(self) -> int | None:
+        """How many values follow it in a call's arguments, as 1 in `zeros((2, count, 8))`."""
+        node, count = self.node, 0
+        while isinstance(parent := node and vars(node).get("parent"), ast.Tuple | ast.List):
+            node, count = parent, count + _values_in(parent.elts[parent.elts.index(node) + 1 :])
+        if not (isinstance(parent, ast.Call) and node in parent.args):
+            return None
+        return count + _values_in([*parent.args[parent.args.index(node) + 1 :], *parent.keywords])
 
 
 @dataclass(frozen=True)
@@ -75,9 +96,18 @@ class Statement:
                 return targets
             case ast.AugAssign(target=target) | ast.AnnAssign(target=target):
                 return [target]
-            case ast.Expr(ast.Call(ast.Attribute(held, method))) if method in _KEEPS_ITS_ARGUMENT:
+            case ast.Expr(ast.Call(ast.Attribute(held, method))) if _keeps_its_argument(method):
                 return [held]
+            case ast.With(items):
+                return [item.optional_vars for item in items if item.optional_vars]
         return []
+
+    @property
+    def may_store(self) -> bool:
+        """It does more than set local variables."""
+        parts = (node for target in self.targets for node in ast.walk(target))
+        sets_a_part = any(isinstance(node, ast.Attribute | ast.Subscript) for node in parts)
+        return sets_a_part or isinstance(self.node, ast.Expr)
 
     @property
     def returns(self) -> bool:
@@ -85,7 +115,7 @@ class Statement:
         return yields or isinstance(self.node, ast.Return | ast.Lambda)
 
     def only_checks(self, backward: Span | None) -> bool:
-        """It raises, or skips the `backward` call of this function, and else changes nothing."""
+        """It prints, raises or skips this function's `backward` call, and changes nothing."""
         match self.node:
             case ast.If(body=[*_, ast.Raise()], orelse=[]) | ast.Assert() | ast.Raise():
                 return True
@@ -94,6 +124,8 @@ class Statement:
                 while not isinstance(loop, ast.For | ast.AsyncFor | ast.While):
                     loop = vars(loop)["parent"]
                 return _span_of(loop).contains(backward)
+            case ast.If(body=[ast.Expr(ast.Call(ast.Name("print")))], orelse=[]):
+                return True
         return False
 
     def branches_on(self, use: Use) -> bool:
@@ -112,6 +144,9 @@ class Statement:
             elif isinstance(node, ast.comprehension):
                 found += [node.iter, *node.ifs]
         return found
+
+    def assigns(self, name: str) -> bool:
+        return any(each == name for each, _ in self.assigned(Use(_span_of(self.node), ())))
 
     def writes_at(self, span: Span) -> bool:
         return any(_span_of(target) == span for target in self.targets)
@@ -142,7 +177,8 @@ class Statement:
             for place, name in enumerate(names):
                 while isinstance(name, ast.Subscript | ast.Starred):
                     name = name.value
-                yield ast.unparse(name), use.axes[place : place + 1] if is_unpacked else use.axes
+                axes = use.axes[place : place + 1] if is_unpacked else use.axes
+                yield ast.unparse(name).removesuffix(".data"), axes
 
 
 def is_comprehension(frame: FrameType) -> bool:
@@ -155,22 +191,66 @@ def span_at(code: CodeType, instruction: int) -> Span:
     return Span((line or 0, column or 0), (end_line or 0, end_column or 0))
 
 
-def statements_from(code: CodeType, span: Span) -> list[Statement]:
-    """The statement that holds `span` and those after it. Empty if there is no such source."""
-    source = "".join(linecache.getlines(code.co_filename))
-    return _statements_from(source, span)
+def statements_from(code: CodeType, span: Span, later: Collection[Span]) -> list[Statement]:
+    """The statement that holds `span` and those after it. Empty if there is no such source.
+
+    If one of the `later` calls stands before it, a loop went round, and its statements follow too.
+    """
+    found = statements_around(code, span)
+    first = next((place for place, each in enumerate(found) if each.contains(span)), len(found))
+    if not found or not (earlier := [each for each in later if each.end <= span.start]):
+        return found[first:]
+    both = Span(min(earlier).start, span.end)
+    loops = [
+        place
+        for place, each in enumerate(found)
+        if isinstance(each.node, ast.For | ast.While) and _span_of(each.node).contains(both)
+    ]
+    return found[first:] + (found[loops[-1] :] if loops else [])
+
+
+def statements_around(code: CodeType, span: Span) -> list[Statement]:
+    """All of the function that holds `span`. Empty if there is no such source."""
+    return _statements_around("".join(linecache.getlines(code.co_filename)), span)
+
+
+def parameter_of(frame: FrameType, argument: int | str) -> str | None:
+    """The name under which a function got this argument, unless that is `*args` or `**kwargs`."""
+    code = frame.f_code
+    if isinstance(argument, str):
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return argument if argument in names else None
+    names = code.co_varnames[: code.co_argcount]
+    return next(iter(names[argument + (names[:1] in (("self",), ("cls",))) :]), None)
+
+
+def owner_of(name: str, frame: FrameType) -> Any:
+    """The object that a name such as `self.loss.scale` is an attribute of, or None."""
+    root, *path = name.split(".")
+    owner = frame.f_locals.get(root, frame.f_globals.get(root)) if path else None
+    return functools.reduce(lambda each, part: getattr(each, part, None), path[:-1], owner)
+
+
+def shares_variable(name: str, owner: FrameType, other: FrameType) -> bool:
+    """Whether `other` sees this variable of `owner`: in a closure, as a global or on `self`."""
+    code, (root, dot, _) = other.f_code, name.partition(".")
+    if dot and root in other.f_locals:
+        return other.f_locals[root] is owner.f_locals.get(root)
+    if root in code.co_freevars:
+        return root in owner.f_code.co_cellvars
+    is_global = owner.f_code.co_name == "<module>" and owner.f_globals is other.f_globals
+    return is_global and root in code.co_names and root not in code.co_varnames
 
 
 @functools.lru_cache(maxsize=1024)
-def _statements_from(source: str, span: Span) -> list[Statement]:
+def _statements_around(source: str, span: Span) -> list[Statement]:
     scope: ast.AST = _parsed(source)
     for node in ast.walk(scope):  # Inner scopes come later.
         if isinstance(node, _SCOPES[:-1]) and _span_of(node).contains(span):
             scope = node
     is_lambda = isinstance(scope, ast.Lambda)
     found = [Statement(scope, (vars(scope)["body"],))] if is_lambda else list(_statements(scope))
-    first = next((place for place, each in enumerate(found) if each.contains(span)), len(found))
-    return found[first:]
+    return found if any(each.contains(span) for each in found) else []
 
 
 def _statements(parent: ast.AST) -> Iterator[Statement]:
@@ -195,7 +275,7 @@ def _parsed(source: str) -> ast.Module:
         return ast.Module([], [])
     for parent in ast.walk(tree):
         for child in ast.iter_child_nodes(parent):
-            if isinstance(child, ast.expr | ast.stmt | ast.excepthandler | ast.match_case):
+            if isinstance(child, ast.expr | ast.stmt | _CLAUSES):
                 vars(child)["parent"] = parent
     return tree
 
@@ -207,6 +287,15 @@ def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
 
 def _span_of(node: Any) -> Span:
     return Span((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
+
+
+def _keeps_its_argument(method: str) -> bool:
+    is_in_place = method.endswith("_") and not method.endswith("__")
+    return is_in_place or method in _KEEPS_ITS_ARGUMENT
+
+
+def _values_in(nodes: Sequence[ast.AST]) -> int:
+    return sum(_values_in(n.elts) if isinstance(n, ast.Tuple | ast.List) else 1 for n in nodes)
 
 
 def _literal_index(index: ast.expr) -> Any:

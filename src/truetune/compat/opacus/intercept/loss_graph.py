@@ -6,17 +6,24 @@ number that could have shaped the loss is guarded: a replay must read the same o
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from truetune.compat.opacus.intercept.data_flow import (
     Axes,
+    Span,
+    Statement,
     Use,
     is_comprehension,
+    owner_of,
+    parameter_of,
+    shares_variable,
     span_at,
+    statements_around,
     statements_from,
 )
 from truetune.compat.opacus.intercept.tape import Constant, Entry, Slot, Tape
@@ -24,6 +31,7 @@ from truetune.compat.opacus.intercept.tape import Constant, Entry, Slot, Tape
 # For each integer argument in the loop's code, the read that gave it in an earlier batch, or None.
 KnownSizes = dict[Hashable, Hashable]
 Argument = tuple[Entry, int]
+Held = dict[str, set[int]]  # the variables that hold a number, and its axes in each
 
 
 class LossGraph:
@@ -34,15 +42,20 @@ class LossGraph:
         self.sizes: dict[Argument, tuple[Entry | None, Axes]] = {}
         self.guards: dict[Entry, set[int]] = defaultdict(set)
         self.lack_source: set[Entry] = set()  # reads in code such as that of `python -c`
-        self._tape, self._known = tape, known
+        self._tape, self._known, self.keeps_rows = tape, known, keeps_rows
+        self._has_stored_a_size = False
+        self._handed_on: set[Entry] = set()  # reads whose number may be kept in some object
         needed: set[Slot] = set()
         bases: set[Slot] = set()
+        modules: set[nn.Module] = set()
         is_discarded = reads_a_gradient = False
         for entry in reversed(tape.entries):
             if entry.kind == "zero_grad":
                 is_discarded = is_needed = True
             elif entry.kind == "backward":
                 is_needed = reads_a_gradient or not is_discarded
+            elif entry.attributes:
+                is_needed = any(module in modules for module, _ in entry.attributes)
             else:
                 is_needed = not needed.isdisjoint(entry.outputs)
                 is_needed |= not bases.isdisjoint(map(tape.base_of, entry.writes))
@@ -50,11 +63,26 @@ class LossGraph:
             if is_needed:
                 self.entries.insert(0, entry)
                 reads_a_gradient |= entry.name == "grad"
+                modules.update(entry.func.modules() if isinstance(entry.func, nn.Module) else ())
                 if entry.rows is None or not keeps_rows:
                     needed.update(entry.inputs)
                     bases.update(map(tape.base_of, entry.inputs))
         if examples > 1:
             self._note_sizes(examples)
+
+    def draws_again(self) -> bool:
+        """Whether a draw behind the model's random input is also used elsewhere in the loss."""
+        waiting = [slot for e in self.entries if e.rows is not None for slot in e.inputs]
+        behind: set[Entry] = set()
+        while waiting:
+            slot = waiting.pop()
+            if (
+                self._tape.was_drawn(slot)
+                and (entry := self._tape.entries[slot.entry]) not in behind
+            ):
+                behind.add(entry)
+                waiting += entry.inputs
+        return not behind.isdisjoint(self.entries)
 
     @property
     def _backward(self) -> Entry:
@@ -65,7 +93,8 @@ class LossGraph:
         axes = tuple(range(len(sizes_in(read.answer)))) if read.kind == "size" else (0,)
         if not later or not axes:
             return False
-        self._follow_into_attributes(read, axes, later)
+        settings, all_axes = [entry for entry in later if entry.attributes], axes
+        later = [entry for entry in later if not entry.attributes]
         for frame, instruction in read.frames.items():
             if is_comprehension(frame):
                 continue
@@ -73,12 +102,14 @@ class LossGraph:
             if not axes or frame in self._backward.frames:
                 break
             later = [entry for entry in later if frame not in entry.frames]
+        if read in self._handed_on:
+            self._follow_into_attributes(read, all_axes, settings)
         return read in self.guards or any(each is read for each, _ in self.sizes.values())
 
-    def _follow_into_attributes(self, read: Entry, axes: Axes, later: list[Entry]) -> None:
+    def _follow_into_attributes(self, read: Entry, axes: Axes, settings: list[Entry]) -> None:
         """The loop may have stored the number on a module before calling it."""
-        for entry in later:
-            for place, leaf in enumerate(entry.leaves[: entry.attribute_leaves]):
+        for entry in settings:
+            for place, leaf in enumerate(entry.leaves):
                 if read.kind == "size" and type(leaf) is int:
                     if equal := [axis for axis in axes if sizes_in(read.answer)[axis] == leaf]:
                         self.sizes[entry, place] = read, (equal[0],)
@@ -88,26 +119,55 @@ class LossGraph:
     def _follow(
         self, read: Entry, axes: Axes, frame: FrameType, instruction: int, later: list[Entry]
     ) -> Axes:
-        """Follows the number through one function. Gives the axes that it may return."""
-        start = span_at(frame.f_code, instruction)
-        calls = {e: span_at(frame.f_code, e.frames[frame]) for e in later if frame in e.frames}
-        if not (statements := statements_from(frame.f_code, start)):
+        """Follows the number from where it enters a function. Gives the axes that it may return."""
+        start, calls = span_at(frame.f_code, instruction), _calls_in(frame, later)
+        if not (statements := statements_from(frame.f_code, start, calls.values())):
+            self._handed_on.add(read)
             if calls:
                 self.guards[read].update(axes)
                 self.lack_source.add(read)
             return axes
-        at_the_end = self._backward.frames.get(frame)
-        backward = None if at_the_end is None else span_at(frame.f_code, at_the_end)
-        held: dict[str, set[int]] = defaultdict(set)
+        held: Held = {}
+        first = statements[0].use_at(start, axes)
+        returned = self._walk(read, frame, statements, calls, held, first)
+        for other in dict.fromkeys(each for entry in later for each in entry.frames if held):
+            # A lambda that comes after the read is part of a statement that was just followed.
+            is_part = other.f_code.co_name == "<lambda>" and other.f_code in frame.f_code.co_consts
+            is_part &= other.f_code.co_firstlineno >= start.start[0]
+            if other is frame or is_part or is_comprehension(other):
+                continue
+            if seen := {k: set(v) for k, v in held.items() if shares_variable(k, frame, other)}:
+                self._enter(read, other, seen, later)
+        return returned
+
+    def _enter(self, read: Entry, frame: FrameType, held: Held, later: list[Entry]) -> Axes | None:
+        """Follows variables through a whole function. None if it has no source."""
+        calls = _calls_in(frame, later)
+        statements = statements_around(frame.f_code, next(iter(calls.values())))
+        return self._walk(read, frame, statements, calls, held, None) if statements else None
+
+    def _walk(
+        self,
+        read: Entry,
+        frame: FrameType,
+        statements: list[Statement],
+        calls: dict[Entry, Span],
+        held: Held,
+        first: Use | None,
+    ) -> Axes:
+        """Adds to `held` the variables that the number reaches."""
+        backward, seen = self._last_backward_in(frame), set()
         returned: set[int] = set()
-        for statement in statements:
+        for number, statement in enumerate(statements):
             if statement.only_checks(backward):
                 continue
             loads = ((node, held[name]) for name, node in statement.loads if name in held)
             uses = [statement.use_of(node, tuple(sorted(own))) for node, own in loads]
-            uses += [statement.use_at(start, axes)] if statement is statements[0] else []
+            uses = [use for use in uses if use not in seen]
+            seen.update(uses)
+            uses += [first] if first and not number else []
             for use in self._with_products_taken(read, uses, calls):
-                is_a_test = read.name == "__bool__" and statement is statements[0]
+                is_a_test = read.name == "__bool__" and first is not None and not number
                 takers = [
                     e for e, s in calls.items() if s.contains(use.span) or statement.writes_at(s)
                 ]
@@ -115,12 +175,62 @@ class LossGraph:
                     returned.update(use.axes)
                     if takers or any(span.end > use.span.start for span in calls.values()):
                         self.guards[read].update(use.axes)
-                elif not self._is_taken(read, use.axes, takers):
+                    continue
+                use, takers = self._through_helpers(read, frame, use, takers)
+                if not self._is_taken(read, use, takers):
                     returned.update(use.axes if statement.returns else ())
+                    is_last = calls and all(span.end < use.span.start for span in calls.values())
+                    if statement.may_store and not is_last:
+                        self._handed_on.add(read)
                     for name, own in statement.assigned(use):
-                        if not self._tape.holds(frame.f_locals.get(name)):
-                            held[name].update(own)
+                        if not self._is_tensor(frame, name, statements[number + 1 :]):
+                            held.setdefault(name, set()).update(own)
+                            self._note_stored(read, own, owner_of(name, frame), calls)
         return tuple(sorted(returned))
+
+    def _note_stored(self, read: Entry, axes: Axes, owner: Any, calls: Iterable[Entry]) -> None:
+        """For an attribute of `owner`. Only on the model does the tape see which ones are set."""
+        self._has_stored_a_size |= owner is not None and read.kind == "size"
+        for entry in calls if isinstance(owner, nn.Module) else ():
+            is_other = isinstance(entry.func, nn.Module) and not entry.runs_the_model
+            if is_other and owner in entry.func.modules():  # type: ignore[attr-defined]
+                self.guards[read].update(axes)
+
+    def _last_backward_in(self, frame: FrameType) -> Span | None:
+        """None if a loop repeats it, since skipping one of those would skip only a term."""
+        if (instruction := self._backward.frames.get(frame)) is None:
+            return None
+        lines = [entry.source for entry in self._tape.entries if entry.kind == "backward"]
+        return None if lines[-1] in lines[:-1] else span_at(frame.f_code, instruction)
+
+    def _is_tensor(self, frame: FrameType, name: str, rest: list[Statement]) -> bool:
+        """As `loss` in `loss, accuracy = helper()`. Only a variable's last value can be seen."""
+        value: Any = frame.f_locals.get(name)
+        if not self._tape.holds(value):
+            return False
+        return value.requires_grad or not any(each.assigns(name) for each in rest)
+
+    def _through_helpers(
+        self, read: Entry, frame: FrameType, use: Use, takers: list[Entry]
+    ) -> tuple[Use, list[Entry]]:
+        """Follows an argument into a Python function. Gives its result, and the calls outside."""
+        if (passed := use.passed_to()) is None:
+            return use, takers
+        call, argument = passed
+        inside = [e for e, span in _calls_in(frame, takers).items() if span.end == call.end]
+        helpers = {_called_by(frame, entry) for entry in inside}
+        returned: set[int] = set()
+        for helper in helpers:
+            if helper is None or (name := parameter_of(helper, argument)) is None:
+                return use, takers
+            if not isinstance(helper.f_locals.get(name), int | float | tuple):
+                return use, takers  # Frameworks branch on the dict that holds a loss and a metric.
+            if (axes := self._enter(read, helper, {name: set(use.axes)}, inside)) is None:
+                return use, takers
+            returned.update(axes)
+        if not helpers:
+            return use, takers
+        return Use(call, tuple(sorted(returned))), [e for e in takers if e not in inside]
 
     def _with_products_taken(self, read: Entry, uses: list[Use], calls: Any) -> list[Use]:
         """Takes both uses in `x.view(batch * length, -1)`, and gives the other uses."""
@@ -129,30 +239,38 @@ class LossGraph:
                 axes = (*first.axes, *second.axes)
                 if first.span < second.span and len(axes) == 2 and first.multiplies(second):
                     takers = [entry for entry, span in calls.items() if span.contains(first.span)]
-                    if self._assign(read, axes, takers):
+                    if self._assign(read, axes, takers, None):
                         rest = [use for use in uses if use not in (first, second)]
                         return self._with_products_taken(read, rest, calls)
         return uses
 
-    def _is_taken(self, read: Entry, axes: Axes, takers: list[Entry]) -> bool:
+    def _is_taken(self, read: Entry, use: Use, takers: list[Entry]) -> bool:
         """Whether the number ends in one of these calls, as a size or under a guard."""
+        axes = use.axes
         if read.kind == "size":
-            axes = tuple(axis for axis in axes if not self._assign(read, (axis,), takers))
+            after = use.values_after() if len(axes) == 1 else None
+            axes = tuple(axis for axis in axes if not self._assign(read, (axis,), takers, after))
         if axes and any(_may_be_computed(leaf, read) for e in takers for leaf in e.leaves):
             self.guards[read].update(axes)
             return True
         return not axes
 
-    def _assign(self, read: Entry, axes: Axes, takers: list[Entry]) -> bool:
-        size, origin = (
-            math.prod(sizes_in(read.answer)[axis] for axis in axes),
-            (_site_of(read), axes),
-        )
-        equal = [each for each, value in _integers(takers) if value == size]
-        free = [each for each in equal if each not in self.sizes]
-        if free:  # Where two arguments happen to be equal, earlier batches tell them apart.
-            best = min(free, key=lambda each: self._known.get(_key_of(each), origin) != origin)
-            self.sizes[best] = read, axes
+    def _assign(self, read: Entry, axes: Axes, takers: list[Entry], after: int | None) -> bool:
+        """`after` is how many values follow the size in the source of the call."""
+        size = math.prod(sizes_in(read.answer)[axis] for axis in axes)
+        equal = (each for each, value in _integers(takers) if value == size)
+        free = {each: _key_of(each) for each in equal if each not in self.sizes}
+        origin = _site_of(read), axes
+
+        def doubt(argument: Argument) -> tuple[bool, bool]:
+            """Where two arguments happen to be equal, earlier batches or the source decide."""
+            entry, place = argument
+            was_another = self._known.get(free[argument], origin) != origin
+            return was_another, len(entry.leaves) - place - 1 != after
+
+        if free:  # A loop may repeat the call.
+            best = free[min(free, key=doubt)]
+            self.sizes.update({each: (read, axes) for each, key in free.items() if key == best})
         return bool(free)
 
     def _note_sizes(self, examples: int) -> None:
@@ -162,13 +280,26 @@ class LossGraph:
         for entry in self.entries if reads else ():
             integers = list(_integers([entry]))
             is_new = not entry.inputs and not any(each in self.sizes for each, _ in integers)
-            for argument, value in integers[:1] if was_read and is_new else ():
+            is_new &= was_read and (entry.has_shape or self._has_stored_a_size)
+            for argument, value in integers[:1] if is_new else ():
                 if value == examples and self._known.get(_key_of(argument), True):
                     self.sizes[argument] = None, ()
             for argument, _ in integers:
                 read, axes = self.sizes.get(argument, (None, None))
                 origin = None if axes is None else (read and _site_of(read), axes)
                 self._known.setdefault(_key_of(argument), origin)
+
+
+def _calls_in(frame: FrameType, entries: list[Entry]) -> dict[Entry, Span]:
+    return {e: span_at(frame.f_code, e.frames[frame]) for e in entries if frame in e.frames}
+
+
+def _called_by(frame: FrameType, entry: Entry) -> FrameType | None:
+    """The function that `frame` called on the way to `entry`, unless it is torch's own."""
+    frames = list(entry.frames)
+    inner = [each for each in frames[: frames.index(frame)] if not is_comprehension(each)]
+    is_ours = inner and not inner[-1].f_globals.get("__name__", "").startswith("torch.")
+    return inner[-1] if is_ours else None
 
 
 def sizes_in(answer: Any) -> Sequence[int]:

@@ -1,5 +1,6 @@
 """Runs the loop's recorded loss again on other inputs, most often on one example alone."""
 
+import copy
 import math
 import traceback
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truetune.compat.opacus.intercept.backward_mode import unobserved
 from truetune.compat.opacus.intercept.loss_graph import LossGraph, sizes_in
 from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import (
@@ -18,12 +20,19 @@ from truetune.compat.opacus.intercept.tape import (
     Slot,
     numbers_in,
     outputs_of,
+    switches_of,
     weights_version,
 )
 from truetune.compat.opacus.intercept.traced_batch import SQUEEZED
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.state import same_value
+
+_OUT_OF_SIGHT = (
+    "a tensor here comes from a hook, a custom autograd function or torch.FloatTensor(), or was "
+    "computed from the weights before the model's call",
+    "Return it from a module's forward, make it with torch.full(), or compute it after that call",
+)
 
 
 class NotReplayable(PrivacyError):
@@ -65,19 +74,16 @@ class LossReplay:
             elif entry.kind == "backward":
                 is_last = entry is self.graph.entries[-1]
                 self.backward(self._leaf(entry, 0), not is_last)
-            elif entry.rows is not None and self.rows is not None:
+            elif entry.rows is not None and self.rows is not None and self.graph.keeps_rows:
                 self._values[entry.outputs[0]] = entry.rows[list(self.rows)]
             else:
                 self._call(entry)
 
     def _call(self, entry: Entry) -> None:
         leaves = iter([self._leaf(entry, place) for place in range(len(entry.leaves))])
-        attributes, args, kwargs = (rebuild(leaves) for rebuild in entry.parts)
-        for (module, name), value in zip(entry.attributes, attributes, strict=True):
-            vars(module)[name] = value
-        is_other = isinstance(entry.func, nn.Module) and not entry.runs_the_model
-        if is_other and self.rows is not None:
-            self._require_unchanged(entry, entry.weights_version, weights_version(entry.func))  # type: ignore[arg-type]
+        args, kwargs = (rebuild(leaves) for rebuild in entry.parts)
+        if isinstance(entry.func, nn.Module):
+            self._set_up(entry, entry.func)
         # A cast that was cached without a gradient would cut the weight off from the loss.
         is_on, caches = entry.autocast is not None, entry.grad_enabled
         casts = torch.autocast(self.device_type, entry.autocast, is_on, cache_enabled=caches)
@@ -96,16 +102,33 @@ class LossReplay:
         self._answers[entry] = result if entry.answer is not None else None
         self._check_guards(entry, numbers_in(result) if entry.kind == "call" else result)
         if entry.runs_the_model and self.rows is None:
-            with internals.without_function_modes(), internals.without_dispatch_modes():
+            with unobserved():
                 floats = (each for each in tensors_of(result) if each.is_floating_point())
                 self.outputs += [each.detach().to("cpu", copy=True) for each in floats]
+
+    def _set_up(self, entry: Entry, module: nn.Module) -> None:
+        """Leaves the module as the loop's own call met it. A trial needs only a likeness."""
+        with unobserved():
+            for slot, value in entry.changes.items():
+                old, new = getattr(slot.module, slot.name, None), copy.deepcopy(value)
+                if old is None or new is None:
+                    slot.module.register_buffer(slot.name, new)
+                else:
+                    old.data = new
+            if self.rows is None:
+                return
+            with torch.set_grad_enabled(entry.grad_enabled):
+                if not entry.switches <= switches_of(module):
+                    problem = "a hook of this module was removed since, or requires_grad changed"
+                    raise NotReplayable(entry.source, problem, "Do that after optimizer.step()")
+        if not entry.runs_the_model:
+            self._require_unchanged(entry, entry.weights_version, weights_version(module))
 
     def _leaf(self, entry: Entry, place: int) -> Any:
         leaf = entry.leaves[place]
         if isinstance(leaf, Slot):
             if leaf not in self._values:
-                problem = "a tensor here comes from a hook or a custom autograd function"
-                raise NotReplayable(entry.source, problem, "Return it from a module's forward")
+                raise NotReplayable(entry.source, *_OUT_OF_SIGHT)
             return self._values[leaf]
         if isinstance(leaf, Constant) and leaf.version is None:
             return leaf.tensor.clone()

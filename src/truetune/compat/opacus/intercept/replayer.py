@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from truetune.compat.opacus.intercept.backward_mode import UnsqueezeLossMode
 from truetune.compat.opacus.intercept.collator import secret_draws
@@ -16,11 +16,14 @@ from truetune.compat.opacus.intercept.loss_replay import LossReplay, NotReplayab
 from truetune.compat.opacus.intercept.structure import other_values, tensors_of
 from truetune.compat.opacus.intercept.tape import MOST_ENTRIES, Constant
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
+from truetune.errors import PrivacyError
 from truetune.gradients.causes import Cause
 from truetune.gradients.fingerprints import settings_of
 from truetune.gradients.gathered import in_the_graph
 from truetune.gradients.reference import ReferencePass
+from truetune.gradients.snapshot import Slot
 from truetune.gradients.state import ModelState, same_value
+from truetune.gradients.state_guard import RandomState, remembered
 from truetune.gradients.steady import WithoutRandomness
 
 # In fp16, an example that overflows under the first scale is taken again under the second.
@@ -53,15 +56,13 @@ class Replayer:
         self.alone = [tensors_of(single) for single in taken.singles]
         self._states: list[ModelState] = []
         self._exits = ExitStack()
-        self._gpus = {w.device for w in taken.traced.traced.parameters.values() if w.is_cuda}
+        self._gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
 
     def __enter__(self) -> "Replayer":
         return self
 
     def __exit__(self, *error: object) -> None:
         """Leaves the model, other modules and the generators as the loop's own pass left them."""
-        for state in self._states[1:]:
-            state.restore()
         self._exits.close()
 
     @functools.cached_property
@@ -72,13 +73,20 @@ class Replayer:
     def _graph_with_rows(self) -> LossGraph:
         if all(entry.rows is None for entry in self.graph.entries):
             return self.graph
-        return LossGraph(self._tape, self._recorded.examples, self._known, keeps_rows=True)
+        graph = LossGraph(self._tape, self._recorded.examples, self._known, keeps_rows=True)
+        # A diffusion step, say, must be the same for the model and for the noise that is added.
+        return self.graph if graph.draws_again() else graph
 
     @functools.cached_property
     def set_up(self) -> Hashable:
         """Changes when the loop's code or the model's settings do."""
-        outline = frozenset(entry.name for entry in self.graph.entries), len(self.graph.guards)
-        return outline, tuple(in_the_graph(self.model)), settings_of(self.model)
+        names = frozenset(entry.name for entry in self.graph.entries if not entry.attributes)
+        return (
+            names,
+            len(self.graph.guards),
+            tuple(in_the_graph(self.model)),
+            settings_of(self.model),
+        )
 
     @property
     def cause(self) -> Cause | None:
@@ -156,6 +164,25 @@ class Replayer:
         with torch.random.fork_rng(self._gpus), torch.enable_grad():
             self._run(batch, None)
 
+    def require_no_kept_numbers(self) -> None:
+        """Refuses a module whose loss on one example depends on the example that it saw before."""
+        kept = [each for entry in self.graph.entries for each in entry.keeps_numbers]
+        if not kept:
+            return
+        generators, losses = RandomState(self.model), []
+        for before in (self.alone[0], self.alone[1], self.alone[-1]):
+            generators.restore()
+            self._plain(before, 1, None, 1.0)
+            generators.restore()
+            self._before_pass()
+            losses.append(self._pass(self.alone[0], 1, None, 1.0)[0].loss)
+        generators.restore()
+        tolerance = 1e-6 if losses[0].is_cpu else 1e-2  # Some of a GPU's kernels add in any order.
+        if not all(each.allclose(losses[0], tolerance, 0, equal_nan=True) for each in losses):
+            module, name = kept[0]
+            owner = self._recorded.state.names.get(id(module), "a module of the loop")
+            raise PrivacyError(remembered(Slot(owner, module, name, True)))
+
     def traced(
         self, tensors: list[Tensor], axes: list[int], examples: Sequence[int], is_trial: bool
     ) -> TracedBatch:
@@ -188,6 +215,11 @@ class Replayer:
         is_agreed: bool = False,
     ) -> tuple[ReferencePass, list[Tensor]]:
         self._prepare(is_agreed)
+        return self._pass(tensors, examples, rows, scale)
+
+    def _pass(
+        self, tensors: list[Tensor], examples: int, rows: list[int] | None, scale: float
+    ) -> tuple[ReferencePass, list[Tensor]]:
         reads_a_gradient = any(entry.name == "grad" for entry in self.graph.entries)
         current = ReferencePass(self.model, fills_other_grads=reads_a_gradient)
         backward = functools.partial(current.backward, scale=scale)
@@ -211,12 +243,12 @@ class Replayer:
 
     @contextmanager
     def _set_aside(self) -> Iterator[None]:
-        state = self._recorded.state
+        called = {id(entry.func) for entry in self.graph.entries}
+        others = [state for module, state in self._recorded.others.items() if id(module) in called]
+        # Where modules overlap, the earliest state is put back last.
+        self._states = [self._recorded.state, *reversed(others)]
         generators = torch.random.fork_rng(self._gpus)
-        with state.set_aside(), generators, secret_draws(self._is_secret), torch.enable_grad():
-            modules = (entry.func for entry in self.graph.entries if not entry.runs_the_model)
-            others = [ModelState(each) for each in set(modules) if isinstance(each, nn.Module)]
-            for other in others:
-                other.save_buffers()
-            self._states = [state, *others]
+        with ExitStack() as states, generators, secret_draws(self._is_secret), torch.enable_grad():
+            for state in self._states:
+                states.enter_context(state.set_aside())
             yield

@@ -10,7 +10,7 @@ Rebuild = Callable[[Iterator[Any]], Any]
 
 
 def flatten(value: Any) -> tuple[list[Any], Rebuild]:
-    """Unlike torch's pytrees, this opens slices, any mapping, and objects that hold tensors."""
+    """Unlike torch's pytrees, this opens slices, ranges, mappings and objects with tensors."""
     leaves: list[Any] = []
     return leaves, _flatten(value, leaves)
 
@@ -30,11 +30,11 @@ def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
 
 
 def _flatten(value: Any, leaves: list[Any]) -> Rebuild:
-    if isinstance(value, list | tuple | slice):
+    if isinstance(value, list | tuple | slice | range):
         kind: Any = type(value)
-        items = (value.start, value.stop, value.step) if isinstance(value, slice) else value
+        items = (value.start, value.stop, value.step) if kind in (slice, range) else value
         parts = [_flatten(item, leaves) for item in items]
-        if kind is slice or hasattr(kind, "_fields"):
+        if kind in (slice, range) or hasattr(kind, "_fields"):
             return lambda new: kind(*[part(new) for part in parts])
         return lambda new: kind([part(new) for part in parts])
     if isinstance(value, MutableMapping) or _holds_tensors(value):

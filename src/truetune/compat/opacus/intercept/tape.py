@@ -1,7 +1,7 @@
 """A recording of the calls that a user's loop makes on a batch. A module's call is one entry."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.compat.opacus.intercept.structure import Rebuild, flatten, tensors_of
-from truetune.gradients import internals
+from truetune.gradients import internals, ownership
 from truetune.gradients.causes import Cause
-from truetune.gradients.ownership import holder_of, holds_data
 from truetune.gradients.reductions import writes_in_place
+from truetune.gradients.snapshot import Changes
 
 Kind = Literal["call", "size", "value", "backward", "zero_grad"]
 Attribute = tuple[nn.Module, str]
@@ -62,16 +62,20 @@ class Entry:
     frames: dict[FrameType, int]  # the callers and their instructions, innermost first
     source: str
     leaves: list[Any] = field(default_factory=list)  # slots, constants and plain values
-    parts: list[Rebuild] = field(default_factory=list)  # attributes, arguments and keywords
-    attributes: list[Attribute] = field(default_factory=list)  # set by the loop before a module ran
-    attribute_leaves: int = 0
+    parts: list[Rebuild] = field(default_factory=list)  # arguments and keywords
+    has_shape: bool = False  # An argument is a torch.Size.
+    attributes: list[Attribute] = field(default_factory=list)  # those that it sets on modules
     kept: list[Attribute] = field(default_factory=list)  # tensors that a module's call left on it
+    keeps_numbers: list[Attribute] = field(default_factory=list)  # and Python values
     outputs: list[Slot] = field(default_factory=list)
     writes: list[Slot] = field(default_factory=list)
     answer: Any = None  # what Python was told
     cause: Cause | None = None  # why the trace does not hold if the loss depends on this entry
     weights_version: int = 0  # of a module
     runs_the_model: bool = False
+    # What a module's call met: the model's changed weights and buffers, and its switches.
+    changes: Changes = field(default_factory=dict)
+    switches: frozenset[Hashable] = frozenset()
     shared: tuple[Tensor, Tensor] | None = None  # memory that NumPy was given, and its values then
     rows: Tensor | None = None  # random input of the model, with a row for each example
 
@@ -82,6 +86,14 @@ class Entry:
     @property
     def inputs(self) -> list[Slot]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Slot)]
+
+
+def holds_data(tensor: Tensor) -> bool:
+    return ownership.holds_data(internals.unwrapped(tensor))
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return id(ownership.holder_of(internals.unwrapped(tensor)))
 
 
 def name_of(func: Any) -> str:
@@ -108,20 +120,25 @@ class Tape:
         return isinstance(tensor, Tensor) and tensor in self._slots
 
     def is_random(self, tensor: Tensor) -> bool:
-        return self.holds(tensor) and self._slots[tensor][0] in self._random
+        return self.holds(tensor) and self.was_drawn(self._slots[tensor][0])
+
+    def was_drawn(self, slot: Slot) -> bool:
+        """Whether it holds a random draw, or was computed from one."""
+        return slot in self._random
 
     def kind_of(self, func: Any, args: Any) -> Kind:
         kind = _KINDS.get(name_of(func), "call")
         tensors = (each for each in args if kind != "call" and isinstance(each, Tensor))
         return kind if any(self.holds(each) or holds_data(each) for each in tensors) else "call"
 
-    def begin(
-        self,
-        func: Any,
-        args: Any,
-        kind: Kind = "call",
-        attributes: Mapping[Attribute, Any] | None = None,
-    ) -> Entry:
+    def add(self, func: Any, args: Any, kind: Kind = "call", result: Any = None) -> Entry:
+        """An entry for what is no call of torch's, or was answered in another way."""
+        entry = self.begin(func, args, kind)
+        self.note(entry, {})
+        self.end(entry, args, {}, result)
+        return entry
+
+    def begin(self, func: Any, args: Any, kind: Kind = "call") -> Entry:
         """Notes the arguments, before the call can change them. Keywords are added by `note`."""
         casts = torch.is_autocast_enabled(self.device_type)
         autocast = torch.get_autocast_dtype(self.device_type) if casts else None
@@ -132,9 +149,7 @@ class Tape:
         # Frames keep their variables alive, and are needed only to follow a read.
         kept = frames if self.has_read else {}
         entry = Entry(func, kind, torch.is_grad_enabled(), autocast, kept, source)
-        entry.attributes = list(attributes or ())
-        self.note(entry, list((attributes or {}).values()))
-        entry.attribute_leaves = len(entry.leaves)
+        entry.has_shape = any(isinstance(each, torch.Size) for each in args)
         self.note(entry, args, writes_in_place(func) and any(map(self.holds, tensors_of(args))))
         return entry
 
@@ -154,7 +169,7 @@ class Tape:
         if self.is_too_long:
             self.entries.clear()
             return
-        given = {id(holder_of(t)): self._slots[t][0] for t in tensors_of(args) if self.holds(t)}
+        given = {_memory_of(t): self._slots[t][0] for t in tensors_of(args) if self.holds(t)}
         entry.writes = [self._slots[tensor][0] for tensor in written if self.holds(tensor)]
         is_random = entry.name.startswith(_RANDOM) or not self._random.isdisjoint(entry.inputs)
         for place, output in enumerate(outputs_of(entry, args, kwargs, result)):
@@ -162,8 +177,10 @@ class Tape:
             is_unchanged = self.holds(output) and not (written or isinstance(entry.func, nn.Module))
             if isinstance(output, nn.Parameter) or (is_unchanged and entry.name != "grad"):
                 continue
+            # A `.grad` that is read again has the memory that it had.
+            first = self._slots[output][0] if is_unchanged else slot
             self._slots[output] = slot, output.requires_grad
-            self._bases[slot] = self.base_of(given.get(id(holder_of(output)), slot))
+            self._bases[slot] = self.base_of(given.get(_memory_of(output), first))
             if is_random and entry.cause is None:
                 self._random.add(slot)
         if entry.kind in ("size", "value"):
@@ -183,6 +200,23 @@ class Tape:
         if not tensor.requires_grad and (is_small or is_written or tensor.is_inference()):
             return Constant(tensor.clone(), None)
         return Constant(tensor, internals.version_of(tensor))
+
+
+def set_attributes(values: Mapping[Attribute, Any]) -> None:
+    for (module, name), value in values.items():
+        vars(module)[name] = value
+
+
+def switches_of(module: nn.Module) -> frozenset[Hashable]:
+    """Its hooks, and which of its weights get a gradient. A replay cannot set these again."""
+    hooks = (
+        (part, key)
+        for part in module.modules()
+        for table in ("_forward_hooks", "_forward_pre_hooks")
+        for key in getattr(part, table)
+    )
+    weights = module.named_parameters() if torch.is_grad_enabled() else ()
+    return frozenset([*hooks, *((name, weight.requires_grad) for name, weight in weights)])
 
 
 def weights_version(module: nn.Module) -> int:

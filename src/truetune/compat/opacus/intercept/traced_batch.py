@@ -7,7 +7,7 @@ subclass that traces each operation on them. From then on, all of the thread's o
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -27,13 +27,22 @@ from truetune.compat.opacus.intercept.backward_mode import (
 )
 from truetune.compat.opacus.intercept.collator import secret_draws
 from truetune.compat.opacus.intercept.structure import tensors_of
-from truetune.compat.opacus.intercept.tape import Attribute, Entry, Tape, weights_version
+from truetune.compat.opacus.intercept.tape import (
+    Attribute,
+    Entry,
+    Tape,
+    holds_data,
+    set_attributes,
+    switches_of,
+    weights_version,
+)
 from truetune.errors import PrivacyError
 from truetune.gradients import internals
 from truetune.gradients.causes import Cause
-from truetune.gradients.ownership import holds_data
+from truetune.gradients.gathered import in_the_graph, is_sharded
 from truetune.gradients.passes import Pass
 from truetune.gradients.reference import ReferencePass
+from truetune.gradients.snapshot import Changes, ContainerState, same_value
 from truetune.gradients.state import ModelState
 from truetune.gradients.steady import WithoutRandomness
 
@@ -50,6 +59,7 @@ _DEPENDS_ON_THE_CLASS = {
     *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__)
 }
 _SWITCHES = (bool, str)
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class TracedTensor(Tensor):
@@ -100,14 +110,19 @@ class TracedBatch:
             self.traced.keep = lambda name, terms: ()
         self.reference = ReferencePass(model) if examples == 1 else None
         self.inputs = list(map(self.traced.own, tensors, axes or [0] * len(tensors)))
-        self.tape = Tape(self.inputs, next(iter(self.traced.parameters.values())).device)
+        self.tape = Tape(self.inputs, next(model.parameters()).device)
         self.mode = BackwardInterceptMode(self.traced, self.tape, self.reference)
         self.traced.python_side = self.mode
         self.is_active = self.was_used = self.has_graph = self._is_left_out = False
         self._is_secret = is_secret
         self._exits, self._early_draws, self._hooks = ExitStack(), ExitStack(), ExitStack()
         self._call: _ModuleCall | None = None
-        self._attributes = {module: dict(vars(module)) for module in model.modules()}
+        self._attributes: dict[nn.Module, dict[str, Any]] = {}
+        self._contents: dict[Attribute, ContainerState] = {}
+        for module in model.modules():
+            self._note_attributes(module)
+        self._set_before: Changes | None = None  # by the loop, before the model first ran
+        self.others: dict[nn.Module, ModelState] = {}  # each as it was before its first call
         self._thread = threading.get_ident()
         self._adopt(self.inputs)
         self._watch_modules()
@@ -143,6 +158,9 @@ class TracedBatch:
             return args
         if id(module) in self.state.names and torch.is_grad_enabled():
             self.has_graph = True
+            if self.is_active and not self.mode.running and self._has_unfrozen_weights():
+                self._exits.close()
+                self.is_active = False
             self._activate()
         if not self.mode.running:
             with unobserved():
@@ -167,8 +185,7 @@ class TracedBatch:
 
     def forget_gradients(self) -> None:
         if self.mode.backward_calls:
-            entry = self.tape.begin(nn.Module.zero_grad, (), "zero_grad")
-            self.tape.end(entry, (), {}, None)
+            self.tape.add(nn.Module.zero_grad, (), "zero_grad")
         self.mode.backward_calls, self.mode.used_the_batch = 0, False
         self.traced.gradients.clear()
         self.traced.class_weights.forget()
@@ -193,12 +210,24 @@ class TracedBatch:
         is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
         if runs_the_model and is_ddp and "forward" not in vars(module):
             raise PrivacyError(_WRAPPED_LATER)
+        for value in args if runs_the_model and self.examples > 1 else ():
+            self._recognise_a_copy(value)
         if runs_the_model and self.tape.has_read and self.examples > 1:
             is_made_up = not any(map(self.mode.holds_data, tensors_of(args)))
             args = tuple(self._with_owners(each, is_made_up) for each in args)
-        entry = self.tape.begin(module, args, attributes=self._changed_attributes(parts))
-        entry.runs_the_model = runs_the_model
-        if not runs_the_model:
+        if changed := self._changed_attributes(parts):
+            self.tape.add(set_attributes, (changed,)).attributes = list(changed)
+        for part in parts:
+            if changed or part not in self._attributes:
+                self._note_attributes(part)
+        entry = self.tape.begin(module, args)
+        entry.runs_the_model, entry.switches = runs_the_model, switches_of(module)
+        if runs_the_model:
+            entry.changes = self._changed_tensors()
+        else:
+            if module not in self.others:
+                self.others[module] = ModelState(module)
+                self.others[module].save_buffers()
             entry.weights_version = weights_version(module)
             norms = (part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm))
             if any(norm.training for norm in norms):
@@ -209,8 +238,9 @@ class TracedBatch:
     def _end_call(self, call: _ModuleCall, args: Any, kwargs: Any, output: Any) -> None:
         entry, trace = call.entry, self.traced.trace
         for part in call.modules:
-            earlier = self._attributes.get(part, {})
-            self._attributes[part] = now = dict(vars(part))
+            earlier = self._attributes[part]
+            entry.keeps_numbers += [(part, name) for name in self._changed_numbers(part)]
+            now = self._note_attributes(part)
             tensors = (name for name, value in now.items() if isinstance(value, Tensor))
             entry.kept += [(part, name) for name in tensors if now[name] is not earlier.get(name)]
         if trace.first_read is not call.earlier_read:
@@ -224,6 +254,14 @@ class TracedBatch:
         if entry.runs_the_model and not any(map(self.mode.holds_data, tensors_of((args, kwargs)))):
             self.mode.other_outputs.update(each.grad_fn for each in tensors_of(output))
 
+    def _recognise_a_copy(self, value: Any) -> None:
+        """`torch.tensor(x)` tells no subclass, so it is not seen as the first use of a batch."""
+        if isinstance(value, Tensor) and not (self.tape.holds(value) or value.requires_grad):
+            for original in self.inputs:
+                if original.shape == value.shape and original.to(value).equal(value):
+                    self.tape.add(Tensor.to, (original, value.device, value.dtype), result=value)
+                    return
+
     def _with_owners(self, value: Any, is_made_up: bool) -> Any:
         """Input that the loop made with a row for each example, such as a GAN's fakes."""
         if not self.tape.holds(value) or value.requires_grad or self.mode.holds_data(value):
@@ -231,14 +269,48 @@ class TracedBatch:
         is_random = self.tape.is_random(value)
         if value.shape[:1] != (self.examples,) or not (is_random or is_made_up):
             return value
-        entry, owned = self.tape.begin(torch.clone, (value,)), self.traced.own(value)
+        owned = self.traced.own(value)
+        entry = self.tape.add(torch.clone, (value,), result=owned)
         if is_random:
             entry.rows = value.clone()
         else:
             warnings.warn(OTHER_INPUT, stacklevel=1)
-        self.tape.note(entry, {})
-        self.tape.end(entry, (value,), {}, owned)
         return owned
+
+    def _has_unfrozen_weights(self) -> bool:
+        """Since the trace began, as when a GAN's loop turns to its critic."""
+        with unobserved():
+            return not in_the_graph(self.model).keys() <= self.traced.parameters.keys()
+
+    def _changed_tensors(self) -> Changes:
+        """The weights and buffers that the loop has changed. A model may change its own buffers."""
+        changes = {} if is_sharded(self.model) else self.state.changes()
+        if self._set_before is None:
+            self._set_before = changes
+            return changes
+        return {
+            slot: value
+            for slot, value in changes.items()
+            if isinstance(getattr(slot.module, slot.name), nn.Parameter)
+            or same_value(value, self._set_before.get(slot))
+        }
+
+    def _changed_numbers(self, module: nn.Module) -> Iterator[str]:
+        """The attributes that hold other Python values than they did, where no mark follows."""
+        earlier = self._attributes[module]
+        for name in vars(module).keys() - _TORCHS_OWN:
+            if (value := vars(module)[name]) is not earlier.get(name):
+                if not tensors_of(value):
+                    yield name
+            elif type(value) in (list, dict) and self._contents[module, name].has_changed():
+                yield name
+
+    def _note_attributes(self, module: nn.Module) -> dict[str, Any]:
+        self._attributes[module] = now = dict(vars(module))
+        for name in now.keys() - _TORCHS_OWN:
+            if type(now[name]) in (list, dict):
+                self._contents[module, name] = ContainerState(now[name])
+        return now
 
     def _changed_attributes(self, modules: list[nn.Module]) -> dict[Attribute, Any]:
         """What the loop has set since the modules last ran. A replay must set it too."""
@@ -250,10 +322,17 @@ class TracedBatch:
                     is_changed = type(value) in _SWITCHES or self.tape.holds(value)
                 else:
                     is_changed = value is not earlier.get(name)
+                    if not is_changed and type(value) in (list, dict) and name not in _TORCHS_OWN:
+                        # One that has grown is a log, which may hold tensors of earlier batches.
+                        old = self._contents[module, name]
+                        is_changed = len(value) == len(old.values) and old.has_changed()
                 if is_changed and type(value) is int:
                     self._counts.add((module, name))
                 if is_changed or (type(value) is int and (module, name) in self._counts):
                     changed[module, name] = value
+            # Such as the class weights of a criterion that the loop has just built.
+            buffers = module.named_buffers(recurse=False) if earlier is None else ()
+            changed |= {(module, name): each for name, each in buffers if self.tape.holds(each)}
         return changed
 
     def _watch_modules(self) -> None:
@@ -275,6 +354,7 @@ class TracedBatch:
         if self.is_active:
             return
         if self._is_left_out:
+            self._hooks.close()
             self._watch_modules()
         self._exits.enter_context(secret_draws(self._is_secret))
         self._exits.enter_context(self._steadied())
