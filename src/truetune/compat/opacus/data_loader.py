@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from truetune.compat.opacus.intercept.by_value import ByValue
-from truetune.compat.opacus.intercept.collator import Collator, secret_draws
+from truetune.compat.opacus.intercept.collator import Collator, each_in_secret
 from truetune.compat.opacus.intercept.step_driver import Step
 from truetune.compat.opacus.optimizer import USE_OUR_MANAGER, PrivateOptimizer
 from truetune.errors import PrivacyError
@@ -122,14 +122,16 @@ class _OwnBatches:
 
 
 class _ReadAlone(Dataset[Any]):
-    """Reads each record by itself. `__getitems__` would give a transform several at once."""
+    """Reads each record by itself. The user's `__getitems__` would give a transform several."""
 
     def __init__(self, dataset: Dataset[Any], is_secret: bool) -> None:
-        vars(self).update(_dataset=dataset, _is_secret=is_secret, __getitems__=None)
+        vars(self).update(_dataset=dataset, _is_secret=is_secret)
 
     def __getitem__(self, record: int) -> Any:
-        with secret_draws(self._is_secret):
-            return self._dataset[record]
+        return self.__getitems__([record])[0]
+
+    def __getitems__(self, records: list[int]) -> list[Any]:
+        return each_in_secret(self._dataset.__getitem__, records, self._is_secret)
 
     # A `worker_init_fn` is given this in place of the user's data set, and may set it up.
     def __getattr__(self, name: str) -> Any:
