@@ -44,7 +44,7 @@ class LoopClipper:
         self._was_half = False
 
     def micro_batch(self, items: list[Any], is_secret: bool) -> MicroBatch:
-        singles = [self._collator([item]) for item in items or [self._filler]]
+        singles = self._collator.each_alone(items or [self._filler])
         batch = self._collator(items) if len(items) > 1 else singles[0]
         tensors, axes = tensors_of(batch), None
         if len(items) > 1:
