@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
+from transformers import LlamaConfig, LlamaModel
 
 from tests.compat.loops import (
     ALL_TRACED,
@@ -24,7 +25,7 @@ from tests.compat.loops import (
     vectors,
     weights_of,
 )
-from truetune.opacus import PrivacyEngine
+from truetune.opacus import BatchMemoryManager, PrivacyEngine
 
 pytestmark = ALL_TRACED
 
@@ -158,6 +159,31 @@ def test_a_model_may_be_frozen_between_its_steps_as_a_gans_critic_is(reads_first
     start, expected = weights_of(job.model), by_definition(job)
     epoch(job, *job.made_private(), after_step=lambda: job.model.requires_grad_(False))
     assert_moved_alike(weights_of(job.model), expected, start)
+
+
+def test_a_default_device_may_be_set(request):
+    request.addfinalizer(lambda: torch.set_default_device(None))
+    job = Job(loss_of=lambda model, b: class_loss(model, (b[0].view(b[0].size(0), -1), b[1])))
+    torch.set_default_device("cpu")
+    assert_follows_the_definition(job)
+
+
+@pytest.mark.parametrize("most", [2, BATCH])
+def test_a_loss_may_use_the_hidden_states_of_a_hugging_face_model(most):
+    def loss_of(model, ids):
+        return model(ids, output_hidden_states=True).hidden_states[2][..., 0].mean()
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = LlamaModel(LlamaConfig(vocab_size=WORDS, num_hidden_layers=3, **sizes))
+    job = Job(model, [row[:2] for row in sequences()], loss_of)
+    start, expected = weights_of(model), by_definition(job)
+    model, optimizer, loader = job.made_private()
+    with BatchMemoryManager(
+        data_loader=loader, max_physical_batch_size=most, optimizer=optimizer
+    ) as pieces:
+        epoch(job, model, optimizer, pieces)
+    assert_moved_alike(weights_of(model), expected, start)
 
 
 def test_squeeze_may_take_the_axis_of_examples_from_a_batch_of_one():

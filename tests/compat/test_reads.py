@@ -346,6 +346,12 @@ def a_statistic_on_a_criterion(model, x, y):
     return criterion(model(x), y)
 
 
+@refused
+def a_criterion_built_from_a_statistic(model, x, y):
+    criterion = nn.CrossEntropyLoss(label_smoothing=(y == 1).float().mean().item())
+    return criterion(model(x), y)
+
+
 FILLED = torch.ones(CLASSES)
 
 

@@ -63,13 +63,13 @@ class Use:
         return None
 
     def values_after(self) -> int | None:
-        """How many values follow it in a call's arguments, as 1 in `zeros((2, count, 8))`."""
+        """How many positional values follow it in a call, as 1 in `zeros((2, count, 8))`."""
         node, count = self.node, 0
         while isinstance(parent := node and vars(node).get("parent"), ast.Tuple | ast.List):
             node, count = parent, count + _values_in(parent.elts[parent.elts.index(node) + 1 :])
         if not (isinstance(parent, ast.Call) and node in parent.args):
             return None
-        return count + _values_in([*parent.args[parent.args.index(node) + 1 :], *parent.keywords])
+        return count + _values_in(parent.args[parent.args.index(node) + 1 :])
 
 
 @dataclass(frozen=True)

@@ -192,8 +192,7 @@ class LossGraph:
         """For an attribute of `owner`. Only on the model does the tape see which ones are set."""
         self._has_stored_a_size |= owner is not None and read.kind == "size"
         for entry in calls if isinstance(owner, nn.Module) else ():
-            is_other = isinstance(entry.func, nn.Module) and not entry.runs_the_model
-            if is_other and owner in entry.func.modules():  # type: ignore[attr-defined]
+            if entry.runs_another_module and owner in entry.func.modules():  # type: ignore[attr-defined]
                 self.guards[read].update(axes)
 
     def _last_backward_in(self, frame: FrameType) -> Span | None:
@@ -250,7 +249,9 @@ class LossGraph:
         if read.kind == "size":
             after = use.values_after() if len(axes) == 1 else None
             axes = tuple(axis for axis in axes if not self._assign(read, (axis,), takers, after))
-        if axes and any(_may_be_computed(leaf, read) for e in takers for leaf in e.leaves):
+        may_hold_it = any(entry.runs_another_module for entry in takers)  # as a criterion's setting
+        may_hold_it |= any(_may_be_computed(leaf, read) for e in takers for leaf in e.leaves)
+        if axes and may_hold_it:
             self.guards[read].update(axes)
             return True
         return not axes
@@ -266,7 +267,7 @@ class LossGraph:
             """Where two arguments happen to be equal, earlier batches or the source decide."""
             entry, place = argument
             was_another = self._known.get(free[argument], origin) != origin
-            return was_another, len(entry.leaves) - place - 1 != after
+            return was_another, entry.positional - place - 1 != after
 
         if free:  # A loop may repeat the call.
             best = free[min(free, key=doubt)]

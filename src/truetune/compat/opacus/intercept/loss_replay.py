@@ -181,4 +181,7 @@ def _failure(entry: Entry, error: Exception) -> PrivacyError:
     for frame, line in traceback.walk_tb(error.__traceback__):
         if not frame.f_globals.get("__name__", "").startswith(("torch.", "truetune.")):
             source = f"{frame.f_code.co_filename}:{line}"
-    return PrivacyError(f"{source}: the model fails on a batch of one ({said}). {SQUEEZED}")
+    return PrivacyError(
+        f"{source}: the model fails on a batch of one ({said}). {SQUEEZED} If the loop gives it a "
+        "cache of the whole batch, use BatchMemoryManager(max_physical_batch_size=1)."
+    )

@@ -240,6 +240,7 @@ class Replayer:
             self._exits.enter_context(self._set_aside())
         for state in self._states:
             state.restore(kept_data_too=True)
+        self._recorded.keep_installed_hooks()
 
     @contextmanager
     def _set_aside(self) -> Iterator[None]:

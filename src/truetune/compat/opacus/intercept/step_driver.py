@@ -116,6 +116,7 @@ class StepDriver:
         self._clip(out, step)
         if not is_last:
             out.traced.state.restore()  # Every example of a step meets the same model.
+            out.traced.keep_installed_hooks()
         step.micro_batches.popleft()
         step.is_begun = self._epoch.has_stepped = True
         if is_last:

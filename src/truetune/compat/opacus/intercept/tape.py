@@ -63,6 +63,7 @@ class Entry:
     source: str
     leaves: list[Any] = field(default_factory=list)  # slots, constants and plain values
     parts: list[Rebuild] = field(default_factory=list)  # arguments and keywords
+    positional: int = 0  # how many of the leaves are not keywords
     has_shape: bool = False  # An argument is a torch.Size.
     attributes: list[Attribute] = field(default_factory=list)  # those that it sets on modules
     kept: list[Attribute] = field(default_factory=list)  # tensors that a module's call left on it
@@ -82,6 +83,10 @@ class Entry:
     @property
     def name(self) -> str:
         return name_of(self.func)
+
+    @property
+    def runs_another_module(self) -> bool:
+        return isinstance(self.func, nn.Module) and not self.runs_the_model
 
     @property
     def inputs(self) -> list[Slot]:
@@ -151,6 +156,7 @@ class Tape:
         entry = Entry(func, kind, torch.is_grad_enabled(), autocast, kept, source)
         entry.has_shape = any(isinstance(each, torch.Size) for each in args)
         self.note(entry, args, writes_in_place(func) and any(map(self.holds, tensors_of(args))))
+        entry.positional = len(entry.leaves)
         return entry
 
     def note(self, entry: Entry, part: Any, writes_the_first: bool = False) -> None:

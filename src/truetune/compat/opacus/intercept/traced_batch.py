@@ -18,6 +18,7 @@ from torch.nn.modules.module import (
     register_module_forward_hook,
     register_module_forward_pre_hook,
 )
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.compat.opacus.intercept.backward_mode import (
@@ -122,6 +123,7 @@ class TracedBatch:
         for module in model.modules():
             self._note_attributes(module)
         self._set_before: Changes | None = None  # by the loop, before the model first ran
+        self._installed: dict[Attribute, Any] = {}
         self.others: dict[nn.Module, ModelState] = {}  # each as it was before its first call
         self._thread = threading.get_ident()
         self._adopt(self.inputs)
@@ -159,8 +161,7 @@ class TracedBatch:
         if id(module) in self.state.names and torch.is_grad_enabled():
             self.has_graph = True
             if self.is_active and not self.mode.running and self._has_unfrozen_weights():
-                self._exits.close()
-                self.is_active = False
+                self._deactivate()
             self._activate()
         if not self.mode.running:
             with unobserved():
@@ -192,13 +193,16 @@ class TracedBatch:
         if self.reference is not None:
             self.reference.zero_grad()
 
+    def keep_installed_hooks(self) -> None:
+        """For after a restore. transformers sets a flag once it has hooked a model's layers."""
+        set_attributes(self._installed)
+
     def close(self) -> None:
         """Switches everything off. Raises PrivacyError if data was written into the model."""
         try:
-            self._exits.close()
+            self._deactivate()
         finally:
             self.leave_out()
-            self.is_active = False
             for tensor in [tensor for tensor, owner in _BATCH_OF.items() if owner is self]:
                 del _BATCH_OF[tensor]
                 tensor.__class__ = Tensor
@@ -243,6 +247,11 @@ class TracedBatch:
             now = self._note_attributes(part)
             tensors = (name for name, value in now.items() if isinstance(value, Tensor))
             entry.kept += [(part, name) for name in tensors if now[name] is not earlier.get(name)]
+        flags = {
+            (m, name): vars(m)[name] for m, name in entry.keeps_numbers if vars(m)[name] is True
+        }
+        if flags and switches_of(entry.func) > entry.switches:  # type: ignore[arg-type]
+            self._installed |= flags
         if trace.first_read is not call.earlier_read:
             if entry.runs_the_model:
                 self.traced.distrust_reads()
@@ -362,6 +371,16 @@ class TracedBatch:
         self._exits.enter_context(self.reference or nullcontext())
         self._exits.enter_context(self.traced)
         self.is_active = self.was_used = True
+
+    def _deactivate(self) -> None:
+        """Leaving a mode pops the top one, and `set_default_device`'s may have come above ours."""
+        modes = internals.function_modes() if self.is_active else []
+        self.is_active = False
+        for mode in modes:
+            TorchFunctionMode.__exit__(mode, None, None, None)
+        for mode in sorted(modes, key=lambda each: each.__module__.startswith("truetune.")):
+            TorchFunctionMode.__enter__(mode)
+        self._exits.close()
 
     def _steadied(self) -> Any:
         return WithoutRandomness() if self._is_trial else nullcontext()
