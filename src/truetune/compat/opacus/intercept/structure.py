@@ -32,7 +32,7 @@ def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
 def _flatten(value: Any, leaves: list[Any]) -> Rebuild:
     if isinstance(value, list | tuple | slice | range):
         kind: Any = type(value)
-        items = (value.start, value.stop, value.step) if kind in (slice, range) else value
+        items = (value.start, value.stop, value.step) if isinstance(value, slice | range) else value
         parts = [_flatten(item, leaves) for item in items]
         if kind in (slice, range) or hasattr(kind, "_fields"):
             return lambda new: kind(*[part(new) for part in parts])
