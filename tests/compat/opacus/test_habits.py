@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
+from transformers import LlamaConfig, LlamaModel
 
 from tests.compat.opacus.loops import (
     ALL_TRACED,
@@ -24,7 +25,7 @@ from tests.compat.opacus.loops import (
     vectors,
     weights_of,
 )
-from truetune.opacus import PrivacyEngine
+from truetune.opacus import BatchMemoryManager, PrivacyEngine
 
 pytestmark = ALL_TRACED
 
@@ -132,6 +133,57 @@ def test_adversarial_training_reads_the_inputs_gradient_and_discards_that_pass(o
     job.loss_of = lambda model, batch: attacked(model, batch, made[owner].zero_grad)
     epoch(job, *made)
     assert_moved_alike(weights_of(job.model), expected, start)
+
+
+def test_an_attack_may_learn_a_perturbation_that_starts_from_zeros():
+    def loss_of(model, batch):
+        shift = torch.zeros_like(batch[0], requires_grad=True)
+        for _ in range(2):
+            class_loss(model, (batch[0] + shift, batch[1])).backward()
+            shift.data = shift + 0.5 * shift.grad.sign()
+            shift.grad.zero_()
+        model.zero_grad()
+        return class_loss(model, (batch[0] + shift.detach(), batch[1]))
+
+    with falls_back("a tensor that it made"):
+        assert_follows_the_definition(Job(loss_of=loss_of))
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_model_may_be_frozen_between_its_steps_as_a_gans_critic_is(reads_first):
+    def loss_of(model, batch):
+        assert not reads_first or len(batch[0])
+        return class_loss(model.requires_grad_(True), batch)
+
+    job = Job(loss_of=loss_of)
+    start, expected = weights_of(job.model), by_definition(job)
+    epoch(job, *job.made_private(), after_step=lambda: job.model.requires_grad_(False))
+    assert_moved_alike(weights_of(job.model), expected, start)
+
+
+def test_a_default_device_may_be_set(request):
+    request.addfinalizer(lambda: torch.set_default_device(None))
+    job = Job(loss_of=lambda model, b: class_loss(model, (b[0].view(b[0].size(0), -1), b[1])))
+    torch.set_default_device("cpu")
+    assert_follows_the_definition(job)
+
+
+@pytest.mark.parametrize("most", [2, BATCH])
+def test_a_loss_may_use_the_hidden_states_of_a_hugging_face_model(most):
+    def loss_of(model, ids):
+        return model(ids, output_hidden_states=True).hidden_states[2][..., 0].mean()
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = LlamaModel(LlamaConfig(vocab_size=WORDS, num_hidden_layers=3, **sizes))
+    job = Job(model, [row[:2] for row in sequences()], loss_of)
+    start, expected = weights_of(model), by_definition(job)
+    model, optimizer, loader = job.made_private()
+    with BatchMemoryManager(
+        data_loader=loader, max_physical_batch_size=most, optimizer=optimizer
+    ) as pieces:
+        epoch(job, model, optimizer, pieces)
+    assert_moved_alike(weights_of(model), expected, start)
 
 
 def test_squeeze_may_take_the_axis_of_examples_from_a_batch_of_one():

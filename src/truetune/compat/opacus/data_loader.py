@@ -19,7 +19,8 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from truetune.compat.opacus.intercept.collator import Collator, secret_draws
+from truetune.compat.opacus.intercept.by_value import ByValue
+from truetune.compat.opacus.intercept.collator import Collator, each_in_secret
 from truetune.compat.opacus.intercept.step_driver import Step
 from truetune.compat.opacus.optimizer import USE_OUR_MANAGER, PrivateOptimizer
 from truetune.distributed.process_group import Ranks
@@ -28,7 +29,7 @@ from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.training.batching.record_rng import require_stateless
 
-_FETCHED_AT_ONCE = 32  # each tensor from a worker takes a file descriptor
+_FETCHED_AT_ONCE = 32  # so that the workers share each draw
 # A step has enough iterations for all but this share of draws. Those get larger micro-batches.
 _CHANCE_OF_TOO_MANY = 1e-9
 
@@ -123,14 +124,16 @@ class _OwnBatches:
 
 
 class _ReadAlone(Dataset[Any]):
-    """Reads each record by itself. `__getitems__` would give a transform several at once."""
+    """Reads each record by itself. The user's `__getitems__` would give a transform several."""
 
     def __init__(self, dataset: Dataset[Any], is_secret: bool) -> None:
-        vars(self).update(_dataset=dataset, _is_secret=is_secret, __getitems__=None)
+        vars(self).update(_dataset=dataset, _is_secret=is_secret)
 
     def __getitem__(self, record: int) -> Any:
-        with secret_draws(self._is_secret):
-            return self._dataset[record]
+        return self.__getitems__([record])[0]
+
+    def __getitems__(self, records: list[int]) -> list[Any]:
+        return each_in_secret(self._dataset.__getitem__, records, self._is_secret)
 
     # A `worker_init_fn` is given this in place of the user's data set, and may set it up.
     def __getattr__(self, name: str) -> Any:
@@ -229,7 +232,7 @@ class PrivateLoader(DataLoader[Any]):
             DataLoader(
                 _ReadAlone(self.dataset, is_secret=self._optimizer.poisson_sampling),
                 batch_sampler=chunks,
-                collate_fn=list,
+                collate_fn=ByValue,
                 num_workers=like.num_workers,
                 timeout=like.timeout,
                 worker_init_fn=like.worker_init_fn,

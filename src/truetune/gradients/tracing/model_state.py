@@ -83,12 +83,17 @@ class ModelState:
             for state in self._by_storage[storage]:
                 state.save()
 
+    def save_buffers(self) -> None:
+        """Copies every buffer now, so each `restore` also undoes writes that no tracer sees."""
+        for state in self._tensors.values():
+            if not isinstance(state.tensor, nn.Parameter):
+                state.save()
+                self._saved_for_good.add(state)
+
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """After a pass: the model is as it was before it in here, and as it is now afterwards."""
-        for state in self._tensors.values():
-            if not isinstance(state.tensor, nn.Parameter):
-                state.save()  # Each `restore` must also undo writes that no tracer sees.
+        self.save_buffers()
         saved = [state for state in self._tensors.values() if state.saved is not None]
         self._saved_for_good.update(saved)
         later, before_read = ModelState(self.model), self._before_read

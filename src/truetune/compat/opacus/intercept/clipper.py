@@ -19,15 +19,14 @@ from truetune.compat.opacus.intercept.verification import (
     verify,
 )
 from truetune.compat.opacus.sums import Contribution
+from truetune.errors import PrivacyError
 from truetune.gradients.api import clip_pass
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.reference import ReferencePass
 from truetune.gradients.tracing.traced_pass import TracedPass
 
-_HALF_PRECISION = FallbackReason(
-    "in half precision an example's rounding follows the shape of its batch"
-)
+_NOT_TRACED = FallbackReason("the batch was not traced")
 _FORCED = Verdict(FallbackReason('gradient_method is "reference"'))
 
 
@@ -45,7 +44,7 @@ class LoopClipper:
         self._was_half = False
 
     def micro_batch(self, items: list[Any], is_secret: bool) -> MicroBatch:
-        singles = [self._collator([item]) for item in items or [self._filler]]
+        singles = self._collator.each_alone(items or [self._filler])
         batch = self._collator(items) if len(items) > 1 else singles[0]
         tensors, axes = tensors_of(batch), None
         if len(items) > 1:
@@ -90,10 +89,11 @@ class LoopClipper:
         replayer.require_replayable(is_new_code)
         if is_new_code:
             replayer.require_no_memory()
+            replayer.require_no_kept_numbers()
         self._was_half = own_pass.trace.used_half_precision
         if self._was_half or self._fallback is _FORCED:
             if is_new_code:  # Examples that influence one another are refused here too.
-                verify(replayer, self._collator, taken, everyone, _HALF_PRECISION)
+                self._require_independence(taken, replayer)
         elif not own_pass.trace.alone and add_traced(own_pass, everyone):
             self._seen.add(replayer.set_up)
             return
@@ -107,6 +107,14 @@ class LoopClipper:
                     continue
             for example in group:
                 add_alone(replayer.reference(example))
+
+    def _require_independence(self, taken: MicroBatch, replayer: Replayer) -> None:
+        everyone = range(len(taken.items))
+        try:
+            verify(replayer, self._collator, taken, everyone, _NOT_TRACED)
+        except PrivacyError:
+            # A mean plus a sum looks like influence. The trace can tell, and names the line.
+            verify(replayer, self._collator, taken, everyone, None)
 
     @property
     def _traces_groups(self) -> bool:
