@@ -352,6 +352,69 @@ def a_criterion_built_from_a_statistic(model, x, y):
     return criterion(model(x), y)
 
 
+class Peak:
+    def observe(self, value):
+        self.value = value
+
+
+@refused
+def a_statistic_through_a_method(model, x, y):
+    peak = Peak()
+    peak.observe(x.max().item())
+    return F.cross_entropy(model(x) * peak.value, y)
+
+
+@refused
+def a_statistic_through_numpy_in_place(model, x, y):
+    scales = np.ones(CLASSES)
+    np.multiply(scales, x.max().item(), out=scales)
+    return F.cross_entropy(model(x) * torch.from_numpy(scales).to(x), y)
+
+
+def two_losses(model, x, y):
+    logits = model(x)
+    return F.cross_entropy(logits, y), logits.square().mean()
+
+
+@refused
+def one_of_two_losses_by_a_test(model, x, y):
+    first, second = two_losses(model, x, y)
+    if x[:, 0].mean() > 0:
+        return first
+    return second
+
+
+@refused
+def one_of_two_losses_by_a_number(model, x, y):
+    first, second = two_losses(model, x, y)
+    level = x[:, 0].mean().item()
+    loss = first if level > 0 else second
+    return loss  # noqa: RET504
+
+
+@refused
+def one_of_two_losses_by_an_index(model, x, y):
+    losses = two_losses(model, x, y)
+    return losses[int(x[:, 0].mean() > 0)]
+
+
+@refused
+def a_last_term_that_the_batch_leaves_out(model, x, y):
+    loss, term = two_losses(model, x, y)
+    if x[:, 0].std(correction=0) == 0:
+        loss = loss + term
+    return loss
+
+
+@traced
+def logged_if_it_is_high(model, x, y):
+    loss, peak = F.cross_entropy(model(x), y), Peak()
+    if loss.item() > 1:
+        highest = loss.item()
+        peak.observe(highest)
+    return loss
+
+
 FILLED = torch.ones(CLASSES)
 
 

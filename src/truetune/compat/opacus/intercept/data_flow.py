@@ -79,8 +79,12 @@ class Statement:
     node: ast.AST
     parts: tuple[ast.AST, ...]
 
+    @property
+    def span(self) -> Span:
+        return _span_of(self.node)
+
     def contains(self, span: Span) -> bool:
-        whole = span == _span_of(self.node)  # `if tensor:` reads at the statement's own span.
+        whole = span == self.span  # `if tensor:` reads at the statement's own span.
         return whole or any(_span_of(part).contains(span) for part in self.parts)
 
     @functools.cached_property
@@ -145,8 +149,38 @@ class Statement:
                 found += [node.iter, *node.ifs]
         return found
 
+    def indexes_with(self, use: Use) -> bool:
+        nodes = (node for part in self.parts for node in ast.walk(part))
+        indices = (node.slice for node in nodes if isinstance(node, ast.Subscript))
+        return any(_span_of(index).contains(use.span) for index in indices)
+
+    @functools.cached_property
+    def results(self) -> set[str]:
+        """The variables that it may set, return or backpropagate from, in any of its branches."""
+        chosen: list[ast.AST] = []
+        # An `if` around the only backward() skips the batch, which has a refusal of its own.
+        may_skip = isinstance(self.node, ast.If) and not self.node.orelse
+        for node in ast.walk(self.node):
+            match node:
+                case ast.Name(ctx=ast.Store()):
+                    chosen.append(node)
+                case ast.Return(value) if value:
+                    chosen += _operands_of(value)
+                case ast.Call(ast.Attribute(loss, "backward"), args) if not may_skip:
+                    chosen += [each for part in (loss, *args) for each in _operands_of(part)]
+        return {node.id for node in chosen if isinstance(node, ast.Name)}
+
+    @property
+    def objects_given(self) -> set[str]:
+        """The receiver and arguments of a call that is made for its effect, and may change them."""
+        match self.node:
+            case ast.Expr(ast.Call(func, args, keywords)):
+                given = [getattr(func, "value", None), *args, *(each.value for each in keywords)]
+                return {ast.unparse(e) for e in given if isinstance(e, ast.Name | ast.Attribute)}
+        return set()
+
     def assigns(self, name: str) -> bool:
-        return any(each == name for each, _ in self.assigned(Use(_span_of(self.node), ())))
+        return any(each == name for each, _ in self.assigned(Use(self.span, ())))
 
     def writes_at(self, span: Span) -> bool:
         return any(_span_of(target) == span for target in self.targets)
@@ -226,9 +260,13 @@ def parameter_of(frame: FrameType, argument: int | str) -> str | None:
 
 def owner_of(name: str, frame: FrameType) -> Any:
     """The object that a name such as `self.loss.scale` is an attribute of, or None."""
+    return value_of(name.rpartition(".")[0], frame)
+
+
+def value_of(name: str, frame: FrameType) -> Any:
     root, *path = name.split(".")
-    owner = frame.f_locals.get(root, frame.f_globals.get(root)) if path else None
-    return functools.reduce(lambda each, part: getattr(each, part, None), path[:-1], owner)
+    value = frame.f_locals.get(root, frame.f_globals.get(root))
+    return functools.reduce(lambda each, part: getattr(each, part, None), path, value)
 
 
 def shares_variable(name: str, owner: FrameType, other: FrameType) -> bool:
@@ -292,6 +330,14 @@ def _span_of(node: Any) -> Span:
 def _keeps_its_argument(method: str) -> bool:
     is_in_place = method.endswith("_") and not method.endswith("__")
     return is_in_place or method in _KEEPS_ITS_ARGUMENT
+
+
+def _operands_of(node: ast.AST) -> Iterator[ast.AST]:
+    """Leaves out the tensor of `loss.item()` or `loss.detach()`, which passes no gradient on."""
+    if not (isinstance(node, ast.Attribute) and node.attr in ("item", "detach", "data")):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _operands_of(child)
 
 
 def _values_in(nodes: Sequence[ast.AST]) -> int:

@@ -7,11 +7,11 @@ number that could have shaped the loss is guarded: a replay must read the same o
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from truetune.compat.opacus.intercept.data_flow import (
     Axes,
@@ -25,13 +25,18 @@ from truetune.compat.opacus.intercept.data_flow import (
     span_at,
     statements_around,
     statements_from,
+    value_of,
 )
+from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import Constant, Entry, Slot, Tape
 
 # For each integer argument in the loop's code, the read that gave it in an earlier batch, or None.
 KnownSizes = dict[Hashable, Hashable]
 Argument = tuple[Entry, int]
 Held = dict[str, set[int]]  # the variables that hold a number, and its axes in each
+
+# The tape itself sees a write to a tensor or to a module's attribute.
+_KEEPS_NO_NUMBER = (NoneType, int, float, str, ModuleType, Tensor, nn.Module)
 
 
 class LossGraph:
@@ -91,7 +96,8 @@ class LossGraph:
     def _is_used(self, read: Entry) -> bool:
         later = [entry for entry in self.entries if entry.kind not in ("backward", "zero_grad")]
         axes = tuple(range(len(sizes_in(read.answer)))) if read.kind == "size" else (0,)
-        if not later or not axes:
+        may_choose = read.kind == "value" and any(e.kind == "backward" for e in self.entries)
+        if not axes or not (later or may_choose):
             return False
         settings, all_axes = [entry for entry in later if entry.attributes], axes
         later = [entry for entry in later if not entry.attributes]
@@ -171,7 +177,11 @@ class LossGraph:
                 takers = [
                     e for e, s in calls.items() if s.contains(use.span) or statement.writes_at(s)
                 ]
-                if is_a_test or statement.branches_on(use):
+                is_a_branch = is_a_test or statement.branches_on(use)
+                may_choose = read.kind == "value" and (is_a_branch or statement.indexes_with(use))
+                if may_choose and self._chooses_the_loss(frame, statement):
+                    self.guards[read].update(use.axes)
+                if is_a_branch:
                     returned.update(use.axes)
                     if takers or any(span.end > use.span.start for span in calls.values()):
                         self.guards[read].update(use.axes)
@@ -186,7 +196,18 @@ class LossGraph:
                         if not self._is_tensor(frame, name, statements[number + 1 :]):
                             held.setdefault(name, set()).update(own)
                             self._note_stored(read, own, owner_of(name, frame), calls)
+                    for name in statement.objects_given - {"self"}:
+                        if not isinstance(value_of(name, frame), _KEEPS_NO_NUMBER):
+                            held.setdefault(name, set()).update(use.axes)
         return tuple(sorted(returned))
+
+    def _chooses_the_loss(self, frame: FrameType, statement: Statement) -> bool:
+        """Whether a branch may pick one of several finished losses, with no further call."""
+        backward = self._backward.frames.get(frame)
+        if backward is not None and statement.span.start > span_at(frame.f_code, backward).end:
+            return False
+        values = tensors_of([frame.f_locals.get(name) for name in statement.results])
+        return any(self._tape.holds(each) and each.requires_grad for each in values)
 
     def _note_stored(self, read: Entry, axes: Axes, owner: Any, calls: Iterable[Entry]) -> None:
         """For an attribute of `owner`. Only on the model does the tape see which ones are set."""
