@@ -41,9 +41,13 @@ def launch(command: Sequence[str], count: int) -> int:
     """Runs `command` as `count` ranks, and returns the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="truetune-") as folder:
         ranks = [_start(command, rank, count, Path(folder) / "store") for rank in range(count)]
+
+        def pass_on() -> None:
+            for process in ranks:  # They save before they stop.
+                process.terminate()
+
         try:
-            # The ranks save before they stop.
-            with on_stop_signals(lambda: [process.terminate() for process in ranks]):
+            with on_stop_signals(pass_on):
                 return _first_failure(ranks)
         finally:
             for process in ranks:
@@ -52,7 +56,7 @@ def launch(command: Sequence[str], count: int) -> int:
 
 
 @contextmanager
-def on_stop_signals(handle: Callable[[], object]) -> Iterator[None]:
+def on_stop_signals(handle: Callable[[], None]) -> Iterator[None]:
     """Calls `handle` on SIGTERM, and on SIGHUP unless that is ignored, as under nohup."""
     if threading.current_thread() is not threading.main_thread():
         yield
