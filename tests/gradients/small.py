@@ -68,7 +68,7 @@ def materialize(finished):
 
 def assert_traced_exactly(case):
     expected, finished = looped(case), raw_pass(case)
-    assert finished.cause is None
+    assert finished.reason is None
     assert relative_error(materialize(finished), expected) < 1e-5
 
 
@@ -83,7 +83,7 @@ def assert_equals_the_loop(case, tolerance=1e-5):
 
 
 def assert_left_to_the_loop(case):
-    assert raw_pass(case).cause is not None
+    assert raw_pass(case).reason is not None
     result = assert_equals_the_loop(case)
     assert result.method == "loop"
     return result

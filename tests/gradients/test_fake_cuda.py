@@ -42,7 +42,7 @@ def shared(*shape, dtype=torch.float32):
 def data(trace, *shape, axis=0, dtype=torch.float32):
     tensor = shared(*shape, dtype=dtype)
     owners = np.arange(EXAMPLES).repeat(shape[axis] // EXAMPLES)
-    trace.ownership.assign(tensor, rows(axis, owners))
+    trace.taint_store.assign(tensor, rows(axis, owners))
     return tensor
 
 
@@ -54,7 +54,7 @@ def taints(trace, outputs):
     def kind(output):
         if not isinstance(output, torch.Tensor):
             return output
-        taint = trace.ownership.read(output)
+        taint = trace.taint_store.read(output)
         if isinstance(taint, Mixed):
             return MIXED
         if taint is None or (taint.owners == NO_OWNER).all():
@@ -203,7 +203,7 @@ def test_every_gradient_arrives_as_one_term_an_example(kind):
         with TracedPass(model, EXAMPLES, ModelState(model), FUSED_KERNELS) as current:
             current.backward(model(current.own(signals)))
         shapes = {name: materialize(forms).shape for name, forms in current.gradients.items()}
-    assert current.cause is None, str(current.cause)
+    assert current.reason is None, str(current.reason)
     weights = current.parameters
     assert shapes == {name: (EXAMPLES, *weight.shape) for name, weight in weights.items()}
 

@@ -135,12 +135,12 @@ def _try_the_guard(
 def _traced_trial(dry_run: DryRun, trial: Trial, collate: Collate) -> TrialResult:
     try:
         result = dry_run.trial(trial, collate)
-        if result.cause and (result.cause.source or "").startswith("the backward pass"):
+        if result.reason and (result.reason.source or "").startswith("the backward pass"):
             # In this mode autograd remembers the forward line behind each backward operator.
             with torch.autograd.set_detect_anomaly(True, check_nan=False):
                 result = dry_run.trial(trial, collate)
     except Exception as error:
-        return TrialResult((), cause=fallback_reason_of(error))
+        return TrialResult((), reason=fallback_reason_of(error))
     return result
 
 

@@ -6,13 +6,11 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from truetune.backend.batch import Batch, LossesOf
-from truetune.gradients.clipping.clipped_sum import ClippedSum
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import ClipResult, GradientEngine, ReferenceEngine
 from truetune.gradients.fast_paths import GradientMethod
 from truetune.gradients.fused.kernels import FUSED_KERNELS
-from truetune.gradients.traced_engine import TracedEngine, clipper_for
-from truetune.gradients.tracing.traced_pass import TracedPass
+from truetune.gradients.traced_engine import TracedEngine
 
 # The caller of `backward_clipped` holds no engine, so each model's are kept here.
 _ENGINES: WeakKeyDictionary[nn.Module, dict[str, GradientEngine]] = WeakKeyDictionary()
@@ -55,8 +53,3 @@ def backward_clipped(
 def check_method(method: str) -> None:
     if method not in get_args(GradientMethod):
         raise ValueError(f"gradient_method must be 'auto' or 'reference', not {method!r}.")
-
-
-def clip_pass(finished: TracedPass, clipping: Clipping) -> ClippedSum:
-    """Clip the gradients of a finished traced pass, which gives them up."""
-    return clipper_for(finished, clipping).clipped()

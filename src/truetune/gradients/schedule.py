@@ -23,28 +23,26 @@ _UNTESTED_INTERVAL = 8
 class VerificationSchedule:
     """Says which batches of one set-up are verified."""
 
+    growth: int = 1  # a batch may be this many times as large as the largest verified one
     largest_verified: int = 0
     batches: int = 0
     is_overdue: bool = False
 
     def must_verify(self, size: int) -> bool:
-        """Counts a batch. A simulated one has no values to compare."""
+        """Counts a batch. Checks recur, in case training has switched something on."""
         self.batches += 1
-        is_due_now = is_due(self.batches)
-        self.is_overdue |= is_due_now
-        is_wanted = is_due_now or size > self.largest_verified or (self.is_overdue and size > 1)
-        return is_wanted and not torch_private.is_simulating()
+        if torch_is_tested():
+            is_due = self.batches in _DUE_AT
+        else:
+            is_due = self.batches < _UNTESTED_INTERVAL or self.batches % _UNTESTED_INTERVAL == 0
+        self.is_overdue |= is_due
+        is_larger = size > self.growth * self.largest_verified
+        is_wanted = is_due or is_larger or (self.is_overdue and size > 1)
+        return is_wanted and not torch_private.is_simulating()  # That has no values to compare.
 
     def note_verified(self, size: int) -> None:
         self.is_overdue &= size == 1  # One example shows nothing of how examples meet.
         self.largest_verified = max(size, self.largest_verified)
-
-
-def is_due(batches: int) -> bool:
-    """Tells whether to check again now, in case training has switched something on."""
-    if torch_is_tested():
-        return batches in _DUE_AT
-    return batches < _UNTESTED_INTERVAL or batches % _UNTESTED_INTERVAL == 0
 
 
 def fingerprint(

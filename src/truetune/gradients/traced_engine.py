@@ -49,14 +49,14 @@ class TracedEngine(GradientEngine):
         self._kernels, self._memory_limit = kernels, memory_limit
         self._reference = ReferenceEngine()
         self._schedules: dict[Hashable, VerificationSchedule] = defaultdict(VerificationSchedule)
-        self._lasting_causes: dict[Hashable, FallbackReason] = {}
+        self._lasting_reasons: dict[Hashable, FallbackReason] = {}
 
     def _add_clipped(self, request: ClipRequest) -> ClipResult:
         model, losses_of, batch, _, shape, _ = request
         set_up = fingerprint(model, losses_of, batch, shape)
         state = ModelState(model, watch_attributes=True)
         try:
-            outcome = self._lasting_causes.get(set_up) or self._trace(
+            outcome = self._lasting_reasons.get(set_up) or self._trace(
                 request, state, self._schedules[set_up]
             )
             if isinstance(outcome, ClipResult):
@@ -65,7 +65,7 @@ class TracedEngine(GradientEngine):
             dry_run = DryRun(model, losses_of, self._kernels)
             if state.kept_data():  # An earlier batch left it, and any example might read it.
                 dry_run.refuse_stale_data(batch)
-            elif outcome.recurs and set_up not in self._lasting_causes:
+            elif outcome.recurs and set_up not in self._lasting_reasons:
                 dry_run.refuse_stale_data(pick(_for_trials(batch, shape), [0, -1]))
             state.restore(kept_data_too=True)
             result = self._reference.clip_each(request, probes_outside_state=False)
@@ -75,7 +75,7 @@ class TracedEngine(GradientEngine):
             state.restore(kept_data_too=True)
             raise
         if outcome.recurs:
-            self._lasting_causes[set_up] = outcome
+            self._lasting_reasons[set_up] = outcome
         return replace(result, reason=str(outcome))
 
     def _trace(
@@ -90,14 +90,14 @@ class TracedEngine(GradientEngine):
         with fixed_shapes() if shape else nullcontext():
             try:
                 if schedule.must_verify(rows):
-                    if cause := self._verify(state, losses_of, _for_trials(batch, shape)):
-                        return cause
+                    if reason := self._verify(state, losses_of, _for_trials(batch, shape)):
+                        return reason
                     schedule.note_verified(rows)
                 traced = TracedPass(model, rows, state, self._kernels)
                 clipper = clipper_for(traced, clipping, self._memory_limit)
                 traced.run(losses_of, batch, clipper)
-                cause = traced.cause or (_COMES_IN_PARTS if clipper.norm_incomplete else None)
-                clipped = None if cause else clipper.clipped()
+                reason = traced.reason or (_COMES_IN_PARTS if clipper.norm_incomplete else None)
+                clipped = None if reason else clipper.clipped()
             except Exception as error:
                 return fallback_reason_of(
                     error, rows > 1 and not isinstance(error, torch.OutOfMemoryError)
@@ -105,7 +105,7 @@ class TracedEngine(GradientEngine):
             # A loose norm is still an upper bound, and its slack is no worse than coarse rounding.
             # At a fixed shape, falling back for it would change the rounding of the other examples.
             if clipped is None or not (clipped.norms_are_tight or shape):
-                return cause or _CANCELLATION
+                return reason or _CANCELLATION
             sink = sink or GradSink(lambda clipped: clipped.move_all_to(gradient_totals(model)))
             sink.take(clipped)
             if isinstance(clipper, FlatClipper) and clipper.dropped:

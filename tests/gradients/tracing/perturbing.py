@@ -114,7 +114,7 @@ def marks_in_the_ordinary_layout(program):
     inputs = inputs_of(program, 0)
     with new_pass() as current:
         results = forward_and_backward(program, inputs, current.own)
-    return [current.trace.ownership.read(result) for result in results]
+    return [current.trace.taint_store.read(result) for result in results]
 
 
 def layouts_of(call):
@@ -135,7 +135,7 @@ def layouts_of(call):
     return layouts
 
 
-def mark_for(tensor, axis):
+def taint_for(tensor, axis):
     if axis == WHOLE:
         return rows(None, [1])
     return rows(axis, np.arange(tensor.shape[axis]) * SIZE // tensor.shape[axis])
@@ -152,12 +152,12 @@ def traced(call, leaves, layout):
     """Each output with its taint; nothing if the trace gave up."""
     current, leaves = new_pass(), copied(leaves)
     for number, axis in layout.items():
-        current.trace.ownership.assign(leaves[number], mark_for(leaves[number], axis))
+        current.trace.taint_store.assign(leaves[number], taint_for(leaves[number], axis))
     with current:
         outputs = call.run(leaves)
-    if current.cause is not None or current.trace.first_read is not None:
+    if current.reason is not None or current.trace.first_read is not None:
         return []
-    return [(output, current.trace.ownership.read(output)) for output in outputs]
+    return [(output, current.trace.taint_store.read(output)) for output in outputs]
 
 
 def perturbations(call, layout):
@@ -165,7 +165,7 @@ def perturbations(call, layout):
     for number, axis in layout.items():
         tensor, other = call.leaves[number], call.other_values[number]
         other = other if other.shape == tensor.shape else tensor.roll(1)
-        owners = owner_of_each_element(tensor, mark_for(tensor, axis))
+        owners = owner_of_each_element(tensor, taint_for(tensor, axis))
         for example in owners.unique().tolist():
             leaves = list(call.leaves)
             # The same strides, since they decide the order of rounding and of random draws.

@@ -50,8 +50,8 @@ def raw_pass(case, state=None):
 def by_raw_trace(model, losses_of, batch):
     """The cause for giving up, if any; or else the gradients and their norms."""
     finished = raw_pass((model, losses_of, batch))
-    if finished.cause is not None:
-        return finished.cause, None, None
+    if finished.reason is not None:
+        return finished.reason, None, None
     gradients, norms = taken_apart(finished)
     return None, torch.stack([flat(each) for each in gradients]), norms
 

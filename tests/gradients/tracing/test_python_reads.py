@@ -233,7 +233,7 @@ def test_selected_rows_that_are_each_treated_alone_are_traced(change):
 def test_a_mask_that_selects_next_to_nothing_costs_only_that_batch(count):
     case = on_selected_rows(torch.tanh)
     case.batch["mask"].zero_()[1, :count] = True
-    assert not raw_pass(case).cause.recurs
+    assert not raw_pass(case).reason.recurs
 
 
 def test_reading_what_is_the_same_for_all_examples_is_traced():

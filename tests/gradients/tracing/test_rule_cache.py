@@ -9,8 +9,8 @@ from tests.gradients.tracing.perturbing import (
     calls_of,
     copied,
     layouts_of,
-    mark_for,
     new_pass,
+    taint_for,
     tensors_in,
     traced,
 )
@@ -29,14 +29,14 @@ EVERYONE = list(range(SIZE))
 
 def owned(current, axis=0, owners=EVERYONE, shape=(SIZE, SIZE), selected=False):
     tensor = torch.rand(shape)
-    current.trace.ownership.assign(tensor, rows(axis, owners, selected))
+    current.trace.taint_store.assign(tensor, rows(axis, owners, selected))
     return tensor
 
 
 def taints(current, function, *calls):
     with current:
         results = [function(*arguments) for arguments in calls]
-    return [current.trace.ownership.read(result) for result in results]
+    return [current.trace.taint_store.read(result) for result in results]
 
 
 def plainly(taint):
@@ -80,7 +80,7 @@ def _partly_unwritten(current):
 
 def _mixed(current):
     tensor = torch.rand(SIZE, SIZE)
-    current.trace.ownership.assign(tensor, Mixed("for a test"))
+    current.trace.taint_store.assign(tensor, Mixed("for a test"))
     return tensor
 
 
@@ -131,7 +131,7 @@ def test_other_arguments_are_judged_afresh(function):
 
 def test_a_sum_is_deferred_although_its_like_ran_in_the_forward_pass():
     current = new_pass()
-    tensor = owned(current, owners=[1, -1, -1, -1]).zero_()  # its sum has one owner: a precedent
+    tensor = owned(current, owners=[1, -1, -1, -1]).zero_()  # its sum has one owner, and is cached
     with current, torch.no_grad():
         forward = tensor.sum(0)
         current.trace.in_backward = True
@@ -147,8 +147,8 @@ def test_nothing_is_reused_once_values_have_reached_python():
         before = tensor.neg()
         tensor[0, 0].item()
         after = tensor.neg()
-    assert isinstance(current.trace.ownership.read(before), PerExample)
-    assert isinstance(current.trace.ownership.read(after), Mixed)
+    assert isinstance(current.trace.taint_store.read(before), PerExample)
+    assert isinstance(current.trace.taint_store.read(after), Mixed)
 
 
 def test_a_write_between_two_calls_is_seen():
@@ -157,7 +157,7 @@ def test_a_write_between_two_calls_is_seen():
     with current:
         tensor.neg()
         after = tensor.add_(tensor.sum(0)).neg()
-    assert isinstance(current.trace.ownership.read(after), Mixed)
+    assert isinstance(current.trace.taint_store.read(after), Mixed)
 
 
 def test_other_indices_are_judged_afresh():
@@ -215,7 +215,7 @@ def calls_by_form():
         yield {call.signature: call for call in cacheable}.values()
 
 
-def test_rules_by_form_need_no_values(calls_by_form):
+def test_cacheable_rules_need_no_values(calls_by_form):
     def without_values(tree):
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), tree)
 
@@ -226,21 +226,21 @@ def test_rules_by_form_need_no_values(calls_by_form):
         )
         for name, position, tensor in call.tensors:
             for axis in range(tensor.ndim) if tensor.numel() else ():
-                operand = Operand(name, position, tensor, mark_for(tensor, axis))
+                operand = Operand(name, position, tensor, taint_for(tensor, axis))
                 for index, output in enumerate(tensors_in(outputs)):
                     taint_of(call, [operand], output, index)
 
 
 def test_one_long_pass_taints_every_call_as_a_fresh_pass_does(calls_by_form):
     current = new_pass()
-    ownership = current.trace.ownership
+    taint_store = current.trace.taint_store
     for call in (each for each in calls_by_form if is_cacheable(op_info(each.op))):
         for layout in layouts_of(call):
             expected = [plainly(taint) for _, taint in traced(call, call.leaves, layout)]
             for _ in range(2):
                 leaves = copied(call.leaves)
                 for number, axis in layout.items():
-                    ownership.assign(leaves[number], mark_for(leaves[number], axis))
+                    taint_store.assign(leaves[number], taint_for(leaves[number], axis))
                 with current:
                     outputs = call.run(leaves)
-                assert [plainly(ownership.read(each)) for each in outputs] == expected, call.op
+                assert [plainly(taint_store.read(each)) for each in outputs] == expected, call.op

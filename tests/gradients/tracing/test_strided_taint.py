@@ -71,17 +71,17 @@ def random_mark(draw, part):
 def test_no_series_of_partial_writes_hides_an_owner_or_unwritten_memory(starts_unwritten):
     draw, followed = random.Random(1), 0
     for _ in range(400):
-        ownership, tensor = TaintStore(), torch.zeros(4, 3, 4)
+        taint_store, tensor = TaintStore(), torch.zeros(4, 3, 4)
         truth = np.full(tensor.nbytes, UNWRITTEN if starts_unwritten else NO_OWNER)
         if starts_unwritten:
-            ownership.assign_unwritten(tensor)
+            taint_store.assign_unwritten(tensor)
         for _ in range(4):
             part = random_part(draw, tensor)
             taint = random_mark(draw, part)
-            ownership.overwrite(part, taint, replaces=True)
+            taint_store.overwrite(part, taint, replaces=True)
             truth[bytes_of(View.of(part))] = claimed(taint, part.shape)
             for view in (tensor, part, random_part(draw, tensor)):
-                seen = ownership.read(view)
+                seen = taint_store.read(view)
                 if not isinstance(seen, Mixed):
                     held = truth[bytes_of(View.of(view))]
                     assert ((held == NO_OWNER) | (held == claimed(seen, view.shape))).all()

@@ -1,8 +1,7 @@
 """A step's sum of clipped gradients, over its micro-batches and over the ranks."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +10,7 @@ from truetune.compat.opacus.distributed import fsdp_units
 from truetune.distributed.collectives import add_into_shards, add_over_replicas
 from truetune.distributed.lockstep import Lockstep
 from truetune.distributed.mesh import Mesh
-
-
-class Contribution(Protocol):
-    """The clipped gradients of some examples."""
-
-    def move_to(self, total: Tensor, name: str) -> None: ...
-
-    def move_all_to(self, totals: Mapping[str, Tensor]) -> None: ...
+from truetune.gradients.engine import Clipped
 
 
 class StepSums:
@@ -37,7 +29,7 @@ class StepSums:
     def clear(self) -> None:
         self._totals = {}
 
-    def add(self, clipped: Contribution) -> None:
+    def add(self, clipped: Clipped) -> None:
         if self._lockstep is None:
             clipped.move_all_to(self._all_totals())
         else:

@@ -90,7 +90,7 @@ class FlatClipper:
         first.state.restore()
         self._generators.restore()
         second = TracedPass(first.model, first.examples, first.state, first.trace.kernels)
-        if second.run(losses_of, batch, add).cause or waiting:
+        if second.run(losses_of, batch, add).reason or waiting:
             raise TrainingError(
                 "The model ran differently the second time, so its gradients cannot be clipped in "
                 "two passes. Raise --clipping_memory."

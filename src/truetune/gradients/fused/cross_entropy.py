@@ -33,7 +33,9 @@ def token_losses(
     trace = running_trace()
     with torch_private.without_function_modes():
         fuses = (
-            trace is None or trace.alone or trace.equal_runs_of((labels, hidden), (weight, bias))
+            trace is None
+            or trace.is_single_example
+            or trace.equal_runs_of((labels, hidden), (weight, bias))
         )
     if fuses:
         return _TokenLosses.apply(hidden, weight, bias, labels, cap, trace, torch.is_grad_enabled())
@@ -80,8 +82,8 @@ class _TokenLosses(torch.autograd.Function):
             if ctx.trace is not None:
                 ctx.trace.used_half_precision |= dtype in (torch.bfloat16, torch.float16)
                 for operand in (each for each in given[:4] if each is not None):
-                    ctx.taint = merge(ctx.taint, ctx.trace.ownership.read(operand))
-                ctx.trace.ownership.assign(losses, ctx.taint)
+                    ctx.taint = merge(ctx.taint, ctx.trace.taint_store.read(operand))
+                ctx.trace.taint_store.assign(losses, ctx.taint)
         return losses
 
     @staticmethod
@@ -89,13 +91,15 @@ class _TokenLosses(torch.autograd.Function):
         (gradient,), trace = gradients, ctx.trace
         with _unseen(gradient.device):
             scales = gradient[ctx.places][:, None]
-            taint = merge(ctx.taint, trace.ownership.read(gradient)) if trace else None
-            keeps_apart = trace is not None and not trace.alone and taint == ctx.taint
+            taint = merge(ctx.taint, trace.taint_store.read(gradient)) if trace else None
+            keeps_apart = trace is not None and not trace.is_single_example and taint == ctx.taint
             of_layer = (_by_example if keeps_apart else _summed)(ctx, scales)
             found = [_of_hidden(ctx, scales), *of_layer]
             for each in found:
                 if trace is not None and each is not None and not isinstance(each, Deferred):
-                    trace.ownership.assign(each, taint if keeps_apart or trace.alone else COMBINED)
+                    trace.taint_store.assign(
+                        each, taint if keeps_apart or trace.is_single_example else COMBINED
+                    )
         del ctx.layer, ctx.grad_hidden  # the graph may outlive this pass
         return *found, None, None, None, None
 

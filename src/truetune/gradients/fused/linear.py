@@ -81,7 +81,7 @@ def _plain_taint(
 def _assign(trace: TaintDispatchMode, taint: PerExample, *tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None:
-            trace.ownership.assign(tensor, taint)
+            trace.taint_store.assign(tensor, taint)
 
 
 def _flat(tensor: Tensor) -> Tensor:

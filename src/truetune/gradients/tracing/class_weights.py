@@ -22,17 +22,17 @@ class TracedClassWeights(ClassWeights):
         return 1.0 if self._trace.in_backward else None
 
     def _owner_finder(self, loss: Tensor, class_weights: Tensor) -> OwnerFinder:
-        if self._trace.alone:
+        if self._trace.is_single_example:
             return super()._owner_finder(loss, class_weights)
-        if self._trace.ownership.read(class_weights) is not None:
+        if self._trace.taint_store.read(class_weights) is not None:
             self._trace.fall_back(_NOT_ITS_OWN)
-        return partial(self._owners, self._trace.ownership.read(loss))
+        return partial(self._owners, self._trace.taint_store.read(loss))
 
     def _owners(self, of_loss: Taint, gradient: Tensor, targets: Tensor) -> Tensor | None:
-        taint = merge(of_loss, self._trace.ownership.read(gradient))
+        taint = merge(of_loss, self._trace.taint_store.read(gradient))
         if not isinstance(taint, PerExample) or NO_OWNER in taint.owners:
-            cause = taint.cause if isinstance(taint, Mixed) else None
-            self._trace.fall_back(cause or _NOT_ITS_OWN)
+            reason = taint.reason if isinstance(taint, Mixed) else None
+            self._trace.fall_back(reason or _NOT_ITS_OWN)
             return None
         shape = [-1 if axis == taint.axis else 1 for axis in range(targets.ndim)]
         owners = torch.tensor(taint.owners, device=targets.device).long()

@@ -50,30 +50,30 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.model, self.state, self.examples, self.kernels = model, state, examples, kernels
-        self.ownership = TaintStore()
-        self.cause: FallbackReason | None = None  # the first reason why the gradients are unproved
+        self.taint_store = TaintStore()
+        self.reason: FallbackReason | None = None  # why the trace first gave up
         self.first_read: FallbackReason | None = None  # where data first reached Python
         self.read_stale_data = False
         self.in_backward = False
         self.only_validating = False
         self.used_half_precision = False
-        self.grad_context = GradContext(self.ownership, examples, kernels)
-        self._rule_cache = RuleCache(self.ownership)
+        self.grad_context = GradContext(self.taint_store, examples, kernels)
+        self._rule_cache = RuleCache(self.taint_store)
 
     @property
-    def alone(self) -> bool:
+    def is_single_example(self) -> bool:
         return self.examples == 1
 
-    def fall_back(self, cause: FallbackReason) -> None:
-        if self.cause is None and not self.alone:
-            self.cause = cause
+    def fall_back(self, reason: FallbackReason) -> None:
+        if self.reason is None and not self.is_single_example:
+            self.reason = reason
 
     def equal_runs_of(
         self, data: Sequence[Tensor], weights: Sequence[Tensor | None]
     ) -> PerExample | None:
         """Returns the taint of `data`, if examples own equal runs of it and none of `weights`."""
         read, runs = (
-            self.ownership.read,
+            self.taint_store.read,
             equal_runs(self.examples, max(len(data[0]) // self.examples, 1)),
         )
         if any(read(each) != runs for each in data):
@@ -82,12 +82,14 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
 
     def on_read(self, operator: str, tensors: list[Tensor]) -> Any:
         """Values are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
-        taints = [taint for tensor in tensors if (taint := self.ownership.read(tensor)) is not None]
+        taints = [
+            taint for tensor in tensors if (taint := self.taint_store.read(tensor)) is not None
+        ]
         if not taints or self.only_validating:
             return TRUE_VALUE
         site = caller()
         if site in allowlist.GENERAL_PATH:
-            return TRUE_VALUE if self.alone else allowlist.GENERAL_PATH[site]
+            return TRUE_VALUE if self.is_single_example else allowlist.GENERAL_PATH[site]
         if site not in allowlist.ONLY_VALIDATES:
             self.note_read(operator, taints)
         return TRUE_VALUE
@@ -95,16 +97,16 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
     def on_size_read(self, operator: str, tensors: list[Tensor]) -> None:
         """A shape that may depend on the data is about to reach Python. Nothing can stand in."""
         if not self.only_validating and caller() not in allowlist.ONLY_VALIDATES:
-            taints = [self.ownership.read_size(tensor) for tensor in tensors]
+            taints = [self.taint_store.read_size(tensor) for tensor in tensors]
             # Every layer reads shapes. What mixed the tensor is the better thing to report.
-            origin = next((taint.cause for taint in taints if isinstance(taint, Mixed)), None)
+            origin = next((taint.reason for taint in taints if isinstance(taint, Mixed)), None)
             self.note_read(operator, taints, origin)
 
     def note_read(
         self, operator: str, taints: list[Any], origin: FallbackReason | None = None
     ) -> None:
         self.read_stale_data |= any(isinstance(taint, Mixed) and taint.stale for taint in taints)
-        if not self.alone and self.first_read is None:
+        if not self.is_single_example and self.first_read is None:
             problem = "lets values of the batch reach Python, as a number or a shape"
             self.first_read = origin or reason_here(problem, operator, self.state.names)
         self.state.note_read(self.first_read)
@@ -135,9 +137,9 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         signatures = cache.signatures_of((*args, *kwargs.items()) if kwargs else args, inputs)
         key = info, signatures, self.in_backward and self.defers_sums()
         if (outputs := cache.outputs.get(key)) is None:
-            cause = self.cause
+            reason = self.reason
             result = self._on_tensors(Call(info.op, args, kwargs))
-            if signatures is not None and self.cause is cause:
+            if signatures is not None and self.reason is reason:
                 cache.note(key, result, inputs)
             return result
         result = self._run(info, args, kwargs)
@@ -162,7 +164,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         operands, written = self._operands(call), call.written()
         for _, tensor in written:
             self.state.before_write(tensor)
-            if self.ownership.is_frozen(tensor):
+            if self.taint_store.is_frozen(tensor):
                 self._fall_back_at(
                     call, "overwrites a tensor that a weight's gradient is made from"
                 )
@@ -181,11 +183,11 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         found = []
         for name, position, tensor in call.tensors:
             if name in call.info.unread:
-                taint = self.ownership.read_size(tensor) if call.info.shaped_like_self else None
+                taint = self.taint_store.read_size(tensor) if call.info.shaped_like_self else None
             elif name == "self" and allowlist.undoes_a_sort(call):
                 continue
             else:
-                taint = self.ownership.read(tensor)
+                taint = self.taint_store.read(tensor)
             if taint is not None:
                 self.state.met_stale_data |= taint is STALE
                 found.append(Operand(name, position, tensor, taint))
@@ -196,7 +198,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         if call.info.reveals_values:
             return self.on_read(call.info.name, [operand.tensor for operand in operands])
         if call.info.name == "aten.index.Tensor" and (masks := masks_of_data(call)):
-            taints = [self.ownership.read(mask) for mask in masks]
+            taints = [self.taint_store.read(mask) for mask in masks]
             if not all(
                 isinstance(taint, PerExample) and taint.axis is not None for taint in taints
             ):
@@ -215,7 +217,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         # Checkpointing recomputes its forward pass inside the backward one, with gradients on.
         if not self.in_backward or torch.is_grad_enabled():
             return False
-        return self.cause is None and not self.alone
+        return self.reason is None and not self.is_single_example
 
     def _deferred_sum(self, call: Call) -> Any:
         defer = GRAD_RULES.get(call.info.name)
@@ -230,7 +232,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
 
     def _on_placeholders(self, call: Call) -> Any:
         try:
-            if self.cause is None and self.in_backward and not self.alone:
+            if self.reason is None and self.in_backward and not self.is_single_example:
                 return deferred.apply(self._with_shares(call), self.examples)
         except CannotTrace as problem:
             self._fall_back_at(call, str(problem))
@@ -240,8 +242,8 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
     def _zeros(self, placeholder: Deferred) -> Tensor:
         """Returns a stand-in that lets the pass finish, and still counts as data."""
         zeros = torch.zeros(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
-        ours = self.in_backward and self.cause is not None
-        self.ownership.assign(zeros, Mixed("sums over examples", self.cause) if ours else STALE)
+        ours = self.in_backward and self.reason is not None
+        self.taint_store.assign(zeros, Mixed("sums over examples", self.reason) if ours else STALE)
         return zeros
 
     def _with_shares(self, call: Call) -> Call:
@@ -250,9 +252,9 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
             return call
 
         def as_shares(tensor: Tensor) -> Tensor:
-            taint = None if isinstance(tensor, Deferred) else self.ownership.read(tensor)
-            if isinstance(taint, Mixed) and taint.cause is not None:
-                self.fall_back(taint.cause)
+            taint = None if isinstance(tensor, Deferred) else self.taint_store.read(tensor)
+            if isinstance(taint, Mixed) and taint.reason is not None:
+                self.fall_back(taint.reason)
             if taint is None:
                 return tensor
             joins = call.op in (aten.add.Tensor, aten.cat.default, aten.stack.default)
@@ -283,26 +285,28 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         for name, tensor, taint in changed:
             replaces = name in call.info.unread
             if replaces:  # the values are new, but not their number
-                taint = merge(taint, self.ownership.read_size(tensor))
-            self.ownership.overwrite(tensor, taint, replaces)
+                taint = merge(taint, self.taint_store.read_size(tensor))
+            self.taint_store.overwrite(tensor, taint, replaces)
         for output, taint in fresh:
             # FSDP2's buffers are filled by collectives, with nothing but weights.
             if call.info.allocates and not is_called_from("torch.distributed.fsdp."):
-                self.ownership.assign_unwritten(output, taint)
+                self.taint_store.assign_unwritten(output, taint)
             elif taint is not None:
                 self._assign(call, output, taint)
 
     def _assign(self, call: Call, output: Tensor, taint: Taint) -> None:
         if is_among(output, [storage_of(tensor) for _, _, tensor in call.tensors]):
-            self.ownership.overwrite(output, taint, replaces=False)  # an alias that is not declared
+            self.taint_store.overwrite(
+                output, taint, replaces=False
+            )  # an alias that is not declared
         else:
-            self.ownership.assign(output, taint)
+            self.taint_store.assign(output, taint)
 
     def _taint(self, call: Call, operands: list[Operand], output: Tensor, index: int) -> Taint:
         if not operands:
             return None
         taint: Taint
-        if self.alone:
+        if self.is_single_example:
             taint = None
             for operand in operands:
                 taint = merge(taint, operand.taint)
@@ -316,9 +320,9 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
             taint = _BY_POSITION
         if self.first_read is not None and not self.in_backward:
             return merge(Mixed(self.first_read.problem, self.first_read), taint)
-        if isinstance(taint, Mixed) and taint.cause is None:
+        if isinstance(taint, Mixed) and taint.reason is None:
             return taint._replace(
-                cause=reason_here(taint.problem, call.info.name, self.state.names)
+                reason=reason_here(taint.problem, call.info.name, self.state.names)
             )
         return taint
 
@@ -328,14 +332,14 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         problem = "runs code that the trace cannot see"
         taint: Taint = Mixed(problem, reason_here(problem, str(op), self.state.names))
         for tensor in torch_private.tensors_in((args, kwargs)):
-            taint = merge(taint, self.ownership.read(tensor))
+            taint = merge(taint, self.taint_store.read(tensor))
         torch_private.tree_map_only(
-            Tensor, lambda output: self.ownership.assign(output, taint), result
+            Tensor, lambda output: self.taint_store.assign(output, taint), result
         )
         return result
 
     def _fall_back_at(self, call: Call, problem: str, recurs: bool = True) -> None:
-        if self.cause is None:
+        if self.reason is None:
             self.fall_back(reason_here(problem, call.info.name, self.state.names, recurs))
 
 

@@ -75,7 +75,7 @@ class TaintFunctionMode(TorchFunctionMode):
         elif func is F.one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0:
             with self._only_validating():
                 return func(*args, **kwargs)
-        elif func in DECOMPOSITIONS and not self.trace.alone:
+        elif func in DECOMPOSITIONS and not self.trace.is_single_example:
             return DECOMPOSITIONS[func](func, *args, **kwargs)
         return func(*args, **kwargs)
 
@@ -93,7 +93,7 @@ class TaintFunctionMode(TorchFunctionMode):
     def _on_size_read(self, func: Any, values: Sequence[Any], only_if_lent: bool = False) -> None:
         with torch_private.without_function_modes():
             tensors = [torch_private.unwrapped(each) for each in values if isinstance(each, Tensor)]
-            sized = [each for each in tensors if self.trace.ownership.size_is_data(each)]
+            sized = [each for each in tensors if self.trace.taint_store.size_is_data(each)]
             if sized and not (only_if_lent and len(sized) == len(tensors)):
                 self.trace.on_size_read(_name(func), sized)
 

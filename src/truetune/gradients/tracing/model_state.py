@@ -114,10 +114,10 @@ class ModelState:
         self.before_write(tensor)
         self._exposed.update(self._by_storage.get(id(storage_of(tensor)), ()))
 
-    def note_read(self, cause: FallbackReason | None = None) -> None:
+    def note_read(self, reason: FallbackReason | None = None) -> None:
         """Data has reached Python, where no taint follows it: any later change may hold it."""
         if self._before_read is None:
-            self._read = cause
+            self._read = reason
             self._before_read = {slot: self._version(value) for slot, value, _ in self._watched()}
 
     def refuse_if_learned(self) -> None:

@@ -39,8 +39,8 @@ def is_cacheable(info: OpInfo) -> bool:
 class RuleCache:
     """Maps a call's signature to those of its outputs. `inputs` are the call's storages."""
 
-    def __init__(self, ownership: TaintStore) -> None:
-        self._ownership = ownership
+    def __init__(self, taint_store: TaintStore) -> None:
+        self._taint_store = taint_store
         self.outputs: dict[Hashable, list[Signature]] = {}
 
     def signatures_of(self, values: Iterable[Any], inputs: list[Any]) -> tuple[Any, ...] | None:
@@ -52,7 +52,7 @@ class RuleCache:
                 signatures.append(value)
                 continue
             if isinstance(value, Tensor):
-                signature = self._ownership.signature_of(value, inputs)
+                signature = self._taint_store.signature_of(value, inputs)
             else:
                 signature = (
                     self.signatures_of(value, inputs) if isinstance(value, (list, tuple)) else None
@@ -67,7 +67,7 @@ class RuleCache:
         signatures = []
         for output in result if type(result) is tuple else (result,):
             signature = (
-                self._ownership.signature_of(output, inputs) if type(output) is Tensor else None
+                self._taint_store.signature_of(output, inputs) if type(output) is Tensor else None
             )
             if signature is None or inputs.count(inputs[-1]) > 1:
                 return
@@ -76,7 +76,7 @@ class RuleCache:
 
     def follow(self, signatures: list[Signature], result: Any, inputs: list[Any]) -> bool:
         """Taint `result` as the earlier one. Returns False if it lies otherwise or is not new."""
-        adopt = self._ownership.adopt
+        adopt = self._taint_store.adopt
         if len(signatures) == 1:
             return type(result) is Tensor and adopt(result, signatures[0], inputs)
         if type(result) is not tuple or len(result) != len(signatures):

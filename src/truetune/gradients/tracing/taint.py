@@ -39,7 +39,7 @@ class Mixed(NamedTuple):
     """The tensor may depend on several examples. `stale` data comes from an earlier batch."""
 
     problem: str
-    cause: FallbackReason | None = None
+    reason: FallbackReason | None = None
     stale: bool = False
 
 

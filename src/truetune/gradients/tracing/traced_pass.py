@@ -51,22 +51,26 @@ class TracedPass:
         self.losses = torch.empty(0)
         self.metrics: dict[str, Tensor] = {}
         # If this is set, it is handed each gradient as it arrives and returns what to keep of it.
-        self.keep: OnGradient | None = None
+        self.on_gradient: OnGradient | None = None
         self._nodes: set[Any] = set()
         self._exits = ExitStack()
         self._used_stale_data = False
         self._stray_backward = False
 
     @property
-    def cause(self) -> FallbackReason | None:
+    def reason(self) -> FallbackReason | None:
         """Says why `gradients` must not be used, if they must not."""
-        return self.trace.cause
+        return self.trace.reason
 
-    def run(self, losses_of: LossesOf, batch: Batch, keep: OnGradient | None = None) -> Self:
+    def run(self, losses_of: LossesOf, batch: Batch, on_gradient: OnGradient | None = None) -> Self:
         """Take the whole pass. After an error, a model that is not sharded is as it was."""
-        model, self.keep = self.model, keep
+        model, self.on_gradient = self.model, on_gradient
         # One example has no factors to keep, so it meets the layers' own code.
-        layers = nullcontext() if self.trace.alone else self.trace.kernels.override_layers(model)
+        layers = (
+            nullcontext()
+            if self.trace.is_single_example
+            else self.trace.kernels.override_layers(model)
+        )
         token = SPLIT_LOSS.set(partial(split_loss, self))
         try:
             with ending_the_job_on_error(model), torch.enable_grad(), layers, self:
@@ -81,7 +85,9 @@ class TracedPass:
             raise
         finally:
             SPLIT_LOSS.reset(token)
-            self.keep = None  # It may refer to this pass, and a cycle would hold the gradients.
+            self.on_gradient = (
+                None  # It may refer to this pass, and a cycle would hold the gradients.
+            )
         self.finish()
         self.losses = losses.detach().clone()
         self.metrics = {name: values.detach().clone() for name, values in metrics.items()}
@@ -104,8 +110,8 @@ class TracedPass:
         """Copies `tensor`, and gives its slices along `axis` to the examples in equal runs."""
         with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
             copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-            each = 1 if self.trace.alone else copy.shape[axis] // self.examples
-            self.trace.ownership.assign(copy, rows(axis, np.arange(self.examples).repeat(each)))
+            each = 1 if self.trace.is_single_example else copy.shape[axis] // self.examples
+            self.trace.taint_store.assign(copy, rows(axis, np.arange(self.examples).repeat(each)))
         return copy
 
     def backward(self, losses: Tensor, retain_graph: bool = False) -> None:
@@ -113,7 +119,7 @@ class TracedPass:
         with torch_private.without_function_modes():
             self._check_losses(losses)
             # The other ranks of a sharded model wait for this one in their backward pass.
-            is_needless = self.cause is not None and not is_sharded(self.model)
+            is_needless = self.reason is not None and not is_sharded(self.model)
             if is_needless or not losses.requires_grad:
                 return
             self._intercept_other_leaves(losses)
@@ -141,10 +147,10 @@ class TracedPass:
         self._used_stale_data |= isinstance(taint, Mixed) and taint.stale
 
     def _check_losses(self, losses: Tensor) -> None:
-        taint = self.trace.ownership.read(losses)
+        taint = self.trace.taint_store.read(losses)
         self.note_stale(taint)
         if isinstance(taint, Mixed):
-            self.trace.fall_back(taint.cause or FallbackReason(f"the loss {taint.problem}"))
+            self.trace.fall_back(taint.reason or FallbackReason(f"the loss {taint.problem}"))
         elif taint != rows(0, range(self.examples)):
             self.trace.fall_back(
                 FallbackReason("the losses do not follow the examples one for one")
@@ -160,25 +166,25 @@ class TracedPass:
         """Keep unclipped gradients out of every `.grad`, and refuse weights that need one."""
         for node in other_leaves(losses, self._nodes):
             self._nodes.add(node)
-            is_input = self.trace.ownership.read(node.variable) is not None
+            is_input = self.trace.taint_store.read(node.variable) is not None
             self._exits.enter_context(node.register_prehook(partial(_kept_if, is_input)))
 
     def _take(self, name: str, gradients: tuple[Tensor | None, ...]) -> tuple[None]:
         self._stray_backward |= not self.trace.in_backward
-        if gradients[0] is not None and self.cause is None:
+        if gradients[0] is not None and self.reason is None:
             with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
                 forms = self._forms(name, gradients[0])
-                if self.keep is not None:
-                    forms = self.keep(name, forms)
+                if self.on_gradient is not None:
+                    forms = self.on_gradient(name, forms)
                 self.gradients[name] = added(self.gradients.get(name, ()), forms)
         return (None,)
 
     def _forms(self, name: str, gradient: Tensor) -> GradForms:
         if isinstance(gradient, Deferred):
             return gradient.forms
-        taint = self.trace.ownership.read(gradient)
+        taint = self.trace.taint_store.read(gradient)
         self.note_stale(taint)
-        if self.trace.alone:
+        if self.trace.is_single_example:
             return (Dense(gradient.detach().to_dense()[None]),)
         try:
             if isinstance(taint, Mixed):
@@ -188,18 +194,18 @@ class TracedPass:
             if taint is not None or gradient.any():
                 raise CannotTrace("comes from no one example's loss")
         except CannotTrace as problem:
-            cause = taint.cause if isinstance(taint, Mixed) else None
+            reason = taint.reason if isinstance(taint, Mixed) else None
             self.trace.fall_back(
-                self._at_parameter(name, cause or FallbackReason(f"its gradient {problem}"))
+                self._at_parameter(name, reason or FallbackReason(f"its gradient {problem}"))
             )
         return ()
 
-    def _at_parameter(self, name: str, cause: FallbackReason) -> FallbackReason:
+    def _at_parameter(self, name: str, reason: FallbackReason) -> FallbackReason:
         owner, _, attribute = name.rpartition(".")
         module = (
-            cause.module or f"`{attribute}` of {describe(owner, self.model.get_submodule(owner))}"
+            reason.module or f"`{attribute}` of {describe(owner, self.model.get_submodule(owner))}"
         )
-        return replace(cause, module=module)
+        return replace(reason, module=module)
 
 
 def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:

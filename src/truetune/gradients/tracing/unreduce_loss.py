@@ -80,10 +80,10 @@ class UnreduceLossMode(TaintFunctionMode):
             return run()
         if (given := weighted_call(func, args, kwargs)) is not None:
             watched = partial(self._class_weights.watched, func=func, given=given)
-            is_split = func in LOSSES and not self.trace.alone
+            is_split = func in LOSSES and not self.trace.is_single_example
             loss = self._loss(func, args, kwargs, watched) if is_split else None
             return watched(run()) if loss is None else loss
-        if self.trace.alone:
+        if self.trace.is_single_example:
             return run()
         if self._alone and any(
             leaf in self._alone for leaf in torch_private.tensors_in((args, kwargs))
@@ -103,7 +103,7 @@ class UnreduceLossMode(TaintFunctionMode):
         self, result: Tensor, is_mean: bool, input: Tensor, dim: Any = None, *_: Any, **named: Any
     ) -> Tensor:
         with torch_private.without_function_modes():
-            taint = self.trace.ownership.read(input)
+            taint = self.trace.taint_store.read(input)
             over = axes_of(named.get("axis", dim), input.ndim)
             if not isinstance(taint, PerExample) or taint.axis is None or taint.axis not in over:
                 return result
@@ -175,7 +175,7 @@ class UnreduceLossMode(TaintFunctionMode):
                     continue
                 if (values := self.per_example_values(leaf)) is not None:
                     varying[place] = values
-                elif self.trace.ownership.read(leaf) is not None:
+                elif self.trace.taint_store.read(leaf) is not None:
                     return None  # a statistic of the batch meets an example's data
             if writes_in_place(func):
                 old = varying.get(0, leaves[0].expand(self.trace.examples, *leaves[0].shape))
@@ -206,19 +206,19 @@ class _SumByExample(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, trace: TaintDispatchMode, taint: PerExample) -> Tensor:
         ctx.trace, ctx.taint = trace, taint.along(0)
         with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-            seen = trace.ownership.read(values)
+            seen = trace.taint_store.read(values)
             ctx.owners = torch.tensor(taint.owners, device=values.device).long()
             sums = values.new_zeros(trace.examples, *values.shape[1:])
             sums.index_add_(0, ctx.owners, values)
             everyone = rows(0, range(trace.examples))
-            trace.ownership.assign(sums, seen if isinstance(seen, Mixed) else everyone)
+            trace.taint_store.assign(sums, seen if isinstance(seen, Mixed) else everyone)
         return sums
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-            ownership, everyone = ctx.trace.ownership, rows(0, range(ctx.trace.examples))
-            seen = merge(ownership.read(gradients[0]), everyone)
+            taint_store, everyone = ctx.trace.taint_store, rows(0, range(ctx.trace.examples))
+            seen = merge(taint_store.read(gradients[0]), everyone)
             spread = gradients[0].index_select(0, ctx.owners)
-            ownership.assign(spread, ctx.taint if seen == everyone else seen)
+            taint_store.assign(spread, ctx.taint if seen == everyone else seen)
         return spread, None, None

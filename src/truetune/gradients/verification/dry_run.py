@@ -54,7 +54,7 @@ class DryRun:
             return TrialResult([sketch], [losses.cpu()])
         sketcher = Sketcher(trial.watched, unsharded_params(self.model))
         traced = self._trace(batch, ModelState(self.model), sketcher if self._is_short else None)
-        return TrialResult(() if traced.cause else sketcher.sketches(traced), cause=traced.cause)
+        return TrialResult(() if traced.reason else sketcher.sketches(traced), reason=traced.reason)
 
     def reference(self, batch: Batch) -> tuple[GradSketch, Tensor]:
         """Returns the gradient of the batch's summed loss, and each example's loss."""
@@ -87,11 +87,11 @@ class DryRun:
                 if state.met_stale_data and state.kept_data():
                     raise state.refuse_memory() from error
 
-    def _trace(self, batch: Batch, state: ModelState, keep: OnGradient | None) -> TracedPass:
+    def _trace(self, batch: Batch, state: ModelState, on_gradient: OnGradient | None) -> TracedPass:
         try:
             with self._forked_generators(), WithoutRandomness():
                 traced = TracedPass(self.model, size_of(batch), state, self.kernels)
-                return traced.run(self.losses_of, batch, keep)
+                return traced.run(self.losses_of, batch, on_gradient)
         finally:
             state.restore()
 

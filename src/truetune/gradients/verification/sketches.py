@@ -75,7 +75,9 @@ class Sketcher:
         reached = frozenset(finished.gradients)
         for name in self._weights.keys() - self._sketches.keys():
             self(name, finished.gradients.pop(name, ()))
-        losses = finished.losses.sum()[None] if finished.trace.alone else finished.losses
+        losses = (
+            finished.losses.sum()[None] if finished.trace.is_single_example else finished.losses
+        )
         return self._of_positions(losses, reached, finished.trace.used_half_precision)
 
     def take_dense(self, name: str, gradient: Tensor) -> None:

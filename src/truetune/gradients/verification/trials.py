@@ -29,7 +29,7 @@ class Trial:
 class TrialResult:
     sketches: Sequence[GradSketch]  # one for each watched position, or one for a plain pass
     outputs: Sequence[Tensor] = ()
-    cause: FallbackReason | None = None
+    reason: FallbackReason | None = None
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,8 @@ def _trace_error(
     for order in orders:
         present = [example for example in few if example in order]
         result = run(Trial(order, watched=tuple(map(order.index, present))))
-        if result.cause is not None:
-            return result.cause
+        if result.reason is not None:
+            return result.reason
         found += result.sketches
         compared += present
     return difference(found, [expected(example) for example in compared])

@@ -77,9 +77,9 @@ class BackwardInterceptMode(UnreduceLossMode):
     def _read(self, entry: Entry, args: Any, kwargs: Any) -> Any:
         """The trace is not told, since the tape will show whether the loss uses what was read."""
         with unobserved():
-            if entry.kind == "value" or self.trace.ownership.size_is_data(args[0]):
+            if entry.kind == "value" or self.trace.taint_store.size_is_data(args[0]):
                 problem = "lets values of the batch reach Python, and the loss depends on them"
-                entry.cause = FallbackReason(problem, entry.name, source=entry.source)
+                entry.reason = FallbackReason(problem, entry.name, source=entry.source)
             if entry.kind == "value":
                 self.trace.state.note_read()
             if entry.name in ("numpy", "__array__", "__dlpack__"):
@@ -118,19 +118,19 @@ class BackwardInterceptMode(UnreduceLossMode):
             self._backward(loss, retain_graph, nodes, bool(inputs))
 
     def holds_data(self, tensor: Tensor) -> bool:
-        return self.trace.ownership.read(torch_private.unwrapped(tensor)) is not None
+        return self.trace.taint_store.read(torch_private.unwrapped(tensor)) is not None
 
     def _backward(self, loss: Tensor, retain: bool, nodes: set[Any], has_inputs: bool) -> None:
         with unobserved():
             # A scaler's factor follows the data. In fp16 each example is scaled on its own instead.
             self.is_scaled |= loss in self._unscaled
             loss = self._unscaled.get(loss, loss)
-            mark = self.trace.ownership.read(loss)
+            taint = self.trace.taint_store.read(loss)
             self.tape.add(Tensor.backward, (loss,), "backward")
-            self._pass.note_stale(mark)
+            self._pass.note_stale(taint)
             if self.is_scaled:
                 self._give_the_scaler_a_gradient()
-        self.used_the_batch |= mark is not None
+        self.used_the_batch |= taint is not None
         self.backward_calls += 1
         if not self.other_outputs.isdisjoint(nodes):
             self.used_other_input = True
@@ -138,15 +138,15 @@ class BackwardInterceptMode(UnreduceLossMode):
             self.trace.fall_back(
                 FallbackReason("the model also runs on input that is not the batch's")
             )
-        each = None if self.trace.alone else self.per_example_values(loss)
+        each = None if self.trace.is_single_example else self.per_example_values(loss)
         if each is None:
             self.trace.fall_back(
-                (mark.cause if isinstance(mark, Mixed) else None) or _NOT_A_REDUCTION
+                (taint.reason if isinstance(taint, Mixed) else None) or _NOT_A_REDUCTION
             )
         if self._reference is not None:
             with self._backpropagating():
                 self._reference.backward(loss, retain)
-        elif each is not None and self.trace.cause is None:
+        elif each is not None and self.trace.reason is None:
             self._backward_each(each, retain)
         elif has_inputs or is_sharded(self._pass.model):
             # The loop may read its input's gradient, and sharded ranks wait for each other.

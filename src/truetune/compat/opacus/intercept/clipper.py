@@ -13,17 +13,17 @@ from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import Attribute
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
 from truetune.compat.opacus.intercept.verification import (
+    Coverage,
     Verdict,
-    VerificationSchedule,
     shapes_of,
     verify,
 )
-from truetune.compat.opacus.sums import Contribution
 from truetune.errors import PrivacyError
-from truetune.gradients.api import clip_pass
 from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.engine import Clipped
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.reference import ReferencePass
+from truetune.gradients.traced_engine import clipper_for
 from truetune.gradients.tracing.traced_pass import TracedPass
 
 _NOT_TRACED = FallbackReason("the batch was not traced")
@@ -37,7 +37,7 @@ class LoopClipper:
         self, model: nn.Module, collator: Collator, filler: Any, always_reference: bool
     ) -> None:
         self._model, self._collator, self._filler = model, collator, filler
-        self._schedule = VerificationSchedule()
+        self._coverage: dict[Hashable, Coverage] = defaultdict(Coverage)
         self._fallback = _FORCED if always_reference else None
         self._seen: set[Hashable] = set()
         self._counts: set[Attribute] = set()
@@ -64,7 +64,7 @@ class LoopClipper:
         replayer: Replayer,
         clipping: Clipping,
         trained: Container[str],
-        add: Callable[[Contribution], None],
+        add: Callable[[Clipped], None],
     ) -> None:
         """Only the weights named in `trained` count towards an example's norm."""
 
@@ -73,9 +73,9 @@ class LoopClipper:
             add(current.clipped(clipping))
 
         def add_traced(finished: TracedPass, examples: Sequence[int]) -> bool:
-            if self._holds(finished.cause or replayer.cause, taken, replayer, examples):
+            if self._holds(finished.reason or replayer.reason, taken, replayer, examples):
                 finished.gradients = {k: v for k, v in finished.gradients.items() if k in trained}
-                if (clipped := clip_pass(finished, clipping)).norms_are_tight:
+                if (clipped := clipper_for(finished, clipping).clipped()).norms_are_tight:
                     add(clipped)
                     return True
             return False
@@ -94,7 +94,7 @@ class LoopClipper:
         if self._was_half or self._fallback is _FORCED:
             if is_new_code:  # Examples that influence one another are refused here too.
                 self._require_independence(taken, replayer)
-        elif not own_pass.trace.alone and add_traced(own_pass, everyone):
+        elif not own_pass.trace.is_single_example and add_traced(own_pass, everyone):
             self._seen.add(replayer.set_up)
             return
         self._seen.add(replayer.set_up)
@@ -128,24 +128,24 @@ class LoopClipper:
 
     def _holds(
         self,
-        cause: FallbackReason | None,
+        reason: FallbackReason | None,
         taken: MicroBatch,
         replayer: Replayer,
         examples: Sequence[int],
     ) -> bool:
         """Whether the trace of these examples may be used. It is compared first, if that is due."""
-        if cause is None and self._schedule.covers(replayer, examples):
+        if reason is None and self._coverage[replayer.set_up].covers(replayer, examples):
             return True
         # Trials could not vary input that is not the batch's, so they would only mislead.
-        if cause and (not cause.recurs or taken.traced.mode.used_other_input):
-            verdict = Verdict(cause)
+        if reason and (not reason.recurs or taken.traced.mode.used_other_input):
+            verdict = Verdict(reason)
         else:
-            verdict = verify(replayer, self._collator, taken, examples, cause)
-        if verdict.cause is None:
-            self._schedule.extend(replayer, examples)
-        elif verdict.cause.recurs:
+            verdict = verify(replayer, self._collator, taken, examples, reason)
+        if verdict.reason is None:
+            self._coverage[replayer.set_up].extend(replayer, examples)
+        elif verdict.reason.recurs:
             self._fall_back(verdict)
-        return verdict.cause is None
+        return verdict.reason is None
 
     def _fall_back(self, verdict: Verdict) -> None:
         if self._fallback is None or self._fallback.holds_without_padding:
@@ -155,6 +155,6 @@ class LoopClipper:
             )
             warnings.warn(
                 f"optimizer.step() now takes {way}. This is exact, but slower. "
-                f"The cause: {verdict.cause}",
+                f"The cause: {verdict.reason}",
                 stacklevel=2,
             )

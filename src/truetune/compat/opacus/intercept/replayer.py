@@ -90,11 +90,11 @@ class Replayer:
         )
 
     @property
-    def cause(self) -> FallbackReason | None:
+    def reason(self) -> FallbackReason | None:
         """Why the trace of the loop's own pass does not hold, as far as the tape shows."""
         for entry in self.graph.entries:
-            if entry.cause:
-                return entry.cause
+            if entry.reason:
+                return entry.reason
             if entry.kind == "call" and entry in self.graph.guards:
                 return FallbackReason("returns a number that the loss depends on", entry.name)
         return None

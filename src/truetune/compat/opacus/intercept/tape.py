@@ -74,7 +74,7 @@ class Entry:
     writes: list[Slot] = field(default_factory=list)
     answer: Any = None  # what Python was told
     # The trace does not hold, for this reason, if the loss depends on this entry.
-    cause: FallbackReason | None = None
+    reason: FallbackReason | None = None
     weights_version: int = 0  # of a module
     runs_the_model: bool = False
     # What a module's call met: the model's changed weights and buffers, and its switches.
@@ -190,7 +190,7 @@ class Tape:
             first = self._slots[output][0] if is_unchanged else slot
             self._slots[output] = slot, output.requires_grad
             self._bases[slot] = self.base_of(given.get(_memory_of(output), first))
-            if is_random and entry.cause is None:
+            if is_random and entry.reason is None:
                 self._random.add(slot)
         if entry.kind in ("size", "value"):
             entry.answer = result

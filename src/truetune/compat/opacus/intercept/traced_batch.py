@@ -109,7 +109,7 @@ class TracedBatch:
         self.state = ModelState(model)
         self.traced = TracedPass(model, 1 if axes is None else examples, self.state, FUSED_KERNELS)
         if axes is None:
-            self.traced.keep = lambda name, terms: ()
+            self.traced.on_gradient = lambda name, forms: ()
         self.reference = ReferencePass(model) if examples == 1 else None
         self.inputs = list(map(self.traced.own, tensors, axes or [0] * len(tensors)))
         self.tape = Tape(self.inputs, next(model.parameters()).device)
@@ -236,7 +236,7 @@ class TracedBatch:
             entry.weights_version = weights_version(module)
             norms = (part for part in parts if isinstance(part, nn.modules.batchnorm._BatchNorm))
             if any(norm.training for norm in norms):
-                entry.cause = FallbackReason(
+                entry.reason = FallbackReason(
                     "normalises over the batch", entry.name, source=entry.source
                 )
         self._call = _ModuleCall(entry, parts, self.traced.trace.first_read)
@@ -259,7 +259,7 @@ class TracedBatch:
             if entry.runs_the_model:
                 self.traced.distrust_reads()
             else:  # A metric may read what it likes, since the loss does not depend on it.
-                entry.cause, trace.first_read = trace.first_read, call.earlier_read
+                entry.reason, trace.first_read = trace.first_read, call.earlier_read
         self.tape.note(entry, kwargs)
         if self.is_active or entry.inputs:
             self.tape.end(entry, args, kwargs, output)

@@ -1,5 +1,6 @@
 """Whether the trace holds in this loop, found by comparing it with the reference."""
 
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
 from truetune.compat.opacus.intercept.tape import Constant
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
-from truetune.gradients.schedule import is_due, magnitude
+from truetune.gradients.schedule import VerificationSchedule, magnitude
 from truetune.gradients.state.snapshot import Snapshot
 from truetune.gradients.verification.sketches import Sketcher
 from truetune.gradients.verification.trials import (
@@ -27,42 +28,33 @@ Shapes = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Verdict:
-    cause: FallbackReason | None  # why the trace of a whole batch does not hold
+    reason: FallbackReason | None  # why the trace of a whole batch does not hold
     holds_without_padding: bool = False
 
 
 @dataclass
-class _Covered:
-    examples: int = 0
-    batches: int = 0
+class Coverage:
+    """Records what one set-up's comparisons cover. Longer padding and new constants need more."""
+
+    schedule: VerificationSchedule = field(default_factory=lambda: VerificationSchedule(growth=2))
     constants: set[Hashable] = field(default_factory=set)
     padded_to: list[int] = field(default_factory=list)  # the longest, of each axis of a record
 
-
-class VerificationSchedule:
-    """Much larger batches, longer padding and other code are compared anew."""
-
-    def __init__(self) -> None:
-        self._covered: dict[Hashable, _Covered] = {}
-
     def covers(self, replayer: Replayer, examples: Sequence[int]) -> bool:
-        covered = self._covered.setdefault(replayer.set_up, _Covered())
-        covered.batches += 1
-        if is_due(covered.batches) or not _constants(replayer.graph) <= covered.constants:
+        if self.schedule.must_verify(len(examples)):
             return False
         longest = _padded_to(replayer, examples)
-        within = len(longest) == len(covered.padded_to) and all(
-            new <= old for new, old in zip(longest, covered.padded_to, strict=False)
+        within = len(longest) == len(self.padded_to) and all(
+            map(operator.le, longest, self.padded_to)
         )
-        return len(examples) <= 2 * covered.examples and (within or not longest)
+        return (within or not longest) and _constants(replayer.graph) <= self.constants
 
     def extend(self, replayer: Replayer, examples: Sequence[int]) -> None:
-        covered = self._covered[replayer.set_up]
-        covered.examples = max(covered.examples, len(examples))
-        covered.constants |= _constants(replayer.graph)
+        self.schedule.note_verified(len(examples))
+        self.constants |= _constants(replayer.graph)
         if longest := _padded_to(replayer, examples):
-            same_axes = len(longest) == len(covered.padded_to)
-            covered.padded_to = list(map(max, longest, covered.padded_to)) if same_axes else longest
+            same_axes = len(longest) == len(self.padded_to)
+            self.padded_to = list(map(max, longest, self.padded_to)) if same_axes else longest
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
@@ -107,9 +99,11 @@ def verify(
         if trial.watched:
             traced = replayer.traced(tensors, collator.axes, chosen, is_trial=True).traced
             return TrialResult(
-                () if traced.cause else Sketcher(trial.watched, traced.parameters).sketches(traced),
+                ()
+                if traced.reason
+                else Sketcher(trial.watched, traced.parameters).sketches(traced),
                 (),
-                traced.cause,
+                traced.reason,
             )
         if trial.row is not None:
             tensors, chosen = collator.row(tensors, trial.row), chosen[:1]
@@ -145,7 +139,9 @@ def _verdict(findings: Findings) -> Verdict:
         )
     if findings.padding:
         problem = "an example's result depends on the rest of the batch through the collator"
-        cause = FallbackReason(f"{problem}, as with padding that is not masked: {findings.padding}")
-        return Verdict(cause, bool(findings.trace_error and findings.trace_error.agrees))
+        reason = FallbackReason(
+            f"{problem}, as with padding that is not masked: {findings.padding}"
+        )
+        return Verdict(reason, bool(findings.trace_error and findings.trace_error.agrees))
     problem = "the loss uses the size of the batch; write mean() in place of dividing by len()"
     return Verdict(FallbackReason(f"{problem}: {findings.trace_error}"))

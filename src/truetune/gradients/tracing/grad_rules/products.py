@@ -91,7 +91,7 @@ def gradients_of_separate_calls(call: Call, context: GradContext) -> Deferred | 
     first, second = call["self"], call["other"]
     if not isinstance(second, Tensor) or first.shape != second.shape or call["alpha"] != 1:
         return None
-    ours, theirs = context.ownership.read(first), context.ownership.read(second)
+    ours, theirs = context.taint_store.read(first), context.taint_store.read(second)
     if not (isinstance(ours, PerExample) and isinstance(theirs, PerExample)):
         return None
     if ours.selected or theirs.selected or not isinstance(merge(ours, theirs), Mixed):

@@ -24,12 +24,12 @@ from truetune.gradients.tracing.taint_store import TaintStore
 class GradContext:
     """Holds what a gradient rule needs to know of the pass that it runs in."""
 
-    ownership: TaintStore
+    taint_store: TaintStore
     examples: int
     kernels: Kernels
 
     def axis_of(self, *tensors: Tensor) -> int | None:
-        taints = (self.ownership.read(tensor) for tensor in tensors)
+        taints = (self.taint_store.read(tensor) for tensor in tensors)
         return next(
             (m.axis for m in taints if isinstance(m, PerExample) and m.axis is not None), None
         )
@@ -41,7 +41,7 @@ class GradContext:
         """
         joint: Taint = None
         for name, _, tensor in call.tensors:
-            taint = self.ownership.read(tensor)
+            taint = self.taint_store.read(tensor)
             if isinstance(taint, Mixed) or (taint is not None and name not in axes):
                 return None
             if taint is not None and taint.axis not in (axes[name], None):
@@ -62,13 +62,13 @@ class GradContext:
         left_rows, right_rows = self.grouped(owners, left, right)
         form = in_smaller_form(Outer(left_rows, right_rows, used, self.kernels))
         if isinstance(form, Outer):
-            self.ownership.freeze(left)
-            self.ownership.freeze(right)
+            self.taint_store.freeze(left)
+            self.taint_store.freeze(right)
         return form
 
     def lookup(self, owners: Owners, ids: Tensor, values: Tensor, height: int) -> Deferred:
         """Adds rows `values` [rows, *more, *rest] to a table at `ids` [rows, *more]."""
-        self.ownership.freeze(values)
+        self.taint_store.freeze(values)
         rest = values.shape[ids.ndim :]
         ids, grouped = self.grouped(owners, ids.to(values.device).long() % height, values)
         ids = ids.reshape(self.examples, -1)

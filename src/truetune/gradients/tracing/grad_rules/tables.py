@@ -36,7 +36,7 @@ def indexed_table_gradient(call: Call, context: GradContext) -> Deferred | None:
     """Returns the gradient of `table[ids]`, where several examples read one row."""
     table, values = call["self"], call["source" if "source" in call.given else "values"]
     adds = call.get("accumulate") or call.get("alpha") == 1
-    if not adds or masks_of_data(call) or context.ownership.read(table) is not None:
+    if not adds or masks_of_data(call) or context.taint_store.read(table) is not None:
         return None
     indexing, axis = Indexing.of(call), context.axis_of(values)
     if axis is None or not indexing.indices or axis not in indexing.block:
@@ -49,9 +49,9 @@ def indexed_table_gradient(call: Call, context: GradContext) -> Deferred | None:
     indices = torch.broadcast_tensors(*indexing.indices.values())
     if in_front.shape != (*indices[0].shape, *(table.shape[k] for k in others)):
         return None
-    taint = context.ownership.read(in_front)
+    taint = context.taint_store.read(in_front)
     for index in indices:
-        taint = merge(taint, context.ownership.read(index))
+        taint = merge(taint, context.taint_store.read(index))
     if not isinstance(taint, PerExample) or taint.axis is None or table.any():
         return None
     if not taint.selected and destination_rows(indexing, axis, taint, table.shape) is not None:
