@@ -67,7 +67,7 @@ def weight_notes(sketches: Sequence[GradSketch]) -> Iterator[str]:
 def target_problems(
     batch: Mapping[str, Tensor], losses: Tensor, alone: Mapping[int, GradSketch]
 ) -> Iterator[str]:
-    """`losses` are of the batch's first rows, and `is_single_example` some of those run on their own."""
+    """`losses` are of the batch's first rows, and `alone` some of those run on their own."""
     labels = batch.get("labels")
     empty = []
     if labels is not None:
