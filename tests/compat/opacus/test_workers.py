@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tests.compat.opacus.loops import Job, vectors
-from truetune.compat.opacus.intercept.by_value import ByValue
+from truetune.compat.opacus.data_loader import ByValue
 
 OPEN_FILES = Path("/dev/fd")
 

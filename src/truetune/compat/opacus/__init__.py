@@ -1,1 +1,1 @@
-"""The interface of Opacus, for loops that users write themselves."""
+"""Offers the interface of Opacus, for loops that users write themselves."""

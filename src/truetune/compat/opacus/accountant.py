@@ -1,4 +1,4 @@
-"""The steps taken so far, kept as Opacus's accountants keep them."""
+"""Counts the steps taken so far, with the interface of Opacus's accountants."""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
@@ -9,12 +9,12 @@ from truetune.errors import PrivacyError
 from truetune.privacy.accounting import Phase, epsilon_of_phases
 from truetune.privacy.ledger import Ledger
 
-History = list[tuple[float, float, int]]  # noise multiplier, sample rate, steps
-
 
 class Accountant:
+    """Its epsilon covers every step that it was charged or has loaded."""
+
     def __init__(self) -> None:
-        self.history: History = []
+        self.history: list[tuple[float, float, int]] = []  # noise multiplier, sample rate, steps
 
     def __len__(self) -> int:
         return sum(steps for _, _, steps in self.history)
@@ -50,13 +50,13 @@ class Accountant:
 
 @dataclass(frozen=True)
 class Target:
-    """The budget that `make_private_with_epsilon` calibrated the noise for."""
+    """Holds the budget that `make_private_with_epsilon` calibrated the noise for."""
 
     epsilon: float
     delta: float
-    planned: Ledger  # the steps before the call, and those that it planned
+    planned: Ledger  # It holds the steps before the call, and those that it planned.
 
-    def require_room(self, accountant: Accountant, step: Phase) -> None:
+    def require_budget(self, accountant: Accountant, step: Phase) -> None:
         """Refuses a step after which more than the target would be spent."""
         after = Ledger(tuple(accountant.phases)).plus(step)
         if self.planned.joined(after) == self.planned:

@@ -1,4 +1,4 @@
-"""`truetune audit --privacy_engine`: the audited run, in the loop that an Opacus user writes."""
+"""Trains the run of `truetune audit --privacy_engine` in a loop like an Opacus user's."""
 
 import itertools
 from dataclasses import replace
@@ -16,7 +16,7 @@ from truetune.auditing.canaries import CanaryDataset, PlantedLosses
 from truetune.backend.batch import Batch
 from truetune.backend.parameters import trainable
 from truetune.compat.opacus.data_loader import BatchMemoryManager
-from truetune.compat.opacus.distributed import unwrapped
+from truetune.compat.opacus.distributed import without_ddp
 from truetune.compat.opacus.engine import PrivacyEngine
 from truetune.models.fsdp import with_root
 from truetune.models.objectives.task_loss import TaskLosses
@@ -57,7 +57,7 @@ def train_through_engine(run: Run, terminal: Terminal, attacker: Attacker) -> fl
         f"Through PrivacyEngine: {plan.steps:,} steps, each drawing 1 in {len(loader):,} records, "
         f"with a noise multiplier of {optimizer.noise_multiplier:.3f}."
     )
-    name = next(name for name, part in unwrapped(model).named_modules() if part is run.model)
+    name = next(name for name, part in without_ddp(model).named_modules() if part is run.model)
     # The attacker counts the steps too, so that one which the accountant missed is still seen.
     original.register_step_pre_hook(lambda *_: attacker.look(prefix=f"{name}."))
     manager = BatchMemoryManager(

@@ -1,4 +1,4 @@
-"""Checkpoints with Opacus's keys, and a format version."""
+"""Writes and reads checkpoints with Opacus's keys, and a format version."""
 
 import inspect
 import os

@@ -1,14 +1,18 @@
-"""The data loader that `make_private` returns, and `BatchMemoryManager`."""
+"""Draws a user's batches by Poisson sampling, which the accountant's epsilon assumes."""
 
 import copy
+import io
 import itertools
 import math
+import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, cast
 
+import torch
 from scipy.stats import binom
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -19,9 +23,8 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from truetune.compat.opacus.intercept.by_value import ByValue
 from truetune.compat.opacus.intercept.collator import Collator, each_in_secret
-from truetune.compat.opacus.intercept.step_driver import Step
+from truetune.compat.opacus.intercept.step_driver import PendingStep
 from truetune.compat.opacus.optimizer import USE_OUR_MANAGER, PrivateOptimizer
 from truetune.distributed.process_group import Ranks
 from truetune.errors import PrivacyError
@@ -29,7 +32,7 @@ from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.training.batching.record_rng import require_stateless
 
-_FETCHED_AT_ONCE = 32  # so that the workers share each draw
+_FETCHED_AT_ONCE = 32  # Small chunks let the workers share each draw.
 # A step has enough iterations for all but this share of draws. Those get larger micro-batches.
 _CHANCE_OF_TOO_MANY = 1e-9
 
@@ -65,12 +68,12 @@ def require_independent_records(loader: DataLoader[Any]) -> None:
 
 
 def original_of(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """The user's own loader, whose length is the number of steps in an epoch."""
+    """Gives the user's own loader, whose length is the number of steps in an epoch."""
     return loader._original if isinstance(loader, PrivateLoader) else loader
 
 
 def sample_rate_of(loader: DataLoader[Any]) -> float:
-    """One over the steps of an epoch, as in Opacus. It takes the number of records as public."""
+    """As in Opacus, it is one over an epoch's steps. The number of records is taken as public."""
     return 1 / len(original_of(loader))
 
 
@@ -80,7 +83,7 @@ def _foreign_sampler(loader: DataLoader[Any], records: int, ranks: int) -> str |
         isinstance(loader, PrivateLoader)
         or type(batches).__name__ == "UniformWithReplacementSampler"
     ):
-        return None  # Poisson sampling already, ours or Opacus's
+        return None  # It is Poisson sampling already, ours or Opacus's.
     if type(batches) is not BatchSampler:
         return "batch_size=None" if batches is None else type(batches).__name__
     order: Any = batches.sampler
@@ -91,8 +94,8 @@ def _foreign_sampler(loader: DataLoader[Any], records: int, ranks: int) -> str |
     return None if plain and len(order) == records else type(order).__name__
 
 
-class _PoissonDraws:
-    """An epoch of Poisson draws. No step number comes twice, so no draw does.
+class _PoissonSampler:
+    """Yields an epoch of Poisson draws. No step number comes twice, so no draw does.
 
     Each record belongs to one rank, which draws for it. Together that is one draw of all records.
     """
@@ -108,8 +111,8 @@ class _PoissonDraws:
             yield [self._own[place] for place in drawn.tolist()]
 
 
-class _OwnBatches:
-    """The user's own batches, split between the ranks unless their sampler has done so."""
+class _UserSampler:
+    """Splits the user's own batches between the ranks, unless their sampler has done so."""
 
     def __init__(self, batches: Any, ranks: Ranks) -> None:
         self._batches, self._ranks = batches, ranks
@@ -123,7 +126,7 @@ class _OwnBatches:
         )
 
 
-class _ReadAlone(Dataset[Any]):
+class _PerRecordDataset(Dataset[Any]):
     """Reads each record by itself. The user's `__getitems__` would give a transform several."""
 
     def __init__(self, dataset: Dataset[Any], is_secret: bool) -> None:
@@ -149,7 +152,7 @@ class _ReadAlone(Dataset[Any]):
 
 
 class _Chunks:
-    """The draws in small lists for the workers, with a note of where each draw ends."""
+    """Cuts the draws into small lists for the workers, and records where each draw ends."""
 
     def __init__(self, draws: Iterable[list[int]]) -> None:
         self._draws = draws
@@ -160,12 +163,14 @@ class _Chunks:
         for draw in self._draws:
             starts = range(0, len(draw), _FETCHED_AT_ONCE)
             self.counts.append(len(starts))
-            yield [0]  # announces the draw, which may be empty
+            yield [0]  # This announces the draw, which may be empty.
             yield from (draw[start : start + _FETCHED_AT_ONCE] for start in starts)
 
 
 @dataclass(frozen=True)
-class _NotForOthers:
+class _RefusingSampler:
+    """Stands in as `batch_sampler`, and refuses any other loader that is built from it."""
+
     sample_rate: float
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -182,19 +187,19 @@ class PrivateLoader(DataLoader[Any]):
         self._optimizer, self._steps = optimizer, len(self._original)
         self._collator = collator
         self.sample_rate = optimizer.mechanism.sample_rate
-        records, ranks = len(cast(Sized, original.dataset)), optimizer.layout.ranks
+        records, ranks = len(cast(Sized, original.dataset)), optimizer.mesh.ranks
         self._draws: Iterable[list[int]]
         if optimizer.poisson_sampling:
-            self._draws = _PoissonDraws(optimizer.mechanism, records, self._steps, ranks)
+            self._draws = _PoissonSampler(optimizer.mechanism, records, self._steps, ranks)
             own = math.ceil(records / ranks.world_size)
             self._largest_draw = int(binom.isf(_CHANCE_OF_TOO_MANY, own, self.sample_rate))
         else:
-            self._draws = _OwnBatches(self._original.batch_sampler, ranks)
+            self._draws = _UserSampler(self._original.batch_sampler, ranks)
             self._largest_draw = self._original.batch_size or records
-        self._iterations = 1  # of a step
+        self._iterations = 1  # A step takes this many.
         super().__init__(
             original.dataset,
-            batch_sampler=_NotForOthers(self.sample_rate),
+            batch_sampler=_RefusingSampler(self.sample_rate),
             collate_fn=original.collate_fn,
         )
 
@@ -215,30 +220,32 @@ class PrivateLoader(DataLoader[Any]):
         steps = map(self._step_of, self._records_of_each_step())
         return self._optimizer.driver.batches(steps, self._iterations, len(self))
 
-    def in_micro_batches_of(self, most: int) -> "PrivateLoader":
+    def in_micro_batches_of(self, max_size: int) -> "PrivateLoader":
         split = copy.copy(self)
-        split._iterations = max(math.ceil(self._largest_draw / most), 1)
+        split._iterations = max(math.ceil(self._largest_draw / max_size), 1)
         return split
 
-    def _step_of(self, items: list[Any]) -> Step:
+    def _step_of(self, items: list[Any]) -> PendingStep:
         count, optimizer = self._iterations, self._optimizer
         ends = [math.ceil(len(items) * part / count) for part in range(count + 1)]
         parts = deque(items[start:end] for start, end in itertools.pairwise(ends))
-        return Step(parts, count, optimizer.clipping, optimizer.mechanism.noise_multiplier > 0)
+        return PendingStep(
+            parts, count, optimizer.clipping, optimizer.mechanism.noise_multiplier > 0
+        )
 
     def _records_of_each_step(self) -> Iterator[list[Any]]:
-        chunks, like = _Chunks(self._draws), self._original
+        chunks, original = _Chunks(self._draws), self._original
         fetched = iter(
             DataLoader(
-                _ReadAlone(self.dataset, is_secret=self._optimizer.poisson_sampling),
+                _PerRecordDataset(self.dataset, is_secret=self._optimizer.poisson_sampling),
                 batch_sampler=chunks,
                 collate_fn=ByValue,
-                num_workers=like.num_workers,
-                timeout=like.timeout,
-                worker_init_fn=like.worker_init_fn,
-                multiprocessing_context=like.multiprocessing_context,
-                generator=like.generator,
-                prefetch_factor=like.prefetch_factor,
+                num_workers=original.num_workers,
+                timeout=original.timeout,
+                worker_init_fn=original.worker_init_fn,
+                multiprocessing_context=original.multiprocessing_context,
+                generator=original.generator,
+                prefetch_factor=original.prefetch_factor,
             )
         )
         for _announcement in fetched:
@@ -269,3 +276,31 @@ class BatchMemoryManager:
 
     def __exit__(self, *error: object) -> None:
         """There is nothing to undo: the original loader was never changed."""
+
+
+class ByValue(list[Any]):
+    """Carries records from a worker to the main process, with their tensors' values.
+
+    Torch would share each tensor's memory, which takes a file descriptor for as long as the tensor
+    lives. A step holds many records, and a data set may keep all of them.
+    """
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        file = io.BytesIO()
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(list(self))
+        return pickle.loads, (file.getvalue(),)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A view would otherwise bring all of its storage, which may be the whole data set."""
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+            return NotImplemented
+        if type(value) is Tensor and not vars(value):
+            try:
+                return torch.from_numpy, (value.numpy(),)  # This is ten times quicker.
+            except (TypeError, RuntimeError):  # NumPy lacks its dtype, device or gradient.
+                pass
+        own = value.detach().clone().requires_grad_(value.requires_grad)
+        vars(own).update(vars(value))
+        return own.__reduce_ex__(pickle.HIGHEST_PROTOCOL)

@@ -1,4 +1,4 @@
-"""A model that the user's script has wrapped in DDP or sharded with FSDP2."""
+"""Finds the mesh of a model that the user's script has wrapped in DDP or sharded with FSDP2."""
 
 from collections.abc import Sized
 from typing import Any, cast
@@ -18,8 +18,8 @@ from truetune.errors import PrivacyError
 _OPACUS_WRAPPER = "DifferentiallyPrivateDistributedDataParallel"
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The model inside torch's DDP or Opacus's."""
+def without_ddp(module: nn.Module) -> nn.Module:
+    """Gives the model inside torch's DDP or Opacus's."""
     is_wrapper = isinstance(module, DistributedDataParallel)
     return module.module if is_wrapper or type(module).__name__ == _OPACUS_WRAPPER else module  # type: ignore[return-value]
 
@@ -28,10 +28,10 @@ def fsdp_units(model: nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def layout_of(module: nn.Module) -> Mesh:
+def mesh_of(module: nn.Module) -> Mesh:
     """A collective. A model that is neither wrapped nor sharded belongs to its process alone."""
     units = fsdp_units(module)
-    if unwrapped(module) is module and not units:
+    if without_ddp(module) is module and not units:
         return Mesh()
     device = next(module.parameters()).device
     if units:
@@ -73,18 +73,22 @@ def _sharded(model: nn.Module, units: list[FSDPModule]) -> Mesh:
     for unit in units:
         unit.reshard()
     weights: dict[str, Any] = dict(model.named_parameters())
-    mesh = getattr(next(iter(weights.values())), "device_mesh", None)
+    device_mesh = getattr(next(iter(weights.values())), "device_mesh", None)
     for name, weight in weights.items():
         is_by_rows = isinstance(weight, DTensor) and weight.placements in (
             (Shard(0),),
             (Replicate(), Shard(0)),
         )
-        if not (is_by_rows and weight.device_mesh == mesh and mesh.size() == dist.get_world_size()):
+        if not (
+            is_by_rows
+            and weight.device_mesh == device_mesh
+            and device_mesh.size() == dist.get_world_size()
+        ):
             raise PrivacyError(
                 f"{name} is not sharded by rows over all the ranks. Call fully_shard on the whole "
                 "model last, with one mesh and the default placement."
             )
-    assert mesh is not None
+    assert device_mesh is not None
     gathered: dict[str, nn.Parameter] = {}
     for unit in units:  # FSDP2 keeps these objects for good, and only frees and refills them.
         unit.unshard()
@@ -94,6 +98,6 @@ def _sharded(model: nn.Module, units: list[FSDPModule]) -> Mesh:
     ranks = Ranks(
         dist.get_rank(), dist.get_world_size(), device=next(iter(gathered.values())).device
     )
-    if mesh.ndim == 1:
-        return Mesh(ranks, mesh)
-    return Mesh(ranks, mesh[mesh.mesh_dim_names[1]], mesh.get_group(0))
+    if device_mesh.ndim == 1:
+        return Mesh(ranks, device_mesh)
+    return Mesh(ranks, device_mesh[device_mesh.mesh_dim_names[1]], device_mesh.get_group(0))

@@ -1,4 +1,8 @@
-"""`PrivacyEngine`, with the arguments and return shapes of Opacus's."""
+"""`PrivacyEngine` makes a user's own loop private, with the arguments of Opacus's.
+
+Its epsilon holds for the weights of a loop that trains only on the returned loader's batches and
+steps only the returned optimizer. The number of records is public.
+"""
 
 import math
 import warnings
@@ -20,8 +24,8 @@ from truetune.compat.opacus.data_loader import (
     require_independent_records,
     sample_rate_of,
 )
-from truetune.compat.opacus.distributed import fsdp_units, layout_of, require_same_on_all, unwrapped
-from truetune.compat.opacus.hooks import ModelHooks, standard
+from truetune.compat.opacus.distributed import fsdp_units, mesh_of, require_same_on_all, without_ddp
+from truetune.compat.opacus.hooks import ModelHooks, standard_module
 from truetune.compat.opacus.intercept.clipper import LoopClipper
 from truetune.compat.opacus.intercept.collator import Collator, secret_draws
 from truetune.compat.opacus.optimizer import PrivateOptimizer, weights_held
@@ -70,7 +74,7 @@ class PrivacyEngine:
         wrap_model: bool = True,
         rand_on_empty: bool = False,
     ) -> tuple[Any, ...]:
-        """(model, optimizer, data loader); with `grad_sample_mode="ghost"`, the criterion third.
+        """Returns (model, optimizer, loader). With a "ghost" mode, the criterion comes third.
 
         The model is the one passed in. `batch_first` and `rand_on_empty` describe what is found
         out or avoided anyway: the axis of examples is measured, and no batch is ever empty.
@@ -86,15 +90,15 @@ class PrivacyEngine:
         for option in ("pin_memory", "persistent_workers"):
             if getattr(data_loader, option):
                 _no_effect(option, "each epoch's workers only fetch records, and collate none")
-        records = records_in(data_loader, _ranks_of(module))
+        records = records_in(data_loader, _world_size_of(module))
         original = getattr(optimizer, "original_optimizer", optimizer)
         validate(module)
         if noise_multiplier > 0:
             require_independent_records(data_loader)
-        module = standard(module)
-        model = unwrapped(module)
+        module = standard_module(module)
+        model = without_ddp(module)
         upcast(model, original)
-        layout = layout_of(module)
+        mesh = mesh_of(module)
         validate(module)
         disable_hub_kernels(model)
         if not (weights := weights_held(model, original)):
@@ -104,20 +108,20 @@ class PrivacyEngine:
         style: Any = "flat" if shares is None else "by_layer"
         mechanism = Mechanism(rate, max(int(records * rate), 1), noise_multiplier, norm, style)
         dataset = data_loader.dataset
-        require_same_on_all(layout.ranks, dataset, arguments=(mechanism, shares, loss_reduction))
+        require_same_on_all(mesh.ranks, dataset, arguments=(mechanism, shares, loss_reduction))
         with secret_draws(poisson_sampling):
-            filler = dataset[0]
-        collator = Collator(data_loader.collate_fn, filler, is_secret=poisson_sampling)
+            dummy_record = dataset[0]
+        collator = Collator(data_loader.collate_fn, dummy_record, is_secret=poisson_sampling)
         # accelerate's loader and DDP move a batch to the device, and neither will run.
         if getattr(data_loader, "device", None) or getattr(module, "device_ids", None):
             collator.device = next(iter(weights.values())).device
         private = PrivateOptimizer(
             original,
             model,
-            layout,
+            mesh,
             self.accountant,
             mechanism,
-            clipper=LoopClipper(model, collator, filler, self.gradient_method == "reference"),
+            clipper=LoopClipper(model, collator, dummy_record, self.gradient_method == "reference"),
             layer_shares=shares,
             poisson_sampling=poisson_sampling,
             loss_reduction=loss_reduction,
@@ -139,14 +143,14 @@ class PrivacyEngine:
         epochs: float,
         **options: Any,
     ) -> tuple[Any, ...]:
-        """`make_private` with the least noise that keeps `epochs` within the target.
+        """Calls `make_private` with the least noise that keeps `epochs` within the target.
 
         The target also covers the steps that this engine has taken or loaded already.
         """
         for name in _CALIBRATION_OPTIONS:
             if options.pop(name, None) is not None:
                 _no_effect(name, "the noise is calibrated to five digits")
-        records_in(data_loader, _ranks_of(options.get("module")))
+        records_in(data_loader, _world_size_of(options.get("module")))
         if 0 < 0.999 * target_epsilon < (epsilon := self.get_epsilon(target_delta)):
             raise PrivacyError(
                 f"This engine's {len(self.accountant)} steps have spent epsilon {epsilon:.3f}, "
@@ -218,12 +222,12 @@ class PrivacyEngine:
         if optimizer is not None:
             weights_held(module, optimizer)
         if data_loader is not None:
-            records_in(data_loader, _ranks_of(module))
+            records_in(data_loader, _world_size_of(module))
             require_independent_records(data_loader)
 
     @classmethod
     def get_compatible_module(cls, module: nn.Module) -> nn.Module:
-        """A copy with GroupNorm in place of BatchNorm. No other layer needs replacing."""
+        """Gives a copy with GroupNorm in place of BatchNorm. No other layer needs replacing."""
         compatible = without_batch_statistics(module)
         validate(compatible)
         return compatible
@@ -250,17 +254,17 @@ class _Criterion:
         return self.criterion(*args, **kwargs)
 
 
-def _ranks_of(module: Any) -> int:
-    is_spread = isinstance(module, nn.Module) and (
-        unwrapped(module) is not module or fsdp_units(module)
+def _world_size_of(module: Any) -> int:
+    is_distributed = isinstance(module, nn.Module) and (
+        without_ddp(module) is not module or fsdp_units(module)
     )
-    return dist.get_world_size() if is_spread else 1
+    return dist.get_world_size() if is_distributed else 1
 
 
 def _norm_and_shares(
     max_grad_norm: float | Sequence[float], weights: dict[str, nn.Parameter], optimizer: Optimizer
 ) -> tuple[float, dict[str, float] | None]:
-    """The bound on a whole gradient, and each tensor's share of it."""
+    """Gives the bound on a whole gradient, and each tensor's share of it."""
     if not isinstance(max_grad_norm, Sequence):
         return max_grad_norm, None
     if len(max_grad_norm) != len(weights):

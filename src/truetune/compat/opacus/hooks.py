@@ -1,16 +1,16 @@
-"""The two hooks by which a user's loop tells us that the model is running."""
+"""Hooks the user's model, so that the traced batch knows when it is running."""
 
 import sys
 from typing import Any
 
 from torch import nn
 
-from truetune.compat.opacus.distributed import bypass_reduction, restore_reduction, unwrapped
+from truetune.compat.opacus.distributed import bypass_reduction, restore_reduction, without_ddp
 from truetune.compat.opacus.intercept.step_driver import StepDriver
 
 
-def standard(model: Any) -> nn.Module:
-    """The model without Opacus's wrapper, and without our hooks from an earlier call."""
+def standard_module(model: Any) -> nn.Module:
+    """Removes Opacus's wrapper, or our hooks from an earlier call."""
     return model.to_standard_module() if hasattr(model, "to_standard_module") else model
 
 
@@ -19,7 +19,7 @@ class ModelHooks:
 
     def __init__(self, module: nn.Module, driver: StepDriver) -> None:
         self._module, self._driver = module, driver
-        model = unwrapped(module)
+        model = without_ddp(module)
         self._handles = [
             model.register_forward_pre_hook(self._before, prepend=True),
             model.register_forward_hook(self._after, with_kwargs=True, always_call=True),
@@ -32,7 +32,7 @@ class ModelHooks:
         return vars(self) | {"_driver": None}
 
     def cleanup(self) -> nn.Module:
-        """Leave the model as it was before `make_private`."""
+        """Leaves the model as it was before `make_private`."""
         if self._driver is not None:
             self._driver.abandon()
         for handle in self._handles:

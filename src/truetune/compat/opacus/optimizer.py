@@ -1,4 +1,4 @@
-"""The optimizer that `make_private` returns."""
+"""The optimizer that `make_private` returns moves weights only by noised and charged sums."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -28,7 +28,7 @@ _SPENT = "truetune_privacy_spent"
 
 
 def weights_held(model: nn.Module, optimizer: Optimizer) -> dict[str, nn.Parameter]:
-    """The model's trainable weights that the optimizer moves. It may hold no others."""
+    """Gives the trainable weights that the optimizer moves, and refuses any of another model."""
     held = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
     known = {id(weight) for weight in model.parameters()}
     if foreign := [weight for key, weight in held.items() if key not in known]:
@@ -57,7 +57,7 @@ class PrivateOptimizer(Optimizer):
         self,
         original: Optimizer,
         model: nn.Module,
-        layout: Mesh,
+        mesh: Mesh,
         accountant: Accountant,
         mechanism: Mechanism,
         *,
@@ -73,15 +73,15 @@ class PrivateOptimizer(Optimizer):
         self.max_grad_norm = mechanism.max_grad_norm
         self.expected_batch_size = mechanism.expected_batch_size
         self.loss_reduction, self.poisson_sampling = loss_reduction, poisson_sampling
-        self.layout = layout
+        self.mesh = mesh
         self.target: Target | None = None
         self._model, self._accountant, self._mechanism = model, accountant, mechanism
         self._layer_shares = layer_shares
         self._step_hooks: list[Callable[[PrivateOptimizer], None]] = []
         # With one key, a coordinate gets the same noise on every rank that holds it.
-        self._key, self._steps = SecretKey.shared(layout.ranks.broadcast), 0
+        self._key, self._steps = SecretKey.shared(mesh.ranks.broadcast), 0
         self._is_last_step_skipped = False
-        self.driver = StepDriver(clipper, StepSums(model, layout, self._weights), self._update)
+        self.driver = StepDriver(clipper, StepSums(model, mesh, self._weights), self._update)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer":
@@ -97,7 +97,7 @@ class PrivateOptimizer(Optimizer):
 
     @property
     def mechanism(self) -> Mechanism:
-        """The mechanism of the next step. Schedulers change its noise and norm, never its rate."""
+        """It is the next step's. Schedulers change its noise and norm, never its rate."""
         return replace(
             self._mechanism,
             noise_multiplier=float(self.noise_multiplier),
@@ -111,7 +111,7 @@ class PrivateOptimizer(Optimizer):
         return Clipping(mechanism.max_grad_norm, mechanism.clipping, shares=self._layer_shares)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Moves the weights once the last part of a sampled batch has been through the model."""
+        """Moves the weights once the last micro-batch of a draw has been through the model."""
         with torch.enable_grad():
             loss = closure() if closure else None
         self._is_last_step_skipped = not self.driver.on_optimizer_step()
@@ -132,7 +132,7 @@ class PrivateOptimizer(Optimizer):
             self._accountant.load_state_dict(state_dict[_SPENT])
 
     def attach_step_hook(self, fn: Callable[["PrivateOptimizer"], None]) -> None:
-        """Called once the noisy gradient is in place. It never replaces the accounting."""
+        """`fn` is called once the noisy gradient is in place. It never replaces the accounting."""
         self._step_hooks.append(fn)
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
@@ -147,13 +147,13 @@ class PrivateOptimizer(Optimizer):
         if mechanism.noise_multiplier and not self.poisson_sampling:
             raise PrivacyError("With poisson_sampling=False no epsilon holds; leave it out.")
         if self.target is not None:
-            self.target.require_room(self._accountant, mechanism.phase(1))
+            self.target.require_budget(self._accountant, mechanism.phase(1))
         self._steps += 1
         parts = {name: local_shard(total) for name, total in sums.items()}
-        offsets = {name: self.layout.first_coordinate(total) for name, total in sums.items()}
+        offsets = {name: self.mesh.first_coordinate(total) for name, total in sums.items()}
         charge = self._accountant.charge
         private_step(parts, mechanism, self._key, self._steps, charge, offsets=offsets)
-        self.original_optimizer.zero_grad(set_to_none=True)  # of anything that was not clipped
+        self.original_optimizer.zero_grad(set_to_none=True)  # Nothing unclipped may stay.
         for name, weight in self._weights().items():
             weight.grad = sums[name]
         for hook in self._step_hooks:

@@ -1,4 +1,4 @@
-"""A step's sum of clipped gradients, over its micro-batches and over the ranks."""
+"""Sums a step's clipped gradients over its micro-batches and over the ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,9 +17,9 @@ class StepSums:
     """Each rank adds the examples that it holds. A sharded model's sums are sharded too."""
 
     def __init__(
-        self, model: nn.Module, layout: Mesh, weights: Callable[[], dict[str, nn.Parameter]]
+        self, model: nn.Module, mesh: Mesh, weights: Callable[[], dict[str, nn.Parameter]]
     ) -> None:
-        self._layout, self._weights, self._units = layout, weights, fsdp_units(model)
+        self._mesh, self._weights, self._units = mesh, weights, fsdp_units(model)
         self._totals: dict[str, Tensor] = {}
         self._lockstep: Lockstep | None = None
 
@@ -34,25 +34,25 @@ class StepSums:
             clipped.move_all_to(self._all_totals())
         else:
             self._lockstep.before_reduce()
-            add_into_shards(self._all_totals(), self._layout, clipped.move_to)
+            add_into_shards(self._all_totals(), self._mesh, clipped.move_to)
 
     def take(self) -> dict[str, Tensor]:
         """A collective. Every trained weight has a sum, so that the noise reaches it."""
         totals = self._all_totals()
         self.clear()
-        add_over_replicas(totals, self._layout)
+        add_over_replicas(totals, self._mesh)
         return totals
 
     @contextmanager
-    def in_lockstep(self, idle_pass: Callable[[], None]) -> Iterator[None]:
+    def in_lockstep(self, dummy_pass: Callable[[], None]) -> Iterator[None]:
         """Sharded ranks gather weights together, though each may need other passes."""
-        if self._layout.shards is None:
+        if self._mesh.shards is None:
             yield
             return
-        self._lockstep = Lockstep(self._layout.ranks, idle_pass)
+        self._lockstep = Lockstep(self._mesh.ranks, dummy_pass)
         yield
         self._lockstep.wait_for_the_others(
-            lambda: add_into_shards(self._all_totals(), self._layout, lambda *_: None)
+            lambda: add_into_shards(self._all_totals(), self._mesh, lambda *_: None)
         )
 
     def before_pass(self) -> None:

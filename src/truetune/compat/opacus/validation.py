@@ -1,4 +1,4 @@
-"""What `make_private` needs of a model, and the changes that give it."""
+"""Checks what `make_private` needs of a model, and converts a model that lacks it."""
 
 import copy
 import math
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from truetune.backend import torch_private
 from truetune.backend.parameters import describe, is_sharded
-from truetune.compat.opacus.distributed import fsdp_units, unwrapped
+from truetune.compat.opacus.distributed import fsdp_units, without_ddp
 from truetune.errors import PrivacyError
 from truetune.gradients.preconditions import check_model
 
@@ -20,8 +20,8 @@ _MOST_GROUPS = 32
 
 
 def validate(module: nn.Module) -> None:
-    """What can be refused before any data is seen. The rest is found as the model runs."""
-    model = unwrapped(module)
+    """Refuses what shows before any data is seen. The rest is found as the model runs."""
+    model = without_ddp(module)
     is_prepared = not _trains_in_half(model) and (is_sharded(model) or not fsdp_units(model))
     if is_prepared:  # `make_private` sees to both, and then checks again.
         check_model(model)
@@ -35,7 +35,7 @@ def validate(module: nn.Module) -> None:
 
 
 def without_batch_statistics(module: nn.Module) -> nn.Module:
-    """A copy with GroupNorm for each BatchNorm, and InstanceNorms that keep no statistics."""
+    """Gives a copy with GroupNorm for each BatchNorm, and InstanceNorms that keep no statistics."""
     return _replaced(copy.deepcopy(module))
 
 

@@ -1,4 +1,4 @@
-"""The function mode that is on while the user's own code works on a batch."""
+"""Intercepts the torch calls of the user's own code while it works on a batch."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -39,8 +39,8 @@ class BackwardInterceptMode(UnreduceLossMode):
     def __init__(self, current: TracedPass, tape: Tape, reference: ReferencePass | None) -> None:
         super().__init__(current)
         self.tape, self._pass, self._reference = tape, current, reference
-        self.running: list[nn.Module] = []  # the modules that have been called and not returned
-        self.other_outputs: set[Any] = set()  # autograd's nodes, of model calls on other input
+        self.running: list[nn.Module] = []  # These have been called and have not returned.
+        self.other_outputs: set[Any] = set()  # It holds the autograd nodes of calls on other input.
         self.used_other_input = self.used_the_batch = self.is_scaled = False
         self.backward_calls = 0
         self._in_backward = False
@@ -63,7 +63,7 @@ class BackwardInterceptMode(UnreduceLossMode):
             return super().__torch_function__(func, types, given, kwargs)
         with unobserved():
             entry = self.tape.begin(func, args, self.tape.kind_of(func, args))
-            self.tape.note(entry, kwargs)
+            self.tape.record(entry, kwargs)
         if entry.kind == "call":
             result = super().__torch_function__(func, types, given, kwargs)
         else:
@@ -96,7 +96,7 @@ class BackwardInterceptMode(UnreduceLossMode):
             ours = {node for node, leaf in leaves.items() if id(leaf) in weights}
             inputs = {node for node, leaf in leaves.items() if self.holds_data(leaf)}
             holds_data = any(map(self.holds_data, losses))
-            # Such as an attack's perturbation, which starts from zeros.
+            # An attack's perturbation is one, since it starts from zeros.
             made_here = {n for n, leaf in leaves.items() if holds_data and self.tape.holds(leaf)}
             if made_here - inputs:
                 self.trace.fall_back(
@@ -234,7 +234,7 @@ def _one_loss(
     inputs: Any = None,
     grad_tensors: Any = None,
 ) -> tuple[Tensor, bool]:
-    """From the arguments of either `Tensor.backward` or `torch.autograd.backward`."""
+    """Reads the arguments of either `Tensor.backward` or `torch.autograd.backward`."""
     loss, *others = [losses] if isinstance(losses, Tensor) else losses
     if others or loss.numel() != 1 or gradient is not None or grad_tensors is not None:
         raise PrivacyError("A private step needs one loss: reduce it with mean() or sum() first.")

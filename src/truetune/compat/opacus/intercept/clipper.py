@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from truetune.compat.opacus.intercept.collator import Collator, NotSeparable
-from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
+from truetune.compat.opacus.intercept.replayer import LoopBatch, Replayer
 from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import Attribute
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
@@ -31,20 +31,20 @@ _FORCED = Verdict(FallbackReason('gradient_method is "reference"'))
 
 
 class LoopClipper:
-    """Whichever way is taken, an example adds its own gradient, clipped, and nothing else."""
+    """By the trace or by the reference, an example adds its own clipped gradient and no more."""
 
     def __init__(
-        self, model: nn.Module, collator: Collator, filler: Any, always_reference: bool
+        self, model: nn.Module, collator: Collator, dummy_record: Any, always_reference: bool
     ) -> None:
-        self._model, self._collator, self._filler = model, collator, filler
+        self._model, self._collator, self._dummy_record = model, collator, dummy_record
         self._coverage: dict[Hashable, Coverage] = defaultdict(Coverage)
         self._fallback = _FORCED if always_reference else None
         self._seen: set[Hashable] = set()
         self._counts: set[Attribute] = set()
         self._was_half = False
 
-    def micro_batch(self, items: list[Any], is_secret: bool) -> MicroBatch:
-        singles = self._collator.each_alone(items or [self._filler])
+    def micro_batch(self, items: list[Any], is_secret: bool) -> LoopBatch:
+        singles = self._collator.each_alone(items or [self._dummy_record])
         batch = self._collator(items) if len(items) > 1 else singles[0]
         tensors, axes = tensors_of(batch), None
         if len(items) > 1:
@@ -56,11 +56,11 @@ class LoopClipper:
         traced = TracedBatch(
             self._model, tensors, len(singles), axes, is_secret=is_secret, counts=self._counts
         )
-        return MicroBatch(items, batch, singles, traced)
+        return LoopBatch(items, batch, singles, traced)
 
     def clip(
         self,
-        taken: MicroBatch,
+        loop_batch: LoopBatch,
         replayer: Replayer,
         clipping: Clipping,
         trained: Container[str],
@@ -68,24 +68,26 @@ class LoopClipper:
     ) -> None:
         """Only the weights named in `trained` count towards an example's norm."""
 
-        def add_alone(current: ReferencePass) -> None:
+        def add_reference(current: ReferencePass) -> None:
             current.gradients = {k: v for k, v in current.gradients.items() if k in trained}
             add(current.clipped(clipping))
 
         def add_traced(finished: TracedPass, examples: Sequence[int]) -> bool:
-            if self._holds(finished.reason or replayer.reason, taken, replayer, examples):
+            if self._trace_holds(
+                finished.reason or replayer.reason, loop_batch, replayer, examples
+            ):
                 finished.gradients = {k: v for k, v in finished.gradients.items() if k in trained}
                 if (clipped := clipper_for(finished, clipping).clipped()).norms_are_tight:
                     add(clipped)
                     return True
             return False
 
-        if taken.traced.reference is not None:
-            if taken.items:
-                add_alone(taken.traced.reference)
+        if loop_batch.traced.reference is not None:
+            if loop_batch.items:
+                add_reference(loop_batch.traced.reference)
             return
-        everyone, own_pass = range(len(taken.items)), taken.traced.traced
-        is_new_code = replayer.set_up not in self._seen
+        examples, own_pass = range(len(loop_batch.items)), loop_batch.traced.traced_pass
+        is_new_code = replayer.signature not in self._seen
         replayer.require_replayable(is_new_code)
         if is_new_code:
             replayer.require_no_memory()
@@ -93,28 +95,28 @@ class LoopClipper:
         self._was_half = own_pass.trace.used_half_precision
         if self._was_half or self._fallback is _FORCED:
             if is_new_code:  # Examples that influence one another are refused here too.
-                self._require_independence(taken, replayer)
-        elif not own_pass.trace.is_single_example and add_traced(own_pass, everyone):
-            self._seen.add(replayer.set_up)
+                self._require_independence(loop_batch, replayer)
+        elif not own_pass.trace.is_single_example and add_traced(own_pass, examples):
+            self._seen.add(replayer.signature)
             return
-        self._seen.add(replayer.set_up)
+        self._seen.add(replayer.signature)
         own_pass.gradients = {}
         for group in self._groups_of_one_shape(replayer):
             if len(group) > 1 and self._traces_groups:
                 tensors = self._collator.stacked([replayer.alone[example] for example in group])
                 traced = replayer.traced(tensors, self._collator.axes, group, is_trial=False)
-                if add_traced(traced.traced, group):
+                if add_traced(traced.traced_pass, group):
                     continue
             for example in group:
-                add_alone(replayer.reference(example))
+                add_reference(replayer.reference(example))
 
-    def _require_independence(self, taken: MicroBatch, replayer: Replayer) -> None:
-        everyone = range(len(taken.items))
+    def _require_independence(self, loop_batch: LoopBatch, replayer: Replayer) -> None:
+        examples = range(len(loop_batch.items))
         try:
-            verify(replayer, self._collator, taken, everyone, _NOT_TRACED)
+            verify(replayer, self._collator, loop_batch, examples, _NOT_TRACED)
         except PrivacyError:
             # A mean plus a sum looks like influence. The trace can tell, and names the line.
-            verify(replayer, self._collator, taken, everyone, None)
+            verify(replayer, self._collator, loop_batch, examples, None)
 
     @property
     def _traces_groups(self) -> bool:
@@ -126,23 +128,23 @@ class LoopClipper:
             groups[shapes_of(tensors)].append(example)
         return sorted(groups.values(), key=len, reverse=True)
 
-    def _holds(
+    def _trace_holds(
         self,
         reason: FallbackReason | None,
-        taken: MicroBatch,
+        loop_batch: LoopBatch,
         replayer: Replayer,
         examples: Sequence[int],
     ) -> bool:
-        """Whether the trace of these examples may be used. It is compared first, if that is due."""
-        if reason is None and self._coverage[replayer.set_up].covers(replayer, examples):
+        """Tells whether these examples' trace may be used, and verifies it first if that is due."""
+        if reason is None and self._coverage[replayer.signature].covers(replayer, examples):
             return True
         # Trials could not vary input that is not the batch's, so they would only mislead.
-        if reason and (not reason.recurs or taken.traced.mode.used_other_input):
+        if reason and (not reason.recurs or loop_batch.traced.mode.used_other_input):
             verdict = Verdict(reason)
         else:
-            verdict = verify(replayer, self._collator, taken, examples, reason)
+            verdict = verify(replayer, self._collator, loop_batch, examples, reason)
         if verdict.reason is None:
-            self._coverage[replayer.set_up].extend(replayer, examples)
+            self._coverage[replayer.signature].extend(replayer, examples)
         elif verdict.reason.recurs:
             self._fall_back(verdict)
         return verdict.reason is None

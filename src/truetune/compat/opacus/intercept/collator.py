@@ -1,4 +1,4 @@
-"""The user's collator, and where it puts the examples."""
+"""Runs the user's collator so that no record changes another's row or random draws."""
 
 import copy
 import random
@@ -49,7 +49,7 @@ class Collator:
     def __init__(self, collate_fn: Callable[[list[Any]], Any], item: Any, is_secret: bool) -> None:
         """Which axis holds the examples is measured, on one record and two copies of it."""
         self._collate_fn, self._is_secret = collate_fn, is_secret
-        self.device: torch.device | None = None  # where batches go, if a wrapper would move them
+        self.device: torch.device | None = None  # It is set if a wrapper would move the batches.
         one, two = tensors_of(self([item])), tensors_of(self([item, item]))
         axes = [_doubled_axis(*pair) for pair in zip(one, two, strict=False)]
         self.axes = [axis for axis in axes if axis is not None]
@@ -77,7 +77,7 @@ class Collator:
         return [tensor.narrow(axis, example, 1) for tensor, axis in pairs]
 
     def separated(self, batch: Any, alone: Sequence[list[Tensor]]) -> list[Tensor]:
-        """The tensors of `batch`, with each row replaced by what its record gives alone.
+        """Gives the tensors of `batch`, with each row replaced by what its record gives alone.
 
         The trace cannot see into the collator, so that supplies only the shapes and the padding.
         Raises NotSeparable.
@@ -102,7 +102,7 @@ class Collator:
 
 
 def _filled(leaf: Tensor, axis: int, rows: list[Tensor], on_left: bool) -> Tensor | None:
-    """`leaf` with each row replaced, and one padding value around them. None if they do not fit."""
+    """Puts the rows in `leaf` amid one padding value, or gives None if they do not fit."""
     if any(row.dtype != leaf.dtype or row.ndim != leaf.ndim for row in rows):
         return None
     if len({row.shape for row in rows}) == 1 and rows[0].numel() * len(rows) == leaf.numel():

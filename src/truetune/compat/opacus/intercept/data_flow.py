@@ -39,7 +39,7 @@ class Use:
 
     @property
     def is_stored(self) -> bool:
-        """It is an argument of a call such as `append`, which gives nothing back."""
+        """Tells if it is an argument of a call such as `append`, which gives nothing back."""
         match self.node and vars(self.node).get("parent"):
             case ast.Call(ast.Attribute(attr=method)):
                 return _keeps_its_argument(method)
@@ -52,7 +52,7 @@ class Use:
         return False
 
     def passed_to(self) -> tuple[Span, int | str] | None:
-        """The call that has it as an argument, and its position or keyword there."""
+        """Gives the call that has it as an argument, and its position or keyword there."""
         parent = self.node and vars(self.node).get("parent")
         if isinstance(parent, ast.keyword) and parent.arg:
             return _span_of(vars(parent)["parent"]), parent.arg
@@ -63,7 +63,7 @@ class Use:
         return None
 
     def values_after(self) -> int | None:
-        """How many positional values follow it in a call, as 1 in `zeros((2, count, 8))`."""
+        """Counts the positional values after it in a call, as 1 in `zeros((2, count, 8))`."""
         node, count = self.node, 0
         while isinstance(parent := node and vars(node).get("parent"), ast.Tuple | ast.List):
             node, count = parent, count + _values_in(parent.elts[parent.elts.index(node) + 1 :])
@@ -104,7 +104,7 @@ class Statement:
 
     @property
     def may_store(self) -> bool:
-        """It does more than set local variables."""
+        """Tells if it does more than set local variables."""
         parts = (node for target in self.targets for node in ast.walk(target))
         sets_a_part = any(isinstance(node, ast.Attribute | ast.Subscript) for node in parts)
         return sets_a_part or isinstance(self.node, ast.Expr)
@@ -115,7 +115,7 @@ class Statement:
         return yields or isinstance(self.node, ast.Return | ast.Lambda)
 
     def only_checks(self, backward: Span | None) -> bool:
-        """It prints, raises or skips this function's `backward` call, and changes nothing."""
+        """Tells if it only prints, raises or skips this function's `backward` call."""
         match self.node:
             case ast.If(body=[*_, ast.Raise()], orelse=[]) | ast.Assert() | ast.Raise():
                 return True
@@ -169,7 +169,7 @@ class Statement:
         return Use(_span_of(node), axes, node)
 
     def assigned(self, use: Use) -> Iterator[tuple[str, Axes]]:
-        """The variables that may now hold the number."""
+        """Yields the variables that may now hold the number."""
         for target in self.targets:
             names = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
             is_unpacked = getattr(self.node, "value", None) is use.node
@@ -192,7 +192,7 @@ def span_at(code: CodeType, instruction: int) -> Span:
 
 
 def statements_from(code: CodeType, span: Span, later: Collection[Span]) -> list[Statement]:
-    """The statement that holds `span` and those after it. Empty if there is no such source.
+    """Gives the statement that holds `span` and those after it, or none if there is no source.
 
     If one of the `later` calls stands before it, a loop went round, and its statements follow too.
     """
@@ -210,12 +210,12 @@ def statements_from(code: CodeType, span: Span, later: Collection[Span]) -> list
 
 
 def statements_around(code: CodeType, span: Span) -> list[Statement]:
-    """All of the function that holds `span`. Empty if there is no such source."""
+    """Gives all of the function that holds `span`, or nothing if there is no source."""
     return _statements_around("".join(linecache.getlines(code.co_filename)), span)
 
 
 def parameter_of(frame: FrameType, argument: int | str) -> str | None:
-    """The name under which a function got this argument, unless that is `*args` or `**kwargs`."""
+    """Names the parameter that got this argument, unless that is `*args` or `**kwargs`."""
     code = frame.f_code
     if isinstance(argument, str):
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -225,14 +225,14 @@ def parameter_of(frame: FrameType, argument: int | str) -> str | None:
 
 
 def owner_of(name: str, frame: FrameType) -> Any:
-    """The object that a name such as `self.loss.scale` is an attribute of, or None."""
+    """Gives the object that a name such as `self.loss.scale` is an attribute of, or None."""
     root, *path = name.split(".")
     owner = frame.f_locals.get(root, frame.f_globals.get(root)) if path else None
     return functools.reduce(lambda each, part: getattr(each, part, None), path[:-1], owner)
 
 
 def shares_variable(name: str, owner: FrameType, other: FrameType) -> bool:
-    """Whether `other` sees this variable of `owner`: in a closure, as a global or on `self`."""
+    """Tells if `other` sees this variable of `owner`: in a closure, as a global or on `self`."""
     code, (root, dot, _) = other.f_code, name.partition(".")
     if dot and root in other.f_locals:
         return other.f_locals[root] is owner.f_locals.get(root)

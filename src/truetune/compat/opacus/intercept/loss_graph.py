@@ -1,4 +1,4 @@
-"""The entries of a tape that lead to the loss, and where they use what the loop read.
+"""Finds the entries of a tape that lead to the loss, and where they use what the loop read.
 
 A size that was given back to torch is replaced in a replay by the size found there. Any other
 number that could have shaped the loss is guarded: a replay must read the same one, or is refused.
@@ -26,7 +26,7 @@ from truetune.compat.opacus.intercept.data_flow import (
     statements_around,
     statements_from,
 )
-from truetune.compat.opacus.intercept.tape import Constant, Entry, Slot, Tape
+from truetune.compat.opacus.intercept.tape import Constant, Entry, Tape, TensorRef
 
 # For each integer argument in the loop's code, the read that gave it in an earlier batch, or None.
 KnownSizes = dict[Hashable, Hashable]
@@ -44,9 +44,9 @@ class LossGraph:
         self.lack_source: set[Entry] = set()  # reads in code such as that of `python -c`
         self._tape, self._known, self.keeps_rows = tape, known, keeps_rows
         self._has_stored_a_size = False
-        self._handed_on: set[Entry] = set()  # reads whose number may be kept in some object
-        needed: set[Slot] = set()
-        bases: set[Slot] = set()
+        self._escaped: set[Entry] = set()  # reads whose number may be kept in some object
+        needed: set[TensorRef] = set()
+        bases: set[TensorRef] = set()
         modules: set[nn.Module] = set()
         is_discarded = reads_a_gradient = False
         for entry in reversed(tape.entries):
@@ -68,10 +68,10 @@ class LossGraph:
                     needed.update(entry.inputs)
                     bases.update(map(tape.base_of, entry.inputs))
         if examples > 1:
-            self._note_sizes(examples)
+            self._record_sizes(examples)
 
     def draws_again(self) -> bool:
-        """Whether a draw behind the model's random input is also used elsewhere in the loss."""
+        """Tells if a draw behind the model's random input is also used elsewhere in the loss."""
         waiting = [slot for e in self.entries if e.rows is not None for slot in e.inputs]
         behind: set[Entry] = set()
         while waiting:
@@ -102,7 +102,7 @@ class LossGraph:
             if not axes or frame in self._backward.frames:
                 break
             later = [entry for entry in later if frame not in entry.frames]
-        if read in self._handed_on:
+        if read in self._escaped:
             self._follow_into_attributes(read, all_axes, settings)
         return read in self.guards or any(each is read for each, _ in self.sizes.values())
 
@@ -122,7 +122,7 @@ class LossGraph:
         """Follows the number from where it enters a function. Gives the axes that it may return."""
         start, calls = span_at(frame.f_code, instruction), _calls_in(frame, later)
         if not (statements := statements_from(frame.f_code, start, calls.values())):
-            self._handed_on.add(read)
+            self._escaped.add(read)
             if calls:
                 self.guards[read].update(axes)
                 self.lack_source.add(read)
@@ -141,7 +141,7 @@ class LossGraph:
         return returned
 
     def _enter(self, read: Entry, frame: FrameType, held: Held, later: list[Entry]) -> Axes | None:
-        """Follows variables through a whole function. None if it has no source."""
+        """Follows variables through a whole function. Gives None if it has no source."""
         calls = _calls_in(frame, later)
         statements = statements_around(frame.f_code, next(iter(calls.values())))
         return self._walk(read, frame, statements, calls, held, None) if statements else None
@@ -166,123 +166,137 @@ class LossGraph:
             uses = [use for use in uses if use not in seen]
             seen.update(uses)
             uses += [first] if first and not number else []
-            for use in self._with_products_taken(read, uses, calls):
+            for use in self._consume_products(read, uses, calls):
                 is_a_test = read.name == "__bool__" and first is not None and not number
-                takers = [
+                consumers = [
                     e for e, s in calls.items() if s.contains(use.span) or statement.writes_at(s)
                 ]
                 if is_a_test or statement.branches_on(use):
                     returned.update(use.axes)
-                    if takers or any(span.end > use.span.start for span in calls.values()):
+                    if consumers or any(span.end > use.span.start for span in calls.values()):
                         self.guards[read].update(use.axes)
                     continue
-                use, takers = self._through_helpers(read, frame, use, takers)
-                if not self._is_taken(read, use, takers):
+                use, consumers = self._through_helpers(read, frame, use, consumers)
+                if not self._is_consumed(read, use, consumers):
                     returned.update(use.axes if statement.returns else ())
                     is_last = calls and all(span.end < use.span.start for span in calls.values())
                     if statement.may_store and not is_last:
-                        self._handed_on.add(read)
+                        self._escaped.add(read)
                     for name, own in statement.assigned(use):
                         if not self._is_tensor(frame, name, statements[number + 1 :]):
                             held.setdefault(name, set()).update(own)
-                            self._note_stored(read, own, owner_of(name, frame), calls)
+                            self._record_stored(read, own, owner_of(name, frame), calls)
         return tuple(sorted(returned))
 
-    def _note_stored(self, read: Entry, axes: Axes, owner: Any, calls: Iterable[Entry]) -> None:
-        """For an attribute of `owner`. Only on the model does the tape see which ones are set."""
+    def _record_stored(self, read: Entry, axes: Axes, owner: Any, calls: Iterable[Entry]) -> None:
+        """Records a number stored on `owner`. Only on the model does the tape see that."""
         self._has_stored_a_size |= owner is not None and read.kind == "size"
-        for entry in calls if isinstance(owner, nn.Module) else ():
+        if not isinstance(owner, nn.Module):
+            return
+        for entry in calls:
             if entry.runs_another_module and owner in entry.func.modules():  # type: ignore[attr-defined]
                 self.guards[read].update(axes)
 
     def _last_backward_in(self, frame: FrameType) -> Span | None:
-        """None if a loop repeats it, since skipping one of those would skip only a term."""
+        """Gives None if a loop repeats it, since skipping one of those would skip only a term."""
         if (instruction := self._backward.frames.get(frame)) is None:
             return None
         lines = [entry.source for entry in self._tape.entries if entry.kind == "backward"]
         return None if lines[-1] in lines[:-1] else span_at(frame.f_code, instruction)
 
     def _is_tensor(self, frame: FrameType, name: str, rest: list[Statement]) -> bool:
-        """As `loss` in `loss, accuracy = helper()`. Only a variable's last value can be seen."""
+        """`loss` in `loss, accuracy = helper()` is one. Only a variable's last value is seen."""
         value: Any = frame.f_locals.get(name)
         if not self._tape.holds(value):
             return False
         return value.requires_grad or not any(each.assigns(name) for each in rest)
 
     def _through_helpers(
-        self, read: Entry, frame: FrameType, use: Use, takers: list[Entry]
+        self, read: Entry, frame: FrameType, use: Use, consumers: list[Entry]
     ) -> tuple[Use, list[Entry]]:
         """Follows an argument into a Python function. Gives its result, and the calls outside."""
         if (passed := use.passed_to()) is None:
-            return use, takers
+            return use, consumers
         call, argument = passed
-        inside = [e for e, span in _calls_in(frame, takers).items() if span.end == call.end]
+        inside = [e for e, span in _calls_in(frame, consumers).items() if span.end == call.end]
         helpers = {_called_by(frame, entry) for entry in inside}
         returned: set[int] = set()
         for helper in helpers:
             if helper is None or (name := parameter_of(helper, argument)) is None:
-                return use, takers
+                return use, consumers
             if not isinstance(helper.f_locals.get(name), int | float | tuple):
-                return use, takers  # Frameworks branch on the dict that holds a loss and a metric.
+                return (
+                    use,
+                    consumers,
+                )  # Frameworks branch on the dict that holds a loss and a metric.
             if (axes := self._enter(read, helper, {name: set(use.axes)}, inside)) is None:
-                return use, takers
+                return use, consumers
             returned.update(axes)
         if not helpers:
-            return use, takers
-        return Use(call, tuple(sorted(returned))), [e for e in takers if e not in inside]
+            return use, consumers
+        return Use(call, tuple(sorted(returned))), [e for e in consumers if e not in inside]
 
-    def _with_products_taken(self, read: Entry, uses: list[Use], calls: Any) -> list[Use]:
+    def _consume_products(self, read: Entry, uses: list[Use], calls: Any) -> list[Use]:
         """Takes both uses in `x.view(batch * length, -1)`, and gives the other uses."""
-        for first in uses if read.kind == "size" else ():
+        if read.kind != "size":
+            return uses
+        for first in uses:
             for second in uses:
                 axes = (*first.axes, *second.axes)
                 if first.span < second.span and len(axes) == 2 and first.multiplies(second):
-                    takers = [entry for entry, span in calls.items() if span.contains(first.span)]
-                    if self._assign(read, axes, takers, None):
+                    consumers = [
+                        entry for entry, span in calls.items() if span.contains(first.span)
+                    ]
+                    if self._assign(read, axes, consumers, None):
                         rest = [use for use in uses if use not in (first, second)]
-                        return self._with_products_taken(read, rest, calls)
+                        return self._consume_products(read, rest, calls)
         return uses
 
-    def _is_taken(self, read: Entry, use: Use, takers: list[Entry]) -> bool:
-        """Whether the number ends in one of these calls, as a size or under a guard."""
+    def _is_consumed(self, read: Entry, use: Use, consumers: list[Entry]) -> bool:
+        """Tells if the number ends in one of these calls, as a size or under a guard."""
         axes = use.axes
         if read.kind == "size":
             after = use.values_after() if len(axes) == 1 else None
-            axes = tuple(axis for axis in axes if not self._assign(read, (axis,), takers, after))
-        may_hold_it = any(entry.runs_another_module for entry in takers)  # as a criterion's setting
-        may_hold_it |= any(_may_be_computed(leaf, read) for e in takers for leaf in e.leaves)
+            axes = tuple(axis for axis in axes if not self._assign(read, (axis,), consumers, after))
+        may_hold_it = any(
+            entry.runs_another_module for entry in consumers
+        )  # A criterion may keep it.
+        may_hold_it |= any(_may_be_computed(leaf, read) for e in consumers for leaf in e.leaves)
         if axes and may_hold_it:
             self.guards[read].update(axes)
             return True
         return not axes
 
-    def _assign(self, read: Entry, axes: Axes, takers: list[Entry], after: int | None) -> bool:
+    def _assign(self, read: Entry, axes: Axes, consumers: list[Entry], after: int | None) -> bool:
         """`after` is how many values follow the size in the source of the call."""
         size = math.prod(sizes_in(read.answer)[axis] for axis in axes)
-        equal = (each for each, value in _integers(takers) if value == size)
+        equal = (each for each, value in _integers(consumers) if value == size)
         free = {each: _key_of(each) for each in equal if each not in self.sizes}
         origin = _site_of(read), axes
 
-        def doubt(argument: Argument) -> tuple[bool, bool]:
+        def mismatch(argument: Argument) -> tuple[bool, bool]:
             """Where two arguments happen to be equal, earlier batches or the source decide."""
             entry, place = argument
             was_another = self._known.get(free[argument], origin) != origin
             return was_another, entry.positional - place - 1 != after
 
         if free:  # A loop may repeat the call.
-            best = free[min(free, key=doubt)]
+            best = free[min(free, key=mismatch)]
             self.sizes.update({each: (read, axes) for each, key in free.items() if key == best})
         return bool(free)
 
-    def _note_sizes(self, examples: int) -> None:
+    def _record_sizes(self, examples: int) -> None:
         """A shape may also be kept in an object, as distributions do, and come back from there."""
         reads = [entry for entry in self._tape.entries if entry.kind == "size"]
         was_read = any(examples in sizes_in(read.answer) for read in reads)
-        for entry in self.entries if reads else ():
+        if not reads:
+            return
+        for entry in self.entries:
             integers = list(_integers([entry]))
             is_new = not entry.inputs and not any(each in self.sizes for each, _ in integers)
             is_new &= was_read and (entry.has_shape or self._has_stored_a_size)
-            for argument, value in integers[:1] if is_new else ():
+            if is_new and integers:
+                argument, value = integers[0]
                 if value == examples and self._known.get(_key_of(argument), True):
                     self.sizes[argument] = None, ()
             for argument, _ in integers:
@@ -296,7 +310,7 @@ def _calls_in(frame: FrameType, entries: list[Entry]) -> dict[Entry, Span]:
 
 
 def _called_by(frame: FrameType, entry: Entry) -> FrameType | None:
-    """The function that `frame` called on the way to `entry`, unless it is torch's own."""
+    """Gives the function that `frame` called on the way to `entry`, unless it is torch's own."""
     frames = list(entry.frames)
     inner = [each for each in frames[: frames.index(frame)] if not is_comprehension(each)]
     is_ours = inner and not inner[-1].f_globals.get("__name__", "").startswith("torch.")

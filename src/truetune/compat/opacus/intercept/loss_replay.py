@@ -18,7 +18,7 @@ from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import (
     Constant,
     Entry,
-    Slot,
+    TensorRef,
     numbers_in,
     outputs_of,
     switches_of,
@@ -47,7 +47,7 @@ class NotReplayable(PrivacyError):
 
 @dataclass
 class LossReplay:
-    """One replay. Whatever the loop only logged or counted is left out, so it happens once."""
+    """A replay leaves out whatever the loop only logged or counted, so that happens once."""
 
     graph: LossGraph
     device_type: str
@@ -56,11 +56,11 @@ class LossReplay:
     zero_grad: Callable[[], None]
     rows: Sequence[int] | None  # the examples' places in the recorded batch, or None in a trial
     outputs: list[Tensor] = field(default_factory=list)  # of the model, in a trial
-    _values: dict[Slot, Tensor] = field(default_factory=dict)
+    _values: dict[TensorRef, Tensor] = field(default_factory=dict)
     _answers: dict[Entry, Any] = field(default_factory=dict)
 
     def run(self, inputs: Sequence[Tensor]) -> None:
-        self._values = {Slot(-1, place): tensor for place, tensor in enumerate(inputs)}
+        self._values = {TensorRef(-1, place): tensor for place, tensor in enumerate(inputs)}
         # Under one outer context, calls share autocast's copies of weights, as they do in a loop.
         torch.clear_autocast_cache()
         with torch.autocast(self.device_type, enabled=False):
@@ -83,7 +83,7 @@ class LossReplay:
         leaves = iter([self._leaf(entry, place) for place in range(len(entry.leaves))])
         args, kwargs = (rebuild(leaves) for rebuild in entry.parts)
         if isinstance(entry.func, nn.Module):
-            self._set_up(entry, entry.func)
+            self._restore_module(entry, entry.func)
         # A cast that was cached without a gradient would cut the weight off from the loss.
         is_on, caches = entry.autocast is not None, entry.grad_enabled
         casts = torch.autocast(self.device_type, entry.autocast, is_on, cache_enabled=caches)
@@ -106,8 +106,8 @@ class LossReplay:
                 floats = (each for each in tensors_of(result) if each.is_floating_point())
                 self.outputs += [each.detach().to("cpu", copy=True) for each in floats]
 
-    def _set_up(self, entry: Entry, module: nn.Module) -> None:
-        """Leaves the module as the loop's own call met it. A trial needs only a likeness."""
+    def _restore_module(self, entry: Entry, module: nn.Module) -> None:
+        """Leaves the module as the loop's own call met it. A trial need not be exact."""
         with unobserved():
             for slot, value in entry.changes.items():
                 old, new = getattr(slot.module, slot.name, None), copy.deepcopy(value)
@@ -126,7 +126,7 @@ class LossReplay:
 
     def _leaf(self, entry: Entry, place: int) -> Any:
         leaf = entry.leaves[place]
-        if isinstance(leaf, Slot):
+        if isinstance(leaf, TensorRef):
             if leaf not in self._values:
                 raise NotReplayable(entry.source, *_OUT_OF_SIGHT)
             return self._values[leaf]
@@ -172,9 +172,9 @@ class LossReplay:
 
 
 def _failure(entry: Entry, error: Exception) -> PrivacyError:
-    said = f"{type(error).__name__}: {error}".rstrip(".")
+    cause = f"{type(error).__name__}: {error}".rstrip(".")
     if not entry.runs_the_model:
-        problem = f"{entry.name} fails on one example ({said})"
+        problem = f"{entry.name} fails on one example ({cause})"
         remedy = "Take sizes from the batch's tensors, and name the axis of any squeeze()"
         return NotReplayable(entry.source, problem, remedy)
     source = entry.source
@@ -182,6 +182,6 @@ def _failure(entry: Entry, error: Exception) -> PrivacyError:
         if not frame.f_globals.get("__name__", "").startswith(("torch.", "truetune.")):
             source = f"{frame.f_code.co_filename}:{line}"
     return PrivacyError(
-        f"{source}: the model fails on a batch of one ({said}). {SQUEEZED} If the loop gives it a "
+        f"{source}: the model fails on a batch of one ({cause}). {SQUEEZED} If the loop gives it a "
         "cache of the whole batch, use BatchMemoryManager(max_physical_batch_size=1)."
     )

@@ -1,4 +1,4 @@
-"""Further passes over the examples of a batch that the loop has finished with."""
+"""Takes further passes over the examples of a batch that the loop has finished with."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -32,29 +32,29 @@ _FP16_SCALES = (1024.0, 1.0)
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    """What one iteration of the loop is given."""
+class LoopBatch:
+    """Holds the micro-batch that one iteration of the loop is given."""
 
-    items: list[Any]  # none for a filler, whose batch counts for nothing
-    batch: Any  # as the collator gave it
-    singles: list[Any]  # each record, collated alone
+    items: list[Any]  # A dummy batch has none, and counts for nothing.
+    batch: Any  # It is as the collator gave it.
+    singles: list[Any]  # Each record is collated alone.
     traced: TracedBatch
 
 
 class Replayer:
     def __init__(
         self,
-        taken: MicroBatch,
+        loop_batch: LoopBatch,
         known: KnownSizes,
         is_secret: bool,
         before_pass: Callable[[], None],
         set_active: Callable[[TracedBatch | None], None],
     ) -> None:
         """`set_active` is told of a traced replay, so that the model's hooks reach it."""
-        self.model, self._taken, self._known = taken.traced.model, taken, known
-        self._recorded, self._tape = taken.traced, taken.traced.tape
+        self.model, self._loop_batch, self._known = loop_batch.traced.model, loop_batch, known
+        self._recorded, self._tape = loop_batch.traced, loop_batch.traced.tape
         self._is_secret, self._before_pass, self._set_active = is_secret, before_pass, set_active
-        self.alone = [tensors_of(single) for single in taken.singles]
+        self.alone = [tensors_of(single) for single in loop_batch.singles]
         self._states: list[ModelState] = []
         self._exits = ExitStack()
         self._gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
@@ -79,8 +79,8 @@ class Replayer:
         return self.graph if graph.draws_again() else graph
 
     @functools.cached_property
-    def set_up(self) -> Hashable:
-        """Changes when the loop's code or the model's settings do."""
+    def signature(self) -> Hashable:
+        """It changes when the loop's code or the model's settings do."""
         names = frozenset(entry.name for entry in self.graph.entries if not entry.attributes)
         return (
             names,
@@ -91,7 +91,7 @@ class Replayer:
 
     @property
     def reason(self) -> FallbackReason | None:
-        """Why the trace of the loop's own pass does not hold, as far as the tape shows."""
+        """Tells why the trace of the loop's own pass does not hold, as far as the tape shows."""
         for entry in self.graph.entries:
             if entry.reason:
                 return entry.reason
@@ -111,8 +111,8 @@ class Replayer:
         if any(len(each) != len(self._recorded.inputs) for each in self.alone):
             problem = "the number of tensors in a batch depends on its records"
             raise NotReplayable("collate_fn", problem, "Stack or pad them into one tensor")
-        others = other_values(self._taken.batch)
-        if all(same_value(others, other_values(each)) for each in self._taken.singles):
+        others = other_values(self._loop_batch.batch)
+        if all(same_value(others, other_values(each)) for each in self._loop_batch.singles):
             return
         if not all(isinstance(each, str) for each in others):
             kind = next(type(each).__name__ for each in others if not isinstance(each, str))
@@ -137,7 +137,7 @@ class Replayer:
                     raise NotReplayable(entry.source, problem, remedy)
 
     def reference(self, example: int) -> ReferencePass:
-        """The example's gradient by plain autograd."""
+        """Computes the example's gradient by plain autograd."""
         is_fp16 = any(entry.autocast is torch.float16 for entry in self.graph.entries)
         for scale in _FP16_SCALES if is_fp16 or self._recorded.mode.is_scaled else (1.0,):
             current, _ = self._plain(self.alone[example], 1, [example], scale)
@@ -151,8 +151,8 @@ class Replayer:
         """Also gives the model's outputs."""
         return self._plain(tensors, examples, None, 1.0)
 
-    def idle(self) -> None:
-        """A pass that counts for nothing, for the other ranks of a sharded model."""
+    def dummy_pass(self) -> None:
+        """Takes a pass that counts for nothing, so that a sharded model's collectives match."""
         self._plain(self.alone[0], 1, None, 1.0, is_agreed=True)
 
     def require_no_memory(self) -> None:
@@ -160,7 +160,7 @@ class Replayer:
         if not self._recorded.state.kept_data():
             return
         self._before_pass()
-        tensors, examples = tensors_of(self._taken.batch), self._recorded.examples
+        tensors, examples = tensors_of(self._loop_batch.batch), self._recorded.examples
         batch = TracedBatch(self.model, tensors, examples, None, is_trial=True)
         with torch.random.fork_rng(self._gpus), torch.enable_grad():
             self._run(batch, None)

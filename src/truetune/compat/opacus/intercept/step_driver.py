@@ -16,7 +16,7 @@ from torch import Tensor
 
 from truetune.compat.opacus.intercept.clipper import LoopClipper
 from truetune.compat.opacus.intercept.loss_graph import KnownSizes
-from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
+from truetune.compat.opacus.intercept.replayer import LoopBatch, Replayer
 from truetune.compat.opacus.intercept.structure import other_values, with_tensors
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
 from truetune.compat.opacus.sums import StepSums
@@ -42,8 +42,8 @@ _SKIPS = (
 
 
 @dataclass
-class Step:
-    micro_batches: deque[list[Any]]  # the records of those that are still to come
+class PendingStep:
+    micro_batches: deque[list[Any]]  # These are the records that are still to come.
     iterations: int
     clipping: Clipping
     is_noised: bool
@@ -56,8 +56,8 @@ class _Epoch:
     has_skipped: bool = False
 
 
-# These have a batch out whose iterator is gone, so nothing else would end a trace on it.
-_LEFT_OUT: "WeakSet[StepDriver]" = WeakSet()
+# These have an open batch whose iterator is gone, so nothing else would end a trace on it.
+_ORPHANED: "WeakSet[StepDriver]" = WeakSet()
 
 
 class StepDriver:
@@ -69,15 +69,15 @@ class StepDriver:
     ) -> None:
         """`finish` is given each step's clipped sum over all ranks, and how it was clipped."""
         self._clipper, self._sums, self._finish = clipper, sums, finish
-        self.active: TracedBatch | None = None  # the batch that the model's hooks report to
-        self._out: MicroBatch | None = None
-        self._step: Step | None = None
+        self.active: TracedBatch | None = None  # The model's hooks report to this batch.
+        self._open_batch: LoopBatch | None = None
+        self._step: PendingStep | None = None
         self._epoch = _Epoch()
         self._broke_off = False  # The last epoch was ended by a test of a batch's values.
         self._known: KnownSizes = {}
 
-    def batches(self, steps: Iterator[Step], iterations: int, count: int) -> Iterator[Any]:
-        """Exactly `count` batches. It goes on with a step that an earlier iterator left begun."""
+    def batches(self, steps: Iterator[PendingStep], iterations: int, count: int) -> Iterator[Any]:
+        """Yields exactly `count` batches, and continues a step that an earlier iterator began."""
         self._take_back_unused(is_skipped=False)
         broke_off, self._broke_off = self._broke_off, False
         if broke_off:
@@ -86,7 +86,7 @@ class StepDriver:
             self._step = None
         self._epoch = _Epoch()
         for _ in range(count):
-            for driver in list(_LEFT_OUT):
+            for driver in list(_ORPHANED):
                 if driver.active is not None and driver.active.is_active:
                     driver.abandon()
             if not (self._step and self._step.micro_batches):
@@ -94,29 +94,33 @@ class StepDriver:
                 self._sums.clear()
             self._sums.reshard()
             step = self._step
-            out = self._out = self._clipper.micro_batch(step.micro_batches[0], step.is_noised)
-            self.active = out.traced
+            loop_batch = self._open_batch = self._clipper.micro_batch(
+                step.micro_batches[0], step.is_noised
+            )
+            self.active = loop_batch.traced
             try:
-                yield with_tensors(out.batch, out.traced.inputs)
+                yield with_tensors(loop_batch.batch, loop_batch.traced.inputs)
             except GeneratorExit:
-                self._on_exit(out)
+                self._on_exit(loop_batch)
                 raise
             self._take_back_unused(is_skipped=True)
 
     def on_optimizer_step(self) -> bool:
-        """True if the weights moved."""
-        out, step = self._out, self._step
-        if out is None or step is None:
+        """Returns True if the weights moved."""
+        loop_batch, step = self._open_batch, self._step
+        if loop_batch is None or step is None:
             raise PrivacyError(_NOT_OUR_BATCH)
-        self._out = self.active = self._step = None  # After an error the step is dropped whole.
-        _LEFT_OUT.discard(self)
-        out.traced.close()
-        self._require_trained_on(out.traced)
+        self._open_batch = self.active = self._step = (
+            None  # After an error the step is dropped whole.
+        )
+        _ORPHANED.discard(self)
+        loop_batch.traced.close()
+        self._require_trained_on(loop_batch.traced)
         is_last = len(step.micro_batches) == 1
-        self._clip(out, step)
+        self._clip(loop_batch, step)
         if not is_last:
-            out.traced.state.restore()  # Every example of a step meets the same model.
-            out.traced.keep_installed_hooks()
+            loop_batch.traced.state.restore()  # Every example of a step meets the same model.
+            loop_batch.traced.keep_installed_hooks()
         step.micro_batches.popleft()
         step.is_begun = self._epoch.has_stepped = True
         if is_last:
@@ -130,25 +134,27 @@ class StepDriver:
             self.active.forget_gradients()
 
     def abandon(self) -> None:
-        out, self._out, self.active, self._step = self._out, None, None, None
-        _LEFT_OUT.discard(self)
-        if out is not None:
+        loop_batch, self._open_batch, self.active, self._step = self._open_batch, None, None, None
+        _ORPHANED.discard(self)
+        if loop_batch is not None:
             try:
-                out.traced.close()
+                loop_batch.traced.close()
             except PrivacyError:
-                out.traced.state.restore()
+                loop_batch.traced.state.restore()
 
-    def _clip(self, out: MicroBatch, step: Step) -> None:
+    def _clip(self, loop_batch: LoopBatch, step: PendingStep) -> None:
         def set_active(batch: TracedBatch | None) -> None:
             self.active = batch
 
         sums = self._sums
         sums.reshard()
         with (
-            Replayer(out, self._known, step.is_noised, sums.before_pass, set_active) as replayer,
-            sums.in_lockstep(replayer.idle),
+            Replayer(
+                loop_batch, self._known, step.is_noised, sums.before_pass, set_active
+            ) as replayer,
+            sums.in_lockstep(replayer.dummy_pass),
         ):
-            self._clipper.clip(out, replayer, step.clipping, sums.names(), sums.add)
+            self._clipper.clip(loop_batch, replayer, step.clipping, sums.names(), sums.add)
         sums.reshard()
 
     def _require_trained_on(self, batch: TracedBatch) -> None:
@@ -159,33 +165,33 @@ class StepDriver:
         if not batch.mode.backward_calls or not (batch.mode.used_the_batch or may_have_left):
             raise PrivacyError(_NOT_OUR_BATCH)
 
-    def _on_exit(self, out: MicroBatch) -> None:
-        if self._out is not out:
+    def _on_exit(self, loop_batch: LoopBatch) -> None:
+        if self._open_batch is not loop_batch:
             return
-        if out.traced.is_active:  # The loop was left by `break` or an error.
-            self._broke_off = out.traced.has_graph and out.traced.tape.has_tested
+        if loop_batch.traced.is_active:  # The loop was left by `break` or an error.
+            self._broke_off = loop_batch.traced.has_graph and loop_batch.traced.tape.has_tested
             self.abandon()
         else:  # After `next(iter(loader))`, a step may still follow.
-            _LEFT_OUT.add(self)
-            out.traced.leave_out()
+            _ORPHANED.add(self)
+            loop_batch.traced.suspend()
 
     def _take_back_unused(self, is_skipped: bool) -> None:
-        """A batch that got no step. That is harmless only if no record can have caused it."""
-        out, self._out, self.active, step = self._out, None, None, self._step
-        _LEFT_OUT.discard(self)
-        if out is None or step is None:
+        """Ends a batch that got no step. That is harmless only if no record can have caused it."""
+        loop_batch, self._open_batch, self.active, step = self._open_batch, None, None, self._step
+        _ORPHANED.discard(self)
+        if loop_batch is None or step is None:
             return
-        batch, self._step = out.traced, None
+        batch, self._step = loop_batch.traced, None
         batch.close()
         if is_skipped and batch.mode.backward_calls:
             raise PrivacyError(_ACCUMULATES)
-        was_judged = batch.has_graph and batch.tape.has_tested
+        depends_on_data = batch.has_graph and batch.tape.has_tested
         if is_skipped and torch.is_grad_enabled():
-            was_seen = batch.was_used or bool(other_values(out.batch))
+            was_seen = batch.was_used or bool(other_values(loop_batch.batch))
             self._epoch.has_skipped |= was_seen
-            was_judged = batch.has_graph or batch.tape.has_tested or step.is_begun
-            was_judged |= was_seen and self._epoch.has_stepped
-        if was_judged:
+            depends_on_data = batch.has_graph or batch.tape.has_tested or step.is_begun
+            depends_on_data |= was_seen and self._epoch.has_stepped
+        if depends_on_data:
             raise PrivacyError(_SKIPS)
         if is_skipped:
             step.micro_batches.popleft()

@@ -1,4 +1,4 @@
-"""A recording of the calls that a user's loop makes on a batch. A module's call is one entry."""
+"""Records the calls that a user's loop makes on a batch. A module's call is one entry."""
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -36,15 +36,15 @@ MOST_ENTRIES = 10_000
 _LARGEST_COPIED = 1 << 16
 
 
-class Slot(NamedTuple):
-    """A tensor that an entry returned."""
+class TensorRef(NamedTuple):
+    """Refers to a tensor that an entry returned."""
 
     entry: int  # -1 for the batch itself
     place: int
 
 
 # A tensor that depends on the batch or the weights, and was made out of sight.
-UNKNOWN = Slot(-2, 0)
+UNKNOWN = TensorRef(-2, 0)
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Entry:
     attributes: list[Attribute] = field(default_factory=list)  # those that it sets on modules
     kept: list[Attribute] = field(default_factory=list)  # tensors that a module's call left on it
     keeps_numbers: list[Attribute] = field(default_factory=list)  # and Python values
-    outputs: list[Slot] = field(default_factory=list)
-    writes: list[Slot] = field(default_factory=list)
+    outputs: list[TensorRef] = field(default_factory=list)
+    writes: list[TensorRef] = field(default_factory=list)
     answer: Any = None  # what Python was told
     # The trace does not hold, for this reason, if the loss depends on this entry.
     reason: FallbackReason | None = None
@@ -92,8 +92,8 @@ class Entry:
         return isinstance(self.func, nn.Module) and not self.runs_the_model
 
     @property
-    def inputs(self) -> list[Slot]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Slot)]
+    def inputs(self) -> list[TensorRef]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, TensorRef)]
 
 
 def holds_data(tensor: Tensor) -> bool:
@@ -115,13 +115,13 @@ class Tape:
         self.entries: list[Entry] = []
         self.is_too_long = self.has_read = self.has_tested = False
         self._slots: Any = WeakIdKeyDictionary()
-        self._bases: dict[Slot, Slot] = {}
-        self._random: set[Slot] = set()
+        self._bases: dict[TensorRef, TensorRef] = {}
+        self._random: set[TensorRef] = set()
         for place, tensor in enumerate(inputs):
-            self._slots[tensor] = Slot(-1, place), False
+            self._slots[tensor] = TensorRef(-1, place), False
 
-    def base_of(self, slot: Slot) -> Slot:
-        """The first tensor that had this one's memory."""
+    def base_of(self, slot: TensorRef) -> TensorRef:
+        """Gives the first tensor that had this one's memory."""
         return self._bases.get(slot, slot)
 
     def holds(self, tensor: Any) -> bool:
@@ -130,8 +130,8 @@ class Tape:
     def is_random(self, tensor: Tensor) -> bool:
         return self.holds(tensor) and self.was_drawn(self._slots[tensor][0])
 
-    def was_drawn(self, slot: Slot) -> bool:
-        """Whether it holds a random draw, or was computed from one."""
+    def was_drawn(self, slot: TensorRef) -> bool:
+        """Tells if it holds a random draw, or was computed from one."""
         return slot in self._random
 
     def kind_of(self, func: Any, args: Any) -> Kind:
@@ -140,14 +140,14 @@ class Tape:
         return kind if any(self.holds(each) or holds_data(each) for each in tensors) else "call"
 
     def add(self, func: Any, args: Any, kind: Kind = "call", result: Any = None) -> Entry:
-        """An entry for what is no call of torch's, or was answered in another way."""
+        """Adds an entry for what is not a call of torch's, or was answered in another way."""
         entry = self.begin(func, args, kind)
-        self.note(entry, {})
+        self.record(entry, {})
         self.end(entry, args, {}, result)
         return entry
 
     def begin(self, func: Any, args: Any, kind: Kind = "call") -> Entry:
-        """Notes the arguments, before the call can change them. Keywords are added by `note`."""
+        """Records the arguments before the call can change them. `record` adds the keywords."""
         casts = torch.is_autocast_enabled(self.device_type)
         autocast = torch.get_autocast_dtype(self.device_type) if casts else None
         self.has_read |= kind in ("size", "value")
@@ -158,22 +158,24 @@ class Tape:
         kept = frames if self.has_read else {}
         entry = Entry(func, kind, torch.is_grad_enabled(), autocast, kept, source)
         entry.has_shape = any(isinstance(each, torch.Size) for each in args)
-        self.note(entry, args, writes_in_place(func) and any(map(self.holds, tensors_of(args))))
+        self.record(entry, args, writes_in_place(func) and any(map(self.holds, tensors_of(args))))
         entry.positional = len(entry.leaves)
         return entry
 
-    def note(self, entry: Entry, part: Any, writes_the_first: bool = False) -> None:
+    def record(self, entry: Entry, part: Any, writes_the_first: bool = False) -> None:
         leaves, rebuild = flatten(part)
         entry.parts.append(rebuild)
         entry.leaves += [
-            self._noted(leaf, writes_the_first and not place) if isinstance(leaf, Tensor) else leaf
+            self._recorded(leaf, writes_the_first and not place)
+            if isinstance(leaf, Tensor)
+            else leaf
             for place, leaf in enumerate(leaves)
         ]
 
     def end(self, entry: Entry, args: Any, kwargs: Any, result: Any) -> None:
         written = tensors_of(_written(entry.func, args, kwargs))
         if written and not entry.inputs:
-            return  # It changes a constant, whose later uses are noted with its new values.
+            return  # It changes a constant, whose later uses are recorded with its new values.
         self.is_too_long |= len(self.entries) >= MOST_ENTRIES
         if self.is_too_long:
             self.entries.clear()
@@ -182,7 +184,7 @@ class Tape:
         entry.writes = [self._slots[tensor][0] for tensor in written if self.holds(tensor)]
         is_random = entry.name.startswith(_RANDOM) or not self._random.isdisjoint(entry.inputs)
         for place, output in enumerate(outputs_of(entry, args, kwargs, result)):
-            entry.outputs.append(slot := Slot(len(self.entries), place))
+            entry.outputs.append(slot := TensorRef(len(self.entries), place))
             is_unchanged = self.holds(output) and not (written or isinstance(entry.func, nn.Module))
             if isinstance(output, nn.Parameter) or (is_unchanged and entry.name != "grad"):
                 continue
@@ -198,7 +200,7 @@ class Tape:
             entry.answer, entry.frames, self.has_read = numbers, _callers(), True
         self.entries.append(entry)
 
-    def _noted(self, tensor: Tensor, is_written: bool) -> Slot | Constant:
+    def _recorded(self, tensor: Tensor, is_written: bool) -> TensorRef | Constant:
         if self.holds(tensor):
             slot, required_grad = self._slots[tensor]
             # A custom autograd function attaches its gradient after its last operator.
@@ -217,7 +219,7 @@ def set_attributes(values: Mapping[Attribute, Any]) -> None:
 
 
 def switches_of(module: nn.Module) -> frozenset[Hashable]:
-    """Its hooks, and which of its weights get a gradient. A replay cannot set these again."""
+    """Gives its hooks, and which of its weights get a gradient. A replay cannot set these again."""
     hooks = (
         (part, key)
         for part in module.modules()
@@ -238,7 +240,7 @@ def outputs_of(entry: Entry, args: Any, kwargs: Any, result: Any) -> list[Tensor
 
 
 def numbers_in(output: Any) -> list[Any]:
-    """What a module tells Python."""
+    """Gives the Python numbers that a module returned."""
     return [leaf for leaf in torch_private.tree_leaves(output) if isinstance(leaf, int | float)]
 
 

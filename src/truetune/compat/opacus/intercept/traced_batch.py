@@ -1,4 +1,4 @@
-"""One batch in the user's hands, from the data loader to `optimizer.step()`.
+"""Follows one batch through the user's code, from the data loader to `optimizer.step()`.
 
 Until the batch is read or a gradient is being recorded, no mode is on: the batch's tensors are of a
 subclass that traces each operation on them. From then on, all of the thread's operations are.
@@ -60,12 +60,12 @@ _BATCH_OF: Any = WeakIdKeyDictionary()
 _DEPENDS_ON_THE_CLASS = {
     *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__)
 }
-_SWITCHES = (bool, str)
+_FLAG_TYPES = (bool, str)
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class TracedTensor(Tensor):
-    """A tensor of a batch that is still out. It is a plain tensor again once the step is over."""
+    """Traces the operations on an open batch. It is a plain tensor again once the step is over."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,22 +107,24 @@ class TracedBatch:
         self._counts = set() if counts is None else counts
         self.model, self.examples, self._is_trial = model, examples, is_trial
         self.state = ModelState(model)
-        self.traced = TracedPass(model, 1 if axes is None else examples, self.state, FUSED_KERNELS)
+        self.traced_pass = TracedPass(
+            model, 1 if axes is None else examples, self.state, FUSED_KERNELS
+        )
         if axes is None:
-            self.traced.on_gradient = lambda name, forms: ()
+            self.traced_pass.on_gradient = lambda name, forms: ()
         self.reference = ReferencePass(model) if examples == 1 else None
-        self.inputs = list(map(self.traced.own, tensors, axes or [0] * len(tensors)))
+        self.inputs = list(map(self.traced_pass.own, tensors, axes or [0] * len(tensors)))
         self.tape = Tape(self.inputs, next(model.parameters()).device)
-        self.mode = BackwardInterceptMode(self.traced, self.tape, self.reference)
-        self.traced.function_mode = self.mode
-        self.is_active = self.was_used = self.has_graph = self._is_left_out = False
+        self.mode = BackwardInterceptMode(self.traced_pass, self.tape, self.reference)
+        self.traced_pass.function_mode = self.mode
+        self.is_active = self.was_used = self.has_graph = self._is_suspended = False
         self._is_secret = is_secret
         self._exits, self._early_draws, self._hooks = ExitStack(), ExitStack(), ExitStack()
         self._call: _ModuleCall | None = None
         self._attributes: dict[nn.Module, dict[str, Any]] = {}
         self._contents: dict[Attribute, ContainerState] = {}
         for module in model.modules():
-            self._note_attributes(module)
+            self._record_attributes(module)
         self._set_before: Changes | None = None  # by the loop, before the model first ran
         self._installed: dict[Attribute, Any] = {}
         self.others: dict[nn.Module, ModelState] = {}  # each as it was before its first call
@@ -130,34 +132,34 @@ class TracedBatch:
         self._adopt(self.inputs)
         self._watch_modules()
 
-    def leave_out(self) -> None:
-        """For a batch that may only be looked at. Nothing stays on until a gradient is recorded."""
-        self._is_left_out = True
+    def suspend(self) -> None:
+        """Switches everything off until a gradient is recorded, as the batch may only be read."""
+        self._is_suspended = True
         self._early_draws.close()
         self._hooks.close()
 
     def trace_one(
         self, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> Any:
-        if not (self.was_used or self._is_left_out):  # Augmentation must draw in secret too.
+        if not (self.was_used or self._is_suspended):  # Augmentation must draw in secret too.
             self._early_draws.enter_context(secret_draws(self._is_secret))
         self.was_used = True
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             self.has_graph = True
             self._activate()
             return func(*args, **kwargs)
-        with self._steadied(), self.traced.trace, self.mode:
+        with self._trial_mode(), self.traced_pass.trace, self.mode:
             result = func(*args, **kwargs)
         # Data may now be in a tensor whose other views would not be seen, or in a number.
         unwatched = (each for each in tensors if not isinstance(each, TracedTensor))
-        if any(map(holds_data, unwatched)) or (self.tape.has_read and not self._is_left_out):
+        if any(map(holds_data, unwatched)) or (self.tape.has_read and not self._is_suspended):
             self._activate()
         self._adopt(torch_private.tensors_in(result))
         return result
 
     def before_module(self, module: nn.Module, args: Any) -> Any:
         """Gives the arguments to call it with."""
-        if threading.get_ident() != self._thread or self.traced.trace.in_backward:
+        if threading.get_ident() != self._thread or self.traced_pass.trace.in_backward:
             return args
         if id(module) in self.state.names and torch.is_grad_enabled():
             self.has_graph = True
@@ -189,13 +191,13 @@ class TracedBatch:
         if self.mode.backward_calls:
             self.tape.add(nn.Module.zero_grad, (), "zero_grad")
         self.mode.backward_calls, self.mode.used_the_batch = 0, False
-        self.traced.gradients.clear()
-        self.traced.class_weights.forget()
+        self.traced_pass.gradients.clear()
+        self.traced_pass.class_weights.forget()
         if self.reference is not None:
             self.reference.zero_grad()
 
     def keep_installed_hooks(self) -> None:
-        """For after a restore. transformers sets a flag once it has hooked a model's layers."""
+        """Sets again, after a restore, transformers' flags that it has hooked a model's layers."""
         set_attributes(self._installed)
 
     def close(self) -> None:
@@ -203,11 +205,11 @@ class TracedBatch:
         try:
             self._deactivate()
         finally:
-            self.leave_out()
+            self.suspend()
             for tensor in [tensor for tensor, owner in _BATCH_OF.items() if owner is self]:
                 del _BATCH_OF[tensor]
                 tensor.__class__ = Tensor
-        self.traced.finish()
+        self.traced_pass.finish()
 
     def _begin_call(self, module: nn.Module, args: Any) -> Any:
         parts = list(module.modules())
@@ -215,16 +217,17 @@ class TracedBatch:
         is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
         if runs_the_model and is_ddp and "forward" not in vars(module):
             raise PrivacyError(_WRAPPED_LATER)
-        for value in args if runs_the_model and self.examples > 1 else ():
-            self._recognise_a_copy(value)
-        if runs_the_model and self.tape.has_read and self.examples > 1:
-            is_made_up = not any(map(self.mode.holds_data, tensors_of(args)))
-            args = tuple(self._with_owners(each, is_made_up) for each in args)
+        if runs_the_model and self.examples > 1:
+            for value in args:
+                self._recognise_a_copy(value)
+            if self.tape.has_read:
+                is_other_input = not any(map(self.mode.holds_data, tensors_of(args)))
+                args = tuple(self._tainted_by_row(each, is_other_input) for each in args)
         if changed := self._changed_attributes(parts):
             self.tape.add(set_attributes, (changed,)).attributes = list(changed)
         for part in parts:
             if changed or part not in self._attributes:
-                self._note_attributes(part)
+                self._record_attributes(part)
         entry = self.tape.begin(module, args)
         entry.runs_the_model, entry.switches = runs_the_model, switches_of(module)
         if runs_the_model:
@@ -239,15 +242,15 @@ class TracedBatch:
                 entry.reason = FallbackReason(
                     "normalises over the batch", entry.name, source=entry.source
                 )
-        self._call = _ModuleCall(entry, parts, self.traced.trace.first_read)
+        self._call = _ModuleCall(entry, parts, self.traced_pass.trace.first_read)
         return args
 
     def _end_call(self, call: _ModuleCall, args: Any, kwargs: Any, output: Any) -> None:
-        entry, trace = call.entry, self.traced.trace
+        entry, trace = call.entry, self.traced_pass.trace
         for part in call.modules:
             earlier = self._attributes[part]
             entry.keeps_numbers += [(part, name) for name in self._changed_numbers(part)]
-            now = self._note_attributes(part)
+            now = self._record_attributes(part)
             tensors = (name for name, value in now.items() if isinstance(value, Tensor))
             entry.kept += [(part, name) for name in tensors if now[name] is not earlier.get(name)]
         flags = {
@@ -257,10 +260,10 @@ class TracedBatch:
             self._installed |= flags
         if trace.first_read is not call.earlier_read:
             if entry.runs_the_model:
-                self.traced.distrust_reads()
+                self.traced_pass.distrust_reads()
             else:  # A metric may read what it likes, since the loss does not depend on it.
                 entry.reason, trace.first_read = trace.first_read, call.earlier_read
-        self.tape.note(entry, kwargs)
+        self.tape.record(entry, kwargs)
         if self.is_active or entry.inputs:
             self.tape.end(entry, args, kwargs, output)
         if entry.runs_the_model and not any(map(self.mode.holds_data, tensors_of((args, kwargs)))):
@@ -274,14 +277,14 @@ class TracedBatch:
                     self.tape.add(Tensor.to, (original, value.device, value.dtype), result=value)
                     return
 
-    def _with_owners(self, value: Any, is_made_up: bool) -> Any:
-        """Input that the loop made with a row for each example, such as a GAN's fakes."""
+    def _tainted_by_row(self, value: Any, is_other_input: bool) -> Any:
+        """Taints input that the loop made with a row for each example, such as a GAN's fakes."""
         if not self.tape.holds(value) or value.requires_grad or self.mode.holds_data(value):
             return value
         is_random = self.tape.is_random(value)
-        if value.shape[:1] != (self.examples,) or not (is_random or is_made_up):
+        if value.shape[:1] != (self.examples,) or not (is_random or is_other_input):
             return value
-        owned = self.traced.own(value)
+        owned = self.traced_pass.own(value)
         entry = self.tape.add(torch.clone, (value,), result=owned)
         if is_random:
             entry.rows = value.clone()
@@ -290,12 +293,12 @@ class TracedBatch:
         return owned
 
     def _has_unfrozen_weights(self) -> bool:
-        """Since the trace began, as when a GAN's loop turns to its critic."""
+        """Tells if any were unfrozen since the trace began, as when a GAN turns to its critic."""
         with unobserved():
-            return not unsharded_params(self.model).keys() <= self.traced.parameters.keys()
+            return not unsharded_params(self.model).keys() <= self.traced_pass.parameters.keys()
 
     def _changed_tensors(self) -> Changes:
-        """The weights and buffers that the loop has changed. A model may change its own buffers."""
+        """Gives the weights and buffers that the loop changed. A model may change buffers too."""
         changes = {} if is_sharded(self.model) else self.state.changes()
         if self._set_before is None:
             self._set_before = changes
@@ -308,7 +311,7 @@ class TracedBatch:
         }
 
     def _changed_numbers(self, module: nn.Module) -> Iterator[str]:
-        """The attributes that hold other Python values than they did, where no mark follows."""
+        """Yields the attributes whose Python values have changed, which no taint follows."""
         earlier = self._attributes[module]
         for name in vars(module).keys() - _TORCHS_OWN:
             if (value := vars(module)[name]) is not earlier.get(name):
@@ -317,7 +320,7 @@ class TracedBatch:
             elif type(value) in (list, dict) and self._contents[module, name].has_changed():
                 yield name
 
-    def _note_attributes(self, module: nn.Module) -> dict[str, Any]:
+    def _record_attributes(self, module: nn.Module) -> dict[str, Any]:
         self._attributes[module] = now = dict(vars(module))
         for name in now.keys() - _TORCHS_OWN:
             if type(now[name]) in (list, dict):
@@ -325,13 +328,13 @@ class TracedBatch:
         return now
 
     def _changed_attributes(self, modules: list[nn.Module]) -> dict[Attribute, Any]:
-        """What the loop has set since the modules last ran. A replay must set it too."""
+        """Gives what the loop has set since the modules last ran. A replay must set it too."""
         changed = {}
         for module in modules:
             earlier = self._attributes.get(module)
             for name, value in vars(module).items():
                 if earlier is None:
-                    is_changed = type(value) in _SWITCHES or self.tape.holds(value)
+                    is_changed = type(value) in _FLAG_TYPES or self.tape.holds(value)
                 else:
                     is_changed = value is not earlier.get(name)
                     if not is_changed and type(value) in (list, dict) and name not in _TORCHS_OWN:
@@ -342,7 +345,7 @@ class TracedBatch:
                     self._counts.add((module, name))
                 if is_changed or (type(value) is int and (module, name) in self._counts):
                     changed[module, name] = value
-            # Such as the class weights of a criterion that the loop has just built.
+            # A criterion that the loop has just built may hold class weights.
             buffers = module.named_buffers(recurse=False) if earlier is None else ()
             changed |= {(module, name): each for name, each in buffers if self.tape.holds(each)}
         return changed
@@ -365,14 +368,14 @@ class TracedBatch:
     def _activate(self) -> None:
         if self.is_active:
             return
-        if self._is_left_out:
+        if self._is_suspended:
             self._hooks.close()
             self._watch_modules()
         self._exits.enter_context(secret_draws(self._is_secret))
-        self._exits.enter_context(self._steadied())
+        self._exits.enter_context(self._trial_mode())
         # Its hooks must come before the trace's, which would leave it no gradient.
         self._exits.enter_context(self.reference or nullcontext())
-        self._exits.enter_context(self.traced)
+        self._exits.enter_context(self.traced_pass)
         self.is_active = self.was_used = True
 
     def _deactivate(self) -> None:
@@ -385,7 +388,7 @@ class TracedBatch:
             TorchFunctionMode.__enter__(mode)
         self._exits.close()
 
-    def _steadied(self) -> Any:
+    def _trial_mode(self) -> Any:
         return WithoutRandomness() if self._is_trial else nullcontext()
 
     def _adopt(self, tensors: list[Tensor]) -> None:

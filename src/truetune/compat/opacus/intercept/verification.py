@@ -1,4 +1,4 @@
-"""Whether the trace holds in this loop, found by comparing it with the reference."""
+"""Verifies that the trace holds in this loop, by comparing it with the reference."""
 
 import operator
 from collections.abc import Hashable, Sequence
@@ -9,19 +9,14 @@ from torch import Tensor
 from truetune.checking.refusals import refusal
 from truetune.compat.opacus.intercept.collator import Collator, NotSeparable
 from truetune.compat.opacus.intercept.loss_graph import LossGraph
-from truetune.compat.opacus.intercept.replayer import MicroBatch, Replayer
+from truetune.compat.opacus.intercept.replayer import LoopBatch, Replayer
 from truetune.compat.opacus.intercept.tape import Constant
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.schedule import VerificationSchedule, magnitude
 from truetune.gradients.state.snapshot import Snapshot
 from truetune.gradients.verification.sketches import Sketcher
-from truetune.gradients.verification.trials import (
-    Findings,
-    Trial,
-    TrialResult,
-    run_trials,
-)
+from truetune.gradients.verification.trials import Findings, Trial, TrialResult, run_trials
 
 Shapes = tuple[int, ...]
 
@@ -58,14 +53,16 @@ class Coverage:
 
 
 def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
-    """Records with equal ones need no padding."""
+    """Records with equal shapes need no padding."""
     return tuple(size for tensor in tensors for size in tensor.shape)
 
 
 def _constants(graph: LossGraph) -> set[Hashable]:
     """A term that is divided by the batch size shows only once its weight has grown."""
     found: set[Hashable] = set()
-    for entry in graph.entries if graph.sizes else ():
+    if not graph.sizes:
+        return found
+    for entry in graph.entries:
         for place, leaf in enumerate(entry.leaves):
             if isinstance(leaf, Constant) and leaf.version is None and leaf.tensor.numel() == 1:
                 leaf = leaf.tensor.item()
@@ -83,27 +80,25 @@ def _padded_to(replayer: Replayer, examples: Sequence[int]) -> list[int]:
 def verify(
     replayer: Replayer,
     collator: Collator,
-    taken: MicroBatch,
+    loop_batch: LoopBatch,
     examples: Sequence[int],
     fallback: FallbackReason | None,
 ) -> Verdict:
-    """Compares these examples of `taken`. Raises PrivacyError if they influence one another."""
-    is_half = taken.traced.traced.trace.used_half_precision
+    """Compares these examples of the batch. Raises PrivacyError if they influence one another."""
+    is_half = loop_batch.traced.traced_pass.trace.used_half_precision
 
     def run(trial: Trial) -> TrialResult:
         chosen = [examples[place] for place in trial.examples]
         tensors = replayer.alone[chosen[0]]
         if len(chosen) > 1:
-            batch = collator([taken.items[example] for example in chosen])
+            batch = collator([loop_batch.items[example] for example in chosen])
             tensors = collator.separated(batch, [replayer.alone[example] for example in chosen])
         if trial.watched:
-            traced = replayer.traced(tensors, collator.axes, chosen, is_trial=True).traced
+            traced = replayer.traced(tensors, collator.axes, chosen, is_trial=True).traced_pass
+            if traced.reason:
+                return TrialResult((), (), traced.reason)
             return TrialResult(
-                ()
-                if traced.reason
-                else Sketcher(trial.watched, traced.parameters).sketches(traced),
-                (),
-                traced.reason,
+                Sketcher(trial.watched, traced.parameters).sketches(traced), (), None
             )
         if trial.row is not None:
             tensors, chosen = collator.row(tensors, trial.row), chosen[:1]
@@ -116,7 +111,7 @@ def verify(
     order = sorted(set(shapes), key=lambda each: (sum(each), each))
     sizes = [order.index(each) for each in shapes]
     snapshot = Snapshot(replayer.model)
-    most = len(taken.items)  # The batch may be all that fits in memory.
+    most = len(loop_batch.items)  # The batch may be all that fits in memory.
     try:
         findings = run_trials(
             run, sizes, fallback=fallback, summed=False, thorough=False, most=most
