@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from truetune.backend import torch_private
 from truetune.backend.graph import nodes_behind, other_leaves
 from truetune.backend.parameters import is_sharded
+from truetune.backend.precision import ieee_fp32
 from truetune.compat.opacus.intercept.tape import Entry, Tape
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason, is_called_from
@@ -191,24 +192,15 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _without_tf32(device_type: str) -> Iterator[None]:
+def _without_tf32(device_type: str) -> AbstractContextManager[None]:
     """TF32's rounding changes with a batch's shape, so one record would move the others' gradients.
 
     It is off for one call at a time, as torch's older `allow_tf32` cannot be read meanwhile.
     """
     backends: Any = torch.backends
-    switches = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
     if device_type == "cuda":
-        switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
-    try:
-        for switch, _ in reduced:
-            switch.fp32_precision = "ieee"
-        yield
-    finally:
-        for switch, precision in reduced:
-            switch.fp32_precision = precision
+        return ieee_fp32(backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    return ieee_fp32(backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
 
 
 def _unsqueezed(loss: Callable[..., Any], args: Any) -> Any:

@@ -25,7 +25,7 @@ def secret_draws(is_secret: bool = True) -> AbstractContextManager[None]:
 
 def each_in_secret(work: Callable[[Any], Any], items: Iterable[Any], is_secret: bool) -> list[Any]:
     """As with `secret_draws` around each call, but the slow saving of generators is done once."""
-    results = []
+    results: list[Any] = []
     with secret_draws(is_secret):
         for item in items:
             if is_secret and results:  # The last call may have set a seed of its own.
