@@ -1,8 +1,8 @@
-"""The function mode that is on while the user's own code works on a batch."""
+"""Intercepts the torch calls of the user's own code while it works on a batch."""
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from truetune.backend import torch_private
 from truetune.backend.graph import nodes_behind, other_leaves
 from truetune.backend.parameters import is_sharded
+from truetune.backend.precision import ieee_fp32
 from truetune.compat.opacus.intercept.tape import Entry, Tape
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason, is_called_from
@@ -39,8 +40,8 @@ class BackwardInterceptMode(UnreduceLossMode):
     def __init__(self, current: TracedPass, tape: Tape, reference: ReferencePass | None) -> None:
         super().__init__(current)
         self.tape, self._pass, self._reference = tape, current, reference
-        self.running: list[nn.Module] = []  # the modules that have been called and not returned
-        self.other_outputs: set[Any] = set()  # autograd's nodes, of model calls on other input
+        self.running: list[nn.Module] = []  # These have been called and have not returned.
+        self.other_outputs: set[Any] = set()  # It holds the autograd nodes of calls on other input.
         self.used_other_input = self.used_the_batch = self.is_scaled = False
         self.backward_calls = 0
         self._in_backward = False
@@ -63,7 +64,7 @@ class BackwardInterceptMode(UnreduceLossMode):
             return super().__torch_function__(func, types, given, kwargs)
         with unobserved():
             entry = self.tape.begin(func, args, self.tape.kind_of(func, args))
-            self.tape.note(entry, kwargs)
+            self.tape.record(entry, kwargs)
         if entry.kind == "call":
             result = super().__torch_function__(func, types, given, kwargs)
         else:
@@ -77,9 +78,9 @@ class BackwardInterceptMode(UnreduceLossMode):
     def _read(self, entry: Entry, args: Any, kwargs: Any) -> Any:
         """The trace is not told, since the tape will show whether the loss uses what was read."""
         with unobserved():
-            if entry.kind == "value" or self.trace.ownership.size_is_data(args[0]):
+            if entry.kind == "value" or self.trace.taint_store.size_is_data(args[0]):
                 problem = "lets values of the batch reach Python, and the loss depends on them"
-                entry.cause = FallbackReason(problem, entry.name, source=entry.source)
+                entry.reason = FallbackReason(problem, entry.name, source=entry.source)
             if entry.kind == "value":
                 self.trace.state.note_read()
             if entry.name in ("numpy", "__array__", "__dlpack__"):
@@ -96,7 +97,7 @@ class BackwardInterceptMode(UnreduceLossMode):
             ours = {node for node, leaf in leaves.items() if id(leaf) in weights}
             inputs = {node for node, leaf in leaves.items() if self.holds_data(leaf)}
             holds_data = any(map(self.holds_data, losses))
-            # Such as an attack's perturbation, which starts from zeros.
+            # An attack's perturbation is one, since it starts from zeros.
             made_here = {n for n, leaf in leaves.items() if holds_data and self.tape.holds(leaf)}
             if made_here - inputs:
                 self.trace.fall_back(
@@ -118,19 +119,19 @@ class BackwardInterceptMode(UnreduceLossMode):
             self._backward(loss, retain_graph, nodes, bool(inputs))
 
     def holds_data(self, tensor: Tensor) -> bool:
-        return self.trace.ownership.read(torch_private.unwrapped(tensor)) is not None
+        return self.trace.taint_store.read(torch_private.unwrapped(tensor)) is not None
 
     def _backward(self, loss: Tensor, retain: bool, nodes: set[Any], has_inputs: bool) -> None:
         with unobserved():
             # A scaler's factor follows the data. In fp16 each example is scaled on its own instead.
             self.is_scaled |= loss in self._unscaled
             loss = self._unscaled.get(loss, loss)
-            mark = self.trace.ownership.read(loss)
+            taint = self.trace.taint_store.read(loss)
             self.tape.add(Tensor.backward, (loss,), "backward")
-            self._pass.note_stale(mark)
+            self._pass.note_stale(taint)
             if self.is_scaled:
                 self._give_the_scaler_a_gradient()
-        self.used_the_batch |= mark is not None
+        self.used_the_batch |= taint is not None
         self.backward_calls += 1
         if not self.other_outputs.isdisjoint(nodes):
             self.used_other_input = True
@@ -138,15 +139,15 @@ class BackwardInterceptMode(UnreduceLossMode):
             self.trace.fall_back(
                 FallbackReason("the model also runs on input that is not the batch's")
             )
-        each = None if self.trace.alone else self.per_example_values(loss)
+        each = None if self.trace.is_single_example else self.per_example_values(loss)
         if each is None:
             self.trace.fall_back(
-                (mark.cause if isinstance(mark, Mixed) else None) or _NOT_A_REDUCTION
+                (taint.reason if isinstance(taint, Mixed) else None) or _NOT_A_REDUCTION
             )
         if self._reference is not None:
             with self._backpropagating():
                 self._reference.backward(loss, retain)
-        elif each is not None and self.trace.cause is None:
+        elif each is not None and self.trace.reason is None:
             self._backward_each(each, retain)
         elif has_inputs or is_sharded(self._pass.model):
             # The loop may read its input's gradient, and sharded ranks wait for each other.
@@ -191,24 +192,15 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _without_tf32(device_type: str) -> Iterator[None]:
+def _without_tf32(device_type: str) -> AbstractContextManager[None]:
     """TF32's rounding changes with a batch's shape, so one record would move the others' gradients.
 
     It is off for one call at a time, as torch's older `allow_tf32` cannot be read meanwhile.
     """
     backends: Any = torch.backends
-    switches = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
     if device_type == "cuda":
-        switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
-    try:
-        for switch, _ in reduced:
-            switch.fp32_precision = "ieee"
-        yield
-    finally:
-        for switch, precision in reduced:
-            switch.fp32_precision = precision
+        return ieee_fp32(backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    return ieee_fp32(backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
 
 
 def _unsqueezed(loss: Callable[..., Any], args: Any) -> Any:
@@ -234,7 +226,7 @@ def _one_loss(
     inputs: Any = None,
     grad_tensors: Any = None,
 ) -> tuple[Tensor, bool]:
-    """From the arguments of either `Tensor.backward` or `torch.autograd.backward`."""
+    """Reads the arguments of either `Tensor.backward` or `torch.autograd.backward`."""
     loss, *others = [losses] if isinstance(losses, Tensor) else losses
     if others or loss.numel() != 1 or gradient is not None or grad_tensors is not None:
         raise PrivacyError("A private step needs one loss: reduce it with mean() or sum() first.")
