@@ -3,6 +3,8 @@
 import re
 import tomllib
 
+import pytest
+
 from tests.docs.pages import ROOT
 
 PAGE = (ROOT / "docs/contributing.md").read_text()
@@ -19,8 +21,19 @@ def test_the_page_lists_the_files_of_the_import_contract():
     assert sorted(modules) == sorted(contract["source_modules"])
 
 
+def lines_of(names):
+    return sum((SOURCE / name).read_text().count("\n") for name in names)
+
+
 def test_the_core_has_at_most_3000_lines():
-    assert sum((SOURCE / name).read_text().count("\n") for name in CORE) <= 3000
+    assert lines_of(CORE) <= 3000
+
+
+def test_the_table_of_what_is_also_trusted_gives_about_the_true_lengths():
+    rows = re.findall(r"^\| [^|]+ \| (\d+) \| ([^|]+) \|", _SECTION, re.MULTILINE)
+    assert rows
+    for stated, files in rows:
+        assert lines_of(re.findall(r"`(\S+)`", files)) == pytest.approx(int(stated), rel=0.2), files
 
 
 def test_every_path_on_the_page_exists():

@@ -95,12 +95,12 @@ def run(parsed: ParsedArgs) -> None:
 def _of_finished_run(folder: Path, delta: float | None) -> None:
     """Epsilon is worked out again from the run's parameters, not copied from the file."""
     from truetune.privacy.release import verified_statement
-    from truetune.privacy.statement import FILE_NAME, epsilon_in
+    from truetune.privacy.statement import STATEMENT_FILE, epsilon_in
 
     stated = verified_statement(folder)
     accounted = stated["noise_multiplier"], stated["sample_rate"], stated["steps"]
     delta = delta or stated["delta"]
-    _show(epsilon_in(stated, delta, folder / FILE_NAME), *accounted, delta)
+    _show(epsilon_in(stated, delta, folder / STATEMENT_FILE), *accounted, delta)
     if stated["format_version"] == 1:
         remark("This statement is of format 1, which has no digests to check the weights against.")
     if not stated["private"]:

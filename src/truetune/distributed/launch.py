@@ -86,17 +86,15 @@ def _first_failure(ranks: list[subprocess.Popen[bytes]]) -> int:
             if status and -status in _STOP_SIGNALS:
                 return STOPPED  # Before its first step, a rank has nothing to save.
             if status is not None and status < 0:
-                raise TrainingError(_killed(rank, signal.Signals(-status)))
+                message = f"Rank {rank} was killed by {signal.Signals(-status).name}."
+                if -status == signal.SIGKILL:
+                    message += " That is how the system ends a process that runs out of memory."
+                raise TrainingError(message)
             if status not in (None, 0, STOPPED):
                 return status or 1
         if None not in statuses:
             return statuses[0] or 0
         time.sleep(0.05)
-
-
-def _killed(rank: int, by: signal.Signals) -> str:
-    hint = " That is how the system ends a process that runs out of memory."
-    return f"Rank {rank} was killed by {by.name}.{hint if by == signal.SIGKILL else ''}"
 
 
 def end_with_the_launcher() -> None:

@@ -29,9 +29,7 @@ class Ranks:
     world_size: int = 1
     local_world_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    is_simulated: bool = (
-        False  # for `truetune plan`: no other process exists, and no weight is read
-    )
+    is_simulated: bool = False  # For `truetune plan`, which starts no rank and reads no weight.
 
     @property
     def is_first(self) -> bool:
@@ -90,7 +88,7 @@ def joined(use_cpu: bool, needs_group: bool = False) -> Iterator[Ranks]:
     except Stopped:
         raise
     except Exception as error:
-        if count > 1:  # the group stays up, so that the others do not fail before we have spoken
+        if count > 1:  # The group stays up, so that no other rank fails before we report.
             _report_once(error, store, dist.get_rank())
         raise
     finally:
@@ -157,5 +155,5 @@ def _report_once(error: Exception, store: dist.Store, rank: int) -> None:
     if not is_first:
         time.sleep(_SECONDS_TO_REPORT)
         raise RankError from error
-    if not isinstance(error, InputError | PrivacyError):  # every rank finds those
+    if not isinstance(error, InputError | PrivacyError):  # Every rank raises those.
         error.add_note(f"(On rank {rank}.)")

@@ -21,7 +21,7 @@ from truetune.privacy.history import CONFIG_KEY, History
 from truetune.privacy.model_folder import weights_revision
 from truetune.privacy.release import history_of_folder, verified_statement
 from truetune.privacy.release_files import USAGE_FILE
-from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+from truetune.privacy.statement import STATEMENT_FILE
 
 # As text on every module, the history follows copies, new adapters and merges.
 _STAMP = "_truetune_history"

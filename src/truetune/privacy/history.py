@@ -8,8 +8,8 @@ from truetune.errors import InputError, PrivacyError
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.unit import is_same_unit
 
-FILE_NAME = "truetune_history.json"
-FORMAT_VERSION = 2
+HISTORY_FILE = "truetune_history.json"
+HISTORY_VERSION = 2
 # The history is repeated under this key in the model's config, which outlasts a copy that is made
 # with plain transformers or peft.
 CONFIG_KEY = "truetune_history"
@@ -93,13 +93,13 @@ class History:
                 )
 
     def stored(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "runs": [asdict(run) for run in self.runs]}
+        return {"format_version": HISTORY_VERSION, "runs": [asdict(run) for run in self.runs]}
 
     @classmethod
     def of(cls, stored: Any, source: object) -> "History":
         try:
             version, runs = stored["format_version"], stored["runs"]
-            if version <= FORMAT_VERSION:
+            if version <= HISTORY_VERSION:
                 each = (run | {"ledger": Ledger.of(run["ledger"], source)} for run in runs)
                 return cls(tuple(HistoryEntry(**run) for run in each))
         except (KeyError, TypeError) as error:

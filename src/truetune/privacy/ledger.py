@@ -15,7 +15,7 @@ from truetune.privacy.accounting.calibration import noise_for
 from truetune.privacy.accounting.epsilon import Phase, check_delta, epsilon_of_phases
 from truetune.storage import read_versioned, write_atomically
 
-FILE_NAME = "ledger.json"
+LEDGER_FILE = "ledger.json"
 FORMAT_VERSION = 2
 # The accountant composes a plan that is fixed in advance, but a run's plan follows from its census.
 # That raises the true delta by a few percent (benchmarks/census.py), so a larger margin is kept.
@@ -110,12 +110,12 @@ class Ledger:
 
     def write(self, folder: Path) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(self)}
-        write_atomically(folder / FILE_NAME, json.dumps(stored, indent=2))
+        write_atomically(folder / LEDGER_FILE, json.dumps(stored, indent=2))
 
     @classmethod
     def read(cls, folder: Path) -> "Ledger":
         """Returns an empty ledger if the folder has none."""
-        if not (path := folder / FILE_NAME).exists():
+        if not (path := folder / LEDGER_FILE).exists():
             return cls()
         return cls.of(read_versioned(path, FORMAT_VERSION), path)
 

@@ -13,8 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from truetune.errors import InputError
-from truetune.privacy import history as histories
-from truetune.privacy import statement as statements
+from truetune.privacy.history import HISTORY_FILE
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.release_files import (
     ALLOWED_FILES,
@@ -27,14 +26,15 @@ from truetune.privacy.release_files import (
     matches,
     names_in,
 )
+from truetune.privacy.statement import STATEMENT_FILE, read_statement
 from truetune.storage import flush_to_disk, rename_durably, write_atomically
 
 _LOCK = ".truetune-lock"
 # Both lie in the output folder, since only a rename within one file system is atomic.
 _STAGING, _INCOMING = ".truetune-staging", ".truetune-incoming"
-CLAIMS = (CARD, BESIDE_ANOTHER, statements.FILE_NAME)
+CLAIMS = (CARD, BESIDE_ANOTHER, STATEMENT_FILE)
 # What a new model takes the place of, wherever the folder is copied to.
-REPLACED_FILES = (*MODEL_FILES, BESIDE_ANOTHER, statements.FILE_NAME)
+REPLACED_FILES = (*MODEL_FILES, BESIDE_ANOTHER, STATEMENT_FILE)
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def _finish_replacing(folder: Path) -> None:
         names, waiting = json.loads((incoming / MANIFEST).read_bytes()), names_in(incoming)
         for name in CLAIMS:
             is_old = name in waiting or name not in names
-            if is_old and (name == statements.FILE_NAME or is_our_card(folder / name)):
+            if is_old and (name == STATEMENT_FILE or is_our_card(folder / name)):
                 (folder / name).unlink(missing_ok=True)
         for name in waiting:
             if name not in CLAIMS:
@@ -137,13 +137,13 @@ def _finish_replacing(folder: Path) -> None:
 
 def copy_release(folder: Path, to: Path, with_model: bool) -> None:
     """Copies the tokenizer's and the processor's files, and `with_model` all that loads a model."""
-    left_out = [USAGE_FILE, histories.FILE_NAME]
+    left_out = [USAGE_FILE, HISTORY_FILE]
     if not with_model:
         left_out += [*WEIGHT_FILES, "*.index.json", "*adapter_config.json", "*.safetensors"]
         left_out += ["config.json", "generation_config.json"]
     names = names_in(folder)
-    if (folder / statements.FILE_NAME).is_file():  # The user's own files are not covered.
-        names = list(statements.read_statement(folder).get("sha256", names))
+    if (folder / STATEMENT_FILE).is_file():  # The user's own files are not covered.
+        names = list(read_statement(folder).get("sha256", names))
     for name in names:
         is_ours = matches(name, ALLOWED_FILES) and not matches(name, left_out)
         is_nested = name.rpartition("/")[0] not in ("", "additional_chat_templates")

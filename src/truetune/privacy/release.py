@@ -10,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError, PrivacyError
-from truetune.privacy import history as histories
-from truetune.privacy import statement as statements
-from truetune.privacy.history import CONFIG_KEY, History, HistoryEntry
+from truetune.privacy.history import (
+    CONFIG_KEY,
+    HISTORY_FILE,
+    HISTORY_VERSION,
+    History,
+    HistoryEntry,
+)
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.model_folder import CLAIMS, recover, replace_model, staging_in
 from truetune.privacy.release_files import (
@@ -25,6 +29,7 @@ from truetune.privacy.release_files import (
     matches,
     names_in,
 )
+from truetune.privacy.statement import STATEMENT_FILE, history_in, read_statement
 from truetune.storage import read_versioned, write_atomically
 
 
@@ -68,7 +73,7 @@ def _require_allowed(staging: Path) -> None:
 
 
 def _write_history(staging: Path, history: History) -> None:
-    write_atomically(staging / histories.FILE_NAME, json.dumps(history.stored(), indent=2))
+    write_atomically(staging / HISTORY_FILE, json.dumps(history.stored(), indent=2))
     for path in (*staging.glob("config.json"), *staging.rglob("adapter_config.json")):
         config, entry = json.loads(path.read_bytes()), {CONFIG_KEY: history.stored()}
         if path.name == "adapter_config.json":  # peft keeps no key of ours but under this one.
@@ -81,7 +86,7 @@ def _write_statement(staging: Path, statement: dict[str, Any]) -> None:
         digests = {name: digest_of(staging / name) for name in names_in(staging)}
         statement = statement | {"sha256": digests}
     text = json.dumps(statement, indent=2, allow_nan=False)
-    write_atomically(staging / statements.FILE_NAME, text)
+    write_atomically(staging / STATEMENT_FILE, text)
 
 
 def verified_statement(folder: Path) -> dict[str, Any]:
@@ -90,17 +95,17 @@ def verified_statement(folder: Path) -> dict[str, Any]:
     A statement of format 1 has no digests. The card may be edited.
     """
     recover(folder)
-    statement = statements.read_statement(folder)
+    statement = read_statement(folder)
     if statement["format_version"] == 1:
         return statement
     if not isinstance(digests := statement.get("sha256"), dict):
-        raise InputError(f'{folder / statements.FILE_NAME}: "sha256" is damaged. Restore it.')
+        raise InputError(f'{folder / STATEMENT_FILE}: "sha256" is damaged. Restore it.')
     for name in sorted({*digests, *(path.name for path in files_like(folder, MODEL_FILES))}):
         path = folder / name
         if name not in CLAIMS and not (path.is_file() and digests.get(name) == digest_of(path)):
             change = "added" if name not in digests else "changed" if path.exists() else "removed"
             raise PrivacyError(
-                f"{path} was {change} after {statements.FILE_NAME} "
+                f"{path} was {change} after {STATEMENT_FILE} "
                 "was written, so its guarantee does not cover this folder. Restore the original."
             )
     return statement
@@ -109,10 +114,10 @@ def verified_statement(folder: Path) -> dict[str, Any]:
 def history_of_folder(folder: Path) -> History:
     """It is empty if truetune did not write the folder. Format 1 had no file for it."""
     recover(folder)
-    if (path := folder / histories.FILE_NAME).is_file():
-        return History.of(read_versioned(path, histories.FORMAT_VERSION), path)
-    if (path := folder / statements.FILE_NAME).is_file():
-        return statements.history_in(statements.read_statement(folder), digest_of(path), path)
+    if (path := folder / HISTORY_FILE).is_file():
+        return History.of(read_versioned(path, HISTORY_VERSION), path)
+    if (path := folder / STATEMENT_FILE).is_file():
+        return history_in(read_statement(folder), digest_of(path), path)
     if (folder / USAGE_FILE).is_file() or (folder / "run" / RUN_MARKER).is_file():
         return History((HistoryEntry(hashlib.sha256(bytes(folder.resolve())).hexdigest()),))
     return History()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from truetune.privacy import history as histories
+from truetune.privacy.history import HISTORY_FILE
 
 RUN_MARKER = "NOT_FOR_RELEASE.txt"
 USAGE_FILE = "truetune.json"
@@ -32,7 +32,7 @@ MODEL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     USAGE_FILE,
-    histories.FILE_NAME,
+    HISTORY_FILE,
 )
 # A private release may also hold vocabularies, a processor's settings, a model's own code, and
 # adapters that have a name.

@@ -104,7 +104,14 @@ class BudgetRequest:
 
     def granted(self) -> SharedLedger:
         """Returns the budget as it would be, or refuses. Nothing is written."""
-        before = SharedLedger.read(self.path) if self.path.exists() else self._new()
+        if self.path.exists():
+            before = SharedLedger.read(self.path)
+        elif self.budget is not None:
+            before = SharedLedger(self.budget, self.delta, self.unit)
+        else:  # A mistyped name must not start again from nothing.
+            raise InputError(
+                f"--privacy_ledger: {self.path} does not exist. To start it, add --privacy_budget."
+            )
         if self.budget not in (None, before.epsilon):
             raise PrivacyError(
                 f"{self.path} has a budget of {before.epsilon:g}, not {self.budget:g}. "
@@ -116,7 +123,10 @@ class BudgetRequest:
                 "they cannot be added. Give every run the same --user_column or --sample_by."
             )
         charge = LedgerEntry(str(self.output_dir.resolve()), self.ledger, uuid4().hex)
-        after = before.plus(charge, self._receipt())
+        receipt, shown = self.run_folder / _RECEIPT_FILE, None
+        if self.resumes and receipt.is_file():
+            shown = receipt.read_text("ascii", "replace").strip()
+        after = before.plus(charge, shown)
         if Ledger.composed(each.ledger for each in after.charges).threshold_delta >= after.delta:
             raise PrivacyError(
                 f"{self.path}: the censuses of labels would use up its delta. Declare the classes "
@@ -146,15 +156,3 @@ class BudgetRequest:
     def renew(self) -> SharedLedger:
         """Replaces the receipt before a result is stored, so older copies must pay again."""
         return replace(self, resumes=True).enter()
-
-    def _receipt(self) -> str | None:
-        path = self.run_folder / _RECEIPT_FILE
-        has_one = self.resumes and path.is_file()
-        return path.read_text("ascii", "replace").strip() if has_one else None
-
-    def _new(self) -> SharedLedger:
-        if self.budget is None:  # a mistyped name must not start again from nothing
-            raise InputError(
-                f"--privacy_ledger: {self.path} does not exist. To start it, add --privacy_budget."
-            )
-        return SharedLedger(self.budget, self.delta, self.unit)

@@ -22,7 +22,7 @@ from truetune.storage import read_versioned
 if TYPE_CHECKING:  # `truetune epsilon` does without torch, which the census needs.
     from truetune.privacy.census import Census
 
-FILE_NAME = "privacy.json"
+STATEMENT_FILE = "privacy.json"
 FORMAT_VERSION = 2
 
 _LIBRARIES = ("truetune", "torch", "transformers", "peft", "dp-accounting", "cryptography")
@@ -116,7 +116,7 @@ def _guarantee(epsilon: float, delta: float, flaws: Sequence[str], unit: str) ->
 
 def read_statement(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """The contents of `folder`/privacy.json, checked to hold what epsilon is computed from."""
-    path = Path(folder) / FILE_NAME
+    path = Path(folder) / STATEMENT_FILE
     if not path.exists():
         raise InputError(f"{path} does not exist. Name the folder of a private run.")
     statement = read_versioned(path, FORMAT_VERSION)

@@ -9,7 +9,7 @@ from typing import Any
 from truetune.errors import InputError, TrainingError
 from truetune.storage import rename_durably
 from truetune.training.checkpoint.checkpointer import Checkpointer
-from truetune.training.checkpoint.meta import CheckpointMeta
+from truetune.training.checkpoint.resume import CheckpointMeta
 from truetune.training.run import Run
 from truetune.training.terminal import Log
 

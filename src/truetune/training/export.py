@@ -22,7 +22,7 @@ from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.model_folder import copy_release, holds_model
 from truetune.privacy.release import history_of_folder, verified_statement, write_release
 from truetune.privacy.release_files import USAGE_FILE
-from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+from truetune.privacy.statement import STATEMENT_FILE
 from truetune.settings.groups import ExportSettings, OutputSettings
 from truetune.training.checkpoint.output_dir import (
     check_releasable,

@@ -16,7 +16,7 @@ from truetune.training.integrations import Reporters
 from truetune.training.metrics import Entry, MetricsLogger
 from truetune.training.optim.build import build_optimizer, build_schedule
 from truetune.training.optim.weight_averaging import WeightAverage
-from truetune.training.private.accountant import Accountant
+from truetune.training.private.plan import Accountant
 from truetune.training.run import Run
 from truetune.training.samplers import Step
 from truetune.training.validation import Validator
@@ -78,7 +78,7 @@ class TrainingHooks:
             logger.write_with_training_figures(scores)
         if evaluates and self._best:
             self._best.consider(step.number, scores)
-        if intervals.saves_after(step, is_last):
+        if intervals.saves.ends_with(step) or (is_last and intervals.saves.strategy != "no"):
             state.checkpointer.save(step.number)
         return True
 

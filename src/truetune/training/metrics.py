@@ -91,10 +91,10 @@ class MetricsLogger:
         yield
         self._seconds += time.perf_counter() - began
 
-    def after_step(self, step: Step, loss: StepStats, tokens: int, figures: Entry) -> None:
+    def after_step(self, step: Step, stats: StepStats, tokens: int, figures: Entry) -> None:
         self.taken, self._latest = step.number, figures
         self._tokens, self._examples = self._tokens + tokens, self._examples + len(step.records)
-        self._stats.append(loss)
+        self._stats.append(stats)
         self._update_bar()
 
     @property

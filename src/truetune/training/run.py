@@ -18,8 +18,7 @@ from truetune.privacy.unit import Unit
 from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.user_level import UserMeanLoss
-from truetune.training.checkpoint.meta import CheckpointMeta
-from truetune.training.checkpoint.resume import ResumePoint
+from truetune.training.checkpoint.resume import CheckpointMeta, ResumePoint
 from truetune.training.optim.build import OptimizerConfig
 from truetune.training.private.plan import PrivacyPlan
 from truetune.training.samplers import BatchSampler, Step
@@ -46,9 +45,6 @@ class Intervals:
     evaluates: Interval
     saves: Interval
     checkpoints_kept: int | None
-
-    def saves_after(self, step: Step, is_last: bool) -> bool:
-        return self.saves.ends_with(step) or (is_last and self.saves.strategy != "no")
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from truetune.training.checkpoint.output_dir import (
     named_adapters_in,
     set_aside,
 )
-from truetune.training.private.accountant import Accountant
+from truetune.training.private.plan import Accountant
 from truetune.training.run import ModelBundle, Run
 from truetune.training.stats import NOT_FINITE
 from truetune.training.terminal import Log
@@ -116,7 +116,7 @@ def _require_finite_weights(bundle: ModelBundle) -> None:
     """Reads only the weights that would be released, so in a private run it costs no epsilon."""
     weights, ranks = trainable(bundle.model), bundle.mesh.ranks
     broken = [name for name, w in weights.items() if not local_shard(w).isfinite().all()]
-    for names in filter(None, ranks.all_gather(broken)):
+    if names := [name for each in ranks.all_gather(broken) for name in each]:
         raise TrainingError(
             f"Training left {names[0]} with values that are not finite. {NOT_FINITE}"
         )

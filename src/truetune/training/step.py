@@ -11,8 +11,7 @@ from truetune.backend.batch import LossesOf
 from truetune.backend.graph import nodes_behind
 from truetune.backend.parameters import gradient_totals, trainable, unsharded_params
 from truetune.backend.rng import seeded
-from truetune.distributed.collectives import add_over_replicas, norm_of
-from truetune.distributed.mesh import Mesh, local_shard
+from truetune.distributed.mesh import Mesh, add_over_replicas, local_shard, norm_of
 from truetune.errors import TrainingError
 from truetune.models.objectives.router_loss import is_among_experts
 from truetune.training.batching.loader import MicroBatchLoader
@@ -66,7 +65,7 @@ class PlainGradientStep:
         with self._fast_paths():
             losses = self._losses_of(self._model, batch.tensors)
             total = (losses.where(counts > 0, 0) * counts).sum()  # a mean of no targets is NaN
-            if self._mesh.shards is not None:  # FSDP2 gives zeros to the unused
+            if self._mesh.shards is not None:  # FSDP2 gives zeros to unused weights.
                 self._used |= {getattr(node, "variable", None) for node in nodes_behind(total)}
             (total * self._scale.value).backward()
         self._stats.add(total, counts.sum())

@@ -1,6 +1,11 @@
-"""A run from start to end: finish its set-up, take its steps, and save what they made."""
+"""A run from start to end: finish its set-up, take its steps, and save what they made.
 
-from contextlib import nullcontext
+There is one training loop. Private runs differ only in their sampler and their gradients.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,22 +16,25 @@ from truetune.gradients.fast_paths import fast_paths_off
 from truetune.models.history import stamp
 from truetune.privacy.ledger import Ledger
 from truetune.settings.options import AUTO
-from truetune.training.checkpoint import store
-from truetune.training.checkpoint.checkpointer import Checkpointer
+from truetune.training.checkpoint.checkpointer import (
+    Buffers,
+    Checkpointer,
+    TrainedWeights,
+    load_checkpoint,
+)
 from truetune.training.checkpoint.output_dir import LOG_FILE, reset_run_folder, run_folder_reserved
 from truetune.training.checkpoint.resume import store_census
 from truetune.training.hooks import TrainingHooks, TrainState
-from truetune.training.loop import take_steps
 from truetune.training.metrics import Entry, MetricsLogger
 from truetune.training.optim.build import OptimizerState
 from truetune.training.optim.loss_scale import LossScale
 from truetune.training.optim.weight_averaging import WeightAverage
-from truetune.training.private.accountant import Accountant
+from truetune.training.private.plan import Accountant
 from truetune.training.run import Run
 from truetune.training.save import SaveError, save_report, save_run, try_saving
 from truetune.training.setup.auto_batch_size import limit_that_fits
-from truetune.training.setup.engine import gradients_for
-from truetune.training.setup.fp16_probe import loss_scale_for
+from truetune.training.setup.engine import gradients_for, loss_scale_for
+from truetune.training.step import GradientStep, clip_whole_gradient
 from truetune.training.terminal import Log, Terminal
 
 
@@ -50,7 +58,7 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
     try_saving(run)
     if start.checkpoint:
         stamp(run.model, run.history)
-        store.load(start.checkpoint, state.checkpointer.parts)
+        load_checkpoint(start.checkpoint, state.checkpointer.parts)
     if run.settings.steps.per_device_train_batch_size is AUTO:
         limit = limit_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
         terminal.log(f"A forward pass holds up to {limit.tokens:,} tokens.")
@@ -62,12 +70,35 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
         ranks.on_first(lambda: _charge_the_plan(run))
         spent = run.privacy.spent if run.privacy else Ledger()
         reset_run_folder(run.run_folder, ranks, start.step if start.continues_folder else 0, spent)
-        with state.logger.watching(), hooks.during_training(state):
-            take_steps(run, gradients_for(run, scale, terminal.log, state.accountant), state, hooks)
+        with state.logger.watching(), hooks.during_training(state), _gc_frozen():
+            gradients = gradients_for(run, scale, terminal.log, state.accountant)
+            _take_steps(run, gradients, state, hooks)
         statement = _save_or_checkpoint(run, state, terminal.log)
         state.average.settle()
         save_report(run, hooks.samples(), statement, terminal.log)
     return Outcome(state.logger.entries, statement)
+
+
+def _take_steps(run: Run, gradients: GradientStep, state: TrainState, hooks: TrainingHooks) -> None:
+    optimizer, schedule, logger = state.optimizer, state.schedule, state.logger
+    for step in run.sampler.steps_from(run.start.step):  # An empty draw is a step like any other.
+        hooks.before_step(step)
+        figures = {"learning_rate": float(optimizer.param_groups[0]["lr"])}
+        with logger.timing():
+            stats = gradients.compute(step)  # In a private run: clip, add up, charge and noise.
+            if most := run.optimizer_config.max_grad_norm:
+                figures["grad_norm"] = clip_whole_gradient(run.model, run.mesh, most)
+            if step.number == run.start.step + 1:  # A run that fails sooner has spent nothing.
+                stamp(run.model, run.history)
+            with hooks.updating():
+                optimizer.step()
+            schedule.step()
+            state.average.add_step(step.number)
+            run.model.zero_grad()
+        logger.after_step(step, stats, run.train.tokens_in(step.records), dict(figures))
+        if not hooks.after_step(step, state):
+            break
+        state.checkpointer.stop_if_told(step)
 
 
 def _first_state(
@@ -78,8 +109,8 @@ def _first_state(
     average = WeightAverage(model, run.settings.optimizer.average_weights)
     accountant = Accountant(run.privacy) if run.privacy else None
     parts = {
-        "model": store.TrainedWeights(model),
-        "buffer": store.Buffers(model),
+        "model": TrainedWeights(model),
+        "buffer": Buffers(model),
         "optimizer": OptimizerState(model, optimizer),
         "average": average,
     }
@@ -121,3 +152,17 @@ def _save_or_checkpoint(run: Run, state: TrainState, log: Log) -> dict[str, Any]
             f"{error} The work is kept in {state.checkpointer.path_after(taken)}: make room, then "
             "run again with --resume_from_checkpoint."
         ) from error
+
+
+@contextmanager
+def _gc_frozen() -> Iterator[None]:
+    """A traced pass makes enough objects that Python would go through every library's again."""
+    if gc.get_freeze_count():  # The program has its own arrangement.
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -16,7 +16,7 @@ from torch import nn
 import truetune
 from tests.training.by_hand import assert_same_update, flat, trained_weights
 from truetune.errors import InputError
-from truetune.training.optim.dp_adam_bc import CorrectedAdamW
+from truetune.training.optim.build import CorrectedAdamW
 
 NORM = 0.5
 ONE_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0}

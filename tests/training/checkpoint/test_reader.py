@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 
 from truetune.cli import main
 from truetune.errors import InputError
-from truetune.training.checkpoint import store
+from truetune.training.checkpoint.checkpointer import Buffers, TrainedWeights, load_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -44,7 +44,7 @@ def checkpoint(tmp_path):
 
 def load(checkpoint):
     model = nn.BatchNorm1d(2)
-    store.load(checkpoint, {"model": store.TrainedWeights(model), "buffer": store.Buffers(model)})
+    load_checkpoint(checkpoint, {"model": TrainedWeights(model), "buffer": Buffers(model)})
     return model
 
 

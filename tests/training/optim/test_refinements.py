@@ -18,8 +18,8 @@ from tests.training.by_hand import (
 from truetune.cli import main
 from truetune.gradients.api import build_engine
 from truetune.gradients.clipping.core import Clipping
-from truetune.training.optim.dp_adam_bc import CorrectedAdamW
-from truetune.training.setup.engine import engine_for
+from truetune.training.optim.build import CorrectedAdamW
+from truetune.training.setup.engine import memory_limit
 
 SEEDED = "--insecure_privacy_seed 1 --overwrite_output_dir"
 ONE_STEP = f"{SEEDED} --noise_multiplier 0 --optim sgd --learning_rate 1 --max_steps 1"
@@ -70,7 +70,7 @@ def test_clipping_by_layer_needs_no_second_pass(prepared, style, passes):
         calls.append(batch)
         return run.losses_of(model, batch)
 
-    engine = engine_for(run)
+    engine = build_engine("auto", memory_limit(run))
     for _ in range(2):  # the first brings the comparison with the loop
         calls.clear()
         engine.add_clipped(

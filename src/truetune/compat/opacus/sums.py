@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from truetune.compat.opacus.distributed import fsdp_units
-from truetune.distributed.collectives import add_into_shards, add_over_replicas
 from truetune.distributed.lockstep import Lockstep
-from truetune.distributed.mesh import Mesh
+from truetune.distributed.mesh import Mesh, add_into_shards, add_over_replicas
 from truetune.gradients.engine import Clipped
 
 

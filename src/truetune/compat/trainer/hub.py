@@ -16,7 +16,7 @@ from truetune.errors import InputError, PrivacyError
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, ORDINARY_MARK, is_our_card
 from truetune.privacy.model_folder import REPLACED_FILES
 from truetune.privacy.release import verified_statement
-from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
+from truetune.privacy.statement import STATEMENT_FILE
 from truetune.storage import write_atomically
 from truetune.training.save import name_other_files
 from truetune.training.terminal import Log

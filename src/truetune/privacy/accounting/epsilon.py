@@ -104,7 +104,10 @@ def deltas_of_phases(phases: Sequence[Phase], epsilons: np.ndarray) -> np.ndarra
 
 def whole_run(phases: Sequence[Phase], coarseness: int = 1) -> PrivacyLossDistribution:
     interval = coarseness * _grid_interval(phases)
-    each = (_phase_pld(phase, interval) for phase in phases)
+    each = (
+        _step_pld(p.noise_multiplier, p.sample_rate, interval).self_compose(int(p.steps))
+        for p in phases
+    )
     return functools.reduce(PrivacyLossDistribution.compose, each)
 
 
@@ -136,11 +139,6 @@ def _loss_spread(phase: Phase) -> tuple[float, float]:
     losses = np.logaddexp(log_not_drawn, math.log(rate) + (outputs - 0.5) / noise**2)
     mean = np.average(losses, weights=weights)
     return math.sqrt(np.average((losses - mean) ** 2, weights=weights)), float(np.ptp(losses))
-
-
-def _phase_pld(phase: Phase, interval: float) -> PrivacyLossDistribution:
-    one_step = _step_pld(phase.noise_multiplier, phase.sample_rate, interval)
-    return one_step.self_compose(int(phase.steps))
 
 
 @functools.lru_cache(maxsize=4)

@@ -23,7 +23,7 @@ from truetune.errors import PrivacyError
 from truetune.models.dummy_inputs import DummyInputs
 from truetune.training.batching.source import BatchSource, MicroBatch, joined_batches
 
-# Over about this many shapes a step's records are spread.
+# A step's records are spread over about this many shapes.
 _BUCKETS_IN_USE, _LENGTHS_IN_USE = 4, 16
 _VALUES_IN_A_TOKEN = 768  # as in a patch of an image
 

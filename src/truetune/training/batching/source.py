@@ -10,10 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from truetune.backend.batch import Batch, FixedShape
-from truetune.data.batching.collate import (
-    Padding,
-    joined,
-)
+from truetune.data.batching.collate import Padding, joined
 from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.tasks.base import Task

@@ -132,9 +132,8 @@ class UserMeanLoss:
 
 def require_padding_for_users(loader: MicroBatchLoader) -> None:
     """Refuses users for a model that must not be padded, unless a collator gives one length."""
-    if isinstance(loader.source, UserLevelSource) and isinstance(
-        loader.source.tokens, TokenDataset
-    ):
+    source = loader.source
+    if isinstance(source, UserLevelSource) and isinstance(source.tokens, TokenDataset):
         raise PrivacyError(
             "This model's answers may change with padding, and a user's records must share a "
             "batch. Choose another model, or keep one record a user and leave out --user_column."

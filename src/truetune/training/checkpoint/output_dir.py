@@ -10,9 +10,8 @@ from pathlib import Path
 
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.privacy.history import FILE_NAME as HISTORY_FILE
-from truetune.privacy.ledger import FILE_NAME as LEDGER_FILE
-from truetune.privacy.ledger import Ledger
+from truetune.privacy.history import HISTORY_FILE
+from truetune.privacy.ledger import LEDGER_FILE, Ledger
 from truetune.privacy.model_folder import is_temporary, locked
 from truetune.privacy.release_files import RUN_MARKER
 from truetune.settings.groups import OutputSettings, run_folder_beside

@@ -1,4 +1,4 @@
-"""Where a run starts, and what it has been charged by then.
+"""Where a run starts, what its checkpoint says of it, and what it has been charged by then.
 
 A resumed run is charged for every step whose result was stored, even one that it now takes again.
 """
@@ -10,14 +10,68 @@ from typing import Any
 
 from truetune.errors import InputError, PrivacyError
 from truetune.privacy.census import Census
+from truetune.privacy.history import History
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.model_folder import holds_model
 from truetune.settings.train import RunSettings
 from truetune.storage import read_versioned, write_atomically
-from truetune.training.checkpoint.meta import CheckpointMeta
 from truetune.training.checkpoint.output_dir import checkpoints_in, is_run_folder, locate_checkpoint
 
+FORMAT_VERSION = 2
+_PROGRESS_FILE = "progress.json"
+_TABLES = ("loss_scale", "must_match", "may_differ", "supervisor")
 _CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
+
+
+@dataclass(frozen=True)
+class CheckpointMeta:
+    """`progress.json`. The schedule and the position in the data both follow from `step`."""
+
+    step: int
+    loss_scale: dict[str, float]
+    must_match: dict[str, Any]  # settings that a resumed run may not change
+    may_differ: dict[str, Any]
+    supervisor: dict[str, Any] = field(default_factory=dict)  # the state of the run's hooks
+    census: Census | None = None  # of a private run
+    history: History = field(default_factory=History)  # with this run last
+    began_in_format_1: bool = False
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "CheckpointMeta":
+        if not (path := checkpoint / _PROGRESS_FILE).is_file():
+            raise InputError(
+                f"{checkpoint} is not a truetune checkpoint. Name a folder such as "
+                "OUTPUT_DIR.run/checkpoint-500, or `latest`."
+            )
+        stored = read_versioned(path, FORMAT_VERSION)
+        kinds = {"step": int} | dict.fromkeys(_TABLES, dict)
+        for name, kind in kinds.items():
+            if type(stored.get(name)) is not kind:
+                raise InputError(f'{path}: "{name}" is damaged. Resume from another checkpoint.')
+        if stored["format_version"] == 1:
+            stored |= _migrated(stored["must_match"])
+        census = stored.get("census") and Census.of(stored["census"], path)
+        history = History.of(stored.get("history"), path)
+        return cls(
+            **{name: stored[name] for name in kinds},
+            census=census,
+            history=history,
+            began_in_format_1=bool(stored.get("began_in_format_1")),
+        )
+
+    def write(self, checkpoint: Path) -> None:
+        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
+        stored["history"] = self.history.stored()
+        write_atomically(checkpoint / _PROGRESS_FILE, json.dumps(stored, indent=2))
+
+
+def _migrated(must_match: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 took the count and the labels as public, and its stored steps rest on that."""
+    count = str(must_match.get("records")).partition(" ")[0]
+    census = None
+    if must_match.get("privacy") != "off":
+        census = asdict(Census(int(count) if count.isdecimal() else 0, count_is_public=True))
+    return {"census": census, "history": History().stored(), "began_in_format_1": True}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""The optimizer and its schedule, as Hugging Face's Trainer would build them."""
+"""The optimizer and its schedule, as Hugging Face's Trainer would build them, and DP-AdamBC."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,8 +15,7 @@ from transformers.optimization import Adafactor, get_scheduler
 
 from truetune.backend.parameters import is_sharded, trainable
 from truetune.distributed.mesh import full_tensor, local_shard
-from truetune.training.checkpoint.store import Stateful
-from truetune.training.optim.dp_adam_bc import CorrectedAdamW
+from truetune.training.checkpoint.checkpointer import Stateful
 
 _NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 
@@ -36,10 +36,7 @@ class OptimizerConfig:
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
-    groups, rate = (
-        decay_groups(model, config.weight_decay),
-        config.learning_rate,
-    )
+    groups, rate = decay_groups(model, config.weight_decay), config.learning_rate
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, rate)
     if config.optimizer == "adafactor":
@@ -121,3 +118,51 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
         (spared if is_spared else decayed).append(weight)
     groups = ((decayed, weight_decay), (spared, 0.0))
     return [{"params": weights, "weight_decay": decay} for weights, decay in groups if weights]
+
+
+class CorrectedAdamW(Optimizer):
+    """DP-AdamBC takes the known variance of the noise out of AdamW's second moment, v.
+
+    With noise in it, v is nearly the same for every coordinate, and Adam acts as SGD with momentum
+    (Tang, Shpilevskiy and Lécuyer, 2024).
+
+    This divides by sqrt(max(v - the noise's variance, the standard error of v)).
+    That floor needs no tuning: a signal that v cannot tell from noise is taken to be of that size.
+    With no noise this is AdamW.
+    """
+
+    def __init__(
+        self, groups: Any, lr: float, betas: tuple[float, float], eps: float, noise_std: float
+    ) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
+        self._variance = noise_std**2
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                self._move(weight, group)
+
+    def _move(self, weight: Tensor, group: dict[str, Any]) -> None:
+        assert weight.grad is not None
+        state, (beta1, beta2) = self.state[weight], group["betas"]
+        if not state:
+            # The noise's part of exp_avg_sq is followed too, as a resumed run may change it.
+            state["step"], state["noise"] = (torch.zeros((), dtype=torch.float64) for _ in "ab")
+            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in "ab")
+        steps = float(state["step"].add_(1))
+        noise = float(state["noise"].mul_(beta2).add_((1 - beta2) * self._variance))
+        values, gradient, first, second = map(
+            local_shard, (weight, weight.grad, state["exp_avg"], state["exp_avg_sq"])
+        )
+        first.lerp_(gradient, 1 - beta1)
+        second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        signal = (second - noise).clamp_(min=noise * _relative_error(beta2, steps))
+        divisor = signal.div_(1 - beta2**steps).sqrt_().add_(group["eps"])
+        values.mul_(1 - group["lr"] * group["weight_decay"])
+        values.addcdiv_(first, divisor, value=-group["lr"] / (1 - beta1**steps))
+
+
+def _relative_error(decay: float, steps: float) -> float:
+    """A running mean of squared Gaussians errs by sqrt(2 x the sum of its squared weights)."""
+    return math.sqrt(2 * (1 - decay) * (1 + decay**steps) / ((1 + decay) * (1 - decay**steps)))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import local_shard
-from truetune.training.checkpoint.store import Stateful
+from truetune.training.checkpoint.checkpointer import Stateful
 
 # Step t counts about as t to this power, so most of the mean is from the run's last tenth.
 _POWER = 8

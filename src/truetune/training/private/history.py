@@ -13,8 +13,7 @@ from truetune.models.history import history_of, revision_of, stamped_history, ve
 from truetune.models.source import loaded_commit, recorded_sources
 from truetune.privacy.history import History, HistoryEntry
 from truetune.privacy.model_folder import weights_revision
-from truetune.privacy.statement import FILE_NAME as STATEMENT_FILE
-from truetune.privacy.statement import read_statement
+from truetune.privacy.statement import STATEMENT_FILE, read_statement
 from truetune.privacy.unit import Unit, is_same_unit
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint

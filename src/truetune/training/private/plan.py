@@ -1,17 +1,22 @@
-"""A private run's plan, which is fixed before its first step, and the Poisson sampler for it."""
+"""A private run's plan, which is fixed before its first step, with its sampler and accountant."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import isfinite
+from typing import Any
 
 import numpy as np
 
 from truetune.errors import PrivacyError
+from truetune.privacy.accounting.epsilon import Phase
 from truetune.privacy.census import Census
+from truetune.privacy.history import History
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
+from truetune.privacy.statement import statement_of
+from truetune.privacy.unit import Unit
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.samplers import Step
 
@@ -79,3 +84,30 @@ class PoissonSampler:
 
     def epochs_after(self, taken: int) -> float:
         return taken * self.batch_size / self.plan.census.count
+
+
+class Accountant:
+    """Counts the steps that were noised, and states an epsilon only if it covers them all.
+
+    `ledger` holds every charge that the weights may depend on. Checkpoints store it.
+    """
+
+    def __init__(self, plan: PrivacyPlan) -> None:
+        self.plan, self.ledger = plan, plan.spent
+
+    def charge(self, phase: Phase) -> None:
+        self.ledger = self.ledger.plus(phase)
+
+    def require_charged(self, history: History, taken: int) -> None:
+        """Refuses weights unless all `taken` steps were noised and `history` covers them."""
+        charged = history.runs[-1].ledger
+        if charged.joined(self.ledger) != charged:
+            raise PrivacyError("More steps were taken than were planned, so no epsilon is stated.")
+        if self.ledger.steps < self.plan.ledger_after(taken).steps:
+            raise PrivacyError("A step was taken without noise, so no epsilon is stated.")
+
+    def statement(self, history: History, unit: Unit, taken: int, **details: Any) -> dict[str, Any]:
+        self.require_charged(history, taken)
+        plan = self.plan
+        details["insecure_seed"] = plan.key.is_insecure
+        return statement_of(history, plan.mechanism, plan.delta, unit, plan.census, **details)

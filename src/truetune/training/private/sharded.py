@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from truetune.backend.batch import Batch, FixedShape, LossesOf
 from truetune.backend.parameters import gradient_totals
-from truetune.distributed.collectives import add_into_shards
 from truetune.distributed.lockstep import Lockstep
-from truetune.distributed.mesh import Mesh
+from truetune.distributed.mesh import Mesh, add_into_shards
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import Clipped, ClipResult, GradientEngine, GradSink, dummy_pass
 from truetune.models.fsdp import reducing_gradients

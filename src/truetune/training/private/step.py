@@ -7,16 +7,14 @@ from torch import nn
 from truetune.backend.batch import LossesOf
 from truetune.backend.parameters import gradient_totals
 from truetune.backend.rng import seeded
-from truetune.distributed.collectives import add_over_replicas
-from truetune.distributed.mesh import local_shard
+from truetune.distributed.mesh import add_over_replicas, local_shard
 from truetune.errors import PrivacyError
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import GradientEngine
 from truetune.privacy.private_step import private_step
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import MicroBatch
-from truetune.training.private.accountant import Accountant
-from truetune.training.private.plan import PoissonSampler
+from truetune.training.private.plan import Accountant, PoissonSampler
 from truetune.training.private.sharded import ShardedClipping
 from truetune.training.samplers import Step
 from truetune.training.stats import ClippingStats, StepStats

@@ -9,15 +9,13 @@ from truetune.errors import InputError
 from truetune.models.quantised import count_weights
 from truetune.models.source import is_commit, loaded_commit, recorded_sources
 from truetune.privacy.census import Census
-from truetune.privacy.history import History
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.model_folder import weights_revision
 from truetune.privacy.unit import Unit
 from truetune.settings.groups import CheckpointSettings, OutputSettings
 from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import MicroBatchLoader
-from truetune.training.checkpoint.meta import CheckpointMeta
-from truetune.training.checkpoint.resume import ResumePoint, binding_settings
+from truetune.training.checkpoint.resume import CheckpointMeta, ResumePoint, binding_settings
 from truetune.training.optim.build import OptimizerConfig
 from truetune.training.private.census import census_of_count
 from truetune.training.private.history import base_name_of, history_after, public_name
@@ -55,12 +53,8 @@ def build_run(
             "command and files, and an --output_dir that they share."
         )
     _check_resuming(start, meta, log)
-
-    def history_on_first() -> History:
-        _require_same_revision(model, base_name_of(model, settings), start)
-        return history_after(model, settings, plan, start, unit, log)
-
-    history = ranks.on_first(history_on_first)
+    ranks.on_first(lambda: _require_same_revision(model, settings, start))
+    history = ranks.on_first(lambda: history_after(model, settings, plan, start, unit, log))
     meta = replace(meta, census=census, history=history, began_in_format_1=start.began_in_format_1)
     run = Run(
         **vars(bundle),
@@ -170,7 +164,8 @@ def _check_resuming(start: ResumePoint, ours: CheckpointMeta, log: Log) -> None:
     log(f"Resuming after step {start.step}, from {start.checkpoint}.")
 
 
-def _require_same_revision(model: nn.Module, name: str, start: ResumePoint) -> None:
+def _require_same_revision(model: nn.Module, settings: RunSettings, start: ResumePoint) -> None:
+    name = base_name_of(model, settings)
     commit = loaded_commit(model, name)
     if commit and (earlier := commit_to_resume(start, name)) not in (None, commit):
         raise InputError(

@@ -146,14 +146,11 @@ def _find(data: DataSettings, is_private: bool) -> tuple[DataFiles, DataFiles | 
 def _corpus(found: DataFiles, columns: Columns, data: DataSettings) -> TokenizedDataset:
     """A private run leaves no tokens on disk, except in a folder that the user names for them."""
     folder = data.data_cache_dir
-    if folder is None and data.data_cache and _is_large(found) and not found.source.is_private:
+    may_cache = folder is None and data.data_cache and not found.source.is_private
+    if may_cache and sum(size for size, _ in stamps(found.files)) >= LEAST_CACHED_BYTES:
         folder = usual_folder()
     cache = Cache(folder) if folder else None
     return TokenizedDataset(found, columns, data.skip_bad_records, data.eval_fraction, cache)
-
-
-def _is_large(found: DataFiles) -> bool:
-    return sum(size for size, _ in stamps(found.files)) >= LEAST_CACHED_BYTES
 
 
 def _require_both_sides(corpus: TokenizedDataset, fraction: float) -> None:
@@ -235,7 +232,8 @@ def _tokens_of(
         f"cut to {max_length} tokens": lost.truncated,
     }
     counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)
-    log(f"{corpus.found.name}: {len(items):,} records{' held out' * is_carved_out}{counts}.")
+    what = "records held out" if is_carved_out else "records"
+    log(f"{corpus.found.name}: {len(items):,} {what}{counts}.")
     if lost.rendered and not part.held_out:
         log(
             f"{lost.rendered:,} texts are already rendered by the chat template, so it is not "

@@ -27,7 +27,10 @@ def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1)
     micro, passes = steps.per_device_train_batch_size, steps.gradient_accumulation_steps
     if steps.global_batch_size is None and (micro or passes):
         return (micro or _TRAINER_MICRO_BATCH) * (passes or 1) * ranks
-    return steps.global_batch_size or min(records, _private_batch_size(records) if private else 16)
+    usual = 16
+    if private:  # A larger batch averages more noise away: a power of two near 4 sqrt(records).
+        usual = min(1024, int(2 ** round(math.log2(4 * math.sqrt(records)))))
+    return steps.global_batch_size or min(records, usual)
 
 
 def micro_batch_limit(steps: StepSettings, mesh: Mesh) -> MicroBatchLimit:
@@ -41,11 +44,6 @@ def micro_batch_limit(steps: StepSettings, mesh: Mesh) -> MicroBatchLimit:
     )
     examples = steps.per_device_train_batch_size or implied
     return replace(usual, examples=examples, tokens=None) if examples else usual
-
-
-def _private_batch_size(records: int) -> int:
-    """A larger batch averages more noise away: a power of two near 4 sqrt(records)."""
-    return min(1024, int(2 ** round(math.log2(4 * math.sqrt(records)))))
 
 
 def epochs(records: int, batch_size: int, private: bool) -> int:

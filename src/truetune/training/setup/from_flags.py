@@ -17,8 +17,6 @@ from truetune.privacy.census import Census
 from truetune.privacy.unit import Unit
 from truetune.settings.train import TrainSettings
 from truetune.tasks.registry import tasks_that_read
-from truetune.training.batching.loader import MicroBatchLoader
-from truetune.training.batching.synthetic import Untokenised
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.integrations import check_reporters
@@ -27,7 +25,7 @@ from truetune.training.run import ModelBundle, Row, Run
 from truetune.training.setup import defaults
 from truetune.training.setup.build import build_run, commit_to_resume
 from truetune.training.setup.dataset import Records, choose_max_length, classes_of
-from truetune.training.setup.loaders import by_unit, loader_of, tokens_for
+from truetune.training.setup.loaders import by_unit, loader_of, tokens_for, untokenised_loader
 from truetune.training.setup.summary import described, marked
 from truetune.training.terminal import Log
 
@@ -67,7 +65,8 @@ def prepare(
     task_info = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
     bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
     if spec.tokenizer is None:
-        train, held_out = _untokenised(records, bundle, settings), None
+        stats, held_out = records.train.stats, None
+        train = untokenised_loader(stats.count - stats.held_out, bundle, settings)
     else:
         items, held_out = records.tokens(spec, max_length, labels, log, census is not None)
         train = loader_of(items, bundle, settings, log)
@@ -112,30 +111,12 @@ def _labels(
     return tuple(kept_labels(census, found, examples.source, remedy, log, public)), census
 
 
-def _untokenised(
-    records: Records, bundle: ModelBundle, settings: TrainSettings
-) -> MicroBatchLoader:
-    assert bundle.task_info
-    if settings.protects_users or settings.checkpoints.resume_from_checkpoint:
-        raise InputError(
-            f"To plan with --user_column or from a checkpoint, {settings.model.model_name_or_path} "
-            "needs its tokenizer. Save that beside the config."
-        )
-    stats, task = records.train.stats, bundle.task_info.task
-    source = Untokenised.of(stats.count - stats.held_out, bundle.task_info.max_length, task)
-    limit = defaults.micro_batch_limit(settings.steps, bundle.mesh)
-    return MicroBatchLoader(source, limit, False, bundle.mesh, task.has_decoder)
-
-
 def _data_rows(records: Records, task_info: TaskInfo, settings: TrainSettings) -> list[Row]:
     named = {role.removesuffix("_column"): name for role, name in asdict(records.columns).items()}
     columns = [f'{role} "{name}"' for role, name in named.items() if isinstance(name, str)]
-    rows = [
-        ("columns", ", ".join(columns + [f'"{name}"' for name in records.columns.task_columns]))
-    ]
+    columns += [f'"{name}"' for name in records.columns.task_columns]
+    rows = [("columns", ", ".join(columns))]
     if task_info.labels:
         rows.append(("labels", marked(", ".join(task_info.labels), settings.data.labels)))
-    return [
-        *rows,
-        ("max length", marked(f"{task_info.max_length} tokens", settings.data.max_length)),
-    ]
+    rows.append(("max length", marked(f"{task_info.max_length} tokens", settings.data.max_length)))
+    return rows
