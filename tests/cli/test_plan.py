@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from truetune.cli import main
-from truetune.planning.noise_tradeoffs import advice
+from truetune.planning.preview import advice
 from truetune.privacy.accounting import epsilon_of
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from truetune.reporting.axes import value_axis
+from truetune.reporting.drawing import value_axis
 from truetune.reporting.page import Sample, write_report
 
 GUARANTEE = "The weights are (8.0, 1e-05)-differentially private for one record."

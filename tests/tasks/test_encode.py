@@ -37,7 +37,10 @@ ADDS = {
 
 def examples(*pairs, kind="pairs"):
     items = [Example(*pair, f"d.csv, line {line}") for line, pair in enumerate(pairs, 2)]
-    return Examples(kind, Columns(), items)
+    places = {}
+    for item in items:
+        places.setdefault(item.target, item.place)
+    return Examples(kind, Columns(), items, label_places=places)
 
 
 def spelled(ids):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from truetune.tasks.metrics.classification import auc, f1_scores
-from truetune.tasks.metrics.text import bleu, rouge
+from truetune.tasks.classification import auc, f1_scores
+from truetune.tasks.text_generation import bleu, rouge
 
 
 def test_a_missing_reference_is_not_an_empty_one():
@@ -64,7 +64,7 @@ def test_auc_leaves_out_absent_classes_and_needs_two():
 
 @pytest.mark.parametrize("classes", [2, 7])
 def test_auc_equals_scikit_learns_on_probabilities(classes, monkeypatch):
-    monkeypatch.setattr("truetune.tasks.metrics.classification._LOGITS_AT_ONCE", 50)
+    monkeypatch.setattr("truetune.tasks.classification._LOGITS_AT_ONCE", 50)
     generator = torch.Generator().manual_seed(0)
     logits = 3 * torch.randn(40, classes, generator=generator)
     logits = logits.round() if classes == 2 else logits  # Equal differences must tie.

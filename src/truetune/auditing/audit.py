@@ -252,14 +252,11 @@ def _scores(run: Run, items: Sequence[TokenizedExample]) -> np.ndarray:
     assert isinstance(losses_of, TaskLosses)
     with evaluating(run.model):
         for batch in loader.micro_batches(range(len(items))):
-            logits, targets = (
-                losses_of.logits(run.model, batch.tensors),
-                losses_of.task.targets(batch.tensors),
-            )
-            is_right = (
-                (losses_of.task.predictions(logits) == targets) | (targets == IGNORE_INDEX)
-            ).view(len(logits), -1)
-            both = torch.stack([losses_of.of_logits(logits, batch.tensors), is_right.all(1)], 1)
+            logits = losses_of.logits(run.model, batch.tensors)
+            targets = losses_of.task.targets(batch.tensors)
+            is_right = (losses_of.task.predictions(logits) == targets) | (targets == IGNORE_INDEX)
+            is_written = is_right.view(len(logits), -1).all(1)
+            both = torch.stack([losses_of.of_logits(logits, batch.tensors), is_written], 1)
             found[list(batch.records)] = both[: len(batch.records)].cpu().numpy()
     return np.sum(run.mesh.ranks.all_gather(found), 0)
 

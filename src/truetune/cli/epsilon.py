@@ -82,14 +82,14 @@ def run(parsed: ParsedArgs) -> None:
     settings = parsed.build(EpsilonSettings)
     for line in parsed.remarks:
         remark(line)
-    if settings.output_dir is not None and settings.output_dir.name == "privacy.json":
-        _of_finished_run(settings.output_dir.parent, settings.target_delta)
-    elif settings.output_dir is not None and settings.output_dir.is_file():
-        _of_shared_ledger(settings.output_dir, settings.target_delta)
-    elif settings.output_dir is not None:
-        _of_finished_run(settings.output_dir, settings.target_delta)
-    else:
+    if (path := settings.output_dir) is None:
         _of_planned_run(settings)
+    elif path.name == "privacy.json":
+        _of_finished_run(path.parent, settings.target_delta)
+    elif path.is_file():
+        _of_shared_ledger(path, settings.target_delta)
+    else:
+        _of_finished_run(path, settings.target_delta)
 
 
 def _of_finished_run(folder: Path, delta: float | None) -> None:

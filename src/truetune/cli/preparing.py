@@ -38,7 +38,10 @@ def prepared_run(
 ) -> Iterator[tuple["Run", "Terminal"]]:
     end_with_the_launcher()
     parsed = with_files(parsed, parser)
-    remarks = [*parsed.remarks, *_from_accelerate()]
+    remarks = list(parsed.remarks)
+    for name, flag in _SET_BY_ACCELERATE.items():
+        if os.environ.get(name, "no").lower() not in ("no", "false"):
+            remarks.append(f"accelerate's own setting ({name}) has no effect; {flag} decides that.")
     settings = TrainSettings.of(parsed, launched_ranks() or 1)
 
     import torch
@@ -81,9 +84,3 @@ def prepared_run(
             ) from error
         finally:
             matmul.fp32_precision = usual_precision
-
-
-def _from_accelerate() -> Iterator[str]:
-    for variable, flag in _SET_BY_ACCELERATE.items():
-        if os.environ.get(variable, "no").lower() not in ("no", "false"):
-            yield f"accelerate's own setting ({variable}) has no effect; {flag} decides that."

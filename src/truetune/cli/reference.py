@@ -1,6 +1,6 @@
 """Generates docs/flags.md from the settings: `python -m truetune.cli.reference`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from truetune.cli import train
 from truetune.cli.entry import COMMANDS
@@ -34,7 +34,8 @@ def reference() -> str:
         lines += [f"## `{command.PARSER.command}`", "", command.PARSER.description, ""]
         lines += _train_flags() if command is train else _other_flags(command.PARSER)
     for title, policies in _FOREIGN.items():
-        lines += [f"## {title}", "", *_key_table(policies)]
+        rows = ((key, f"{_meaning(key, each)}.") for key, each in policies.items())
+        lines += [f"## {title}", "", *_table("Name", rows)]
     return "\n".join(lines).rstrip()
 
 
@@ -61,10 +62,6 @@ def _other_flags(parser: Parser) -> Iterator[str]:
 def _flag_table(options: Iterable[Option]) -> list[str]:
     rows = ((f"--{name}", each.full_help) for each in options for name in each.spellings)
     return _table("Flag", rows)
-
-
-def _key_table(policies: Mapping[str, KeyPolicy]) -> list[str]:
-    return _table("Name", ((key, f"{_meaning(key, each)}.") for key, each in policies.items()))
 
 
 def _meaning(key: str, policy: KeyPolicy) -> str:

@@ -5,8 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from truetune.data import cache_keys
-from truetune.data.cache import Build, Cache, Entry, Write
+from truetune.data.cache import (
+    Build,
+    Cache,
+    Entry,
+    Write,
+    class_digests,
+    content_digests,
+    key_of,
+    stamps,
+    tokenizer_digests,
+)
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import DatasetStats, examples_in, scan_dataset
@@ -41,14 +50,14 @@ class TokenizedDataset:
         """Raises InputError for any fault in the files. With a cache hit, they are only hashed."""
         self.found, self.cache, self._fraction = found, cache, fraction
         self.cache_fault: str | None = None  # why the cache was given up
-        self._stamps = cache_keys.stamps(found.files)
-        digests = cache_keys.content_digests(found.files) if cache else None
+        self._stamps = stamps(found.files)
+        digests = content_digests(found.files) if cache else None
         self._key = digests, found.source, flags, skip_bad_records, fraction
 
         def build(_: Write) -> dict[str, Any]:
             return asdict(scan_dataset(found, flags, skip_bad_records, fraction))
 
-        facts = self._entry(lambda: cache_keys.key_of("stats", self._key), build).facts
+        facts = self._entry(lambda: key_of("stats", self._key), build).facts
         named = facts["columns"]  # JSON holds its tuples as lists.
         named |= {role: tuple(names) for role, names in named.items() if isinstance(names, list)}
         self.stats = DatasetStats(**{**facts, "columns": Columns(**named)})
@@ -62,9 +71,9 @@ class TokenizedDataset:
             give_template(tokenizer)  # The saved model needs it after a cache hit too.
 
         def key() -> str:
-            digests = cache_keys.tokenizer_digests(tokenizer), cache_keys.class_digests(task)
+            digests = tokenizer_digests(tokenizer), class_digests(task)
             how = task.name, encoding.max_length, labels
-            return cache_keys.key_of("tokens", self._key, part, digests, how)
+            return key_of("tokens", self._key, part, digests, how)
 
         def build(write: Write) -> dict[str, Any]:
             chosen, counts = self.chosen(part), DropCounts()
@@ -90,7 +99,7 @@ class TokenizedDataset:
     def _entry(self, key: Callable[[], str], build: Build) -> Entry:
         def checked(write: Write) -> dict[str, Any]:
             facts = build(write)
-            if cache_keys.stamps(self.found.files) != self._stamps:  # The key is the old files'.
+            if stamps(self.found.files) != self._stamps:  # New tokens must not get the old key.
                 raise InputError(f"{self.found.name} changed while it was being read. Run again.")
             return facts
 

@@ -17,7 +17,7 @@ def label_names(examples: Examples) -> list[str]:
     if examples.classes:
         return list(examples.classes)
     spellings: dict[str, str] = {}
-    for label, place in _first_places(examples).items():
+    for label, place in examples.label_places.items():
         first = spellings.setdefault(label.casefold(), label)
         if first != label:
             raise InputError(
@@ -37,13 +37,6 @@ def in_label_order(names: Iterable[str]) -> list[str]:
     """Sorts labels in numeric order if all are numbers, and otherwise in alphabetical order."""
     ordered = sorted(names, key=lambda name: (name.casefold(), name))
     return sorted(ordered, key=float) if all(map(_is_number, ordered)) else ordered
-
-
-def _first_places(examples: Examples) -> dict[str, str]:
-    places = dict(examples.label_places)
-    for example in () if places else examples.items:
-        places.setdefault(example.target, example.place)
-    return places
 
 
 def _is_number(text: str) -> bool:

@@ -23,7 +23,7 @@ _SINGULAR = {"references": "reference", "probabilities": "probability"}
 
 
 def check_destination(path: Path, data: Path) -> None:
-    """Refuse a path that is part of the data, or that could not be written after the work."""
+    """Refuses a path that is part of the data, or that could not be written after the work."""
     target = Path(os.path.realpath(path))
     try:
         if _is_among(target, data):
@@ -40,10 +40,13 @@ def check_destination(path: Path, data: Path) -> None:
 
 
 def write_predictions(path: Path, rows: Sequence[Row]) -> None:
-    write = _write_csv if path.suffix.lower() == ".csv" else _write_json_lines
     try:
         with replacing(Path(os.path.realpath(path))) as file:
-            write(file, rows)
+            if path.suffix.lower() == ".csv":
+                _write_csv(file, rows)
+            else:
+                for row in rows:
+                    file.write(f"{json.dumps(row, default=_computed)}\n".encode())
     except OSError as error:
         raise _unwritable(path, error) from None
 
@@ -60,11 +63,6 @@ def _unwritable(path: Path, error: OSError) -> InputError:
         f"--predictions_file {path} cannot be written: {error.strerror}. "
         "Choose a path in a folder that exists and that you may write to."
     )
-
-
-def _write_json_lines(file: BinaryIO, rows: Sequence[Row]) -> None:
-    for row in rows:
-        file.write(f"{json.dumps(row, default=_computed)}\n".encode())
 
 
 def _write_csv(file: BinaryIO, rows: Sequence[Row]) -> None:

@@ -49,11 +49,6 @@ class Request:
         )
         found = read_examples(source, columns, settings.skip_bad_records)
         examples = replace(found, items=list(found.items))
-        if settings.labels and examples.kind != "labelled":
-            raise InputError(
-                "--labels is for classifiers, and these records have no label column. "
-                "Add --label_column, or remove it."
-            )
         return cls(settings, examples, _metrics(settings.metrics, examples))
 
     def wants(self, *metrics: str) -> bool:

@@ -159,10 +159,8 @@ def _changes(run: Run, needs: MemoryEstimate) -> Iterator[Change]:
         shares = dict.fromkeys(SHARDED, 1 / ranks.world_size) | {Kind.GATHERED: 0}
         yield Change("--fsdp full_shard", "distributed", {"fsdp": ("full_shard",)}, shares, 4)
     if ranks.device.type != "cpu" and not (sharding and sharding.offloads):
-        words, shares = (
-            {"fsdp": ("full_shard", "offload")},
-            dict.fromkeys((*SHARDED, Kind.GATHERED), 0.0),
-        )
+        words = {"fsdp": ("full_shard", "offload")}
+        shares = dict.fromkeys((*SHARDED, Kind.GATHERED), 0.0)
         yield Change('--fsdp "full_shard offload"', "distributed", words, shares, 8)
     if model.precision == "fp32":
         yield Change("--bf16", "model", {"bf16": True}, dict.fromkeys(_OF_A_PASS, 0.5), 16)

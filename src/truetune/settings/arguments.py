@@ -162,18 +162,17 @@ def settings_of(
     a private run takes the script's defaults too.
     """
     parser, values = Parser("Trainer", "", GROUPS), dict(implied)
-    _refuse_unsupported(changed)
+    for name, value in changed.items():
+        policy = FIELDS.get(name, Refused("this version of truetune does not know it"))
+        if isinstance(policy, Refused):
+            raise InputError(f"{name}={value!r} is not supported: {policy.reason}.")
     remarks = [f"No effect, {clause}." for clause in no_effect_clauses(changed, FIELDS)]
     for name, value in _options(changed, remarks).items():
         is_block = isinstance(value, dict)  # a DeepSpeed or FSDP file, given in place
         values[name] = value if is_block else parser.value_of(name, value, name)
     parsed = with_files(ParsedArgs(values, sources={name: name for name in values}), parser)
-    whole = ParsedArgs(
-        _their_defaults(changed, unset, parsed, may_choose) | dict(parsed.values),
-        (),
-        parsed.sources,
-    )
-    settings = RunSettings.of(whole, ranks)
+    whole = _their_defaults(changed, unset, parsed, may_choose) | dict(parsed.values)
+    settings = RunSettings.of(ParsedArgs(whole, sources=parsed.sources), ranks)
     unread = (line.replace("--", "") for line in without_effect(settings, parsed))
     return settings, [*remarks, *parsed.remarks, *unread]
 
@@ -188,13 +187,6 @@ def _their_defaults(
         return usual
     left_out = _BATCH if "global_batch_size" in parsed.values else ()
     return usual | {name: value for name, value in unset.items() if name not in left_out}
-
-
-def _refuse_unsupported(changed: Mapping[str, Any]) -> None:
-    for name, value in changed.items():
-        policy = FIELDS.get(name, Refused("this version of truetune does not know it"))
-        if isinstance(policy, Refused):
-            raise InputError(f"{name}={value!r} is not supported: {policy.reason}.")
 
 
 def _options(changed: Mapping[str, Any], remarks: list[str]) -> dict[str, Any]:

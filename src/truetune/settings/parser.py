@@ -1,15 +1,19 @@
-"""A command line generated from groups of options, which parses as Hugging Face's does."""
+"""A command line generated from groups of options, which parses as Hugging Face's does.
+
+The options of a YAML file are read into words, as if they had been typed as flags.
+"""
 
 import argparse
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import yaml
+
 from truetune.errors import InputError
-from truetune.settings.config_file import read_config
 from truetune.settings.options import Group, Option, options_of, title_of
 from truetune.settings.privacy import PrivacySettings, UnitSettings
 
@@ -88,10 +92,8 @@ class Parser:
 
     def value_of(self, name: str, value: Any, where: str) -> Any:
         """Converts and checks a value from Python or JSON, as if it were typed after the flag."""
-        option, items = (
-            self._by_spelling[name],
-            value if isinstance(value, list | tuple) else [value],
-        )
+        option = self._by_spelling[name]
+        items = value if isinstance(value, list | tuple) else [value]
         converted = option.parse(list(map(str, items)), where)
         try:
             option.check(converted)
@@ -143,7 +145,7 @@ class Parser:
         """A null key is left out, unless it bears on privacy."""
         values: dict[str, Any] = {}
         lines: dict[str, int] = {}
-        for line, key, words in read_config(path):
+        for line, key, words in _read_config(path):
             prefix, spelling = f"{path}, line {line}: ", key.replace("-", "_")
             if words is None and spelling in self.refused:
                 continue
@@ -209,3 +211,46 @@ def _shape_of(option: Option) -> dict[str, Any]:
     if option.bare:
         return shape | {"nargs": "*"}
     return shape | {"nargs": "+"} if option.kind is tuple else shape
+
+
+def _read_config(path: Path) -> Iterator[tuple[int, str, list[str] | None]]:
+    """Yields each key's line, name and words. A blank or null key has None for its words.
+
+    Scalars stay as written, since YAML's own types read `2e-5` as text and `no` as false.
+    """
+    if (root := _compose(path)) is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold `flag: value` lines, such as `learning_rate: 1e-4`.")
+    for key, value in root.value:
+        line = key.start_mark.line + 1
+        if key.tag.endswith(":merge"):
+            raise InputError(f"{path}, line {line}: `<<` is not supported. Write each option out.")
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        name, words = _word(key, path), [_word(item, path) for item in items]
+        yield line, name, None if value.tag.endswith(":null") else words
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    try:
+        documents = list(yaml.compose_all(path.read_bytes(), Loader=yaml.SafeLoader))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not a text file. Save it as UTF-8.") from None
+    if len(documents) > 1:
+        raise InputError(
+            f"{path}, line {documents[1].start_mark.line + 1}: a second YAML document begins. "
+            "Remove the `---` before it."
+        )
+    return documents[0] if documents else None
+
+
+def _word(node: yaml.Node, path: Path) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        line = node.start_mark.line + 1
+        raise InputError(f"{path}, line {line}: options are not nested. Write `flag: value`.")
+    return str(node.value)

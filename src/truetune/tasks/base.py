@@ -135,10 +135,8 @@ class Task(ABC):
         return self.is_stock(model) and other_task(model.config, type(model).__name__) == self.title
 
     def is_stock(self, model: Any) -> bool:
-        config_class = type(getattr(model, "config", None))
-        return config_class in self.model_classes and self.model_classes[config_class] is type(
-            model
-        )
+        config_class, classes = type(getattr(model, "config", None)), self.model_classes
+        return config_class in classes and classes[config_class] is type(model)
 
     @property
     def model_classes(self) -> Any:

@@ -15,9 +15,8 @@ from truetune.backend.batch import Batch
 from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.reading.columns import Kind
 from truetune.data.reading.examples import Examples
-from truetune.data.tokenization.chat_template import ChatFormat
+from truetune.data.tokenization.chat_template import ChatFormat, TemplateMarkers
 from truetune.data.tokenization.formats import Frame, plain_ids, stop_token
-from truetune.data.tokenization.rendered import TemplateMarkers
 from truetune.data.tokenization.tokenize import Encoding, chunks, encode_each
 from truetune.tasks.base import CLOSE, OPEN, Result, kind_name, model_inputs
 from truetune.tasks.seq2seq import Seq2Seq

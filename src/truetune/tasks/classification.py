@@ -1,10 +1,13 @@
 """Sequence classification: the model chooses one class for a text."""
 
-from collections.abc import Iterator, Sequence
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -12,22 +15,21 @@ from transformers import PreTrainedConfig
 from truetune.backend.architectures import is_classifier
 from truetune.data.example import TokenizedExample
 from truetune.data.reading.columns import Kind
-from truetune.data.reading.examples import Examples
+from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.records import quoted
 from truetune.data.tokenization.formats import EncoderFormat, plain_ids
 from truetune.data.tokenization.tokenize import Encoding, chunks
 from truetune.errors import InputError
 from truetune.tasks.base import Result, Scores
-from truetune.tasks.metrics.classification import (
-    auc,
-    class_names,
-    f1_scores,
-    with_known_labels,
-)
 from truetune.tasks.sequence_head import SequenceHeadTask
 
 if TYPE_CHECKING:
     from truetune.evaluation.evaluator import Evaluator
+
+Log = Callable[[str], None]
+
+_MOST_NAMED = 20
+_LOGITS_AT_ONCE = 1 << 20
 
 
 class Classification(SequenceHeadTask):
@@ -94,7 +96,7 @@ class Classification(SequenceHeadTask):
         request, log = evaluator.request, evaluator.log
         names = class_names(
             evaluator.saved.model.config,
-            request.examples.items,
+            request.examples.label_places,
             request.settings.labels,
             request.settings.model_name_or_path,
             may_lack_labels=evaluator.was_trained_privately,
@@ -132,6 +134,153 @@ class Classification(SequenceHeadTask):
 
 def _probabilities(names: Sequence[str], logits: Tensor) -> dict[str, float]:
     return dict(zip(names, logits.softmax(0).tolist(), strict=True))
+
+
+def class_names(
+    config: PreTrainedConfig,
+    places: Mapping[str, str],
+    given: Sequence[str] | None,
+    model: str,
+    may_lack_labels: bool,
+) -> list[str]:
+    """What the records call each class, in the model's order. An order is never guessed.
+
+    `places` says where each of the records' labels is first seen.
+    """
+    own = [str(name) for _, name in sorted((config.id2label or {}).items())]
+    if len(own) < 2 or config.problem_type not in (None, "single_label_classification"):
+        raise InputError(
+            f"{model} predicts a number or several labels at once. Give a model that chooses "
+            "one class."
+        )
+    names = _checked(given, own) if given else _spelled(own, places)
+    known = set(names)
+    if len(known) < len(names):
+        raise InputError(f"{model} gives two classes one name. Name each with --labels.")
+    if may_lack_labels and not known.isdisjoint(places):
+        return names
+    for label, place in places.items():
+        if label in known:
+            continue
+        if given:
+            raise InputError(f'{place}: the label "{label}" is not among --labels. Correct either.')
+        numbers = [str(index) for index in range(len(own))]
+        example = f' (--labels {" ".join(numbers)}, if 0 means "{own[0]}")'
+        is_numbered = places.keys() <= set(numbers) and len(own) <= _MOST_NAMED
+        raise InputError(
+            f'{place}: the label "{label}" is not one of the model\'s classes: {_listed(own)}. '
+            "Say what the records call each class, in that order, with --labels"
+            f"{example if is_numbered else ''}."
+        )
+    return names
+
+
+def with_known_labels(records: Iterable[Example], names: Sequence[str], log: Log) -> list[Example]:
+    known, kept, others = set(names), [], Counter[str]()
+    for record in records:
+        if record.target in known:
+            kept.append(record)
+        else:
+            others[record.target] += 1
+    if others:
+        log(
+            f"{others.total():,} of {len(kept) + others.total():,} records are left out for a "
+            f"label that the model does not have: {_listed(list(others))}. A private run drops "
+            "rare labels, unless it is trained with --labels."
+        )
+    return kept
+
+
+def _spelled(own: Sequence[str], labels: Iterable[str]) -> list[str]:
+    """The records' spellings, where they differ only by case or by transformers' `LABEL_`."""
+    spellings = defaultdict(set)
+    for label in labels:
+        spellings[label.casefold()].add(label)
+    names, taken = [], set(own)
+    for name in own:
+        matches = spellings[name.casefold()] | spellings[name.removeprefix("LABEL_")]
+        names.append(matches.pop() if len(matches) == 1 and taken.isdisjoint(matches) else name)
+    return names
+
+
+def _checked(given: Sequence[str], own: Sequence[str]) -> list[str]:
+    if len(given) != len(own):
+        raise InputError(
+            f"--labels names {len(given)} classes, and the model has {len(own)}: {_listed(own)}. "
+            "Give a name for each, even if no record has it."
+        )
+    folded = {name.casefold() for name in own}
+    for name, theirs in zip(given, own, strict=True):
+        if name.casefold() != theirs.casefold() and name.casefold() in folded:
+            raise InputError(
+                f'--labels gives the name "{name}" to another class than the model does. '
+                f"Keep the model's order: {_listed(own)}."
+            )
+    return list(given)
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(shlex.quote, names[:_MOST_NAMED])) + more
+
+
+def f1_scores(
+    truth: Sequence[int], predicted: Sequence[int], names: Sequence[str], log: Log
+) -> dict[str, float | str | None]:
+    """A class that is neither in the records nor predicted has no F1, and is not averaged."""
+    from sklearn.metrics import f1_score  # type: ignore[import-untyped]
+
+    seen = sorted({*truth, *predicted})
+    each = dict(
+        zip(seen, f1_score(truth, predicted, labels=seen, average=None).tolist(), strict=True)
+    )
+    if unseen := [name for index, name in enumerate(names) if index not in each]:
+        log(f"F1 leaves out what is neither in the records nor predicted: {_listed(unseen)}.")
+    macro = {"f1_macro": sum(each.values()) / len(each)}
+    return (
+        {"f1": each.get(1), "positive_class": names[1], **macro} if len(names) == 2 else {**macro}
+    )
+
+
+def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], log: Log) -> float | None:
+    """Each class against the rest, averaged over the classes that the records have."""
+    from sklearn.metrics import roc_auc_score
+
+    present = set(truth)
+    if len(present) < 2:
+        log(f"AUC is undefined, as every record has the label {_listed([names[truth[0]]])}.")
+        return None
+    if absent := [name for index, name in enumerate(names) if index not in present]:
+        log(f"AUC leaves out what no record has: {_listed(absent)}.")
+    labels, log_odds = torch.tensor(truth), _LogOdds(logits)
+    areas = [
+        roc_auc_score((labels == index).numpy(), log_odds.of_class(index).numpy())
+        for index in sorted(present)
+    ]
+    return float(sum(areas) / len(areas))
+
+
+class _LogOdds:
+    """Log odds rank as probabilities do, but confident ones do not all round to 1 and tie.
+
+    Each row is summed once. Its largest logit is kept out of the sum, which it would swamp.
+    """
+
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+        self._largest = logits.amax(1).double()
+        self._log_rest = torch.empty_like(self._largest)
+        rows = max(1, _LOGITS_AT_ONCE // logits.size(1))
+        for start in range(0, len(logits), rows):
+            part = slice(start, start + rows)
+            shifted = logits[part].double() - self._largest[part, None]
+            shifted.scatter_(1, shifted.argmax(1, keepdim=True), -torch.inf)
+            self._log_rest[part] = shifted.logsumexp(1)
+
+    def of_class(self, index: int) -> Tensor:
+        shifted = self._logits[:, index].double() - self._largest
+        beaten = shifted - (self._log_rest.exp() - shifted.exp()).log1p()
+        return torch.where(shifted == 0, -self._log_rest, beaten)
 
 
 TASK = Classification()

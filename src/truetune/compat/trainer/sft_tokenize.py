@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from truetune.compat.trainer.arguments import field_of
 from truetune.compat.trainer.dataset_view import DatasetView, plain
 from truetune.data.example import IGNORE_INDEX, TokenizedExample
-from truetune.data.tokenization.chat_template import give_template, rendered_chat
-from truetune.data.tokenization.rendered import TemplateMarkers
+from truetune.data.tokenization.chat_template import TemplateMarkers, give_template, rendered_chat
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.errors import InputError
 from truetune.training.batching.record_rng import require_stateless, seeded_for_record

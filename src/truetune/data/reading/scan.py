@@ -45,6 +45,11 @@ def read_examples(source: Source, columns: Columns, skip_bad_records: bool = Fal
 def examples_in(
     files: DataFiles, flags: Columns, stats: DatasetStats, skip_bad_records: bool
 ) -> Examples:
+    if files.source.labels and stats.columns.kind != "labelled":
+        raise InputError(
+            "--labels is for classifiers, and these records have no label column. "
+            "Add --label_column, or remove it."
+        )
     return Examples(
         stats.columns.kind,
         stats.columns,

@@ -3,6 +3,8 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -12,7 +14,6 @@ from truetune.data.reading.examples import Example
 from truetune.data.reading.messages import Turn, tools_of, turns_of
 from truetune.data.reading.records import BadRecordError
 from truetune.data.tokenization.assistant_mask import AssistantSpan, AssistantSpanFinder
-from truetune.data.tokenization.rendered import TemplateMarkers
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ _NOT_FOR_TEMPLATES = frozenset(
     {"add_generation_prompt", "continue_final_message", "tokenize", "tools", "max_length"}
     | {"padding", "truncation", "tokenizer_kwargs", "sanitize_control_tokens"}
 )
+
+_PROBE = "truetuneprobe"
+# Such as <|im_start|> or [INST]. A plain "User:" is too common in real text to go by.
+_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 def rendered_chat(
@@ -210,3 +215,41 @@ class _Template:
 @lru_cache(maxsize=8)
 def _dateless(template: str) -> str:
     return _NOW.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+
+
+@dataclass(frozen=True)
+class TemplateMarkers:
+    """Recognises text that has already been through the chat template, by the tokenizer alone."""
+
+    start: str = ""  # the start token, if the template writes it
+    opening: str = ""  # the marker that comes first, after any start token
+    closing: str = ""  # all that lies between a user's words and the answer
+
+    @classmethod
+    def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "TemplateMarkers":
+        text, turn = "", {"role": "user", "content": _PROBE}
+        with suppress(Exception):  # There is no template, or it raises what it likes.
+            rendered = tokenizer.apply_chat_template(
+                [turn], tokenize=False, add_generation_prompt=True
+            )
+            text = str(rendered)
+        before, _, after = text.partition(_PROBE)
+        bos = str(tokenizer.bos_token or "")
+        start = bos if before.startswith(bos) else ""
+        opening = _MARKER.match(before.removeprefix(start).lstrip())
+        if opening is None or not _MARKER.search(after):
+            return cls()
+        return cls(start, opening[0], after)
+
+    def are_in(self, text: str) -> bool:
+        """Whether the text is a rendered conversation, and does not merely mention a marker."""
+        opens = text.lstrip().removeprefix(self.start).lstrip().startswith(self.opening)
+        marker = _MARKER.search(self.closing)
+        return bool(marker and opens and marker[0] in text)
+
+    def as_prompt(self, text: str) -> str | None:
+        """A rendered prompt with the template's own ending, which a table's cell often loses."""
+        ending = self.closing.rstrip()
+        if not (self.are_in(text) and text.rstrip().endswith(ending.lstrip())):
+            return None
+        return text.strip() + self.closing[len(ending) :]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from transformers import PreTrainedConfig
 
 from truetune.backend.architectures import is_classifier
-from truetune.data.cache import Cache, usual_folder
-from truetune.data.cache_keys import stamps
+from truetune.data.cache import Cache, stamps, usual_folder
 from truetune.data.dataset import Split, TokenizedDataset
 from truetune.data.labels import label_names
 from truetune.data.overlap import overlap
@@ -59,11 +58,6 @@ class Records:
             known_task_columns=known_task_columns(),
         )
         train = _corpus(found, named, data)
-        if data.labels and train.examples.kind != "labelled":
-            raise InputError(
-                "--labels is for classifiers, and these records have no label column. "
-                "Add --label_column, or remove it."
-            )
         if data.eval_fraction:
             _require_both_sides(train, data.eval_fraction)
             return cls(train, train, data.max_eval_samples)

@@ -1,1 +1,0 @@
-"""The scores of `truetune evaluate` that take all predictions at once."""
