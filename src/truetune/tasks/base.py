@@ -197,6 +197,9 @@ class Task(ABC):
         records = evaluator.request.records()
         examples, outputs = evaluator.run(records, keeps_logits=True)
         predictions = self.predictions(outputs.pop("logits")).tolist()
+        if "labels" in self.padding(0):  # Then the predictions are padded too.
+            pairs = zip(predictions, examples, strict=True)
+            predictions = [row[: len(example.labels)] for row, example in pairs]
         means = self.means(outputs, [example.target_count for example in examples])
         rows = [
             {"place": record.place, "label": example.labels, "prediction": prediction}
