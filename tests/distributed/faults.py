@@ -62,9 +62,9 @@ def cannot_be_traced(rank):
 
 
 def recomputes(rank):
-    from truetune.gradients.fused import output_layer
+    from truetune.gradients.fused import cross_entropy
 
-    output_layer._MOST_KEPT_ELEMENTS = 0
+    cross_entropy._MOST_KEPT_ELEMENTS = 0
 
 
 def writes_small_files(rank):

@@ -4,21 +4,13 @@ import sys
 
 import pytest
 
-from truetune.gradients.fused import (
-    cpu_matmul,
-    cross_entropy,
-    dropout,
-    forward_override,
-    linear,
-    linear_layers,
-    output_layer,
-)
+from truetune.gradients.fused import cpu_matmul, cross_entropy, dropout, forward_override, linear
 from truetune.gradients.tracing import dispatch_mode, function_mode
 
 _CLASSES = (
     dispatch_mode.TaintDispatchMode,
     function_mode.TaintFunctionMode,
-    output_layer.OutputLayer,
+    cross_entropy.OutputLayer,
     cpu_matmul.QuickProducts,
     forward_override._ForwardOverride,
 )
@@ -56,5 +48,5 @@ def on_every_rank(rank):
 
 
 def without_fused_layers(monkeypatch):
-    for kind in list(linear_layers.LINEAR_LAYERS):
-        monkeypatch.delitem(linear_layers.LINEAR_LAYERS, kind)
+    for kind in list(linear.LINEAR_LAYERS):
+        monkeypatch.delitem(linear.LINEAR_LAYERS, kind)

@@ -13,7 +13,7 @@ from tests.gradients import zoo
 from tests.gradients.tracing.raw_trace import by_raw_trace
 from tests.gradients.tracing.stand_ins import ATTENTION_OPERATORS, cuda_kernels
 from truetune import backward_clipped
-from truetune.gradients.verification.no_randomness import WithoutRandomness
+from truetune.gradients.verification.trial_modes import WithoutRandomness
 
 FULL, HALF = 1e-4, 5e-2  # relative errors allowed in fp32 and in bf16
 _BACKENDS = {

@@ -20,7 +20,7 @@ from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.op_call import Call
 from truetune.gradients.tracing.taint import NO_OWNER, Mixed, rows
 from truetune.gradients.tracing.traced_pass import TracedPass
-from truetune.gradients.verification.no_randomness import WithoutRandomness
+from truetune.gradients.verification.trial_modes import WithoutRandomness
 
 aten = torch.ops.aten
 # Flash attention's seed has two elements, and must not pass for a batch of two.

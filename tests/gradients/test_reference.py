@@ -24,7 +24,7 @@ from truetune import PrivacyError, backward_clipped
 from truetune.errors import InputError
 from truetune.gradients.api import build_engine
 from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.fused import output_layer
+from truetune.gradients.fused import cross_entropy
 from truetune.gradients.reference import ReferencePass, per_example_losses
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.models.objectives.task_loss import TaskLosses, with_head
@@ -73,14 +73,14 @@ def test_an_unknown_method_is_named():
 def test_a_fault_in_the_fused_output_layer_is_caught_and_not_repeated(examples, monkeypatch):
     model, _, batch = first_rows(zoo.build("llama"), examples)
     plain = TaskLosses(task_named("causal_lm"))
-    fused, right = with_head(plain, model), output_layer.OutputLayer.losses
+    fused, right = with_head(plain, model), cross_entropy.OutputLayer.losses
     assert fused.head
 
     def wrong(*given, **named):
         losses, gradient = right(*given, **named)
         return losses, 2 * gradient
 
-    monkeypatch.setattr(output_layer.OutputLayer, "losses", wrong)
+    monkeypatch.setattr(cross_entropy.OutputLayer, "losses", wrong)
     expected = clipped_sum(zoo.example_gradients(model, plain, batch), 0.5)
     assert (
         "another result in a batch than alone" in backward_clipped(model, fused, batch, 0.5).reason

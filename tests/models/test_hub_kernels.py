@@ -11,7 +11,7 @@ from torch import nn
 
 import truetune
 from truetune.cli import main
-from truetune.gradients.hub_kernels import disable_hub_kernels
+from truetune.gradients.preconditions import disable_hub_kernels
 from truetune.models.from_pretrained import load_config, load_model
 from truetune.models.objectives.task_loss import evaluating
 from truetune.models.source import ModelSource

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from truetune.backend.batch import Batch, LossesOf, pick, size_of
 from truetune.backend.parameters import trainable
 from truetune.backend.rng import RandomState
-from truetune.checking import silent_failures
-from truetune.checking.refusals import refusal
-from truetune.checking.report import Report
+from truetune.checking.report import Report, adapter_problems, report_of, target_problems
 from truetune.errors import PrivacyError
 from truetune.gradients.api import check_method
 from truetune.gradients.batch_of_one import BatchOfOneError, explain_failure
@@ -19,8 +17,7 @@ from truetune.gradients.engine import REFERENCE_ASKED_FOR
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.fast_paths import GradientMethod
 from truetune.gradients.fused.kernels import FUSED_KERNELS
-from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.gradients.preconditions import check_batch, check_model
+from truetune.gradients.preconditions import check_batch, check_model, disable_hub_kernels
 from truetune.gradients.state.guard import StateGuard
 from truetune.gradients.state.snapshot import Snapshot
 from truetune.gradients.verification.dry_run import Collate, DryRun, fallback_reason_of
@@ -28,6 +25,7 @@ from truetune.gradients.verification.trials import (
     Findings,
     Trial,
     TrialResult,
+    refusal,
     run_trials,
 )
 
@@ -48,7 +46,7 @@ def check(
     if size_of(batch) < 2:
         raise ValueError("check needs at least two examples, to see whether they keep apart.")
     if not trainable(model):
-        return Report((*silent_failures.adapter_problems(model), "No weight is trainable."))
+        return Report((*adapter_problems(model), "No weight is trainable."))
     few = pick(batch, range(min(size_of(batch), MOST_EXAMPLES)))
     dry_run = DryRun(model, losses_of, FUSED_KERNELS)
     try:
@@ -57,7 +55,7 @@ def check(
     except (PrivacyError, BatchOfOneError) as error:
         return Report((str(error),))
     report = report_of(model, findings, refused)
-    problems = [*report.problems, *silent_failures.target_problems(batch, losses, findings.alone)]
+    problems = [*report.problems, *target_problems(batch, losses, findings.alone)]
     if findings.padding is not None:
         problems.append(
             f"Padding changes an example's result: {findings.padding}. One long record would move "
@@ -142,39 +140,6 @@ def _traced_trial(dry_run: DryRun, trial: Trial, collate: Collate) -> TrialResul
     except Exception as error:
         return TrialResult((), reason=fallback_reason_of(error))
     return result
-
-
-def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Report:
-    """Reports everything but padding and targets, which depend on who collates."""
-    sketches, error = list(findings.alone.values()), findings.trace_error
-    problems = [refused] if refused else []
-    notes = list(silent_failures.weight_notes(sketches))
-    reason = str(findings.fallback) if findings.fallback else None
-    if not findings.repeatable and not refused:
-        reason = reason or "the trace cannot be compared with the loop"
-        notes.append(
-            "The same example gave two different gradients, so nothing could be compared. Turn off "
-            "randomness that does not come from torch, and check again."
-        )
-    elif error is not None and not error.agrees:
-        reason = f"an example gets another result in a batch than alone: {error}"
-        if not refused:
-            problems.append(
-                f"The trace disagrees with the loop: {error}. The loop will be used, which is "
-                "right but slow. This is a fault in truetune: please report it."
-            )
-    problems += [
-        *silent_failures.adapter_problems(model),
-        *silent_failures.weight_problems(sketches),
-    ]
-    return Report(
-        problems=tuple(problems),
-        notes=tuple(notes),
-        method="loop" if reason else "trace",
-        reason=reason,
-        examples_mix=findings.influence is not None if findings.repeatable else None,
-        errors=error.parameters if error and findings.repeatable else {},
-    )
 
 
 _MASK_NAMES = ("attention_mask", "mask")

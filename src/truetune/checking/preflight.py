@@ -1,20 +1,27 @@
-"""Check a prepared run, with its own collator."""
+"""Checks a prepared run with its own collator, and decides whether its batches may be padded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
-from truetune.backend.batch import Batch
-from truetune.checking.check import findings_for, report_of
-from truetune.checking.padding import PaddingProbe
-from truetune.checking.report import Report
+from truetune.backend.batch import Batch, LossesOf
+from truetune.backend.parameters import CollectiveDesyncError
+from truetune.checking.check import findings_for
+from truetune.checking.report import Report, report_of
+from truetune.data.batching.collate import padded
 from truetune.errors import PrivacyError
 from truetune.gradients.fused.kernels import FUSED_KERNELS
 from truetune.gradients.verification.dry_run import DryRun
+from truetune.gradients.verification.sketches import FULL_PRECISION, difference
+from truetune.gradients.verification.trial_modes import in_fp32
 from truetune.gradients.verification.trials import Findings
+from truetune.models.dummy_inputs import DummyInputs
+from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.padding import ONE_LENGTH
+from truetune.tasks.base import INPUTS
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import ProbeBatch
 from truetune.training.batching.user_level import require_padding_for_users
@@ -25,6 +32,60 @@ from truetune.training.setup.fixed_shapes import rounds_coarsely, with_fixed_sha
 
 # Where in the records, ordered by length, the examples come from: unequal, but quick to run.
 _QUANTILES = (0.0, 0.25, 0.5)
+_MORE_TOKENS = 3
+_USUAL_INPUTS = {*INPUTS, "labels", "position_ids", "start_positions", "end_positions"}
+
+
+class PaddingProbe:
+    """Tries in fp32 whether padding changes an example's loss or gradient.
+
+    Its answers are True if padding matters, False if not, and None if that could not be told.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.dummy = run, run.train.dummy_batch().tensors
+        self._losses_of = replace(run, losses_of=_in_fp32(run.losses_of)).losses_of_a_unit
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """This is a collective, inside which the ranks may ask different questions."""
+        run, plain = self._run, self._losses_of
+        with in_step(run.model, plain, run.mesh, self.dummy) as self._losses_of:
+            yield
+        self._losses_of = plain
+
+    def on_dummy_example(self) -> bool | None:
+        """Of the records, only the names and dtypes of their inputs are used."""
+        run = self._run
+        if run.mesh.shards is not None and not self.dummy.keys() <= _USUAL_INPUTS:
+            return None  # the model might reject such values, and an error would end a sharded job
+        padding = run.train.source.padding(self.dummy)
+        return self.on(DummyInputs.for_model(run.model).short_example(self.dummy, padding))
+
+    def on(self, example: Batch) -> bool | None:
+        run = self._run
+        padding = run.train.source.padding(example)
+        longer = padded(example, padding, lambda length: length + _MORE_TOKENS)
+        dry_run = DryRun(run.model, self._losses_of, FUSED_KERNELS, memory_limit(run))
+        try:
+            with in_fp32(run.train.device):
+                alone, _ = dry_run.reference(example)
+                within, _ = dry_run.reference(longer)
+        except (PrivacyError, CollectiveDesyncError):
+            raise
+        except Exception:  # the model may well reject this example
+            return None
+        if alone.counts_as_zero or not alone.is_finite:
+            return None
+        return not replace(difference([within], [alone]), tolerance=FULL_PRECISION).agrees
+
+
+def _in_fp32(losses_of: LossesOf) -> TaskLosses | UserLoss:
+    losses_of = getattr(losses_of, "task_losses", losses_of)  # An audit wraps the task's losses.
+    if isinstance(losses_of, UserLoss):
+        return replace(losses_of, computing=replace(losses_of.computing, precision="fp32"))
+    assert isinstance(losses_of, TaskLosses)
+    return replace(losses_of, precision="fp32", head=None)
 
 
 def check_run(run: Run) -> Report:
@@ -58,7 +119,7 @@ def preflight_check(run: Run, log: Callable[[str], None]) -> Run:
         on_dummy = probe.on_dummy_example()
     if ranks.all_reduce_max(on_dummy is None):
         loader = replace(loader, dummy_inputs=None)
-    if loader.same_length or not probe.has_padding:
+    if loader.same_length or not run.train.source.padding(probe.dummy):
         return replace(run, train=loader)
     with probe.in_step():
         may_pad = _may_pad(run, loader, findings, probe, on_dummy)

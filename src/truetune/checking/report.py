@@ -1,7 +1,16 @@
-"""Holds what `check` found, in a form that prints well."""
+"""Builds the report of `check`, with the faults that raise no error but spoil the training."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from torch import Tensor, nn
+
+from truetune.console import listed
+from truetune.gradients.verification.sketches import GradSketch
+from truetune.gradients.verification.trials import Findings
+
+_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,3 +40,113 @@ class Report:
         lines += [f"  note: {note}" for note in self.notes]
         lines += [f"  problem: {problem}" for problem in self.problems]
         return "\n".join(lines)
+
+
+def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Report:
+    """Reports everything but padding and targets, which depend on who collates."""
+    sketches, error = list(findings.alone.values()), findings.trace_error
+    problems = [refused] if refused else []
+    notes = list(weight_notes(sketches))
+    reason = str(findings.fallback) if findings.fallback else None
+    if not findings.repeatable and not refused:
+        reason = reason or "the trace cannot be compared with the loop"
+        notes.append(
+            "The same example gave two different gradients, so nothing could be compared. Turn off "
+            "randomness that does not come from torch, and check again."
+        )
+    elif error is not None and not error.agrees:
+        reason = f"an example gets another result in a batch than alone: {error}"
+        if not refused:
+            problems.append(
+                f"The trace disagrees with the loop: {error}. The loop will be used, which is "
+                "right but slow. This is a fault in truetune: please report it."
+            )
+    problems += [
+        *adapter_problems(model),
+        *weight_problems(sketches),
+    ]
+    return Report(
+        problems=tuple(problems),
+        notes=tuple(notes),
+        method="loop" if reason else "trace",
+        reason=reason,
+        examples_mix=findings.influence is not None if findings.repeatable else None,
+        errors=error.parameters if error and findings.repeatable else {},
+    )
+
+
+def adapter_problems(model: nn.Module) -> Iterator[str]:
+    """Checks peft's adapters. It tells them by their attributes, so other models need no peft."""
+    frozen = [
+        f"{path}.{name}"
+        for path, layer in model.named_modules()
+        if hasattr(layer, "lora_B") and hasattr(layer, "active_adapters")
+        for name, weight in layer.named_parameters()
+        if name.startswith(("lora_B.", "lora_embedding_B."))
+        and name.split(".")[1] in getattr(layer, "active_adapters")  # noqa: B009
+        and not weight.requires_grad
+    ]
+    if frozen:
+        yield (
+            f"The adapter weights {listed(frozen)} are frozen, so they will never change. "
+            "Set requires_grad, or load the adapter with is_trainable=True."
+        )
+    adapted = [f".{path}" for path, layer in model.named_modules() if hasattr(layer, "base_layer")]
+    for config in getattr(model, "peft_config", {}).values():
+        targets = getattr(config, "target_modules", None)
+        if targets is None or isinstance(targets, str):
+            continue
+        for target in sorted(targets):
+            if not any(path.endswith(f".{target}") for path in adapted):
+                yield f'The adapter target "{target}" matches no layer. Correct it, or remove it.'
+
+
+def unreached(sketches: Sequence[GradSketch]) -> list[str]:
+    """Names the trainable weights that no example's backward pass came to."""
+    reached = frozenset().union(*(sketch.reached for sketch in sketches))
+    return [name for name in sketches[0].gradients if name not in reached]
+
+
+def weight_problems(sketches: Sequence[GradSketch]) -> Iterator[str]:
+    missed = unreached(sketches)
+    if len(missed) == len(sketches[0].gradients):
+        yield "No weight gets a gradient. Look for detach() or no_grad between model and loss."
+        return
+    # An expert that these few examples were not routed to will have its turn.
+    idle = [name for name in missed if ".lora_" in f".{name}" and "expert" not in name]
+    if idle:
+        yield (
+            f"The adapter weights {listed(idle)} get no gradient, so they will never change. Their "
+            "layer is not called, or reentrant checkpointing cuts it off: use use_reentrant=False."
+        )
+
+
+def weight_notes(sketches: Sequence[GradSketch]) -> Iterator[str]:
+    if missed := unreached(sketches):
+        yield (
+            f"No gradient reached {listed(missed)}. If no example uses them, only noise and weight "
+            "decay will change them: freeze them."
+        )
+
+
+def target_problems(
+    batch: Mapping[str, Tensor], losses: Tensor, alone: Mapping[int, GradSketch]
+) -> Iterator[str]:
+    """`losses` are of the batch's first rows, and `alone` some of those run on their own."""
+    labels = batch.get("labels")
+    empty = []
+    if labels is not None:
+        ignored = (labels == _IGNORED_LABEL).reshape(len(labels), -1).all(1)
+        empty = ignored.nonzero().flatten().tolist()
+    if empty:
+        yield (
+            f"Row {listed(empty)} of the batch has no target: every label is {_IGNORED_LABEL}. "
+            "Truncate the prompt and not the target, or leave the record out."
+        )
+    broken = {row for row, seen in alone.items() if not seen.is_finite}
+    broken = broken.union((~losses.isfinite()).nonzero().flatten().tolist()) - set(empty)
+    if broken:
+        yield (
+            f"Row {listed(sorted(broken))} of the batch has a loss or gradient that is not finite, "
+            "so it counts as zero. Look for a record with no target, or a bad value."
+        )

@@ -25,8 +25,7 @@ from truetune.errors import PrivacyError
 from truetune.gradients.batch_of_one import explain_failure
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.fast_paths import GradientMethod
-from truetune.gradients.hub_kernels import disable_hub_kernels
-from truetune.gradients.preconditions import check_batch, check_model
+from truetune.gradients.preconditions import check_batch, check_model, disable_hub_kernels
 from truetune.gradients.reference import discard, run_reference
 from truetune.gradients.schedule import VerificationSchedule, fingerprint
 from truetune.gradients.state.guard import StateGuard

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 from truetune.backend.batch import Batch, FixedShape, LossesOf, pick, size_of
 from truetune.backend.parameters import CollectiveDesyncError, gradient_totals, is_sharded
-from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.clipping.flat import FlatClipper
-from truetune.gradients.clipping.per_layer import PerLayerClipper
+from truetune.gradients.clipping.clippers import FlatClipper, clipper_for
 from truetune.gradients.engine import (
     ClipRequest,
     ClipResult,
@@ -140,14 +138,6 @@ class TracedEngine(GradientEngine):
         if state.kept_data():  # It may be read only by a batch of the same size.
             dry_run.refuse_stale_data(pick(batch, [0, -1]))
         return None
-
-
-def clipper_for(
-    traced: TracedPass, clipping: Clipping, memory_limit: float | None = None
-) -> FlatClipper | PerLayerClipper:
-    if clipping.style == "by_layer":
-        return PerLayerClipper(traced, clipping)
-    return FlatClipper(traced, clipping, memory_limit)
 
 
 def _for_trials(batch: Batch, shape: FixedShape | None) -> Batch:

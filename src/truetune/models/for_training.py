@@ -16,7 +16,7 @@ from truetune.console import listed
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.gradients.hub_kernels import disable_hub_kernels
+from truetune.gradients.preconditions import disable_hub_kernels
 from truetune.models.adapters import (
     add_adapters,
     apply_peft_config,

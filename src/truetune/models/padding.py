@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from truetune.backend.architectures import unwrapped
 from truetune.data.example import IGNORE_INDEX
-from truetune.gradients.verification.upcasting import in_fp32
+from truetune.gradients.verification.trial_modes import in_fp32
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.tasks.base import Task
 

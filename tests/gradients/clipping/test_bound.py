@@ -10,9 +10,8 @@ from tests.gradients.tracing.raw_trace import raw_pass
 from tests.gradients.zoo import Case, build, clipped_sum, flat_grad
 from truetune import backward_clipped
 from truetune.backend.precision import full_precision
-from truetune.gradients.clipping.clipped_sum import add_weighted
+from truetune.gradients.clipping.clippers import FlatClipper, add_weighted
 from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.clipping.flat import FlatClipper
 from truetune.gradients.factored.forms import Dense, Outer
 
 

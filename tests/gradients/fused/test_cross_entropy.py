@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.gradients.measuring import TOLERANCE, by_truetune, plain_loop
 from truetune import backward_clipped
-from truetune.gradients.fused import output_layer
+from truetune.gradients.fused import cross_entropy
 from truetune.gradients.fused.cross_entropy import token_losses
 
 VOCABULARY = 23
@@ -15,9 +15,9 @@ VOCABULARY = 23
 
 @pytest.fixture(autouse=True, params=[0, 150, 10**6], ids=["recomputed", "partly kept", "kept"])
 def narrow_spans(request, monkeypatch):
-    monkeypatch.setattr(output_layer, "_NARROWEST_SPAN", 5)
-    monkeypatch.setitem(output_layer._ELEMENTS_AT_A_TIME, "cpu", 1)
-    monkeypatch.setattr(output_layer, "_MOST_KEPT_ELEMENTS", request.param)
+    monkeypatch.setattr(cross_entropy, "_NARROWEST_SPAN", 5)
+    monkeypatch.setitem(cross_entropy._ELEMENTS_AT_A_TIME, "cpu", 1)
+    monkeypatch.setattr(cross_entropy, "_MOST_KEPT_ELEMENTS", request.param)
 
 
 class Writer(nn.Module):

@@ -17,7 +17,7 @@ from truetune import backward_clipped
 from truetune.backend import torch_private
 from truetune.gradients.fused import cpu_matmul, linear
 from truetune.gradients.fused.forward_override import override_forwards
-from truetune.gradients.fused.linear_layers import LINEAR_LAYERS
+from truetune.gradients.fused.linear import LINEAR_LAYERS
 
 EXAMPLES, POSITIONS, WIDTH = 4, 5, 24
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:`lora_bias=True`")

@@ -7,9 +7,8 @@ import torch
 
 from truetune.backend.batch import size_of
 from truetune.backend.parameters import trainable
-from truetune.gradients.clipping.clipped_sum import add_weighted
+from truetune.gradients.clipping.clippers import FlatClipper, add_weighted
 from truetune.gradients.clipping.core import Clipping
-from truetune.gradients.clipping.flat import FlatClipper
 from truetune.gradients.fused.kernels import FUSED_KERNELS
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.traced_pass import TracedPass

@@ -31,7 +31,7 @@ from truetune.compat.opacus.intercept.collator import Collator, secret_draws
 from truetune.compat.opacus.optimizer import PrivateOptimizer, weights_held
 from truetune.compat.opacus.validation import upcast, validate, without_batch_statistics
 from truetune.errors import PrivacyError
-from truetune.gradients.hub_kernels import disable_hub_kernels
+from truetune.gradients.preconditions import disable_hub_kernels
 from truetune.privacy.accounting import Phase, noise_for
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism

@@ -10,7 +10,7 @@ from torch import nn
 from truetune.gradients.fused import cpu_matmul
 from truetune.gradients.fused.dropout import DROPOUT_LAYERS, draw_mask
 from truetune.gradients.fused.forward_override import override_forwards
-from truetune.gradients.fused.linear_layers import LINEAR_LAYERS
+from truetune.gradients.fused.linear import LINEAR_LAYERS
 from truetune.gradients.kernels import Kernels
 
 FUSED_KERNELS = Kernels(

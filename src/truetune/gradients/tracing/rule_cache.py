@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from truetune.gradients.tracing.allowlist import ROUTING
-from truetune.gradients.tracing.grad_rules.registry import CACHEABLE_GRAD_RULES, GRAD_RULES
+from truetune.gradients.tracing.grad_rules import CACHEABLE_GRAD_RULES, GRAD_RULES
 from truetune.gradients.tracing.op_call import OpInfo
 from truetune.gradients.tracing.taint_rules.registry import rule_for
 from truetune.gradients.tracing.taint_store import Signature, TaintStore

@@ -21,19 +21,20 @@ from truetune.backend.parameters import (
     unsharded_params,
 )
 from truetune.errors import PrivacyError
+from truetune.gradients.class_weights import ClassWeights, OwnerFinder
 from truetune.gradients.factored.forms import Dense, GradForms, added
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.kernels import Kernels
 from truetune.gradients.reference import SPLIT_LOSS
-from truetune.gradients.tracing.class_weights import TracedClassWeights
 from truetune.gradients.tracing.deferred import CannotTrace, Deferred, from_rows
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
 from truetune.gradients.tracing.function_mode import TaintFunctionMode
 from truetune.gradients.tracing.model_state import ModelState
-from truetune.gradients.tracing.taint import Mixed, Taint, rows
+from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, Taint, merge, rows
 from truetune.gradients.tracing.unreduce_loss import split_loss
 
 OnGradient = Callable[[str, GradForms], GradForms]
+_NOT_ITS_OWN = FallbackReason("an example's class weight depends on the rest of the batch")
 
 
 class TracedPass:
@@ -211,3 +212,31 @@ class TracedPass:
 def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:
     """An example's own input keeps its gradient, as adversarial training needs."""
     return (gradients[0] if is_input and not isinstance(gradients[0], Deferred) else None,)
+
+
+class TracedClassWeights(ClassWeights):
+    """Finds each example's share, where taints say whose each target is."""
+
+    def __init__(self, trace: TaintDispatchMode) -> None:
+        super().__init__(trace.examples)
+        self._trace = trace
+
+    def _backward_scale(self) -> float | None:
+        return 1.0 if self._trace.in_backward else None
+
+    def _owner_finder(self, loss: Tensor, class_weights: Tensor) -> OwnerFinder:
+        if self._trace.is_single_example:
+            return super()._owner_finder(loss, class_weights)
+        if self._trace.taint_store.read(class_weights) is not None:
+            self._trace.fall_back(_NOT_ITS_OWN)
+        return partial(self._owners, self._trace.taint_store.read(loss))
+
+    def _owners(self, of_loss: Taint, gradient: Tensor, targets: Tensor) -> Tensor | None:
+        taint = merge(of_loss, self._trace.taint_store.read(gradient))
+        if not isinstance(taint, PerExample) or NO_OWNER in taint.owners:
+            reason = taint.reason if isinstance(taint, Mixed) else None
+            self._trace.fall_back(reason or _NOT_ITS_OWN)
+            return None
+        shape = [-1 if axis == taint.axis else 1 for axis in range(targets.ndim)]
+        owners = torch.tensor(taint.owners, device=targets.device).long()
+        return owners.view(shape).expand(targets.shape)

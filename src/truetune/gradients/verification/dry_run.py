@@ -17,8 +17,8 @@ from truetune.gradients.reference import run_reference
 from truetune.gradients.state.snapshot import Snapshot
 from truetune.gradients.tracing.model_state import ModelState, SuspectedStateLeak
 from truetune.gradients.tracing.traced_pass import OnGradient, TracedPass
-from truetune.gradients.verification.no_randomness import WithoutRandomness
 from truetune.gradients.verification.sketches import GradSketch, Sketcher
+from truetune.gradients.verification.trial_modes import WithoutRandomness
 from truetune.gradients.verification.trials import Trial, TrialResult
 
 Collate = Callable[[Sequence[int]], Batch]

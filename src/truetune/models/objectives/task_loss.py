@@ -17,7 +17,7 @@ from truetune.backend.architectures import unwrapped
 from truetune.backend.batch import Batch
 from truetune.backend.precision import at_least_fp32
 from truetune.gradients.fast_paths import fast_paths_are_on
-from truetune.gradients.hub_kernels import disable_hub_kernels
+from truetune.gradients.preconditions import disable_hub_kernels
 from truetune.models.fsdp import device_of, with_gathered_weights
 from truetune.models.objectives.lm_head import Head, has_plain_output_layer
 from truetune.models.objectives.router_loss import balancing_losses, router_logits_of

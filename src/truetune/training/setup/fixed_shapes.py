@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from truetune.backend import torch_private
 from truetune.data.batching.collate import Buckets
-from truetune.gradients.verification.upcasting import HALF_DTYPES
+from truetune.gradients.verification.trial_modes import HALF_DTYPES
 from truetune.models.dummy_inputs import DummyInputs
 from truetune.models.from_pretrained import position_limit
 from truetune.training.batching.loader import MicroBatchLoader

@@ -19,11 +19,11 @@ from truetune.compat.opacus.intercept.verification import (
     verify,
 )
 from truetune.errors import PrivacyError
+from truetune.gradients.clipping.clippers import clipper_for
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import Clipped
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.reference import ReferencePass
-from truetune.gradients.traced_engine import clipper_for
 from truetune.gradients.tracing.traced_pass import TracedPass
 
 _NOT_TRACED = FallbackReason("the batch was not traced")

@@ -25,7 +25,7 @@ from truetune.gradients.schedule import settings_of
 from truetune.gradients.state.messages import carried_state_message
 from truetune.gradients.state.snapshot import Slot
 from truetune.gradients.tracing.model_state import ModelState, same_value
-from truetune.gradients.verification.no_randomness import WithoutRandomness
+from truetune.gradients.verification.trial_modes import WithoutRandomness
 
 # In fp16, an example that overflows under the first scale is taken again under the second.
 _FP16_SCALES = (1024.0, 1.0)

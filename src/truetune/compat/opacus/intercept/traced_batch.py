@@ -46,7 +46,7 @@ from truetune.gradients.reference import ReferencePass
 from truetune.gradients.state.snapshot import Changes, ContainerState, same_value
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.traced_pass import TracedPass
-from truetune.gradients.verification.no_randomness import WithoutRandomness
+from truetune.gradients.verification.trial_modes import WithoutRandomness
 
 SQUEEZED = (
     "Each example's gradient is what the model gives on that example alone, so it must take a "

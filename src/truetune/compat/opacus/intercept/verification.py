@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from truetune.checking.refusals import refusal
 from truetune.compat.opacus.intercept.collator import Collator, NotSeparable
 from truetune.compat.opacus.intercept.loss_graph import LossGraph
 from truetune.compat.opacus.intercept.replayer import LoopBatch, Replayer
@@ -16,7 +15,7 @@ from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.schedule import VerificationSchedule, magnitude
 from truetune.gradients.state.snapshot import Snapshot
 from truetune.gradients.verification.sketches import Sketcher
-from truetune.gradients.verification.trials import Findings, Trial, TrialResult, run_trials
+from truetune.gradients.verification.trials import Findings, Trial, TrialResult, refusal, run_trials
 
 Shapes = tuple[int, ...]
 

@@ -1,17 +1,15 @@
-"""Makes random operators give constants, so that two runs can be compared.
+"""Takes randomness and coarse rounding out of a trial, so that two passes can be compared."""
 
-Unlike `model.eval()`, it leaves on whatever else a model does only in training. It also
-turns off TF32, whose rounding changes with the batch size by more than a comparison allows.
-"""
-
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truetune.backend import torch_private
-from truetune.backend.precision import ieee_fp32
+from truetune.backend.precision import full_precision, ieee_fp32
+from truetune.gradients.fallback_reason import is_called_from
 from truetune.gradients.tracing.op_call import Call, op_info, overloads
 
 _FILLS = {
@@ -25,9 +23,16 @@ _CUDNN_RECURRENT = frozenset(overloads("_cudnn_rnn _cudnn_rnn_backward"))
 _MAY_USE_TF32 = _CUDNN_RECURRENT | frozenset(
     overloads("mm addmm addmm_ bmm baddbmm baddbmm_ convolution convolution_backward")
 )
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class WithoutRandomness(torch_private.TorchDispatchMode):
+    """Makes random operators give constants.
+
+    Unlike `model.eval()`, it leaves on whatever else a model does only in training. It also turns
+    off TF32, whose rounding changes with the batch size by more than a comparison allows.
+    """
+
     supports_higher_order_operators = True
     used_half_precision = False  # which calls for a wider tolerance
 
@@ -106,3 +111,30 @@ def _expected_draw(draw: Tensor, chance: Tensor | float) -> Tensor:
     """Returns the chance, which dropout's rescaling turns into 1, or else the likelier outcome."""
     mean = torch.as_tensor(chance, dtype=torch.float64).expand(draw.shape)
     return draw.copy_(mean if draw.is_floating_point() else mean >= 0.5)
+
+
+@contextmanager
+def in_fp32(device: torch.device) -> Iterator[None]:
+    """The model computes in fp32 in here, and without randomness."""
+    with full_precision(device), _Upcasting(), WithoutRandomness():  # which also turns TF32 off
+        yield
+
+
+class _Upcasting(torch_private.TorchDispatchMode):
+    """Converts an operator's operands as it runs, so that no fp32 copy of the model is held."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        computes = isinstance(op, torch_private.OpOverload) and not op_info(op).is_view
+        if computes and not op_info(op).written and not is_called_from("torch.distributed.fsdp."):
+            args = torch_private.tree_map_only(Tensor, _upcast, args)
+            kwargs = torch_private.tree_map_only(Tensor, _upcast, kwargs)
+            if kwargs.get("dtype") in HALF_DTYPES:
+                kwargs["dtype"] = torch.float32
+        return op(*args, **kwargs)
+
+
+def _upcast(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
