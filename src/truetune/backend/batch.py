@@ -17,7 +17,7 @@ class FixedShape:
     """Says how a batch is computed. Nothing in it may depend on the batch's values."""
 
     rows: int  # weightless rows fill the batch up to this many
-    # Gives a batch of the same shapes without its data, on which trace and loop are compared.
+    # Gives a batch of the same shapes without its data, to compare trace and reference on.
     dummy_like: Callable[[Any], Any] | None = None
 
 

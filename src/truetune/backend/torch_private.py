@@ -207,7 +207,7 @@ def entry_point(op: OpOverload) -> Any:
 
 
 def has_reduced_matmul_precision() -> bool:
-    """Returns what `torch.backends` says of fp32 products, several times as quickly."""
+    """Tells whether fp32 products use TF32 or bf16, more quickly than `torch.backends` does."""
     read = _get_fp32_precision_getter
     return not {read("cuda", "matmul"), read("mkldnn", "matmul")}.isdisjoint(("tf32", "bf16"))
 

@@ -7,10 +7,9 @@ from typing import Literal
 from torch import Tensor, nn
 
 from truetune.console import listed
+from truetune.data.example import IGNORE_INDEX
 from truetune.gradients.verification.sketches import GradSketch
 from truetune.gradients.verification.trials import Findings
-
-_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +45,13 @@ def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Repo
     """Reports everything but padding and targets, which depend on who collates."""
     sketches, error = list(findings.alone.values()), findings.trace_error
     problems = [refused] if refused else []
-    notes = list(weight_notes(sketches))
+    reached = frozenset().union(*(sketch.reached for sketch in sketches))
+    missed, notes = [name for name in sketches[0].gradients if name not in reached], []
+    if missed:
+        notes.append(
+            f"No gradient reached {listed(missed)}. If no example uses them, only noise and weight "
+            "decay will change them: freeze them."
+        )
     reason = str(findings.fallback) if findings.fallback else None
     if not findings.repeatable and not refused:
         reason = reason or "the trace cannot be compared with the loop"
@@ -61,10 +66,7 @@ def report_of(model: nn.Module, findings: Findings, refused: str | None) -> Repo
                 f"The trace disagrees with the loop: {error}. The loop will be used, which is "
                 "right but slow. This is a fault in truetune: please report it."
             )
-    problems += [
-        *adapter_problems(model),
-        *weight_problems(sketches),
-    ]
+    problems += [*adapter_problems(model), *_weight_problems(missed, len(sketches[0].gradients))]
     return Report(
         problems=tuple(problems),
         notes=tuple(notes),
@@ -101,15 +103,9 @@ def adapter_problems(model: nn.Module) -> Iterator[str]:
                 yield f'The adapter target "{target}" matches no layer. Correct it, or remove it.'
 
 
-def unreached(sketches: Sequence[GradSketch]) -> list[str]:
-    """Names the trainable weights that no example's backward pass came to."""
-    reached = frozenset().union(*(sketch.reached for sketch in sketches))
-    return [name for name in sketches[0].gradients if name not in reached]
-
-
-def weight_problems(sketches: Sequence[GradSketch]) -> Iterator[str]:
-    missed = unreached(sketches)
-    if len(missed) == len(sketches[0].gradients):
+def _weight_problems(missed: Sequence[str], trained: int) -> Iterator[str]:
+    """`missed` names those of the `trained` weights that no example's backward pass came to."""
+    if len(missed) == trained:
         yield "No weight gets a gradient. Look for detach() or no_grad between model and loss."
         return
     # An expert that these few examples were not routed to will have its turn.
@@ -121,14 +117,6 @@ def weight_problems(sketches: Sequence[GradSketch]) -> Iterator[str]:
         )
 
 
-def weight_notes(sketches: Sequence[GradSketch]) -> Iterator[str]:
-    if missed := unreached(sketches):
-        yield (
-            f"No gradient reached {listed(missed)}. If no example uses them, only noise and weight "
-            "decay will change them: freeze them."
-        )
-
-
 def target_problems(
     batch: Mapping[str, Tensor], losses: Tensor, alone: Mapping[int, GradSketch]
 ) -> Iterator[str]:
@@ -136,11 +124,11 @@ def target_problems(
     labels = batch.get("labels")
     empty = []
     if labels is not None:
-        ignored = (labels == _IGNORED_LABEL).reshape(len(labels), -1).all(1)
+        ignored = (labels == IGNORE_INDEX).reshape(len(labels), -1).all(1)
         empty = ignored.nonzero().flatten().tolist()
     if empty:
         yield (
-            f"Row {listed(empty)} of the batch has no target: every label is {_IGNORED_LABEL}. "
+            f"Row {listed(empty)} of the batch has no target: every label is {IGNORE_INDEX}. "
             "Truncate the prompt and not the target, or leave the record out."
         )
     broken = {row for row, seen in alone.items() if not seen.is_finite}

@@ -33,21 +33,6 @@ class SqueezeFinder(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def batch_of_one_error(error: BaseException, squeezed_at: str | None = None) -> BatchOfOneError:
-    """Describes an `error` that one example alone raised, though a larger batch runs."""
-    if squeezed_at is None:
-        remedy = "Make it keep the axis of examples when that has size 1: look for `.squeeze()`."
-    else:
-        remedy = (
-            f"`.squeeze()` at {squeezed_at} also drops the axis of examples when that has size 1. "
-            "Name the axis to drop, as in `.squeeze(-1)`."
-        )
-    return BatchOfOneError(
-        "The model runs on a batch of several examples but fails on a batch of one, which private "
-        f"training needs. It raised {_described(error)}. {remedy}"
-    )
-
-
 def _described(error: BaseException) -> str:
     line = users_line_in(traceback.walk_tb(error.__traceback__))
     return f"{type(error).__name__}{f' at {line}' if line else ''}: {str(error).rstrip('.')}"
@@ -68,19 +53,23 @@ def explain_failure(error: Exception, guard: StateGuard, row: int) -> None:
             f"On a batch of one example, the model raised {_described(cause)}. If it takes larger "
             "batches, look for a `.squeeze()` that drops the axis of examples."
         ) from cause
-    if _runs_in_a_pair(guard, row):
-        with SqueezeFinder() as finder, suppress(Exception):
-            guard.run([row], keeps_gradients=False)
-        raise batch_of_one_error(error, finder.line) from error
-
-
-def _runs_in_a_pair(guard: StateGuard, row: int) -> bool:
-    """BatchNorm fails on one example too, and is refused here for what it learns."""
     guard.start_again()
     try:
         guard.run([row, row], keeps_gradients=False)
-    except PrivacyError:
+    except PrivacyError:  # BatchNorm fails on one example too, and is refused for what it learns.
         raise
     except Exception:
-        return False
-    return True
+        return
+    with SqueezeFinder() as finder, suppress(Exception):
+        guard.run([row], keeps_gradients=False)
+    if finder.line is None:
+        remedy = "Make it keep the axis of examples when that has size 1: look for `.squeeze()`."
+    else:
+        remedy = (
+            f"`.squeeze()` at {finder.line} also drops the axis of examples when that has size 1. "
+            "Name the axis to drop, as in `.squeeze(-1)`."
+        )
+    raise BatchOfOneError(
+        "The model runs on a batch of several examples but fails on a batch of one, which private "
+        f"training needs. It raised {_described(error)}. {remedy}"
+    ) from error

@@ -119,9 +119,8 @@ class Lookup:
         starts = torch.arange(examples, device=self.ids.device)[:, None] * self.height
         values = at_least_fp32(self.values).flatten(0, 1)
         table = values.new_zeros(examples * self.height, *rest)
-        return table.index_add_(0, (self.ids + starts).flatten(), values).unflatten(
-            0, (examples, -1)
-        )
+        table.index_add_(0, (self.ids + starts).flatten(), values)
+        return table.unflatten(0, (examples, -1))
 
     def only(self, kept: Tensor) -> "Lookup":
         return replace(self, values=_zero_unless(kept, self.values))
@@ -210,11 +209,6 @@ class Streamed:
 
 GradForm = Dense | Outer | Lookup | Stacked | Streamed
 GradForms = tuple[GradForm, ...]  # a sum: a weight that is used twice has two
-
-
-def in_smaller_form(form: Outer) -> Outer | Dense:
-    """This is decided at once, because factors that are kept undo activation checkpointing."""
-    return Dense(form.materialize()) if form.is_smaller_materialized() else form
 
 
 def materialize(forms: GradForms) -> Tensor:

@@ -4,7 +4,7 @@ torch sends them to MKL. oneDNN equals it on a Xeon, and on AMD's processors wit
 fifth quicker to twice as quick. Both compute in full fp32.
 """
 
-import time
+import timeit
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -82,14 +82,10 @@ def no_dispatch_mode_active() -> bool:
 
 def quick_products(model: nn.Module) -> AbstractContextManager[object]:
     """Returns `QuickProducts` if the model is wide enough to pay for Python at every operator."""
-    if not fast_paths_are_on():
+    if not fast_paths_are_on() or torch_private.is_simulating():
         return nullcontext()
     is_wide = any(w.is_cpu and w.ndim > 1 and w.numel() >= 1 << 17 for w in model.parameters())
-    return (
-        QuickProducts()
-        if is_wide and not torch_private.is_simulating() and _onednn_is_much_quicker()
-        else nullcontext()
-    )
+    return QuickProducts() if is_wide and _onednn_is_much_quicker() else nullcontext()
 
 
 def _suits_onednn(
@@ -134,12 +130,6 @@ def _onednn_is_much_quicker() -> bool:
             (lambda: matrix @ matrix.T),
             (lambda: torch_private.onednn_linear(matrix, matrix, None)),
         )
-        rounds = [[_seconds_of(way) for way in ways] for _ in range(12)]
+        rounds = [[timeit.timeit(way, number=1) for way in ways] for _ in range(12)]
     usual, onednn = map(min, zip(*rounds, strict=True))
     return usual > _LARGE_GAIN * onednn
-
-
-def _seconds_of(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start

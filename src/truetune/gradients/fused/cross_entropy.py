@@ -188,9 +188,8 @@ class OutputLayer:
         hidden, kept, elements = at_least_fp32(self.hidden), [], 0
         largest = hidden.new_full((len(hidden), 1), torch.finfo(hidden.dtype).min)
         total, chosen = torch.zeros_like(largest), torch.zeros_like(largest)
-        grad_hidden = (
-            torch.zeros_like(hidden) if trains_hidden else None
-        )  # of all tokens but the target
+        # Until the end, this leaves out the target's own term.
+        grad_hidden = torch.zeros_like(hidden) if trains_hidden else None
         for span in self._spans:
             logits = self._logits(span)
             places, is_here = self._targets_in(span, logits)
@@ -211,9 +210,7 @@ class OutputLayer:
         for span, odds, top in kept:
             self._kept.append(self._with_targets(odds.mul_((top - self._log_total).exp()), span))
         if grad_hidden is not None:
-            grad_hidden = grad_hidden.div_(total).addcmul_(
-                self._at_targets, self.weight[self._targets[:, 0]]
-            )
+            grad_hidden.div_(total).addcmul_(self._at_targets, self.weight[self._targets[:, 0]])
         return losses[:, 0], grad_hidden
 
     def gradients(self) -> Iterator[tuple[slice, Tensor]]:

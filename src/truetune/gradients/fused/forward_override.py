@@ -70,7 +70,7 @@ class _ForwardOverride:
         return is_watched
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Returns a copy of the layer gets its own code."""
+        """A copy of the layer gets its own code."""
         return getattr, (self._layer, "forward")
 
 

@@ -51,11 +51,8 @@ class _LinearStep(torch.autograd.Function):
         trace = torch_private.innermost_dispatch_mode()
         if not isinstance(trace, TaintDispatchMode):
             # Selective checkpointing, for one, keeps products, which must then stay unchanged.
-            result, low = (
-                _forward_fused(ctx, given)
-                if no_dispatch_mode_active()
-                else _forward_traced(ctx, given)
-            )
+            forward = _forward_fused if no_dispatch_mode_active() else _forward_traced
+            result, low = forward(ctx, given)
         elif trace.first_read is None and (taint := _plain_taint(trace, given)):
             with torch_private.without_innermost_dispatch_mode():
                 result, low = _forward_fused(ctx, given)
@@ -171,22 +168,18 @@ def _backward_fused(
     if wanted.weight:
         factors = whole, _flat(saved.rows)
         found["weight"] = of_matrix(*(factors[::-1] if ctx.is_transposed else factors))
-    if wanted.bias:
-        found["bias"] = (
-            grad_output.sum(0) if trace is None else _sums_by_example(whole, trace.examples)
-        )
+    if wanted.bias and trace is None:
+        found["bias"] = grad_output.sum(0)
+    elif wanted.bias and trace is not None:
+        dtype = torch.promote_types(whole.dtype, torch.float32)
+        sums = whole.unflatten(0, (trace.examples, -1)).sum(1, dtype=dtype)
+        found["bias"] = from_gradients(sums, whole)
     if wanted.down:
         whole_low = among_zeros(grad_low, used, len(whole))
         found["down"] = of_matrix(whole_low, _flat(_adapter_input(saved)))
     if wanted.up and low is not None:
         found["up"] = of_matrix(whole, _flat(low))
     return Operands(*map(found.get, Operands._fields))
-
-
-def _sums_by_example(whole: Tensor, examples: int) -> Deferred:
-    dtype = torch.promote_types(whole.dtype, torch.float32)
-    sums = from_gradients(whole.unflatten(0, (examples, -1)).sum(1, dtype=dtype))
-    return Deferred(sums.forms, sums.shape, whole)
 
 
 def _backward_traced(ctx: Any, gradient: Tensor, saved: Operands) -> Operands:

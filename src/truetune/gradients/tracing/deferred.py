@@ -100,9 +100,9 @@ def _all_are_owned(packed_owners: bytes) -> bool:
     return NO_OWNER not in np.frombuffer(packed_owners, np.int32)
 
 
-def from_gradients(gradients: Tensor) -> Deferred:
-    """Turns [examples, *shape] into the placeholder for their sum."""
-    return Deferred((Dense(gradients),), gradients.shape[1:], gradients)
+def from_gradients(gradients: Tensor, like: Tensor | None = None) -> Deferred:
+    """Turns [examples, *shape] into the placeholder for their sum, in the dtype of `like`."""
+    return Deferred((Dense(gradients),), gradients.shape[1:], gradients if like is None else like)
 
 
 def check_fits(examples: int, like: Tensor) -> None:
@@ -241,7 +241,7 @@ def _in_shape(source: Deferred, shape: Sequence[int]) -> Deferred | None:
     gradients = _if_dense(source)
     if gradients is None:
         return None
-    return Deferred((Dense(gradients.reshape(len(gradients), *shape)),), shape, source)
+    return from_gradients(gradients.reshape(len(gradients), *shape), source)
 
 
 def _if_dense(source: Tensor) -> Tensor | None:
@@ -263,7 +263,7 @@ def _masked(call: Call) -> Deferred | None:
     gradients = _if_dense(source) if fits else None
     if gradients is None:
         return None
-    return Deferred((Dense(torch.where(mask, gradients, other)),), source.shape, source)
+    return from_gradients(torch.where(mask, gradients, other), source)
 
 
 @_shortcut("embedding_dense_backward")
@@ -275,7 +275,7 @@ def _at_shared_ids(call: Call) -> Deferred | None:
     gradients = _if_dense(source) if source.shape[:-1] == ids.shape else None
     if gradients is None:
         return None
-    ids = ids.to(torch.int64, copy=True).reshape(-1)  # a copy, as the term outlives this call
+    ids = ids.to(torch.int64, copy=True).reshape(-1)  # a copy, as the form outlives this call
     values = gradients.reshape(len(gradients), len(ids), -1)
     if call["padding_idx"] >= 0:
         values = values.masked_fill((ids == call["padding_idx"])[:, None], 0)

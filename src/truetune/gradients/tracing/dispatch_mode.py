@@ -1,4 +1,4 @@
-"""Follow the examples of a batch through every operator, forward and backward.
+"""Follows the examples of a batch through every operator, forward and backward.
 
 The trace never raises inside a pass. It records why it gave up and lets the pass finish, still
 watching for data that is written into the model. With one example there is nothing to keep apart,
@@ -72,19 +72,15 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         self, data: Sequence[Tensor], weights: Sequence[Tensor | None]
     ) -> PerExample | None:
         """Returns the taint of `data`, if examples own equal runs of it and none of `weights`."""
-        read, runs = (
-            self.taint_store.read,
-            equal_runs(self.examples, max(len(data[0]) // self.examples, 1)),
-        )
+        read = self.taint_store.read
+        runs = equal_runs(self.examples, max(len(data[0]) // self.examples, 1))
         if any(read(each) != runs for each in data):
             return None
         return runs if all(each is None or read(each) is None for each in weights) else None
 
     def on_read(self, operator: str, tensors: list[Tensor]) -> Any:
         """Values are about to reach Python. Returns a stand-in, or TRUE_VALUE."""
-        taints = [
-            taint for tensor in tensors if (taint := self.taint_store.read(tensor)) is not None
-        ]
+        taints = [taint for taint in map(self.taint_store.read, tensors) if taint is not None]
         if not taints or self.only_validating:
             return TRUE_VALUE
         site = caller()
@@ -150,10 +146,12 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
 
     def _run(self, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            if info.name in _GROUPED_PRODUCTS and _needs_fixed_blocks(args, kwargs):
-                return grouped_product(self.kernels, *args)
             if kwargs:
                 return info.entry_point(*args, **kwargs)
+            if info.name in _GROUPED_PRODUCTS and shapes_are_fixed():
+                is_by_expert = [getattr(each, "ndim", None) for each in args] == [2, 3, 1]
+                if is_by_expert:  # rows, their experts' weights, and where each expert's rows end
+                    return grouped_product(self.kernels, *args)
             return self.kernels.operators.get(info.op, info.entry_point)(*args)
         except Exception:  # code that catches this learns something of the whole batch
             operands = self._operands(Call(info.op, args, kwargs))
@@ -199,9 +197,7 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
             return self.on_read(call.info.name, [operand.tensor for operand in operands])
         if call.info.name == "aten.index.Tensor" and (masks := masks_of_data(call)):
             taints = [self.taint_store.read(mask) for mask in masks]
-            if not all(
-                isinstance(taint, PerExample) and taint.axis is not None for taint in taints
-            ):
+            if not all(isinstance(each, PerExample) and each.axis is not None for each in taints):
                 self.note_read(call.info.name, taints)
             elif shapes_are_fixed():
                 if caller() not in allowlist.ONLY_VALIDATES:
@@ -262,9 +258,8 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
                 raise CannotTrace("combines a sum over examples with their data")
             return deferred.from_rows(tensor, taint, self.examples)
 
-        return Call(
-            call.op, *torch_private.tree_map_only(Tensor, as_shares, (call.args, call.kwargs))
-        )
+        args, kwargs = torch_private.tree_map_only(Tensor, as_shares, (call.args, call.kwargs))
+        return Call(call.op, args, kwargs)
 
     def _taint_results(
         self, call: Call, operands: list[Operand], written: list[tuple[str, Tensor]], result: Any
@@ -291,16 +286,12 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
             # FSDP2's buffers are filled by collectives, with nothing but weights.
             if call.info.allocates and not is_called_from("torch.distributed.fsdp."):
                 self.taint_store.assign_unwritten(output, taint)
-            elif taint is not None:
-                self._assign(call, output, taint)
-
-    def _assign(self, call: Call, output: Tensor, taint: Taint) -> None:
-        if is_among(output, [storage_of(tensor) for _, _, tensor in call.tensors]):
-            self.taint_store.overwrite(
-                output, taint, replaces=False
-            )  # an alias that is not declared
-        else:
-            self.taint_store.assign(output, taint)
+            elif taint is None:
+                continue
+            elif is_among(output, [storage_of(tensor) for _, _, tensor in call.tensors]):
+                self.taint_store.overwrite(output, taint, replaces=False)  # an undeclared alias
+            else:
+                self.taint_store.assign(output, taint)
 
     def _taint(self, call: Call, operands: list[Operand], output: Tensor, index: int) -> Taint:
         if not operands:
@@ -321,9 +312,8 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         if self.first_read is not None and not self.in_backward:
             return merge(Mixed(self.first_read.problem, self.first_read), taint)
         if isinstance(taint, Mixed) and taint.reason is None:
-            return taint._replace(
-                reason=reason_here(taint.problem, call.info.name, self.state.names)
-            )
+            reason = reason_here(taint.problem, call.info.name, self.state.names)
+            return taint._replace(reason=reason)
         return taint
 
     def _higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -333,9 +323,8 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
         taint: Taint = Mixed(problem, reason_here(problem, str(op), self.state.names))
         for tensor in torch_private.tensors_in((args, kwargs)):
             taint = merge(taint, self.taint_store.read(tensor))
-        torch_private.tree_map_only(
-            Tensor, lambda output: self.taint_store.assign(output, taint), result
-        )
+        for output in torch_private.tensors_in(result):
+            self.taint_store.assign(output, taint)
         return result
 
     def _fall_back_at(self, call: Call, problem: str, recurs: bool = True) -> None:
@@ -344,16 +333,8 @@ class TaintDispatchMode(torch_private.TorchDispatchMode):
 
 
 def running_trace() -> TaintDispatchMode | None:
-    return next(
-        (mode for mode in torch_private.dispatch_modes() if isinstance(mode, TaintDispatchMode)),
-        None,
-    )
-
-
-def _needs_fixed_blocks(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Tells whether shapes are fixed and the product is of rows by their experts' weights."""
-    is_by_expert = not kwargs and [getattr(each, "ndim", None) for each in args] == [2, 3, 1]
-    return is_by_expert and shapes_are_fixed()
+    modes = torch_private.dispatch_modes()
+    return next((mode for mode in modes if isinstance(mode, TaintDispatchMode)), None)
 
 
 def _outputs(result: Any) -> Sequence[Any]:

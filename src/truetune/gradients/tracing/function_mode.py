@@ -1,7 +1,6 @@
 """Watches what the dispatcher never shows: values that reach Python, and one-kernel layers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -73,8 +72,11 @@ class TaintFunctionMode(TorchFunctionMode):
             with self:
                 return redispatch_function(func, types, args, kwargs)
         elif func is F.one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0:
-            with self._only_validating():
+            self.trace.only_validating = True
+            try:
                 return func(*args, **kwargs)
+            finally:
+                self.trace.only_validating = False
         elif func in DECOMPOSITIONS and not self.trace.is_single_example:
             return DECOMPOSITIONS[func](func, *args, **kwargs)
         return func(*args, **kwargs)
@@ -107,14 +109,6 @@ class TaintFunctionMode(TorchFunctionMode):
         elif func in _SPLITS_BY_VALUE:
             arguments = arguments[1:]
         return torch_private.tensors_in(arguments) if arguments else []
-
-    @contextmanager
-    def _only_validating(self) -> Iterator[None]:
-        self.trace.only_validating = True
-        try:
-            yield
-        finally:
-            self.trace.only_validating = False
 
 
 def _name(func: Any) -> str:

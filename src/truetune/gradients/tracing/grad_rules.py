@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from truetune.backend.precision import at_least_fp32
-from truetune.gradients.factored.forms import Dense, Lookup, Outer, Stacked, added, in_smaller_form
+from truetune.gradients.factored.forms import Dense, Lookup, Outer, Stacked, added
 from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
 from truetune.gradients.kernels import Kernels
 from truetune.gradients.tracing.deferred import (
@@ -45,9 +45,8 @@ class GradContext:
 
     def axis_of(self, *tensors: Tensor) -> int | None:
         taints = (self.taint_store.read(tensor) for tensor in tensors)
-        return next(
-            (m.axis for m in taints if isinstance(m, PerExample) and m.axis is not None), None
-        )
+        axes = (taint.axis for taint in taints if isinstance(taint, PerExample))
+        return next((axis for axis in axes if axis is not None), None)
 
     def owners(self, call: Call, /, **axes: int | None) -> Owners | None:
         """Returns the owner of each row that `call` sums, if rows lie along these axes.
@@ -75,10 +74,11 @@ class GradContext:
     ) -> Outer | Dense:
         """`used` is as in `Outer`, and only for owners in equal runs, which keep their order."""
         left_rows, right_rows = self.grouped(owners, left, right)
-        form = in_smaller_form(Outer(left_rows, right_rows, used, self.kernels))
-        if isinstance(form, Outer):
-            self.taint_store.freeze(left)
-            self.taint_store.freeze(right)
+        form = Outer(left_rows, right_rows, used, self.kernels)
+        if form.is_smaller_materialized():  # Factors that are kept undo activation checkpointing.
+            return Dense(form.materialize())
+        self.taint_store.freeze(left)
+        self.taint_store.freeze(right)
         return form
 
     def lookup(self, owners: Owners, ids: Tensor, values: Tensor, height: int) -> Deferred:
@@ -191,7 +191,7 @@ def broadcast_gradient(call: Call, context: GradContext) -> Deferred | None:
     gradients = context.summed(owners, values, axis, over)
     if not call.get("keepdim"):
         gradients = gradients.squeeze([each + 1 for each in over])
-    return Deferred((Dense(gradients),), gradients.shape[1:], values)
+    return from_gradients(gradients, values)
 
 
 @grad_rule("add.Tensor", cacheable=True)
@@ -248,7 +248,7 @@ def _norm_gradients(
 
     def summed(values: Tensor) -> Deferred:
         gradients = context.summed(owners, values, axis, over).reshape(context.examples, *shape)
-        return Deferred((Dense(gradients),), shape, like)
+        return from_gradients(gradients, like)
 
     weight = summed(normalised().mul_(gradient)) if wanted[1] else None
     bias = [summed(gradient) if is_wanted else None for is_wanted in wanted[2:]]
@@ -299,7 +299,7 @@ def recurrent_bias_gradient(call: Call, context: GradContext) -> tuple[Any, ...]
     outputs = call.run(has_bias=False)
     count = len(outputs) // 2
     biases = [
-        Deferred((Dense(context.summed(owners, gates, 0, {0}).squeeze(1)),), gates.shape[1:], gates)
+        from_gradients(context.summed(owners, gates, 0, {0}).squeeze(1), gates)
         for gates in outputs[:count]
     ]
     return *outputs[: count + 1], *biases
@@ -322,7 +322,7 @@ def embedding_gradient(call: Call, context: GradContext) -> Deferred | None:
 
 @grad_rule("index_put index_add")
 def indexed_table_gradient(call: Call, context: GradContext) -> Deferred | None:
-    """Returns the gradient of `table[ids]`, where several examples read one row."""
+    """Defers the gradient of `table[ids]`, where several examples read one row."""
     table, values = call["self"], call["source" if "source" in call.given else "values"]
     adds = call.get("accumulate") or call.get("alpha") == 1
     if not adds or masks_of_data(call) or context.taint_store.read(table) is not None:
@@ -350,17 +350,13 @@ def indexed_table_gradient(call: Call, context: GradContext) -> Deferred | None:
         ids, height = ids * size + index % size, height * size
     ids, in_front = ids.movedim(taint.axis, 0), in_front.movedim(taint.axis, 0)
     flat = context.lookup(taint.owners, ids, in_front, height)
-    return flat if indexed == [0] else _in_the_tables_shape(flat, table, indexed + others, context)
-
-
-def _in_the_tables_shape(
-    flat: Deferred, table: Tensor, order: list[int], context: GradContext
-) -> Deferred:
-    """`flat` holds the table's axes in this `order`, the first few as one."""
+    if indexed == [0]:
+        return flat
     check_fits(context.examples, table)
+    order = indexed + others  # `flat` holds the table's axes in this order, the indexed as one.
     gradients = flat.forms[0].materialize().view(context.examples, *table.permute(order).shape)
     gradients = gradients.movedim([*range(1, 1 + table.ndim)], [axis + 1 for axis in order])
-    return Deferred((Dense(gradients),), table.shape, table)
+    return from_gradients(gradients, table)
 
 
 @grad_rule("scatter_add")
@@ -375,4 +371,4 @@ def gathered_table_gradient(call: Call, context: GradContext) -> Deferred | None
     grouped = context.grouped(owners, ids.movedim(axis, 0), at_least_fp32(values).movedim(axis, 0))
     ids, values = (each.movedim(1, axis + 1) for each in grouped)
     gradients = values.new_zeros(context.examples, *table.shape).scatter_add_(axis + 1, ids, values)
-    return Deferred((Dense(gradients),), table.shape, table)
+    return from_gradients(gradients, table)

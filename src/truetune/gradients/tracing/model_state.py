@@ -57,7 +57,12 @@ class ModelState:
             for owner, module in modules
             for table in (*torch_private.registries(module), vars(module))
         ]
-        self._containers = [each for _, module in modules for each in _containers_of(module)]
+        self._containers = [
+            ContainerState(value)
+            for _, module in modules
+            for name, value in vars(module).items()
+            if name not in TORCHS_TABLES and type(value) in (list, deque, set, dict)
+        ]
         self._tensors: dict[int, TensorState] = {}
         self._by_storage: dict[int, list[TensorState]] = {}
         for table in self._tables:
@@ -227,13 +232,4 @@ def _is_data(tensor: Tensor) -> bool:
 def _contains_data(value: Any) -> bool:
     if type(value) in _NO_TENSORS and not value:  # Most of a module's tables are empty.
         return False
-    return any(
-        isinstance(leaf, Tensor) and _is_data(leaf) for leaf in torch_private.tree_leaves(value)
-    )
-
-
-def _containers_of(module: nn.Module) -> Iterator[ContainerState]:
-    attributes = vars(module)
-    for name in attributes.keys() - TORCHS_TABLES:
-        if type(attributes[name]) in (list, deque, set, dict):
-            yield ContainerState(attributes[name])
+    return any(map(_is_data, torch_private.tensors_in(value)))

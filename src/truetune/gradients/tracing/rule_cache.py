@@ -53,10 +53,10 @@ class RuleCache:
                 continue
             if isinstance(value, Tensor):
                 signature = self._taint_store.signature_of(value, inputs)
+            elif isinstance(value, (list, tuple)):
+                signature = self.signatures_of(value, inputs)
             else:
-                signature = (
-                    self.signatures_of(value, inputs) if isinstance(value, (list, tuple)) else None
-                )
+                return None
             if signature is None:
                 return None
             signatures.append(signature)
@@ -66,9 +66,9 @@ class RuleCache:
         """Remember how the general path tainted `result`, if that is all new and ordinary."""
         signatures = []
         for output in result if type(result) is tuple else (result,):
-            signature = (
-                self._taint_store.signature_of(output, inputs) if type(output) is Tensor else None
-            )
+            if type(output) is not Tensor:
+                return
+            signature = self._taint_store.signature_of(output, inputs)
             if signature is None or inputs.count(inputs[-1]) > 1:
                 return
             signatures.append(signature)
@@ -82,7 +82,4 @@ class RuleCache:
         if type(result) is not tuple or len(result) != len(signatures):
             return False
         pairs = zip(result, signatures, strict=True)
-        return all(
-            type(output) is Tensor and adopt(output, signature, inputs)
-            for output, signature in pairs
-        )
+        return all(type(output) is Tensor and adopt(output, own, inputs) for output, own in pairs)

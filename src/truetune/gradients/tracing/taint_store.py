@@ -95,10 +95,8 @@ class TaintStore:
     def adopt(self, tensor: Tensor, signature: Signature, storages: list[Any]) -> bool:
         """Give a new tensor this signature, unless it lies otherwise or in one of `storages`."""
         content, geometry = signature
-        if (
-            self.signature_of(tensor, storages) != (None, geometry)
-            or storages.count(storages[-1]) > 1
-        ):
+        lies_alike = self.signature_of(tensor, storages) == (None, geometry)
+        if not lies_alike or storages.count(storages[-1]) > 1:
             return False
         if content is not None:
             setattr(storages[-1], _ATTRIBUTE, _Entry(self._stamp, content))
@@ -120,10 +118,10 @@ class TaintStore:
         content: StorageTaint | Mixed | None
         if not isinstance(taint, PerExample):
             content = taint
+        elif has_strides(tensor):
+            content = storage_taint_for(taint, View.of(tensor))
         else:
-            content = (
-                storage_taint_for(taint, View.of(tensor)) if has_strides(tensor) else _NOT_STRIDED
-            )
+            content = _NOT_STRIDED
         setattr(storage_of(tensor), _ATTRIBUTE, _Entry(self._stamp, content))
 
     def assign_unwritten(self, tensor: Tensor, size: Taint = None) -> None:

@@ -1,7 +1,7 @@
 """Finds every example's gradient in one forward and backward pass, and touches no `.grad`."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -24,7 +24,7 @@ from truetune.errors import PrivacyError
 from truetune.gradients.class_weights import ClassWeights, OwnerFinder
 from truetune.gradients.factored.forms import Dense, GradForms, added
 from truetune.gradients.fallback_reason import FallbackReason
-from truetune.gradients.kernels import Kernels
+from truetune.gradients.kernels import TORCH_KERNELS, Kernels
 from truetune.gradients.reference import SPLIT_LOSS
 from truetune.gradients.tracing.deferred import CannotTrace, Deferred, from_rows
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
@@ -67,11 +67,8 @@ class TracedPass:
         """Take the whole pass. After an error, a model that is not sharded is as it was."""
         model, self.on_gradient = self.model, on_gradient
         # One example has no factors to keep, so it meets the layers' own code.
-        layers = (
-            nullcontext()
-            if self.trace.is_single_example
-            else self.trace.kernels.override_layers(model)
-        )
+        kernels = TORCH_KERNELS if self.trace.is_single_example else self.trace.kernels
+        layers = kernels.override_layers(model)
         token = SPLIT_LOSS.set(partial(split_loss, self))
         try:
             with ending_the_job_on_error(model), torch.enable_grad(), layers, self:
@@ -86,9 +83,7 @@ class TracedPass:
             raise
         finally:
             SPLIT_LOSS.reset(token)
-            self.on_gradient = (
-                None  # It may refer to this pass, and a cycle would hold the gradients.
-            )
+            self.on_gradient = None  # It may refer to this pass, and a cycle would hold memory.
         self.finish()
         self.losses = losses.detach().clone()
         self.metrics = {name: values.detach().clone() for name, values in metrics.items()}
@@ -196,17 +191,13 @@ class TracedPass:
                 raise CannotTrace("comes from no one example's loss")
         except CannotTrace as problem:
             reason = taint.reason if isinstance(taint, Mixed) else None
-            self.trace.fall_back(
-                self._at_parameter(name, reason or FallbackReason(f"its gradient {problem}"))
-            )
+            reason = reason or FallbackReason(f"its gradient {problem}")
+            if not reason.module:
+                owner, _, attribute = name.rpartition(".")
+                module = describe(owner, self.model.get_submodule(owner))
+                reason = replace(reason, module=f"`{attribute}` of {module}")
+            self.trace.fall_back(reason)
         return ()
-
-    def _at_parameter(self, name: str, reason: FallbackReason) -> FallbackReason:
-        owner, _, attribute = name.rpartition(".")
-        module = (
-            reason.module or f"`{attribute}` of {describe(owner, self.model.get_submodule(owner))}"
-        )
-        return replace(reason, module=module)
 
 
 def _kept_if(is_input: bool, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None]:

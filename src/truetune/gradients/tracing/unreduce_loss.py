@@ -67,9 +67,8 @@ class UnreduceLossMode(TaintFunctionMode):
 
     def per_example_values(self, tensor: Tensor) -> Tensor | None:
         values, version = self._alone.get(tensor, (None, None))
-        return (
-            values if values is not None and version == torch_private.version_of(tensor) else None
-        )
+        is_current = values is not None and version == torch_private.version_of(tensor)
+        return values if is_current else None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -142,13 +141,12 @@ class UnreduceLossMode(TaintFunctionMode):
             return self._reduced(each.sum(), False, each)
         if func not in CLASS_LOSSES or given["target"].is_floating_point():
             return self._reduced(each.mean(), True, each)
-        weights = _target_weights(given["target"], given["weight"], given["ignore_index"])
+        weights = counted = given["target"] != given["ignore_index"]
+        if given["weight"] is not None:
+            weights = given["weight"][given["target"].masked_fill(~counted, 0)] * counted
         total, count = (self._reduced(part.sum(), False, part) for part in (each, weights))
-        totals, counts, loss = (
-            self.per_example_values(total),
-            self.per_example_values(count),
-            total / count,
-        )
+        totals, counts = self.per_example_values(total), self.per_example_values(count)
+        loss = total / count
         if totals is None or counts is None:
             return loss
         return self._remember(loss, totals / torch.where(counts == 0, 1, counts))
@@ -189,14 +187,9 @@ class UnreduceLossMode(TaintFunctionMode):
             result = func(*args, **kwargs)
             return args[0] if writes_in_place(func) else result
 
-        with suppress(RuntimeError, ValueError, TypeError):  # without them, the step is unproved
+        with suppress(RuntimeError, ValueError, TypeError):  # without them, the pass falls back
             return torch.vmap(for_one)(*varying.values())
         return None
-
-
-def _target_weights(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
-    counted = target != ignored
-    return counted if weight is None else weight[target.masked_fill(~counted, 0)] * counted
 
 
 class _SumByExample(torch.autograd.Function):

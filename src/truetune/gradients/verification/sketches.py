@@ -60,11 +60,8 @@ class Sketcher:
         weight, own = self._weights[name], [form.of(position) for form in forms]
         shape, one = weight.shape, torch.ones(1, device=weight.device)
         with torch.no_grad(), full_precision(weight.device):
-            if (
-                weight.numel() > _KEPT_WHOLE
-                and len(_long_axes(weight)) > 1
-                and not weight.is_complex()
-            ):
+            is_large = weight.numel() > _KEPT_WHOLE and len(_long_axes(weight)) > 1
+            if is_large and not weight.is_complex():
                 directions = _directions(name, weight)
                 own = [_projected(form, directions) for form in own]
                 shape = torch.Size((weight.numel() // len(directions), _PROJECTIONS))
@@ -77,10 +74,9 @@ class Sketcher:
         reached = frozenset(finished.gradients)
         for name in self._weights.keys() - self._sketches.keys():
             self(name, finished.gradients.pop(name, ()))
-        losses = (
-            finished.losses.sum()[None] if finished.trace.is_single_example else finished.losses
-        )
-        return self._of_positions(losses, reached, finished.trace.used_half_precision)
+        trace = finished.trace
+        losses = finished.losses.sum()[None] if trace.is_single_example else finished.losses
+        return self._of_positions(losses, reached, trace.used_half_precision)
 
     def take_dense(self, name: str, gradient: Tensor) -> None:
         """Takes a gradient of the reference, whose one example is at position 0."""
@@ -151,16 +147,12 @@ class Difference:
     tolerance: Tolerance
 
     @property
-    def worst_parameter(self) -> str:
-        return max(self.parameters, key=self.parameters.__getitem__)
-
-    @property
     def agrees(self) -> bool:
         gradient = max(self.norm, *self.parameters.values())
         return self.loss <= self.tolerance.loss and gradient <= self.tolerance.gradient
 
     def __str__(self) -> str:
-        name = self.worst_parameter
+        name = max(self.parameters, key=self.parameters.__getitem__)
         return (
             f"the gradient of {name} is off by {self.parameters[name]:.2g}, "
             f"the norm by {self.norm:.2g} and the loss by {self.loss:.2g}, relative"
@@ -177,7 +169,9 @@ def difference(found: Sequence[GradSketch], expected: Sequence[GradSketch]) -> D
         (theirs if ours.counts_as_zero and not theirs.is_finite else ours, theirs)
         for ours, theirs in zip(found, expected, strict=True)
     ]
-    whole = _norm([torch.tensor(sketch.norm) for sketch in expected])
+    whole = float(
+        torch.tensor([each.norm for each in expected]).double().nan_to_num(0, 0, 0).norm()
+    )
     errors = {
         name: _relative(
             torch.cat([ours.gradients[name] for ours, _ in pairs]),
@@ -192,10 +186,6 @@ def difference(found: Sequence[GradSketch], expected: Sequence[GradSketch]) -> D
     loss_error = _relative(losses[0], losses[1], floor=0.1)
     tolerance = tolerance_for([*found, *expected])
     return Difference(loss_error, _relative(norms[0], norms[1], 0), errors, tolerance)
-
-
-def _norm(tensors: list[Tensor]) -> float:
-    return float(torch.stack(tensors).double().nan_to_num(0, 0, 0).norm())
 
 
 def _relative(found: Tensor, expected: Tensor, floor: float) -> float:

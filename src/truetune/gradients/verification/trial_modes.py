@@ -40,7 +40,7 @@ class WithoutRandomness(torch_private.TorchDispatchMode):
         result = self._run(op, args, kwargs)
         if isinstance(result, Tensor) and not self.used_half_precision:
             with torch_private.without_function_modes():
-                self.used_half_precision = result.dtype in (torch.bfloat16, torch.float16)
+                self.used_half_precision = result.dtype in HALF_DTYPES
         return result
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -86,7 +86,10 @@ def _without_randomness(call: Call) -> Any:
     if family == "aten.native_dropout":
         return result[0].copy_(call["input"]), result[1].fill_(True)
     if family in ("aten.bernoulli", "aten.bernoulli_"):
-        return _expected_draw(result, call["p"] if call.get("p") is not None else call["self"])
+        # This gives the chance, which dropout's rescaling turns into 1, or the likelier outcome.
+        chance = call["p"] if call.get("p") is not None else call["self"]
+        mean = torch.as_tensor(chance, dtype=torch.float64).expand(result.shape)
+        return result.copy_(mean if result.is_floating_point() else mean >= 0.5)
     if family in _FILLS:
         return result.fill_(0.5)
     if family == "aten.uniform_":
@@ -105,12 +108,6 @@ def _without_randomness(call: Call) -> Any:
     if family == "aten.randperm":
         return result.copy_(torch.arange(len(result)).flip(0))
     return result
-
-
-def _expected_draw(draw: Tensor, chance: Tensor | float) -> Tensor:
-    """Returns the chance, which dropout's rescaling turns into 1, or else the likelier outcome."""
-    mean = torch.as_tensor(chance, dtype=torch.float64).expand(draw.shape)
-    return draw.copy_(mean if draw.is_floating_point() else mean >= 0.5)
 
 
 @contextmanager

@@ -149,10 +149,9 @@ def _selection(mask: Tensor, taint: PerExample) -> Owners:
 
 
 def _owners_along(taint: Taint, axis: int) -> Owners | None:
-    has_owners = (
-        isinstance(taint, PerExample) and taint.axis == axis and NO_OWNER not in taint.owners
-    )
-    return taint.owners if has_owners and isinstance(taint, PerExample) else None
+    if isinstance(taint, PerExample) and taint.axis == axis and NO_OWNER not in taint.owners:
+        return taint.owners
+    return None
 
 
 def read_by_mask(call: Call, operand: TaintedOperand) -> PerExample | None:

@@ -96,9 +96,7 @@ def taint_of(call: Call, operands: list[Operand], output: Tensor, index: int = 0
         result = merge(result, _placed(entry, call, operands, operand, output, index))
     if isinstance(result, Mixed):
         inherited = [operand.taint for operand in operands if isinstance(operand.taint, Mixed)]
-        worst = next(
-            (taint for taint in inherited if taint.stale), inherited[0] if inherited else None
-        )
+        worst = max(inherited, key=lambda taint: taint.stale, default=None)  # else the first
         return worst or sole_owner([operand.taint for operand in operands]) or result
     return result
 
