@@ -80,7 +80,7 @@ def with_gathered_weights(model: nn.Module, use: Callable[[], T]) -> T:
         return use()
     result = root(use)
     if not torch.is_grad_enabled():  # No backward pass will free the weights.
-        for unit in _fsdp_units(root):
+        for unit in fsdp_units(root):
             unit.reshard()
     return result
 
@@ -112,7 +112,9 @@ def apply_fsdp(model: nn.Module, mesh: Mesh, sharding: Sharding, is_private: boo
         # Ranks may use different experts. A private pass leaves FSDP2 no gradient to add up.
         sharded.set_reduce_scatter_unused_params(not is_private)
     vars(model)[_ROOT] = root
-    declare_gathered(model, _gathered_weights(root))
+    with torch.no_grad():
+        root(lambda: None)  # FSDP2 learns which unit is the root.
+    declare_gathered(model, gather_each_unit(model, fsdp_units(root)))
 
 
 def _units(model: nn.Module, classes: tuple[str, ...]) -> list[nn.Module]:
@@ -147,17 +149,15 @@ def _require_shardable(model: nn.Module) -> None:
             )
 
 
-def _fsdp_units(root: nn.Module) -> list[FSDPModule]:
+def fsdp_units(root: nn.Module) -> list[FSDPModule]:
     return [module for module in root.modules() if isinstance(module, FSDPModule)]
 
 
-def _gathered_weights(root: _Root) -> dict[str, nn.Parameter]:
-    """FSDP2 keeps these objects for good, and only frees and refills their memory."""
+def gather_each_unit(model: nn.Module, units: list[FSDPModule]) -> dict[str, nn.Parameter]:
+    """A collective. Gives the whole weights, which FSDP2 keeps for good and only refills."""
     found: dict[str, nn.Parameter] = {}
-    with torch.no_grad():
-        root(lambda: None)  # FSDP2 learns which unit is the root.
-    for unit in _fsdp_units(root):
+    for unit in units:
         unit.unshard()
-        found |= {n: w for n, w in root.model.named_parameters() if not isinstance(w, DTensor)}
+        found |= {n: w for n, w in model.named_parameters() if not isinstance(w, DTensor)}
         unit.reshard()
-    return {name: found[name] for name, _ in root.model.named_parameters()}
+    return {name: found[name] for name, _ in model.named_parameters()}

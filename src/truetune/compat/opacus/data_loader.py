@@ -37,7 +37,7 @@ _FETCHED_AT_ONCE = 32  # Small chunks let the workers share each draw.
 _CHANCE_OF_TOO_MANY = 1e-9
 
 
-def records_in(loader: DataLoader[Any], ranks: int = 1) -> int:
+def records_in(loader: DataLoader[Any], ranks: int) -> int:
     """Refuses a loader whose choice of records Poisson sampling would silently replace."""
     if isinstance(loader.dataset, IterableDataset):
         raise PrivacyError(
@@ -229,9 +229,8 @@ class PrivateLoader(DataLoader[Any]):
         count, optimizer = self._iterations, self._optimizer
         ends = [math.ceil(len(items) * part / count) for part in range(count + 1)]
         parts = deque(items[start:end] for start, end in itertools.pairwise(ends))
-        return PendingStep(
-            parts, count, optimizer.clipping, optimizer.mechanism.noise_multiplier > 0
-        )
+        is_noised = optimizer.mechanism.noise_multiplier > 0
+        return PendingStep(parts, count, optimizer.clipping, is_noised)
 
     def _records_of_each_step(self) -> Iterator[list[Any]]:
         chunks, original = _Chunks(self._draws), self._original

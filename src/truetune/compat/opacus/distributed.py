@@ -14,8 +14,10 @@ from truetune.backend.parameters import declare_gathered
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import PrivacyError
+from truetune.models.fsdp import fsdp_units, gather_each_unit
 
 _OPACUS_WRAPPER = "DifferentiallyPrivateDistributedDataParallel"
+_BY_ROWS = ((Shard(0),), (Replicate(), Shard(0)))
 
 
 def without_ddp(module: nn.Module) -> nn.Module:
@@ -24,33 +26,18 @@ def without_ddp(module: nn.Module) -> nn.Module:
     return module.module if is_wrapper or type(module).__name__ == _OPACUS_WRAPPER else module  # type: ignore[return-value]
 
 
-def fsdp_units(model: nn.Module) -> list[FSDPModule]:
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
-
-
 def mesh_of(module: nn.Module) -> Mesh:
     """A collective. A model that is neither wrapped nor sharded belongs to its process alone."""
     units = fsdp_units(module)
     if without_ddp(module) is module and not units:
         return Mesh()
-    device = next(module.parameters()).device
     if units:
         return _sharded(module, units)
+    device = next(module.parameters()).device
     ranks = Ranks(dist.get_rank(), dist.get_world_size(), device=device)
     if dist.get_world_size(getattr(module, "process_group", None)) != ranks.world_size:
         raise PrivacyError("The model's DDP spans only some ranks. Leave out process_group.")
     return Mesh(ranks, replicas=dist.group.WORLD)
-
-
-def bypass_reduction(module: nn.Module) -> None:
-    """DDP would wait for gradients to average. Clipped sums are added up in their place."""
-    if isinstance(module, DistributedDataParallel):
-        vars(module)["forward"] = module.module
-
-
-def restore_reduction(module: nn.Module) -> None:
-    if isinstance(module, DistributedDataParallel):
-        vars(module).pop("forward", None)
 
 
 def require_same_on_all(ranks: Ranks, dataset: Any, **settings: Any) -> None:
@@ -73,31 +60,19 @@ def _sharded(model: nn.Module, units: list[FSDPModule]) -> Mesh:
     for unit in units:
         unit.reshard()
     weights: dict[str, Any] = dict(model.named_parameters())
-    device_mesh = getattr(next(iter(weights.values())), "device_mesh", None)
+    device_mesh: Any = getattr(next(iter(weights.values())), "device_mesh", None)
     for name, weight in weights.items():
-        is_by_rows = isinstance(weight, DTensor) and weight.placements in (
-            (Shard(0),),
-            (Replicate(), Shard(0)),
-        )
-        if not (
-            is_by_rows
-            and weight.device_mesh == device_mesh
-            and device_mesh.size() == dist.get_world_size()
-        ):
+        is_by_rows = isinstance(weight, DTensor) and weight.placements in _BY_ROWS
+        is_on_the_mesh = is_by_rows and weight.device_mesh == device_mesh
+        if not is_on_the_mesh or device_mesh.size() != dist.get_world_size():
             raise PrivacyError(
                 f"{name} is not sharded by rows over all the ranks. Call fully_shard on the whole "
                 "model last, with one mesh and the default placement."
             )
-    assert device_mesh is not None
-    gathered: dict[str, nn.Parameter] = {}
-    for unit in units:  # FSDP2 keeps these objects for good, and only frees and refills them.
-        unit.unshard()
-        gathered |= {n: w for n, w in model.named_parameters() if not isinstance(w, DTensor)}
-        unit.reshard()
-    declare_gathered(model, {name: gathered[name] for name in weights})
-    ranks = Ranks(
-        dist.get_rank(), dist.get_world_size(), device=next(iter(gathered.values())).device
-    )
+    gathered = gather_each_unit(model, units)
+    declare_gathered(model, gathered)
+    device = next(iter(gathered.values())).device
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), device=device)
     if device_mesh.ndim == 1:
         return Mesh(ranks, device_mesh)
     return Mesh(ranks, device_mesh[device_mesh.mesh_dim_names[1]], device_mesh.get_group(0))

@@ -4,6 +4,7 @@ Its epsilon holds for the weights of a loop that trains only on the returned loa
 steps only the returned optimizer. The number of records is public.
 """
 
+import copy
 import math
 import warnings
 from collections.abc import Sequence
@@ -24,14 +25,14 @@ from truetune.compat.opacus.data_loader import (
     require_independent_records,
     sample_rate_of,
 )
-from truetune.compat.opacus.distributed import fsdp_units, mesh_of, require_same_on_all, without_ddp
-from truetune.compat.opacus.hooks import ModelHooks, standard_module
+from truetune.compat.opacus.distributed import mesh_of, require_same_on_all, without_ddp
 from truetune.compat.opacus.intercept.clipper import LoopClipper
 from truetune.compat.opacus.intercept.collator import Collator, secret_draws
+from truetune.compat.opacus.model import ModelHooks, upcast, validate, without_batch_statistics
 from truetune.compat.opacus.optimizer import PrivateOptimizer, weights_held
-from truetune.compat.opacus.validation import upcast, validate, without_batch_statistics
 from truetune.errors import PrivacyError
 from truetune.gradients.preconditions import disable_hub_kernels
+from truetune.models.fsdp import fsdp_units
 from truetune.privacy.accounting import Phase, noise_for
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
@@ -95,7 +96,8 @@ class PrivacyEngine:
         validate(module)
         if noise_multiplier > 0:
             require_independent_records(data_loader)
-        module = standard_module(module)
+        if remove_hooks := getattr(module, "to_standard_module", None):  # Opacus's, or our own.
+            module = remove_hooks()
         model = without_ddp(module)
         upcast(model, original)
         mesh = mesh_of(module)
@@ -228,7 +230,7 @@ class PrivacyEngine:
     @classmethod
     def get_compatible_module(cls, module: nn.Module) -> nn.Module:
         """Gives a copy with GroupNorm in place of BatchNorm. No other layer needs replacing."""
-        compatible = without_batch_statistics(module)
+        compatible = without_batch_statistics(copy.deepcopy(module))
         validate(compatible)
         return compatible
 

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 from truetune.backend.parameters import trainable
 from truetune.compat.opacus.accountant import Accountant, Target
 from truetune.compat.opacus.intercept.clipper import LoopClipper
-from truetune.compat.opacus.intercept.step_driver import StepDriver
-from truetune.compat.opacus.sums import StepSums
+from truetune.compat.opacus.intercept.step_driver import StepDriver, StepSums
 from truetune.distributed.mesh import Mesh, local_shard
 from truetune.errors import PrivacyError
 from truetune.gradients.clipping.core import Clipping
@@ -97,7 +96,7 @@ class PrivateOptimizer(Optimizer):
 
     @property
     def mechanism(self) -> Mechanism:
-        """It is the next step's. Schedulers change its noise and norm, never its rate."""
+        """Describes the next step. Schedulers change its noise and norm, never its rate."""
         return replace(
             self._mechanism,
             noise_multiplier=float(self.noise_multiplier),

@@ -19,20 +19,22 @@ from truetune.errors import PrivacyError
 _RECORDS_TRIED = 16
 
 
-@contextmanager
-def seeded_for_record(secret: int, record: int) -> Iterator[None]:
-    """Seeds the generators of torch, NumPy and Python from `secret` and `record` alone.
-
-    The caller's generators are put back afterwards, so no other draw depends on this record.
-    """
+def seed_generators(secret: int, record: int) -> None:
+    """Seeds the generators of torch, NumPy and Python from `secret` and `record` alone."""
     digest = hashlib.sha256(f"{secret} {record}".encode()).digest()
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    torchs = [generator.get_state() for generator in generators]
-    pythons, numpys = random.getstate(), np.random.get_state()
-    for generator in generators:
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
         generator.manual_seed(int.from_bytes(digest[:8], "little"))
     random.seed(int.from_bytes(digest[8:20], "little"))
     np.random.seed(np.frombuffer(digest[20:], "<u4"))
+
+
+@contextmanager
+def seeded_for_record(secret: int, record: int) -> Iterator[None]:
+    """Puts the caller's generators back afterwards, so no other draw depends on this record."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    torchs = [generator.get_state() for generator in generators]
+    pythons, numpys = random.getstate(), np.random.get_state()
+    seed_generators(secret, record)
     try:
         yield
     finally:

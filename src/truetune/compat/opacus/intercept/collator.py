@@ -1,18 +1,16 @@
 """Runs the user's collator so that no record changes another's row or random draws."""
 
 import copy
-import random
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.compat.opacus.intercept.structure import tensors_of, with_tensors
-from truetune.training.batching.record_rng import seeded_for_record
+from truetune.compat.opacus.intercept.tape import tensors_of, with_tensors
+from truetune.training.batching.record_rng import seed_generators, seeded_for_record
 
 
 def secret_draws(is_secret: bool = True) -> AbstractContextManager[None]:
@@ -29,16 +27,9 @@ def each_in_secret(work: Callable[[Any], Any], items: Iterable[Any], is_secret: 
     with secret_draws(is_secret):
         for item in items:
             if is_secret and results:  # The last call may have set a seed of its own.
-                _seed_in_secret()
+                seed_generators(secrets.randbits(256), 0)
             results.append(work(item))
     return results
-
-
-def _seed_in_secret() -> None:
-    for generator in (torch.default_generator, *torch.cuda.default_generators):
-        generator.manual_seed(secrets.randbits(64))
-    random.seed(secrets.randbits(128))
-    np.random.seed(np.frombuffer(secrets.token_bytes(16), "<u4"))
 
 
 class NotSeparable(Exception):

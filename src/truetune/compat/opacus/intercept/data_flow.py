@@ -88,9 +88,12 @@ class Statement:
         return whole or any(_span_of(part).contains(span) for part in self.parts)
 
     @functools.cached_property
+    def _nodes(self) -> list[ast.AST]:
+        return [node for part in self.parts for node in ast.walk(part)]
+
+    @functools.cached_property
     def loads(self) -> list[tuple[str, ast.AST]]:
-        nodes: Iterator[Any] = (node for part in self.parts for node in ast.walk(part))
-        names = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+        names = (node for node in self._nodes if isinstance(node, ast.Name | ast.Attribute))
         return [(ast.unparse(node), node) for node in names if isinstance(node.ctx, ast.Load)]
 
     @property
@@ -140,7 +143,7 @@ class Statement:
     @functools.cached_property
     def _tests(self) -> list[ast.AST]:
         found: list[ast.AST] = []
-        for node in (node for part in self.parts for node in ast.walk(part)):
+        for node in self._nodes:
             if isinstance(node, ast.IfExp):
                 found.append(node.test)
             elif isinstance(node, ast.BoolOp | ast.NamedExpr):
@@ -150,8 +153,7 @@ class Statement:
         return found
 
     def indexes_with(self, use: Use) -> bool:
-        nodes = (node for part in self.parts for node in ast.walk(part))
-        indices = (node.slice for node in nodes if isinstance(node, ast.Subscript))
+        indices = (node.slice for node in self._nodes if isinstance(node, ast.Subscript))
         return any(_span_of(index).contains(use.span) for index in indices)
 
     @functools.cached_property
@@ -186,8 +188,7 @@ class Statement:
         return any(_span_of(target) == span for target in self.targets)
 
     def use_at(self, span: Span, axes: Axes) -> Use:
-        nodes = (node for part in self.parts for node in ast.walk(part))
-        reads = (node for node in nodes if isinstance(node, ast.Attribute | ast.Call))
+        reads = (node for node in self._nodes if isinstance(node, ast.Attribute | ast.Call))
         node = next((node for node in reads if _span_of(node).end == span.end), None)
         return Use(span, axes) if node is None else self.use_of(node, axes)
 
@@ -256,11 +257,6 @@ def parameter_of(frame: FrameType, argument: int | str) -> str | None:
         return argument if argument in names else None
     names = code.co_varnames[: code.co_argcount]
     return next(iter(names[argument + (names[:1] in (("self",), ("cls",))) :]), None)
-
-
-def owner_of(name: str, frame: FrameType) -> Any:
-    """Gives the object that a name such as `self.loss.scale` is an attribute of, or None."""
-    return value_of(name.rpartition(".")[0], frame)
 
 
 def value_of(name: str, frame: FrameType) -> Any:

@@ -4,6 +4,7 @@ A size that was given back to torch is replaced in a replay by the size found th
 number that could have shaped the loss is guarded: a replay must read the same one, or is refused.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -19,7 +20,6 @@ from truetune.compat.opacus.intercept.data_flow import (
     Statement,
     Use,
     is_comprehension,
-    owner_of,
     parameter_of,
     shares_variable,
     span_at,
@@ -27,8 +27,7 @@ from truetune.compat.opacus.intercept.data_flow import (
     statements_from,
     value_of,
 )
-from truetune.compat.opacus.intercept.structure import tensors_of
-from truetune.compat.opacus.intercept.tape import Constant, Entry, Tape, TensorRef
+from truetune.compat.opacus.intercept.tape import Constant, Entry, Tape, TensorRef, tensors_of
 
 # For each integer argument in the loop's code, the read that gave it in an earlier batch, or None.
 KnownSizes = dict[Hashable, Hashable]
@@ -77,14 +76,11 @@ class LossGraph:
 
     def draws_again(self) -> bool:
         """Tells if a draw behind the model's random input is also used elsewhere in the loss."""
-        waiting = [slot for e in self.entries if e.rows is not None for slot in e.inputs]
+        waiting = [ref for e in self.entries if e.rows is not None for ref in e.inputs]
         behind: set[Entry] = set()
         while waiting:
-            slot = waiting.pop()
-            if (
-                self._tape.was_drawn(slot)
-                and (entry := self._tape.entries[slot.entry]) not in behind
-            ):
+            ref = waiting.pop()
+            if self._tape.was_drawn(ref) and (entry := self._tape.entries[ref.entry]) not in behind:
                 behind.add(entry)
                 waiting += entry.inputs
         return not behind.isdisjoint(self.entries)
@@ -195,7 +191,8 @@ class LossGraph:
                     for name, own in statement.assigned(use):
                         if not self._is_tensor(frame, name, statements[number + 1 :]):
                             held.setdefault(name, set()).update(own)
-                            self._record_stored(read, own, owner_of(name, frame), calls)
+                            owner = value_of(name.rpartition(".")[0], frame)
+                            self._record_stored(read, own, owner, calls)
                     for name in statement.objects_given - {"self"}:
                         if not isinstance(value_of(name, frame), _KEEPS_NO_NUMBER):
                             held.setdefault(name, set()).update(use.axes)
@@ -245,11 +242,9 @@ class LossGraph:
         for helper in helpers:
             if helper is None or (name := parameter_of(helper, argument)) is None:
                 return use, consumers
+            # Frameworks branch on the dict that holds a loss and a metric.
             if not isinstance(helper.f_locals.get(name), int | float | tuple):
-                return (
-                    use,
-                    consumers,
-                )  # Frameworks branch on the dict that holds a loss and a metric.
+                return use, consumers
             if (axes := self._enter(read, helper, {name: set(use.axes)}, inside)) is None:
                 return use, consumers
             returned.update(axes)
@@ -261,16 +256,13 @@ class LossGraph:
         """Takes both uses in `x.view(batch * length, -1)`, and gives the other uses."""
         if read.kind != "size":
             return uses
-        for first in uses:
-            for second in uses:
-                axes = (*first.axes, *second.axes)
-                if first.span < second.span and len(axes) == 2 and first.multiplies(second):
-                    consumers = [
-                        entry for entry, span in calls.items() if span.contains(first.span)
-                    ]
-                    if self._assign(read, axes, consumers, None):
-                        rest = [use for use in uses if use not in (first, second)]
-                        return self._consume_products(read, rest, calls)
+        for first, second in itertools.product(uses, repeat=2):
+            axes = (*first.axes, *second.axes)
+            if first.span < second.span and len(axes) == 2 and first.multiplies(second):
+                consumers = [entry for entry, span in calls.items() if span.contains(first.span)]
+                if self._assign(read, axes, consumers, None):
+                    rest = [use for use in uses if use not in (first, second)]
+                    return self._consume_products(read, rest, calls)
         return uses
 
     def _is_consumed(self, read: Entry, use: Use, consumers: list[Entry]) -> bool:
@@ -279,9 +271,8 @@ class LossGraph:
         if read.kind == "size":
             after = use.values_after() if len(axes) == 1 else None
             axes = tuple(axis for axis in axes if not self._assign(read, (axis,), consumers, after))
-        may_hold_it = any(
-            entry.runs_another_module for entry in consumers
-        )  # A criterion may keep it.
+        # A criterion may keep the number as a setting.
+        may_hold_it = any(entry.runs_another_module for entry in consumers)
         may_hold_it |= any(_may_be_computed(leaf, read) for e in consumers for leaf in e.leaves)
         if axes and may_hold_it:
             self.guards[read].update(axes)
@@ -309,9 +300,9 @@ class LossGraph:
     def _record_sizes(self, examples: int) -> None:
         """A shape may also be kept in an object, as distributions do, and come back from there."""
         reads = [entry for entry in self._tape.entries if entry.kind == "size"]
-        was_read = any(examples in sizes_in(read.answer) for read in reads)
         if not reads:
             return
+        was_read = any(examples in sizes_in(read.answer) for read in reads)
         for entry in self.entries:
             integers = list(_integers([entry]))
             is_new = not entry.inputs and not any(each in self.sizes for each, _ in integers)

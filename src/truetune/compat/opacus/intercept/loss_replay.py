@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from truetune.backend import torch_private
 from truetune.compat.opacus.intercept.backward_mode import unobserved
 from truetune.compat.opacus.intercept.loss_graph import LossGraph, sizes_in
-from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import (
     Constant,
     Entry,
@@ -22,6 +21,7 @@ from truetune.compat.opacus.intercept.tape import (
     numbers_in,
     outputs_of,
     switches_of,
+    tensors_of,
     weights_version,
 )
 from truetune.compat.opacus.intercept.traced_batch import SQUEEZED
@@ -64,20 +64,17 @@ class LossReplay:
         # Under one outer context, calls share autocast's copies of weights, as they do in a loop.
         torch.clear_autocast_cache()
         with torch.autocast(self.device_type, enabled=False):
-            self._run_entries()
+            for entry in self.graph.entries:
+                if entry.kind == "zero_grad":
+                    self.zero_grad()
+                elif entry.kind == "backward":
+                    is_last = entry is self.graph.entries[-1]
+                    self.backward(self._leaf(entry, 0), not is_last)
+                elif entry.rows is not None and self.rows is not None and self.graph.keeps_rows:
+                    self._values[entry.outputs[0]] = entry.rows[list(self.rows)]
+                else:
+                    self._call(entry)
         self._values.clear()
-
-    def _run_entries(self) -> None:
-        for entry in self.graph.entries:
-            if entry.kind == "zero_grad":
-                self.zero_grad()
-            elif entry.kind == "backward":
-                is_last = entry is self.graph.entries[-1]
-                self.backward(self._leaf(entry, 0), not is_last)
-            elif entry.rows is not None and self.rows is not None and self.graph.keeps_rows:
-                self._values[entry.outputs[0]] = entry.rows[list(self.rows)]
-            else:
-                self._call(entry)
 
     def _call(self, entry: Entry) -> None:
         leaves = iter([self._leaf(entry, place) for place in range(len(entry.leaves))])

@@ -15,8 +15,7 @@ from truetune.compat.opacus.intercept.backward_mode import UnsqueezeLossMode
 from truetune.compat.opacus.intercept.collator import secret_draws
 from truetune.compat.opacus.intercept.loss_graph import KnownSizes, LossGraph
 from truetune.compat.opacus.intercept.loss_replay import LossReplay, NotReplayable
-from truetune.compat.opacus.intercept.structure import other_values, tensors_of
-from truetune.compat.opacus.intercept.tape import MOST_ENTRIES, Constant
+from truetune.compat.opacus.intercept.tape import MOST_ENTRIES, Constant, other_values, tensors_of
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
@@ -51,7 +50,7 @@ class Replayer:
         set_active: Callable[[TracedBatch | None], None],
     ) -> None:
         """`set_active` is told of a traced replay, so that the model's hooks reach it."""
-        self.model, self._loop_batch, self._known = loop_batch.traced.model, loop_batch, known
+        self.model, self.loop_batch, self._known = loop_batch.traced.model, loop_batch, known
         self._recorded, self._tape = loop_batch.traced, loop_batch.traced.tape
         self._is_secret, self._before_pass, self._set_active = is_secret, before_pass, set_active
         self.alone = [tensors_of(single) for single in loop_batch.singles]
@@ -59,10 +58,7 @@ class Replayer:
         self._exits = ExitStack()
         self._gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
 
-    def __enter__(self) -> "Replayer":
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         """Leaves the model, other modules and the generators as the loop's own pass left them."""
         self._exits.close()
 
@@ -111,8 +107,8 @@ class Replayer:
         if any(len(each) != len(self._recorded.inputs) for each in self.alone):
             problem = "the number of tensors in a batch depends on its records"
             raise NotReplayable("collate_fn", problem, "Stack or pad them into one tensor")
-        others = other_values(self._loop_batch.batch)
-        if all(same_value(others, other_values(each)) for each in self._loop_batch.singles):
+        others = other_values(self.loop_batch.batch)
+        if all(same_value(others, other_values(each)) for each in self.loop_batch.singles):
             return
         if not all(isinstance(each, str) for each in others):
             kind = next(type(each).__name__ for each in others if not isinstance(each, str))
@@ -140,7 +136,8 @@ class Replayer:
         """Computes the example's gradient by plain autograd."""
         is_fp16 = any(entry.autocast is torch.float16 for entry in self.graph.entries)
         for scale in _FP16_SCALES if is_fp16 or self._recorded.mode.is_scaled else (1.0,):
-            current, _ = self._plain(self.alone[example], 1, [example], scale)
+            self._prepare()
+            current, _ = self._plain_pass(self.alone[example], 1, [example], scale)
             if scale == 1 or current.is_finite:
                 break
         return current
@@ -148,19 +145,21 @@ class Replayer:
     def plain_trial(
         self, tensors: list[Tensor], examples: int
     ) -> tuple[ReferencePass, list[Tensor]]:
-        """Also gives the model's outputs."""
-        return self._plain(tensors, examples, None, 1.0)
+        """Takes a pass with no randomness, and also gives the model's outputs."""
+        self._prepare()
+        return self._plain_pass(tensors, examples)
 
     def dummy_pass(self) -> None:
         """Takes a pass that counts for nothing, so that a sharded model's collectives match."""
-        self._plain(self.alone[0], 1, None, 1.0, is_agreed=True)
+        self._restore_model()
+        self._plain_pass(self.alone[0], 1)
 
     def require_no_memory(self) -> None:
         """Takes the batch again, which is refused if it meets a tensor that the first pass kept."""
         if not self._recorded.state.kept_data():
             return
         self._before_pass()
-        tensors, examples = tensors_of(self._loop_batch.batch), self._recorded.examples
+        tensors, examples = tensors_of(self.loop_batch.batch), self._recorded.examples
         batch = TracedBatch(self.model, tensors, examples, None, is_trial=True)
         with torch.random.fork_rng(self._gpus), torch.enable_grad():
             self._run(batch, None)
@@ -173,10 +172,10 @@ class Replayer:
         generators, losses = RandomState(self.model), []
         for before in (self.alone[0], self.alone[1], self.alone[-1]):
             generators.restore()
-            self._plain(before, 1, None, 1.0)
+            self.plain_trial(before, 1)
             generators.restore()
             self._before_pass()
-            losses.append(self._pass(self.alone[0], 1, None, 1.0)[0].loss)
+            losses.append(self._plain_pass(self.alone[0], 1)[0].loss)
         generators.restore()
         tolerance = 1e-6 if losses[0].is_cpu else 1e-2  # Some of a GPU's kernels add in any order.
         if not all(each.allclose(losses[0], tolerance, 0, equal_nan=True) for each in losses):
@@ -187,7 +186,7 @@ class Replayer:
     def traced(
         self, tensors: list[Tensor], axes: list[int], examples: Sequence[int], is_trial: bool
     ) -> TracedBatch:
-        self._prepare(is_agreed=False)
+        self._prepare()
         batch = TracedBatch(self.model, tensors, len(examples), axes, is_trial=is_trial)
         self._run(batch, None if is_trial else examples)
         return batch
@@ -207,19 +206,8 @@ class Replayer:
             finally:
                 batch.state.restore(kept_data_too=True)
 
-    def _plain(
-        self,
-        tensors: list[Tensor],
-        examples: int,
-        rows: list[int] | None,
-        scale: float,
-        is_agreed: bool = False,
-    ) -> tuple[ReferencePass, list[Tensor]]:
-        self._prepare(is_agreed)
-        return self._pass(tensors, examples, rows, scale)
-
-    def _pass(
-        self, tensors: list[Tensor], examples: int, rows: list[int] | None, scale: float
+    def _plain_pass(
+        self, tensors: list[Tensor], examples: int, rows: list[int] | None = None, scale: float = 1
     ) -> tuple[ReferencePass, list[Tensor]]:
         reads_a_gradient = any(entry.name == "grad" for entry in self.graph.entries)
         current = ReferencePass(self.model, fills_other_grads=reads_a_gradient)
@@ -233,10 +221,12 @@ class Replayer:
         graph = self.graph if rows is None else self._graph_with_rows
         return LossReplay(graph, self._tape.device_type, examples, backward, zero_grad, rows)
 
-    def _prepare(self, is_agreed: bool) -> None:
+    def _prepare(self) -> None:
+        self._before_pass()
+        self._restore_model()
+
+    def _restore_model(self) -> None:
         """Every example meets the model that the batch met."""
-        if not is_agreed:
-            self._before_pass()
         if not self._states:
             self._exits.enter_context(self._set_aside())
         for state in self._states:

@@ -7,21 +7,25 @@ the step's sum. After the last one, the sum is noised and the weights move.
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truetune.compat.opacus.intercept.clipper import LoopClipper
 from truetune.compat.opacus.intercept.loss_graph import KnownSizes
 from truetune.compat.opacus.intercept.replayer import LoopBatch, Replayer
-from truetune.compat.opacus.intercept.structure import other_values, with_tensors
+from truetune.compat.opacus.intercept.tape import other_values, with_tensors
 from truetune.compat.opacus.intercept.traced_batch import TracedBatch
-from truetune.compat.opacus.sums import StepSums
+from truetune.distributed.lockstep import Lockstep
+from truetune.distributed.mesh import Mesh, add_into_shards, add_over_replicas
 from truetune.errors import PrivacyError
 from truetune.gradients.clipping.core import Clipping
+from truetune.gradients.engine import Clipped
+from truetune.models.fsdp import fsdp_units
 
 _NOT_OUR_BATCH = (
     "This step's loss does not come from the batch that the private data loader gave last, so it "
@@ -39,6 +43,69 @@ _SKIPS = (
     "with its noise, and epsilon would not hold. Call backward() and step() on every batch: an "
     "example that is not finite counts as zero. To only evaluate, use torch.no_grad()."
 )
+
+
+class StepSums:
+    """Sums a step's clipped gradients over its micro-batches and over the ranks.
+
+    Each rank adds the examples that it holds. A sharded model's sums are sharded too.
+    """
+
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, weights: Callable[[], dict[str, nn.Parameter]]
+    ) -> None:
+        self._mesh, self._weights, self._units = mesh, weights, fsdp_units(model)
+        self._totals: dict[str, Tensor] = {}
+        self._lockstep: Lockstep | None = None
+
+    def names(self) -> set[str]:
+        return set(self._weights())
+
+    def clear(self) -> None:
+        self._totals = {}
+
+    def add(self, clipped: Clipped) -> None:
+        if self._lockstep is None:
+            clipped.move_all_to(self._all_totals())
+        else:
+            self._lockstep.before_reduce()
+            add_into_shards(self._all_totals(), self._mesh, clipped.move_to)
+
+    def take(self) -> dict[str, Tensor]:
+        """A collective. Every trained weight has a sum, so that the noise reaches it."""
+        totals = self._all_totals()
+        self.clear()
+        add_over_replicas(totals, self._mesh)
+        return totals
+
+    @contextmanager
+    def in_lockstep(self, dummy_pass: Callable[[], None]) -> Iterator[None]:
+        """Sharded ranks gather weights together, though each may need other passes."""
+        if self._mesh.shards is None:
+            yield
+            return
+        self._lockstep = Lockstep(self._mesh.ranks, dummy_pass)
+        yield
+        self._lockstep.wait_for_the_others(
+            lambda: add_into_shards(self._all_totals(), self._mesh, lambda *_: None)
+        )
+
+    def before_pass(self) -> None:
+        if self._lockstep is not None:
+            self._lockstep.before_pass()
+
+    def reshard(self) -> None:
+        """FSDP2 keeps the root's weights gathered after a forward pass with no backward."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _all_totals(self) -> dict[str, Tensor]:
+        weights = self._weights()
+        self._totals = {
+            name: self._totals[name] if name in self._totals else torch.zeros_like(weight)
+            for name, weight in weights.items()
+        }
+        return self._totals
 
 
 @dataclass
@@ -93,11 +160,10 @@ class StepDriver:
                 self._step = next(steps)
                 self._sums.clear()
             self._sums.reshard()
-            step = self._step
-            loop_batch = self._open_batch = self._clipper.micro_batch(
-                step.micro_batches[0], step.is_noised
+            loop_batch = self._clipper.micro_batch(
+                self._step.micro_batches[0], self._step.is_noised
             )
-            self.active = loop_batch.traced
+            self._open_batch, self.active = loop_batch, loop_batch.traced
             try:
                 yield with_tensors(loop_batch.batch, loop_batch.traced.inputs)
             except GeneratorExit:
@@ -110,10 +176,8 @@ class StepDriver:
         loop_batch, step = self._open_batch, self._step
         if loop_batch is None or step is None:
             raise PrivacyError(_NOT_OUR_BATCH)
-        self._open_batch = self.active = self._step = (
-            None  # After an error the step is dropped whole.
-        )
-        _ORPHANED.discard(self)
+        self._pop_batch()
+        self._step = None  # After an error the step is dropped whole.
         loop_batch.traced.close()
         self._require_trained_on(loop_batch.traced)
         is_last = len(step.micro_batches) == 1
@@ -134,13 +198,17 @@ class StepDriver:
             self.active.forget_gradients()
 
     def abandon(self) -> None:
-        loop_batch, self._open_batch, self.active, self._step = self._open_batch, None, None, None
-        _ORPHANED.discard(self)
+        loop_batch, self._step = self._pop_batch(), None
         if loop_batch is not None:
             try:
                 loop_batch.traced.close()
             except PrivacyError:
                 loop_batch.traced.state.restore()
+
+    def _pop_batch(self) -> LoopBatch | None:
+        loop_batch, self._open_batch, self.active = self._open_batch, None, None
+        _ORPHANED.discard(self)
+        return loop_batch
 
     def _clip(self, loop_batch: LoopBatch, step: PendingStep) -> None:
         def set_active(batch: TracedBatch | None) -> None:
@@ -148,13 +216,9 @@ class StepDriver:
 
         sums = self._sums
         sums.reshard()
-        with (
-            Replayer(
-                loop_batch, self._known, step.is_noised, sums.before_pass, set_active
-            ) as replayer,
-            sums.in_lockstep(replayer.dummy_pass),
-        ):
-            self._clipper.clip(loop_batch, replayer, step.clipping, sums.names(), sums.add)
+        replayer = Replayer(loop_batch, self._known, step.is_noised, sums.before_pass, set_active)
+        with closing(replayer), sums.in_lockstep(replayer.dummy_pass):
+            self._clipper.clip(replayer, step.clipping, sums.names(), sums.add)
         sums.reshard()
 
     def _require_trained_on(self, batch: TracedBatch) -> None:
@@ -177,8 +241,7 @@ class StepDriver:
 
     def _take_back_unused(self, is_skipped: bool) -> None:
         """Ends a batch that got no step. That is harmless only if no record can have caused it."""
-        loop_batch, self._open_batch, self.active, step = self._open_batch, None, None, self._step
-        _ORPHANED.discard(self)
+        loop_batch, step = self._pop_batch(), self._step
         if loop_batch is None or step is None:
             return
         batch, self._step = loop_batch.traced, None

@@ -1,7 +1,16 @@
 """Records the calls that a user's loop makes on a batch. A module's call is one entry."""
 
+import copy
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -12,7 +21,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from truetune.backend import torch_private
 from truetune.backend.views import storage_of
-from truetune.compat.opacus.intercept.structure import Rebuild, flatten, tensors_of
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.state.snapshot import Changes
 from truetune.gradients.tracing import taint_store
@@ -20,6 +28,7 @@ from truetune.gradients.tracing.unreduce_loss import writes_in_place
 
 Kind = Literal["call", "size", "value", "backward", "zero_grad"]
 Attribute = tuple[nn.Module, str]
+Rebuild = Callable[[Iterator[Any]], Any]  # It puts other values in the places of the leaves.
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("shape", "size", "__len__", "numel", "nelement"), "size"),
@@ -63,7 +72,7 @@ class Entry:
     autocast: torch.dtype | None
     frames: dict[FrameType, int]  # the callers and their instructions, innermost first
     source: str
-    leaves: list[Any] = field(default_factory=list)  # slots, constants and plain values
+    leaves: list[Any] = field(default_factory=list)  # references, constants and plain values
     parts: list[Rebuild] = field(default_factory=list)  # arguments and keywords
     positional: int = 0  # how many of the leaves are not keywords
     has_shape: bool = False  # An argument is a torch.Size.
@@ -114,25 +123,25 @@ class Tape:
         self.device_type = device.type
         self.entries: list[Entry] = []
         self.is_too_long = self.has_read = self.has_tested = False
-        self._slots: Any = WeakIdKeyDictionary()
+        self._refs: Any = WeakIdKeyDictionary()
         self._bases: dict[TensorRef, TensorRef] = {}
         self._random: set[TensorRef] = set()
         for place, tensor in enumerate(inputs):
-            self._slots[tensor] = TensorRef(-1, place), False
+            self._refs[tensor] = TensorRef(-1, place), False
 
-    def base_of(self, slot: TensorRef) -> TensorRef:
+    def base_of(self, ref: TensorRef) -> TensorRef:
         """Gives the first tensor that had this one's memory."""
-        return self._bases.get(slot, slot)
+        return self._bases.get(ref, ref)
 
     def holds(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and tensor in self._slots
+        return isinstance(tensor, Tensor) and tensor in self._refs
 
     def is_random(self, tensor: Tensor) -> bool:
-        return self.holds(tensor) and self.was_drawn(self._slots[tensor][0])
+        return self.holds(tensor) and self.was_drawn(self._refs[tensor][0])
 
-    def was_drawn(self, slot: TensorRef) -> bool:
+    def was_drawn(self, ref: TensorRef) -> bool:
         """Tells if it holds a random draw, or was computed from one."""
-        return slot in self._random
+        return ref in self._random
 
     def kind_of(self, func: Any, args: Any) -> Kind:
         kind = _KINDS.get(name_of(func), "call")
@@ -165,12 +174,10 @@ class Tape:
     def record(self, entry: Entry, part: Any, writes_the_first: bool = False) -> None:
         leaves, rebuild = flatten(part)
         entry.parts.append(rebuild)
-        entry.leaves += [
-            self._recorded(leaf, writes_the_first and not place)
-            if isinstance(leaf, Tensor)
-            else leaf
-            for place, leaf in enumerate(leaves)
-        ]
+        for place, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                leaf = self._recorded(leaf, is_written=writes_the_first and place == 0)
+            entry.leaves.append(leaf)
 
     def end(self, entry: Entry, args: Any, kwargs: Any, result: Any) -> None:
         written = tensors_of(_written(entry.func, args, kwargs))
@@ -180,20 +187,20 @@ class Tape:
         if self.is_too_long:
             self.entries.clear()
             return
-        given = {_memory_of(t): self._slots[t][0] for t in tensors_of(args) if self.holds(t)}
-        entry.writes = [self._slots[tensor][0] for tensor in written if self.holds(tensor)]
+        given = {_memory_of(t): self._refs[t][0] for t in tensors_of(args) if self.holds(t)}
+        entry.writes = [self._refs[tensor][0] for tensor in written if self.holds(tensor)]
         is_random = entry.name.startswith(_RANDOM) or not self._random.isdisjoint(entry.inputs)
         for place, output in enumerate(outputs_of(entry, args, kwargs, result)):
-            entry.outputs.append(slot := TensorRef(len(self.entries), place))
+            entry.outputs.append(ref := TensorRef(len(self.entries), place))
             is_unchanged = self.holds(output) and not (written or isinstance(entry.func, nn.Module))
             if isinstance(output, nn.Parameter) or (is_unchanged and entry.name != "grad"):
                 continue
             # A `.grad` that is read again has the memory that it had.
-            first = self._slots[output][0] if is_unchanged else slot
-            self._slots[output] = slot, output.requires_grad
-            self._bases[slot] = self.base_of(given.get(_memory_of(output), first))
+            first = self._refs[output][0] if is_unchanged else ref
+            self._refs[output] = ref, output.requires_grad
+            self._bases[ref] = self.base_of(given.get(_memory_of(output), first))
             if is_random and entry.reason is None:
-                self._random.add(slot)
+                self._random.add(ref)
         if entry.kind in ("size", "value"):
             entry.answer = result
         elif isinstance(entry.func, nn.Module) and (numbers := numbers_in(result)):
@@ -202,9 +209,9 @@ class Tape:
 
     def _recorded(self, tensor: Tensor, is_written: bool) -> TensorRef | Constant:
         if self.holds(tensor):
-            slot, required_grad = self._slots[tensor]
+            ref, required_grad = self._refs[tensor]
             # A custom autograd function attaches its gradient after its last operator.
-            return slot if required_grad == tensor.requires_grad else UNKNOWN
+            return ref if required_grad == tensor.requires_grad else UNKNOWN
         if tensor.grad_fn is not None or holds_data(tensor):
             return UNKNOWN
         is_small = tensor.numel() <= _LARGEST_COPIED
@@ -259,3 +266,56 @@ def _callers() -> dict[FrameType, int]:
             found[frame] = frame.f_lasti
         frame = frame.f_back
     return found
+
+
+def flatten(value: Any) -> tuple[list[Any], Rebuild]:
+    """Unlike torch's pytrees, this opens slices, ranges, mappings and objects with tensors."""
+    leaves: list[Any] = []
+    return leaves, _flatten(value, leaves)
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    return [leaf for leaf in flatten(value)[0] if isinstance(leaf, Tensor)]
+
+
+def other_values(value: Any) -> list[Any]:
+    return [leaf for leaf in flatten(value)[0] if not isinstance(leaf, Tensor | None)]
+
+
+def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
+    leaves, rebuild = flatten(value)
+    remaining = iter(tensors)
+    return rebuild(next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+
+
+def _flatten(value: Any, leaves: list[Any]) -> Rebuild:
+    if isinstance(value, list | tuple | slice | range):
+        kind: Any = type(value)
+        items = (value.start, value.stop, value.step) if isinstance(value, slice | range) else value
+        parts = [_flatten(item, leaves) for item in items]
+        if kind in (slice, range) or hasattr(kind, "_fields"):
+            return lambda new: kind(*[part(new) for part in parts])
+        return lambda new: kind([part(new) for part in parts])
+    if isinstance(value, MutableMapping) or _holds_tensors(value):
+        fields = {key: _flatten(item, leaves) for key, item in _fields_of(value).items()}
+        shell = {} if type(value) is dict else value
+
+        def rebuild(new: Iterator[Any]) -> Any:
+            result = copy.copy(shell)
+            for key, part in fields.items():
+                _fields_of(result)[key] = part(new)
+            return result
+
+        return rebuild
+    leaves.append(value)
+    return next
+
+
+def _fields_of(value: Any) -> MutableMapping[Any, Any]:
+    return value if isinstance(value, MutableMapping) else vars(value)
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, Tensor | nn.Module):
+        return False
+    return any(isinstance(each, Tensor) for each in getattr(value, "__dict__", {}).values())

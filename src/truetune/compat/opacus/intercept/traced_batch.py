@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ from truetune.compat.opacus.intercept.backward_mode import (
     unobserved,
 )
 from truetune.compat.opacus.intercept.collator import secret_draws
-from truetune.compat.opacus.intercept.structure import tensors_of
 from truetune.compat.opacus.intercept.tape import (
     Attribute,
     Entry,
@@ -37,6 +35,7 @@ from truetune.compat.opacus.intercept.tape import (
     holds_data,
     set_attributes,
     switches_of,
+    tensors_of,
     weights_version,
 )
 from truetune.errors import PrivacyError
@@ -57,11 +56,11 @@ _WRAPPED_LATER = (
     "on its own. Wrap it first, and pass the wrapper to make_private."
 )
 _BATCH_OF: Any = WeakIdKeyDictionary()
-_DEPENDS_ON_THE_CLASS = {
-    *(Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__)
-}
+_SEES_THE_CLASS = (Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__)
 _FLAG_TYPES = (bool, str)
 _TORCHS_OWN = frozenset(vars(nn.Module()))
+# It holds the outermost running module's entry, its parts, and any read that came before it.
+_ModuleCall = tuple[Entry, list[nn.Module], FallbackReason | None]
 
 
 class TracedTensor(Tensor):
@@ -73,18 +72,11 @@ class TracedTensor(Tensor):
         tensors = torch_private.tensors_in((args, kwargs))
         batch = next((_BATCH_OF[each] for each in tensors if each in _BATCH_OF), None)
         with torch_private.without_subclass_functions():
-            if func in _DEPENDS_ON_THE_CLASS:
+            if func in _SEES_THE_CLASS:
                 args = (args[0].as_subclass(Tensor), *args[1:])
             if batch is None or batch.is_active:
                 return func(*args, **kwargs)
             return batch.trace_one(func, args, kwargs, tensors)
-
-
-@dataclass(frozen=True)
-class _ModuleCall:
-    entry: Entry
-    modules: list[nn.Module]
-    earlier_read: FallbackReason | None
 
 
 class TracedBatch:
@@ -242,12 +234,12 @@ class TracedBatch:
                 entry.reason = FallbackReason(
                     "normalises over the batch", entry.name, source=entry.source
                 )
-        self._call = _ModuleCall(entry, parts, self.traced_pass.trace.first_read)
+        self._call = entry, parts, self.traced_pass.trace.first_read
         return args
 
     def _end_call(self, call: _ModuleCall, args: Any, kwargs: Any, output: Any) -> None:
-        entry, trace = call.entry, self.traced_pass.trace
-        for part in call.modules:
+        (entry, parts, earlier_read), trace = call, self.traced_pass.trace
+        for part in parts:
             earlier = self._attributes[part]
             entry.keeps_numbers += [(part, name) for name in self._changed_numbers(part)]
             now = self._record_attributes(part)
@@ -258,11 +250,11 @@ class TracedBatch:
         }
         if flags and switches_of(entry.func) > entry.switches:  # type: ignore[arg-type]
             self._installed |= flags
-        if trace.first_read is not call.earlier_read:
+        if trace.first_read is not earlier_read:
             if entry.runs_the_model:
                 self.traced_pass.distrust_reads()
             else:  # A metric may read what it likes, since the loss does not depend on it.
-                entry.reason, trace.first_read = trace.first_read, call.earlier_read
+                entry.reason, trace.first_read = trace.first_read, earlier_read
         self.tape.record(entry, kwargs)
         if self.is_active or entry.inputs:
             self.tape.end(entry, args, kwargs, output)
