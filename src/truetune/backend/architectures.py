@@ -28,6 +28,11 @@ def predicts_next_token(model: object) -> bool:
     return any(kind.__name__ in names for kind in type(model).__mro__)
 
 
+def is_among_experts(path: str) -> bool:
+    """Takes a module's or a weight's path. transformers uses this name in every mixture."""
+    return "experts" in path.split(".")
+
+
 def is_classifier(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 

@@ -127,17 +127,12 @@ def upcast_frozen_weights(model: nn.Module, precision: Precision) -> None:
     does not cast the weights of a norm layer, which may get fp32 from a trained layer before it.
     """
     modules = list(model.modules())
+    trained = [each.modules_to_save for each in modules if isinstance(each, ModulesToSaveWrapper)]
     if precision != "fp32":
         modules = [module for module in modules if isinstance(module, _NORMS)]
-    elif not any(map(_is_trained_in_fp32, modules)):
+    elif not any(w.dtype is torch.float32 for layer in trained for w in layer.parameters()):
         return
     for weight in (each for module in modules for each in module.parameters(recurse=False)):
         # bitsandbytes' own parameters may hold packed codes under these dtypes.
         if type(weight) is nn.Parameter and weight.dtype in (torch.float16, torch.bfloat16):
             weight.data = weight.data.float()
-
-
-def _is_trained_in_fp32(module: nn.Module) -> bool:
-    if not isinstance(module, ModulesToSaveWrapper):
-        return False
-    return any(each.dtype is torch.float32 for each in module.modules_to_save.parameters())

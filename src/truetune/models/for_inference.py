@@ -84,7 +84,7 @@ def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
 
 
 def _with_adapters(loaded: LoadResult, stored: StoredModel) -> Any:
-    stored.mark(model := loaded.model)
+    stored.record_on(model := loaded.model)
     materialize(model)
     if stored.adapters is not None:
         model = stored.adapters.added_to(model, loaded.new_weights)

@@ -33,8 +33,7 @@ from truetune.models.from_pretrained import (
 )
 from truetune.models.fsdp import apply_fsdp
 from truetune.models.lazy_weights import materialize
-from truetune.models.objectives.router_loss import balancing_weight
-from truetune.models.objectives.task_loss import TaskLosses, with_head
+from truetune.models.objectives.task_loss import TaskLosses, balancing_weight, with_head
 from truetune.models.quantised import quantise
 from truetune.models.source import has_remote_code
 from truetune.models.stored_model import StoredModel
@@ -140,14 +139,14 @@ def _load(
     config = without_dropout(spec.config) if asked.disable_dropout else spec.config
     how, adapters = (stored.base, config, task, labels, asked.attn_implementation), stored.adapters
     if not spec.has_weights:
-        stored.mark(model := without_weights(*how))
+        stored.record_on(model := without_weights(*how))
         return LoadResult(adapters.added_without_weights(model) if adapters else model, ())
     in_parts = settings.distributed.sharding or asked.load_in_4bit or stored.quant_type
     state_dict = stored.lazy_state_dict() if in_parts else None
     if in_parts and state_dict is None:
         log(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
     loaded = load_model(*how, state_dict)
-    stored.mark(model := loaded.model)
+    stored.record_on(model := loaded.model)
     if task.auto_class in auto_map_of(config) and not asked.trust_remote_code:
         log(
             f"{stored.name} has its own code, which only --trust_remote_code runs. "

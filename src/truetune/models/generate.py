@@ -58,9 +58,8 @@ def encode_prompt(saved: LoadedModel, prompt: str, where: str = "--prompt") -> l
 
 
 def is_cut(saved: LoadedModel, prompt: str) -> bool:
-    return len(_ids(saved, prompt, sys.maxsize)) > len(
-        _ids(saved, prompt, saved.task_info.max_length)
-    )
+    kept = _ids(saved, prompt, saved.task_info.max_length)
+    return len(kept) < len(_ids(saved, prompt, sys.maxsize))
 
 
 @torch.no_grad()

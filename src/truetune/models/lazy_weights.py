@@ -105,9 +105,8 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 def _evaluate(op: Any, args: Any, kwargs: Any) -> Any:
-    return op(
-        *torch_private.tree_map_only(LazyTensor, lambda t: rows_of(t).contiguous(), args), **kwargs
-    )
+    values = torch_private.tree_map_only(LazyTensor, lambda each: rows_of(each).contiguous(), args)
+    return op(*values, **kwargs)
 
 
 def _part_rows(op: Any, args: Any, kwargs: Any, part: int, rows: slice) -> Tensor:

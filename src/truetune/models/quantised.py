@@ -22,9 +22,9 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from truetune.backend import torch_private
+from truetune.backend.architectures import is_among_experts
 from truetune.errors import InputError
 from truetune.models.lazy_weights import LazyTensor, rows_of
-from truetune.models.objectives.router_loss import is_among_experts
 
 _BLOCK, _CODE_BYTES, _SCALE_BYTES = 64, 32, 4
 _DEQUANTISE, _STORED = "_truetune_dequantise", "_truetune_stored_as_nf4"

@@ -65,11 +65,8 @@ def save_pretrained(
     if to is not None and tokenizer is not None:
         tokenizer.save_pretrained(to)
     if to is not None and task_info is not None:
-        stored = {
-            "format_version": _TASK_INFO_VERSION,
-            **vars(task_info),
-            "task": task_info.task.name,
-        }
+        stored = {"format_version": _TASK_INFO_VERSION, **vars(task_info)}
+        stored["task"] = task_info.task.name
         write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
 
 

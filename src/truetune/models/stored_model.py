@@ -175,11 +175,9 @@ class StoredModel:
     def adapters_saw_4_bits(self) -> bool:
         if self.adapters is None:
             return False
-        return (
-            self.task_info.base_in_4bit
-            if self.task_info
-            else bool(self.adapters.head.get("in_4bit"))
-        )
+        if self.task_info:
+            return self.task_info.base_in_4bit
+        return bool(self.adapters.head.get("in_4bit"))
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         has_own = self.adapters and self.adapters.source.file("tokenizer_config.json")
@@ -195,7 +193,7 @@ class StoredModel:
                 raise ValueError("4-bit weights are read only from safetensors files.")
             return dequantised_state_dict(weights)
 
-    def mark(self, model: torch.nn.Module) -> None:
+    def record_on(self, model: torch.nn.Module) -> None:
         record_sources(model, self.base, self.adapters.source if self.adapters else None)
 
     def applied_to(self, settings: RunSettings, log: Callable[[str], None]) -> Any:

@@ -7,13 +7,13 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
+from truetune.backend.architectures import is_among_experts
 from truetune.backend.batch import LossesOf
 from truetune.backend.graph import nodes_behind
 from truetune.backend.parameters import gradient_totals, trainable, unsharded_params
 from truetune.backend.rng import seeded
 from truetune.distributed.mesh import Mesh, add_over_replicas, local_shard, norm_of
 from truetune.errors import TrainingError
-from truetune.models.objectives.router_loss import is_among_experts
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import MicroBatch
 from truetune.training.optim.loss_scale import OVERFLOW, LossScale

@@ -135,9 +135,8 @@ class CallbackHooks(TrainingHooks):
 
     def samples(self) -> Sequence[Sample]:
         has_tokens = isinstance(self.run.train.source, TokenDataset)
-        return (
-            super().samples() if has_tokens and isinstance(self.run.losses_of, TaskLosses) else ()
-        )
+        has_our_loss = isinstance(self.run.losses_of, TaskLosses)
+        return super().samples() if has_tokens and has_our_loss else ()
 
     def _log_evaluate_save(self, step: Step, train_state: TrainState) -> None:
         trainer, entry, is_best = self._trainer, {}, False

@@ -133,15 +133,13 @@ class Comparison:
         cells = []
         for name in columns:
             cell = row.get(name)
-            if self._holds_tokens(name) and (tokens := _numbers(cell)) is not None:
+            reads_text = name == "input" and self.pad_token_id is not None
+            holds_tokens = reads_text or name in ("input_ids", "labels")
+            if holds_tokens and (tokens := _numbers(cell)) is not None:
                 mask = _numbers(row.get("attention_mask")) if name == "input_ids" else None
                 cell = self._unpadded(tokens, mask)
             cells.append(self._canonical(cell))
         return hashlib.sha256(repr(cells).encode()).digest()
-
-    def _holds_tokens(self, column: str) -> bool:
-        reads_text = self.pad_token_id is not None
-        return column in ("input_ids", "labels") or (column == "input" and reads_text)
 
     def _unpadded(self, tokens: NDArray[Any], mask: NDArray[Any] | None) -> NDArray[Any]:
         """Drops padding on the left too, which only tokens can have."""

@@ -27,8 +27,7 @@ from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec, load_with_adapters, make_ready
 from truetune.models.from_pretrained import load_tokenizer, position_limit
-from truetune.models.objectives.router_loss import balancing_weight
-from truetune.models.objectives.task_loss import ComputeContext
+from truetune.models.objectives.task_loss import ComputeContext, balancing_weight
 from truetune.models.objectives.user_loss import UserLoss, skips_first_label
 from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import ModelSource, loaded_commit

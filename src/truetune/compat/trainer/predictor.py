@@ -55,7 +55,7 @@ class Predictor:
         labels = [batch.get(name) for name in self.trainer.label_names]
         has_labels = bool(labels) and all(each is not None for each in labels)
         generates = field_of(self.trainer.args, "predict_with_generate")
-        loss, outputs = own.with_outputs(model, batch) if has_labels else (None, None)
+        loss, outputs = own.batch_loss(model, batch, True) if has_labels else (None, None)
         if not self.keeps_outputs:
             return loss, ()
         if generates:

@@ -99,10 +99,10 @@ class SftTokenizer:
                 f"{place} holds images. Pass a data_collator that makes the model's inputs, "
                 'and dataset_kwargs={"skip_prepare_dataset": True}.'
             )
-        if is_conversation(row):
-            give_template(self.tokenizer)
-        kind = "a conversation" if is_conversation(row) else "text"
-        return kind, self._encode(row, place)
+        if not is_conversation(row):
+            return "text", self._encode(row, place)
+        give_template(self.tokenizer)
+        return "a conversation", self._encode(row, place)
 
     def _truncated(self, ids: list[int], supervised: list[bool]) -> TokenizedExample | None:
         keeps_end = field_of(self.arguments, "truncation_mode") == "keep_end"
@@ -149,9 +149,8 @@ class SftTokenizer:
         if "labels" in row:
             masks = [[label != IGNORE_INDEX for label in row["labels"]]]
             pairs = zip(row["labels"], ids, strict=False)
-            if len(masks[0]) != len(ids) or any(
-                label not in (IGNORE_INDEX, t) for label, t in pairs
-            ):
+            differ = (label not in (IGNORE_INDEX, token) for label, token in pairs)
+            if len(masks[0]) != len(ids) or any(differ):
                 raise InputError(f"{place}: the labels are not its tokens. Pass a data_collator.")
         supervised = [all(bits) for _, *bits in zip(ids, *masks, strict=True)]
         real = [k for k, bit in enumerate(row.get("attention_mask", [1] * len(ids))) if bit]
@@ -194,7 +193,8 @@ class SftTokenizer:
         if not all(isinstance(turn, Mapping) for turn in (*prompt, *answer)):
             raise InputError(f'{place}: each message must be a dict with "role" and "content".')
         turns = [_turn(plain(turn)) for turn in (*prompt, *answer)]
-        if any(map(self._is_rendered, turns)):
+        asked = (turn.get("content") for turn in turns if turn.get("role") in ("user", "system"))
+        if any(isinstance(text, str) and self._markers.are_in(text) for text in asked):
             raise InputError(
                 f"{place}: a message is already rendered by the chat template, which would be "
                 "applied twice. Give its plain words, or pass the rendered conversation as "
@@ -210,10 +210,6 @@ class SftTokenizer:
         options["add_generation_prompt"] = True
         follows = self._after(self._templated(turns[: len(prompt)], place, options), ids)
         return ids, [first and second for first, second in zip(supervised, follows, strict=True)]
-
-    def _is_rendered(self, turn: Mapping[str, Any]) -> bool:
-        content, is_asked = turn.get("content"), turn.get("role") in ("user", "system")
-        return is_asked and isinstance(content, str) and self._markers.are_in(content)
 
     @cached_property
     def _markers(self) -> TemplateMarkers:

@@ -58,11 +58,7 @@ from truetune.settings.arguments import settings_of
 from truetune.settings.groups import OutputSettings
 from truetune.settings.train import RunSettings
 from truetune.storage import write_atomically
-from truetune.training.checkpoint.output_dir import (
-    check_usable,
-    make_run_folder,
-    reserved,
-)
+from truetune.training.checkpoint.output_dir import check_usable, make_run_folder, reserved
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.save import save_bundle, save_run
 from truetune.training.setup.summary import summary
@@ -309,10 +305,7 @@ class Trainer:
                     save_bundle(latest.run if latest else self._bundle, folder)
                 return
             require_same_weights(self.model, latest.run, self._trained_digest)
-            taken, accountant = (
-                latest.train_state.logger.taken,
-                latest.train_state.accountant,
-            )
+            taken, accountant = latest.train_state.logger.taken, latest.train_state.accountant
             with self._released_weights():
                 save_run(latest.run, folder, taken, accountant, self._terminal.log)
 

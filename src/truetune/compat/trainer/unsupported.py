@@ -91,8 +91,9 @@ def require_same_model(
         "fsdp or deepspeed": old.distributed != new.distributed,
         "Privacy": bool(old.distributed.sharding) and old.privacy.enabled != new.privacy.enabled,
     }
-    for what in filter(late.get, late):
-        raise InputError(f"{what} was changed after the Trainer was made. Make a new Trainer.")
+    for what, is_changed in late.items():
+        if is_changed:
+            raise InputError(f"{what} was changed after the Trainer was made. Make a new Trainer.")
 
 
 def require_same_weights(model: nn.Module, run: Run, digest: str | None) -> None:

@@ -32,9 +32,8 @@ class Head:
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         if not has_plain_output_layer(model):
             return None
-        scale = (getattr(config, "logit_scale", 1) or 1) / (
-            getattr(config, "logits_scaling", 1) or 1
-        )
+        scale = getattr(config, "logit_scale", 1) or 1
+        scale /= getattr(config, "logits_scaling", 1) or 1
         if scale != 1 and layer.bias is not None:
             return None
         return cls(scale, getattr(config, "final_logit_softcapping", None))

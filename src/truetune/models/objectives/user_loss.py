@@ -15,25 +15,19 @@ from truetune.errors import InputError
 from truetune.gradients.reference import per_example_losses
 from truetune.models.objectives.task_loss import ComputeContext
 
-# Trainer's `compute_loss(model, inputs, return_outputs=..., num_items_in_batch=...)`.
-ComputeLoss = Callable[..., Any]
-
 
 @dataclass(frozen=True, eq=False)
 class UserLoss:
     """Gives each example's own loss under the trace, and otherwise the batch's mean."""
 
-    compute_loss: ComputeLoss
+    compute_loss: Callable[..., Any]  # It has the signature of `Trainer.compute_loss`.
     computing: ComputeContext
     shifts_labels: bool
 
     def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
-        return per_example_losses(lambda: self._computed(model, batch, False), batch)
+        return per_example_losses(lambda: self.batch_loss(model, batch, False), batch)
 
-    def with_outputs(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, Any]:
-        return self._computed(model, batch, True)
-
-    def _computed(self, model: nn.Module, batch: Mapping[str, Any], return_outputs: bool) -> Any:
+    def batch_loss(self, model: nn.Module, batch: Mapping[str, Any], return_outputs: bool) -> Any:
         counts = target_counts(batch, self.shifts_labels)
         asked = {
             "return_outputs": return_outputs,
@@ -77,10 +71,9 @@ def usual_loss(
 
 def without_cache(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
     inner = unwrapped(model)
-    takes = (
-        isinstance(inner, PreTrainedModel) and "use_cache" in signature(inner.forward).parameters
-    )
-    return {**inputs, "use_cache": False} if takes else dict(inputs)
+    if isinstance(inner, PreTrainedModel) and "use_cache" in signature(inner.forward).parameters:
+        return {**inputs, "use_cache": False}
+    return dict(inputs)
 
 
 def skips_first_label(model: nn.Module) -> bool:
