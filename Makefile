@@ -8,7 +8,14 @@ INSTALLED := $(VENV)/.installed
 export PIP_COMPILE := 0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test types cases gpu-check
+# The tests of the reference, the mechanism and the readers that start no further process.
+CORE_TESTS := tests/data tests/settings tests/tasks/test_encode.py tests/gradients/state \
+	tests/gradients/test_api.py tests/gradients/clipping/test_bound.py \
+	tests/privacy/test_mechanism.py tests/privacy/test_noise.py tests/privacy/test_sampling.py \
+	tests/privacy/test_statement.py tests/training/private/test_checks.py \
+	tests/compat/opacus/test_refusals.py tests/docs/test_references.py tests/docs/test_trusted_core.py
+
+.PHONY: install demo test quick lint types cases core-cases gpu-check
 
 install: $(INSTALLED)
 
@@ -25,17 +32,25 @@ $(INSTALLED): $(RUNNABLE)
 demo: $(RUNNABLE)
 	$(BIN)/python examples/demo/demo.py
 
-test: $(INSTALLED)
+test: lint
+	$(MAKE) --jobs 2 --keep-going types cases
+
+quick: lint
+	$(MAKE) --jobs 2 --keep-going types core-cases
+
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	$(MAKE) --jobs 2 --keep-going types cases
 
 types: $(INSTALLED)
 	$(BIN)/mypy
 
 cases: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+core-cases: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(CORE_TESTS)
 
 gpu-check: $(INSTALLED)
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit( \

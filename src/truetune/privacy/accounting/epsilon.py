@@ -89,7 +89,12 @@ def epsilon_of_phases(phases: Sequence[Phase], delta: float) -> float:
         return 0.0
     if any(phase.noise_multiplier < MIN_NOISE_MULTIPLIER for phase in phases):
         return math.inf
-    return epsilon_at(whole_run(phases), delta - reserved_delta(steps))
+    return _composed_epsilon(tuple(phases), delta - reserved_delta(steps))
+
+
+@functools.lru_cache(maxsize=4096)  # A run asks for the same epsilon several times.
+def _composed_epsilon(phases: tuple[Phase, ...], delta: float) -> float:
+    return epsilon_at(whole_run(phases), delta)
 
 
 def deltas_of_phases(phases: Sequence[Phase], epsilons: np.ndarray) -> np.ndarray:
