@@ -15,7 +15,14 @@ from truetune.errors import InputError
 from truetune.evaluation.predictions_file import check_destination, write_predictions
 
 NUMBERED = [{"text": f"w{index}", "label": index % 2} for index in range(6)]
-NO_MODEL = "no-such-model"  # a fault must be found before the model is looked for
+
+
+@pytest.fixture
+def no_weights(workshop, tmp_path_factory):
+    """A fault must be found before a model's weights are looked for."""
+    folder = tmp_path_factory.mktemp("config")
+    shutil.copy(workshop.model("t5") / "config.json", folder)
+    return folder
 
 
 def test_help_imports_no_torch():
@@ -61,8 +68,8 @@ def test_a_label_that_a_private_run_dropped_is_left_out_and_counted(
 
 def test_a_model_that_does_not_suit_the_records_is_refused(classifier, workshop, refusal):
     labelled, text = workshop.data("labelled"), workshop.data("text")
-    several = classifier("blue", "green", "red", problem_type="multi_label_classification")
-    assert "several labels at once" in refusal(several, labelled)
+    several = classifier("height", "weight", problem_type="regression")
+    assert "with a head that this command cannot use" in refusal(several, labelled)
     shutil.rmtree(several)
     assert "--text_column and --label_column" in refusal(classifier("0", "1"), text)
     assert "--prompt_column and --target_column" in refusal(workshop.model("gpt2"), labelled)
@@ -108,12 +115,12 @@ def test_a_record_with_nothing_to_score_is_named(workshop, data, refusal):
         ("--predictions_file {0}/hard.csv", "would write over the data"),
     ],
 )
-def test_bad_flags_are_refused_before_the_work(data, refusal, tmp_path, flags, said):
+def test_bad_flags_are_refused_before_the_work(no_weights, data, refusal, tmp_path, flags, said):
     path = data([{"prompt": "w1", "target": "w2"}])
     (tmp_path / "folder.csv").mkdir()
     (tmp_path / "soft.csv").symlink_to(path)
     os.link(path, tmp_path / "hard.csv")
-    assert said in refusal(NO_MODEL, path, flags.format(tmp_path))
+    assert said in refusal(no_weights, path, flags.format(tmp_path))
 
 
 def test_data_in_a_folder_or_a_pattern_is_not_written_over(data, tmp_path):
@@ -123,10 +130,10 @@ def test_data_in_a_folder_or_a_pattern_is_not_written_over(data, tmp_path):
             check_destination(path, source)
 
 
-def test_a_missing_library_is_named(workshop, refusal, evaluated, monkeypatch):
+def test_a_missing_library_is_named(no_weights, workshop, refusal, evaluated, monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     path = workshop.data("pairs")
-    message = refusal(NO_MODEL, path)
+    message = refusal(no_weights, path)
     assert "pip install sacrebleu." in message
     way_out = message[message.index("--metrics") :].strip(".\n")
     assert "rougeL" in evaluated(workshop.model("t5"), path, f"{way_out} --max_new_tokens 1").scores
@@ -142,12 +149,12 @@ def test_a_missing_library_is_named(workshop, refusal, evaluated, monkeypatch):
     ],
 )
 def test_the_way_out_of_a_missing_extra_needs_none_of_it(
-    workshop, refusal, monkeypatch, kind, metric, left
+    no_weights, workshop, refusal, monkeypatch, kind, metric, left
 ):
     path = workshop.data(kind)
     for module in ("sacrebleu", "rouge_score", "sklearn"):
         monkeypatch.setitem(sys.modules, module, None)
-    message = refusal(NO_MODEL, path, f"--metrics {metric}")
+    message = refusal(no_weights, path, f"--metrics {metric}")
     package = {"bleu": "sacrebleu", "rouge": "rouge-score"}.get(metric, "scikit-learn")
     assert message.endswith(f"pip install {package}. Or pass --metrics {left}.\n")
 

@@ -1,9 +1,12 @@
-"""The commands on `Trainer` runs for tasks that the command line does not train."""
+"""The commands on `Trainer` runs that store no task."""
+
+import re
 
 import peft
 import pytest
 import torch
 import transformers as tf
+from PIL import Image
 
 import truetune
 from truetune.cli import main
@@ -15,19 +18,24 @@ PRIVATE = {"noise_multiplier": 1.0, "num_records": 4}
 def tagger(workshop):
     names = {"id2label": dict(enumerate(["O", "B", "I"]))}
     model = tf.AutoModelForTokenClassification.from_pretrained(workshop.model("gpt2"), **names)
-    return model, {"input_ids": IDS, "labels": [0, 1, 2, 0]}, "TOKEN_CLS", "token classification"
+    return model, {"input_ids": IDS, "labels": [0, 1, 2, 0]}, "TOKEN_CLS", "w1/[OBI] w2/[OBI]"
 
 
 def regressor(workshop):
     auto = tf.AutoModelForSequenceClassification
     model = auto.from_pretrained(workshop.model("roberta"), num_labels=1)
-    return model, {"input_ids": IDS, "labels": 0.7}, "SEQ_CLS", "regression"
+    return model, {"input_ids": IDS, "labels": 0.7}, "SEQ_CLS", r"-?\d+\.\d+"
 
 
 def multi_labeller(workshop):
     auto = tf.AutoModelForSequenceClassification
     model = auto.from_pretrained(workshop.model("roberta"), num_labels=3)
-    return model, {"input_ids": IDS, "labels": [1.0, 0.0, 1.0]}, "SEQ_CLS", "multi-label"
+    return (
+        model,
+        {"input_ids": IDS, "labels": [1.0, 0.0, 1.0]},
+        "SEQ_CLS",
+        r"(LABEL_\d\t[\d.]+\t?)*",
+    )
 
 
 def image_classifier(workshop):
@@ -36,15 +44,15 @@ def image_classifier(workshop):
         config = tf.ViTConfig(**size, num_attention_heads=2, image_size=4, patch_size=2)
         tf.ViTModel(config).save_pretrained(folder)
     model = tf.ViTForImageClassification.from_pretrained(folder, num_labels=3)
-    return model, {"pixel_values": torch.rand(3, 4, 4), "labels": 2}, None, "image classification"
+    return model, {"pixel_values": torch.rand(3, 4, 4), "labels": 2}, None, r"LABEL_\d\t[\d.]+"
 
 
 @pytest.mark.parametrize("has_adapters", [False, True])
 @pytest.mark.parametrize("case", [tagger, regressor, multi_labeller, image_classifier])
-def test_export_gives_the_trained_model_and_the_rest_name_the_task(
+def test_export_gives_the_trained_model_and_generate_finds_its_task(
     workshop, tmp_path, capsys, case, has_adapters
 ):
-    model, record, peft_task, words = case(workshop)
+    model, record, peft_task, answer = case(workshop)
     kind, labels = type(model), model.config.id2label
     if has_adapters:
         saved = None if peft_task else ["classifier"]
@@ -57,6 +65,8 @@ def test_export_gives_the_trained_model_and_the_rest_name_the_task(
         str(out), max_steps=2, learning_rate=0.05, use_cpu=True, **fields
     )
     tokenizer = tf.AutoTokenizer.from_pretrained(workshop.model("bert"))
+    if case is image_classifier:
+        tokenizer = tf.ViTImageProcessorPil(size={"height": 4, "width": 4})
     rows, collate = [record] * 4, tf.default_data_collator
     truetune.Trainer(model, arguments, collate, rows, processing_class=tokenizer).train()
 
@@ -65,14 +75,18 @@ def test_export_gives_the_trained_model_and_the_rest_name_the_task(
     del inputs["labels"]
     torch.testing.assert_close(exported(**inputs).logits, model.eval()(**inputs).logits)
     assert exported.config.id2label == labels
-    assert (whole / "tokenizer.json").is_file()
     if fields:
         assert main(["epsilon", str(whole)]) == 0
+    prompt = "w1 w2"
+    if case is image_classifier:
+        Image.new("RGB", (9, 7), "red").save(prompt := tmp_path / "red.png")
+    answers = []
     for folder in (out, whole):
-        for flags in ("generate --prompt w1", f"evaluate --data_path {workshop.data('labelled')}"):
-            capsys.readouterr()
-            assert main([*flags.split(), "--model_name", str(folder)]) == 2
-            assert f"is a model for {words}" in capsys.readouterr().err
+        capsys.readouterr()
+        assert main(["generate", str(folder), "--use_cpu", "--prompt", str(prompt)]) == 0
+        answers.append(re.sub(r"(\.\d\d)\d+", r"\1", capsys.readouterr().out))
+    assert answers[0] == answers[1]
+    assert re.fullmatch(answer, answers[0].strip())
 
 
 @pytest.mark.parametrize(

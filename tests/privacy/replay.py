@@ -32,6 +32,7 @@ from truetune.privacy.sampling import poisson_draw
 GELU = NewGELUActivation.forward
 UNITS, HELD_OUT = 44, 0.05
 MODEL_FOR = {"text": "llama", "copies": "gpt2", "labelled": "bert", "masked": "bert"}
+MODEL_FOR["tagged"] = "bert"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ def records_of(case):
 
     def record(who, number, **fields):
         label = {"label": LABELS[number % 2]} if case.data == "labelled" else {}
+        if case.data == "tagged":
+            tags = [LABELS[number % 2]] * 2 + [LABELS[number % 4 // 2]]
+            return {"who": who, "tokens": text(3).split(), "tags": tags}
         return {"who": who, "text": text()} | label | fields
 
     shared = {"text": text(5)} if case.data == "copies" else {}
@@ -85,6 +89,7 @@ def records_of(case):
         "plain": {},
         "long": {"text": text(29)},
         "new label": {"label": "a rare disease"},
+        "new tags": {"tags": ["B-rare", LABELS[0], "B-rarer"]},
         "new key": {"summary": text()},
         "like a header": {"who": "who", "text": "text", "label": "label"},
         "nan": {"text": math.nan},
@@ -240,7 +245,7 @@ def replay(case, model, folder):
 def require(case, model, folder):
     """A newcomer is refused, counts as zero or is clipped, as its kind says."""
     moved = replay(case, model, folder)
-    if case.newcomer in ("plain", "long"):
+    if case.newcomer in ("plain", "long", "new tags"):
         assert moved > 0.5
     elif case.newcomer == "new label":
         assert moved < 1e-3

@@ -97,7 +97,7 @@ def test_a_rare_label_is_left_out_and_the_census_is_charged(train, tmp_path):
 
 def test_a_column_of_measurements_is_refused(train, tmp_path):
     said = train([f"{n / 10:.1f}" for n in range(63)], "--target_epsilon 8", status=2)
-    assert "0 of its 63 labels" in said
+    assert "--task regression" in said
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 
 

@@ -38,6 +38,7 @@ CASES = [
     Case("trainer", "text", "other case", by_person=True),
     Case("trainer", "text", "plain", by_person=True),
     Case("trainer", "labelled", "long", by_person=True, bf16=True),
+    Case("cli", "tagged", "new tags"),
 ]
 
 
@@ -59,7 +60,7 @@ def run_folder_in_the_output(patch):
 
 
 def labels_from_the_file(patch):
-    patch.setattr(from_flags, "_labels", lambda records, config, *_: (records.labels(config), None))
+    patch.setattr(from_flags, "_labels", lambda records, known, *_: (records.labels(known), None))
 
 
 def labels_from_the_class_label(patch):

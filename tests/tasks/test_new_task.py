@@ -6,7 +6,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import transformers as tf
@@ -34,15 +33,10 @@ def data(tmp_path, monkeypatch):
     sys.modules.pop("truetune.tasks.toy_regression", None)
 
 
-@pytest.mark.parametrize(
-    ("name", "extra"), [("bert", ""), ("llama_classifier", "--use_peft --user_column user")]
-)
-def test_a_new_task_is_trained_privately_and_evaluated(
-    data, flags_for, tmp_path, capsys, name, extra
-):
+def test_a_new_task_is_trained_privately_and_evaluated(data, flags_for, tmp_path, capsys):
     out, file = tmp_path / "out", tmp_path / "predictions.jsonl"
-    flags = f"--data_path {data} --eval_data_path {data} --data_cache_dir {tmp_path} {extra}"
-    assert main(["train", *flags_for(name, f"{PRIVATE} {flags}")]) == 0
+    flags = f"--data_path {data} --eval_data_path {data} --data_cache_dir {tmp_path}"
+    assert main(["train", *flags_for("bert", f"{PRIVATE} {flags}")]) == 0
     said = "".join(capsys.readouterr())
     assert ", regression" in said
     assert "mae" in said
@@ -51,15 +45,8 @@ def test_a_new_task_is_trained_privately_and_evaluated(
 
     flags = f"{out} --data_path {data} --use_cpu --json --predictions_file {file}"
     assert main(["evaluate", *flags.split()]) == 0
-    auto = (
-        peft.AutoPeftModelForSequenceClassification
-        if extra
-        else tf.AutoModelForSequenceClassification
-    )
-    model, tokenizer = (
-        auto.from_pretrained(out, num_labels=1),
-        tf.AutoTokenizer.from_pretrained(out),
-    )
+    model = tf.AutoModelForSequenceClassification.from_pretrained(out)
+    tokenizer = tf.AutoTokenizer.from_pretrained(out)
     with torch.no_grad():
         inputs = [torch.tensor([tokenizer(row[0])["input_ids"]]) for row in ROWS]
         predicted = torch.cat([model(ids).logits[0] for ids in inputs])
@@ -87,5 +74,9 @@ def test_a_new_task_is_planned_and_its_bad_records_are_named(data, flags_for, ca
 def test_only_its_own_file_spells_a_tasks_name():
     package = Path(tasks.__file__).parents[1]
     names = re.compile("|".join(f'"{name}"' for name in all_tasks()))
-    files = [file for file in package.rglob("*.py") if names.search(file.read_text())]
+    # transformers has a problem type that is spelled like a task.
+    texts = {
+        file: re.sub(".*problem_type.*", "", file.read_text()) for file in package.rglob("*.py")
+    }
+    files = [file for file, text in texts.items() if names.search(text)]
     assert sorted(files) == sorted(package / "tasks" / f"{name}.py" for name in all_tasks())

@@ -1,4 +1,4 @@
-"""Regression: the model predicts a number for a text."""
+"""A task from outside the package, which reads columns of its own."""
 
 import math
 
@@ -23,7 +23,7 @@ class Regression(SequenceHeadTask):
 
         return encode_each(records, example, encoding.counts)
 
-    def dummy_example(self, ids):
+    def dummy_example(self, ids, classes=0):
         return TokenizedExample.of(ids, 0.0, target_count=1)
 
     def configure(self, config, labels):

@@ -126,7 +126,8 @@ def audit(
     coordinates = draw.choice(trainable(real.model)[names[0]].numel(), count, replace=False)
     gradients_in, texts_in = draw.random((2, count)) < 0.5
     texts, secret = [random_item(real, draw) for _ in range(count)], random_item(real, draw)
-    rivals = [random_item(real, draw, secret.input_ids[:HALF]) for _ in range(RIVALS)]
+    start = _tokens_of(real).task.prompt_of(secret)[:HALF]
+    rivals = [random_item(real, draw, start) for _ in range(RIVALS)]
     canaries = [
         *map(Canary, [secret] * count, gradients_in.tolist(), coordinates.tolist()),
         *map(Canary, texts, texts_in.tolist()),

@@ -31,8 +31,11 @@ def random_item(
 ) -> TokenizedExample:
     """Draws tokens that no text would hold in this order."""
     assert run.task_info
-    special = set(run.tokenizer.all_special_ids)
-    ids = [k for k in draw.integers(run.tokenizer.vocab_size, size=99).tolist() if k not in special]
+    if run.task_info.task.reads_images:  # The numbers seed an image of noise.
+        special, size = set(), 1 << 31
+    else:
+        special, size = set(run.tokenizer.all_special_ids), run.tokenizer.vocab_size
+    ids = [k for k in draw.integers(size, size=99).tolist() if k not in special]
     prompt, target = prompt or ids[:HALF], ids[-HALF:]
     return run.task_info.task.canary(prompt, target, len(run.task_info.labels or ()), draw)
 
@@ -47,7 +50,7 @@ class CanaryDataset(TokenDataset):
     def among(cls, real: TokenDataset, canaries: Sequence[Canary]) -> "CanaryDataset":
         own = (replace(canary.item, user=k) for k, canary in enumerate(canaries, 1))
         items = TokenStore.of(chain(real.items, own))
-        return cls(items, real.task, real.pad_token_id, real.dummy_item, canaries)
+        return cls(items, real.task, real.tokenizer, real.dummy_item, canaries)
 
     def probe_batch(self, records: Sequence[int]) -> ProbeBatch:
         return TokenDataset.probe_batch(replace(self, canaries=()), records)

@@ -12,7 +12,7 @@ from truetune.settings.parser import ParsedArgs, Parser
 
 PARSER = Parser(
     "truetune evaluate",
-    "Score a model on a file of records: loss, accuracy, F1, AUC, BLEU or ROUGE.",
+    "Score a model on a file of records: loss, accuracy, F1, AUC, BLEU, ROUGE or errors.",
     [EvaluateSettings],
     positional="model_name_or_path",
 )
@@ -28,7 +28,8 @@ def run(parsed: ParsedArgs) -> None:
     from truetune.evaluation.evaluator import evaluate
     from truetune.evaluation.request import Request
 
-    request = Request.read(settings)
+    with quiet_libraries():
+        request = Request.read(settings)
     remarks = list(parsed.remarks)
     if not request.generates:
         unread = (name for name in ("max_new_tokens", "num_beams") if name in parsed.values)

@@ -20,7 +20,7 @@ class GenerateSettings(PretrainedSettings):
     """Generation."""
 
     prompt: str | None = option(
-        "The prompt, or the text to classify; by default each line of standard input."
+        "The prompt, the text to label or an image's path; by default each line of standard input."
     )
     max_new_tokens: int = option("The most tokens to write.", 128, limit=POSITIVE)
     num_beams: int = option("Beams for beam search.", 1, limit=POSITIVE)
@@ -33,7 +33,7 @@ class GenerateSettings(PretrainedSettings):
 
 PARSER = Parser(
     "truetune generate",
-    "Try a model: answer a prompt, or classify a text, in the format it was trained on.",
+    "Try a model: answer a prompt, or label a text or an image, as it was trained to.",
     [GenerateSettings],
     positional="model_name_or_path",
 )

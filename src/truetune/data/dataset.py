@@ -119,10 +119,11 @@ def _with_labels(
 ) -> Iterator[Example]:
     known, is_empty = set(labels), True
     for example in examples:
-        if example.target in known:
-            is_empty = False
-            yield example
-        else:
+        if (kept := example.with_labels_in(known)) is None:
             counts.other_labels += 1
+            continue
+        counts.ignored_labels += kept.labels != example.labels
+        is_empty = is_empty and known.isdisjoint(kept.all_labels)
+        yield kept
     if is_empty:
         raise InputError(f"{source}: no record has one of the model's labels. Check --labels.")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 IGNORE_INDEX = -100  # the label of a position that is not supervised
+VALUES_IN_A_PATCH = 768  # 16 by 16 pixels in colour, which cost about as much as a token
 
 _NARROWER = {np.dtype(np.int64): np.int32, np.dtype(np.float64): np.float32}
 

@@ -3,9 +3,11 @@
 import hashlib
 import unicodedata
 from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from truetune.data.reading.examples import Example
+from truetune.data.reading.records import BadRecordError
 
 Place = TypeVar("Place")
 
@@ -46,6 +48,9 @@ def overlap(
 
 def _content_digest(example: Example, has_label: bool) -> bytes:
     """A copy of a record may differ in its label, its system turn, its case or its spacing."""
+    if example.image:
+        with suppress(BadRecordError):  # A file that cannot be read is named later.
+            return hashlib.blake2b(example.image.read(), digest_size=16).digest()
     parts = [example.prompt, "" if has_label else example.target]
     for turn in example.turns:
         if turn.role != "system":

@@ -28,7 +28,6 @@ from truetune.models.from_pretrained import position_limit
 from truetune.models.history import history_of
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import depends_on_padding
-from truetune.models.stored_model import StoredModel
 from truetune.tasks.base import Result
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import TokenDataset
@@ -48,8 +47,7 @@ def evaluate(request: Request, log: Callable[[str], None]) -> Result:
 
 def _model_for(request: Request) -> LoadedModel:
     settings, name = request.settings, request.settings.model_name_or_path
-    stored = StoredModel.read(name, settings.revision, settings.trust_remote_code)
-    saved = LoadedModel.read(stored, device_for(settings.use_cpu))
+    saved = LoadedModel.read(request.stored, device_for(settings.use_cpu))
     saved.task_info.task.require_kind(request.examples, f"{name} ({saved.task_info.task.title})")
     if settings.max_length is None:
         return saved
@@ -72,6 +70,31 @@ class Evaluator:
     def was_trained_privately(self) -> bool:
         return any(run.private for run in history_of(self.saved.model).runs)
 
+    @property
+    def encoding(self) -> Encoding:
+        info = self.saved.task_info
+        return Encoding(self.saved.tokenizer, info.max_length, info.labels)
+
+    def usable(self, records: list[Example], labels: Sequence[str] | None = None) -> list[Example]:
+        """With --skip_bad_records, leaves out what the task refuses, such as broken images."""
+        if not self.request.examples.skips_bad_records:
+            return records
+        encoding, kept, refused = (
+            replace(self.encoding, labels=labels or self.encoding.labels),
+            [],
+            0,
+        )
+        encoded = self.losses_of.task.encode(
+            replace(self.request.examples, items=records), encoding
+        )
+        for record, _ in zip(records, encoded, strict=True):
+            if encoding.counts.refused == refused:
+                kept.append(record)
+            refused = encoding.counts.refused
+        if refused:
+            self.log(f"{self.request.examples.source}: {refused:,} skipped as broken.")
+        return kept
+
     @torch.no_grad()
     def run(
         self,
@@ -83,7 +106,7 @@ class Evaluator:
         model, tokenizer, task = self.saved.model, self.saved.tokenizer, self.losses_of.task
         examples = self._encoded(records, labels or self.saved.task_info.labels)
         loader = MicroBatchLoader(
-            TokenDataset(TokenStore.of(examples), task, tokenizer.pad_token_id, examples[0]),
+            TokenDataset(TokenStore.of(examples), task, tokenizer, examples[0]),
             MicroBatchLimit(self.request.settings.per_device_eval_batch_size),
             depends_on_padding(model, tokenizer, task, model.device),
             Mesh(Ranks(device=model.device)),
@@ -105,7 +128,7 @@ class Evaluator:
     def _encoded(
         self, records: list[Example], labels: Sequence[str] | None
     ) -> list[TokenizedExample]:
-        encoding = Encoding(self.saved.tokenizer, self.saved.task_info.max_length, labels)
+        encoding = replace(self.encoding, labels=labels)
         encoded = self.losses_of.task.encode(
             replace(self.request.examples, items=records), encoding
         )

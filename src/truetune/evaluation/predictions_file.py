@@ -81,6 +81,8 @@ def _flattened(row: Row) -> dict[str, Any]:
         if name in _SINGULAR:
             parts = value.items() if isinstance(value, dict) else enumerate(value, 1)
             cells |= {f"{_SINGULAR[name]}_{key}": part for key, part in parts}
+        elif isinstance(value, list | tuple):
+            cells[name] = json.dumps(value, ensure_ascii=False)
         else:
             cells[name] = value
     return cells

@@ -1,4 +1,4 @@
-"""Reads the records and checks the metrics that are asked for, before a model is loaded."""
+"""Reads the records and checks the metrics that are asked for, before any weights are loaded."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,11 @@ from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source
 from truetune.errors import InputError
+from truetune.models.for_inference import task_of_stored
+from truetune.models.stored_model import StoredModel
 from truetune.settings.evaluate import EvaluateSettings
 from truetune.tasks.base import Task, kind_name
-from truetune.tasks.registry import all_tasks, known_task_columns, tasks_that_read
+from truetune.tasks.registry import all_tasks, asked_task, known_task_columns, tasks_that_read
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ class Request:
     settings: EvaluateSettings
     examples: Examples  # the whole file, with its items in a list
     metrics: Sequence[str]
+    stored: StoredModel
 
     @classmethod
     def read(cls, settings: EvaluateSettings) -> "Request":
@@ -34,22 +37,35 @@ class Request:
                 raise InputError(
                     f'--metrics cannot be "{name}". Choose from: {", ".join(offered)}.'
                 )
+        name = settings.model_name_or_path
+        stored = StoredModel.read(name, settings.revision, settings.trust_remote_code)
+        task = task_of_stored(stored)
+        if settings.task is not None and asked_task(settings.task) is not task:
+            raise InputError(f"{name} is a model for {task.title}. Remove --task.")
+        if task.reads_images and settings.max_length:
+            raise InputError(
+                "The model's image processor sets an image's size. Remove --max_length."
+            )
+        is_usual = task.label_kind == "labelled" and settings.task is None
         columns = Columns(
             prompt_column=settings.prompt_column,
             target_column=settings.target_column,
             text_column=settings.text_column,
             label_column=settings.label_column,
             known_task_columns=known_task_columns(),
+            label_kind=None if is_usual else task.label_kind,
+            label_columns=settings.label_columns or (),
         )
         source = Source(
             settings.data_path,
             held_out=True,
             encoding=settings.encoding,
             labels=settings.labels or (),
+            holds_images=task.reads_images,
         )
         found = read_examples(source, columns, settings.skip_bad_records)
         examples = replace(found, items=list(found.items))
-        return cls(settings, examples, _metrics(settings.metrics, examples))
+        return cls(settings, examples, _metrics(settings.metrics, examples), stored)
 
     def wants(self, *metrics: str) -> bool:
         return any(name in self.metrics for name in metrics)
@@ -91,7 +107,9 @@ def _metrics(asked: Sequence[str] | None, examples: Examples) -> Sequence[str]:
                 f"{kind_name(examples.kind)}. Choose from: {', '.join(suited)}."
             )
     chosen = [name for name in suited if asked is None or name in asked]
-    absent = [name for name in suited if name in _MODULES and not find_spec(_MODULES[name])]
+    our_own = {name for task in tasks_that_read(examples.kind) for name in task.validation_metrics}
+    borrowed = (name for name in suited if name in _MODULES and name not in our_own)
+    absent = [name for name in borrowed if not find_spec(_MODULES[name])]
     if missing := [name for name in chosen if name in absent]:
         others = " ".join(name for name in suited if name not in absent)
         packages = " ".join(dict.fromkeys(_PACKAGES[_MODULES[name]] for name in missing))

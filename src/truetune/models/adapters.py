@@ -33,6 +33,9 @@ def add_adapters(
     for name in lora.lora_target_parameters or ():
         if not any(f".{path}".endswith(f".{name}") for path, _ in model.named_parameters()):
             raise InputError(f'--lora_target_parameters: the model has no weight named "{name}".')
+    whole = trained_in_full(model, task, kept, new_weights)
+    if targets == _EVERY_LINEAR:
+        targets = _convolutions_for_lack_of_linear_layers(model, whole) or targets
     config = peft.LoraConfig(
         task_type=task.peft_type,
         r=lora.lora_r,
@@ -40,7 +43,7 @@ def add_adapters(
         lora_dropout=lora.lora_dropout,
         target_modules=targets[0] if targets == _EVERY_LINEAR else list(targets),
         target_parameters=list(lora.lora_target_parameters or ()) or None,
-        modules_to_save=trained_in_full(model, task, kept, new_weights) or None,
+        modules_to_save=whole or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
@@ -52,6 +55,15 @@ def add_adapters(
         raise InputError(f"LoRA cannot be added to {' '.join(targets)}: {reason}") from error
     assert isinstance(adapted, peft.PeftModel)
     return adapted
+
+
+def _convolutions_for_lack_of_linear_layers(model: nn.Module, whole: list[str]) -> tuple[str, ...]:
+    """A ResNet's only linear layer is its head. peft cannot merge a grouped convolution."""
+    inside = tuple(f"{name}." for name in whole)
+    body = {n: layer for n, layer in model.named_modules() if not f"{n}.".startswith(inside)}
+    if any(isinstance(layer, nn.Linear | Conv1D) for layer in body.values()):
+        return ()
+    return tuple(n for n, each in body.items() if isinstance(each, nn.Conv2d) and each.groups == 1)
 
 
 def apply_peft_config(model: PreTrainedModel, config: Any, new_weights: Sequence[str]) -> Any:
@@ -87,7 +99,9 @@ def trained_in_full(
         layers |= {
             name
             for name, child in model.named_children()
-            if name != model.base_model_prefix and list(child.parameters())
+            if name != model.base_model_prefix
+            and not isinstance(child, PreTrainedModel)  # CLIP's body has another name.
+            and list(child.parameters())
         }
     # peft cannot load back a saved layer that lies inside another.
     return sorted(name for name in layers if not any(name.startswith(f"{o}.") for o in layers))

@@ -7,7 +7,6 @@ from typing import Any
 import peft
 import torch
 import transformers
-from transformers import PreTrainedTokenizerBase
 
 from truetune.backend.architectures import auto_map_of, other_task, unwrapped
 from truetune.errors import InputError
@@ -27,33 +26,33 @@ from truetune.tasks.base import Task
 from truetune.tasks.registry import saved_task
 
 _OTHER_PEFT_TASKS = {
-    "TOKEN_CLS": "token classification",
     "QUESTION_ANS": "question answering",
     "FEATURE_EXTRACTION": "feature extraction",
-}
-_OUTPUTS = {
-    "regression": "regression, and predicts a number",
-    "multi-label classification": "multi-label classification, and predicts several labels at once",
 }
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     model: Any
-    tokenizer: PreTrainedTokenizerBase
+    tokenizer: Any  # or an `ImageEncoder`
     task_info: TaskInfo
 
     @classmethod
     def read(cls, name: str | StoredModel, device: torch.device | None = None) -> "LoadedModel":
         """Weights that are stored in 4 bits, or that adapters saw so, have those values in fp32."""
         stored = StoredModel.read(name) if isinstance(name, str) else name
-        task, task_info, tokenizer = _task_of(stored), stored.task_info, stored.tokenizer()
+        task, task_info = task_of_stored(stored), stored.task_info
+        tokenizer = stored.tokenizer(task)
         labels = task_info.labels if task_info else None
         state_dict = stored.lazy_state_dict() if stored.quant_type else None
         loaded = load_model(stored.base, stored.config, task, labels, state_dict=state_dict)
         task.fit_to_tokenizer(loaded.model, tokenizer)
-        limit = position_limit(loaded.model, stored.config) or sys.maxsize
-        task_info = task_info or TaskInfo(task, "text", min(limit, tokenizer.model_max_length))
+        if task_info is None:
+            limit = position_limit(loaded.model, stored.config) or sys.maxsize
+            length = (
+                tokenizer.patches if task.reads_images else min(limit, tokenizer.model_max_length)
+            )
+            task_info = TaskInfo(task, task.label_kind or "text", length)
         return cls(_with_adapters(loaded, stored).to(device).eval(), tokenizer, task_info)
 
     def require_generation(self) -> None:
@@ -98,7 +97,7 @@ def _with_adapters(loaded: LoadResult, stored: StoredModel) -> Any:
     return model
 
 
-def _task_of(stored: StoredModel) -> Task:
+def task_of_stored(stored: StoredModel) -> Task:
     name, task_info, adapters = stored.name, stored.task_info, stored.adapters
     peft_task = adapters.config.task_type if adapters else None
     other = _OTHER_PEFT_TASKS.get(peft_task or "")
@@ -107,11 +106,10 @@ def _task_of(stored: StoredModel) -> Task:
     task = task_info.task if task_info else saved_task(stored.config)
     if other and (task is None or other != task.title):
         raise InputError(
-            f"{name} is a model for {_OUTPUTS.get(other, other)}. This command takes a model that "
-            "writes text or chooses one class for it. Train it for that first, or use it through "
-            "truetune.Trainer or transformers.pipeline."
+            f"{name} is a model for {other}, with a head that this command cannot use. Train it "
+            "first, or use it through truetune.Trainer or transformers.pipeline."
         )
-    if peft_task == "SEQ_CLS" and (task is None or task.peft_type != peft_task):
+    if peft_task in ("SEQ_CLS", "TOKEN_CLS") and (task is None or task.peft_type != peft_task):
         raise InputError(
             f"The adapters in {name} classify, but do not name their classes. Merge them into "
             "their base model with peft, and give the result."

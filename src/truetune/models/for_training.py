@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,21 +58,24 @@ class ModelSpec:
         return self.stored.config
 
     @classmethod
-    def read(cls, asked: ModelSettings, kind_of_records: str, ranks: Ranks) -> "ModelSpec":
-        """A collective."""
+    def read(
+        cls, asked: ModelSettings, kind_of_records: str, ranks: Ranks, task: Task | None = None
+    ) -> "ModelSpec":
+        """A collective. `task` is the one that --task names."""
         if asked.trust_remote_code and ranks.world_size > 1:
             # transformers copies the code to a cache, and another rank could import half a file.
             alone = Ranks(is_simulated=ranks.is_simulated)
-            ranks.on_first(lambda: cls.read(asked, kind_of_records, alone).has_weights)
+            ranks.on_first(lambda: cls.read(asked, kind_of_records, alone, task).has_weights)
         stored, has_weights = StoredModel.of(asked), not ranks.is_simulated
-        task = task_of(stored.config, kind_of_records, stored.name)
+        task = task_of(stored.config, kind_of_records, stored.name, task)
         _require_adapters_for(task, stored)
         class_for(stored.base, stored.config, task)  # Code that cannot run is refused early.
         try:
-            return cls(stored, stored.tokenizer(), task, has_weights)
+            return cls(stored, stored.tokenizer(task), task, has_weights)
         except InputError:
             folder = Path(stored.name)  # Hub models are assumed to have a tokenizer.
-            if has_weights or not folder.is_dir() or any(folder.glob("tokenizer*")):
+            may_lack_it = folder.is_dir() and not has_weights and not task.reads_images
+            if not may_lack_it or any(folder.glob("tokenizer*")):
                 raise
             return cls(stored, None, task, has_weights)
 
@@ -101,8 +105,8 @@ def set_up_model(
     with torch.device("meta") if mesh.ranks.is_simulated else nullcontext():
         model = load_with_adapters(spec, labels, settings, log)
         balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
-        _require_usual_inputs(unwrapped(model), spec.stored.name)
-    make_ready(model, settings, mesh)
+        _require_usual_inputs(unwrapped(model), task, spec.stored.name)
+    make_ready(model, settings, mesh, log)
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
     return model.train(), losses_of if mesh.ranks.is_simulated else with_head(losses_of, model)
 
@@ -163,11 +167,11 @@ def _load(
     return LoadResult(adapters.added_to(model, loaded.new_weights, replaces_head), ())
 
 
-def _require_usual_inputs(model: nn.Module, name: str) -> None:
+def _require_usual_inputs(model: nn.Module, task: Task, name: str) -> None:
     parameters = inspect.signature(model.forward).parameters
     if not has_remote_code(model) or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return
-    wanted = ["input_ids", "attention_mask"]
+    wanted = ["pixel_values"] if task.reads_images else ["input_ids", "attention_mask"]
     if "Classification" not in type(model).__name__:
         wanted.append("use_cache")
     if missing := [each for each in wanted if each not in parameters]:
@@ -177,9 +181,16 @@ def _require_usual_inputs(model: nn.Module, name: str) -> None:
         )
 
 
-def make_ready(model: nn.Module, settings: RunSettings, mesh: Mesh) -> None:
+def make_ready(
+    model: nn.Module, settings: RunSettings, mesh: Mesh, log: Callable[[str], None]
+) -> None:
     """Takes the steps that follow the adapters, for the command line and Trainer alike."""
     disable_hub_kernels(model)
+    if settings.privacy.enabled and (count := _freeze_batch_norms(model)):
+        log(
+            f"BatchNorm's statistics are frozen, in {count:,} of the model's layers: they would "
+            "mix the examples of a batch, and learn from them without noise."
+        )
     pin_base_model(model)
     upcast_frozen_weights(model, settings.model.precision)
     if settings.model.load_in_4bit:
@@ -192,6 +203,23 @@ def make_ready(model: nn.Module, settings: RunSettings, mesh: Mesh) -> None:
         else:
             materialize(model)
             model.to(mesh.ranks.device)
+
+
+def _freeze_batch_norms(model: nn.Module) -> int:
+    """Keeps them in eval mode for good. One with no statistics is left for the engine to refuse."""
+    norms = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+    ]
+    for norm in norms:
+        vars(norm)["train"] = partial(_stay_in_eval_mode, norm)
+        norm.eval()
+    return len(norms)
+
+
+def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:
+    return type(module).train(module, False)
 
 
 def _checkpoint(model: PreTrainedModel) -> None:

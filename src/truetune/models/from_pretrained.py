@@ -10,6 +10,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from truetune.backend.architectures import auto_map_of
+from truetune.data.tokenization.image_encoder import ImageEncoder
 from truetune.errors import InputError
 from truetune.models.quantised import mark_stored_layers
 from truetune.models.source import ModelSource, remote_class, untrusted
@@ -28,11 +29,13 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
         return transformers.AutoConfig.from_pretrained(source.name, **_options_of(source))
 
 
-def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: ModelSource, **options: Any) -> PreTrainedTokenizerBase:
     """The tokenizer gets a pad token from its vocabulary, so no embedding has to grow."""
     name = source.name
     with refusing(f"The tokenizer of {name}", source):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_options_of(source))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, **_options_of(source), **options
+        )
     # With no files to read, transformers builds a tokenizer of special tokens and says nothing.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
@@ -40,6 +43,15 @@ def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
         spare = tokenizer.eos_token or tokenizer.unk_token
         tokenizer.pad_token = spare or tokenizer.convert_ids_to_tokens(0)
     return tokenizer
+
+
+def load_image_encoder(source: ModelSource) -> ImageEncoder:
+    """Always with Pillow, so that the pixels do not depend on whether torchvision is installed."""
+    with refusing(f"The image processor of {source.name}", source):
+        auto, options = transformers.AutoImageProcessor, _options_of(source)
+        return ImageEncoder(
+            auto.from_pretrained(source.name, backend="pil", **options), source.name
+        )
 
 
 def load_model(
@@ -108,7 +120,8 @@ def class_for(source: ModelSource, config: PreTrainedConfig, task: Task) -> Any:
             return remote_class(source, config, task.auto_class)
     if type(config) not in stock:
         raise InputError(f"{source.name} ({config.model_type}) has no {task.auto_class}.")
-    return stock[type(config)]
+    found = stock[type(config)]
+    return found[0] if isinstance(found, tuple) else found  # DeiT has a second, for distillation.
 
 
 def _options_of(source: ModelSource) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from truetune.backend.architectures import unwrapped
 from truetune.backend.parameters import is_sharded
+from truetune.data.example import TokenizedExample
+from truetune.data.reading.examples import Example, input_of
+from truetune.data.reading.records import BadRecordError, Record
 from truetune.data.tokenization.tokenize import Encoding
 from truetune.distributed.lockstep import Lockstep
 from truetune.distributed.process_group import Ranks
@@ -58,6 +61,8 @@ def encode_prompt(saved: LoadedModel, prompt: str, where: str = "--prompt") -> l
 
 
 def is_cut(saved: LoadedModel, prompt: str) -> bool:
+    if not saved.task_info.task.generates:
+        return _unlabelled(saved, prompt)[1].truncated
     kept = _ids(saved, prompt, saved.task_info.max_length)
     return len(kept) < len(_ids(saved, prompt, sys.maxsize))
 
@@ -65,11 +70,30 @@ def is_cut(saved: LoadedModel, prompt: str) -> bool:
 @torch.no_grad()
 def answer(saved: LoadedModel, prompt: str, options: GenerationOptions) -> str:
     """What the model writes for one prompt, or else what it predicts."""
-    task, prompts = saved.task_info.task, [encode_prompt(saved, prompt)]
+    task = saved.task_info.task
     if task.generates:
-        return generate(saved, prompts, options)[0].text
-    logits = TaskLosses(task).logits(saved.model, _inputs(saved, prompts))
-    return task.answer(logits, task.labels_of(saved.model.config))
+        return generate(saved, [encode_prompt(saved, prompt)], options)[0].text
+    record, inputs = _unlabelled(saved, prompt)
+    batch = task.batch_of([inputs], saved.tokenizer)
+    on_device = {name: each.to(device_of(saved.model)) for name, each in batch.items()}
+    logits, labels = (
+        TaskLosses(task).logits(saved.model, on_device),
+        task.labels_of(saved.model.config),
+    )
+    return task.answer(record, task.predict(logits[0].cpu(), record, inputs, labels))
+
+
+def _unlabelled(saved: LoadedModel, prompt: str) -> tuple[Example, TokenizedExample]:
+    info, inputs = saved.task_info, None
+    if prompt.strip():
+        try:
+            record = input_of(Record({"prompt": prompt}, "--prompt"), "prompt", info.kind)
+            (inputs,) = info.task.inputs_of([record], Encoding(saved.tokenizer, info.max_length))
+        except BadRecordError as fault:
+            raise InputError(f"--prompt: {fault}.") from None
+    if inputs is None:
+        raise InputError("--prompt: the tokenizer makes no tokens of this text. Give some words.")
+    return record, inputs
 
 
 def new_token_limit(saved: LoadedModel, prompt_length: int, max_new_tokens: int) -> int:

@@ -25,6 +25,8 @@ def depends_on_padding(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, task: Task, device: torch.device
 ) -> bool:
     """The answer follows from the model alone, never from the data."""
+    if task.reads_images:
+        return False
     rescales = rescales_with_length(unwrapped(model).config)
     return rescales or _padding_moves_logits(model, tokenizer, task, device)
 

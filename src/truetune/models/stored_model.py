@@ -11,11 +11,16 @@ import torch
 from peft.utils import ModulesToSaveWrapper
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, IMAGE_PROCESSOR_NAME
 
 from truetune.errors import InputError
-from truetune.models.from_pretrained import load_config, load_tokenizer, refusing
+from truetune.models.from_pretrained import (
+    load_config,
+    load_image_encoder,
+    load_tokenizer,
+    refusing,
+)
 from truetune.models.lazy_weights import lazy_state_dict, materialize
 from truetune.models.quantised import dequantised_state_dict, stored_4bit_type
 from truetune.models.save_pretrained import HEAD_KEY, TaskInfo, read_task_info
@@ -25,6 +30,8 @@ from truetune.privacy.model_folder import recover
 from truetune.privacy.release_files import USAGE_FILE
 from truetune.settings.groups import LoraSettings, ModelSettings
 from truetune.settings.train import RunSettings
+from truetune.tasks.base import Task
+from truetune.tasks.registry import implied_label_kind
 
 
 @dataclass(frozen=True)
@@ -179,9 +186,20 @@ class StoredModel:
             return self.task_info.base_in_4bit
         return bool(self.adapters.head.get("in_4bit"))
 
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        has_own = self.adapters and self.adapters.source.file("tokenizer_config.json")
-        return load_tokenizer(self.adapters.source if self.adapters and has_own else self.base)
+    def tokenizer(self, task: Task) -> Any:
+        """Gives the tokenizer, or the `ImageEncoder` of a task that reads images."""
+        file = IMAGE_PROCESSOR_NAME if task.reads_images else "tokenizer_config.json"
+        has_own = self.adapters and self.adapters.source.file(file)
+        source = self.adapters.source if self.adapters and has_own else self.base
+        if task.reads_images:
+            return load_image_encoder(source)
+        options = task.tokenizer_options(tokenizer := load_tokenizer(source))
+        return load_tokenizer(source, **options) if options else tokenizer
+
+    @property
+    def label_kind(self) -> str | None:
+        """How labelled records are read for this model, unless --task says."""
+        return implied_label_kind(self.config, self.task_info.task if self.task_info else None)
 
     def lazy_state_dict(self) -> dict[str, Tensor] | None:
         """Gives None if the model has no safetensors files."""

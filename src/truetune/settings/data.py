@@ -12,12 +12,20 @@ from truetune.settings.options import POSITIVE, PROBABILITY, REQUIRED, TWO_OR_MO
 class ReadSettings(Group):
     """How `train` and `evaluate` read a file."""
 
+    task: str | None = option(
+        "One of causal_lm, seq2seq, classification, multi_label, regression, token_classification "
+        "and image_classification. It is needed only if the columns and the model leave it open."
+    )
     prompt_column: str | None = option("The column that the model is given.")
     target_column: str | None = option("The column that the model should write.")
     text_column: str | None = option(
-        "The column of plain text, or of text to classify.", aliases=("dataset_text_field",)
+        "The column of plain text, or of what is labelled: a text, a list of words or an image.",
+        aliases=("dataset_text_field",),
     )
-    label_column: str | None = option("The column of classes.")
+    label_column: str | None = option("The column of classes, lists of labels, tags or numbers.")
+    label_columns: tuple[str, ...] | None = option(
+        "For multi-label classification, a column of 0 or 1 for each label."
+    )
     labels: tuple[str, ...] | None = option(
         "A classifier's classes, in order. By default they are read from the data; a private run "
         "counts them with noise, and leaves out the rare ones."
@@ -27,7 +35,19 @@ class ReadSettings(Group):
     )
     skip_bad_records: bool = option("Count and skip broken records instead of stopping.", False)
 
+    @property
+    def declared_labels(self) -> tuple[str, ...] | None:
+        return self.labels or self.label_columns
+
     def check_together(self) -> None:
+        if names := self.label_columns:
+            if self.label_column or self.labels or self.prompt_column or self.target_column:
+                raise InputError(
+                    "--label_columns names the labels and their columns. Remove --labels, "
+                    "--label_column, --prompt_column and --target_column."
+                )
+            if len({name.casefold() for name in names}) < max(2, len(names)):
+                raise InputError("--label_columns needs two or more columns, each named once.")
         labels = self.labels
         if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
             raise InputError("--labels needs two or more classes, each named once.")
@@ -46,7 +66,7 @@ class DataSettings(ReadSettings):
 
     data_path: Path = option(
         "The training records: a CSV, TSV, JSON, JSON Lines, Parquet, Excel or text file, a "
-        "folder, a quoted pattern, or a data set's name on the Hub.",
+        "folder, a quoted pattern, a data set's name on the Hub, or class folders of images.",
         REQUIRED,
         aliases=("train_file", "dataset_name"),
     )
@@ -104,6 +124,6 @@ class DataSettings(ReadSettings):
         if self.data_cache_dir and not self.data_cache:
             raise InputError("--data_cache_dir is not used with --data_cache False. Give one.")
         columns = (self.prompt_column, self.target_column, self.text_column, self.label_column)
-        if self.messages_column and any(columns):
+        if self.messages_column and (any(columns) or self.label_columns):
             raise InputError("--messages_column holds the whole record. Remove the other columns.")
         super().check_together()

@@ -8,7 +8,11 @@ from truetune.settings.data import ReadSettings
 from truetune.settings.groups import PretrainedSettings
 from truetune.settings.options import POSITIVE, REQUIRED, TWO_OR_MORE, option
 
-METRICS = ("loss", "perplexity", "accuracy", "f1", "auc", "bleu", "rouge")
+METRICS = (
+    *("loss", "perplexity", "bleu", "rouge"),
+    *("accuracy", "f1", "f1_macro", "precision", "recall", "auc"),
+    *("mse", "mae", "r2", "pearson", "spearman"),
+)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ ScheduleName = Literal[
     "inverse_sqrt",
 ]
 
+_ERRORS = ("loss", "perplexity", "mse", "mae")
 _OVERWRITE_HELP = "Replace the model in a folder that is not empty. Other files are kept."
 # Hugging Face's scripts pass -1 for "not set".
 _STEPS = Limit("above 0 (or -1, for not set)", lambda value: value > 0 or value == -1)
@@ -284,10 +285,11 @@ class OutputSettings(Group):
         False,
     )
     metric_for_best_model: str | None = option(
-        "The metric that picks the best weights: loss (the default), perplexity or accuracy."
+        "The metric that picks the best weights: loss (the default), or another of the task's "
+        "held-out scores, such as perplexity, accuracy, f1 or mae."
     )
     greater_is_better: bool | None = option(
-        "Whether the highest score is the best; by default only for accuracy."
+        "Whether the highest score is the best; by default yes, except for a loss or an error."
     )
 
     @property
@@ -311,16 +313,11 @@ class OutputSettings(Group):
     @property
     def prefers_greater(self) -> bool:
         asked = self.greater_is_better
-        return self.best_metric == "eval_accuracy" if asked is None else asked
+        return self.best_metric.removeprefix("eval_") not in _ERRORS if asked is None else asked
 
     def check_together(self) -> None:
         if len(self.report_to) > 1 and {"all", "none"} & set(self.report_to):
             raise InputError("--report_to takes `all` or `none` alone, or a list of integrations.")
-        if self.best_metric not in ("eval_loss", "eval_perplexity", "eval_accuracy"):
-            raise InputError(
-                f'--metric_for_best_model cannot be "{self.metric_for_best_model}". Choose from: '
-                "loss, perplexity, accuracy. truetune.Trainer takes any metric of your own."
-            )
         if self.load_best_model_at_end and self.eval_strategy == "no":
             raise InputError(
                 "--load_best_model_at_end needs scores to choose by. Set --eval_strategy to steps "

@@ -1,12 +1,15 @@
 """The interface of a task. No code outside a task's file asks which task it has."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -14,9 +17,10 @@ from truetune.backend.architectures import auto_map_of, other_task
 from truetune.backend.batch import Batch
 from truetune.data.batching.collate import Padding, Tensors, collate
 from truetune.data.example import TokenizedExample
-from truetune.data.reading.columns import Columns, Kind
-from truetune.data.reading.examples import Examples
+from truetune.data.reading.columns import LABEL_KINDS, Columns, Kind
+from truetune.data.reading.examples import Example, Examples
 from truetune.data.tokenization.formats import EncoderFormat, plain_ids
+from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import Encoding
 from truetune.errors import InputError
 
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
 
 Scores = dict[str, float | str | None]  # None where a score is undefined
 Result = tuple[Scores, Sequence[Mapping[str, Any]]]  # with the rows of --predictions_file
+Prediction = dict[str, Any]  # "prediction" and any "probabilities", as JSON could hold them
 
 # Beside labels, all that a batch may hold for a task to compute its loss.
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids")
@@ -35,6 +40,10 @@ _KIND_NAMES = {
     "chat": "conversations",
     "pairs": "pairs",
     "labelled": "labelled text",
+    "multi_labelled": "text with lists of labels",
+    "scored": "text with numbers",
+    "tagged": "tagged words",
+    "images": "labelled images",
 }
 
 
@@ -49,15 +58,17 @@ class Task(ABC):
     title: ClassVar[str]  # in words; for a head on an encoder, as `other_task` words it
     auto_class: ClassVar[str]  # of transformers, with the name of its table of configs
     model_mapping: ClassVar[str]
-    peft_type: ClassVar[str]
+    peft_type: ClassVar[str | None]
 
     columns: tuple[str, ...] = ()  # in lower case, if it reads a kind of records of its own
     has_classes = False  # which --labels declares, or a census finds
+    reads_images = False  # Its model has an `ImageEncoder` in place of a tokenizer.
+    input_name = "text"  # in a file of predictions
     generates = False  # It writes text, and so it has no new head to train.
     is_causal = False  # What it writes continues the prompt.
     has_decoder = False  # which reads the labels as tokens of its own
     learning_rate, private_learning_rate = 5e-5, 5e-4  # for all the weights of a small model
-    validation_metrics: tuple[str, ...] = ("loss",)  # the keys that `summarise` returns
+    validation_metrics: tuple[str, ...] = ("loss",)  # from `summarise` and `overall_scores`
 
     # Records and examples
 
@@ -65,6 +76,11 @@ class Task(ABC):
     def kinds(self) -> tuple[Kind, ...]:
         """The kinds of records that it reads, the usual one first."""
         return (Columns(task_columns=self.columns).kind,)
+
+    @property
+    def label_kind(self) -> Kind | None:
+        """How it has a text column and a label column read, if it reads such a pair."""
+        return self.kinds[0] if self.kinds[0] in LABEL_KINDS else None
 
     @property
     def records_wanted(self) -> str:
@@ -82,20 +98,31 @@ class Task(ABC):
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
         """Yields an example for each record in order, or None if the record has no target."""
 
+    def inputs_of(
+        self, records: Sequence[Example], encoding: Encoding
+    ) -> list[TokenizedExample | None]:
+        """Examples for `predict`, with stand-ins for labels. None where a record has no tokens.
+
+        It reads no label, and raises BadRecordError for an input that cannot be used.
+        """
+        encoder = EncoderFormat(encoding.tokenizer, encoding.max_length)
+        texts = plain_ids(encoding.tokenizer, [record.prompt for record in records])
+        return [encoder.example(text, 0) for text in texts]
+
     def encode_prompt(self, prompt: str, encoding: Encoding, kind: Kind) -> list[int]:
         """The ids that training on this kind of records gives the model before the target."""
         encoder = EncoderFormat(encoding.tokenizer, encoding.max_length)
         return encoder.input_ids(plain_ids(encoding.tokenizer, [prompt])[0])
 
     @abstractmethod
-    def dummy_example(self, ids: list[int]) -> TokenizedExample:
+    def dummy_example(self, ids: list[int], classes: int = 0) -> TokenizedExample:
         """A valid example that is made from these tokens and from no record."""
 
     def canary(
         self, prompt: list[int], target: list[int], classes: int, draw: np.random.Generator
     ) -> TokenizedExample:
         """An example of random tokens, for an audit."""
-        return self.dummy_example(prompt + target)
+        return self.dummy_example(prompt + target, classes)
 
     def shortened(self, example: TokenizedExample, most: int) -> TokenizedExample:
         """A valid example of at most `most` tokens, for a quick check. The last token stays."""
@@ -110,6 +137,14 @@ class Task(ABC):
 
     def collate(self, examples: Sequence[TokenizedExample], pad_token_id: int) -> Tensors:
         return collate(examples, self.padding(pad_token_id))
+
+    def batch_of(self, examples: Sequence[TokenizedExample], tokenizer: Any) -> Tensors:
+        """Collates examples, after reading whatever they only refer to."""
+        return self.collate(examples, pad_id_of(tokenizer))
+
+    def lengths(self, items: TokenStore, tokenizer: Any) -> NDArray[np.int32]:
+        """[examples, 2]: the tokens of the inputs and of the labels, by which passes are sized."""
+        return items.lengths
 
     # The model
 
@@ -131,8 +166,8 @@ class Task(ABC):
         return None if head == self.title else head
 
     def is_done_by(self, model: Any) -> bool:
-        """Whether a script's model is just what transformers builds for the task."""
-        return self.is_stock(model) and other_task(model.config, type(model).__name__) == self.title
+        """Whether `Trainer` takes a script's model for this task, and stores the task with it."""
+        return False
 
     def is_stock(self, model: Any) -> bool:
         config_class, classes = type(getattr(model, "config", None)), self.model_classes
@@ -152,6 +187,10 @@ class Task(ABC):
         if not self.has_classes:
             return None
         return tuple(str(label) for _, label in sorted((config.id2label or {}).items()))
+
+    def tokenizer_options(self, tokenizer: Any) -> dict[str, Any]:
+        """Options with which this tokenizer must be loaded again, to suit the task."""
+        return {}
 
     def fit_to_tokenizer(self, model: PreTrainedModel, tokenizer: Any) -> None:
         """Tells the model its special tokens, for plain transformers to use on the saved copy.
@@ -184,6 +223,22 @@ class Task(ABC):
         """Scores beside the loss, each of shape [examples], that are averaged over the targets."""
         return {}
 
+    def overall_scores(
+        self, predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
+    ) -> dict[str, float]:
+        """Scores that need all the records at once, such as F1. An undefined one is NaN."""
+        return {}
+
+    def predict(
+        self,
+        logits: Tensor,
+        record: Example,
+        inputs: TokenizedExample,
+        labels: Sequence[str] | None,
+    ) -> Prediction:
+        """What the model makes of one record, from its example in `inputs_of` and its logits."""
+        return {"prediction": self.predictions(logits[None])[0].tolist()}
+
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         """Adds what follows from the means of the loss and of `example_scores`."""
         return means
@@ -193,19 +248,20 @@ class Task(ABC):
         return self.validation_metrics
 
     def evaluate(self, evaluator: "Evaluator") -> Result:
-        """Scores a saved model for `truetune evaluate`."""
-        records = evaluator.request.records()
+        """Scores a saved model for `truetune evaluate`, if it gives one output for a record."""
+        records, labels = evaluator.usable(evaluator.request.records()), evaluator.encoding.labels
         examples, outputs = evaluator.run(records, keeps_logits=True)
-        predictions = self.predictions(outputs.pop("logits")).tolist()
-        if "labels" in self.padding(0):  # Then the predictions are padded too.
-            pairs = zip(predictions, examples, strict=True)
-            predictions = [row[: len(example.labels)] for row, example in pairs]
+        logits, targets = outputs.pop("logits"), torch.tensor([each.labels for each in examples])
         means = self.means(outputs, [example.target_count for example in examples])
+        means |= self.overall_scores(self.predictions(logits), targets, labels)
+        wanted = evaluator.request.wanted(means).items()
+        scores: Scores = {name: None if math.isnan(each) else each for name, each in wanted}
         rows = [
-            {"place": record.place, "label": example.labels, "prediction": prediction}
-            for record, example, prediction in zip(records, examples, predictions, strict=True)
+            {"place": record.place, self.input_name: record.prompt, "label": example.labels}
+            | self.predict(row, record, example, labels)
+            for record, example, row in zip(records, examples, logits, strict=True)
         ]
-        return {"records": len(records), **evaluator.request.wanted(means)}, rows
+        return {"records": len(records), **scores}, rows
 
     def means(self, scores: Mapping[str, Tensor], counts: Sequence[int]) -> dict[str, float]:
         """Averages the examples' scores, each weighted by its number of targets."""
@@ -217,13 +273,16 @@ class Task(ABC):
         """The ids that come before the target."""
         return example.input_ids
 
+    def input_in_words(self, example: TokenizedExample, tokenizer: Any) -> str:
+        return str(tokenizer.decode(self.prompt_of(example), skip_special_tokens=True))
+
     def describe(self, label: Any, tokenizer: Any, labels: Sequence[str] | None) -> str:
         """An example's labels, or a row of `predictions`, as text."""
         return str(label)
 
-    def answer(self, logits: Tensor, labels: Sequence[str] | None) -> str:
+    def answer(self, record: Example, predicted: Prediction) -> str:
         """What `truetune generate` prints for one text, if the task writes none."""
-        return self.describe(self.predictions(logits)[0].tolist(), None, labels)
+        return self.describe(predicted["prediction"], None, None)
 
     def preview(
         self, example: TokenizedExample, decode: Callable[[list[int]], str], labels: Any
@@ -235,6 +294,11 @@ class Task(ABC):
 
 def kind_name(kind: Kind) -> str:
     return _KIND_NAMES.get(kind) or f"the columns {kind.replace(',', ' and ')}"
+
+
+def pad_id_of(tokenizer: Any) -> int:
+    """A plan may have no tokenizer, and images are not padded."""
+    return getattr(tokenizer, "pad_token_id", 0)
 
 
 def model_inputs(batch: Batch) -> dict[str, Tensor]:

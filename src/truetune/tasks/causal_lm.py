@@ -63,7 +63,7 @@ class CausalLM(TextGenerationTask):
             prompt = _with_separator(prompt, TemplateMarkers.of(tokenizer))
         return _CausalFormat(encoding).prompt_ids(plain_ids(tokenizer, [prompt])[0])
 
-    def dummy_example(self, ids: list[int]) -> TokenizedExample:
+    def dummy_example(self, ids: list[int], classes: int = 0) -> TokenizedExample:
         return _example(ids, 1)
 
     def canary(
@@ -87,7 +87,8 @@ class CausalLM(TextGenerationTask):
             )
         return (
             f"{model} ({config.model_type}) does not write text. To train it as a classifier, give "
-            "--text_column and --label_column; otherwise choose a model such as GPT-2 or T5."
+            "--text_column and --label_column, or --task; otherwise choose a model such as GPT-2 "
+            "or T5."
         )
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:

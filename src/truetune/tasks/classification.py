@@ -1,8 +1,6 @@
 """Sequence classification: the model chooses one class for a text."""
 
-import shlex
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,19 +14,21 @@ from truetune.backend.architectures import is_classifier
 from truetune.data.example import TokenizedExample
 from truetune.data.reading.columns import Kind
 from truetune.data.reading.examples import Example, Examples
-from truetune.data.reading.records import quoted
-from truetune.data.tokenization.formats import EncoderFormat, plain_ids
-from truetune.data.tokenization.tokenize import Encoding, chunks
-from truetune.errors import InputError
-from truetune.tasks.base import Result, Scores
-from truetune.tasks.sequence_head import SequenceHeadTask
+from truetune.data.tokenization.tokenize import Encoding
+from truetune.tasks.base import Prediction, Result, Scores
+from truetune.tasks.class_names import (
+    ClassNumbers,
+    Log,
+    listed_names,
+    name_classes,
+    names_for,
+    with_known_labels,
+)
+from truetune.tasks.sequence_head import SequenceHeadTask, labelled_texts
 
 if TYPE_CHECKING:
     from truetune.evaluation.evaluator import Evaluator
 
-Log = Callable[[str], None]
-
-_MOST_NAMED = 20
 _LOGITS_AT_ONCE = 1 << 20
 
 
@@ -41,20 +41,10 @@ class Classification(SequenceHeadTask):
     validation_metrics = ("loss", "accuracy")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
-        encoder, labels = EncoderFormat(encoding.tokenizer, encoding.max_length), encoding.labels
-        assert labels is not None
-        classes = {name: index for index, name in enumerate(labels)}
-        for chunk in chunks(records.items):
-            texts = plain_ids(encoding.tokenizer, [record.prompt for record in chunk])
-            for record, text in zip(chunk, texts, strict=True):
-                if record.target not in classes:
-                    raise InputError(
-                        f"{record.place}: the label {quoted(record.target)} is not one of "
-                        f"{', '.join(map(quoted, labels[:30]))}. Correct it, or remove the record."
-                    )
-                yield encoder.example(text, classes[record.target])
+        numbers = ClassNumbers(encoding.labels)
+        return labelled_texts(records.items, encoding, lambda each: numbers(each.target, each))
 
-    def dummy_example(self, ids: list[int]) -> TokenizedExample:
+    def dummy_example(self, ids: list[int], classes: int = 0) -> TokenizedExample:
         return TokenizedExample.of(ids, 0, 1)
 
     def canary(
@@ -78,10 +68,7 @@ class Classification(SequenceHeadTask):
         return len(config.id2label) > 1 and config.problem_type != "multi_label_classification"
 
     def configure(self, config: PreTrainedConfig, labels: Sequence[str] | None) -> None:
-        if labels is not None:
-            config.id2label = dict(enumerate(labels))
-            config.label2id = {label: index for index, label in enumerate(labels)}
-            config.problem_type = "single_label_classification"
+        name_classes(config, labels, "single_label_classification")
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="none")
@@ -93,15 +80,9 @@ class Classification(SequenceHeadTask):
         return (*self.validation_metrics, "f1", "auc")
 
     def evaluate(self, evaluator: "Evaluator") -> Result:
-        request, log = evaluator.request, evaluator.log
-        names = class_names(
-            evaluator.saved.model.config,
-            request.examples.label_places,
-            request.settings.labels,
-            request.settings.model_name_or_path,
-            may_lack_labels=evaluator.was_trained_privately,
-        )
+        request, log, names = evaluator.request, evaluator.log, names_for(evaluator)
         records = request.sample(with_known_labels(request.examples.items, names, log))
+        records = evaluator.usable(records, names)
         examples, outputs = evaluator.run(records, names, keeps_logits=True)
         logits, truth = outputs.pop("logits"), [example.labels for example in examples]
         predicted = self.predictions(logits).tolist()
@@ -114,7 +95,7 @@ class Classification(SequenceHeadTask):
         rows = [
             {
                 "place": record.place,
-                "text": record.prompt,
+                self.input_name: record.prompt,
                 "label": record.target,
                 "prediction": names[index],
                 "probabilities": partial(_probabilities, names, row),
@@ -126,102 +107,25 @@ class Classification(SequenceHeadTask):
     def describe(self, label: Any, tokenizer: Any, labels: Sequence[str] | None) -> str:
         return (labels or ())[label]
 
-    def answer(self, logits: Tensor, labels: Sequence[str] | None) -> str:
+    def predict(
+        self,
+        logits: Tensor,
+        record: Example,
+        inputs: TokenizedExample,
+        labels: Sequence[str] | None,
+    ) -> Prediction:
+        return {
+            "prediction": self.describe(int(self.predictions(logits)), None, labels),
+            "probabilities": _probabilities(labels or (), logits),
+        }
+
+    def answer(self, record: Example, predicted: Prediction) -> str:
         """The likeliest class and its probability."""
-        probability, index = logits[0].softmax(0).max(0)
-        return f"{self.describe(int(index), None, labels)}\t{float(probability):.3f}"
+        return f"{predicted['prediction']}\t{max(predicted['probabilities'].values()):.3f}"
 
 
 def _probabilities(names: Sequence[str], logits: Tensor) -> dict[str, float]:
     return dict(zip(names, logits.softmax(0).tolist(), strict=True))
-
-
-def class_names(
-    config: PreTrainedConfig,
-    places: Mapping[str, str],
-    given: Sequence[str] | None,
-    model: str,
-    may_lack_labels: bool,
-) -> list[str]:
-    """What the records call each class, in the model's order. An order is never guessed.
-
-    `places` says where each of the records' labels is first seen.
-    """
-    own = [str(name) for _, name in sorted((config.id2label or {}).items())]
-    if len(own) < 2 or config.problem_type not in (None, "single_label_classification"):
-        raise InputError(
-            f"{model} predicts a number or several labels at once. Give a model that chooses "
-            "one class."
-        )
-    names = _checked(given, own) if given else _spelled(own, places)
-    known = set(names)
-    if len(known) < len(names):
-        raise InputError(f"{model} gives two classes one name. Name each with --labels.")
-    if may_lack_labels and not known.isdisjoint(places):
-        return names
-    for label, place in places.items():
-        if label in known:
-            continue
-        if given:
-            raise InputError(f'{place}: the label "{label}" is not among --labels. Correct either.')
-        numbers = [str(index) for index in range(len(own))]
-        example = f' (--labels {" ".join(numbers)}, if 0 means "{own[0]}")'
-        is_numbered = places.keys() <= set(numbers) and len(own) <= _MOST_NAMED
-        raise InputError(
-            f'{place}: the label "{label}" is not one of the model\'s classes: {_listed(own)}. '
-            "Say what the records call each class, in that order, with --labels"
-            f"{example if is_numbered else ''}."
-        )
-    return names
-
-
-def with_known_labels(records: Iterable[Example], names: Sequence[str], log: Log) -> list[Example]:
-    known, kept, others = set(names), [], Counter[str]()
-    for record in records:
-        if record.target in known:
-            kept.append(record)
-        else:
-            others[record.target] += 1
-    if others:
-        log(
-            f"{others.total():,} of {len(kept) + others.total():,} records are left out for a "
-            f"label that the model does not have: {_listed(list(others))}. A private run drops "
-            "rare labels, unless it is trained with --labels."
-        )
-    return kept
-
-
-def _spelled(own: Sequence[str], labels: Iterable[str]) -> list[str]:
-    """The records' spellings, where they differ only by case or by transformers' `LABEL_`."""
-    spellings = defaultdict(set)
-    for label in labels:
-        spellings[label.casefold()].add(label)
-    names, taken = [], set(own)
-    for name in own:
-        matches = spellings[name.casefold()] | spellings[name.removeprefix("LABEL_")]
-        names.append(matches.pop() if len(matches) == 1 and taken.isdisjoint(matches) else name)
-    return names
-
-
-def _checked(given: Sequence[str], own: Sequence[str]) -> list[str]:
-    if len(given) != len(own):
-        raise InputError(
-            f"--labels names {len(given)} classes, and the model has {len(own)}: {_listed(own)}. "
-            "Give a name for each, even if no record has it."
-        )
-    folded = {name.casefold() for name in own}
-    for name, theirs in zip(given, own, strict=True):
-        if name.casefold() != theirs.casefold() and name.casefold() in folded:
-            raise InputError(
-                f'--labels gives the name "{name}" to another class than the model does. '
-                f"Keep the model's order: {_listed(own)}."
-            )
-    return list(given)
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(shlex.quote, names[:_MOST_NAMED])) + more
 
 
 def f1_scores(
@@ -235,7 +139,7 @@ def f1_scores(
         zip(seen, f1_score(truth, predicted, labels=seen, average=None).tolist(), strict=True)
     )
     if unseen := [name for index, name in enumerate(names) if index not in each]:
-        log(f"F1 leaves out what is neither in the records nor predicted: {_listed(unseen)}.")
+        log(f"F1 leaves out what is neither in the records nor predicted: {listed_names(unseen)}.")
     macro = {"f1_macro": sum(each.values()) / len(each)}
     return (
         {"f1": each.get(1), "positive_class": names[1], **macro} if len(names) == 2 else {**macro}
@@ -248,10 +152,10 @@ def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], log: Log) ->
 
     present = set(truth)
     if len(present) < 2:
-        log(f"AUC is undefined, as every record has the label {_listed([names[truth[0]]])}.")
+        log(f"AUC is undefined, as every record has the label {listed_names([names[truth[0]]])}.")
         return None
     if absent := [name for index, name in enumerate(names) if index not in present]:
-        log(f"AUC leaves out what no record has: {_listed(absent)}.")
+        log(f"AUC leaves out what no record has: {listed_names(absent)}.")
     labels, log_odds = torch.tensor(truth), _LogOdds(logits)
     areas = [
         roc_auc_score((labels == index).numpy(), log_odds.of_class(index).numpy())

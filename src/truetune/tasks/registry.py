@@ -32,6 +32,19 @@ def task_named(name: str) -> Task:
     return all_tasks()[name]
 
 
+def asked_task(name: str) -> Task:
+    if name not in all_tasks():
+        raise InputError(f'--task cannot be "{name}". Choose from: {", ".join(all_tasks())}.')
+    return all_tasks()[name]
+
+
+def implied_label_kind(config: PreTrainedConfig, trained_for: Task | None) -> Kind | None:
+    """How labelled records are read for a model, if it says: by its last task, or its only one."""
+    suited = [task for task in all_tasks().values() if task.suits(config)]
+    task = trained_for or (suited[0] if len(suited) == 1 and suited[0].reads_images else None)
+    return task.label_kind if task and task.label_kind != "labelled" else None
+
+
 def known_task_columns() -> tuple[tuple[str, ...], ...]:
     return tuple(task.columns for task in all_tasks().values() if task.columns)
 
@@ -40,9 +53,16 @@ def tasks_that_read(kind: Kind) -> list[Task]:
     return [task for task in all_tasks().values() if kind in task.kinds]
 
 
-def task_of(config: PreTrainedConfig, kind: Kind, model: str) -> Task:
+def task_of(config: PreTrainedConfig, kind: Kind, model: str, asked: Task | None = None) -> Task:
     """The first task that reads this kind of records and that the model suits, or a refusal."""
     candidates = tasks_that_read(kind)
+    if asked is not None:
+        if asked.suits(config):
+            return asked
+        raise InputError(
+            f"--task {asked.name} does not suit {model} ({config.model_type}). Choose another "
+            "model, or another task."
+        )
     for task in candidates:
         if task.suits(config):
             return task

@@ -47,7 +47,7 @@ class Seq2Seq(TextGenerationTask):
             targets = plain_ids(tokenizer, [record.target for record in chunk], as_target=True)
             yield from map(example, prompts, targets)
 
-    def dummy_example(self, ids: list[int]) -> TokenizedExample:
+    def dummy_example(self, ids: list[int], classes: int = 0) -> TokenizedExample:
         return TokenizedExample.of(ids, ids, len(ids))
 
     def canary(

@@ -1,20 +1,25 @@
 """What the tasks share whose model puts a head on one summary of the whole text."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from truetune.backend.architectures import unwrapped
 from truetune.backend.batch import Batch
+from truetune.data.example import TokenizedExample
+from truetune.data.reading.examples import Example
+from truetune.data.tokenization.formats import EncoderFormat, plain_ids
+from truetune.data.tokenization.tokenize import Encoding, chunks
 from truetune.tasks.base import Task, model_inputs
 
 
 class SequenceHeadTask(Task):
     auto_class = "AutoModelForSequenceClassification"
     model_mapping = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
-    peft_type = "SEQ_CLS"
+    peft_type: ClassVar[str | None] = "SEQ_CLS"
 
     def fit_to_tokenizer(self, model: PreTrainedModel, tokenizer: Any) -> None:
         if _pools_last_token(model):
@@ -35,6 +40,16 @@ class SequenceHeadTask(Task):
         last = batch["attention_mask"].sum(1) - 1
         pooled = hidden.gather(1, last[:, None, None].expand(-1, 1, hidden.size(2)))[:, 0]
         return inner.score(pooled)
+
+
+def labelled_texts(
+    records: Iterable[Example], encoding: Encoding, label_of: Callable[[Example], Any]
+) -> Iterator[TokenizedExample | None]:
+    """An example of each record's text, with what `label_of` makes of the record as its label."""
+    encoder = EncoderFormat(encoding.tokenizer, encoding.max_length)
+    for chunk in chunks(records):
+        texts = plain_ids(encoding.tokenizer, [record.prompt for record in chunk])
+        yield from map(encoder.example, texts, map(label_of, chunk))
 
 
 def _pools_last_token(model: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from truetune.backend.batch import Batch
+from truetune.data.example import IGNORE_INDEX
 from truetune.gradients.fused.cpu_matmul import quick_products
 from truetune.models.for_inference import LoadedModel
 from truetune.models.generate import GenerationOptions, generate
@@ -33,17 +34,25 @@ class Validator:
 
     def scores(self, advance: Callable[[int], None]) -> dict[str, float]:
         """Returns the task's validation metrics. `advance` is told how many records are done."""
-        model = self._run.model
+        model, task = self._run.model, self._task
 
         def score(batch: Batch) -> dict[str, Tensor]:
             with quick_products(model):
-                return self._losses.scores(model, batch)
+                scores = self._losses.scores(model, batch, keeps_logits=not task.generates)
+            if "logits" in scores:
+                scores["predictions"] = task.predictions(scores.pop("logits"))
+                scores["targets"] = task.targets(batch)
+            return scores
 
         with evaluating(model):
             if self._run.settings.output.predict_with_generate:
                 self._write_answers()
             scores = scores_for(self._loader, score, advance)
-        means = self._task.means(scores, self._dataset.items.target_counts.tolist())
+        overall = {}
+        if "predictions" in scores:
+            outputs = scores.pop("predictions"), scores.pop("targets")
+            overall = task.overall_scores(*outputs, self._info.labels)
+        means = task.means(scores, self._dataset.items.target_counts.tolist()) | overall
         return {f"eval_{name}": mean for name, mean in means.items()}
 
     def samples(self) -> list[Sample]:
@@ -54,10 +63,8 @@ class Validator:
         samples = []
         for record, answer in zip(records, answers, strict=True):
             example = self._dataset.items[record]
-            prompt = self._run.tokenizer.decode(
-                self._task.prompt_of(example), skip_special_tokens=True
-            )
-            samples.append(Sample(str(prompt), self._describe(example.labels), answer))
+            prompt = self._task.input_in_words(example, self._run.tokenizer)
+            samples.append(Sample(prompt, self._describe(example.labels), answer))
         return samples
 
     def _write_answers(self) -> None:
@@ -85,6 +92,8 @@ class Validator:
         if not task.generates:
             batch = dataset.batch_of(records).on(self._loader.device)
             predictions = task.predictions(self._losses.logits(run.model, batch.tensors))
+            if "labels" in task.padding(0):  # Only the tokens that have a target are shown.
+                predictions[task.targets(batch.tensors) == IGNORE_INDEX] = IGNORE_INDEX
             return [self._describe(each) for each in predictions.tolist()]
         examples = [dataset.items[record] for record in records] or [dataset.dummy_item]
         model = LoadedModel(run.model, run.tokenizer, self._info)

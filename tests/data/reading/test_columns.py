@@ -180,7 +180,7 @@ def test_a_table_saved_as_one_object_is_named(tmp_path, orient):
 
 def test_records_of_lists_are_not_taken_for_a_whole_table(read):
     with pytest.raises(InputError, match="not clear which columns"):
-        read([{"tokens": ["a", "b"], "tags": ["O", "O"]}] * 2)
+        read([{"items": ["a", "b"], "marks": ["O", "O"]}] * 2)
 
 
 def test_two_spellings_of_a_user_are_named(read):

@@ -61,11 +61,12 @@ def test_every_variant_gives_the_tokens_of_the_clean_file(ready):
             assert run.items == clean.items, content
 
 
-def test_an_encoding_is_for_both_sides_and_for_text_alone(ready):
+def test_an_encoding_is_for_both_sides_and_for_text_alone(ready, workshop):
     train, held_out = (saved(name, CSV.encode("cp1252")) for name in ("a.csv", "b.csv"))
     run = ready(train, eval_data_path=held_out, encoding="cp1252", **FLAGS)
     assert run.texts == run.held_out == TEXTS
-    request = Request.read(EvaluateSettings("model", train, encoding="cp1252", **FLAGS))
+    model = str(workshop.model("gpt2"))
+    request = Request.read(EvaluateSettings(model, train, encoding="cp1252", **FLAGS))
     assert request.records()[0].prompt == RECORDS[0]["the_prompt"]
     pq.write_table(pa.Table.from_pylist(RECORDS), "d.parquet")
     with pytest.raises(InputError, match="Remove --encoding"):

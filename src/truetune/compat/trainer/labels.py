@@ -100,7 +100,7 @@ def labels_for(
     if (user_column := settings.units.user_column) is not None:
         users = DatasetView(dataset, "train_dataset").users(user_column).tolist()
     records = zip(users, _labels_in(dataset, column), strict=True)
-    labelled = ((user, label) for user, label in records if label is not None)
+    labelled = ((user, (label,)) for user, label in records if label is not None)
     census = census_of_labels(labelled, settings, start, ranks)
     kept = kept_labels(census, found, "train_dataset", _DECLARE, log)
     if kept != found:

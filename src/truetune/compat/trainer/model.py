@@ -85,7 +85,7 @@ def bundle_of(
         raise InputError("router_aux_loss_coef is for transformers' causal language models.")
     if task_info and task_info.task.generates and field_of(arguments, "eos_token"):
         task_info.task.fit_to_tokenizer(inner, tokenizer)
-    make_ready(model, settings, mesh)
+    make_ready(model, settings, mesh, log)
     computing = ComputeContext(asked.precision, asked.load_in_4bit)
     own = UserLoss(_loss_of(trainer), computing, skips_first_label(model))
     return ModelBundle(model, tokenizer, task_info, own, mesh), balancing, labels

@@ -1,5 +1,6 @@
 """Reads records from Parquet and from Arrow, in which `datasets` keeps its data too."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 
 from truetune.data.reading.records import (
     MAX_RECORD_CHARACTERS,
+    ImageFile,
     Record,
     Unusable,
     check_distinct,
@@ -21,6 +23,7 @@ from truetune.errors import InputError
 
 _ROWS_AT_A_TIME = 256
 _BINARY = Unusable("bytes that are not UTF-8 text", "Make it a string")
+_UNNAMED = Unusable("a number that names no class", "Label it")  # -1, in many test splits
 
 
 def file_records(path: Path, is_parquet: bool) -> Iterator[Record]:
@@ -72,24 +75,46 @@ def _check_sizes(metadata: Any, path: Path) -> None:
 def _classes(schema: Any) -> dict[str, tuple[str, ...]]:
     """Returns the class names of each ClassLabel column, whose cells hold only their numbers."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {})
     return {
-        column_key(name): tuple(map(str, feature["names"]))
-        for name, feature in described.get("info", {}).get("features", {}).items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        column_key(name): tuple(map(str, item["names"]))
+        for name, feature in features.items()
+        if isinstance(item := _item_of(feature), dict) and item.get("_type") == "ClassLabel"
     }
+
+
+def _item_of(feature: Any) -> Any:
+    """`datasets` describes a column of lists in either of two ways."""
+    if isinstance(feature, list) and feature:
+        return feature[0]
+    return feature.get("feature", feature) if isinstance(feature, dict) else feature
 
 
 def _cells(column: Any, names: tuple[str, ...] | None) -> list[Any]:
     if pa.types.is_float32(column.type):
         column = column.cast(pa.string()).cast(pa.float64())  # 0.1, not 0.10000000149
     values: list[Any] = column.to_pylist()
-    if names and pa.types.is_integer(column.type):
-        unnamed = Unusable("a number that names no class", "Label it")  # -1, in many test splits
-        known = range(len(names))
-        return [None if n is None else names[n] if n in known else unnamed for n in values]
+    if names and pa.types.is_integer(getattr(column.type, "value_type", column.type)):
+        return [_named(value, names) for value in values]
+    if pa.types.is_struct(column.type) and {each.name for each in column.type} == {"bytes", "path"}:
+        return [value and _image(value["path"] or "", value["bytes"]) for value in values]
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         return values
     return [_plain(value, column.type) for value in values]
+
+
+def _named(value: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(value, list):
+        return [_named(each, names) for each in value]
+    return None if value is None else names[value] if 0 <= value < len(names) else _UNNAMED
+
+
+def _image(path: str, content: bytes | None) -> ImageFile | str:
+    """This is how `datasets` stores an image: in the table, or as the path of a file."""
+    if content is None:
+        return path
+    name = path or hashlib.sha256(content).hexdigest()[:16]
+    return ImageFile(name, Path(name), content)
 
 
 def _plain(value: Any, kind: Any) -> Any:

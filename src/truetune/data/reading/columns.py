@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, replace
 from truetune.data.reading.messages import holds_turns
 from truetune.data.reading.records import column_key, quoted
 
-Kind = str  # "text", "pairs", "labelled", "chat", or a task's own columns joined by commas
+Kind = str  # "text", "pairs", "chat", one of LABEL_KINDS, or a task's own columns joined by commas
 
 # Each role has tiers of usual names. The first tier with a match decides; two in it are ambiguous.
 _Tiers = Sequence[Sequence[str]]
@@ -30,6 +30,17 @@ USUAL_NAMES = {
     for tiers in (_PROMPTS, _TARGETS, _CONTEXTS, _TEXTS, _LABELS, _MESSAGES)
     for tier in tiers
     for name in tier
+}
+_WORDS: _Tiers = (("tokens", "words"),)
+_TAGS: _Tiers = (("ner_tags",), ("tags", "labels"))
+_IMAGES: _Tiers = (("image", "img", "image_path"), ("path", "file", "file_name", "filename"))
+# The kinds of records that have an input and labels, with the usual names of those two columns.
+LABEL_KINDS: dict[Kind, tuple[_Tiers, _Tiers]] = {
+    "labelled": (_TEXTS, _LABELS),
+    "multi_labelled": (_TEXTS, (*_LABELS, ("tags", "categories", "topics"))),
+    "scored": (_TEXTS, (*_LABELS, ("score", "target", "rating", "value"))),
+    "tagged": ((*_WORDS, *_TEXTS), _TAGS),
+    "images": (_IMAGES, _LABELS),
 }
 _WAYS_TO_NAME = (
     "Pass --prompt_column and --target_column, or --text_column and --label_column, "
@@ -56,6 +67,9 @@ class Columns:
     task_columns: tuple[str, ...] = ()
     # As a flag only: every such task's columns, which are looked for before the usual names.
     known_task_columns: tuple[tuple[str, ...], ...] = ()
+    # What the text and label columns hold. The task or the names decide it, and never a cell.
+    label_kind: Kind | None = None
+    label_columns: tuple[str, ...] = ()  # one for each label, which holds 0 or 1
 
     @property
     def kind(self) -> Kind:
@@ -63,12 +77,19 @@ class Columns:
             return ",".join(self.task_columns)
         if self.messages_column:
             return "chat"
-        return "pairs" if self.target_column else "labelled" if self.label_column else "text"
+        if self.label_column or self.label_columns:
+            return self.label_kind or "labelled"
+        return "pairs" if self.target_column else "text"
+
+    @property
+    def has_classes(self) -> bool:
+        return self.kind in LABEL_KINDS and self.kind != "scored"
 
     @functools.cached_property
     def _named(self) -> set[str]:
-        cells = astuple(replace(self, user_column=None))
-        names = [*(name for name in cells if isinstance(name, str)), *self.task_columns]
+        cells = astuple(replace(self, user_column=None, label_kind=None))
+        names = [name for name in cells if isinstance(name, str)]
+        names += [*self.task_columns, *self.label_columns]
         return {column_key(name) for name in names if name}
 
     @property
@@ -76,10 +97,11 @@ class Columns:
         """Whether any column of text or labels is named."""
         return bool(self._named)
 
-    @property
+    @functools.cached_property
     def expected(self) -> set[str]:
         """The names by which a header is told from a title above it."""
-        return self._named or USUAL_NAMES.union(*self.known_task_columns)
+        inputs, labels = LABEL_KINDS[self.label_kind or "tagged"]
+        return self._named or USUAL_NAMES.union(*self.known_task_columns, *inputs, *labels)
 
     def for_held_out(self, flags: "Columns") -> "Columns":
         """Turns the columns that `flags` chose for training into flags for the held-out records."""
@@ -137,7 +159,8 @@ class _Header:
         for name in flags.task_columns:
             if name not in self.present:
                 raise self._error(f"there is no column {quoted(name)}", "Add it.")
-        wanted = [flags.task_columns] if flags.are_named else flags.known_task_columns
+        is_open = not (flags.are_named or flags.label_kind)
+        wanted = flags.known_task_columns if is_open else [flags.task_columns]
         found = [names for names in wanted if names and set(names) <= set(self.present)]
         return Columns(task_columns=max(found, key=len)) if found else None
 
@@ -147,7 +170,8 @@ class _Header:
                 messages_column=self.named(flags.messages_column, "--messages_column"),
                 completion_column=self.named(flags.completion_column, "--target_column"),
             )
-        name = None if flags.are_named else self._usual(_MESSAGES, "--messages_column")
+        is_open = not (flags.are_named or flags.label_kind)
+        name = self._usual(_MESSAGES, "--messages_column") if is_open else None
         # A "conversation" is as often the transcript of one, or its number.
         is_meant = name and (name != "conversation" or has_conversation)
         return Columns(messages_column=name) if is_meant else None
@@ -173,9 +197,31 @@ class _Header:
             return Columns(prompt, target, context_column=context)
         if prompt or target:
             return self._pairs(prompt, target)
+        if flags.label_columns:
+            for name in flags.label_columns:
+                self.named(name, "--label_columns")
+            text = text or self._required(_TEXTS, "--text_column", None)
+            kind = "multi_labelled"
+            return Columns(text_column=text, label_kind=kind, label_columns=flags.label_columns)
+        if flags.label_kind:
+            return self._labelled(flags.label_kind, text, label)
+        if not text and self._has_only_words() and (label or self._matches(_TAGS)):
+            return self._labelled("tagged", None, label)
         if label:
-            text = text or self._required(_TEXTS, "--text_column", label)
-        return Columns(text_column=text, label_column=label) if text else self._detect()
+            return self._labelled("labelled", text, label)
+        return Columns(text_column=text) if text else self._detect()
+
+    def _has_only_words(self) -> bool:
+        """Beside a text, "tokens" is as often their number."""
+        has_pairs = self._matches(_PROMPTS) and self._matches(_TARGETS)
+        return bool(self._matches(_WORDS)) and not (has_pairs or self._matches(_TEXTS))
+
+    def _labelled(self, kind: Kind, text: str | None, label: str | None) -> Columns:
+        inputs, labels = LABEL_KINDS[kind]
+        text = text or self._required(inputs, "--text_column", label)
+        label = label or self._required(labels, "--label_column", text)
+        label_kind = None if kind == "labelled" else kind
+        return Columns(text_column=text, label_column=label, label_kind=label_kind)
 
     def _detect(self) -> Columns:
         has_pairs = self._matches(_PROMPTS) and self._matches(_TARGETS)

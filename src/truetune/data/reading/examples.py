@@ -8,17 +8,21 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from truetune.data.reading.columns import Columns, Kind
+from truetune.data.reading.lists import LABEL_SEPARATOR, WORD_SEPARATOR, items_of
 from truetune.data.reading.messages import Turn, structured, tools_of, turns_of
 from truetune.data.reading.records import (
     MAX_RECORD_CHARACTERS,
     BadRecordError,
+    ImageFile,
     Record,
     Unusable,
     check_nested,
     check_whole_characters,
+    column_key,
     quoted,
     too_long,
 )
@@ -26,6 +30,9 @@ from truetune.errors import InputError
 
 # Not 007 or 1E5, which are more likely codes.
 _NUMBER = re.compile(r"-?(?!0\d)\d{1,18}(\.\d{1,18})?([eE][+-]\d{1,2})?")
+_MEASUREMENT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_LARGEST_MEASUREMENT = 1e15  # Its square must fit in fp32.
+_INDICATORS = {"0": False, "false": False, "1": True, "true": True}
 # R, SQL, pandas and spreadsheets write these for no value. "None" and "na" are often real classes.
 _MISSING_VALUE = re.compile(
     r"NA|N/A|n/a|<NA>|NULL|[Nn]ull|NaN|nan|\\N|#N/A|#(DIV/0|NULL|NUM|REF|VALUE)!|#NAME\?"
@@ -45,6 +52,19 @@ class Example:
     prompt_turns: int = 0  # how many turns come before the completion, or the last answer
     user: int = 0  # a hash of their name; 0 without a user column
     cells: Mapping[str, Any] | None = None  # of a task's own columns: each is a text or a list
+    words: tuple[str, ...] = ()  # of tagged text, whose prompt joins them
+    labels: tuple[str, ...] | None = None  # in place of a target: any number, or one for each word
+    image: ImageFile | None = None  # whose name is the prompt
+
+    @property
+    def all_labels(self) -> tuple[str, ...]:
+        return (self.target,) if self.labels is None else self.labels
+
+    def with_labels_in(self, known: Collection[str]) -> "Example | None":
+        """Of several labels, those not known become empty. A record that had only one is None."""
+        if self.labels is None:
+            return self if self.target in known else None
+        return replace(self, labels=tuple(each if each in known else "" for each in self.labels))
 
     def is_held_out(self, fraction: float) -> bool:
         """Only the example's user, or else its prompt, decides whether it is held out.
@@ -76,13 +96,13 @@ class Examples:
 def example_of(record: Record, columns: Columns, labels: Collection[str] = ()) -> Example:
     """Raises BadRecordError if a cell that is needed cannot be used. `labels` are declared ones."""
     example = _content_of(record, columns)
-    if (column := columns.label_column) and _MISSING_VALUE.fullmatch(label := example.target):
-        declared = (*labels, *(record.classes or {}).get(column, ()))
-        if label not in declared:
-            raise BadRecordError(
-                f'column "{column}" holds {quoted(label)}, which marks a missing value. Fill it '
-                "in, or list it in --labels if it is a class"
-            )
+    if column := columns.label_column:
+        for label in filter(_MISSING_VALUE.fullmatch, example.all_labels):
+            if label not in (*labels, *(record.classes or {}).get(column, ())):
+                raise BadRecordError(
+                    f'column "{column}" holds {quoted(label)}, which marks a missing value. Fill '
+                    "it in, or list it in --labels if it is a class"
+                )
     if columns.user_column is None:
         return example
     return replace(example, user=_user_number(label_of(_filled(record, columns.user_column))))
@@ -135,10 +155,88 @@ def _content_of(record: Record, columns: Columns) -> Example:
         if (context := _cell(record, columns.context_column)).strip():
             prompt = f"{prompt}\n\n{context}"
         return Example(prompt, _filled(record, columns.target_column), record.place)
-    text = _filled(record, columns.text_column)
-    if not columns.label_column:
-        return Example("", text, record.place)
-    return Example(text, label_of(_filled(record, columns.label_column)), record.place)
+    if columns.kind == "text":
+        return Example("", _filled(record, columns.text_column), record.place)
+    example, column = (
+        input_of(record, columns.text_column or "", columns.kind),
+        columns.label_column,
+    )
+    if column is None:
+        return replace(example, labels=_indicated(record, columns.label_columns))
+    if columns.kind == "tagged":
+        return replace(example, labels=_tags(record, column, len(example.words)))
+    if columns.kind == "multi_labelled":
+        return replace(example, labels=_labels(record, column))
+    if columns.kind == "scored":
+        return replace(example, target=_measurement(record, column))
+    if columns.kind == "labelled" and isinstance(record.fields.get(column), list):
+        raise BadRecordError(
+            f'column "{column}" holds a list. Make it a string, or pass --task multi_label'
+        )
+    return Example(
+        example.prompt, label_of(_filled(record, column)), record.place, image=example.image
+    )
+
+
+def input_of(record: Record, column: str, kind: Kind) -> Example:
+    """What a model that predicts labels is given of a record. No label is read."""
+    cell = record.fields.get(column)
+    if kind == "images":
+        if not isinstance(cell, ImageFile):
+            name = _filled(record, column).strip()
+            cell = ImageFile(name, record.folder / Path(name))
+        return Example(cell.name.encode(errors="replace").decode(), "", record.place, image=cell)
+    if kind == "tagged":
+        if not (words := items_of(_text_or_list(record, column), column, WORD_SEPARATOR)):
+            raise BadRecordError(f'column "{column}" is empty. Fill it in')
+        return Example(" ".join(words), "", record.place, words=words)
+    if isinstance(cell, list):
+        raise BadRecordError(
+            f'column "{column}" holds a list. Make it a string, or pass --task token_classification'
+        )
+    return Example(_filled(record, column), "", record.place)
+
+
+def _tags(record: Record, column: str, words: int) -> tuple[str, ...]:
+    tags = tuple(map(label_of, items_of(_text_or_list(record, column), column, WORD_SEPARATOR)))
+    if len(tags) != words:
+        raise BadRecordError(
+            f'column "{column}" holds {len(tags):,} tags for {words:,} words. Give each word one'
+        )
+    if not all(tags):
+        raise BadRecordError(f'column "{column}" holds an empty tag. Fill it in')
+    return tags
+
+
+def _labels(record: Record, column: str) -> tuple[str, ...]:
+    cell = record.fields.get(column)
+    cell = cell if isinstance(cell, list) else _cell(record, column)
+    labels = tuple(filter(None, map(label_of, items_of(cell, column, LABEL_SEPARATOR))))
+    if len(set(labels)) < len(labels):  # A 0 or 1 for each class would be read as two classes.
+        raise BadRecordError(
+            f'column "{column}" names a label twice. List the names of the labels that the record '
+            "has, or give each label a column of 0 or 1 and name those with --label_columns"
+        )
+    return labels
+
+
+def _indicated(record: Record, columns: tuple[str, ...]) -> tuple[str, ...]:
+    cells = {name: label_of(_filled(record, column_key(name))).lower() for name in columns}
+    for name, cell in cells.items():
+        if cell not in _INDICATORS:
+            raise BadRecordError(f'column "{name}" holds {quoted(cell)}. Make it 0 or 1')
+    return tuple(name for name, cell in cells.items() if _INDICATORS[cell])
+
+
+def _measurement(record: Record, column: str) -> str:
+    cell = _filled(record, column).strip()
+    if not _MEASUREMENT.fullmatch(cell):
+        raise BadRecordError(
+            f'column "{column}" holds {quoted(cell)}, which is no number. Write one such as -3.5'
+        )
+    if abs(float(cell)) > _LARGEST_MEASUREMENT:
+        raise BadRecordError(f'column "{column}" holds {quoted(cell)}. Give it in a larger unit')
+    return cell
 
 
 def label_of(cell: str) -> str:
@@ -193,6 +291,8 @@ def _cell(record: Record, column: str | None) -> str:
         return ""
     if isinstance(value, Unusable):
         raise BadRecordError(f'column "{column}" holds {value.what}. {value.remedy}')
+    if isinstance(value, ImageFile):
+        raise BadRecordError(f'column "{column}" holds an image. Choose a model that reads images')
     if isinstance(value, list | dict):
         what = "a list" if isinstance(value, list) else "an object"
         raise BadRecordError(f'column "{column}" holds {what}. Make it a string')

@@ -3,13 +3,15 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError
 
 MAX_RECORD_CHARACTERS = 4_000_000
 MAX_NESTING = 32
+MAX_IMAGE_BYTES = 1 << 28
 
 # Data that is pasted from a chat or a Markdown page stands between two such lines.
 CODE_FENCE = re.compile(r"```\w*(?:\n|\Z)")
@@ -30,12 +32,39 @@ class Unusable:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageFile:
+    """An image that is not decoded yet."""
+
+    name: str  # its path as the data gives it, which moving the data does not change
+    path: Path
+    content: bytes | None = field(default=None, repr=False)  # if it has no file of its own
+
+    @property
+    def shown(self) -> str:
+        return "".join(char if char.isprintable() else "?" for char in str(self.path)[-300:])
+
+    def read(self) -> bytes:
+        if self.content is not None:
+            return self.content
+        try:
+            if not self.path.is_file():
+                raise BadRecordError(f"there is no image file {self.shown}. Correct the path")
+            if self.path.stat().st_size > MAX_IMAGE_BYTES:
+                raise BadRecordError(f"the image {self.shown} is over 256 MiB. Scale it down")
+            return self.path.read_bytes()
+        except OSError as error:
+            cause = f"the image {self.shown} cannot be read ({error.strerror})"
+            raise BadRecordError(f"{cause}. Make it readable") from None
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     """One row or object. `fields` is keyed by `column_key`; `place` is for messages."""
 
     fields: dict[str, Any]
     place: str
     classes: Mapping[str, tuple[str, ...]] | None = None  # by column, if the file declares them
+    folder: Path = Path()  # from which the paths in its cells start
 
 
 @functools.lru_cache(maxsize=1024)

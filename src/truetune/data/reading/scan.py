@@ -45,7 +45,9 @@ def read_examples(source: Source, columns: Columns, skip_bad_records: bool = Fal
 def examples_in(
     files: DataFiles, flags: Columns, stats: DatasetStats, skip_bad_records: bool
 ) -> Examples:
-    if files.source.labels and stats.columns.kind != "labelled":
+    if files.source.labels and stats.columns.kind == "scored":
+        raise InputError("--labels is for classifiers, and regression has no classes. Remove it.")
+    if files.source.labels and not stats.columns.has_classes:
         raise InputError(
             "--labels is for classifiers, and these records have no label column. "
             "Add --label_column, or remove it."
@@ -86,8 +88,10 @@ def scan_dataset(
                 stats.held_out += 1
             if columns.user_column:
                 users(record.fields[columns.user_column], record.place)
-            if columns.label_column and example.target not in stats.label_places:
-                _note_label(stats, example, (record.classes or {}).get(columns.label_column, ()))
+            if columns.has_classes:
+                _note_labels(
+                    stats, example, (record.classes or {}).get(columns.label_column or "", ())
+                )
         if fitting is None and stats.skipped == _MAX_RECORDS_WITHOUT_COLUMNS:
             break
         if fitting and first_bad and not skip_bad_records:
@@ -160,13 +164,15 @@ def _names(columns: Columns) -> str:
     return f"{listed} as a conversation" if columns.kind == "chat" else listed
 
 
-def _note_label(stats: DatasetStats, example: Example, declared: tuple[str, ...]) -> None:
+def _note_labels(stats: DatasetStats, example: Example, declared: tuple[str, ...]) -> None:
     if not stats.label_places:
         stats.classes = list(map(label_of, declared))
-    stats.label_places[example.target] = example.place
+    for label in example.all_labels:
+        stats.label_places.setdefault(label, example.place)
     if len(stats.label_places) > MAX_LABELS:
         raise InputError(
-            f"{example.place}: there are over {MAX_LABELS:,} labels. Check --label_column."
+            f"{example.place}: there are over {MAX_LABELS:,} labels. Check --label_column, or "
+            "pass --task regression if they are measurements."
         )
 
 

@@ -6,13 +6,22 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from truetune.data.reading.class_folders import (
+    archived_images,
+    image_splits,
+    is_archive,
+    is_image,
+    label_of_image,
+    require_class_folders,
+)
 from truetune.data.reading.columns import Columns
 from truetune.data.reading.readers import BINARY_FORMATS, ReadOptions, format_by_name, read_records
-from truetune.data.reading.records import Record, quoted
+from truetune.data.reading.records import ImageFile, Record, column_key, quoted
 from truetune.data.reading.workbooks import check_readable
 from truetune.errors import InputError
 
@@ -40,6 +49,7 @@ class Source(ReadOptions):
     split: str | None = None
     config: str | None = None
     labels: tuple[str, ...] = ()  # those that the user declares
+    holds_images: bool = False  # as the task or the model says
 
     @property
     def split_flag(self) -> str:
@@ -55,10 +65,13 @@ class DataFiles:
     files: tuple[Path, ...]
     dataset: Any = None  # of `datasets`, which then reads the files
     left_out: tuple[Path, ...] = ()  # of a folder, being in no format that is read
+    images: tuple[ImageFile, ...] = ()  # in class folders, which then stand for a table
 
     @property
     def one_record(self) -> str:
         """What one record is, in words that hold nothing of the files but their format."""
+        if self.images:
+            return "one image"
         sample_by = self.source.sample_by or ("line" if self.format == "text" else None)
         if sample_by == "document":
             return "one text file"
@@ -72,18 +85,36 @@ class DataFiles:
         return "Arrow" if self.dataset is not None else format_by_name(self.files[0])
 
     def records(self, flags: Columns, notes: list[str]) -> Iterator[Record]:
-        if self.dataset is None:
+        if self.images:
+            yield from self._image_records(flags)
+        elif self.dataset is None:
             for file in self.files:
-                yield from read_records(file, flags, self.source, notes)
+                records = read_records(file, flags, self.source, notes)
+                if self.source.holds_images:
+                    records = map(partial(replace, folder=file.parent), records)
+                yield from records
         else:
             from truetune.data.reading.arrow import batch_records
 
             batches = self.dataset.with_format("arrow").iter(1000)
             yield from batch_records(self.dataset.features.arrow_schema, batches, self.name)
 
+    def _image_records(self, flags: Columns) -> Iterator[Record]:
+        """Held-out folders answer to the column names of the table that is trained on."""
+        if flags.user_column:
+            raise InputError(
+                f"{self.name} holds class folders, which name no users. For --user_column, give a "
+                "table of paths, labels and users."
+            )
+        named = flags if self.source.held_out else Columns()
+        image, label = named.text_column or "image", named.label_column or "label"
+        for each in self.images:
+            fields = {column_key(image): each, column_key(label): label_of_image(each)}
+            yield Record(fields, each.shown)
+
 
 def check_encoding_is_used(sources: Sequence[DataFiles]) -> None:
-    if sources[0].source.encoding and all(each.format in BINARY_FORMATS for each in sources):
+    if sources[0].source.encoding and all(e.images or e.format in BINARY_FORMATS for e in sources):
         raise InputError(f"{sources[0].name} is not read as text. Remove --encoding.")
 
 
@@ -92,6 +123,8 @@ def find(source: Source) -> DataFiles:
     if os.path.isdir(path):
         return _in_folder(source)
     if os.path.isfile(path):
+        if source.holds_images and is_archive(path):
+            return _class_folders(source, *archived_images(path, _is_data))
         return _whole(source, [path])
     if os.path.exists(path):
         raise InputError(f"{path} is a pipe or a device, and is read twice. Save it as a file.")
@@ -173,11 +206,40 @@ def _in_folder(source: Source) -> DataFiles:
         _refuse_config(source)
         files = list(_walk(folder))
         left_out = [file for file in files if not format_by_name(file)]
+        if source.holds_images:  # Notes may lie among them, while a table names them.
+            paths = [file for file in files if is_image(file.name)]
+            files = [file for file in files if format_by_name(file) != "text"]
+            left_out = [file for file in left_out if not is_image(file.name)]
+            if not any(map(format_by_name, files)):
+                images = [ImageFile(each.relative_to(folder).as_posix(), each) for each in paths]
+                return _class_folders(source, images, left_out)
         files = [file for file in files if format_by_name(file)]
         if not (splits := _named_splits(folder, files)):
             return _whole(source, files, left_out)
     split = _chosen_split(source, list(splits))
     return _checked(source, f"{folder} (split {split})", splits[split], left_out)
+
+
+def _class_folders(source: Source, images: list[ImageFile], left_out: list[Path]) -> DataFiles:
+    name, path = str(source.path), source.path
+    if not images:
+        raise InputError(f"{path} holds no image, and no table of paths and labels. Check it.")
+    if source.sheet or source.sample_by:
+        raise InputError(f"{path} holds images. Remove --sheet_name and --sample_by.")
+    _refuse_config(source)
+    if splits := image_splits(images, _SPLIT_WORDS):
+        is_all_held_out = source.held_out and len(splits) == 1 and not source.split
+        split = next(iter(splits)) if is_all_held_out else _chosen_split(source, list(splits))
+        name, images = f"{name} (split {split})", splits[split]
+    else:
+        _refuse_split(source)
+    require_class_folders(images)
+    files = tuple(image.path for image in images) if path.is_dir() else (path,)
+    return DataFiles(source, name, files, left_out=tuple(left_out), images=tuple(images))
+
+
+def _is_data(name: str) -> bool:
+    return not _NOT_DATA.fullmatch(name)
 
 
 def _declares_configs(folder: Path) -> bool:
@@ -235,10 +297,14 @@ def _refuse_config(source: Source) -> None:
         raise InputError(f"{source.path} has no configurations. Remove --dataset_config_name.")
 
 
-def _whole(source: Source, files: Sequence[Path], left_out: Iterable[Path] = ()) -> DataFiles:
-    _refuse_config(source)
+def _refuse_split(source: Source) -> None:
     if source.split not in (None, None if source.held_out else "train"):
         raise InputError(f"{source.path} has no splits. Remove {source.split_flag}.")
+
+
+def _whole(source: Source, files: Sequence[Path], left_out: Iterable[Path] = ()) -> DataFiles:
+    _refuse_config(source)
+    _refuse_split(source)
     return _checked(source, str(source.path), files, left_out)
 
 
@@ -246,8 +312,14 @@ def _checked(
     source: Source, name: str, files: Sequence[Path], left_out: Iterable[Path]
 ) -> DataFiles:
     """No file is read twice, since its records would then have less privacy than is stated."""
+    if not files and any(is_image(file.name) for file in left_out):
+        raise InputError(f"{name} holds images. Choose a model that reads them, such as DINOv2.")
     if not files:
         raise InputError(f"{name} holds no CSV, JSON, Parquet, Excel or text file. Check the path.")
+    if is_archive(files[0]) and not source.sample_by:
+        raise InputError(
+            f"{files[0]} is an archive, which is read only for a model of images. Unpack it."
+        )
     if len(formats := {format_by_name(file): file for file in files}) > 1:
         first, second, *_ = formats.values()
         raise InputError(

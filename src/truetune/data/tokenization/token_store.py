@@ -30,8 +30,10 @@ def write_examples(
         if own != (schema := schema or own):
             raise ValueError(f"one example has the arrays {own}, and an earlier one {schema}")
         data = b"".join(each.tobytes() for each in arrays.values())
-        digest.update(data)
         write(data)
+        if "digest" in arrays:  # It stands for a file, wherever that is kept.
+            data = arrays["digest"].tobytes() + arrays["labels"].tobytes()
+        digest.update(data)
         own_digest = hashlib.blake2b(data, digest_size=8).digest()
         table += _ROW.pack(*example.lengths, example.target_count, example.user, own_digest)
         shapes.extend(size for each in arrays.values() for size in each.shape)

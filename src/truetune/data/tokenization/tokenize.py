@@ -24,6 +24,7 @@ class DropCounts:
     dropped: int = 0  # for having no target
     refused: int = 0  # by the task or the chat template, and skipped on request
     other_labels: int = 0  # left out on request, for a label that the model does not have
+    ignored_labels: int = 0  # kept without such a label, as they have several
     rendered: int = 0  # plain texts that are a chat template's output; these stay whole
 
 
@@ -31,7 +32,7 @@ class DropCounts:
 class Encoding:
     """The public values that decide a record's example, and counts of what became of records."""
 
-    tokenizer: Any
+    tokenizer: Any  # or an `ImageEncoder`
     max_length: int
     labels: Sequence[str] | None = None  # the names of the classes, in the model's order
     counts: DropCounts = field(default_factory=DropCounts)

@@ -18,6 +18,7 @@ from truetune.data.batching.collate import (
     padded,
     split_micro_batches,
 )
+from truetune.data.example import VALUES_IN_A_PATCH
 from truetune.distributed.mesh import Mesh
 from truetune.errors import PrivacyError
 from truetune.models.dummy_inputs import DummyInputs
@@ -25,7 +26,6 @@ from truetune.training.batching.source import BatchSource, MicroBatch, joined_ba
 
 # A step's records are spread over about this many shapes.
 _BUCKETS_IN_USE, _LENGTHS_IN_USE = 4, 16
-_VALUES_IN_A_TOKEN = 768  # as in a patch of an image
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,8 @@ class MicroBatchLoader:
             yield joined_batches(rest, {})
 
     def _shapes_in_use(self, example: Batch, is_padded: bool) -> int:
+        if "pixel_values" in example and "input_ids" not in example:  # Images have one size.
+            return _BUCKETS_IN_USE if example["pixel_values"].ndim > 4 else 1
         if not is_padded:
             return _LENGTHS_IN_USE
         is_user = example["input_ids"].ndim > 2  # their numbers of records differ too
@@ -128,7 +130,7 @@ class MicroBatchLoader:
     def tokens_of(self, example: Batch) -> int:
         """Counts the tokens that the model reads, or estimates them from its other inputs."""
         if "input_ids" not in example:
-            return max(sum(each.numel() for each in example.values()) // _VALUES_IN_A_TOKEN, 1)
+            return max(sum(each.numel() for each in example.values()) // VALUES_IN_A_PATCH, 1)
         decoded = example["labels"].numel() if self.has_decoder and "labels" in example else 0
         return max(example["input_ids"].numel() + decoded, 1)
 

@@ -13,7 +13,7 @@ from truetune.backend.batch import Batch, FixedShape
 from truetune.data.batching.collate import Padding, joined
 from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
-from truetune.tasks.base import Task
+from truetune.tasks.base import Task, pad_id_of
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,13 @@ class TokenDataset:
 
     items: TokenStore
     task: Task
-    pad_token_id: int
+    tokenizer: Any  # or an `ImageEncoder`; None in a plan for a model that has neither
     dummy_item: TokenizedExample
     has_public_dummy = True
 
     @property
     def lengths(self) -> NDArray[np.int32]:
-        return self.items.lengths
+        return self.task.lengths(self.items, self.tokenizer)
 
     @property
     def fingerprint(self) -> str:
@@ -95,11 +95,11 @@ class TokenDataset:
         return ProbeBatch(short.batch_of, list(map(tuple, short.lengths.tolist())))
 
     def padding(self, batch: Batch) -> Padding:
-        return self.task.padding(self.pad_token_id)
+        return self.task.padding(pad_id_of(self.tokenizer))
 
     def batch_of(self, records: Sequence[int]) -> MicroBatch:
         items = [self.items[record] for record in records]
-        tensors = self.task.collate(items or [self.dummy_item], self.pad_token_id)
+        tensors = self.task.batch_of(items or [self.dummy_item], self.tokenizer)
         counts = torch.tensor([item.target_count for item in items] or [0])
         return MicroBatch(tensors, counts, records)
 

@@ -1,7 +1,7 @@
 """Takes a private run's census, in which each unit counts once. A resumed run reuses its own."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from truetune.console import listed
@@ -14,8 +14,8 @@ from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.terminal import Log
 
-# For each training record, its user's number (0 if the record is the unit) and its label.
-Labelled = Iterable[tuple[int, str]]
+# For each training record, its user's number (0 if the record is the unit) and its labels.
+Labelled = Iterable[tuple[int, tuple[str, ...]]]
 
 
 def census_of_count(units: int, settings: RunSettings, start: ResumePoint, ranks: Ranks) -> Census:
@@ -26,19 +26,19 @@ def census_of_count(units: int, settings: RunSettings, start: ResumePoint, ranks
 def census_of_labels(
     records: Labelled, settings: RunSettings, start: ResumePoint, ranks: Ranks
 ) -> Census:
-    """A collective. A user counts for the label of one of their records, drawn at random."""
+    """A collective. A unit counts for one of its labels, drawn at random, or for none."""
 
     def units_and_labels(key: SecretKey) -> tuple[int, list[str]]:
-        if not settings.protects_users:
-            labels = [label for _, label in records]
-            return len(labels), labels
-        by_user = defaultdict(list)
-        for user, label in records:
-            by_user[user].append(label)
+        units, seen = defaultdict[tuple[int, str], list[str]](list), Counter[str]()
+        for user, labels in records:
+            # Records with the same labels are numbered, so one more adds a draw and moves none.
+            seen[name := json.dumps(distinct := sorted(set(labels)))] += 1
+            units[(user, "") if settings.protects_users else (seen[name], name)] += distinct
         if settings.privacy.noise_multiplier == 0:  # An exact census misses no label.
-            return len(by_user), [label for own in by_user.values() for label in set(own)]
-        draws = ((own, int(key.token("label", user), 16)) for user, own in by_user.items())
-        return len(by_user), [own[draw % len(own)] for own, draw in draws]
+            return len(units), [label for own in units.values() for label in set(own)]
+        draws = {unit: key.token("label", *unit) for unit, own in units.items() if len(own) > 1}
+        labelled = ((own, int(draws.get(unit, "0"), 16)) for unit, own in units.items() if own)
+        return len(units), [own[draw % len(own)] for own, draw in labelled]
 
     if start.census is not None and start.census.histogram is None:
         raise InputError("The run that is resumed had its classes declared. Declare the same.")
@@ -82,6 +82,7 @@ def kept_labels(
     remedy: str,
     log: Log,
     public: Sequence[str] = (),
+    several: bool = False,  # A record may have several labels, and then keeps the others.
 ) -> list[str]:
     """Returns the `public` classes if they cover the census, and else those that it released.
 
@@ -97,9 +98,7 @@ def kept_labels(
             f"{source}: {len(kept)} of its {len(found):,} labels can be released, as {rule}. If "
             f"the classes are public knowledge, {remedy}. Measurements are not classes."
         )
-    if rare := [json.dumps(label, ensure_ascii=False) for label in found if label not in kept]:
-        log(
-            f"The records labelled {listed(rare)} count as zero, as {rule}. If the classes are "
-            f"public knowledge, {remedy}."
-        )
+    if rare := listed([json.dumps(each, ensure_ascii=False) for each in found if each not in kept]):
+        fate = f"No {rare} is learnt" if several else f"The records labelled {rare} count as zero"
+        log(f"{fate}, as {rule}. If the classes are public knowledge, {remedy}.")
     return in_label_order(kept)

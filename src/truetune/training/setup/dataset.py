@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from transformers import PreTrainedConfig
-
-from truetune.backend.architectures import is_classifier
 from truetune.data.cache import Cache, stamps, usual_folder
 from truetune.data.dataset import Split, TokenizedDataset
-from truetune.data.labels import label_names
+from truetune.data.labels import label_names, require_classes
 from truetune.data.overlap import overlap
-from truetune.data.reading.columns import Columns, Kind
+from truetune.data.reading.columns import LABEL_KINDS, Columns, Kind
 from truetune.data.reading.examples import Example
 from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
 from truetune.data.tokenization.token_store import TokenStore
@@ -39,9 +36,10 @@ class Records:
         user_column: str | None = None,
         is_private: bool = False,
         must_not_overlap: bool = False,
+        label_kind: Kind | None = None,
     ) -> "Records":
         """The held-out records are read by the same columns as the training records."""
-        found, found_held_out = _find(data, is_private)
+        found, found_held_out = _find(data, is_private, label_kind == "images")
         check_encoding_is_used([found, found_held_out] if found_held_out else [found])
         if is_private and found.format == "text" and not data.sample_by:
             raise InputError(
@@ -56,6 +54,8 @@ class Records:
             messages_column=data.messages_column,
             user_column=user_column,
             known_task_columns=known_task_columns(),
+            label_kind=label_kind,
+            label_columns=data.label_columns or (),
         )
         train = _corpus(found, named, data)
         if data.eval_fraction:
@@ -84,9 +84,18 @@ class Records:
         """Reads the examples to train on, without those that --eval_fraction holds out."""
         return self.train.chosen(Split())
 
-    def labels(self, config: PreTrainedConfig) -> tuple[str, ...]:
+    def found_labels(self, known: Sequence[str]) -> list[str]:
+        """The records' exact labels. Those of a model, a file's header or folders are classes."""
+        examples = self.train.examples
+        labels = examples.label_places.keys()
+        are_classes = examples.classes or self.train.found.images or labels <= set(known)
+        if self.kind in ("labelled", "images") and not are_classes:
+            require_classes(labels, self.train.stats.count, examples.source)
+        return label_names(examples)
+
+    def labels(self, known: tuple[str, ...]) -> tuple[str, ...]:
         """A model that already classifies into these labels keeps them, in its own order."""
-        found, known = label_names(self.train.examples), classes_of(config)
+        found = self.found_labels(known)
         return known if set(found) <= set(known) else tuple(found)
 
     def tokens(
@@ -110,7 +119,9 @@ class Records:
         return train, held_out
 
 
-def _find(data: DataSettings, is_private: bool) -> tuple[DataFiles, DataFiles | None]:
+def _find(
+    data: DataSettings, is_private: bool, holds_images: bool
+) -> tuple[DataFiles, DataFiles | None]:
     source = Source(
         data.data_path,
         split=data.dataset_train_split,
@@ -120,6 +131,7 @@ def _find(data: DataSettings, is_private: bool) -> tuple[DataFiles, DataFiles | 
         encoding=data.encoding,
         labels=data.labels or (),
         is_private=is_private,
+        holds_images=holds_images,
     )
     train = find(source)
     if not data.holds_out or data.eval_fraction:
@@ -140,7 +152,10 @@ def _find(data: DataSettings, is_private: bool) -> tuple[DataFiles, DataFiles | 
 def _corpus(found: DataFiles, columns: Columns, data: DataSettings) -> TokenizedDataset:
     """A private run leaves no tokens on disk, except in a folder that the user names for them."""
     folder = data.data_cache_dir
+    if found.source.holds_images and folder:
+        raise InputError("Images are read when a batch needs them. Remove --data_cache_dir.")
     may_cache = folder is None and data.data_cache and not found.source.is_private
+    may_cache = may_cache and not found.source.holds_images
     if may_cache and sum(size for size, _ in stamps(found.files)) >= LEAST_CACHED_BYTES:
         folder = usual_folder()
     cache = Cache(folder) if folder else None
@@ -174,7 +189,7 @@ def _require_no_overlap(
                 "--load_best_model_at_end must check that no held-out user is trained on, so the "
                 f"held-out records need the --user_column too. {error}"
             ) from error
-    if found := overlap(theirs.items, train.examples.items, theirs.kind == "labelled", has_users):
+    if found := overlap(theirs.items, train.examples.items, theirs.kind in LABEL_KINDS, has_users):
         raise PrivacyError(
             f"{found}, so --load_best_model_at_end would read private records without noise. "
             "Hold other records out."
@@ -194,9 +209,9 @@ def _remarks(corpus: TokenizedDataset) -> Iterator[str]:
         )
 
 
-def classes_of(config: PreTrainedConfig) -> tuple[str, ...]:
-    names = (config.id2label or {}) if is_classifier(config) else {}
-    return tuple(str(label) for _, label in sorted(names.items()))
+def classes_of(spec: ModelSpec) -> tuple[str, ...]:
+    """The classes of the head that the model already has for the task."""
+    return (spec.task.is_saved_in(spec.config) and spec.task.labels_of(spec.config)) or ()
 
 
 def choose_max_length(asked: int | None, limit: int | None, usual: int, log: Log) -> int:
@@ -223,6 +238,7 @@ def _tokens_of(
         "skipped as broken": lost.refused + (0 if is_carved_out else corpus.stats.skipped),
         "left out for having no target": lost.dropped,
         "left out for a label that the model does not have": lost.other_labels,
+        "with a label that the model does not have, which is ignored": lost.ignored_labels,
         f"cut to {max_length} tokens": lost.truncated,
     }
     counts = "".join(f", {count:,} {what}" for what, count in losses.items() if count)

@@ -2,21 +2,22 @@
 
 from dataclasses import asdict, replace
 
-from transformers import PreTrainedConfig
+from torch import nn
 
 from truetune.backend.rng import seeded
-from truetune.data.labels import label_names
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec, set_up_model
 from truetune.models.from_pretrained import position_limit
 from truetune.models.save_pretrained import TaskInfo
+from truetune.models.stored_model import StoredModel
 from truetune.privacy.caveats import CHOSEN_BY_METRIC
 from truetune.privacy.census import Census
 from truetune.privacy.unit import Unit
+from truetune.settings.data import DataSettings
 from truetune.settings.train import TrainSettings
-from truetune.tasks.registry import tasks_that_read
+from truetune.tasks.registry import asked_task, tasks_that_read
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.integrations import check_reporters
@@ -41,27 +42,33 @@ def prepare(
     check_reporters(settings)
     is_private = settings.privacy.enabled
     chooses_privately = is_private and output.load_best_model_at_end
-    records = Records.read(settings.data, settings.units.user_column, is_private, chooses_privately)
+    # A resumed run reads the commit that it began from, wherever main is by now.
+    revision = settings.model.revision or commit_to_resume(start, settings.model.model_name_or_path)
+    asked_model = replace(settings.model, revision=revision)
+    task = None if settings.data.task is None else asked_task(settings.data.task)
+    kind = (
+        task.label_kind if task else ranks.on_first(lambda: StoredModel.of(asked_model).label_kind)
+    )
+    user_column = settings.units.user_column
+    records = Records.read(settings.data, user_column, is_private, chooses_privately, kind)
+    if task:
+        task.require_kind(records.train.examples, f"--task {task.name}")
     if output.load_best_model_at_end:
         _require_metric(output.best_metric, records.kind)
     if output.predict_with_generate and records.kind != "pairs":
         raise InputError("--predict_with_generate needs records with a prompt and a target.")
-    # A resumed run reads the commit that it began from, wherever main is by now.
-    revision = settings.model.revision or commit_to_resume(start, settings.model.model_name_or_path)
-    spec = ModelSpec.read(replace(settings.model, revision=revision), records.kind, ranks)
+    spec = ModelSpec.read(asked_model, records.kind, ranks, task)
     settings = spec.stored.applied_to(settings, log)
     if will_write and is_private:
         check_releasable(output.output_dir, spec.stored.base.name)
-    labels, census = settings.data.labels, None
+    labels, census = settings.data.declared_labels, None
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
     if spec.task.has_classes and labels is None:
-        labels, census = _labels(records, spec.config, settings, start, ranks, log)
+        labels, census = _labels(records, classes_of(spec), settings, start, ranks, log)
     mesh = Mesh.of(ranks, settings.distributed.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(spec, labels, settings, mesh, log)
-    positions = position_limit(model, spec.config)
-    usual = getattr(spec.tokenizer, "model_max_length", defaults.MAX_LENGTH)
-    max_length = choose_max_length(settings.data.max_length, positions, usual, log)
+    max_length = _max_length(settings.data.max_length, model, spec, log)
     task_info = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
     bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
     if spec.tokenizer is None:
@@ -78,7 +85,7 @@ def prepare(
         limit = replace(train.limit, examples=size, tokens=None) if size else train.limit
         source = tokens_for(held_out, bundle)
         run = replace(run, held_out=replace(train, source=source, limit=limit))
-    return replace(run, described=described(run, _data_rows(records, task_info, settings)))
+    return replace(run, described=described(run, _data_rows(records, bundle, settings.data)))
 
 
 def _require_metric(metric: str, kind: str) -> None:
@@ -92,9 +99,18 @@ def _require_metric(metric: str, kind: str) -> None:
         )
 
 
+def _max_length(asked: int | None, model: nn.Module, spec: ModelSpec, log: Log) -> int:
+    if not spec.task.reads_images:
+        usual = getattr(spec.tokenizer, "model_max_length", defaults.MAX_LENGTH)
+        return choose_max_length(asked, position_limit(model, spec.config), usual, log)
+    if asked:
+        raise InputError("The model's image processor sets an image's size. Remove --max_length.")
+    return spec.tokenizer.patches
+
+
 def _labels(
     records: Records,
-    config: PreTrainedConfig,
+    public: tuple[str, ...],
     settings: TrainSettings,
     start: ResumePoint,
     ranks: Ranks,
@@ -102,21 +118,28 @@ def _labels(
 ) -> tuple[tuple[str, ...], Census | None]:
     """Finds classes that no flag declares. A private run knows only those of its census."""
     if not settings.privacy.enabled or start.began_in_format_1:
-        return records.labels(config), None
-    examples = records.train.examples
-    found = label_names(examples)
-    labelled = ((each.user, each.target) for each in records.train_examples())
+        return records.labels(public), None
+    found, source = records.found_labels(public), records.train.examples.source
+    labelled = ((each.user, each.all_labels) for each in records.train_examples())
     census = census_of_labels(labelled, settings, start, ranks)
-    remedy, public = "declare them with --labels", classes_of(config)
-    return tuple(kept_labels(census, found, examples.source, remedy, log, public)), census
+    remedy, several = "declare them with --labels", records.kind in ("tagged", "multi_labelled")
+    return tuple(kept_labels(census, found, source, remedy, log, public, several)), census
 
 
-def _data_rows(records: Records, task_info: TaskInfo, settings: TrainSettings) -> list[Row]:
-    named = {role.removesuffix("_column"): name for role, name in asdict(records.columns).items()}
-    columns = [f'{role} "{name}"' for role, name in named.items() if isinstance(name, str)]
-    columns += [f'"{name}"' for name in records.columns.task_columns]
-    rows = [("columns", ", ".join(columns))]
-    if task_info.labels:
-        rows.append(("labels", marked(", ".join(task_info.labels), settings.data.labels)))
-    rows.append(("max length", marked(f"{task_info.max_length} tokens", settings.data.max_length)))
-    return rows
+def _data_rows(records: Records, bundle: ModelBundle, data: DataSettings) -> list[Row]:
+    info, named = bundle.task_info, asdict(records.columns)
+    assert info
+    roles = {
+        role.removesuffix("_column"): named[role] for role in named if role.endswith("_column")
+    }
+    if info.task.reads_images:
+        roles = {"image": roles.pop("text"), **roles}
+    columns = [f'{role} "{name}"' for role, name in roles.items() if name]
+    columns += [f'"{name}"' for name in (*named["task_columns"], *named["label_columns"])]
+    rows = [] if records.train.found.images else [("columns", ", ".join(columns))]
+    if info.labels:
+        rows.append(("labels", marked(", ".join(info.labels), data.declared_labels)))
+    if info.task.reads_images:
+        size = " x ".join(map(str, bundle.tokenizer.shape[-2:]))
+        return [*rows, ("image size", f"{size} pixels, which count as {info.max_length:,} tokens")]
+    return [*rows, ("max length", marked(f"{info.max_length} tokens", data.max_length))]

@@ -66,11 +66,12 @@ def by_unit(
 
 def tokens_for(items: TokenStore, bundle: ModelBundle) -> TokenDataset:
     assert bundle.task_info
-    tokenizer = bundle.tokenizer
-    _require_embeddings(max(tokenizer.pad_token_id, items.highest_token), bundle.model)
-    task = bundle.task_info.task
-    dummy = task.dummy_example(2 * tokenizer("one two three")["input_ids"][-4:])
-    return TokenDataset(items, task, tokenizer.pad_token_id, dummy)
+    tokenizer, task, ids = bundle.tokenizer, bundle.task_info.task, [_ANY_TOKEN]
+    if not task.reads_images:
+        _require_embeddings(max(tokenizer.pad_token_id, items.highest_token), bundle.model)
+        ids = 2 * tokenizer("one two three")["input_ids"][-4:]
+    dummy = task.dummy_example(ids, len(bundle.task_info.labels or ()))
+    return TokenDataset(items, task, tokenizer, dummy)
 
 
 def _require_embeddings(highest: int, model: nn.Module) -> None:
@@ -95,8 +96,9 @@ def untokenised_loader(count: int, bundle: ModelBundle, settings: RunSettings) -
             "needs its tokenizer. Save that beside the config."
         )
     task, length = bundle.task_info.task, bundle.task_info.max_length
-    longest, dummy = (task.dummy_example([_ANY_TOKEN] * tokens) for tokens in (length, 2))
-    source = _Untokenised(TokenDataset(TokenStore.of([longest]), task, 0, dummy), count)
+    classes = len(bundle.task_info.labels or ())
+    longest, dummy = (task.dummy_example([_ANY_TOKEN] * each, classes) for each in (length, 2))
+    source = _Untokenised(TokenDataset(TokenStore.of([longest]), task, None, dummy), count)
     limit = defaults.micro_batch_limit(settings.steps, bundle.mesh)
     return MicroBatchLoader(source, limit, False, bundle.mesh, task.has_decoder)
 
