@@ -124,6 +124,7 @@ def test_a_trained_model_scores_as_it_does_in_plain_transformers(job_for, task, 
     job = job_for(task, model)
     said = job(f"train {job.flags} {flags} --eval_data_path {job.data}")
     assert "one example at a time" not in said
+    assert "matches no layer" not in said
     assert ("BatchNorm's statistics are frozen" in said) == (model == "resnet")
     assert ("with the highest eval_f1" in said) == ("f1" in flags)
     assert json.loads((job.out / "truetune.json").read_text())["task"] == task
@@ -172,9 +173,9 @@ def test_a_private_run_is_planned_checked_and_audited(job_for, task, model):
     assert "Text canaries" in job(f"audit {flags} --canaries 50 --max_steps 1")
 
 
-def test_batch_norm_stays_frozen_in_a_private_run_only(job_for):
+def test_batch_norm_stays_frozen_in_a_private_run_and_under_adapters(job_for):
     job = job_for(IMAGES, "resnet")
-    for flags, is_frozen in ((PRIVATE, True), ("", False)):
+    for flags, is_frozen in ((PRIVATE, True), ("--use_peft", True), ("", False)):
         run = prepare(TrainSettings.of(PARSER.parse(f"{job.flags} {flags}".split())), print)
         with evaluating(run.model):
             pass

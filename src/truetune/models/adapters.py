@@ -54,6 +54,12 @@ def add_adapters(
             reason = "name single layers, not the blocks that hold them"
         raise InputError(f"LoRA cannot be added to {' '.join(targets)}: {reason}") from error
     assert isinstance(adapted, peft.PeftModel)
+    if targets == _EVERY_LINEAR and whole:  # peft lists the head too, though it adapts none of it.
+        paths = [f".{path}" for path, each in model.named_modules() if hasattr(each, "base_layer")]
+        stored: Any = adapted.active_peft_config
+        stored.target_modules = {
+            name for name in stored.target_modules if any(p.endswith(f".{name}") for p in paths)
+        }
     return adapted
 
 

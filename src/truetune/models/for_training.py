@@ -107,6 +107,8 @@ def set_up_model(
         balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
         _require_usual_inputs(unwrapped(model), task, spec.stored.name)
     make_ready(model, settings, mesh, log)
+    if settings.lora.use_peft and not settings.privacy.enabled and _freeze_batch_norms(model):
+        log("BatchNorm's statistics are frozen, since adapters are saved without them.")
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
     return model.train(), losses_of if mesh.ranks.is_simulated else with_head(losses_of, model)
 
