@@ -64,6 +64,10 @@ def run(parsed: ParsedArgs) -> int:
         raise InputError("There is no claim to audit. Add --target_epsilon or --noise_multiplier.")
     if "resume_from_checkpoint" in parsed.values:
         raise InputError("An audit's canaries are not stored. Leave out --resume_from_checkpoint.")
+    if parsed.values.get("private_head"):
+        raise InputError(
+            "An audit tests the steps, with the whole budget. Leave out --private_head."
+        )
     if settings.privacy_engine:
         _refuse_what_the_engine_lacks(parsed)
     if (status := launched(parsed, PARSER)) is not None:
@@ -71,7 +75,7 @@ def run(parsed: ParsedArgs) -> int:
     # An audit keeps no model, and its records hold canaries.
     remarks = (*parsed.remarks, *parsed.without_effect(_ONLY_FOR_TRAINING, "on an audit"))
     values = {name: each for name, each in parsed.values.items() if name not in _ONLY_FOR_TRAINING}
-    parsed = replace(parsed, values=values, remarks=remarks)
+    parsed = replace(parsed, values=values | {"private_head": False}, remarks=remarks)
     with prepared_run(parsed, PARSER) as (real, terminal):
         from truetune.auditing.audit import audit, train_through_loop
         from truetune.compat.opacus.audit_loop import train_through_engine

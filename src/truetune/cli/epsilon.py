@@ -101,6 +101,8 @@ def _of_finished_run(folder: Path, delta: float | None) -> None:
     accounted = stated["noise_multiplier"], stated["sample_rate"], stated["steps"]
     delta = delta or stated["delta"]
     _show(epsilon_in(stated, delta, folder / STATEMENT_FILE), *accounted, delta)
+    if head := stated.get("private_head"):
+        show(f"private head      one Gaussian release, with noise {head['noise_multiplier']}")
     if stated["format_version"] == 1:
         remark("This statement is of format 1, which has no digests to check the weights against.")
     if not stated["private"]:

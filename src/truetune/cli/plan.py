@@ -75,7 +75,7 @@ def run(parsed: ParsedArgs) -> None:
 
     from truetune.distributed.process_group import Ranks, device_for
     from truetune.planning.memory_report import memory_report
-    from truetune.planning.preview import records_shown, schedule_shown
+    from truetune.planning.preview import reasons_shown, records_shown, schedule_shown
     from truetune.training.setup.from_flags import prepare
     from truetune.training.setup.summary import summary
 
@@ -86,7 +86,8 @@ def run(parsed: ParsedArgs) -> None:
         planned = prepare(settings, show, will_write=False, ranks=ranks)
         for line in without_effect(planned.settings, parsed):
             show(line)
-        for line in (*summary(planned), "", *schedule_shown(planned), "", *records_shown(planned)):
+        shown = *summary(planned), *reasons_shown(planned), *schedule_shown(planned)
+        for line in (*shown, "", *records_shown(planned)):
             show(line)
         if asked.simulates:
             show("")

@@ -33,6 +33,13 @@ from truetune.models.from_pretrained import (
     without_weights,
 )
 from truetune.models.fsdp import apply_fsdp
+from truetune.models.head import (
+    head_layers,
+    set_dense_layer,
+    set_pooling_layer,
+    was_trained_to_pool,
+    with_pooling_layer,
+)
 from truetune.models.lazy_weights import materialize
 from truetune.models.objectives.task_loss import TaskLosses, balancing_weight, with_head
 from truetune.models.quantised import quantise
@@ -125,7 +132,17 @@ def load_with_adapters(
     Weights that will be sharded or quantised stay in their files until `make_ready`. `settings`
     should have been through `StoredModel.applied_to`.
     """
-    model, new_weights = _load(spec, labels, settings, log)
+    recipe, fixed = settings.recipe, list[nn.Module]()
+    # Adapters are loaded onto the base model, which has no further layer.
+    pools = recipe.private_head and not settings.lora.use_peft and spec.task.pools
+    pools = pools and was_trained_to_pool(spec.stored.base, spec.config)
+    config = with_pooling_layer(spec.config) if pools else spec.config
+    model, new_weights = _load(spec, config, labels, settings, log)
+    if pools:
+        log("The model was trained to average its tokens, so one more layer is added to do that.")
+        fixed.append(set_pooling_layer(model))
+    if recipe.private_head and (dense := set_dense_layer(model)):
+        new_weights = (*new_weights, f"{dense}.weight")
     if spec.stored.adapters is not None:
         if peft_config is not None:
             log("No effect, since the stored adapters keep their own config: peft_config.")
@@ -135,14 +152,24 @@ def load_with_adapters(
         model = add_adapters(model, spec.task, settings.lora, new_weights)
     elif settings.model.bias_only:
         freeze_all_but_biases(model, spec.task, new_weights)
+    if recipe.private_head:
+        fixed += head_layers(model)
+    if recipe.freeze_embeddings:
+        fixed += [each for each in model.modules() if isinstance(each, nn.Embedding)]
+    for module in fixed:
+        module.requires_grad_(False)
     return model
 
 
 def _load(
-    spec: ModelSpec, labels: Sequence[str] | None, settings: RunSettings, log: Callable[[str], None]
+    spec: ModelSpec,
+    config: PreTrainedConfig,
+    labels: Sequence[str] | None,
+    settings: RunSettings,
+    log: Callable[[str], None],
 ) -> LoadResult:
     asked, task, stored = settings.model, spec.task, spec.stored
-    config = without_dropout(spec.config) if asked.disable_dropout else spec.config
+    config = without_dropout(config) if asked.disable_dropout else config
     how, adapters = (stored.base, config, task, labels, asked.attn_implementation), stored.adapters
     if not spec.has_weights:
         stored.record_on(model := without_weights(*how))
@@ -160,7 +187,7 @@ def _load(
         )
     task.fit_to_tokenizer(model, spec.tokenizer)
     if adapters is None:
-        if loaded.new_weights:
+        if loaded.new_weights and not settings.recipe.private_head:
             log(f"New weights, which start from random values: {listed(loaded.new_weights)}.")
         return loaded
     classes = stored.task_info.labels if stored.task_info else adapters.head.get("labels")

@@ -100,11 +100,12 @@ def _save_whole(model: nn.Module, to: Path | None) -> None:
 def _save_adapters(model: peft.PeftModel, to: Path | None) -> None:
     # Rows that a user added to the vocabulary are in no base model, so they must be saved too.
     tables = _grown_tables(model.get_base_model())
-    saved = trainable(model) | {n: w for n, w in model.named_parameters() if w in tables}
+    weights = model.named_parameters()  # A private head is saved, though it is frozen.
+    saved = trainable(model) | {n: w for n, w in weights if w in tables or "modules_to_save" in n}
     gathered = {name: full_tensor(weight).cpu() for name, weight in saved.items()}
     if to is not None:
-        weights = model.state_dict() | gathered
-        model.save_pretrained(str(to), save_embedding_layers=bool(tables), state_dict=weights)
+        state = model.state_dict() | gathered
+        model.save_pretrained(str(to), save_embedding_layers=bool(tables), state_dict=state)
         (to / "README.md").unlink(missing_ok=True)  # peft's blank card would replace the user's.
 
 

@@ -16,6 +16,7 @@ from truetune.training.optim.build import build_schedule
 from truetune.training.private.plan import PrivacyPlan
 from truetune.training.run import Run
 from truetune.training.setup.defaults import ENOUGH_STEPS
+from truetune.training.setup.recipe import reasons
 
 _MOST_TOKENS_IN_A_PART = 120
 _MILESTONES = 5
@@ -54,19 +55,28 @@ def _text(ids: list[int], tokenizer: Any) -> str:
     return str(tokenizer.decode(ids)).replace("\n", "\\n")
 
 
+def reasons_shown(run: Run) -> Iterator[str]:
+    if rows := list(reasons(run)):
+        yield from ("", "Why these choices:", *(f"  {name:<15}{reason}" for name, reason in rows))
+
+
 def schedule_shown(run: Run) -> Iterator[str]:
     sampler, config = run.sampler, run.optimizer_config
+    if not sampler.steps:
+        return
     optimizer = torch.optim.SGD([torch.zeros(1)], config.learning_rate)
     schedule: Any = build_schedule(optimizer, config, sampler.steps)
     evenly = (math.ceil(sampler.steps * k / _MILESTONES) for k in range(1, _MILESTONES + 1))
     steps = {1, min(config.warmup_steps + 1, sampler.steps), *evenly}
     header = f"{'step':>10}{'epoch':>9}{'learning rate':>16}"
+    yield ""
     yield f"{header}{'epsilon':>10}" if run.is_private else header
     for step in sorted(step for step in steps if step >= run.start.step):
         rate = config.learning_rate * schedule.lr_lambdas[0](step - 1)
         spent = f"{run.privacy.epsilon_after(step):>10.3f}" if run.privacy else ""
         yield f"{step:>10,}{sampler.epochs_after(step):>9.2f}{rate:>16.3g}{spent}"
-    if (plan := run.privacy) and not plan.spent.steps:
+    # The advice is for a run from scratch, and after a head a few steps are enough.
+    if (plan := run.privacy) and not plan.spent.steps and not plan.head:
         epsilon = run.settings.privacy.target_epsilon or plan.epsilon_after(plan.steps)
         if 0 < epsilon < math.inf:
             yield from ("", *advice(plan, epsilon))

@@ -1,4 +1,4 @@
-"""What a run has been charged: its censuses and its steps.
+"""What a run has been charged: its censuses, its private heads and its steps.
 
 The ledger is written before any result that it covers, so it is never behind.
 """
@@ -36,11 +36,23 @@ class CensusCharge:
 
 
 @dataclass(frozen=True)
+class HeadCharge:
+    """The cost of a private head, which is that of one Gaussian release over all units."""
+
+    id: str
+    noise_multiplier: float
+
+    def __post_init__(self) -> None:
+        Phase(self.noise_multiplier, 1.0, 1)  # The accountant has limits on the noise.
+
+
+@dataclass(frozen=True)
 class Ledger:
     """The one type for privacy spent. Runs, histories and shared budgets all hold it."""
 
     phases: tuple[Phase, ...] = ()  # of training steps
     censuses: tuple[CensusCharge, ...] = ()
+    heads: tuple[HeadCharge, ...] = ()
 
     @property
     def steps(self) -> int:
@@ -48,8 +60,11 @@ class Ledger:
 
     @property
     def all_phases(self) -> tuple[Phase, ...]:
-        """To the accountant, a census is one step that draws every unit."""
-        return (*(Phase(each.noise_multiplier, 1.0, 1) for each in self.censuses), *self.phases)
+        """To the accountant, a census or a head is one step that draws every unit."""
+        noises = (
+            each.noise_multiplier for charges in (self.censuses, self.heads) for each in charges
+        )
+        return (*(Phase(noise, 1.0, 1) for noise in noises), *self.phases)
 
     @property
     def threshold_delta(self) -> float:
@@ -81,23 +96,25 @@ class Ledger:
             steps += earlier.pop().steps
         return replace(self, phases=(*earlier, Phase(*settings, steps))) if steps else self
 
-    def with_censuses(self, censuses: Iterable[CensusCharge]) -> "Ledger":
-        return replace(self, censuses=tuple(dict.fromkeys((*self.censuses, *censuses))))
+    def with_charges_of(self, other: "Ledger") -> "Ledger":
+        """Adds the other's censuses and heads, but not its steps. Each counts once."""
+        censuses, heads = self.censuses + other.censuses, self.heads + other.heads
+        return Ledger(self.phases, tuple(dict.fromkeys(censuses)), tuple(dict.fromkeys(heads)))
 
     @classmethod
     def composed(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
         """Adds up the cost of separate runs on the same units."""
         total = cls()
         for each in ledgers:
-            total = replace(total, phases=total.phases + each.phases).with_censuses(each.censuses)
+            total = replace(total, phases=total.phases + each.phases).with_charges_of(each)
         return total
 
     def joined(self, other: "Ledger") -> "Ledger":
         """Covers both: the longer if it continues the other, and else their sum."""
         if self._starts_with(other):
-            return self.with_censuses(other.censuses)
+            return self.with_charges_of(other)
         if other._starts_with(self):
-            return other.with_censuses(self.censuses)
+            return other.with_charges_of(self)
         return Ledger.composed([self, other])
 
     def _starts_with(self, start: "Ledger") -> bool:
@@ -122,8 +139,10 @@ class Ledger:
     @classmethod
     def of(cls, stored: Mapping[str, Any], source: object) -> "Ledger":
         try:
-            censuses = stored.get("censuses", ())  # Format 1 had none.
-            phases = tuple(Phase(**phase) for phase in stored["phases"])
-            return cls(phases, tuple(CensusCharge(**each) for each in censuses))
+            return cls(  # Format 1 had only phases.
+                tuple(Phase(**phase) for phase in stored["phases"]),
+                tuple(CensusCharge(**each) for each in stored.get("censuses", ())),
+                tuple(HeadCharge(**each) for each in stored.get("heads", ())),
+            )
         except (AttributeError, KeyError, TypeError, InputError) as error:
             raise InputError(f'{source}: "phases" is damaged. Restore the original.') from error

@@ -10,8 +10,8 @@ from truetune.privacy.history import History
 CARD, BESIDE_ANOTHER = "README.md", "PRIVACY.md"
 _MARK = "<!-- truetune writes this card from privacy.json, and replaces it with the model. -->"
 ORDINARY_MARK = "<!-- truetune removes this card when it replaces the model. -->"
-_MECHANISM = """unit user_column max_records_per_user adjacency sampler sample_rate noise_multiplier
-    max_grad_norm clipping steps accountant"""
+_OF_STEPS = "sampler sample_rate noise_multiplier max_grad_norm clipping steps"
+_MECHANISM = f"unit user_column max_records_per_user adjacency {_OF_STEPS} accountant"
 _CHARGE_COLUMNS = ("Date", "Charge", "Noise multiplier", "Sample rate", "Steps", "Added to delta")
 
 
@@ -32,7 +32,13 @@ def _lines(statement: dict[str, Any]) -> Iterator[str]:
         yield from ("", attack["in_words"])
     yield from _table("The run", ("Field", "Value"), _facts(statement))
     facts = {name: statement[name] for name in _MECHANISM.split() if name in statement}
-    yield from _table("The mechanism: DP-SGD", ("Field", "Value"), facts.items())
+    title = "The mechanism: DP-SGD"
+    if head := statement["private_head"]:
+        title = "The mechanism: a private head" + (", then DP-SGD" if statement["steps"] else "")
+        if not statement["steps"]:
+            facts = {name: facts[name] for name in facts if name not in _OF_STEPS.split()}
+        facts["the head's noise_multiplier"] = head["noise_multiplier"]
+    yield from _table(title, ("Field", "Value"), facts.items())
     yield from _table("Every charge", _CHARGE_COLUMNS, _charges(statement))
     if curve := statement.get("curve"):
         points = ((f"{p['epsilon'] + 5e-4:.3f}", f"{p['delta'] * 1.005:.2e}") for p in curve)
@@ -72,6 +78,8 @@ def _charges(statement: dict[str, Any]) -> Iterator[Sequence[object]]:
         for census in run.ledger.censuses:
             noise = f"{census.noise_multiplier:g}"
             yield date, "census", noise, 1, 1, f"{census.threshold_delta:g}"
+        for head in run.ledger.heads:
+            yield date, "private head", f"{head.noise_multiplier:g}", 1, 1, 0
         for phase in run.ledger.phases:
             yield date, "training", phase.noise_multiplier, f"{phase.sample_rate:g}", phase.steps, 0
 

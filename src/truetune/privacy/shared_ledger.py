@@ -31,7 +31,7 @@ def _covering(paid: Ledger, wanted: Ledger) -> Ledger:
     """Takes the larger number of steps for each noise and rate. Order does not change epsilon."""
     most = _steps_by_settings(paid) | _steps_by_settings(wanted)
     phases = tuple(Phase(*settings, steps) for settings, steps in most.items())
-    return Ledger(phases, paid.censuses).with_censuses(wanted.censuses)
+    return replace(paid, phases=phases).with_charges_of(wanted)
 
 
 def _steps_by_settings(ledger: Ledger) -> Counter[tuple[float, float]]:

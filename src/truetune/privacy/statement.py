@@ -68,6 +68,7 @@ def statement_of(
         "clipping": mechanism.clipping,
         "sampler": "Poisson",
         "census": asdict(census),
+        "private_head": asdict(run.ledger.heads[-1]) if run.ledger.heads else None,
         "history": history.stored(),
         "phases": [asdict(phase) for phase in total.all_phases],
         "threshold_delta": total.threshold_delta,

@@ -93,7 +93,9 @@ class ModelSettings(PretrainedSettings):
         False,
         aliases=("activation_checkpointing",),
     )
-    disable_dropout: bool = option("Set every dropout rate in the model's config to 0.", False)
+    disable_dropout: bool | None = option(
+        "Set every dropout rate in the model's config to 0; by default only with a private head."
+    )
     attn_implementation: Literal["eager", "sdpa"] | None = option(
         "The attention back end; by default the one that transformers picks."
     )
@@ -140,6 +142,19 @@ class LoraSettings(Group):
 
 
 @dataclass(frozen=True)
+class RecipeSettings(Group):
+    """The recipe."""
+
+    private_head: bool | None = option(
+        "First fit the output layer on frozen features, with a share of --target_epsilon. By "
+        "default a model that needs a new head gets one, unless you choose the learning rate."
+    )
+    freeze_embeddings: bool | None = option(
+        "Leave the embedding tables untrained; by default only with a private head."
+    )
+
+
+@dataclass(frozen=True)
 class StepSettings(Group):
     """Batches and steps."""
 
@@ -178,6 +193,10 @@ class StepSettings(Group):
     def fixed_steps(self) -> int | None:
         return None if self.max_steps == -1 else self.max_steps
 
+    @property
+    def has_length(self) -> bool:
+        return bool(self.fixed_steps or self.num_train_epochs)
+
     def check_together(self) -> None:
         if self.per_device_train_batch_size is AUTO and self.gradient_accumulation_steps:
             raise InputError(
@@ -210,7 +229,7 @@ class OptimizerSettings(Group):
     optim: OptimizerName = option("The optimizer. Every adamw name means AdamW.", "adamw_torch")
     learning_rate: float | None = option("The peak learning rate.", limit=POSITIVE)
     lr_scheduler_type: ScheduleName | None = option(
-        "The schedule; by default linear, or constant in a private run."
+        "The schedule; by default linear, or constant in a private run with no private head."
     )
     warmup_steps: float = option(
         "Steps of linear warm-up; below 1, a share of the run.", 0, limit=_COUNT_OR_SHARE
@@ -230,6 +249,10 @@ class OptimizerSettings(Group):
     average_weights: bool = option(
         "Evaluate and save a moving average of the weights, in which later steps count more.", False
     )
+
+    @property
+    def is_adamw(self) -> bool:
+        return self.optim.startswith("adamw")
 
     def check_together(self) -> None:
         if self.warmup_steps and self.warmup_ratio:

@@ -15,6 +15,7 @@ from truetune.settings.groups import (
     ModelSettings,
     OptimizerSettings,
     OutputSettings,
+    RecipeSettings,
     StepSettings,
 )
 from truetune.settings.options import Group, options_of
@@ -27,6 +28,7 @@ GROUPS: tuple[type[Group], ...] = (
     OutputSettings,
     PrivacySettings,
     UnitSettings,
+    RecipeSettings,
     StepSettings,
     OptimizerSettings,
     LoraSettings,
@@ -53,6 +55,7 @@ class RunSettings:
     output: OutputSettings
     privacy: PrivacySettings
     units: UnitSettings
+    recipe: RecipeSettings
     steps: StepSettings
     optimizer: OptimizerSettings
     lora: LoraSettings
@@ -134,7 +137,7 @@ def _unread(settings: RunSettings) -> Iterator[tuple[list[str], str]]:
     if not settings.lora.use_peft:
         names = [option.name for option in options_of(LoraSettings) if option.name != "use_peft"]
         yield names, "without --use_peft"
-    if not settings.optimizer.optim.startswith("adamw"):
+    if not settings.optimizer.is_adamw:
         yield ["adam_beta1", "adam_beta2", "adam_epsilon"], f"on {settings.optimizer.optim}"
     if settings.privacy.clipping == "by_layer":
         yield ["clipping_memory"], "with --clipping by_layer, which sums gradients as they arrive"

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -64,6 +64,9 @@ class Task(ABC):
     has_classes = False  # which --labels declares, or a census finds
     reads_images = False  # Its model has an `ImageEncoder` in place of a tokenizer.
     input_name = "text"  # in a file of predictions
+    # From logits to predictions, if `losses` is the usual loss for that. A private head needs it.
+    link: Literal["softmax", "sigmoid", "identity"] | None = None
+    pools = False  # Its head reads one summary of the text.
     generates = False  # It writes text, and so it has no new head to train.
     is_causal = False  # What it writes continues the prompt.
     has_decoder = False  # which reads the labels as tokens of its own

@@ -37,7 +37,7 @@ class Classification(SequenceHeadTask):
 
     name, title = "classification", "sequence classification"
     kinds, records_wanted = ("labelled",), "--text_column and --label_column"
-    has_classes = True
+    has_classes, link = True, "softmax"
     validation_metrics = ("loss", "accuracy")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:

@@ -28,7 +28,7 @@ class MultiLabel(SequenceHeadTask):
     name, title = "multi_label", "multi-label classification"
     kinds = ("multi_labelled",)
     records_wanted = "--text_column, and --label_column or --label_columns"
-    has_classes = True
+    has_classes, link = True, "sigmoid"
     validation_metrics = ("loss", "accuracy", "f1", "f1_macro", "precision", "recall")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:

@@ -24,6 +24,7 @@ class Regression(SequenceHeadTask):
 
     name, title = "regression", "regression"
     kinds, records_wanted = ("scored",), "--text_column, and a --label_column of numbers"
+    link = "identity"
     validation_metrics = ("loss", "mse", "mae", "r2", "pearson", "spearman")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:

@@ -19,6 +19,7 @@ from truetune.tasks.base import Task, model_inputs
 class SequenceHeadTask(Task):
     auto_class = "AutoModelForSequenceClassification"
     model_mapping = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
+    pools = True
     peft_type: ClassVar[str | None] = "SEQ_CLS"
 
     def fit_to_tokenizer(self, model: PreTrainedModel, tokenizer: Any) -> None:

@@ -35,7 +35,7 @@ class TokenClassification(Task):
     model_mapping = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING"
     peft_type = "TOKEN_CLS"
     kinds, records_wanted = ("tagged",), "lists of words and tags, in the columns tokens and tags"
-    has_classes = True
+    has_classes, link = True, "softmax"
     validation_metrics = ("loss", "accuracy", "f1", "precision", "recall")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:

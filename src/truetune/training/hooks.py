@@ -50,7 +50,7 @@ class TrainingHooks:
     @contextmanager
     def during_training(self, state: TrainState) -> Iterator[None]:
         run, logger = self.run, state.logger
-        if run.held_out and run.settings.output.load_best_model_at_end:
+        if run.held_out and run.settings.output.load_best_model_at_end and run.sampler.steps:
             self._best = BestModel(run, state.checkpointer, logger.log)
         reporters = Reporters(run, logger.log)
         logger.listeners.append(reporters.log)
@@ -60,6 +60,10 @@ class TrainingHooks:
             yield
         if self._best:
             self._best.load()
+
+    def after_head(self, state: TrainState) -> None:
+        scores = self._scores(state, "with the private head") if self.run.held_out else {}
+        state.logger.write(scores)
 
     def before_step(self, step: Step) -> None:
         """Nothing is due."""
@@ -93,10 +97,10 @@ class TrainingHooks:
                 return ()
             raise
 
-    def _scores(self, state: TrainState) -> Entry:
+    def _scores(self, state: TrainState, when: str | None = None) -> Entry:
         held_out, logger = self.run.held_out, state.logger
         assert held_out
         with state.average.in_the_model(), logger.counting("evaluating", len(held_out)) as tick:
             scores = Validator(self.run, held_out).scores(tick)
-        logger.show_scores(scores)
+        logger.show_scores(scores, when)
         return dict(scores)

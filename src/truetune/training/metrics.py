@@ -65,7 +65,9 @@ class MetricsLogger:
         self._accounted_step: int | None = None
         self._accounted_epsilon: float | None = None
         self._progress = terminal.progress()
-        self._bar = self._progress.add_task("training", total=sampler.steps, completed=start)
+        self._bar = self._progress.add_task(
+            "training", total=sampler.steps, completed=start, visible=sampler.steps > 0
+        )
         self._stats: list[StepStats] = []
         self._unlogged = 0  # the first of them that no line has covered
         self._latest: Entry = {}
@@ -121,9 +123,24 @@ class MetricsLogger:
         yield lambda done: self._progress.advance(bar, done)
         self._progress.remove_task(bar)
 
-    def show_scores(self, scores: Mapping[str, float]) -> None:
+    @contextmanager
+    def reporting(self, description: str) -> Iterator[Callable[[float], None]]:
+        """Shows the share of a long job that is done: on a bar, or in a line for each fifth."""
+        bar, shown = self._progress.add_task(description, total=1), 0
+
+        def report(share: float) -> None:
+            nonlocal shown
+            self._progress.update(bar, completed=share)
+            if not self._terminal.has_bar and int(5 * share) > shown:
+                shown = int(5 * share)
+                self._terminal.log(f"{description}: {share:.0%}")
+
+        yield report
+        self._progress.remove_task(bar)
+
+    def show_scores(self, scores: Mapping[str, float], when: str | None = None) -> None:
         shown = ", ".join(f"{k.removeprefix('eval_')} {v:.4g}" for k, v in scores.items())
-        when = f"after step {self.taken}" if self.taken else "before training"
+        when = when or (f"after step {self.taken}" if self.taken else "before training")
         self._terminal.log(f"Held out, {when}: {shown}")
 
     def write_with_training_figures(self, scores: Mapping[str, float | None]) -> None:

@@ -30,6 +30,7 @@ from truetune.training.optim.build import OptimizerState
 from truetune.training.optim.loss_scale import LossScale
 from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.private.plan import Accountant
+from truetune.training.private_head import HeadWeights, fit_private_head
 from truetune.training.run import Run
 from truetune.training.save import SaveError, save_report, save_run, try_saving
 from truetune.training.setup.auto_batch_size import limit_that_fits
@@ -71,12 +72,26 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
         spent = run.privacy.spent if run.privacy else Ledger()
         reset_run_folder(run.run_folder, ranks, start.step if start.continues_folder else 0, spent)
         with state.logger.watching(), hooks.during_training(state), _gc_frozen():
+            if run.privacy and run.privacy.head:
+                _fit_head(run, state, hooks)
             gradients = gradients_for(run, scale, terminal.log, state.accountant)
             _take_steps(run, gradients, state, hooks)
         statement = _save_or_checkpoint(run, state, terminal.log)
         state.average.settle()
         save_report(run, hooks.samples(), statement, terminal.log)
     return Outcome(state.logger.entries, statement)
+
+
+def _fit_head(run: Run, state: TrainState, hooks: TrainingHooks) -> None:
+    with state.logger.reporting("fitting the head") as report:
+
+        def advance(share: float) -> None:
+            report(share)
+            state.checkpointer.stop_if_told_before_a_step()
+
+        fit_private_head(run, advance)
+    stamp(run.model, run.history)
+    hooks.after_head(state)
 
 
 def _take_steps(run: Run, gradients: GradientStep, state: TrainState, hooks: TrainingHooks) -> None:
@@ -114,6 +129,8 @@ def _first_state(
         "optimizer": OptimizerState(model, optimizer),
         "average": average,
     }
+    if run.settings.recipe.private_head:
+        parts["head"] = HeadWeights(model)
 
     def ledger() -> Ledger | None:
         run.renew_budget_request()

@@ -54,6 +54,7 @@ class TaskLosses:
     balancing_weight: float = 0.0  # of the router's loss, in a mixture of experts
     quantised: bool = False
     head: Head | None = None  # known to equal the model's own
+    class_weights: tuple[float, ...] | None = None
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         if not self.balancing_weight:

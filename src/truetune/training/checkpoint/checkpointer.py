@@ -130,6 +130,12 @@ class Checkpointer:
     def ask_to_stop(self) -> None:
         self._was_told_to_stop = True
 
+    def stop_if_told_before_a_step(self) -> None:
+        """There is nothing to save yet, and nothing has been spent."""
+        if self.ranks.all_reduce_max(self._was_told_to_stop):
+            self.log("Stopped before the first step.")
+            raise Stopped
+
     def stop_if_told(self, step: Step) -> None:
         """Saves and raises Stopped, on every rank, if any one was sent SIGTERM or SIGHUP."""
         if self.ranks.all_reduce_max(self._was_told_to_stop) and step.number < self.meta.step:

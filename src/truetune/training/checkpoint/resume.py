@@ -21,6 +21,8 @@ FORMAT_VERSION = 2
 _PROGRESS_FILE = "progress.json"
 _TABLES = ("loss_scale", "must_match", "may_differ", "supervisor")
 _CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
+PRIVATE_HEAD, FROZEN_EMBEDDINGS = "--private_head", "--freeze_embeddings"  # in `must_match`
+BATCH_SIZE, LAST_STEP = "examples in a step (--global_batch_size)", "a last step of"
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class ResumePoint:
                 return cls()
             spent = Ledger.read(own)
             # A census that a stored result came from would show that the records are unchanged.
-            census = None if spent.steps else _stored_census(own, settings)
+            census = None if spent.steps or spent.heads else _stored_census(own, settings)
             return cls(spent=spent, continues_folder=True, census=census)
         checkpoint = locate_checkpoint(checkpoint, output)
         meta, home = CheckpointMeta.read(checkpoint), checkpoint.resolve().parent
@@ -123,7 +125,8 @@ class ResumePoint:
                     f"{self.checkpoint} cannot be resumed with other {name}: it had {old}, and "
                     f"this run has {value}. Give the same, or start a new run."
                 )
-        if is_private and self.spent.steps < self.step:
+        lacks_head = theirs.must_match.get(PRIVATE_HEAD) and not self.spent.heads
+        if is_private and (self.spent.steps < self.step or lacks_head):
             raise PrivacyError(
                 f"{self.checkpoint} has lost its ledger, so the privacy spent is not known. "
                 "Restore ledger.json."
@@ -168,12 +171,14 @@ def binding_settings(settings: RunSettings, records: str, batch_size: int) -> di
     return {
         "privacy": "off" if not privacy.enabled else "an insecure seed" if seeded else "on",
         "records": records,
-        "examples in a step (--global_batch_size)": batch_size,
+        BATCH_SIZE: batch_size,
         "--seed": steps.seed,
         "order of records": None if privacy.enabled else order,
         "--optim": settings.optimizer.optim.partition("_")[0],
         "--noise_corrected_adam": bool(privacy.noise_corrected_adam),
         "--average_weights": settings.optimizer.average_weights,
+        PRIVATE_HEAD: settings.recipe.private_head or None,  # None is what format 1 gives.
+        FROZEN_EMBEDDINGS: settings.recipe.freeze_embeddings or None,
         "--load_in_4bit": settings.model.load_in_4bit,
         "--lora_alpha": settings.lora.lora_alpha if settings.lora.use_peft else None,
     }

@@ -12,7 +12,7 @@ from truetune.errors import PrivacyError
 from truetune.privacy.accounting.epsilon import Phase
 from truetune.privacy.census import Census
 from truetune.privacy.history import History
-from truetune.privacy.ledger import Ledger
+from truetune.privacy.ledger import HeadCharge, Ledger
 from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.privacy.statement import statement_of
@@ -21,6 +21,12 @@ from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.samplers import Step
 
 _epsilon_of = lru_cache(maxsize=4)(Ledger.epsilon)  # The bar and the log both ask.
+
+
+@dataclass(frozen=True)
+class HeadPlan:
+    charge: HeadCharge
+    sample_rate: float  # It saves time, and the accountant takes it to be 1.
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class PrivacyPlan:
     census: Census = field(compare=False)
     start: ResumePoint = field(compare=False)
     key: SecretKey = field(repr=False)
+    head: HeadPlan | None = None  # that this process fits before its first step
 
     def __post_init__(self) -> None:
         if self.mechanism.sample_rate != self.batch_size / self.census.count:
@@ -44,8 +51,9 @@ class PrivacyPlan:
 
     @property
     def spent(self) -> Ledger:
-        """The census and any stored steps were charged before this process's first step."""
-        return self.start.spent.joined(self.census.ledger)
+        """The census, the head and any stored steps come before this process's first step."""
+        head = Ledger(heads=(self.head.charge,) if self.head else ())
+        return self.start.spent.joined(self.census.ledger).with_charges_of(head)
 
     def ledger_after(self, taken: int) -> Ledger:
         return self.spent.plus(self.mechanism.phase(taken - min(self.start.step, self.steps)))

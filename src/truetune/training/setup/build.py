@@ -15,14 +15,19 @@ from truetune.privacy.unit import Unit
 from truetune.settings.groups import CheckpointSettings, OutputSettings
 from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import MicroBatchLoader
-from truetune.training.checkpoint.resume import CheckpointMeta, ResumePoint, binding_settings
+from truetune.training.checkpoint.resume import (
+    LAST_STEP,
+    CheckpointMeta,
+    ResumePoint,
+    binding_settings,
+)
 from truetune.training.optim.build import OptimizerConfig
 from truetune.training.private.census import census_of_count
 from truetune.training.private.history import base_name_of, history_after, public_name
 from truetune.training.private.plan import PoissonSampler, PrivacyPlan
 from truetune.training.run import Interval, Intervals, ModelBundle, Run
 from truetune.training.samplers import BatchSampler, count_of, share_of
-from truetune.training.setup import defaults
+from truetune.training.setup import defaults, recipe
 from truetune.training.setup.sampling import privacy_plan, shuffle_sampler
 from truetune.training.terminal import Log
 
@@ -40,7 +45,7 @@ def build_run(
     model, ranks, plan = bundle.model, bundle.mesh.ranks, None
     if settings.privacy.enabled:
         census = census or census_of_count(len(train), settings, start, ranks)
-        plan = privacy_plan(settings, census, start, ranks, log)
+        plan = privacy_plan(bundle, settings, census, start, log)
         sampler: BatchSampler = PoissonSampler(plan, len(train))
     else:
         sampler = shuffle_sampler(settings.steps, len(train), ranks, log)
@@ -69,6 +74,11 @@ def build_run(
         unit=unit,
         privacy_notes=_notes_on_adapters(model) if plan else (),
     )
+    if not sampler.steps:
+        log(
+            "The private head takes the whole budget, so there are no steps, and their options "
+            "have no effect. --num_train_epochs or --max_steps would add steps."
+        )
     if request := run.budget_request:
         after = request.granted()
         log(f"With this run, {request.path} holds epsilon {after.spent:.3f} of {after.epsilon:g}.")
@@ -82,6 +92,9 @@ def _optimizer_config(
     task = bundle.task_info.task if bundle.task_info else None
     rate = defaults.adaptive_learning_rate(task, settings, weights)
     asked, name = settings.optimizer, settings.optimizer.optim.partition("_")[0]
+    if has_head := bool(mechanism and settings.recipe.private_head):
+        assert mechanism
+        rate = recipe.rate_after_a_head(bundle, settings, mechanism, steps)
     if name == "sgd":
         rate = defaults.sgd_learning_rate(mechanism.max_grad_norm if mechanism else None)
     # A noisy gradient's norm is nearly all noise, so clipping it would only shrink every step.
@@ -90,7 +103,8 @@ def _optimizer_config(
     config = OptimizerConfig(
         optimizer=name,
         learning_rate=asked.learning_rate or rate,
-        schedule=asked.lr_scheduler_type or ("constant" if mechanism else "linear"),
+        schedule=asked.lr_scheduler_type
+        or ("constant" if mechanism and not has_head else "linear"),
         warmup_steps=count_of(asked.warmup_steps, steps) or share_of(asked.warmup_ratio, steps),
         weight_decay=asked.weight_decay,
         betas=(asked.adam_beta1, asked.adam_beta2),
@@ -109,7 +123,7 @@ def _optimizer_config(
     if config.warmup_steps and steps == 1:
         raise InputError("A warm-up starts from a rate of 0, so a run of one step would not learn.")
     if config.schedule == "polynomial" and (
-        config.learning_rate <= 1e-7 or config.warmup_steps >= steps
+        config.learning_rate <= 1e-7 or config.warmup_steps >= steps > 0
     ):
         raise InputError(
             "The polynomial schedule needs a learning rate above 1e-7, where it ends, "
@@ -141,7 +155,7 @@ def _checkpoint_meta(
     must_match = binding_settings(settings, records, sampler.batch_size)
     may_differ = {k.replace("_", " "): str(value) for k, value in asdict(config).items()}
     may_differ["model"] = settings.model.model_name_or_path
-    may_differ["a last step of"] = str(sampler.steps)
+    may_differ[LAST_STEP] = str(sampler.steps)
     if plan:
         may_differ["clipping norm"] = str(plan.mechanism.max_grad_norm)
         may_differ["clipping"] = plan.mechanism.clipping

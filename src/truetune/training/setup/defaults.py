@@ -1,4 +1,4 @@
-"""What is chosen when the user does not say.
+"""What is chosen when the user does not say, apart from the choices of `recipe.py`.
 
 Each choice depends on the settings, the model and the number of records, which in a private run
 is the census's. None looks at what the records hold.
@@ -22,15 +22,19 @@ _TRAINER_MICRO_BATCH = 8  # what a Hugging Face script means by accumulation ste
 _LARGE_MODEL = 500_000_000
 
 
-def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1) -> int:
-    """Returns the examples in a step, over all ranks."""
+def given_batch_size(steps: StepSettings, ranks: int) -> int | None:
+    """Returns the examples in a step, over all ranks, if the flags say."""
     micro, passes = steps.per_device_train_batch_size, steps.gradient_accumulation_steps
     if steps.global_batch_size is None and (micro or passes):
         return (micro or _TRAINER_MICRO_BATCH) * (passes or 1) * ranks
+    return steps.global_batch_size
+
+
+def batch_size(steps: StepSettings, records: int, private: bool, ranks: int = 1) -> int:
     usual = 16
     if private:  # A larger batch averages more noise away: a power of two near 4 sqrt(records).
         usual = min(1024, int(2 ** round(math.log2(4 * math.sqrt(records)))))
-    return steps.global_batch_size or min(records, usual)
+    return given_batch_size(steps, ranks) or min(records, usual)
 
 
 def micro_batch_limit(steps: StepSettings, mesh: Mesh) -> MicroBatchLimit:

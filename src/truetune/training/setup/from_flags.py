@@ -27,6 +27,7 @@ from truetune.training.setup import defaults
 from truetune.training.setup.build import build_run, commit_to_resume
 from truetune.training.setup.dataset import Records, choose_max_length, classes_of
 from truetune.training.setup.loaders import by_unit, loader_of, tokens_for, untokenised_loader
+from truetune.training.setup.recipe import with_recipe
 from truetune.training.setup.summary import described, marked
 from truetune.training.terminal import Log
 
@@ -65,6 +66,7 @@ def prepare(
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
     if spec.task.has_classes and labels is None:
         labels, census = _labels(records, classes_of(spec), settings, start, ranks, log)
+    settings = with_recipe(settings, spec, labels, start)
     mesh = Mesh.of(ranks, settings.distributed.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(spec, labels, settings, mesh, log)

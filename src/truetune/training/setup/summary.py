@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import Mesh
+from truetune.models.head import output_layer
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.quantised import count_weights
 from truetune.privacy.caveats import notes_on_ancestors
@@ -17,7 +18,8 @@ from truetune.training.run import Row, Run
 
 def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
     settings = run.settings
-    rows = [*_model_rows(run, settings), *data_rows, *_step_rows(run, settings)]
+    rows = [*_model_rows(run, settings), *data_rows, *_head_rows(run)]
+    rows += _step_rows(run, settings) if run.sampler.steps else ()
     if run.privacy:
         return (*rows, *_privacy_rows(run, run.privacy))
     return (*rows, ("privacy", "none; --target_epsilon turns it on"))
@@ -36,6 +38,9 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     total, quantised = count_weights(run.model)
     how = f"LoRA of rank {settings.lora.lora_r}, " if settings.lora.use_peft else ""
     how = "biases, " if settings.model.bias_only else how
+    how = "embeddings frozen, " if settings.recipe.freeze_embeddings and not how else how
+    if not run.sampler.steps and (layer := output_layer(run.model)):
+        how, trained = "the head alone, ", sum(each.numel() for each in layer.parameters())
     where = f"in {settings.model.precision} on {run.train.device}"
     task = f", {run.task_info.task.title}" if run.task_info else ""
     yield "model", settings.model.model_name_or_path + task
@@ -46,6 +51,13 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
     if run.mesh.ranks.world_size > 1 or settings.distributed.sharding:
         yield "ranks", _ranks_in_words(run.mesh, settings.distributed.sharding)
+
+
+def _head_rows(run: Run) -> Iterator[Row]:
+    if run.privacy and (head := run.privacy.head):
+        alone = run.privacy.spent.epsilon(run.privacy.delta)
+        noise = f"noise {head.charge.noise_multiplier:g} x the bound"
+        yield "private head", f"{noise}, which with the census spends epsilon {alone:.3f}"
 
 
 def _ranks_in_words(mesh: Mesh, sharding: Sharding | None) -> str:
@@ -103,8 +115,10 @@ def _privacy_rows(run: Run, plan: PrivacyPlan) -> Iterator[Row]:
         source = "by the census, which adds noise"
     yield f"{unit}s", f"{plan.census.count:,}, {source}"
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
-    yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
-    yield "noise", marked(f"{mechanism.noise_multiplier:g} x the norm", privacy.noise_multiplier)
+    if plan.steps:
+        yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
+        noise = f"{mechanism.noise_multiplier:g} x the norm"
+        yield "noise", marked(noise, privacy.noise_multiplier)
     yield "delta", marked(f"{plan.delta:g}", privacy.target_delta)
     epsilon = f"{plan.epsilon_after(plan.steps):.3f}"
     if len(run.history.undeclared) > 1:

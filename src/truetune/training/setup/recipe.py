@@ -1,0 +1,170 @@
+"""What a run with --target_epsilon does when the user does not say, and why.
+
+Every rule reads only public facts: the task, the model's size, the kind of device, the census and
+epsilon. docs/recipe.md gives the measurements behind the figures here.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from torch import nn
+
+from truetune.errors import InputError
+from truetune.models.for_training import ModelSpec
+from truetune.models.head import output_layer
+from truetune.models.quantised import count_weights
+from truetune.privacy.mechanism import Mechanism
+from truetune.settings.train import RunSettings, TrainSettings
+from truetune.training.checkpoint.resume import (
+    BATCH_SIZE,
+    FROZEN_EMBEDDINGS,
+    LAST_STEP,
+    PRIVATE_HEAD,
+    ResumePoint,
+)
+from truetune.training.run import ModelBundle, Row, Run
+from truetune.training.samplers import share_of
+from truetune.training.setup import defaults
+
+# A head gains little once units x mu / (outputs x sqrt(width)) is past this.
+_ENOUGH_FOR_A_HEAD = 50
+_LEAST_HEAD_SHARE, _MOST_HEAD_SHARE = 0.05, 0.5
+_LEAST_UNITS_FOR_A_HEAD = 8000
+_EPOCHS, _MOST_EXAMPLES = 10, 2_000_000
+_OPERATIONS_ON_A_CPU, _LEAST_EXAMPLES_ON_A_CPU = 1e14, 2000
+_TOKENS_IN_A_TEXT = 32  # The true lengths are confidential.
+_FEWEST_STEPS, _MOST_STEPS = 24, 400
+# Noise moves a weight by the rate times the root of the steps, which is held at this.
+_DRIFT = 0.03
+_MOST_RATE_PER_NOISE = 0.2
+
+
+def with_recipe(
+    settings: TrainSettings, spec: ModelSpec, labels: Sequence[str] | None, start: ResumePoint
+) -> TrainSettings:
+    """Settles the choices that change the model. A resumed run keeps those that it began with."""
+    asked, obstacle = settings.recipe, _obstacle_to_a_head(settings, spec)
+    if asked.private_head and obstacle:
+        raise InputError(f"--private_head does not suit this run: {obstacle}. Leave it out.")
+    keeps_head = spec.task.is_saved_in(spec.config) and spec.task.labels_of(spec.config) == labels
+    has_own_rate = settings.optimizer.learning_rate or not settings.optimizer.is_adamw
+    usual = not (obstacle or keeps_head or has_own_rate)
+    earlier = start.meta.must_match if start.meta else None
+    head = _first(asked.private_head, earlier and bool(earlier.get(PRIVATE_HEAD)), usual)
+    frozen = _first(asked.freeze_embeddings, earlier and bool(earlier.get(FROZEN_EMBEDDINGS)), head)
+    # A fitted head has large weights, which would magnify dropout's noise.
+    model = replace(settings.model, disable_dropout=_first(settings.model.disable_dropout, head))
+    recipe = replace(asked, private_head=head, freeze_embeddings=frozen)
+    return replace(settings, model=model, recipe=recipe)
+
+
+def _obstacle_to_a_head(settings: RunSettings, spec: ModelSpec) -> str | None:
+    if not settings.privacy.target_epsilon:
+        return "it takes a share of --target_epsilon"
+    if spec.task.link is None:
+        return f"a model for {spec.task.title} has no head to fit"
+    return "the stored adapters have their own head" if spec.stored.adapters else None
+
+
+def _first(*choices: bool | dict | None) -> bool:
+    return next(bool(choice) for choice in choices if choice is not None)
+
+
+@dataclass(frozen=True)
+class HeadBudget:
+    share: float  # of the budget's mu squared; at 1 the run takes no steps
+    sample_rate: float
+
+
+def head_budget(bundle: ModelBundle, settings: RunSettings, units: int, mu: float) -> HeadBudget:
+    """The head gets what it needs. If that is most of the budget, steps would do more harm."""
+    layer = output_layer(bundle.model)
+    assert layer is not None
+    needed = _ENOUGH_FOR_A_HEAD * max(layer.out_features, 2) * math.sqrt(layer.in_features) / mu
+    share = (needed / units) ** 2
+    if share > _MOST_HEAD_SHARE:
+        return HeadBudget(_MOST_HEAD_SHARE if settings.steps.has_length else 1.0, 1.0)
+    enough = max(needed / math.sqrt(_LEAST_HEAD_SHARE), _LEAST_UNITS_FOR_A_HEAD)
+    return HeadBudget(max(share, _LEAST_HEAD_SHARE), min(enough / units, 1.0))
+
+
+def batch_and_steps(
+    bundle: ModelBundle, settings: RunSettings, units: int, mu: float, start: ResumePoint
+) -> tuple[int, int]:
+    """`mu` is what the steps may spend. The batch may be larger than the data."""
+    asked, earlier = settings.steps, start.meta
+    epochs = asked.num_train_epochs or Fraction(_examples(bundle, settings, units), units)
+    # A larger batch lowers the noise over the run, but from mu^2 / epochs of the data on it is
+    # within a fifth of its floor. More steps are worth more than that.
+    fewest = max(math.sqrt(epochs * units) / 5, _FEWEST_STEPS)
+    fewest *= 1 if settings.recipe.private_head else 2
+    usual = math.ceil(epochs * units / min(max((epochs / mu) ** 2, fewest), _MOST_STEPS))
+    size = defaults.given_batch_size(asked, bundle.mesh.ranks.world_size)
+    size = size or (earlier.must_match[BATCH_SIZE] if earlier else min(usual, units))
+    if earlier and not asked.has_length:
+        return size, int(earlier.may_differ[LAST_STEP])
+    if asked.num_train_epochs is None:
+        return size, asked.fixed_steps or math.ceil(epochs * units / min(size, units))
+    return size, asked.fixed_steps or share_of(epochs, Fraction(units, min(size, units)))
+
+
+def _examples(bundle: ModelBundle, settings: RunSettings, units: int) -> int:
+    """How many units the steps draw in all."""
+    wanted = min(_EPOCHS * units, max(_MOST_EXAMPLES, units))
+    if bundle.mesh.ranks.device.type != "cpu":
+        return wanted
+    info = bundle.task_info
+    tokens = info.max_length if info and info.task.reads_images else _TOKENS_IN_A_TEXT
+    tokens *= settings.units.max_records_per_user if settings.protects_users else 1
+    tables = (each for each in bundle.model.modules() if isinstance(each, nn.Embedding))
+    weights = count_weights(bundle.model)[0]
+    if not (info and info.task.generates):  # Otherwise the output layer multiplies by a table.
+        weights -= sum({each.weight: each.weight.numel() for each in tables}.values())
+    affordable = _OPERATIONS_ON_A_CPU / (6 * max(weights, 1) * tokens)
+    return min(wanted, max(round(affordable), _LEAST_EXAMPLES_ON_A_CPU))
+
+
+def rate_after_a_head(
+    bundle: ModelBundle, settings: RunSettings, mechanism: Mechanism, steps: int
+) -> float:
+    """Noise fills AdamW's denominator, so the gradient's part of a step grows as noise falls."""
+    config = getattr(bundle.model, "config", None)
+    width = getattr(config, "hidden_size", None) or 768
+    noise = mechanism.noise_multiplier / mechanism.expected_batch_size
+    rate = min(_DRIFT / math.sqrt(width * max(steps, _FEWEST_STEPS)), _MOST_RATE_PER_NOISE * noise)
+    scale = 10 if settings.lora.use_peft else 20 if settings.model.bias_only else 1
+    return float(f"{rate * scale:.2g}")
+
+
+def reasons(run: Run) -> Iterator[Row]:
+    """Says why each of the recipe's choices was made, for `truetune plan`."""
+    settings, plan = run.settings, run.privacy
+    if plan is None or not settings.privacy.target_epsilon:
+        return
+    units, asked = f"{run.unit.kind}s", settings.steps
+    if plan.head:
+        yield "private head", "A linear head on frozen features learns much from little budget."
+        if plan.head.sample_rate < 1:
+            yield "", f"{plan.head.sample_rate:.0%} of the {units} are enough to fit it."
+    if not plan.steps:
+        yield "no steps", f"With so few {units} for each output, the head needs the whole budget."
+        return
+    if plan.head:
+        yield "then steps", "The head has enough, so the rest of the budget adapts the features."
+        yield "frozen", "Steps would add more noise than gain to the head and the embeddings."
+    if not asked.has_length:
+        is_cut = run.sampler.epochs_after(plan.steps) < _EPOCHS and run.train.device.type == "cpu"
+        longer = "A CPU would take hours for more. --num_train_epochs gives a better model."
+        yield "length", longer if is_cut else f"Little is gained after {_EPOCHS} epochs."
+    if not defaults.given_batch_size(asked, 1):
+        yield (
+            "batch size",
+            "The smallest whose noise is near its floor, if that leaves enough steps.",
+        )
+    if plan.head and not settings.optimizer.learning_rate:
+        yield (
+            "learning rate",
+            "It bounds how far noise moves the weights, and decays to settle them.",
+        )
