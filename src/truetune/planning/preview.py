@@ -25,7 +25,7 @@ _WORTH_A_CHANGE = 0.9
 
 
 def records_shown(run: Run) -> Iterator[str]:
-    """Shows the first record, one of middling length, and the longest."""
+    """Shows the first record, one of middling length, and the longest. Images have one size."""
     if run.tokenizer is None:
         yield "The model has no tokenizer, so every record is taken to be of the max length."
         return
@@ -34,12 +34,17 @@ def records_shown(run: Run) -> Iterator[str]:
     assert run.task_info
     decode = partial(_text, tokenizer=run.tokenizer)
     lengths, counts = tokens.lengths[:, 0], tokens.items.target_counts
-    order = lengths.argsort(kind="stable")
-    yield (
-        f"Tokens in a record: {lengths.min():,} to {lengths.max():,}, {lengths.mean():,.1f} on "
-        f"average, with {counts.mean():,.1f} targets. What is learnt stands in {OPEN} {CLOSE}."
-    )
-    chosen = {int(order[-1]): "The longest", int(order[len(order) // 2]): "One of middling length"}
+    order, learnt = lengths.argsort(kind="stable"), f"What is learnt stands in {OPEN} {CLOSE}."
+    if tokens.task.reads_images:
+        yield f"Every image is resized to one size. {learnt}"
+        titles = "The last", "One from the middle"
+    else:
+        yield (
+            f"Tokens in a record: {lengths.min():,} to {lengths.max():,}, {lengths.mean():,.1f} on "
+            f"average, with {counts.mean():,.1f} targets. {learnt}"
+        )
+        titles = "The longest", "One of middling length"
+    chosen = {int(order[-1]): titles[0], int(order[len(order) // 2]): titles[1]}
     for record, title in reversed((chosen | {0: "The first"}).items()):
         yield ""
         yield f"{title}:"

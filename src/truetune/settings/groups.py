@@ -1,6 +1,7 @@
 """The options of a training run, by concern. None means that truetune chooses the value."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
@@ -33,6 +34,7 @@ ScheduleName = Literal[
 ]
 
 _ERRORS = ("loss", "perplexity", "mse", "mae")
+_HEAVIEST = 1e6  # of class weights, so that a weighted gradient's squares stay within fp32
 _OVERWRITE_HELP = "Replace the model in a folder that is not empty. Other files are kept."
 # Hugging Face's scripts pass -1 for "not set".
 _STEPS = Limit("above 0 (or -1, for not set)", lambda value: value > 0 or value == -1)
@@ -151,6 +153,41 @@ class RecipeSettings(Group):
     )
     freeze_embeddings: bool | None = option(
         "Leave the embedding tables untrained; by default only with a private head."
+    )
+    class_weights: tuple[str, ...] | None = option(
+        "`balanced`, or a weight for each class in the order of --labels. A private run applies "
+        "them after clipping, as shares of the largest."
+    )
+
+    @property
+    def balances_classes(self) -> bool:
+        return [word.lower() for word in self.class_weights or ()] == ["balanced"]
+
+    @property
+    def given_class_weights(self) -> tuple[float, ...] | None:
+        if self.class_weights is None or self.balances_classes:
+            return None
+        return tuple(map(_class_weight, self.class_weights))
+
+    @property
+    def weighting(self) -> str | None:
+        """--class_weights in one spelling."""
+        if weights := self.given_class_weights:
+            return " ".join(repr(weight).removesuffix(".0") for weight in weights)
+        return "balanced" if self.balances_classes else None
+
+    def check_together(self) -> None:
+        if self.given_class_weights == ():
+            raise InputError("--class_weights is empty. Give `balanced`, or a weight a class.")
+
+
+def _class_weight(word: str) -> float:
+    with suppress(ValueError):
+        if 1 / _HEAVIEST <= float(word) <= _HEAVIEST:
+            return float(word)
+    raise InputError(
+        f"--class_weights needs `balanced` alone, or numbers from {1 / _HEAVIEST:g} to "
+        f'{_HEAVIEST:g}, not "{word}".'
     )
 
 

@@ -62,6 +62,7 @@ class Task(ABC):
 
     columns: tuple[str, ...] = ()  # in lower case, if it reads a kind of records of its own
     has_classes = False  # which --labels declares, or a census finds
+    weighs_classes = False  # It has `weighted_losses`, and so takes --class_weights.
     reads_images = False  # Its model has an `ImageEncoder` in place of a tokenizer.
     input_name = "text"  # in a file of predictions
     # From logits to predictions, if `losses` is the usual loss for that. A private head needs it.
@@ -215,6 +216,20 @@ class Task(ABC):
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """[examples]: each one's loss, averaged over its own targets."""
+
+    def weighted_losses(self, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """`losses`, with each target's multiplied by its class's weight.
+
+        Torch's own loss must be given the weights, or a private run's clipping would undo them.
+        """
+        raise NotImplementedError
+
+    def balanced_weights(
+        self, counts: Sequence[float], units: float, least: float
+    ) -> tuple[float, ...]:
+        """Each class weighs the same in all, as in scikit-learn. No count is below `least`."""
+        total = sum(counts)
+        return tuple(total / (len(counts) * count) for count in counts)
 
     # Predictions and scores
 

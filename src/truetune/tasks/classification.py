@@ -37,7 +37,7 @@ class Classification(SequenceHeadTask):
 
     name, title = "classification", "sequence classification"
     kinds, records_wanted = ("labelled",), "--text_column and --label_column"
-    has_classes, link = True, "softmax"
+    has_classes, weighs_classes, link = True, True, "softmax"
     validation_metrics = ("loss", "accuracy")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
@@ -72,6 +72,9 @@ class Classification(SequenceHeadTask):
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, reduction="none")
+
+    def weighted_losses(self, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets, weights, reduction="none")
 
     def example_scores(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (self.predictions(logits) == targets).float()}

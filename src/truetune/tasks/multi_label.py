@@ -28,7 +28,7 @@ class MultiLabel(SequenceHeadTask):
     name, title = "multi_label", "multi-label classification"
     kinds = ("multi_labelled",)
     records_wanted = "--text_column, and --label_column or --label_columns"
-    has_classes, link = True, "sigmoid"
+    has_classes, weighs_classes, link = True, True, "sigmoid"
     validation_metrics = ("loss", "accuracy", "f1", "f1_macro", "precision", "recall")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
@@ -56,8 +56,20 @@ class MultiLabel(SequenceHeadTask):
         return batch["labels"].float()
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        each = F.binary_cross_entropy_with_logits(logits, targets.to(logits), reduction="none")
+        return self.weighted_losses(logits, targets, None)
+
+    def weighted_losses(self, logits: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+        """A label's weight is that of having it. Not having it weighs 1."""
+        each = F.binary_cross_entropy_with_logits(
+            logits, targets.to(logits), reduction="none", pos_weight=weights
+        )
         return each.mean(1)
+
+    def balanced_weights(
+        self, counts: Sequence[float], units: float, least: float
+    ) -> tuple[float, ...]:
+        """Those that have a label weigh as much in all as those that do not."""
+        return tuple(max(units - count, least) / count for count in counts)
 
     def predictions(self, logits: Tensor) -> Tensor:
         return logits > 0

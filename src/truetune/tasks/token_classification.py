@@ -35,7 +35,7 @@ class TokenClassification(Task):
     model_mapping = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING"
     peft_type = "TOKEN_CLS"
     kinds, records_wanted = ("tagged",), "lists of words and tags, in the columns tokens and tags"
-    has_classes, link = True, "softmax"
+    has_classes, weighs_classes, link = True, True, "softmax"
     validation_metrics = ("loss", "accuracy", "f1", "precision", "recall")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
@@ -82,7 +82,10 @@ class TokenClassification(Task):
         return model(**model_inputs(batch), **({"use_cache": False} if takes_cache else {})).logits
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        each = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+        return self.weighted_losses(logits, targets, None)
+
+    def weighted_losses(self, logits: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+        each = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), weights, reduction="none")
         return mean_over_targets(each.view(targets.shape), targets)
 
     def example_scores(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from truetune.backend.precision import at_least_fp32
 from truetune.errors import InputError
 from truetune.gradients.fast_paths import fast_paths_are_on
 from truetune.gradients.preconditions import disable_hub_kernels
+from truetune.gradients.reference import per_example_losses
 from truetune.models.fsdp import device_of, with_gathered_weights
 from truetune.models.objectives.lm_head import Head, has_plain_output_layer
 from truetune.models.quantised import dequantising_again
@@ -54,7 +55,7 @@ class TaskLosses:
     balancing_weight: float = 0.0  # of the router's loss, in a mixture of experts
     quantised: bool = False
     head: Head | None = None  # known to equal the model's own
-    class_weights: tuple[float, ...] | None = None
+    class_weights: tuple[float, ...] | None = None  # Training reads them, and `scores` does not.
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         if not self.balancing_weight:
@@ -68,8 +69,16 @@ class TaskLosses:
     def without_balancing(self, model: nn.Module, batch: Batch) -> Tensor:
         head = self.head if fast_paths_are_on() else None
         if head is None or not has_plain_output_layer(unwrapped(model)):
-            return self.of_logits(self.logits(model, batch), batch)
+            return self._weighted(self.logits(model, batch), batch)
         return self.through(head, model, batch, fused=True)
+
+    def _weighted(self, logits: Tensor, batch: Batch) -> Tensor:
+        if self.class_weights is None:
+            return self.of_logits(logits, batch)
+        logits = at_least_fp32(logits)
+        weights = torch.tensor(self.class_weights, dtype=logits.dtype, device=logits.device)
+        losses = partial(self.task.weighted_losses, logits, self.task.targets(batch), weights)
+        return per_example_losses(losses, batch)  # Only in there do weights act after clipping.
 
     def through(self, head: Head, model: nn.Module, batch: Batch, fused: bool) -> Tensor:
         """The cross-entropies, with `head` in place of the model's own output layer."""

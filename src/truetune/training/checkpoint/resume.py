@@ -22,6 +22,7 @@ _PROGRESS_FILE = "progress.json"
 _TABLES = ("loss_scale", "must_match", "may_differ", "supervisor")
 _CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
 PRIVATE_HEAD, FROZEN_EMBEDDINGS = "--private_head", "--freeze_embeddings"  # in `must_match`
+CLASS_WEIGHTS = "--class_weights"
 BATCH_SIZE, LAST_STEP = "examples in a step (--global_batch_size)", "a last step of"
 
 
@@ -159,7 +160,8 @@ def _asked(settings: RunSettings) -> str:
     """Returns the options that a census depends on."""
     privacy = settings.privacy
     noise = privacy.target_epsilon, privacy.noise_multiplier, privacy.insecure_privacy_seed
-    return repr((noise, privacy.target_delta, settings.units, getattr(settings, "data", None)))
+    asked = repr((noise, privacy.target_delta, settings.units, getattr(settings, "data", None)))
+    return f"{asked}, balanced" if settings.recipe.balances_classes else asked
 
 
 def binding_settings(settings: RunSettings, records: str, batch_size: int) -> dict[str, Any]:
@@ -179,6 +181,7 @@ def binding_settings(settings: RunSettings, records: str, batch_size: int) -> di
         "--average_weights": settings.optimizer.average_weights,
         PRIVATE_HEAD: settings.recipe.private_head or None,  # None is what format 1 gives.
         FROZEN_EMBEDDINGS: settings.recipe.freeze_embeddings or None,
+        CLASS_WEIGHTS: settings.recipe.weighting,
         "--load_in_4bit": settings.model.load_in_4bit,
         "--lora_alpha": settings.lora.lora_alpha if settings.lora.use_peft else None,
     }

@@ -1,5 +1,6 @@
 """From flags and files to a run. Bad input is found here, and nothing is written."""
 
+from collections import Counter
 from dataclasses import asdict, replace
 
 from torch import nn
@@ -17,13 +18,14 @@ from truetune.privacy.census import Census
 from truetune.privacy.unit import Unit
 from truetune.settings.data import DataSettings
 from truetune.settings.train import TrainSettings
+from truetune.tasks.base import Task
 from truetune.tasks.registry import asked_task, tasks_that_read
 from truetune.training.checkpoint.output_dir import check_folders, check_releasable
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.integrations import check_reporters
 from truetune.training.private.census import census_of_labels, kept_labels
 from truetune.training.run import ModelBundle, Row, Run
-from truetune.training.setup import defaults
+from truetune.training.setup import class_weights, defaults
 from truetune.training.setup.build import build_run, commit_to_resume
 from truetune.training.setup.dataset import Records, choose_max_length, classes_of
 from truetune.training.setup.loaders import by_unit, loader_of, tokens_for, untokenised_loader
@@ -64,12 +66,26 @@ def prepare(
         check_releasable(output.output_dir, spec.stored.base.name)
     labels, census = settings.data.declared_labels, None
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
+    settings = class_weights.with_class_weights(settings, spec.task, start)
+    public, notes = labels or classes_of(spec), tuple[str, ...]()
     if spec.task.has_classes and labels is None:
-        labels, census = _labels(records, classes_of(spec), settings, start, ranks, log)
+        if is_private:  # The census may be refused, for a reason that matters less.
+            class_weights.given_weights(settings, public, bool(public))
+        labels, census = _labels(records, public, settings, start, ranks, log)
+    leaves_out_other_labels = census is not None
+    weights = class_weights.given_weights(settings, labels or (), labels == public)
+    if weights and is_private:
+        notes = (class_weights.GIVEN_IN_PUBLIC,)
+    if labels and settings.recipe.balances_classes:
+        if is_private and census is None:
+            census = _census_of_labels(records, settings, start, ranks)
+            notes = (class_weights.BALANCED_BY_CENSUS,)
+        weights = _balanced(records, spec.task, labels, census, log)
     settings = with_recipe(settings, spec, labels, start)
     mesh = Mesh.of(ranks, settings.distributed.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(spec, labels, settings, mesh, log)
+    losses_of = replace(losses_of, class_weights=weights)
     max_length = _max_length(settings.data.max_length, model, spec, log)
     task_info = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
     bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
@@ -77,11 +93,11 @@ def prepare(
         stats, held_out = records.train.stats, None
         train = untokenised_loader(stats.count - stats.held_out, bundle, settings)
     else:
-        items, held_out = records.tokens(spec, max_length, labels, log, census is not None)
+        items, held_out = records.tokens(spec, max_length, labels, log, leaves_out_other_labels)
         train = loader_of(items, bundle, settings, log)
     run = build_run(bundle, by_unit(train, settings, log), settings, start, unit, log, census)
-    if chooses_privately:
-        run = replace(run, privacy_notes=(*run.privacy_notes, CHOSEN_BY_METRIC))
+    notes += (CHOSEN_BY_METRIC,) if chooses_privately else ()
+    run = replace(run, privacy_notes=(*run.privacy_notes, *notes))
     if held_out is not None:
         size = output.per_device_eval_batch_size
         limit = replace(train.limit, examples=size, tokens=None) if size else train.limit
@@ -122,10 +138,27 @@ def _labels(
     if not settings.privacy.enabled or start.began_in_format_1:
         return records.labels(public), None
     found, source = records.found_labels(public), records.train.examples.source
-    labelled = ((each.user, each.all_labels) for each in records.train_examples())
-    census = census_of_labels(labelled, settings, start, ranks)
+    census = _census_of_labels(records, settings, start, ranks)
     remedy, several = "declare them with --labels", records.kind in ("tagged", "multi_labelled")
     return tuple(kept_labels(census, found, source, remedy, log, public, several)), census
+
+
+def _census_of_labels(
+    records: Records, settings: TrainSettings, start: ResumePoint, ranks: Ranks
+) -> Census:
+    labelled = ((each.user, each.all_labels) for each in records.train_examples())
+    return census_of_labels(labelled, settings, start, ranks)
+
+
+def _balanced(
+    records: Records, task: Task, labels: tuple[str, ...], census: Census | None, log: Log
+) -> tuple[float, ...]:
+    """Only an ordinary run has no census."""
+    if census is not None:
+        return class_weights.balanced_by_census(task, labels, census, log)
+    counts = Counter(label for each in records.train_examples() for label in each.all_labels)
+    stats = records.train.stats
+    return class_weights.balanced_exactly(task, labels, counts, stats.count - stats.held_out)
 
 
 def _data_rows(records: Records, bundle: ModelBundle, data: DataSettings) -> list[Row]:

@@ -18,7 +18,7 @@ from truetune.training.run import Row, Run
 
 def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
     settings = run.settings
-    rows = [*_model_rows(run, settings), *data_rows, *_head_rows(run)]
+    rows = [*_model_rows(run, settings), *data_rows, *_weight_rows(run), *_head_rows(run)]
     rows += _step_rows(run, settings) if run.sampler.steps else ()
     if run.privacy:
         return (*rows, *_privacy_rows(run, run.privacy))
@@ -51,6 +51,16 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
     if run.mesh.ranks.world_size > 1 or settings.distributed.sharding:
         yield "ranks", _ranks_in_words(run.mesh, settings.distributed.sharding)
+
+
+def _weight_rows(run: Run) -> Iterator[Row]:
+    losses, info = run.losses_of, run.task_info
+    if isinstance(losses, TaskLosses) and losses.class_weights and info and info.labels:
+        pairs = zip(info.labels, losses.class_weights, strict=True)
+        text = ", ".join(f"{label} {weight:.4g}" for label, weight in pairs)
+        if run.settings.recipe.balances_classes:
+            text += " (balanced by the census)" if run.privacy else " (balanced)"
+        yield "class weights", text
 
 
 def _head_rows(run: Run) -> Iterator[Row]:
