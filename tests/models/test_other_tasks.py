@@ -1,4 +1,4 @@
-"""The commands on `Trainer` runs that store no task."""
+"""The commands on `Trainer` runs whose script built the model."""
 
 import re
 

@@ -25,13 +25,13 @@ from truetune.models.lazy_weights import lazy_state_dict, materialize
 from truetune.models.quantised import dequantised_state_dict, stored_4bit_type
 from truetune.models.save_pretrained import HEAD_KEY, TaskInfo, read_task_info
 from truetune.models.source import ModelSource, is_commit, record_sources
-from truetune.privacy.history import CONFIG_KEY, History
+from truetune.privacy.history import CONFIG_KEY, HISTORY_FILE, History
 from truetune.privacy.model_folder import recover
 from truetune.privacy.release_files import USAGE_FILE
 from truetune.settings.groups import LoraSettings, ModelSettings
 from truetune.settings.train import RunSettings
 from truetune.tasks.base import Task
-from truetune.tasks.registry import implied_label_kind
+from truetune.tasks.registry import implied_label_kind, saved_task
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,12 @@ class StoredModel:
     @property
     def label_kind(self) -> str | None:
         """How labelled records are read for this model, unless --task says."""
-        return implied_label_kind(self.config, self.task_info.task if self.task_info else None)
+        task = self.task_info.task if self.task_info else None
+        if task is None and (self.adapters.source if self.adapters else self.base).file(
+            HISTORY_FILE
+        ):
+            task = saved_task(self.config)  # A Trainer run stores no task for some models.
+        return implied_label_kind(self.config, task)
 
     def lazy_state_dict(self) -> dict[str, Tensor] | None:
         """Gives None if the model has no safetensors files."""

@@ -8,6 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import peft
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import TrainerCallback, TrainerControl, TrainerState, get_scheduler
@@ -50,13 +52,12 @@ class CallbackHooks(TrainingHooks):
         self.train_state: TrainState | None = None
         self.frozen_norms = [
             module
-            for module in run.model.modules()
-            if run.is_private and getattr(module, "track_running_stats", False)
-            if not module.training
+            for path, module in run.model.named_modules()
+            if getattr(module, "track_running_stats", False) and _is_frozen(path, module, run)
         ]
 
     def set_training_mode(self) -> None:
-        """Dropout and checkpointing need that mode. A private run's batch norms stay frozen."""
+        """Dropout and checkpointing need that mode. The frozen norms stay in eval mode."""
         self.run.model.train()
         for module in self.frozen_norms:
             module.eval()
@@ -247,3 +248,11 @@ def place_tensorboard_logs(trainer: Any, settings: RunSettings, ranks: Ranks, lo
     for board in boards:
         if board.logging_dir is None:
             board.logging_dir = str(Path(folder))
+
+
+def _is_frozen(path: str, norm: nn.Module, run: Run) -> bool:
+    """Statistics stay as they are if epsilon would not cover them, or the save would lose them."""
+    if run.is_private:
+        return isinstance(norm, nn.modules.batchnorm._BatchNorm) or not norm.training
+    is_saved = ".modules_to_save." in path or ".original_module" in path
+    return isinstance(run.model, peft.PeftModel) and not is_saved

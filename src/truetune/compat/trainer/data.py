@@ -14,7 +14,12 @@ from torch import Tensor
 from truetune.backend.architectures import unwrapped
 from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.dataset_view import DatasetView
-from truetune.compat.trainer.model import is_causal_lm
+from truetune.compat.trainer.model import is_causal_lm, task_info_of
+from truetune.compat.trainer.problem_type import (
+    first_of_each_unit,
+    settle_problem_type,
+    with_fitting_labels,
+)
 from truetune.compat.trainer.sft_tokenize import SftTokenizer, is_conversation
 from truetune.data.batching.collate import MicroBatchLimit
 from truetune.data.tokenization.token_store import TokenStore
@@ -37,6 +42,7 @@ from truetune.training.terminal import Log
 _ONLY_PAD = (
     transformers.DataCollatorWithPadding,
     transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForTokenClassification,
     transformers.DataCollatorForLanguageModeling,
 )
 
@@ -63,9 +69,12 @@ class DataBuilder:
         if items is not None and self.collator is None and may_be_ours:
             loader = loader_of(items, bundle, self.settings, self.log)
         else:
-            loader = self._collated_loader(self._collated(rows, items))
+            source = self._collated(rows, items)
             if column := self._user_column:
                 users = rows.users(column) if items is None else items.users
+            if items is None:
+                bundle = self._with_its_task(source, users)
+            loader = self._collated_loader(source)
         if bundle.task_info and items is not None and is_conversation(rows.first):
             bundle = replace(bundle, task_info=replace(bundle.task_info, kind="chat"))
         losses_of = self._losses_for(loader)
@@ -79,6 +88,18 @@ class DataBuilder:
         loader = by_unit(loader, self.settings, self.log, users)
         return replace(bundle, losses_of=losses_of), loader
 
+    def _with_its_task(self, source: CollatorSource, users: Any) -> ModelBundle:
+        """A classifier's task is known only once its problem type is."""
+        model, tokenizer, count = self.bundle.model, self.bundle.tokenizer, len(source.lengths)
+        if self.settings.privacy.enabled:
+            samples = first_of_each_unit(count, users)
+        else:  # Its collator may need a whole batch.
+            limit = defaults.micro_batch_limit(self.settings.steps, self.bundle.mesh)
+            samples = [list(range(min(count, limit.examples)))]
+        settle_problem_type(model, source, samples, self.has_stock_loss, self.log)
+        task_info = task_info_of(model, tokenizer, self.settings.model.load_in_4bit)
+        return replace(self.bundle, task_info=task_info)
+
     def _collated_loader(self, source: CollatorSource) -> MicroBatchLoader:
         mesh, private = self.bundle.mesh, self.settings.privacy.enabled
         if private:
@@ -91,6 +112,10 @@ class DataBuilder:
         keeps_examples_apart = is_usual and self.has_stock_loss and self.bundle.task_info
         if not (private or keeps_examples_apart):  # Its batches must stay whole.
             limit = replace(limit, cost=None)
+        reads_images = self.bundle.task_info and self.bundle.task_info.task.reads_images
+        if self._user_column and limit.tokens and reads_images:  # They have no tokens to count.
+            most = self.settings.units.max_records_per_user
+            limit = replace(limit, examples=max(limit.examples // most, 1))
         same_length = private and rescales_with_length(self._config)
         return MicroBatchLoader(source, limit, same_length, mesh, self.has_decoder)
 
@@ -190,6 +215,8 @@ class DataBuilder:
             )
         if self.arguments.remove_unused_columns:
             rows = rows.for_model(self.bundle.model, self.label_names)
+        if self.has_stock_loss:
+            collator = with_fitting_labels(collator, self.bundle.model)
         return CollatorSource(rows, collator, rows.lengths(), shifts)
 
     def _losses_for(self, loader: MicroBatchLoader) -> TaskLosses | UserLoss:

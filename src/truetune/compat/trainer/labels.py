@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedConfig
 
-from truetune.backend.architectures import is_classifier
 from truetune.compat.trainer.arguments import field_of
 from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.data.example import IGNORE_INDEX
@@ -15,6 +14,7 @@ from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError, PrivacyError
 from truetune.privacy.census import Census
 from truetune.settings.train import RunSettings
+from truetune.tasks.registry import saved_task
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.private.census import census_of_labels, kept_labels
 from truetune.training.terminal import Log
@@ -86,7 +86,8 @@ def labels_for(
         return Labels([f"LABEL_{index}" for index in range(count)], column)
     dataset = trainer.train_dataset
     found = _class_names(trainer.eval_dataset if dataset is None else dataset, column)
-    if not found and not is_classifier(config):
+    task = saved_task(config)
+    if not found and not (task and task.pools):
         raise InputError(
             f'How many classes are there in "{column}"? Make it a datasets.ClassLabel, or give '
             'model_init_kwargs={"num_labels": N}.'

@@ -1,5 +1,6 @@
 """Takes Trainer's `model`, a name or any module, and makes it ready to train."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -22,6 +23,7 @@ from truetune.backend.rng import seeded
 from truetune.compat.trainer.arguments import field_of, is_for_sft
 from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.labels import Labels, labels_for
+from truetune.data.tokenization.image_encoder import ImageEncoder
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
@@ -31,9 +33,11 @@ from truetune.models.objectives.task_loss import ComputeContext, balancing_weigh
 from truetune.models.objectives.user_loss import UserLoss, skips_first_label
 from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import ModelSource, loaded_commit
+from truetune.models.stored_model import StoredModel
 from truetune.settings.groups import ModelSettings
 from truetune.settings.train import RunSettings
-from truetune.tasks.registry import stock_task
+from truetune.tasks.base import Task
+from truetune.tasks.registry import saved_task, stock_task
 from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.run import ModelBundle
 from truetune.training.setup import defaults
@@ -58,7 +62,9 @@ def bundle_of(
     labels = None
     with seeded(settings.steps.seed):
         if isinstance(model, ModelSpec):
-            tokenizer = model.tokenizer if tokenizer is None else tokenizer
+            if tokenizer is None:
+                tokenizer = model.tokenizer
+                tokenizer = tokenizer.processor if model.task.reads_images else tokenizer
             if column := _label_column(trainer):
                 labels = labels_for(trainer, model.config, column, settings, mesh.ranks, log)
             names = labels.names if labels else None
@@ -67,6 +73,9 @@ def bundle_of(
                 unwrapped(model).config.problem_type = "regression"
         elif peft_config is not None:
             model = peft.get_peft_model(model, peft_config)
+    pads_with = getattr(trainer.data_collator, "tokenizer", None)
+    if tokenizer is None and isinstance(pads_with, transformers.PreTrainedTokenizerBase):
+        tokenizer = None if is_causal_lm(model) else pads_with  # transformers saves this one too.
     inner, tokenizer = unwrapped(model), _tokenizer_for(model, tokenizer, arguments, asked)
     if is_given:
         _hold_in_full_precision(model, settings, log)
@@ -75,7 +84,7 @@ def bundle_of(
         for module in model.modules():  # In eval mode, bitsandbytes would repack it for good.
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 vars(module)["support_avx512bf16_for_cpu"] = False
-    task_info, balancing = _task_info_of(model, tokenizer, asked.load_in_4bit), 0.0
+    task_info, balancing = task_info_of(model, tokenizer, asked.load_in_4bit), 0.0
     if task_info and task_info.task.is_causal:
         coefficient = asked.router_aux_loss_coef
         if coefficient is None and is_for_sft(arguments):  # TRL always adds the loss.
@@ -104,12 +113,22 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
 
 
 def model_spec_for(trainer: Any, settings: RunSettings, ranks: Ranks) -> ModelSpec:
-    """A collective. The model is a classifier if the records have one label each."""
+    """A collective."""
     asked, resume = settings.model, trainer.args.resume_from_checkpoint
     if asked.revision is None and resume:  # The Hub's main branch may have moved since.
         start = ResumePoint.find(with_resume(settings, resume))
         asked = replace(asked, revision=commit_to_resume(start, asked.model_name_or_path))
-    return ModelSpec.read(asked, "labelled" if _label_column(trainer) else "pairs", ranks)
+    has_one_label = _label_column(trainer) is not None
+    kind = ranks.on_first(lambda: _kind_of_records(StoredModel.of(asked), has_one_label))
+    return ModelSpec.read(asked, kind, ranks)
+
+
+def _kind_of_records(stored: StoredModel, has_one_label: bool) -> str:
+    """One label a record makes a classifier. Otherwise a model keeps its head, or writes text."""
+    own = stored.label_kind
+    if has_one_label and own != "images":
+        return "labelled"
+    return own or "pairs"
 
 
 def _label_column(trainer: Any) -> str | None:
@@ -153,15 +172,37 @@ def is_causal_lm(model: nn.Module) -> bool:
     return predicts_next_token(inner) or type(inner).__name__.endswith("ForCausalLM")
 
 
-def _task_info_of(model: nn.Module, tokenizer: Any, quantised: bool) -> TaskInfo | None:
+def task_info_of(model: nn.Module, tokenizer: Any, quantised: bool) -> TaskInfo | None:
     """Gives None unless the model is just what transformers builds for one of our tasks."""
     inner = unwrapped(model)
     adds_tokens = isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning
-    if (task := stock_task(inner)) is None or adds_tokens:
+    task = stock_task(inner) or _task_of_head(inner, tokenizer)
+    if task is None or adds_tokens:
         return None
-    limit = position_limit(inner, inner.config) or sys.maxsize
-    length = min(limit, getattr(tokenizer, "model_max_length", defaults.MAX_LENGTH))
+    if task.reads_images:
+        try:
+            length = ImageEncoder(tokenizer, inner.name_or_path).patches
+        except ValueError:  # Only the script can prepare this model's images.
+            return None
+    else:
+        limit = position_limit(inner, inner.config) or sys.maxsize
+        length = min(limit, getattr(tokenizer, "model_max_length", defaults.MAX_LENGTH))
     return TaskInfo(task, task.kinds[0], length, task.labels_of(inner.config), quantised)
+
+
+def _task_of_head(model: Any, processor: Any) -> Task | None:
+    """Gives the task that the commands will find in the saved model, if they can read its input."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return None
+    config = copy.copy(model.config)
+    config.architectures = [type(model).__name__]
+    task = saved_task(config)
+    if task is None or task.generates or not task.is_stock(model):
+        return None
+    if task.reads_images:
+        return task if isinstance(processor, transformers.BaseImageProcessor) else None
+    is_readable = isinstance(processor, transformers.PreTrainedTokenizerBase)
+    return task if is_readable and not task.foreign_head(config) else None
 
 
 def _tokenizer_for(model: nn.Module, given: Any, arguments: Any, asked: ModelSettings) -> Any:

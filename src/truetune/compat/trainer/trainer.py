@@ -39,6 +39,7 @@ from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.hub import create_repository, holds_statement, upload, write_card
 from truetune.compat.trainer.model import bundle_of, implied_options, model_spec_for
 from truetune.compat.trainer.predictor import Predictor
+from truetune.compat.trainer.problem_type import keeping_problem_type
 from truetune.compat.trainer.unsupported import (
     absence_of,
     refuse_near_misses,
@@ -174,6 +175,9 @@ class Trainer:
     ) -> Any:
         """Gives the batch's mean loss. A subclass may compute its own."""
         function, smoothing = self.compute_loss_func, self.args.label_smoothing_factor
+        labels = inputs.get("labels")
+        if smoothing and not function and labels is not None and labels.is_floating_point():
+            raise InputError("label_smoothing_factor needs classes, not floats. Set it to 0.")
         loss, outputs = usual_loss(model, inputs, function, smoothing, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
@@ -202,8 +206,10 @@ class Trainer:
             hooks = CallbackHooks(run, self)
             hooks.set_training_mode()
             if hooks.frozen_norms:
-                log("Batch norms stay in eval mode, as epsilon would not cover their statistics.")
-            hooks.run = preflight_check(run, log)
+                why = "epsilon would not cover" if run.is_private else "adapters are saved without"
+                log(f"Batch norms stay in eval mode, as {why} their statistics.")
+            with keeping_problem_type(self.model, refuses_a_change=True):
+                hooks.run = preflight_check(run, log)
             outcome = self._train(hooks)
         if outcome.statement:
             log(outcome.statement["guarantee"])
@@ -280,7 +286,12 @@ class Trainer:
         keeps_outputs = keeps_outputs and not self.args.prediction_loss_only
         predictor = Predictor(self, self._bundle, ignore_keys, generation, keeps_outputs)
         self.model.eval()  # It stays so, for scripts that go on to call the model.
-        with torch.no_grad(), self._released_weights(), matmul_precision(self.args.tf32):
+        with (
+            torch.no_grad(),
+            self._released_weights(),
+            matmul_precision(self.args.tf32),
+            keeping_problem_type(self.model),
+        ):
             return predictor.predict(self._cached_loader[1], prefix)
 
     def save_model(self, output_dir: str | Path | None = None) -> None:

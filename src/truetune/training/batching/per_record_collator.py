@@ -59,7 +59,10 @@ class CollatorSource:
 
     def _weighted(self, batch: dict[str, Any], records: Sequence[int]) -> MicroBatch:
         counts = target_counts(batch, self.shifts_labels)
-        counts = torch.ones(len(records) or 1, dtype=torch.long) if counts is None else counts
+        if counts is None:
+            counts = torch.ones(len(records) or 1, dtype=torch.long)
+        elif batch["labels"].is_floating_point() and batch["labels"].numel() == len(counts):
+            counts = torch.ones_like(counts)  # A score of -100 is a number, and no mark to skip it.
         return MicroBatch(batch, counts * bool(records), records)
 
 
