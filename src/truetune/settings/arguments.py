@@ -36,6 +36,7 @@ OURS = (
     "insecure_privacy_seed",
     "global_batch_size",
     "gradient_method",
+    "class_weights",
     "load_in_4bit",
 )
 _AS_THE_FLAG = """output_dir overwrite_output_dir per_device_train_batch_size num_train_epochs

@@ -1,6 +1,7 @@
 """Tags, several labels, numbers and images, as Hugging Face's example scripts give them."""
 
 import copy
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -9,11 +10,12 @@ import numpy as np
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as tf
 from PIL import Image
 
 import truetune
-from tests.compat.trainer.test_private import ONE_STEP, by_definition
+from tests.compat.trainer.test_private import NORM, ONE_STEP, by_definition
 from tests.models.tiny import LABELS, records
 from tests.training.by_hand import assert_same_update, flat, trained_weights
 from truetune.cli import main
@@ -228,3 +230,63 @@ def test_floats_where_classes_are_needed_are_refused(workshop, arguments):
         trainer_of(script, arguments, {"label_smoothing_factor": 0.1}).train()
     with pytest.raises(InputError, match="load it with num_labels=1"):
         trainer_of(script, arguments, {}, model=multi_label(workshop).model).train()
+
+
+@pytest.mark.parametrize(
+    ("task", "fields"),
+    [(token_classification, ORDINARY), (multi_label, ONE_STEP), (image_classification, BY_USER)],
+)
+def test_balanced_classes_are_weighted_after_clipping(workshop, arguments, capsys, task, fields):
+    script = task(workshop)
+    model, alone, before = script.model.eval(), each_alone(script), flat(script.model)
+    owners = USERS if fields is BY_USER else range(10)
+    units = [[b for b, o in zip(alone, owners, strict=True) if o == one] for one in set(owners)]
+    targets = torch.cat([batch["labels"].flatten() for batch in alone])
+    if task is multi_label:
+        having = targets.view(10, 3).sum(0)
+        weights = (10 - having) / having
+    elif task is token_classification:
+        weights = (targets >= 0).sum() / 3 / targets[targets >= 0].bincount()
+    else:
+        counts = torch.cat([torch.cat([b["labels"] for b in own]).unique() for own in units])
+        weights = len(counts) / 3 / counts.bincount()
+
+    def loss_and_heaviest(batch):
+        logits, labels = model(**batch).logits, batch["labels"]
+        if task is multi_label:
+            loss = F.binary_cross_entropy_with_logits(logits, labels, pos_weight=weights)
+            return loss, (1 - labels + labels * weights).max()
+        loss = F.cross_entropy(logits.view(-1, 3), labels.view(-1), weights, reduction="sum")
+        return loss, weights[labels[labels >= 0]].max()
+
+    expected = 0
+    for own in units:
+        losses, heaviest = map(torch.stack, zip(*map(loss_and_heaviest, own), strict=True))
+        parts = torch.autograd.grad(losses.mean(), trained_weights(model))
+        gradient = torch.cat([part.flatten() for part in parts])
+        if fields is ORDINARY:
+            expected -= gradient / (targets >= 0).sum()
+        else:
+            gradient, share = gradient / heaviest.max(), heaviest.max() / weights.max()
+            expected -= gradient * min(1, NORM / gradient.norm()) * share / len(units)
+    trainer_of(script, arguments, fields | {"class_weights": "balanced"}).train()
+    assert_same_update(flat(model) - before, expected)
+    said = capsys.readouterr().out
+    assert f"class weights  blue {weights[0]:.4g}, green {weights[1]:.4g}" in said
+    assert "one example at a time" not in said
+
+
+def test_class_weights_are_refused_where_they_cannot_act(workshop, arguments):
+    @dataclasses.dataclass
+    class Own(truetune.TrainingArguments):
+        class_weights: str = "read by the script"
+
+    script, weights = regression(workshop), {"class_weights": np.array([1.0, 9.0])}
+    with pytest.raises(InputError, match="class_weights needs one of transformers' classifiers"):
+        trainer_of(script, arguments, weights).train()
+    assert trainer_of(script, arguments, {"kind": Own, "max_steps": 1}).train().global_step == 1
+    script = multi_label(workshop)
+    with pytest.raises(InputError, match=r"needs 3 weights, not 2.*blue, green, red"):
+        trainer_of(script, arguments, {}, **weights).train()
+    with pytest.raises(InputError, match="class_weights does not go with compute_loss"):
+        trainer_of(script, arguments, weights, compute_loss_func=F.mse_loss).train()

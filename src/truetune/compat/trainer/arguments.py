@@ -1,5 +1,6 @@
 """Argument objects with Hugging Face's and TRL's fields, which change nothing in the process."""
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from enum import Enum
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 import transformers
 from transformers.training_args import ParallelMode
@@ -103,6 +105,7 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     max_records_per_user: int | None = None
     num_records: int | None = None
     run_dir: str | None = None
+    class_weights: list[str] | None = None  # A script may give "balanced", or numbers.
 
     # transformers' earlier releases had these fields.
     evaluation_strategy: str | None = None
@@ -124,6 +127,8 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
         if isinstance(self.activation_checkpointing, _Resolved | None):
             self.activation_checkpointing = self.gradient_checkpointing
         self.use_cpu |= self.no_cuda
+        if _has_our_class_weights(self):  # Reporters write the fields as JSON.
+            self.class_weights = _plain(self.class_weights)
         self.distributed_state = None
         hidden = {name: getattr(self, name) for name in _HIDDEN_FROM_TRANSFORMERS}
         vars(self).update(dict.fromkeys(hidden))
@@ -292,6 +297,8 @@ def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
         )
     defaults = _library_defaults(type(arguments)) | DEFAULTS
     values = {name: _plain(getattr(arguments, name, usual)) for name, usual in defaults.items()}
+    if not _has_our_class_weights(arguments):
+        del values["class_weights"]
     if arguments.use_cpu:  # transformers has switched it off.
         del values["dataloader_pin_memory"]
     if isinstance(arguments, TrainingArguments):  # The script may have set either name since.
@@ -301,12 +308,20 @@ def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
     changed |= {name: values[name] for name in CHOSEN_IF_UNSET}
     for name in unset_fields(arguments):
         del changed[name]
-    for name, value in extra.items():
+    for name, given in extra.items():
+        value = _plain(given)
         if name not in OURS:
             raise TypeError(f"Trainer() got an unexpected keyword argument {name!r}")
         if value is not None and changed.setdefault(name, value) != value:
             raise InputError(f"{name} is {value} here and {changed[name]} in args. Give it once.")
     return changed
+
+
+def _has_our_class_weights(arguments: Any) -> bool:
+    """Many scripts add a field of this name, for a loss of their own."""
+    kinds = type(arguments).__mro__
+    declaring = (kind for kind in kinds if "class_weights" in inspect.get_annotations(kind))
+    return next(declaring, None) is TrainingArguments
 
 
 def _differs(name: str, value: Any, defaults: dict[str, Any]) -> bool:
@@ -320,6 +335,8 @@ def _differs(name: str, value: Any, defaults: dict[str, Any]) -> bool:
 def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.tolist()
     if isinstance(value, list):
         return [_plain(each) for each in value]
     is_untouched = is_dataclass(value) and type(value).__name__ == "AcceleratorConfig"

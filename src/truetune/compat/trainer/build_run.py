@@ -7,6 +7,7 @@ from typing import Any
 from transformers import SchedulerType
 
 from truetune.backend.architectures import unwrapped
+from truetune.compat.trainer.class_weights import weighted
 from truetune.compat.trainer.data import DataBuilder
 from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.held_out import require_held_out
@@ -64,12 +65,15 @@ def run_for(trainer: Any, data: DataBuilder, labels: Labels | None, resume: Any)
         dataset = labels.applied(dataset, is_for_training=True)
     rows = DatasetView.of(dataset, "train_dataset")
     bundle, loader = data.for_training(rows)
+    bundle, census, weight_notes, weight_rows = weighted(
+        bundle, loader, data, labels, start, census
+    )
     unit = Unit("one element of train_dataset", **settings.users)
     run = build_run(bundle, loader, settings, start, unit, data.log, census)
     if run.is_private:
-        notes = (*run.privacy_notes, *_privacy_notes(trainer, data, labels, rows))
+        notes = (*run.privacy_notes, *_privacy_notes(trainer, data, labels, rows), *weight_notes)
         run = replace(run, privacy_notes=notes)
-    return replace(run, described=_described(run, trainer))
+    return replace(run, described=_described(run, trainer, weight_rows))
 
 
 def _privacy_notes(
@@ -88,11 +92,11 @@ def _privacy_notes(
         yield _TOKENISED_BY_THE_SCRIPT
 
 
-def _described(run: Run, trainer: Any) -> tuple[Row, ...]:
+def _described(run: Run, trainer: Any, more: tuple[Row, ...]) -> tuple[Row, ...]:
     """Gives the run's summary, with the script's own optimizer and schedule."""
     optimizer, schedule = trainer.given_optimizers
     kind, options = trainer.optimizer_cls_and_kwargs or (optimizer and type(optimizer), {})
-    rows = dict(described(run))
+    rows = dict(described(run, more))
     if kind:
         clipping = run.optimizer_config.max_grad_norm
         rows["optimizer"] = f"the script's {getattr(kind, '__name__', 'own')}"

@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from truetune.backend.architectures import unwrapped
 from truetune.errors import InputError, PrivacyError
 from truetune.training.batching.per_record_collator import CollatorSource
-from truetune.training.batching.record_rng import seeded_for_record
 from truetune.training.terminal import Log
 
 _ONE_CLASS, _SEVERAL_LABELS = "single_label_classification", "multi_label_classification"
@@ -40,7 +39,7 @@ def settle_problem_type(
         return
     found: dict[str | None, int] = {}
     for some in samples:
-        found.setdefault(_implied_by(_labels_of(source, some), config.num_labels), some[0])
+        found.setdefault(_implied_by(source.labels_of(some), config.num_labels), some[0])
     if len(found) > 1:
         first, second, *_ = found.values()
         raise PrivacyError(
@@ -61,11 +60,6 @@ def first_of_each_unit(records: int, users: NDArray[np.uint64] | None) -> list[l
     """One unit more or less leaves some of these in place, so it can only cause a refusal."""
     firsts = np.arange(records) if users is None else np.unique(users, return_index=True)[1]
     return np.sort(firsts)[:_UNITS_COMPARED, None].tolist()
-
-
-def _labels_of(source: CollatorSource, records: list[int]) -> Any:
-    with seeded_for_record(0, records[0]):
-        return source.collate(source.rows(records)).get("labels")
 
 
 def _implied_by(labels: Any, classes: int) -> str | None:

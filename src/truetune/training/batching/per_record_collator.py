@@ -57,6 +57,11 @@ class CollatorSource:
             )
         return dict(batch)
 
+    def labels_of(self, records: Sequence[int]) -> Any:
+        """Any random draws have one seed, so a record's labels do not depend on its place."""
+        with seeded_for_record(0, 0):
+            return self.collate(self.rows(records)).get("labels")
+
     def _weighted(self, batch: dict[str, Any], records: Sequence[int]) -> MicroBatch:
         counts = target_counts(batch, self.shifts_labels)
         if counts is None:
