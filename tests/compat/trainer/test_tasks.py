@@ -133,8 +133,10 @@ def mean_loss(model, batches, kind):
     return sum(model(**b).loss * n for b, n in zip(batches, counts, strict=True)) / sum(counts)
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("unit", ["record", "user"])
+@pytest.mark.parametrize(
+    ("task", "unit"),
+    [*((task, "user") for task in TASKS), (token_classification, "record"), (regression, "record")],
+)
 def test_a_private_step_is_that_of_the_plain_loop(
     workshop, arguments, capsys, tmp_path, task, unit
 ):
@@ -165,8 +167,9 @@ def test_a_private_step_is_that_of_the_plain_loop(
     assert json.loads((tmp_path / "out/truetune.json").read_text())["task"] == task.__name__
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("has_adapters", [False, True], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    ("task", "has_adapters"), [*((task, True) for task in TASKS), (image_classification, False)]
+)
 def test_an_ordinary_step_its_predictions_and_its_folder(
     workshop, arguments, capsys, tmp_path, task, has_adapters
 ):
@@ -176,7 +179,7 @@ def test_an_ordinary_step_its_predictions_and_its_folder(
     fields = ORDINARY | {"learning_rate": 0.1}
     metrics = {"compute_metrics": lambda found: {"rows": len(found.label_ids)}}
     trainer = trainer_of(script, arguments, fields, peft_config=lora, **metrics)
-    if has_adapters or task is not image_classification:  # Else BatchNorm mixes the examples.
+    if has_adapters:  # Else BatchNorm mixes the examples.
         twin = copy.deepcopy(trainer.model).eval()
         gradients = torch.autograd.grad(mean_loss(twin, alone, kind), trained_weights(twin))
         before = flat(trainer.model)

@@ -109,7 +109,8 @@ def _labelled(
     """Gives each record's user, or 0, and the name of each of its targets."""
     source, users = loader.source, None
     if isinstance(source, UserLevelSource):
-        source, users = source.tokens, source.collated_users
+        users = source.collated_users
+        source = source.tokens
     assert isinstance(source, CollatorSource)
     for record in range(len(source.lengths)):
         if not isinstance(labels := source.labels_of([record]), Tensor):
