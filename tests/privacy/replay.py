@@ -25,7 +25,7 @@ from truetune.cli import main
 from truetune.data.reading.examples import UserIds
 from truetune.distributed.process_group import join
 from truetune.errors import InputError
-from truetune.privacy import census, mechanism, private_step
+from truetune.privacy import census, mechanism, noisy_sums, private_step
 from truetune.privacy.noise import add_noise
 from truetune.privacy.sampling import poisson_draw
 
@@ -52,7 +52,7 @@ class Case:
 
 @dataclass
 class Question:
-    step: int  # 0 for the census
+    step: int  # 0 for the census and the private head
     std: float
     exact: dict
     noised: dict
@@ -189,6 +189,7 @@ def _transcript(case, rows, model, folder, earlier=None, place=None):
         patch.setattr(secrets, "token_bytes", bytes)
         patch.setattr(NewGELUActivation, "forward", _rounded_by_shape)
         patch.setattr(census, "add_noise", answer)
+        patch.setattr(noisy_sums, "add_noise", answer)
         patch.setattr(private_step, "add_noise", answer)
         patch.setattr(mechanism, "poisson_draw", draw)
         front_end = _through_the_cli if case.front_end == "cli" else _through_trainer
@@ -224,15 +225,20 @@ def replay(case, model, folder):
     asked = [[(each.step, each.std) for each in run.questions] for run in (first, second)]
     assert asked[0] == asked[1], "other questions"
     statement, moves = json.loads(first.release["out/privacy.json"]), []
+    head_squares = 0.0
     for old, new in zip(first.questions, second.questions, strict=True):
         names = old.exact.keys() | new.exact.keys()
         changes = (new.exact.get(name, 0) - old.exact.get(name, 0) for name in names)
         squares = sum(float(change.double().square().sum()) for change in changes)
         if case.fsdp and old.step:
             (squares,) = ranks.all_reduce_sum(squares)
+        if any(name.startswith("head ") for name in old.exact):  # These share one charge.
+            head_squares += squares * (statement["private_head"]["noise_multiplier"] / old.std) ** 2
+            continue
         charged = statement if old.step else statement["census"]["charge"]
         moves.append(math.sqrt(squares) * charged["noise_multiplier"] / old.std)
-    assert max(moves) <= 1.001, f"past the sensitivity: {max(moves):.3f}"
+    most = max(*moves, math.sqrt(head_squares))
+    assert most <= 1.001, f"past the sensitivity: {most:.3f}"
     differing = [
         name
         for name in first.release | second.release
