@@ -198,5 +198,23 @@ def test_the_plan_gives_the_recipe_and_its_reasons(flags, shown, hidden, train, 
     assert hidden not in said
 
 
+def test_the_clipping_norm_is_typical_of_the_gradients_and_a_resumed_run_keeps_it(train, tmp_path):
+    flags = "--target_epsilon 1000 --max_steps 1 --global_batch_size 60 --save_steps 1 "
+    flags += "--warmup_steps 0 --learning_rate 1e-9 --private_head"
+    train(flags)
+    model = tf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    tokenizer, norms = tf.AutoTokenizer.from_pretrained(tmp_path / "out"), []
+    weights = [w for n, w in model.bert.named_parameters() if "_embed" not in n and "pool" not in n]
+    for row in train.rows:
+        label = torch.tensor([model.config.label2id[row["label"]]])
+        loss = model(**tokenizer(row["text"], return_tensors="pt"), labels=label).loss
+        norms.append(torch.nn.utils.get_total_norm(torch.autograd.grad(loss, weights)))
+    norm = statement_in(tmp_path / "out")["max_grad_norm"]
+    assert norm != 0.1
+    assert sum(norm / 4 < each < norm * 4 for each in norms) >= 24
+    train(f"{flags} --resume_from_checkpoint {tmp_path}/out.run/checkpoint-1", out="again")
+    assert statement_in(tmp_path / "again")["max_grad_norm"] == norm
+
+
 def test_a_head_that_cannot_be_had_is_refused(train):
     assert "share of --target_epsilon" in train("--noise_multiplier 0 --private_head", status=2)

@@ -6,7 +6,7 @@ that treat each row alone. Every choice follows from what was released before it
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -78,16 +78,8 @@ class _Statistics:
         return bound * self.sums.std(share) / self.units
 
     def typical_norm(self, of_rows: OfRows) -> float:
-        """Finds the three octaves that hold the most norms, and the geometric mean of those."""
-
-        def in_octaves(part: Features) -> Tensor:
-            octave = of_rows(part).norm(dim=2, keepdim=True).log2()
-            return (1 - (octave - _OCTAVES).abs()).clamp(min=0)
-
-        histogram = self.mean(in_octaves, len(_OCTAVES), 1)
-        first = int(histogram.unfold(0, 3, 1).sum(1).argmax())
-        weights = histogram[first : first + 3].clamp(min=1e-9)
-        return float(2 ** (weights @ _OCTAVES[first : first + 3] / weights.sum()))
+        norms = ((part.row_weights, of_rows(part).norm(dim=2)) for part in self.parts)
+        return _typical(norms, self.sums, _SMALL)[0]
 
     def centre(self, of_rows: OfRows, size: int, reach: float, shares: Sequence[float]) -> Tensor:
         """Each round clips to `reach` times the typical distance from the last round's centre."""
@@ -107,6 +99,34 @@ class _Statistics:
             self.parts[index] = replace(part, **{name: f(part) for name, f in changes.items()})
 
 
+def _typical(
+    parts: Iterable[tuple[Tensor, Tensor]], sums: NoisySums, share: float
+) -> tuple[float, float]:
+    """Gives the geometric mean of the three octaves that hold the most norms, and their count.
+
+    Each part has the weights of some units' rows, and a norm for each row.
+    """
+    in_octaves = (
+        OuterProducts(weights, (1 - (norms.log2()[..., None] - _OCTAVES).abs()).clamp(min=0))
+        for weights, norms in parts
+    )
+    histogram = sums.release(in_octaves, (1, len(_OCTAVES)), 1, share)[0].float()
+    first = int(histogram.unfold(0, 3, 1).sum(1).argmax())
+    counts = histogram[first : first + 3].clamp(min=1e-9)
+    return float(2 ** (counts @ _OCTAVES[first : first + 3] / counts.sum())), float(counts.sum())
+
+
+def clipping_norm_for(norms: Tensor, sums: NoisySums) -> float | None:
+    """Spends what is left of `sums` on the typical one of these gradient norms, one for each unit.
+
+    Far below it, examples that the head gets right would pull as hard as those that it gets wrong,
+    and steps would only make it surer. Gives None if the noise hides the answer.
+    """
+    std, rows = sums.std(sums.share_left), torch.ones(len(norms), 1, 1, device="cpu")
+    norm, count = _typical([(rows, norms[:, None])], sums, sums.share_left)
+    return float(f"{norm:.2g}") if count > 5 * math.sqrt(3) * std else None
+
+
 def _shrunk(noised: Tensor, error: float) -> Tensor:
     """The James-Stein estimate, which is near zero if the noise could explain all of `noised`."""
     return noised * (1 - len(noised) * error**2 / noised.square().sum()).nan_to_num().clamp(min=0)
@@ -119,13 +139,14 @@ def fit_head(
     has_bias: bool,
     sums: NoisySums,
     class_weights: Sequence[float] | None = None,
+    spared: float = 0.0,
 ) -> Head:
-    """`shape` is the head's: outputs and width. It spends all of `sums`' budget."""
+    """`shape` is the head's: outputs and width. It spends all of `sums` but the share `spared`."""
     (outputs, width), stats = shape, _Statistics(parts, sums)
     projection = _whiten(stats, width, has_bias)
     loss = _Loss(link, outputs, class_weights and torch.tensor(class_weights, device="cpu"))
     offset, scale = _standardise_targets(stats, outputs) if link == "identity" else (0.0, 1.0)
-    weights = _descend(stats, loss, projection.dimension, width + 1)
+    weights = _descend(stats, loss, projection.dimension, width + 1, spared)
     if link == "identity":
         weights *= scale
         weights[-1] += offset / _BIAS_FEATURE
@@ -240,10 +261,13 @@ def _prior(stats: _Statistics, loss: _Loss) -> _Prior:
     return _Prior((yes / no).log(), max(curvature, 1 / 16), float((yes + no).max()))
 
 
-def _descend(stats: _Statistics, loss: _Loss, dimension: float, width: int) -> Tensor:
+def _descend(
+    stats: _Statistics, loss: _Loss, dimension: float, width: int, spared: float
+) -> Tensor:
     """Gradient descent with momentum. The less noise there is, the further it goes."""
     prior, bound = _prior(stats, loss), _CLIPPING_NORM[loss.link] * stats.spread
-    share, mass = stats.sums.share_left - 3.5 * _SMALL, stats.units * prior.weight
+    share = stats.sums.share_left - spared - 3.01 * _SMALL  # Calibration takes three releases.
+    mass = stats.units * prior.weight
     noise = bound * stats.sums.std(share) / mass  # in the mean of all steps' gradients
     distance = _LOGIT_NOISE * math.log(max(loss.outputs, 2)) / noise * (1 - _MOMENTUM)
     rate = dimension / prior.curvature  # Any longer step would overshoot.

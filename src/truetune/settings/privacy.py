@@ -23,7 +23,9 @@ class PrivacySettings(Group):
         "The delta of the guarantee; by default well below 1 / records.", limit=PROBABILITY
     )
     per_example_max_grad_norm: float | None = option(
-        "The clipping norm, which bounds each example's gradient; by default 0.1.", limit=POSITIVE
+        "The clipping norm, which bounds each example's gradient. By default 0.1, or after a "
+        "private head a typical gradient's norm, measured with noise.",
+        limit=POSITIVE,
     )
     clipping: Literal["flat", "automatic", "by_layer"] | None = option(
         "`flat` (the default) scales down a gradient that is over the clipping norm, `automatic` "
@@ -61,6 +63,12 @@ class PrivacySettings(Group):
     @property
     def enabled(self) -> bool:
         return self.target_epsilon is not None or self.noise_multiplier is not None
+
+    @property
+    def leaves_clipping_open(self) -> bool:
+        """Whether the clipping norm may be chosen once the run has begun."""
+        is_flat = self.clipping in (None, "flat")
+        return is_flat and not (self.per_example_max_grad_norm or self.noise_corrected_adam)
 
     def check_together(self) -> None:
         if self.target_epsilon is not None and self.noise_multiplier is not None:

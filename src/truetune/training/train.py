@@ -23,7 +23,7 @@ from truetune.training.checkpoint.checkpointer import (
     load_checkpoint,
 )
 from truetune.training.checkpoint.output_dir import LOG_FILE, reset_run_folder, run_folder_reserved
-from truetune.training.checkpoint.resume import store_census
+from truetune.training.checkpoint.resume import CLIPPING_NORM, store_census
 from truetune.training.hooks import TrainingHooks, TrainState
 from truetune.training.metrics import Entry, MetricsLogger
 from truetune.training.optim.build import OptimizerState
@@ -73,7 +73,7 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
         reset_run_folder(run.run_folder, ranks, start.step if start.continues_folder else 0, spent)
         with state.logger.watching(), hooks.during_training(state), _gc_frozen():
             if run.privacy and run.privacy.head:
-                _fit_head(run, state, hooks)
+                run = _fit_head(run, state, hooks)
             gradients = gradients_for(run, scale, terminal.log, state.accountant)
             _take_steps(run, gradients, state, hooks)
         statement = _save_or_checkpoint(run, state, terminal.log)
@@ -82,16 +82,26 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
     return Outcome(state.logger.entries, statement)
 
 
-def _fit_head(run: Run, state: TrainState, hooks: TrainingHooks) -> None:
+def _fit_head(run: Run, state: TrainState, hooks: TrainingHooks) -> Run:
+    """Returns the run with the clipping norm that suits the head. Epsilon does not depend on it."""
     with state.logger.reporting("fitting the head") as report:
 
         def advance(share: float) -> None:
             report(share)
             state.checkpointer.stop_if_told_before_a_step()
 
-        fit_private_head(run, advance)
+        norm = fit_private_head(run, advance)
     stamp(run.model, run.history)
     hooks.after_head(state)
+    if norm is None:
+        return run
+    assert run.privacy
+    assert state.accountant
+    state.logger.log(f"The clipping norm is {norm:g}, which is typical of the gradients.")
+    plan = replace(run.privacy, mechanism=replace(run.privacy.mechanism, max_grad_norm=norm))
+    state.accountant.plan = plan
+    state.checkpointer.meta.may_differ[CLIPPING_NORM] = str(norm)
+    return replace(run, privacy=plan)
 
 
 def _take_steps(run: Run, gradients: GradientStep, state: TrainState, hooks: TrainingHooks) -> None:

@@ -16,6 +16,7 @@ from truetune.settings.groups import CheckpointSettings, OutputSettings
 from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.checkpoint.resume import (
+    CLIPPING_NORM,
     LAST_STEP,
     CheckpointMeta,
     ResumePoint,
@@ -157,7 +158,7 @@ def _checkpoint_meta(
     may_differ["model"] = settings.model.model_name_or_path
     may_differ[LAST_STEP] = str(sampler.steps)
     if plan:
-        may_differ["clipping norm"] = str(plan.mechanism.max_grad_norm)
+        may_differ[CLIPPING_NORM] = str(plan.mechanism.max_grad_norm)
         may_differ["clipping"] = plan.mechanism.clipping
         may_differ["noise"] = str(plan.mechanism.noise_multiplier)
     return CheckpointMeta(sampler.steps, {}, must_match, may_differ)

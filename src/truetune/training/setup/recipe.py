@@ -37,8 +37,8 @@ _OPERATIONS_ON_A_CPU, _LEAST_EXAMPLES_ON_A_CPU = 1e14, 2000
 _TOKENS_IN_A_TEXT = 32  # The true lengths are confidential.
 _FEWEST_STEPS, _MOST_STEPS = 24, 400
 # Noise moves a weight by the rate times the root of the steps, which is held at this.
-_DRIFT = 0.03
-_MOST_RATE_PER_NOISE = 0.2
+_DRIFT = 0.08
+_MOST_RATE_PER_NOISE = 0.25
 
 
 def with_recipe(
@@ -134,7 +134,9 @@ def rate_after_a_head(
     width = getattr(config, "hidden_size", None) or 768
     noise = mechanism.noise_multiplier / mechanism.expected_batch_size
     rate = min(_DRIFT / math.sqrt(width * max(steps, _FEWEST_STEPS)), _MOST_RATE_PER_NOISE * noise)
-    scale = 10 if settings.lora.use_peft else 20 if settings.model.bias_only else 1
+    scale = 4.0 if settings.lora.use_peft or settings.model.bias_only else 1.0
+    if not settings.privacy.leaves_clipping_open:  # Then every example may pull with full force.
+        scale /= 3
     return float(f"{rate * scale:.2g}")
 
 
@@ -154,6 +156,8 @@ def reasons(run: Run) -> Iterator[Row]:
     if plan.head:
         yield "then steps", "The head has enough, so the rest of the budget adapts the features."
         yield "frozen", "Steps would add more noise than gain to the head and the embeddings."
+    if plan.head and settings.privacy.leaves_clipping_open:
+        yield "clipping norm", "At a typical gradient's norm, the head's mistakes count the most."
     if not asked.has_length:
         is_cut = run.sampler.epochs_after(plan.steps) < _EPOCHS and run.train.device.type == "cpu"
         longer = "A CPU would take hours for more. --num_train_epochs gives a better model."

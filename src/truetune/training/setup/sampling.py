@@ -16,7 +16,7 @@ from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.settings.groups import StepSettings
 from truetune.settings.train import RunSettings
-from truetune.training.checkpoint.resume import ResumePoint
+from truetune.training.checkpoint.resume import CLIPPING_NORM, ResumePoint
 from truetune.training.private.plan import HeadPlan, PrivacyPlan
 from truetune.training.run import ModelBundle
 from truetune.training.samplers import ShuffleSampler, share_of
@@ -45,6 +45,8 @@ def privacy_plan(
     if target:
         if settings.recipe.private_head and start.meta:  # The checkpoint holds the head.
             before = replace(before, heads=start.spent.heads[-1:])
+            if privacy.leaves_clipping_open:
+                norm = float(start.meta.may_differ[CLIPPING_NORM])
         elif settings.recipe.private_head:
             head, share = ranks.on_first(
                 partial(_head, bundle, settings, census, start, delta, key)

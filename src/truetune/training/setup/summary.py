@@ -125,6 +125,8 @@ def _privacy_rows(run: Run, plan: PrivacyPlan) -> Iterator[Row]:
         source = "by the census, which adds noise"
     yield f"{unit}s", f"{plan.census.count:,}, {source}"
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
+    if plan.head and privacy.leaves_clipping_open:
+        norm = f"a typical {unit}'s, measured with noise after the head"
     if plan.steps:
         yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
         noise = f"{mechanism.noise_multiplier:g} x the norm"
