@@ -4,65 +4,85 @@ python -m benchmarks.census
 """
 
 import functools
-import math
 
 import numpy as np
+import torch
+import transformers
 from scipy.stats import norm
 
-from truetune.privacy.accounting import Phase, noise_for
+from truetune.cli.train import PARSER
+from truetune.distributed.mesh import Mesh
+from truetune.privacy.accounting import noise_for
 from truetune.privacy.accounting.epsilon import default_delta, deltas_of_phases
-from truetune.privacy.census import noise_for_budget, take_census
+from truetune.privacy.census import Census, noise_for_budget, take_census
 from truetune.privacy.ledger import CensusCharge, Ledger
-from truetune.settings.groups import StepSettings
-from truetune.training.setup import defaults
+from truetune.settings.train import TrainSettings
+from truetune.training.checkpoint.resume import ResumePoint
+from truetune.training.run import ModelBundle
+from truetune.training.setup.sampling import privacy_plan
 
-EPSILONS = (1, 3, 8)
 E2E_RECORDS = 42_061
-# The default batch size doubles at 128, 512 and 2,048 records, so the plan varies most there.
-COUNTS = (30, 128, 512, 2048, 5000)
+# With a private head and two classes, distilbert's plan gains its steps near these counts.
+SWITCHES = {1: 15_200, 3: 5_630, 8: 2_420}
+COUNTS = (30, 500)
 
 
-def default_plan(count: int) -> tuple[float, int]:
-    size = min(defaults.batch_size(StepSettings(), count, private=True), count)
-    return size / count, math.ceil(defaults.epochs(count, size, private=True) * count / size)
+@functools.cache
+def distilbert() -> ModelBundle:
+    with torch.device("meta"):
+        model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
+    return ModelBundle(model, None, None, None, Mesh())
+
+
+@functools.cache
+def default_plan(epsilon: float, census: Census, delta: float, has_head: bool):
+    flags = f"--model_name m --data_path d --target_epsilon {epsilon} --target_delta {delta}"
+    settings = TrainSettings.of(PARSER.parse([*flags.split(), "--private_head", str(has_head)]))
+    return privacy_plan(distilbert(), settings, census, ResumePoint(), lambda _: None)
 
 
 def cost(epsilon: float) -> str:
     census = take_census(E2E_RECORDS, ["a"], None, noise_for_budget(epsilon, None), None, None)
-    assert census.charge is not None
-    plan = *default_plan(E2E_RECORDS), default_delta(E2E_RECORDS)
-    rise = Ledger(censuses=(census.charge,)).noise_for(epsilon, *plan) / noise_for(epsilon, *plan)
-    return f"threshold {census.threshold:.0f}, training noise {rise - 1:+.1%}"
+    delta, counted = default_delta(E2E_RECORDS), Census(E2E_RECORDS, False, charge=census.charge)
+    plan = default_plan(epsilon, counted, delta, has_head=False)
+    alone = noise_for(epsilon, plan.mechanism.sample_rate, plan.steps, delta)
+    rise = plan.mechanism.noise_multiplier / alone - 1
+    return f"threshold {census.threshold:.0f}, training noise {rise:+.1%}"
 
 
-def true_over_accounted_delta(epsilon: float, count: int) -> float:
-    """Integrates over the noised count, with the plan that each value of it would bring."""
+def true_over_accounted_delta(epsilon: float, count: int, choices: tuple[bool, ...]) -> float:
+    """Integrates over the noised count, with the plan that each value of it would bring.
+
+    Of several `choices` of having a head, each value gets the one that is worst for it.
+    """
     std, delta = noise_for_budget(epsilon, None), default_delta(count)
-    ledger = Ledger(censuses=(CensusCharge("", std, 0),))
+    charge = CensusCharge("", std, 0)
 
-    def delta_of_the_steps(noised: int, epsilon_left: float) -> float:
-        return float(deltas_of_phases([phase_for(noised)], np.array([epsilon_left]))[0])
+    def delta_of_the_rest(counts: list[int], epsilon_left: float) -> float:
+        censuses = [Census(noised, False, charge=charge) for noised in counts]
+        plans = [default_plan(epsilon, each, delta, head) for each in censuses for head in choices]
+        phases = (plan.ledger_after(plan.steps).all_phases[1:] for plan in plans)
+        return max(float(deltas_of_phases(each, np.array([epsilon_left]))[0]) for each in phases)
 
-    @functools.cache
-    def phase_for(noised: int) -> Phase:
-        rate, steps = default_plan(noised)
-        return Phase(ledger.noise_for(epsilon, rate, steps, delta), rate, steps)
-
-    offsets, width = np.linspace(-5, 5, 21, retstep=True)
+    offsets, width = np.linspace(-5, 5, 11, retstep=True)
     added = removed = 0.0
     for offset in offsets:
-        noised, loss = max(round(count + 0.5 + offset * std), 1), offset / std
-        removed += norm.pdf(offset, 0.5 / std) * delta_of_the_steps(noised, epsilon - loss)
-        added += norm.pdf(offset, -0.5 / std) * delta_of_the_steps(noised, epsilon + loss)
-    return float(max(added, removed) * width / ledger.delta_left(delta))
+        counts, loss = [max(round(count + 0.5 + offset * std), 1)], offset / std
+        if True in choices:  # A label that passes its threshold may switch the plan as well.
+            counts = [round(0.95 * count), round(1.05 * count)]
+        removed += norm.pdf(offset, 0.5 / std) * delta_of_the_rest(counts, epsilon - loss)
+        added += norm.pdf(offset, -0.5 / std) * delta_of_the_rest(counts, epsilon + loss)
+    return float(max(added, removed) * width / Ledger(censuses=(charge,)).delta_left(delta))
 
 
 def main() -> None:
-    for epsilon in EPSILONS:
+    for epsilon, switch in SWITCHES.items():
         print(f"epsilon {epsilon}, {E2E_RECORDS:,} records: {cost(epsilon)}", flush=True)
         for count in COUNTS:
-            ratio = true_over_accounted_delta(epsilon, count)
+            ratio = true_over_accounted_delta(epsilon, count, (False,))
             print(f"  {count:,} records: true delta / the accountant's = {ratio:.3f}", flush=True)
+        ratio = true_over_accounted_delta(epsilon, switch, (False, True))
+        print(f"  the worst of a head, steps and both, near {switch:,}: {ratio:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -211,7 +211,8 @@ def test_the_clipping_norm_is_typical_of_the_gradients_and_a_resumed_run_keeps_i
         norms.append(torch.nn.utils.get_total_norm(torch.autograd.grad(loss, weights)))
     norm = statement_in(tmp_path / "out")["max_grad_norm"]
     assert norm != 0.1
-    assert sum(norm / 4 < each < norm * 4 for each in norms) >= 24
+    near = [sum(at / 3 < each < at * 3 for each in norms) for at in (norm, *norms)]
+    assert near[0] >= 0.7 * max(near)
     train(f"{flags} --resume_from_checkpoint {tmp_path}/out.run/checkpoint-1", out="again")
     assert statement_in(tmp_path / "again")["max_grad_norm"] == norm
 

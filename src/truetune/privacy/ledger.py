@@ -18,8 +18,8 @@ from truetune.storage import read_versioned, write_atomically
 LEDGER_FILE = "ledger.json"
 FORMAT_VERSION = 2
 # The accountant composes a plan that is fixed in advance, but a run's plan follows from its census.
-# That raises the true delta by a few percent (benchmarks/census.py), so a larger margin is kept.
-_DELTA_MARGIN_AFTER_A_CENSUS = 1.2
+# That raises the true delta by up to a fifth (benchmarks/census.py), so a larger margin is kept.
+_DELTA_MARGIN_AFTER_A_CENSUS = 1.5
 
 
 @dataclass(frozen=True)
