@@ -144,18 +144,16 @@ def test_a_missing_library_is_named(no_weights, workshop, refusal, evaluated, mo
     [
         ("pairs", "bleu", "loss perplexity"),
         ("pairs", "rouge", "loss perplexity"),
-        ("labelled", "f1", "loss accuracy"),
-        ("labelled", "auc", "loss accuracy"),
     ],
 )
 def test_the_way_out_of_a_missing_extra_needs_none_of_it(
     no_weights, workshop, refusal, monkeypatch, kind, metric, left
 ):
     path = workshop.data(kind)
-    for module in ("sacrebleu", "rouge_score", "sklearn"):
+    for module in ("sacrebleu", "rouge_score"):
         monkeypatch.setitem(sys.modules, module, None)
     message = refusal(no_weights, path, f"--metrics {metric}")
-    package = {"bleu": "sacrebleu", "rouge": "rouge-score"}.get(metric, "scikit-learn")
+    package = {"bleu": "sacrebleu", "rouge": "rouge-score"}[metric]
     assert message.endswith(f"pip install {package}. Or pass --metrics {left}.\n")
 
 
@@ -167,18 +165,27 @@ def test_what_is_ignored_skipped_or_cut_is_said(workshop, data, evaluated):
         assert said in remarks
 
 
-def test_the_table_shows_control_codes_as_text(classifier, data, capsys):
+def test_the_table_needs_no_extra_and_shows_control_codes_as_text(
+    classifier, data, capsys, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "sklearn.metrics", None)
     path = data([{"text": "w1", "label": "a"}])
     assert main(["evaluate", str(classifier("a", "\x1b[2J")), "--data_path", str(path)]) == 0
     out, err = capsys.readouterr()
-    table = dict(map(str.split, out.splitlines()))
+    overall, by_class = out.split("\n\n")
+    table = dict(map(str.split, overall.splitlines()))
+    assert [line.split()[::4] for line in by_class.splitlines()] == [
+        ["class", "support"],
+        ["a", "1"],
+        [r"\x1b[2J", "0"],
+    ]
     assert (table["positive_class"], table["auc"]) == (r"\x1b[2J", "undefined")
     assert "\x1b" not in err
 
 
 def test_a_spreadsheet_finds_no_formula(tmp_path):
     formulas = ["=1+1", "+1+1", "-1+1", "@SUM(A1)", "\t=1", "\r=1", " \n=1", "\uff1d1"]
-    plain = ["-1", 'a,"b"\r=1\nc', "é"]
+    plain = ["-1", "+1,5e-3", 'a,"b"\r=1\nc', "é"]
     rows = [{"answer": text, "references": [text]} for text in formulas + plain]
     rows[-1]["references"].append("second")
     write_predictions(tmp_path / "out.csv", rows)

@@ -171,9 +171,14 @@ def test_a_classifier_has_the_scores_of_scikit_learn(classifier, workshop, evalu
         "records": len(truth),
         "loss": metrics.log_loss(truth, chances),
         "accuracy": metrics.accuracy_score(truth, chances.argmax(1)),
+        "f1": metrics.f1_score(truth, chances.argmax(1), average="macro"),
         "f1_macro": metrics.f1_score(truth, chances.argmax(1), average="macro"),
         "auc": metrics.roc_auc_score(truth, chances, multi_class="ovr"),
     }
-    assert found.scores == pytest.approx(expected, 1e-5)
+    each = metrics.precision_recall_fscore_support(truth, chances.argmax(1), zero_division=math.nan)
+    for name, theirs in zip(classes, zip(*each, strict=True), strict=True):
+        ours = list(found.scores["classes"][name].values())
+        assert ours == [None if math.isnan(score) else pytest.approx(score) for score in theirs]
+    assert found.scores | {"classes": 0} == pytest.approx(expected | {"classes": 0}, 1e-5)
     assert [row["prediction"] for row in found.rows] == [classes[k] for k in chances.argmax(1)]
     assert set(found.rows[0]["probabilities"]) == set(LABELS)

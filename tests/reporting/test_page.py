@@ -115,6 +115,24 @@ def test_hostile_text_stays_text_and_nothing_is_fetched(browser, written):
     assert browser.events("Log.entryAdded") == []  # where the policy reports what it blocked
 
 
+@pytest.mark.parametrize("steps", [0, 9])
+def test_a_private_head_and_each_class_get_a_table(browser, written, steps):
+    name = "<img src=a.png>" + "w" * 200
+    log = [{"step": 0, "eval_f1": 0.25}, {"step": 0, "eval_f1": 0.5}]
+    log += [{"step": steps, "eval_f1": 0.75}] * bool(steps)
+    classes = {name: {"precision": None, "recall": 0.0, "f1": 0.5, "support": 1200}}
+    browser.open(written(log, guarantee=GUARANTEE, classes=(steps, classes)), width=320)
+    assert browser.each(".scores tbody tr", "[...e.cells].map(cell => cell.textContent)") == [
+        ["F1", "0.25", "0.5", "0.75"][: len(log) + 1],
+        [name, "undefined", "0.000", "0.500", "1,200"],
+    ]
+    assert all(browser.each("html, figure", "e.scrollWidth <= e.clientWidth"))
+    if steps:
+        assert read_off(browser, "eval_f1")[0] == [near(0, 0.5, 9, 0.75)]
+    else:
+        assert browser.each("svg, img", "1") == []
+
+
 def test_the_policy_would_stop_a_script_that_got_in(browser, written):
     path = written()
     path.write_text(path.read_text().replace("<main>", "<main><script>window.ran=1</script>"))

@@ -4,7 +4,9 @@ import copy
 import json
 from statistics import fmean
 
+import numpy as np
 import peft
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers as tf
@@ -18,7 +20,7 @@ from truetune.cli import main
 from truetune.cli.train import PARSER
 from truetune.models.objectives.task_loss import evaluating
 from truetune.settings.train import TrainSettings
-from truetune.tasks.entities import entities, entity_scores
+from truetune.tasks.entities import entities, entity_scores, scores_by_type
 from truetune.training.setup.from_flags import prepare
 
 TAGGING, IMAGES = "token_classification", "image_classification"
@@ -138,7 +140,31 @@ def test_a_trained_model_scores_as_it_does_in_plain_transformers(job_for, task, 
         assert {name: found[name] for name in scores} == pytest.approx(scores, abs=1e-4)
         rows = [json.loads(line) for line in file.read_text().splitlines()]
         assert [row["prediction"] for row in rows] == predictions
+    to = job.folder / "predicted.parquet"
+    assert "truetune predict" in said
+    job(f"predict {job.out} --data_path {job.data} --output_file {to} --use_cpu")
+    assert pq.read_table(to)["prediction"].to_pylist() == predictions
+    if task == IMAGES:  # A plain folder, with a broken image.
+        (job.folder / "blue/x.png").write_text("broken")
+        job(
+            f"predict {job.out} --data_path {job.folder}/blue --output_file {to} --skip_bad_records"
+        )
+        blue = {row["image"][5:]: k for row, k in zip(job.rows[::3], predictions[::3], strict=True)}
+        table = pq.read_table(to).to_pylist()
+        assert {row["image"]: row["prediction"] for row in table} == blue | {"x.png": None}
     log = (job.folder / "out.run/log.jsonl").read_text().splitlines()
+    if task != "regression":
+        assert found["classes"] in [json.loads(line).get("classes") for line in log]
+        page = (job.folder / "out.run/report.html").read_text()
+        assert all(f"<bdi>{name}</bdi>" in page for name in found["classes"])
+    if task == "multi_label":
+        pair = [
+            [[k in e for k in LABELS] for e in c]
+            for c in ([r["labels"] for r in job.rows], predictions)
+        ]
+        expected = metrics.precision_recall_fscore_support(*pair, zero_division=0)
+        ours = [[score or 0 for score in each.values()] for each in found["classes"].values()]
+        assert np.allclose(ours, np.transpose(expected))
     held_out = [{name: json.loads(line).get(f"eval_{name}") for name in scores} for line in log]
     assert pytest.approx(scores, abs=1e-4) in held_out
 
@@ -218,6 +244,10 @@ def test_entity_scores_equal_those_in_seqevals_readme():
     truth = [["O", "O", "O", "B-MISC", "I-MISC", "I-MISC", "O"], ["B-PER", "I-PER", "O"]]
     ours = [["O", "O", "B-MISC", "I-MISC", "I-MISC", "I-MISC", "O"], ["B-PER", "I-PER", "O"]]
     assert entity_scores(truth, ours) == {"f1": 0.5, "precision": 0.5, "recall": 0.5}
+    assert scores_by_type(truth, ours) == {
+        "MISC": {"precision": 0, "recall": 0, "f1": 0, "support": 1},
+        "PER": {"precision": 1, "recall": 1, "f1": 1, "support": 1},
+    }
     assert entity_scores(truth, [["O"] * 7, ours[1]]) == {
         "f1": 2 / 3,
         "precision": 1,

@@ -6,6 +6,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
+from truetune.tasks.class_scores import scores_of_choices
 from truetune.tasks.classification import auc, f1_scores
 from truetune.tasks.text_generation import bleu, rouge
 
@@ -34,17 +35,21 @@ def test_other_scripts_are_scored_too(answer, reference):
     assert bleu([answer], [[reference]])["bleu"] == pytest.approx(100 * precisions**0.25)
 
 
+def f1s(truth, predicted, names, log):
+    return f1_scores(scores_of_choices(torch.tensor(predicted), torch.tensor(truth), names), log)
+
+
 def test_binary_f1_is_that_of_the_second_class():
-    scores = f1_scores([0, 0, 1, 1], [0, 1, 1, 1], ["no", "yes"], pytest.fail)
+    scores = f1s([0, 0, 1, 1], [0, 1, 1, 1], ["no", "yes"], pytest.fail)
     macro = pytest.approx((2 / 3 + 0.8) / 2)
     assert scores == {"f1": pytest.approx(0.8), "positive_class": "yes", "f1_macro": macro}
 
 
 def test_a_class_that_no_record_has_counts_only_if_it_is_predicted():
     said = []
-    assert f1_scores([0, 1], [0, 1], "abc", said.append) == {"f1_macro": 1}
-    assert f1_scores([0, 1, 1], [0, 1, 2], "abc", pytest.fail) == {"f1_macro": pytest.approx(5 / 9)}
-    assert f1_scores([0], [0], "ab", said.append)["f1"] is None
+    assert f1s([0, 1], [0, 1], "abc", said.append) == {"f1": 1, "f1_macro": 1}
+    assert f1s([0, 1, 1], [0, 1, 2], "abc", pytest.fail)["f1"] == pytest.approx(5 / 9)
+    assert f1s([0], [0], "ab", said.append)["f1"] == 0
     assert [line[-2] for line in said] == ["c", "b"]
 
 

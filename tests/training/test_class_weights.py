@@ -126,7 +126,9 @@ def test_a_private_run_balances_by_its_census_and_keeps_that_when_resumed(run_of
         run_of("classification", f"{flags} --class_weights 1 2 3.0", rows)
 
 
-def test_weights_pass_the_checks_before_a_private_run_and_reach_its_head(flags_for, tmp_path):
+def test_weights_pass_the_checks_before_a_private_run_and_reach_its_head(
+    flags_for, tmp_path, capsys
+):
     def prediction(weights):
         flags = f"--data_path {path} --target_epsilon 50 --insecure_privacy_seed 1 --max_steps 1"
         flags += f" --labels no yes --class_weights {weights} --overwrite_output_dir"
@@ -138,6 +140,7 @@ def test_weights_pass_the_checks_before_a_private_run_and_reach_its_head(flags_f
     rows = [{"text": "w1", "label": label} for label in ["no", "yes"] * 20]
     path = write(tmp_path / "data.jsonl", rows)
     assert [prediction("1 9"), prediction("9 1")] == ["yes", "no"]
+    assert "one example at a time" not in "".join(capsys.readouterr()).lower()
 
 
 @pytest.mark.parametrize(

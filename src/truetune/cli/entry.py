@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from truetune.cli import audit, check, epsilon, evaluate, export, generate, plan, train
+from truetune.cli import audit, check, epsilon, evaluate, export, generate, plan, predict, train
 from truetune.cli.output import remark, show
 from truetune.console import detachable_streams
 from truetune.distributed.launch import STOPPED
@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": plan,
     "check": check,
     "evaluate": evaluate,
+    "predict": predict,
     "generate": generate,
     "export": export,
     "audit": audit,

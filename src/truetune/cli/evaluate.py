@@ -3,12 +3,16 @@
 import json
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from truetune.cli.output import quiet_libraries, remark, show
+from truetune.console import printable
 from truetune.errors import TrainingError
 from truetune.evaluation.predictions_file import check_destination, write_predictions
 from truetune.settings.evaluate import EvaluateSettings
 from truetune.settings.parser import ParsedArgs, Parser
+
+_WIDEST_NAME = 48  # A longer one is shown whole, and moves only its own row.
 
 PARSER = Parser(
     "truetune evaluate",
@@ -48,16 +52,30 @@ def run(parsed: ParsedArgs) -> None:
         write_predictions(settings.predictions_file, predictions)
 
 
-def _as_json(scores: Mapping[str, float | str | None]) -> str:
+def _as_json(scores: Mapping[str, Any]) -> str:
     """JSON has no infinity."""
     strict = {name: None if value == math.inf else value for name, value in scores.items()}
     return json.dumps(strict, indent=2, allow_nan=False)
 
 
-def _as_table(scores: Mapping[str, float | str | None]) -> str:
-    def shown(value: float | str | None) -> str:
-        if isinstance(value, float):
-            return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
-        return "undefined" if value is None else str(value)
+def _as_table(scores: Mapping[str, Any]) -> str:
+    lines = [f"{name:<17}{_shown(value)}" for name, value in scores.items() if name != "classes"]
+    if by_class := scores.get("classes"):
+        rows = [("class", ["precision", "recall", "f1", "support"])]
+        rows += [(_on_one_line(k), list(map(_shown, own.values()))) for k, own in by_class.items()]
+        width = min(max(len(name) for name, _ in rows), _WIDEST_NAME)
+        lines += [
+            "",
+            *(name.ljust(width) + "".join(c.rjust(11) for c in own) for name, own in rows),
+        ]
+    return "\n".join(lines)
 
-    return "\n".join(f"{name:<17}{shown(value)}" for name, value in scores.items())
+
+def _shown(value: float | str | None) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if value < 1e9 else f"{value:.4e}"
+    return "undefined" if value is None else _on_one_line(str(value))
+
+
+def _on_one_line(name: str) -> str:
+    return printable(name).replace("\n", "\\n").replace("\t", "\\t")

@@ -28,5 +28,12 @@ def run(parsed: ParsedArgs) -> int:
     folder = shlex.quote(str(prepared.folder))
     if prepared.settings.model.trust_remote_code:
         folder += " --trust_remote_code"
-    terminal.log(f'Saved. Try it: truetune generate {folder} --prompt "..."')
+    assert prepared.task_info
+    task = prepared.task_info.task
+    if task.generates:
+        terminal.log(f'Saved. Try it: truetune generate {folder} --prompt "..."')
+    else:
+        rows = "FOLDER_OF_IMAGES" if task.reads_images else "NEW_ROWS.csv"
+        flags = f"--data_path {rows} --output_file predictions.csv"
+        terminal.log(f"Saved. Try it: truetune predict {folder} {flags}")
     return 0

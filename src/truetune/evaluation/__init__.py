@@ -1,1 +1,1 @@
-"""Scores a saved model on a file of records."""
+"""Scores a saved model on a file of records, or adds its predictions to them."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 
 import torch
 from rich.console import Console
@@ -23,11 +22,12 @@ from truetune.distributed.process_group import Ranks, device_for
 from truetune.errors import InputError
 from truetune.evaluation.request import Request
 from truetune.models import generate
-from truetune.models.for_inference import LoadedModel
+from truetune.models.for_inference import LoadedModel, task_of_stored
 from truetune.models.from_pretrained import position_limit
 from truetune.models.history import history_of
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import depends_on_padding
+from truetune.models.stored_model import StoredModel
 from truetune.tasks.base import Result
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import TokenDataset
@@ -40,21 +40,24 @@ def evaluate(request: Request, log: Callable[[str], None]) -> Result:
         log(note)
     if examples.skipped:
         log(f"{examples.source}: {examples.skipped:,} skipped as broken.")
-    saved = _model_for(request)
-    losses_of = TaskLosses(saved.task_info.task, "bf16" if request.settings.bf16 else "fp32")
+    settings = request.settings
+    saved = model_for(request.stored, settings.max_length, settings.use_cpu)
+    task = saved.task_info.task
+    task.require_kind(examples, f"{settings.model_name_or_path} ({task.title})")
+    losses_of = TaskLosses(task, "bf16" if settings.bf16 else "fp32")
     return losses_of.task.evaluate(Evaluator(request, saved, losses_of, log))
 
 
-def _model_for(request: Request) -> LoadedModel:
-    settings, name = request.settings, request.settings.model_name_or_path
-    saved = LoadedModel.read(request.stored, device_for(settings.use_cpu))
-    saved.task_info.task.require_kind(request.examples, f"{name} ({saved.task_info.task.title})")
-    if settings.max_length is None:
+def model_for(stored: StoredModel, max_length: int | None, use_cpu: bool) -> LoadedModel:
+    if max_length and task_of_stored(stored).reads_images:
+        raise InputError("The model's image processor sets an image's size. Remove --max_length.")
+    saved = LoadedModel.read(stored, device_for(use_cpu))
+    if max_length is None:
         return saved
     limit = position_limit(saved.model, saved.model.config)
-    if limit is not None and settings.max_length > limit:
+    if limit is not None and max_length > limit:
         raise InputError(f"--max_length cannot be above {limit}, the model's number of positions.")
-    return replace(saved, task_info=replace(saved.task_info, max_length=settings.max_length))
+    return replace(saved, task_info=replace(saved.task_info, max_length=max_length))
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ class Evaluator:
                 )
             return scores
 
-        with _progress("scoring", len(examples)) as advance:
+        with progress("scoring", len(examples)) as advance:
             return examples, scores_for(loader, score, advance)
 
     def _encoded(
@@ -155,8 +158,10 @@ class Evaluator:
             self.log(f"{cut:,} of {len(prompts):,} prompts are cut to {length} tokens.")
         options = generate.GenerationOptions(settings.max_new_tokens, settings.num_beams)
         answers: dict[int, generate.Answer] = {}
-        with _progress("writing", len(prompts)) as advance:
-            for indices in self._batches_of(prompts):
+        lengths, size = list(map(len, prompts)), settings.per_device_eval_batch_size
+        pads = generate.ignores_padding(saved)
+        with progress("writing", len(prompts)) as advance:
+            for indices in generate.batches_of(saved, lengths, settings.max_new_tokens, size, pads):
                 batch = [prompts[index] for index in indices]
                 written = generate.generate(saved, batch, options, self.losses_of.computing)
                 answers.update(zip(indices, written, strict=True))
@@ -168,21 +173,9 @@ class Evaluator:
             )
         return [answers[index].text for index in range(len(prompts))]
 
-    def _batches_of(self, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
-        """Groups prompts that may share a batch. The longest come first, so memory fails early."""
-        settings, lengths = self.request.settings, [len(prompt) for prompt in prompts]
-        groups = {length: length for length in lengths}
-        if generate.ignores_padding(self.saved):
-            most = settings.max_new_tokens
-            groups = {n: generate.new_token_limit(self.saved, n, most) for n in groups}
-        ordered = sorted(range(len(prompts)), key=lengths.__getitem__, reverse=True)
-        for _, group in groupby(ordered, lambda index: groups[lengths[index]]):
-            indices, size = list(group), settings.per_device_eval_batch_size
-            yield from (indices[start : start + size] for start in range(0, len(indices), size))
-
 
 @contextmanager
-def _progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     if not sys.stderr.isatty():
         yield lambda _: None
         return

@@ -13,13 +13,14 @@ from truetune.errors import InputError
 from truetune.models.for_inference import task_of_stored
 from truetune.models.stored_model import StoredModel
 from truetune.settings.evaluate import EvaluateSettings
-from truetune.tasks.base import Task, kind_name
+from truetune.tasks.base import Scores, Task, kind_name
+from truetune.tasks.class_scores import ClassScores
 from truetune.tasks.registry import all_tasks, asked_task, known_task_columns, tasks_that_read
 
 T = TypeVar("T")
 
-_MODULES = {"f1": "sklearn", "auc": "sklearn", "bleu": "sacrebleu", "rouge": "rouge_score"}
-_PACKAGES = {"sklearn": "scikit-learn", "sacrebleu": "sacrebleu", "rouge_score": "rouge-score"}
+_MODULES = {"bleu": "sacrebleu", "rouge": "rouge_score"}
+_PACKAGES = {"sacrebleu": "sacrebleu", "rouge_score": "rouge-score"}
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,6 @@ class Request:
         task = task_of_stored(stored)
         if settings.task is not None and asked_task(settings.task) is not task:
             raise InputError(f"{name} is a model for {task.title}. Remove --task.")
-        if task.reads_images and settings.max_length:
-            raise InputError(
-                "The model's image processor sets an image's size. Remove --max_length."
-            )
         is_usual = task.label_kind == "labelled" and settings.task is None
         columns = Columns(
             prompt_column=settings.prompt_column,
@@ -72,6 +69,9 @@ class Request:
 
     def wanted(self, scores: Mapping[str, float]) -> dict[str, float]:
         return {name: score for name, score in scores.items() if self.wants(name)}
+
+    def wanted_classes(self, scores: ClassScores) -> Scores:
+        return {"classes": scores} if self.wants("f1", "f1_macro", "precision", "recall") else {}
 
     @property
     def generates(self) -> bool:
@@ -107,9 +107,7 @@ def _metrics(asked: Sequence[str] | None, examples: Examples) -> Sequence[str]:
                 f"{kind_name(examples.kind)}. Choose from: {', '.join(suited)}."
             )
     chosen = [name for name in suited if asked is None or name in asked]
-    our_own = {name for task in tasks_that_read(examples.kind) for name in task.validation_metrics}
-    borrowed = (name for name in suited if name in _MODULES and name not in our_own)
-    absent = [name for name in borrowed if not find_spec(_MODULES[name])]
+    absent = [name for name in suited if name in _MODULES and not find_spec(_MODULES[name])]
     if missing := [name for name in chosen if name in absent]:
         others = " ".join(name for name in suited if name not in absent)
         packages = " ".join(dict.fromkeys(_PACKAGES[_MODULES[name]] for name in missing))

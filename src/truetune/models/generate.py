@@ -1,9 +1,10 @@
 """Puts prompts to a model, sharded or not, in exactly the format that it was trained on."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -101,6 +102,20 @@ def new_token_limit(saved: LoadedModel, prompt_length: int, max_new_tokens: int)
     model = unwrapped(saved.model)
     limit = position_limit(model, model.config) or sys.maxsize
     return max(1, min(max_new_tokens, limit - _tokens_before_answer(saved, prompt_length)))
+
+
+def batches_of(
+    saved: LoadedModel, lengths: Sequence[int], max_new_tokens: int, size: int, pads: bool
+) -> Iterator[list[int]]:
+    """Groups prompts that may share a batch. The longest come first, so memory fails early.
+
+    `pads` tells whether the model `ignores_padding`.
+    """
+    groups = {n: new_token_limit(saved, n, max_new_tokens) if pads else n for n in set(lengths)}
+    ordered = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    for _, group in groupby(ordered, lambda index: groups[lengths[index]]):
+        indices = list(group)
+        yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
 
 @torch.no_grad()

@@ -43,6 +43,8 @@ class TaskInfo:
     max_length: int
     labels: tuple[str, ...] | None = None
     base_in_4bit: bool = False  # The adapters were trained on weights rounded to NF4.
+    input_column: str | None = None  # that the model was given, if it is known
+    reads_context: bool | None = None  # A record's "input" or "context" followed its prompt.
 
 
 def save_pretrained(
@@ -183,6 +185,8 @@ def read_task_info(folder: Path) -> TaskInfo | None:
             int(stored["max_length"]),
             labels,
             bool(stored["base_in_4bit"]),
+            str(column) if (column := stored.get("input_column")) else None,
+            None if (reads := stored.get("reads_context")) is None else bool(reads),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or train again.") from error

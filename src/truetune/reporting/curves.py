@@ -9,7 +9,8 @@ from typing import NamedTuple
 Log = Sequence[Mapping[str, float | None]]
 
 _LARGEST = 1e300  # beyond it, the arithmetic of an axis would overflow
-_NAMES = {"bleu": "BLEU", "auc": "AUC", "f1": "F1"} | {f"rouge{n}": f"ROUGE-{n}" for n in "12L"}
+_NAMES = {"bleu": "BLEU", "auc": "AUC", "f1": "F1", "f1_macro": "macro F1"}
+_NAMES |= {"mse": "MSE", "mae": "MAE", "r2": "R²"} | {f"rouge{n}": f"ROUGE-{n}" for n in "12L"}
 
 
 class Point(NamedTuple):
@@ -59,6 +60,10 @@ def is_drawable(value: float) -> bool:
     return abs(value) < _LARGEST  # false for NaN too
 
 
+def score_name(key: str) -> str:
+    return _NAMES.get(name := key.removeprefix("eval_"), name.replace("_", " "))
+
+
 def charts_of(log: Log) -> list[Chart]:
     """Returns a chart for each quantity that was measured at least once."""
     lines = [(step, entry) for entry in log if (step := entry.get("step")) is not None]
@@ -73,9 +78,7 @@ def charts_of(log: Log) -> list[Chart]:
 
     keys = dict.fromkeys(key for entry in log for key in entry)
     scores = {
-        key: _NAMES.get(name := key.removeprefix("eval_"), name.replace("_", " "))
-        for key in keys
-        if key.startswith("eval_") and key != "eval_loss"
+        key: score_name(key) for key in keys if key.startswith("eval_") and key != "eval_loss"
     }
     clipped = alone("clipped_share", "Clipped")
     charts = [

@@ -9,10 +9,18 @@ from pathlib import Path
 
 from truetune.reporting.curves import Chart, Log, charts_of
 from truetune.reporting.drawing import escaped, figure
+from truetune.reporting.scores import ByClass, classes_table, stages_table, without_untrained
 from truetune.storage import write_atomically
 
 # Not epsilon: only the guarantee knows whether it holds.
-_HEADLINES = {"loss": "Last training loss", "eval_loss": "Last held-out loss"}
+_HEADLINES = {
+    "loss": "Last training loss",
+    "eval_loss": "Last held-out loss",
+    "eval_accuracy": "Last held-out accuracy",
+    "eval_f1": "Last held-out F1",
+}
+_HEAD_ALONE = "This run fitted a private head and took no steps, so it has no curves."
+_NOT_SCORED = " To score it, run <code>truetune evaluate</code> on held-out records."
 
 
 @dataclass(frozen=True)
@@ -30,16 +38,29 @@ def write_report(
     settings: Sequence[tuple[str, str]],
     samples: Sequence[Sample],
     guarantee: str | None,
+    classes: tuple[float, ByClass] | None = None,
 ) -> None:
-    """Every string is shown as text, whatever it holds. An ordinary run has no `guarantee`."""
-    charts = charts_of(log)
-    last_step = _last(log, "step") or 0
+    """Every string is shown as text, whatever it holds. An ordinary run has no `guarantee`.
+
+    `classes` holds a step, and the held-out scores of each class after it.
+    """
+    charts, last_step = charts_of(without_untrained(log)), _last(log, "step")
+    is_head_alone = last_step == 0 and guarantee is not None
+    tables = stages_table(log)
+    tables += (
+        classes_table(classes[1], classes[0], bool(tables) or is_head_alone) if classes else ""
+    )
+    curves = _section("Curves", _figures(charts, last_step or 0))
+    if is_head_alone:
+        curves = f"<p>{_HEAD_ALONE}{'' if tables else _NOT_SCORED}</p>"
     listed = f'<dl class="settings card">{_terms(settings)}</dl>'
     parts = [
         f'<h1 dir="auto">{escaped(title)}</h1>',
         _caution(guarantee, bool(samples)),
         f'<dl class="headline">{_terms(_headlines(log, charts))}</dl>',
-        _section("Curves", _figures(charts, last_step)),
+        curves if is_head_alone else "",
+        _section("Held-out scores", f'<div class="scores">{tables}</div>') if tables else "",
+        "" if is_head_alone else curves,
         _section("Sample outputs", _samples(samples)) if samples else "",
         _section("Settings", listed) if settings else "",
     ]
@@ -80,11 +101,13 @@ def _last(log: Log, key: str) -> float | None:
 
 def _headlines(log: Log, charts: Sequence[Chart]) -> Iterator[tuple[str, str]]:
     yield "Steps", f"{_last(log, 'step') or 0:,.0f}"
-    if (epochs := _last(log, "epoch")) is not None:
+    if epochs := _last(log, "epoch"):
         yield "Epochs", f"{epochs:,.4g}"
     for curve in (curve for chart in charts for curve in chart.curves):
         if curve.key in _HEADLINES:
-            yield _HEADLINES[curve.key], curve.shown(curve.measured[-1].value)
+            name = _HEADLINES[curve.key]
+            name = name if _last(log, "step") else name.replace("Last held", "Held")
+            yield name, curve.shown(curve.measured[-1].value)
 
 
 def _section(heading: str, content: str) -> str:

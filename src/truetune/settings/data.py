@@ -51,13 +51,17 @@ class ReadSettings(Group):
         labels = self.labels
         if labels is not None and (len(set(labels)) < max(2, len(labels)) or "" in labels):
             raise InputError("--labels needs two or more classes, each named once.")
-        try:
-            "a".encode("utf-8" if self.encoding is None else self.encoding)
-        except (LookupError, ValueError):
-            raise InputError(
-                f'--encoding cannot be "{self.encoding}". Give a name that Python knows, such as '
-                "cp1252, mac_roman or utf-16."
-            ) from None
+        check_encoding(self.encoding)
+
+
+def check_encoding(name: str | None) -> None:
+    try:
+        "a".encode("utf-8" if name is None else name)
+    except (LookupError, ValueError):
+        raise InputError(
+            f'--encoding cannot be "{name}". Give a name that Python knows, such as cp1252, '
+            "mac_roman or utf-16."
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,12 @@ from truetune.data.tokenization.formats import EncoderFormat, plain_ids
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import Encoding
 from truetune.errors import InputError
+from truetune.tasks.class_scores import ClassScores
 
 if TYPE_CHECKING:
     from truetune.evaluation.evaluator import Evaluator
 
-Scores = dict[str, float | str | None]  # None where a score is undefined
+Scores = dict[str, float | str | ClassScores | None]  # None where a score is undefined
 Result = tuple[Scores, Sequence[Mapping[str, Any]]]  # with the rows of --predictions_file
 Prediction = dict[str, Any]  # "prediction" and any "probabilities", as JSON could hold them
 
@@ -117,6 +118,10 @@ class Task(ABC):
         """The ids that training on this kind of records gives the model before the target."""
         encoder = EncoderFormat(encoding.tokenizer, encoding.max_length)
         return encoder.input_ids(plain_ids(encoding.tokenizer, [prompt])[0])
+
+    def encode_input(self, record: Example, encoding: Encoding, kind: Kind) -> list[int]:
+        """`encode_prompt` for a record with no target. It may raise BadRecordError."""
+        return self.encode_prompt(record.prompt, encoding, kind)
 
     @abstractmethod
     def dummy_example(self, ids: list[int], classes: int = 0) -> TokenizedExample:
@@ -246,6 +251,16 @@ class Task(ABC):
     ) -> dict[str, float]:
         """Scores that need all the records at once, such as F1. An undefined one is NaN."""
         return {}
+
+    def class_scores(
+        self, predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
+    ) -> ClassScores:
+        """Precision, recall, F1 and support for each class, if it has any."""
+        return {}
+
+    def blank_prediction(self, labels: Sequence[str] | None) -> Prediction:
+        """Has the fields and the types of what `predict` gives, for a file's columns."""
+        return {"prediction": "" if self.generates else 0.0}
 
     def predict(
         self,

@@ -14,7 +14,7 @@ from truetune.backend.architectures import auto_map_of
 from truetune.backend.batch import Batch
 from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.reading.columns import Kind
-from truetune.data.reading.examples import Examples
+from truetune.data.reading.examples import Example, Examples
 from truetune.data.tokenization.chat_template import ChatFormat, TemplateMarkers
 from truetune.data.tokenization.formats import Frame, plain_ids, stop_token
 from truetune.data.tokenization.tokenize import Encoding, chunks, encode_each
@@ -62,6 +62,11 @@ class CausalLM(TextGenerationTask):
         if kind != "text":  # The opening of a text to continue gets no separator.
             prompt = _with_separator(prompt, TemplateMarkers.of(tokenizer))
         return _CausalFormat(encoding).prompt_ids(plain_ids(tokenizer, [prompt])[0])
+
+    def encode_input(self, record: Example, encoding: Encoding, kind: Kind) -> list[int]:
+        if record.turns:
+            return ChatFormat(encoding.tokenizer, encoding.max_length).ids_before_answer(record)
+        return super().encode_input(record, encoding, kind)
 
     def dummy_example(self, ids: list[int], classes: int = 0) -> TokenizedExample:
         return _example(ids, 1)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy.stats import rankdata
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -24,6 +26,7 @@ from truetune.tasks.class_names import (
     names_for,
     with_known_labels,
 )
+from truetune.tasks.class_scores import ClassScores, macro_f1, scores_of_choices
 from truetune.tasks.sequence_head import SequenceHeadTask, labelled_texts
 
 if TYPE_CHECKING:
@@ -38,7 +41,7 @@ class Classification(SequenceHeadTask):
     name, title = "classification", "sequence classification"
     kinds, records_wanted = ("labelled",), "--text_column and --label_column"
     has_classes, weighs_classes, link = True, True, "softmax"
-    validation_metrics = ("loss", "accuracy")
+    validation_metrics = ("loss", "accuracy", "f1")
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
         numbers = ClassNumbers(encoding.labels)
@@ -79,8 +82,18 @@ class Classification(SequenceHeadTask):
     def example_scores(self, logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (self.predictions(logits) == targets).float()}
 
+    def overall_scores(
+        self, predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
+    ) -> dict[str, float]:
+        return {"f1": _f1(self.class_scores(predictions, targets, labels))}
+
+    def class_scores(
+        self, predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
+    ) -> ClassScores:
+        return scores_of_choices(predictions, targets, labels or ())
+
     def metrics(self, kind: Kind) -> tuple[str, ...]:
-        return (*self.validation_metrics, "f1", "auc")
+        return (*self.validation_metrics, "auc")
 
     def evaluate(self, evaluator: "Evaluator") -> Result:
         request, log, names = evaluator.request, evaluator.log, names_for(evaluator)
@@ -91,8 +104,9 @@ class Classification(SequenceHeadTask):
         predicted = self.predictions(logits).tolist()
         means = self.means(outputs, [1] * len(records))
         scores: Scores = {"records": len(records), **request.wanted(means)}
+        by_class = self.class_scores(torch.tensor(predicted), torch.tensor(truth), names)
         if request.wants("f1"):
-            scores |= f1_scores(truth, predicted, names, log)
+            scores |= f1_scores(by_class, log)
         if request.wants("auc"):
             scores["auc"] = auc(truth, logits, names, log)
         rows = [
@@ -105,10 +119,13 @@ class Classification(SequenceHeadTask):
             }
             for record, index, row in zip(records, predicted, logits, strict=True)
         ]
-        return scores, rows
+        return scores | request.wanted_classes(by_class), rows
 
     def describe(self, label: Any, tokenizer: Any, labels: Sequence[str] | None) -> str:
         return (labels or ())[label]
+
+    def blank_prediction(self, labels: Sequence[str] | None) -> Prediction:
+        return {"prediction": "", "probabilities": dict.fromkeys(labels or (), 0.0)}
 
     def predict(
         self,
@@ -131,28 +148,23 @@ def _probabilities(names: Sequence[str], logits: Tensor) -> dict[str, float]:
     return dict(zip(names, logits.softmax(0).tolist(), strict=True))
 
 
-def f1_scores(
-    truth: Sequence[int], predicted: Sequence[int], names: Sequence[str], log: Log
-) -> dict[str, float | str | None]:
+def f1_scores(by_class: ClassScores, log: Log) -> Scores:
     """A class that is neither in the records nor predicted has no F1, and is not averaged."""
-    from sklearn.metrics import f1_score  # type: ignore[import-untyped]
-
-    seen = sorted({*truth, *predicted})
-    each = dict(
-        zip(seen, f1_score(truth, predicted, labels=seen, average=None).tolist(), strict=True)
-    )
-    if unseen := [name for index, name in enumerate(names) if index not in each]:
+    if unseen := [name for name, scores in by_class.items() if scores["f1"] is None]:
         log(f"F1 leaves out what is neither in the records nor predicted: {listed_names(unseen)}.")
-    macro = {"f1_macro": sum(each.values()) / len(each)}
-    return (
-        {"f1": each.get(1), "positive_class": names[1], **macro} if len(names) == 2 else {**macro}
-    )
+    positive = {"positive_class": list(by_class)[1]} if len(by_class) == 2 else {}
+    return {"f1": _f1(by_class), **positive, "f1_macro": macro_f1(by_class)}
+
+
+def _f1(by_class: ClassScores) -> float:
+    """That of the second of two classes, and otherwise the macro average."""
+    if len(by_class) == 2:
+        return list(by_class.values())[1]["f1"] or 0.0
+    return macro_f1(by_class)
 
 
 def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], log: Log) -> float | None:
     """Each class against the rest, averaged over the classes that the records have."""
-    from sklearn.metrics import roc_auc_score
-
     present = set(truth)
     if len(present) < 2:
         log(f"AUC is undefined, as every record has the label {listed_names([names[truth[0]]])}.")
@@ -161,10 +173,17 @@ def auc(truth: Sequence[int], logits: Tensor, names: Sequence[str], log: Log) ->
         log(f"AUC leaves out what no record has: {listed_names(absent)}.")
     labels, log_odds = torch.tensor(truth), _LogOdds(logits)
     areas = [
-        roc_auc_score((labels == index).numpy(), log_odds.of_class(index).numpy())
+        _area((labels == index).numpy(), log_odds.of_class(index).numpy())
         for index in sorted(present)
     ]
     return float(sum(areas) / len(areas))
+
+
+def _area(is_positive: NDArray[np.bool_], scores: NDArray[np.float64]) -> float:
+    """The Mann-Whitney statistic: how often a positive outranks a negative, with ties as halves."""
+    positives, negatives = int(is_positive.sum()), int((~is_positive).sum())
+    wins = rankdata(scores)[is_positive].sum() - positives * (positives + 1) / 2
+    return float(wins / (positives * negatives))
 
 
 class _LogOdds:

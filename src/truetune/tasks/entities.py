@@ -1,7 +1,10 @@
 """Scores tags by whole entities, with the rules of conlleval and of seqeval's default mode."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+
+from truetune.tasks.class_scores import ClassScores, scores_of
 
 Tags = Sequence[str | None]  # None for a word that got no prediction
 
@@ -35,6 +38,16 @@ def _parts(tag: str | None) -> tuple[str, str]:
         return "O", ""
     found = _PREFIXED.fullmatch(tag)
     return (found[1], found[2] or "") if found else ("S", tag)
+
+
+def scores_by_type(truth: Iterable[Tags], predicted: Iterable[Tags]) -> ClassScores:
+    """For each type of entity that occurs or is predicted. Bare B and I tags have the type _."""
+    right, found, expected = Counter[str](), Counter[str](), Counter[str]()
+    for true_tags, predicted_tags in zip(truth, predicted, strict=True):
+        theirs, ours = set(entities(true_tags)), set(entities(predicted_tags))
+        for counts, each in ((right, theirs & ours), (found, ours), (expected, theirs)):
+            counts.update(kind or "_" for kind, _, _ in each)
+    return scores_of((k, right[k], found[k], expected[k]) for k in sorted(found | expected))
 
 
 def entity_scores(truth: Iterable[Tags], predicted: Iterable[Tags]) -> dict[str, float]:

@@ -16,6 +16,7 @@ from truetune.data.reading.examples import Example, Examples
 from truetune.data.tokenization.tokenize import Encoding
 from truetune.tasks.base import Prediction, Result
 from truetune.tasks.class_names import ClassNumbers, name_classes, names_for, note_other_labels
+from truetune.tasks.class_scores import ClassScores, scores_of
 from truetune.tasks.sequence_head import SequenceHeadTask, labelled_texts
 
 if TYPE_CHECKING:
@@ -91,6 +92,15 @@ class MultiLabel(SequenceHeadTask):
             "recall": float(right.sum() / expected.sum().clamp(min=1)),
         }
 
+    def class_scores(
+        self, predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
+    ) -> ClassScores:
+        groups = predictions & targets.bool(), predictions, targets.bool()
+        return scores_of(zip(labels or (), *(each.sum(0).tolist() for each in groups), strict=True))
+
+    def blank_prediction(self, labels: Sequence[str] | None) -> Prediction:
+        return {"prediction": [""], "probabilities": dict.fromkeys(labels or (), 0.0)}
+
     def predict(
         self,
         logits: Tensor,
@@ -129,7 +139,8 @@ class MultiLabel(SequenceHeadTask):
             | self.predict(row, record, example, names)
             for record, example, row in zip(records, examples, logits, strict=True)
         ]
-        return {"records": len(records), **request.wanted(means)}, rows
+        by_label = request.wanted_classes(self.class_scores(predicted, truth, every))
+        return {"records": len(records), **request.wanted(means), **by_label}, rows
 
     def describe(self, label: Any, tokenizer: Any, labels: Sequence[str] | None) -> str:
         return ", ".join(compress(labels or (), label))

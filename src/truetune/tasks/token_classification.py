@@ -20,7 +20,8 @@ from truetune.data.tokenization.tokenize import Encoding, chunks
 from truetune.data.tokenization.words import WordFormat, WordTokens
 from truetune.tasks.base import CLOSE, OPEN, Prediction, Result, Scores, Task, model_inputs
 from truetune.tasks.class_names import ClassNumbers, name_classes, names_for, note_other_labels
-from truetune.tasks.entities import entity_scores, has_prefix
+from truetune.tasks.class_scores import ClassScores
+from truetune.tasks.entities import Tags, entity_scores, has_prefix, scores_by_type
 from truetune.tasks.text_generation import mean_over_targets
 
 if TYPE_CHECKING:
@@ -96,12 +97,15 @@ class TokenClassification(Task):
         self, predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
     ) -> dict[str, float]:
         """These cover only the words that have a target. `evaluate` covers every word."""
-        names, are_words = np.array(labels), targets != IGNORE_INDEX
-        truth, predicted = (
-            [names[row[kept].numpy()].tolist() for row, kept in zip(tags, are_words, strict=True)]
-            for tags in (targets, predictions)
-        )
-        return entity_scores(truth, predicted)
+        return entity_scores(*_named_tags(predictions, targets, labels))
+
+    def class_scores(
+        self, predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
+    ) -> ClassScores:
+        return scores_by_type(*_named_tags(predictions, targets, labels))
+
+    def blank_prediction(self, labels: Sequence[str] | None) -> Prediction:
+        return {"prediction": [""], "probabilities": [0.0]}
 
     def predict(
         self,
@@ -153,7 +157,8 @@ class TokenClassification(Task):
             **entity_scores(truth, predicted),
         }
         scores: Scores = {"records": len(records), "words": len(are_right)}
-        return {**scores, **request.wanted(means)}, rows
+        by_type = request.wanted_classes(scores_by_type(truth, predicted))
+        return {**scores, **request.wanted(means), **by_type}, rows
 
     def describe(self, label: Any, tokenizer: Any, labels: Sequence[str] | None) -> str:
         return " ".join((labels or ())[tag] for tag in label if tag != IGNORE_INDEX)
@@ -163,6 +168,18 @@ class TokenClassification(Task):
     ) -> list[str]:
         tags = self.describe(example.labels, None, labels)
         return [decode(example.input_ids), f"tags: {OPEN}{tags}{CLOSE}"]
+
+
+def _named_tags(
+    predictions: Tensor, targets: Tensor, labels: Sequence[str] | None
+) -> tuple[list[Tags], list[Tags]]:
+    """The true and the predicted tags of the words that have a target."""
+    names, are_words = np.array(labels), targets != IGNORE_INDEX
+    truth, predicted = (
+        [names[row[kept].numpy()].tolist() for row, kept in zip(tags, are_words, strict=True)]
+        for tags in (targets, predictions)
+    )
+    return truth, predicted
 
 
 def _example(tokens: WordTokens, tags: Sequence[int]) -> TokenizedExample:

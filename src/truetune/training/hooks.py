@@ -101,6 +101,7 @@ class TrainingHooks:
         held_out, logger = self.run.held_out, state.logger
         assert held_out
         with state.average.in_the_model(), logger.counting("evaluating", len(held_out)) as tick:
-            scores = Validator(self.run, held_out).scores(tick)
+            scores, by_class = Validator(self.run, held_out).scores(tick)
+        logger.note_classes(by_class)
         logger.show_scores(scores, when)
         return dict(scores)

@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 
+from truetune.tasks.class_scores import ClassScores
 from truetune.training.private.plan import PrivacyPlan
 from truetune.training.samplers import BatchSampler, Step
 from truetune.training.stats import StepStats
@@ -71,6 +72,7 @@ class MetricsLogger:
         self._stats: list[StepStats] = []
         self._unlogged = 0  # the first of them that no line has covered
         self._latest: Entry = {}
+        self._by_class: ClassScores = {}
         self._tokens, self._examples, self._seconds = 0, 0, 0.0
         self.taken = start
         self.entries: list[Entry] = []
@@ -143,6 +145,10 @@ class MetricsLogger:
         when = when or (f"after step {self.taken}" if self.taken else "before training")
         self._terminal.log(f"Held out, {when}: {shown}")
 
+    def note_classes(self, scores: ClassScores) -> None:
+        """They go in the file's next line. Listeners take only numbers, and do not get them."""
+        self._by_class = scores
+
     def write_with_training_figures(self, scores: Mapping[str, float | None]) -> None:
         """Unlike `training_figures`, this costs nothing on a rank that keeps no log."""
         if self._file is not None:
@@ -157,7 +163,8 @@ class MetricsLogger:
         self.entries.append(entry)
         # JSON has no infinity and no NaN.
         strict = {k: v if v is not None and math.isfinite(v) else None for k, v in entry.items()}
-        self._file.append(json.dumps(strict, allow_nan=False))
+        by_class, self._by_class = {"classes": self._by_class} if self._by_class else {}, {}
+        self._file.append(json.dumps({**strict, **by_class}, allow_nan=False))
         for listener in self.listeners:
             listener(entry)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -159,13 +160,24 @@ def save_report(
         return
     try:
         lines = (run.run_folder / LOG_FILE).read_text(encoding="utf-8").splitlines()
+        entries = [json.loads(line) for line in lines]
+        kept = _evaluation_of_the_saved(run, [entry for entry in entries if "classes" in entry])
         write_report(
             run.run_folder / "report.html",
             title=str(run.folder),
-            log=[json.loads(line) for line in lines],
+            log=entries,
             settings=run.described,
             samples=samples,
             guarantee=statement["guarantee"] if statement else None,
+            classes=(kept["step"], kept["classes"]) if kept else None,
         )
     except OSError as error:
         log(f"The model was saved, but its report was not: {error.strerror}.")
+
+
+def _evaluation_of_the_saved(run: Run, entries: list[dict[str, Any]]) -> dict[str, Any] | None:
+    output = run.settings.output
+    scored = [each for each in entries if each["step"] and each.get(output.best_metric) is not None]
+    if output.load_best_model_at_end and scored:
+        return (max if output.prefers_greater else min)(scored, key=itemgetter(output.best_metric))
+    return entries[-1] if entries else None

@@ -14,6 +14,7 @@ from truetune.models.generate import GenerationOptions, generate
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.reporting.page import Sample
 from truetune.storage import write_atomically
+from truetune.tasks.class_scores import ClassScores
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import TokenDataset
 from truetune.training.predicting import scores_for
@@ -32,8 +33,8 @@ class Validator:
         self._run, self._loader, self._dataset = run, loader, loader.source
         self._info, self._task, self._losses = run.task_info, run.task_info.task, run.losses_of
 
-    def scores(self, advance: Callable[[int], None]) -> dict[str, float]:
-        """Returns the task's validation metrics. `advance` is told how many records are done."""
+    def scores(self, advance: Callable[[int], None]) -> tuple[dict[str, float], ClassScores]:
+        """The task's validation metrics, and each class's. `advance` counts the records done."""
         model, task = self._run.model, self._task
 
         def score(batch: Batch) -> dict[str, Tensor]:
@@ -48,12 +49,13 @@ class Validator:
             if self._run.settings.output.predict_with_generate:
                 self._write_answers()
             scores = scores_for(self._loader, score, advance)
-        overall = {}
+        overall, by_class = {}, {}
         if "predictions" in scores:
             outputs = scores.pop("predictions"), scores.pop("targets")
             overall = task.overall_scores(*outputs, self._info.labels)
+            by_class = task.class_scores(*outputs, self._info.labels)
         means = task.means(scores, self._dataset.items.target_counts.tolist()) | overall
-        return {f"eval_{name}": mean for name, mean in means.items()}
+        return {f"eval_{name}": mean for name, mean in means.items()}, by_class
 
     def samples(self) -> list[Sample]:
         """What the model makes of a few records, evenly spaced."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 
 from truetune.data.reading.records import (
     MAX_RECORD_CHARACTERS,
+    ArrowCell,
     ImageFile,
     Record,
     Unusable,
@@ -56,13 +58,23 @@ def file_records(path: Path, is_parquet: bool) -> Iterator[Record]:
 def batch_records(schema: Any, batches: Iterable[Any], source: str) -> Iterator[Record]:
     check_distinct(schema.names, source)
     keys, classes, number = list(map(column_key, schema.names)), _classes(schema), 0
+    names, metadata = schema.names, schema.metadata
     for batch in batches:
         for start in range(0, batch.num_rows, _ROWS_AT_A_TIME):
             columns = batch.slice(start, _ROWS_AT_A_TIME).columns
             cells = map(_cells, columns, map(classes.get, keys))
-            for row in zip(*cells, strict=True):
+            for index, row in enumerate(zip(*cells, strict=True)):
                 number += 1
-                yield Record(dict(zip(keys, row, strict=True)), f"{source}, row {number}", classes)
+                fields, place = dict(zip(keys, row, strict=True)), f"{source}, row {number}"
+                written = partial(_as_written, names, row, columns, index, metadata)
+                yield Record(fields, place, classes, as_written=written)
+
+
+def _as_written(
+    names: list[str], row: tuple[Any, ...], columns: list[Any], index: int, metadata: Any
+) -> dict[str, ArrowCell]:
+    cells = zip(names, row, columns, strict=True)
+    return {name: ArrowCell(value, column, index, metadata) for name, value, column in cells}
 
 
 def _check_sizes(metadata: Any, path: Path) -> None:

@@ -21,7 +21,8 @@ _TARGETS: _Tiers = (
     ("completion", "response", "output", "answer", "target", "target_text", "output_text", "tgt"),
     ("summary", "highlights"),
 )
-_CONTEXTS: _Tiers = (("input", "context"),)
+CONTEXT_NAMES = ("input", "context")
+_CONTEXTS: _Tiers = (CONTEXT_NAMES,)
 _TEXTS: _Tiers = (("text",), ("sentence", "content", "review", "document"))
 _LABELS: _Tiers = (("label", "labels"), ("class", "sentiment"))
 _MESSAGES: _Tiers = (("messages",), ("conversations", "conversation"))
@@ -41,6 +42,14 @@ LABEL_KINDS: dict[Kind, tuple[_Tiers, _Tiers]] = {
     "scored": (_TEXTS, (*_LABELS, ("score", "target", "rating", "value"))),
     "tagged": ((*_WORDS, *_TEXTS), _TAGS),
     "images": (_IMAGES, _LABELS),
+}
+# The usual names of the input, where no label or target is read.
+_INPUTS: dict[Kind, _Tiers] = {
+    **{kind: inputs for kind, (inputs, _) in LABEL_KINDS.items()},
+    "images": (*_IMAGES, ("text",)),  # A text file may list their paths.
+    "text": (*_TEXTS, *_PROMPTS),
+    "pairs": (*_PROMPTS, *_TEXTS),
+    "chat": (*_MESSAGES, *_PROMPTS, *_TEXTS),
 }
 _WAYS_TO_NAME = (
     "Pass --prompt_column and --target_column, or --text_column and --label_column, "
@@ -70,6 +79,9 @@ class Columns:
     # What the text and label columns hold. The task or the names decide it, and never a cell.
     label_kind: Kind | None = None
     label_columns: tuple[str, ...] = ()  # one for each label, which holds 0 or 1
+    # As flags only: just the input of this kind of records is read, which is then `text_column`.
+    unlabelled: Kind | None = None
+    trained_column: str | None = None  # which is then looked for before the usual names
 
     @property
     def kind(self) -> Kind:
@@ -87,6 +99,8 @@ class Columns:
 
     @functools.cached_property
     def _named(self) -> set[str]:
+        if self.unlabelled:
+            return {column_key(self.text_column)} if self.text_column else set()
         cells = astuple(replace(self, user_column=None, label_kind=None))
         names = [name for name in cells if isinstance(name, str)]
         names += [*self.task_columns, *self.label_columns]
@@ -101,7 +115,8 @@ class Columns:
     def expected(self) -> set[str]:
         """The names by which a header is told from a title above it."""
         inputs, labels = LABEL_KINDS[self.label_kind or "tagged"]
-        return self._named or USUAL_NAMES.union(*self.known_task_columns, *inputs, *labels)
+        trained = filter(None, [self.trained_column])
+        return self._named or USUAL_NAMES.union(*self.known_task_columns, *inputs, *labels, trained)
 
     def for_held_out(self, flags: "Columns") -> "Columns":
         """Turns the columns that `flags` chose for training into flags for the held-out records."""
@@ -138,6 +153,8 @@ def _by_names(flags: Columns, present: tuple[str, ...], has_conversation: bool) 
     """Returns the columns, or why none can be chosen, so that the cache keeps either."""
     header, text_flags = _Header(present), replace(flags, user_column=None)
     try:
+        if flags.unlabelled:
+            return header.only_input(flags)
         user = header.named(flags.user_column, "--user_column")
         columns = (
             header.of_a_task(text_flags)
@@ -154,6 +171,20 @@ class _Header:
     """The columns that a table or a record has, and the choice among them."""
 
     present: Sequence[str]
+
+    def only_input(self, flags: Columns) -> Columns:
+        flag = "--prompt_column" if flags.unlabelled == "pairs" else "--text_column"
+        trained, usual = flags.trained_column, _INPUTS.get(flags.unlabelled or "", _TEXTS)
+        tiers = ((trained,), *usual) if trained else usual
+        if not (name := self.named(flags.text_column, flag) or self._usual(tiers, flag)):
+            cause = f"no column has a usual name for {flag}"
+            if trained:
+                cause = f"there is no column {quoted(trained)}, which the model was trained on"
+            raise self._error(cause, f"Pass one as {flag}.")
+        # Until the input is chosen, a table's header is not refused for its other columns.
+        asks = flags.context_column and flags.text_column
+        context = self._usual(_CONTEXTS, flag, name) if asks else None
+        return Columns(text_column=name, context_column=context)
 
     def of_a_task(self, flags: Columns) -> Columns | None:
         for name in flags.task_columns:

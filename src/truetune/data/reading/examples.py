@@ -11,9 +11,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from truetune.data.reading.columns import Columns, Kind
+from truetune.data.reading.columns import LABEL_KINDS, Columns, Kind
 from truetune.data.reading.lists import LABEL_SEPARATOR, WORD_SEPARATOR, items_of
-from truetune.data.reading.messages import Turn, structured, tools_of, turns_of
+from truetune.data.reading.messages import Turn, holds_turns, structured, tools_of, turns_of
 from truetune.data.reading.records import (
     MAX_RECORD_CHARACTERS,
     BadRecordError,
@@ -151,9 +151,7 @@ def _content_of(record: Record, columns: Columns) -> Example:
     if columns.messages_column:
         return _conversation(record, columns.messages_column, columns.completion_column)
     if columns.target_column:
-        prompt = _filled(record, columns.prompt_column)
-        if (context := _cell(record, columns.context_column)).strip():
-            prompt = f"{prompt}\n\n{context}"
+        prompt = _prompt(record, columns.prompt_column, columns.context_column)
         return Example(prompt, _filled(record, columns.target_column), record.place)
     if columns.kind == "text":
         return Example("", _filled(record, columns.text_column), record.place)
@@ -176,6 +174,24 @@ def _content_of(record: Record, columns: Columns) -> Example:
     return Example(
         example.prompt, label_of(_filled(record, column)), record.place, image=example.image
     )
+
+
+def _prompt(record: Record, column: str | None, context_column: str | None) -> str:
+    prompt, context = _filled(record, column), _cell(record, context_column)
+    return f"{prompt}\n\n{context}" if context.strip() else prompt
+
+
+def unlabelled_example_of(record: Record, column: str, context: str | None, kind: Kind) -> Example:
+    """What any model is given of a record. A conversation loses an answer that it ends with."""
+    if kind in LABEL_KINDS:
+        return input_of(record, column, kind)
+    if kind != "chat" or not (column == "messages" or holds_turns(record.fields.get(column))):
+        return Example(_prompt(record, column, context), "", record.place)
+    turns = _turns(record, column)
+    turns = turns[:-1] if turns and turns[-1].role == "assistant" else turns
+    if not any(turn.role != "system" for turn in turns):
+        raise BadRecordError('there is no turn to answer. Add one with the role "user"')
+    return _with_template_options(record, turns, len(turns))
 
 
 def input_of(record: Record, column: str, kind: Kind) -> Example:
@@ -247,18 +263,27 @@ def label_of(cell: str) -> str:
     return label
 
 
-def _conversation(record: Record, column: str, completion: str | None) -> Example:
-    fields = record.fields
-    turns = turns_of(fields.get(column), column)
+def _turns(record: Record, column: str) -> tuple[Turn, ...]:
+    turns = turns_of(record.fields.get(column), column)
     system = _cell(record, "system")  # ShareGPT keeps it beside the turns
     if system.strip() and not any(turn.role == "system" for turn in turns):
         turns = (Turn("system", system), *turns)
+    return turns
+
+
+def _conversation(record: Record, column: str, completion: str | None) -> Example:
+    fields, turns = record.fields, _turns(record, column)
     given = max((n for n, turn in enumerate(turns) if turn.role == "assistant"), default=0)
     if completion:
         given, turns = len(turns), tuple(turn._replace(weight=0) for turn in turns)
         turns += turns_of(fields.get(completion), completion)
     if not any(turn.is_supervised for turn in turns):
         raise BadRecordError('no turn has the role "assistant" and something to learn. Add one')
+    return _with_template_options(record, turns, given)
+
+
+def _with_template_options(record: Record, turns: tuple[Turn, ...], given: int) -> Example:
+    fields = record.fields
     options = structured(fields.get("chat_template_kwargs"), 'column "chat_template_kwargs"') or {}
     if not isinstance(options, dict) or "chat_template" in options:
         raise BadRecordError('"chat_template_kwargs" is not an object of variables. Correct it')

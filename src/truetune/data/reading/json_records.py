@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 from truetune.data.reading.records import (
@@ -10,6 +11,7 @@ from truetune.data.reading.records import (
     MAX_NESTING,
     MAX_RECORD_CHARACTERS,
     Record,
+    WrittenNumber,
     check_distinct,
     column_key,
     quoted,
@@ -22,10 +24,6 @@ _WRAPPER = re.compile(r'\{\s*"(data|records|rows|examples|items)"\s*:\s*(?=\[\s*
 _STARTS_AS_COLUMNS = re.compile(r'\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 _HOW_TO_SAVE = 'Save one object for each record, as pandas does with to_json(orient="records").'
 _CHARACTERS_AT_A_TIME = 1 << 20
-
-
-class _Decimal(str):
-    """A number with a fraction or an exponent as it was written, so that 1.10 stays 1.10."""
 
 
 class _Members(list[tuple[str, Any]]):
@@ -58,7 +56,7 @@ class _Scanner:
     def __init__(self, pieces: Iterator[str], source: str, expected: Collection[str]) -> None:
         self._pieces, self._source, self._expected = pieces, source, expected
         self._text, self._position, self._line, self._has_all = "", 0, 1, False
-        self._decoder = json.JSONDecoder(object_pairs_hook=_Members, parse_float=_Decimal)
+        self._decoder = json.JSONDecoder(object_pairs_hook=_Members, parse_float=WrittenNumber)
         self._advance(0)
 
     def records(self) -> Iterator[Record]:
@@ -127,7 +125,7 @@ class _Scanner:
         if len(fields) < len(value):
             check_distinct((name for name, _ in value), place)
         self._advance(end)
-        return Record(fields, place)
+        return Record(fields, place, as_written=partial(_as_written, value))
 
     def _invalid(self, error: json.JSONDecodeError, place: str) -> InputError:
         runs_on = error.msg.startswith("Unterminated") and not self._has_all
@@ -176,7 +174,7 @@ class _Scanner:
 
 
 def _plain(value: Any, place: str, depth: int) -> Any:
-    if isinstance(value, _Decimal):
+    if isinstance(value, WrittenNumber):
         # A cell is text to learn. Deeper down, as in a tool's arguments, templates want a number.
         return str(value) if depth == 2 else float(value)
     if not isinstance(value, list):
@@ -189,6 +187,12 @@ def _plain(value: Any, place: str, depth: int) -> Any:
             check_distinct((name for name, _ in value), place)
         return members
     return [_plain(element, place, depth + 1) for element in value]
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, _Members):
+        return {name: _as_written(member) for name, member in value}
+    return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
 def _too_deep(place: str) -> InputError:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,21 @@ class Unusable:
 
     what: str
     remedy: str
+    text: str | None = field(default=None, compare=False)  # as a spreadsheet shows it
+
+
+class WrittenNumber(str):
+    """A JSON number with a fraction or an exponent as it was written, so that 1.10 stays 1.10."""
+
+
+@dataclass(frozen=True, slots=True)
+class ArrowCell:
+    """A cell as a record holds it, and where it lies with its own type."""
+
+    value: Any
+    column: Any
+    row: int
+    metadata: Any  # of the schema
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +80,13 @@ class Record:
     place: str
     classes: Mapping[str, tuple[str, ...]] | None = None  # by column, if the file declares them
     folder: Path = Path()  # from which the paths in its cells start
+    as_written: Callable[[], Mapping[str, Any]] | None = field(
+        default=None, compare=False, repr=False
+    )
+
+    def written(self) -> Mapping[str, Any]:
+        """Every cell under its column's own name, for a copy of the record."""
+        return self.as_written() if self.as_written else self.fields
 
 
 @functools.lru_cache(maxsize=1024)

@@ -50,6 +50,7 @@ class Source(ReadOptions):
     config: str | None = None
     labels: tuple[str, ...] = ()  # those that the user declares
     holds_images: bool = False  # as the task or the model says
+    is_unlabelled: bool = False  # Its images then need no class folders.
 
     @property
     def split_flag(self) -> str:
@@ -109,7 +110,9 @@ class DataFiles:
         named = flags if self.source.held_out else Columns()
         image, label = named.text_column or "image", named.label_column or "label"
         for each in self.images:
-            fields = {column_key(image): each, column_key(label): label_of_image(each)}
+            fields: dict[str, Any] = {column_key(image): each}
+            if not self.source.is_unlabelled:
+                fields[column_key(label)] = label_of_image(each)
             yield Record(fields, each.shown)
 
 
@@ -122,7 +125,10 @@ def find(source: Source) -> DataFiles:
     path = source.path
     if os.path.isdir(path):
         return _in_folder(source)
+    takes_loose_images = source.holds_images and source.is_unlabelled
     if os.path.isfile(path):
+        if takes_loose_images and is_image(path.name):
+            return _class_folders(source, [ImageFile(path.as_posix(), path)], [])
         if source.holds_images and is_archive(path):
             return _class_folders(source, *archived_images(path, _is_data))
         return _whole(source, [path])
@@ -130,6 +136,8 @@ def find(source: Source) -> DataFiles:
         raise InputError(f"{path} is a pipe or a device, and is read twice. Save it as a file.")
     if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
         files = [each for each in matches if each.is_file() and not _NOT_DATA.fullmatch(each.name)]
+        if takes_loose_images and all(is_image(file.name) for file in files):
+            return _class_folders(source, [ImageFile(each.as_posix(), each) for each in files], [])
         return _whole(source, files)
     # A bare word is not looked up: a mistyped folder must not become a stranger's data set.
     if _HUB_NAME.fullmatch(path.as_posix()) and not (format_by_name(path) or path.parent.exists()):
@@ -227,14 +235,16 @@ def _class_folders(source: Source, images: list[ImageFile], left_out: list[Path]
     if source.sheet or source.sample_by:
         raise InputError(f"{path} holds images. Remove --sheet_name and --sample_by.")
     _refuse_config(source)
-    if splits := image_splits(images, _SPLIT_WORDS):
+    takes_all = source.is_unlabelled and not source.split
+    if splits := {} if takes_all else image_splits(images, _SPLIT_WORDS):
         is_all_held_out = source.held_out and len(splits) == 1 and not source.split
         split = next(iter(splits)) if is_all_held_out else _chosen_split(source, list(splits))
         name, images = f"{name} (split {split})", splits[split]
     else:
         _refuse_split(source)
-    require_class_folders(images)
-    files = tuple(image.path for image in images) if path.is_dir() else (path,)
+    if not source.is_unlabelled:
+        require_class_folders(images)
+    files = (path,) if path.is_file() else tuple(image.path for image in images)
     return DataFiles(source, name, files, left_out=tuple(left_out), images=tuple(images))
 
 

@@ -3,7 +3,8 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from truetune.data.reading.columns import USUAL_NAMES, Columns
@@ -19,6 +20,7 @@ from truetune.data.reading.records import (
     CODE_FENCE,
     MAX_RECORD_CHARACTERS,
     Record,
+    column_key,
     quoted,
     too_long,
 )
@@ -67,7 +69,7 @@ def _top(lines: Iterator[str]) -> list[str]:
 def _records_under_header(
     rows: Iterator[Row], flags: Columns, where: str, notes: list[str]
 ) -> Iterator[Record]:
-    keys = next(rows).keys
+    keys = (header := next(rows)).keys
     names = (USUAL_NAMES | set(keys)) - {""}
     in_use = flags.expected.intersection(keys)
     longest = 2 * max(map(len, names))  # with room for spaces
@@ -90,7 +92,7 @@ def _records_under_header(
                 raise _second_header(f"{where} {row.line}", remedy)
             if shared or is_short:  # words such as "review" are too common in records to refuse
                 doubtful = doubtful or row.line
-        yield (record := _record(keys, row, f"{where} {row.line}"))
+        yield (record := _record(header.cells, keys, row, f"{where} {row.line}"))
     if repeats:
         notes.append(
             f"{where} {repeats[0]} repeats the header. Such rows were not read: {len(repeats):,}."
@@ -122,7 +124,7 @@ def _refuse_totals(last: Record) -> None:
         )
 
 
-def _record(keys: list[str], row: Row, place: str) -> Record:
+def _record(names: list[str], keys: list[str], row: Row, place: str) -> Record:
     if sum(map(len, row.cells)) > MAX_RECORD_CHARACTERS:
         raise too_long(place)
     cells: list[Any] = row.cells
@@ -135,7 +137,21 @@ def _record(keys: list[str], row: Row, place: str) -> Record:
             f"Give each column one cell, and put double quotes around text that holds "
             f"{row.separator!r} or a line break."
         )
-    return Record({key: cell for key, cell in zip(keys, cells, strict=False) if key}, place)
+    fields = {key: cell for key, cell in zip(keys, cells, strict=False) if key}
+    return Record(fields, place, as_written=partial(_as_written, names[: len(keys)], cells))
+
+
+def _as_written(names: list[str], cells: list[Any]) -> dict[str, Any]:
+    """A column with no name is named as pandas does, unless it is the first, such as an index."""
+    written = {}
+    for at, (name, cell) in enumerate(zip_longest(names, cells, fillvalue="")):
+        if at and not column_key(name):
+            name = f"Unnamed: {at}"
+            while name in names:
+                name += "_"
+        if at < len(names) or not isinstance(cell, str) or cell.strip():
+            written[name] = cell
+    return written
 
 
 def _rows(

@@ -116,7 +116,7 @@ def _value(cell: Any, written: Any) -> str | Unusable:
     if value is None:
         return _NO_RESULT if written.data_type == "f" and cell.data_type != "str" else ""
     if cell.data_type == "e":
-        return Unusable(f"the error {quoted(str(value))}", "Correct it")
+        return Unusable(f"the error {quoted(str(value))}", "Correct it", str(value))
     if isinstance(value, str):  # a carriage return is stored as _x000D_
         return value.replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
     if isinstance(value, float):

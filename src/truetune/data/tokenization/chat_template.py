@@ -93,12 +93,21 @@ class ChatFormat:
                 raise InputError(f"The prompt: {fault}.") from None
         return self._tokenizer(rendered, add_special_tokens=False)["input_ids"][-self._max_length :]
 
-    def example(self, record: Example) -> TokenizedExample | None:
-        """Raises BadRecordError for a conversation that the template cannot show."""
+    def ids_before_answer(self, record: Example) -> list[int]:
+        """The end of a conversation that the model is to answer."""
+        template, turns = self._prepared(record)
+        rendered = template.render(turns, True)
+        return self._tokenizer(rendered, add_special_tokens=False)["input_ids"][-self._max_length :]
+
+    def _prepared(self, record: Example) -> tuple["_Template", list[Turn]]:
         template = self._plain
         if record.tools or record.template_options:
             template = _Template(self._tokenizer, record.tools, record.template_options or {})
-        turns = [self._bare(turn, number) for number, turn in enumerate(record.turns, 1)]
+        return template, [self._bare(turn, number) for number, turn in enumerate(record.turns, 1)]
+
+    def example(self, record: Example) -> TokenizedExample | None:
+        """Raises BadRecordError for a conversation that the template cannot show."""
+        template, turns = self._prepared(record)
         ids, supervised = template.encoded(turns)
         labels = [
             each if wanted else IGNORE_INDEX for each, wanted in zip(ids, supervised, strict=True)

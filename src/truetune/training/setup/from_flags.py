@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from torch import nn
 
 from truetune.backend.rng import seeded
+from truetune.data.reading.columns import CONTEXT_NAMES
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
@@ -88,6 +89,7 @@ def prepare(
     losses_of = replace(losses_of, class_weights=weights)
     max_length = _max_length(settings.data.max_length, model, spec, log)
     task_info = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
+    task_info = _with_input_columns(task_info, records, settings.data)
     bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
     if spec.tokenizer is None:
         stats, held_out = records.train.stats, None
@@ -104,6 +106,15 @@ def prepare(
         source = tokens_for(held_out, bundle)
         run = replace(run, held_out=replace(train, source=source, limit=limit))
     return replace(run, described=described(run, _data_rows(records, bundle, settings.data)))
+
+
+def _with_input_columns(info: TaskInfo, records: Records, data: DataSettings) -> TaskInfo:
+    """The flags say whether a context is read, since a single record may have one."""
+    columns = records.columns
+    name = columns.prompt_column or columns.text_column or columns.messages_column
+    reads_context = columns.kind == "pairs" and not data.prompt_column
+    reads_context = reads_context and columns.target_column not in CONTEXT_NAMES
+    return replace(info, input_column=name, reads_context=reads_context)
 
 
 def _require_metric(metric: str, kind: str) -> None:
