@@ -4,8 +4,8 @@ import base64
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -30,7 +30,6 @@ from truetune.tasks.base import Prediction
 Row = tuple[Mapping[str, Any], Prediction | None]  # A broken record has no prediction.
 
 _FLAG = "--output_file"
-_ROWS_IN_A_GROUP = 1024  # of Parquet
 _PARQUET_TYPES = {
     frozenset({bool}): pa.bool_(),
     frozenset({int}): pa.int64(),
@@ -103,15 +102,15 @@ def check_replaceable(path: Path, column: str) -> None:
         )
 
 
-def write_rows(path: Path, layout: Layout, rows: Iterable[Row], is_for_excel: bool) -> int:
+def write_rows(path: Path, layout: Layout, groups: Iterable[list[Row]], is_for_excel: bool) -> int:
     """The file appears whole or not at all. Returns how many cells were kept from being run."""
-    suffix = path.suffix.lower()
+    suffix, rows = path.suffix.lower(), chain.from_iterable(groups)
     try:
         with replacing(Path(os.path.realpath(path))) as file:
             if suffix in (".csv", ".tsv"):
                 return _write_sheet(file, layout, rows, is_for_excel, suffix == ".tsv")
             if suffix == ".parquet":
-                _write_parquet(file, layout, iter(rows))
+                _write_parquet(file, layout, groups)
             else:
                 _write_json(file, layout, rows, as_array=suffix == ".json")
     except OSError as error:
@@ -145,10 +144,10 @@ def _write_json(file: BinaryIO, layout: Layout, rows: Iterable[Row], as_array: b
     file.write(b"]\n" if as_array else b"\n")
 
 
-def _write_parquet(file: BinaryIO, layout: Layout, rows: Iterator[Row]) -> None:
+def _write_parquet(file: BinaryIO, layout: Layout, groups: Iterable[list[Row]]) -> None:
     schema = layout.schema()
     with pq.ParquetWriter(file, schema) as writer:
-        while group := list(islice(rows, _ROWS_IN_A_GROUP)):
+        for group in groups:
             added = [list(layout.flat(prediction).values()) for _, prediction in group]
             own = ([cells.get(name) for cells, _ in group] for name in layout.kinds)
             columns = map(_array, [*own, *zip(*added, strict=True)], schema.types)

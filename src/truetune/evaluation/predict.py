@@ -63,18 +63,19 @@ class Job:
         layout = Layout(settings.prediction_column, info.task.blank_prediction(predictor.labels))
         count, broken, cut, first_fault = self._check(predictor, layout, log), 0, 0, ""
 
-        def rows() -> Iterator[Row]:
+        def groups() -> Iterator[list[Row]]:
             nonlocal broken, cut, first_fault
             for window in self._windows([]):
                 inputs = self._encoded(window, predictor)
                 usable = [each for each in inputs if isinstance(each, Encoded)]
-                predictions = iter(predictor.predictions(usable))
+                predictions, rows = iter(predictor.predictions(usable)), list[Row]()
                 cut += sum(each.example.truncated for each in usable)
                 for record, each in zip(window, inputs, strict=True):
-                    if not isinstance(each, Encoded):
+                    if is_broken := not isinstance(each, Encoded):
                         broken += 1
                         first_fault = first_fault or f"{record.place}: {each}"
-                    yield record.written(), next(predictions) if isinstance(each, Encoded) else None
+                    rows.append((record.written(), None if is_broken else next(predictions)))
+                yield rows
                 advance(len(window))
             if stamps(files.files) != before:
                 raise InputError(f"{files.name} changed while it was being read. Run again.")
@@ -82,7 +83,7 @@ class Job:
                 raise InputError(f"No record is usable. The first is {first_fault}.")
 
         with progress("predicting", count) as advance:
-            escaped = write_rows(settings.output_file, layout, rows(), self._is_for_excel())
+            escaped = write_rows(settings.output_file, layout, groups(), self._is_for_excel())
         if broken:
             log(f"{broken:,} of {count:,} rows have no prediction. The first is {first_fault}.")
         if cut:
@@ -141,7 +142,7 @@ class Job:
             try:
                 read.append(self.source.example_of(record))
             except BadRecordError as fault:
-                read.append(fault)
+                read.append(BadRecordError(str(fault)))  # Its traceback would keep the window.
         encoded = iter(predictor.encoded([each for each in read if isinstance(each, Example)]))
         inputs = [next(encoded) if isinstance(each, Example) else each for each in read]
         for record, each in zip(window, inputs, strict=True):

@@ -50,7 +50,7 @@ class Predictor:
             examples = self._examples(records) if records else []
         except BadRecordError as fault:
             if len(records) == 1:
-                return [fault]
+                return [BadRecordError(str(fault))]  # Its traceback would keep the records alive.
             return [each for record in records for each in self.encoded([record])]
         empty = BadRecordError("the tokenizer makes no tokens of this text. Give some words")
         pairs = zip(records, examples, strict=True)

@@ -58,9 +58,8 @@ def write_report(
         f'<h1 dir="auto">{escaped(title)}</h1>',
         _caution(guarantee, bool(samples)),
         f'<dl class="headline">{_terms(_headlines(log, charts))}</dl>',
-        curves if is_head_alone else "",
+        curves,
         _section("Held-out scores", f'<div class="scores">{tables}</div>') if tables else "",
-        "" if is_head_alone else curves,
         _section("Sample outputs", _samples(samples)) if samples else "",
         _section("Settings", listed) if settings else "",
     ]
