@@ -1,11 +1,10 @@
-"""What a budget of privacy and time buys, and how Opacus does with the same.
+"""What the defaults score, beside an ordinary run, the private head alone, and Opacus.
 
-    .venv/bin/python -m benchmarks.quality e2e DATA RUNS
     .venv/bin/python -m benchmarks.quality polarity DATA RUNS
     .venv/bin/python -m benchmarks.quality options DATA RUNS
 
-DATA holds the folders e2e and sentence_polarity. Models and scores are kept in RUNS, and the same
-command goes on where it was stopped. `options` reads only a dev set, and is what defaults rest on.
+DATA holds the folders that `TASKS` names. Models and scores are kept in RUNS, and the same command
+goes on where it was stopped. `options` reads only a dev set.
 """
 
 import argparse
@@ -17,14 +16,17 @@ import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.workloads import E2E, POLARITY
 from truetune.cli import main as truetune
 from truetune.cli.entry import prefer_huge_pages
+from truetune.training.setup import recipe
 
 # Li et al. (2021). The rate is also the better one in `options`.
 PUBLISHED = "--learning_rate 2e-3 --per_example_max_grad_norm 0.1 --target_delta 8e-6"
-FULL_STEPS, FULL_BATCH = 411, 1024
+FULL_LENGTH = "--max_steps 411 --global_batch_size 1024"
+ROWS = ("private", "head", "ordinary", "opacus")
 OPTIONS = {
     "": (1e-3, 2e-3, 4e-3),
     "--clipping automatic": (1e-3,),
@@ -42,21 +44,39 @@ class Task:
     columns: str
     held_out: str
     metrics: dict[str, str]  # their names in `truetune evaluate`, and in a table
-    steps: int
-    batch: int
+    epsilon: float
+    length: str = ""  # flags, for a task that is not left to the defaults
     scoring: str = ""
 
 
-CLASSES = "sentence_polarity/dev.csv", {"accuracy": "accuracy", "loss": "loss"}
+BERT, GPT = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
+CLASSES = {"accuracy": "accuracy", "loss": "loss"}
 TEXTS = "e2e/testset_w_refs.csv", {"bleu": "BLEU", "rougeL": "ROUGE-L"}
 DEV = "e2e/devset.csv", {"loss": "loss"}
 TASKS = {
-    "e2e": Task(
-        "distilbert/distilgpt2", *E2E, *TEXTS, 40, 48, "--metrics bleu rouge --max_new_tokens 64"
+    "polarity": Task(BERT, *POLARITY, "sentence_polarity/dev.csv", CLASSES, 3),
+    "sst2": Task(BERT, "sst2/train.csv.gz", "", "sst2/dev.csv", CLASSES, 8),
+    "cifar10": Task(
+        "facebook/dinov2-small", "cifar10/train.tar.gz", "", "cifar10/test.tar.gz", CLASSES, 2
     ),
-    "polarity": Task("distilbert/distilbert-base-uncased", *POLARITY, *CLASSES, 30, 96),
+    "ncbi": Task(
+        BERT, "ncbi_disease/train.jsonl.gz", "", "ncbi_disease/test.jsonl", {"f1": "F1"}, 8
+    ),
+    "e2e": Task(
+        GPT,
+        *E2E,
+        *TEXTS,
+        8,
+        "--max_steps 40 --global_batch_size 48",
+        "--metrics bleu rouge --max_new_tokens 64",
+    ),
     "options": Task(
-        "distilbert/distilgpt2", *E2E, *DEV, 25, 16, "--metrics loss --max_eval_samples 25"
+        GPT,
+        *E2E,
+        *DEV,
+        3,
+        "--max_steps 25 --global_batch_size 16",
+        "--metrics loss --max_eval_samples 25",
     ),
 }
 
@@ -70,13 +90,12 @@ class Bench:
     def flags(self, more):
         task = self.task
         files = ["--model_name", task.model, "--data_path", str(self.data / task.train)]
-        steps = f"--max_steps {task.steps} --global_batch_size {task.batch}"
-        return [*files, *f"{task.columns} {steps} {more}".split()]
+        return [*files, *f"{task.columns} {task.length} {more}".split()]
 
     def result(self, name, train):
-        """`train` is given a folder to fill, and returns its steps and batch size."""
+        """`train` is given a folder to fill, and returns its number of steps."""
         task = self.task
-        words = [task.model.split("/")[1], str(task.steps), str(task.batch), *name.split()]
+        words = [task.train.split("/")[0], *task.length.split(), *name.split()]
         folder = self.runs / "_".join(word.lstrip("-") for word in words)
         stored = folder.with_name(f"{folder.name}.json")
         self.runs.mkdir(parents=True, exist_ok=True)
@@ -84,39 +103,43 @@ class Bench:
         if "steps" not in found:
             began = time.process_time()
             try:
-                found["steps"], found["batch"] = train(folder)
+                found["steps"] = train(folder)
             finally:
                 found["seconds"] += time.process_time() - began
                 stored.write_text(json.dumps(found))
         if "scores" not in found:
             held_out = ["--data_path", str(self.data / task.held_out), "--json"]
-            flags = f"{task.columns} --batch_size 64 {task.scoring}".split()
+            flags = f"{task.columns} {task.scoring}".split()
             found["scores"] = json.loads(_quietly(["evaluate", str(folder), *held_out, *flags]))
             stored.write_text(json.dumps(found))
         return found
 
-    def ours(self, more):
+    def ours(self, more, name=""):
         def train(folder):
             saving = "--save_steps 0.34 --save_total_limit 1 --resume_from_checkpoint"
             _quietly(["train", *self.flags(f"{more} {saving}"), "--output_dir", str(folder)])
-            return self.task.steps, self.task.batch
+            log = folder.with_name(f"{folder.name}.run") / "log.jsonl"
+            return json.loads(log.read_text().splitlines()[-1])["step"]
 
-        return self.result(more or "ordinary", train)
+        return self.result(f"{name} {more}".strip() or "ordinary", train)
+
+    def head_alone(self, more):
+        with patch.object(recipe, "_MOST_HEAD_SHARE", 0):
+            return self.ours(more, "head")
 
     def opacus(self, more, seconds):
         from benchmarks.opacus_in_time import train
 
-        return self.result(
-            f"opacus {more}", lambda folder: train(self.flags(more), seconds, folder)
-        )
+        flags = self.flags(f"{more} --private_head False")
+        return self.result(f"opacus {more}", lambda folder: train(flags, seconds, folder)[0])
 
     def show_header(self, *first):
-        names = [*first, "steps x batch", "processor minutes", *self.task.metrics.values()]
+        names = [*first, "steps", "processor minutes", *self.task.metrics.values()]
         print("|", " | ".join(names), "|\n" + "| --- " * len(names) + "|", flush=True)
 
     def show(self, found, *first):
         scores = (f"{found['scores'][name]:.4g}" for name in self.task.metrics)
-        work = f"{found['steps']} x {found['batch']}", f"{found['seconds'] / 60:.1f}"
+        work = str(found["steps"]), f"{found['seconds'] / 60:.1f}"
         print("|", " | ".join([*first, *work, *scores]), "|", flush=True)
 
 
@@ -130,15 +153,16 @@ def _quietly(arguments):
 
 
 def compare_budgets(bench, private, ordinary, rows):
-    bench.show_header("library", "epsilon")
+    bench.show_header("run")
     for row in rows:
-        if row == "none":
-            bench.show(bench.ours(ordinary), "truetune", "no privacy")
-        elif row == "opacus":
-            flags = f"--target_epsilon 8 {private}"
-            bench.show(bench.opacus(flags, bench.ours(flags)["seconds"]), "Opacus", "8")
+        if row == "private":
+            bench.show(bench.ours(private), "private")
+        elif row == "head":
+            bench.show(bench.head_alone(private), "the private head alone")
+        elif row == "ordinary":
+            bench.show(bench.ours(ordinary), "no privacy")
         else:
-            bench.show(bench.ours(f"--target_epsilon {row} {private}"), "truetune", row)
+            bench.show(bench.opacus(private, bench.ours(private)["seconds"]), "Opacus")
 
 
 def compare_options(bench, seeds):
@@ -158,32 +182,27 @@ def main():
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--batch", type=int)
+    parser.add_argument("--epsilon", type=float)
+    parser.add_argument("--length", help="flags for the steps and the batch, in place of the usual")
     parser.add_argument("--full", action="store_true", help="the published budget, for a GPU")
-    parser.add_argument("--rows", nargs="+", default=["8", "3", "none", "opacus"])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=["private"])
     parser.add_argument("--private", help="flags for the private runs, in place of the usual ones")
     parser.add_argument("--seeds", type=int, default=1, help="for `options`")
     options = parser.parse_args()
-    task = TASKS[options.task]
+    task, is_e2e = TASKS[options.task], options.task == "e2e"
     if options.full:
-        if options.task != "e2e":
+        if not is_e2e:
             parser.error("--full is for e2e")
-        task = replace(
-            task, steps=FULL_STEPS, batch=FULL_BATCH, scoring=f"{task.scoring} --num_beams 5"
-        )
-    task = replace(task, steps=options.steps or task.steps, batch=options.batch or task.batch)
-    bench = Bench(task, options.data, options.runs)
+        task = replace(task, length=FULL_LENGTH, scoring=f"{task.scoring} --num_beams 5")
+    bench = Bench(replace(task, length=options.length or task.length), options.data, options.runs)
     prefer_huge_pages()
     if options.task == "options":
         compare_options(bench, options.seeds)
     else:
-        is_short_e2e = options.task == "e2e" and not options.full
-        private, ordinary = (
-            PUBLISHED * (options.task == "e2e"),
-            "--learning_rate 5e-4" * is_short_e2e,
-        )
-        compare_budgets(bench, options.private or private, ordinary, options.rows)
+        more = PUBLISHED * is_e2e if options.private is None else options.private
+        private = f"--target_epsilon {options.epsilon or task.epsilon:g} {more}"
+        ordinary = "--learning_rate 5e-4" * (is_e2e and not options.full)
+        compare_budgets(bench, private, ordinary, options.rows)
 
 
 if __name__ == "__main__":

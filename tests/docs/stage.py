@@ -134,4 +134,4 @@ class Stage:
         if "labels" in values:
             return self.trained("classifier")
         families = (family for family in ("llama", "mixtral", "t5") if family in name.lower())
-        return self.workshop.model(next(families, "gpt2"))
+        return self.workshop.model(next(families, "bert" if "label_column" in values else "gpt2"))

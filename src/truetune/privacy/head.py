@@ -144,7 +144,8 @@ def fit_head(
     """`shape` is the head's: outputs and width. It spends all of `sums` but the share `spared`."""
     (outputs, width), stats = shape, _Statistics(parts, sums)
     projection = _whiten(stats, width, has_bias)
-    loss = _Loss(link, outputs, class_weights and torch.tensor(class_weights, device="cpu"))
+    by_class = torch.tensor(class_weights, device="cpu").float() if class_weights else None
+    loss = _Loss(link, outputs, by_class)
     offset, scale = _standardise_targets(stats, outputs) if link == "identity" else (0.0, 1.0)
     weights = _descend(stats, loss, projection.dimension, width + 1, spared)
     if link == "identity":

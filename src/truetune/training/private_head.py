@@ -62,7 +62,7 @@ def fit_private_head(run: Run, advance: Callable[[float], None]) -> float | None
     assert layer is not None
     # The charge is for every unit, although a draw of them may be enough.
     drawn = poisson_draw(plan.key, 0, len(run.train), plan.head.sample_rate)
-    units, tap = longest_first(drawn, run.train.lengths).tolist(), _FeatureTap(run, layer)
+    units, tap = longest_first(drawn.tolist(), run.train.lengths).tolist(), _FeatureTap(run, layer)
     passes, parts, size = _Passes(run, tap), [], _UNITS_AT_A_TIME * ranks.world_size
     with evaluating(run.model):
         for first in range(0, len(units), size):

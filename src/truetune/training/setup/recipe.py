@@ -105,9 +105,10 @@ def batch_and_steps(
     size = size or (earlier.must_match[BATCH_SIZE] if earlier else min(usual, units))
     if earlier and not asked.has_length:
         return size, int(earlier.may_differ[LAST_STEP])
-    if asked.num_train_epochs is None:
-        return size, asked.fixed_steps or math.ceil(epochs * units / min(size, units))
-    return size, asked.fixed_steps or share_of(epochs, Fraction(units, min(size, units)))
+    an_epoch = Fraction(units, min(size, units))
+    if asked.num_train_epochs:
+        return size, asked.fixed_steps or share_of(asked.num_train_epochs, an_epoch)
+    return size, asked.fixed_steps or math.ceil(epochs * an_epoch)
 
 
 def _examples(bundle: ModelBundle, settings: RunSettings, units: int) -> int:
