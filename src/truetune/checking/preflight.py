@@ -108,7 +108,10 @@ def preflight_check(run: Run, log: Callable[[str], None]) -> Run:
     if refused:
         raise PrivacyError(refused)
     report = report_of(run.model, findings, refused)
-    for line in (*report.notes, *report.problems):
+    for line in (
+        *(report.notes if run.sampler.steps else ()),
+        *report.problems,
+    ):  # Notes are on steps.
         log(line)
     loader, ranks = run.train, run.mesh.ranks
     casts_itself = any(each.half_precision for each in findings.alone.values())

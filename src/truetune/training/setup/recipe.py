@@ -1,7 +1,7 @@
 """What a run with --target_epsilon does when the user does not say, and why.
 
 Every rule reads only public facts: the task, the model's size, the kind of device, the census and
-epsilon. docs/recipe.md gives the measurements behind the figures here.
+epsilon. docs/recipe.md states them, and docs/benchmarks.md has the runs behind them.
 """
 
 import math
