@@ -121,13 +121,16 @@ class Stage:
                 swaps["model_name_or_path"] = model
         for flag in {"data_path", "eval_data_path"} & values.keys():
             swaps[flag] = Path(Path(values[flag]).name.removesuffix(".gz"))
-            _write_records(swaps[flag], values)
+            is_text_to_label = command == "predict" and "text_column" in values
+            _write_records(swaps[flag], values | {"labels": ()} if is_text_to_label else values)
         if "num_processes" in values and command != "plan":  # tests/ranks starts real ranks
             swaps["num_processes"] = 1
         if command == "train" and "output_dir" in values:  # each example stands for a new run
             shutil.rmtree(values["output_dir"], ignore_errors=True)
         # The last value of a flag is the one that counts.
         flags = [f"--{flag}={value}" for flag, value in swaps.items()]
+        if command in _SHORT_RUN and "label_column" in values and "labels" not in values:
+            flags += ["--labels", "no", "yes"]  # A census would find too few records of each.
         return [*arguments, *flags, *_SHORT_RUN.get(command, "").split()]
 
     def _model_for(self, name, values):

@@ -88,7 +88,7 @@ def test_a_rare_label_is_left_out_and_the_census_is_charged(train, tmp_path):
     assert list(stored(out, "config.json")["label2id"]) == ["cold", "flu"]
     assert not any(b"rare" in path.read_bytes() for path in out.glob("*.[jm]*"))
     statement = stored(out)
-    assert [phase["steps"] for phase in statement["phases"]] == [1, 3]
+    assert [phase["steps"] for phase in statement["phases"]] == [1, 1, 3]  # with the head
     assert statement["sample_rate"] == 16 / statement["records"]
     assert 7.99 < statement["epsilon"] <= 8
     assert statement["epsilon"] == second_opinion(statement)
