@@ -213,7 +213,7 @@ def _place_of_the_newcomer(case, rows):
 
 
 def replay(case, model, folder):
-    """Gives the most that the newcomer moved a step, in clipping norms, or None if refused."""
+    """Gives the most that the newcomer moved a step or the head, in bounds, or None if refused."""
     ranks, (rows, newcomer) = join(use_cpu=True), records_of(case)
     first = _transcript(case, rows, model, folder)
     assert first.release is not None
@@ -245,7 +245,7 @@ def replay(case, model, folder):
         if first.release.get(name) != second.release.get(name)
     ]
     assert not differing, f"another release: {differing}"
-    return moves[-1]
+    return max(moves[-1], math.sqrt(head_squares))
 
 
 def require(case, model, folder):

@@ -1,6 +1,7 @@
 """The private head stays within its budget, and comes close to a head fitted without privacy."""
 
 import math
+from itertools import permutations
 
 import pytest
 import torch
@@ -39,6 +40,12 @@ def test_a_release_is_the_sum_of_each_units_clipped_matrix():
         expected += matrix * min(1, 2 * min(shares[unit], 1) / matrix.norm())
     found = sums(0).release([OuterProducts(left, right, shares)], (4, 2), 2, 1)
     torch.testing.assert_close(found.float(), expected)
+
+
+@pytest.mark.parametrize("targets", list(permutations([1e15, 1e5, -1e15])))
+def test_rows_that_nearly_cancel_stay_within_the_bound(targets):
+    unit = OuterProducts(torch.randn(4).expand(1, 3, 4), torch.tensor(targets).view(1, 3, 1))
+    assert sums(0).release([unit], (4, 1), 1, 1).norm() <= 1
 
 
 def test_each_release_gets_fresh_noise_for_its_share_and_no_more_is_given():
@@ -96,6 +103,13 @@ def test_regression_finds_the_scale_of_its_targets(offset, scale):
     predicted = fitted(values, signal + scale * torch.randn(4000, 1), "identity", 1)(values)
     assert (predicted - signal).std() < 0.3 * scale
     assert abs((predicted - signal).mean()) < 0.15 * scale
+
+
+def test_noise_is_not_taken_for_a_scale():
+    for count in range(20, 320, 30):
+        values, _ = features(count, [1.0])
+        predicted = fitted(values, 3 + torch.randn(count, 1), "identity", 1, noise=3.7)(values)
+        assert predicted.abs().max() < 30
 
 
 @pytest.mark.parametrize("link", ["softmax", "sigmoid", "identity"])

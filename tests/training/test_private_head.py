@@ -16,6 +16,7 @@ from tests.tasks.jobs import TAGS, model_named, rows_for, write
 from truetune.cli import main
 from truetune.models import head as heads
 from truetune.training import private_head
+from truetune.training.save import SaveError
 
 SEEDED = "--target_epsilon 50 --insecure_privacy_seed 0 --use_cpu"
 
@@ -44,10 +45,13 @@ def statement_in(folder):
     return json.loads((folder / "privacy.json").read_text())
 
 
-@pytest.mark.parametrize("flags", ["", "--use_peft"])
+@pytest.mark.parametrize("flags", ["", "--use_peft", "--use_peft --load_in_4bit"])
 def test_a_head_alone_learns_and_loads_without_truetune(flags, train, workshop, tmp_path):
     said, out = train(f"{SEEDED} {flags}"), tmp_path / "out"
     assert "the head alone" in said
+    if "4bit" in flags:
+        assert main(["export", str(out), "--output_dir", str(tmp_path / "merged")]) == 0
+        out, flags = tmp_path / "merged", ""
     auto = (
         peft.AutoPeftModelForSequenceClassification
         if flags
@@ -61,6 +65,21 @@ def test_a_head_alone_learns_and_loads_without_truetune(flags, train, workshop, 
     ]
     assert sum(right) >= 54
     assert statement_in(out)["steps"] == 0
+
+
+@pytest.mark.parametrize("fails", ["fit_private_head", "save_run"])
+def test_a_head_that_is_cut_short_is_paid_for_once(fails, train, tmp_path, monkeypatch):
+    def fail(*_):
+        raise SaveError("The disk is full.")
+
+    flags = f"--target_epsilon 8 --resume_from_checkpoint --privacy_ledger {tmp_path}/all.json "
+    with monkeypatch.context() as patch:
+        patch.setattr(f"truetune.training.train.{fails}", fail)
+        train(f"{flags} --privacy_budget 8.1", status=1)
+    train(flags)
+    statement = statement_in(tmp_path / "out")
+    assert len(statement["phases"]) == 2
+    assert statement["shared_ledger"]["epsilon"] == pytest.approx(statement["epsilon"])
 
 
 def test_epsilon_covers_the_head_once_and_a_resumed_run_keeps_it(train, tmp_path):
@@ -189,6 +208,7 @@ def test_a_sentence_transformer_is_pooled_as_it_was_trained(train, workshop, tmp
         ("--target_epsilon 8 --num_records 900000", "1% of the records are enough", "no steps"),
         ("--target_epsilon 3 --learning_rate 1e-3", "batch size", "head"),
         ("--target_epsilon 3 --private_head False", "batch size", "head"),
+        ("--target_epsilon 3 --device_memory 1GiB", "mostly noise", "then steps"),
         ("--noise_multiplier 1", "batch size", "Why"),
     ],
 )

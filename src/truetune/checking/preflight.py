@@ -108,10 +108,8 @@ def preflight_check(run: Run, log: Callable[[str], None]) -> Run:
     if refused:
         raise PrivacyError(refused)
     report = report_of(run.model, findings, refused)
-    for line in (
-        *(report.notes if run.sampler.steps else ()),
-        *report.problems,
-    ):  # Notes are on steps.
+    notes_on_steps = report.notes if run.sampler.steps else ()
+    for line in (*notes_on_steps, *report.problems):
         log(line)
     loader, ranks = run.train, run.mesh.ranks
     casts_itself = any(each.half_precision for each in findings.alone.values())

@@ -155,7 +155,8 @@ def load_with_adapters(
     if recipe.private_head:
         fixed += head_layers(model)
     if recipe.freeze_embeddings:
-        fixed += [each for each in model.modules() if isinstance(each, nn.Embedding)]
+        tables = ((n, each) for n, each in model.named_modules() if isinstance(each, nn.Embedding))
+        fixed += [each for name, each in tables if "modules_to_save" not in name]
     for module in fixed:
         module.requires_grad_(False)
     return model

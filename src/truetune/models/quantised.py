@@ -55,7 +55,8 @@ def quantisable(model: Any) -> Iterator[tuple[nn.Module, str]]:
     """
     is_stored = any(_STORED in vars(module) for module in model.modules())
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    spared = {"original_module", "lm_head", *(getattr(model, "_keep_in_fp32_modules", None) or ())}
+    spared = {"original_module", "modules_to_save", "lm_head"}  # A private head is frozen too.
+    spared |= set(getattr(model, "_keep_in_fp32_modules", None) or ())
     output_layer = model.get_output_embeddings()
     for path, module in list(model.named_modules()):
         if is_stored and _STORED not in vars(module):

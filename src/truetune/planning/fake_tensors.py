@@ -16,7 +16,7 @@ from truetune.backend import torch_private
 aten = torch.ops.aten
 
 _MAX_ELEMENTS_READ = 1 << 20
-_FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "linspace")
+_FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "linspace", "eye")
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 

@@ -21,6 +21,7 @@ Link = Literal["softmax", "sigmoid", "identity"]
 # Shares of the head's budget. What they leave goes to the steps of gradient descent.
 _SMALL, _CENTRE, _MOMENTS = 0.01, 0.03, 0.08
 _OCTAVES = torch.arange(-40.0, 41.0, device="cpu")
+_STANDS_OUT = 5 * math.sqrt(3)  # five deviations of the noise in three octaves
 _TEMPERATURES = 2 ** (torch.arange(-4.0, 5.0, device="cpu") / 2)
 _BIAS_FEATURE = 0.1  # beside whitened features with a norm of about 1
 _CLIPPING_NORM = {"softmax": 0.4, "sigmoid": 0.7, "identity": 1.0}
@@ -61,7 +62,7 @@ class _Statistics:
             return torch.cat([part.is_row[..., None], part.row_weights.sqrt()], 2)
 
         units, spread = self._sum(counted, 2, math.sqrt(2), _SMALL).tolist()
-        self.units = max(units, 1.0)
+        self.units = max(units, sums.std(_SMALL), 1.0)
         # The norm of a unit's mean, if its rows have the norm 1 and are orthogonal.
         is_single = spread > units - 4 * sums.std(_SMALL) * 2
         self.spread = 1.0 if is_single else max(spread / self.units, 1 / 8)
@@ -77,9 +78,10 @@ class _Statistics:
         """The deviation of the noise on each coordinate of a mean."""
         return bound * self.sums.std(share) / self.units
 
-    def typical_norm(self, of_rows: OfRows) -> float:
+    def typical_norm(self, of_rows: OfRows, guess: float) -> float:
+        """Gives the `guess` if the noise hides the answer."""
         norms = ((part.row_weights, of_rows(part).norm(dim=2)) for part in self.parts)
-        return _typical(norms, self.sums, _SMALL)[0]
+        return _typical(norms, self.sums, _SMALL) or guess
 
     def centre(self, of_rows: OfRows, size: int, reach: float, shares: Sequence[float]) -> Tensor:
         """Each round clips to `reach` times the typical distance from the last round's centre."""
@@ -89,7 +91,7 @@ class _Statistics:
             return of_rows(part) - centre
 
         for share in shares:
-            bound = reach * self.typical_norm(offsets)
+            bound = reach * self.typical_norm(offsets, _usual_norm(size))
             shift = self.mean(offsets, size, bound, share)
             centre = centre + _shrunk(shift, self.error(bound, share))
         return centre
@@ -99,10 +101,8 @@ class _Statistics:
             self.parts[index] = replace(part, **{name: f(part) for name, f in changes.items()})
 
 
-def _typical(
-    parts: Iterable[tuple[Tensor, Tensor]], sums: NoisySums, share: float
-) -> tuple[float, float]:
-    """Gives the geometric mean of the three octaves that hold the most norms, and their count.
+def _typical(parts: Iterable[tuple[Tensor, Tensor]], sums: NoisySums, share: float) -> float | None:
+    """Gives the geometric mean of the three octaves that hold the most norms, unless noise could.
 
     Each part has the weights of some units' rows, and a norm for each row.
     """
@@ -113,7 +113,19 @@ def _typical(
     histogram = sums.release(in_octaves, (1, len(_OCTAVES)), 1, share)[0].float()
     first = int(histogram.unfold(0, 3, 1).sum(1).argmax())
     counts = histogram[first : first + 3].clamp(min=1e-9)
-    return float(2 ** (counts @ _OCTAVES[first : first + 3] / counts.sum())), float(counts.sum())
+    if counts.sum() < _STANDS_OUT * sums.std(share):
+        return None
+    return float(2 ** (counts @ _OCTAVES[first : first + 3] / counts.sum()))
+
+
+def fewest_units(noise_multiplier: float) -> float:
+    """With fewer units, a head must guess the scale of its features and targets."""
+    return _STANDS_OUT * noise_multiplier / math.sqrt(_SMALL)
+
+
+def _usual_norm(width: int) -> float:
+    """Features mostly come from a norm layer, and vary by somewhat less than its output's size."""
+    return math.sqrt(width) * 0.7
 
 
 def clipping_norm_for(norms: Tensor, sums: NoisySums) -> float | None:
@@ -122,9 +134,9 @@ def clipping_norm_for(norms: Tensor, sums: NoisySums) -> float | None:
     Far below it, examples that the head gets right would pull as hard as those that it gets wrong,
     and steps would only make it surer. Gives None if the noise hides the answer.
     """
-    std, rows = sums.std(sums.share_left), torch.ones(len(norms), 1, 1, device="cpu")
-    norm, count = _typical([(rows, norms[:, None])], sums, sums.share_left)
-    return float(f"{norm:.2g}") if count > 5 * math.sqrt(3) * std else None
+    rows = torch.ones(len(norms), 1, 1, device="cpu")
+    norm = _typical([(rows, norms[:, None])], sums, sums.share_left)
+    return norm and float(f"{norm:.2g}")
 
 
 def _shrunk(noised: Tensor, error: float) -> Tensor:
@@ -167,7 +179,7 @@ class _Projection(NamedTuple):
 def _whiten(stats: _Statistics, width: int, has_bias: bool) -> _Projection:
     """Replaces the features by whitened ones of a norm near 1, with a constant appended."""
     centre = stats.centre(lambda part: part.values, width, 1, [_CENTRE] * 2)
-    radius = stats.typical_norm(lambda part: part.values - centre)
+    radius = stats.typical_norm(lambda part: part.values - centre, _usual_norm(width))
     # A head with no bias has no constant, but the features' length along their mean is nearly one.
     along = centre / centre.square().sum().clamp(min=radius**2 / 4)
     constant = F.one_hot(torch.tensor(width, device="cpu")).float() if has_bias else along
@@ -187,7 +199,7 @@ def _whiten(stats: _Statistics, width: int, has_bias: bool) -> _Projection:
     ridge = stats.error(bound, _MOMENTS) * math.sqrt(2 * width)  # the noise's largest eigenvalue
     matrix = centring @ (axes / (variances.clamp(min=0) + ridge).sqrt()).float() / radius
     stats.transform(values=lambda part: inputs(part) @ torch.cat([matrix, constant[:, None]], 1))
-    norm = stats.typical_norm(lambda part: part.values[..., :-1])
+    norm = stats.typical_norm(lambda part: part.values[..., :-1], (ridge + 1 / width) ** -0.5)
     scales = F.pad(torch.full((width,), 1 / norm, device="cpu"), (0, 1), value=_BIAS_FEATURE)
     stats.transform(values=lambda part: part.values * scales)
     matrix = torch.cat([matrix, constant[:, None]], 1) * scales
@@ -196,7 +208,7 @@ def _whiten(stats: _Statistics, width: int, has_bias: bool) -> _Projection:
 
 def _standardise_targets(stats: _Statistics, outputs: int) -> tuple[Tensor, float]:
     centre = stats.centre(lambda part: part.targets, outputs, 4, [_SMALL] * 2)
-    scale = stats.typical_norm(lambda part: part.targets - centre)
+    scale = stats.typical_norm(lambda part: part.targets - centre, 1.0)
     stats.transform(targets=lambda part: (part.targets - centre) / scale)
     return centre, scale
 

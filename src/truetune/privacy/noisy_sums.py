@@ -11,6 +11,8 @@ from truetune.errors import PrivacyError
 from truetune.privacy.noise import add_noise
 from truetune.privacy.randomness import SecretKey
 
+_ROUNDING = 2.0**-34  # the most that half a million additions in fp64 can err by
+
 
 class OuterProducts(NamedTuple):
     """A matrix for each of some units: the outer products of its rows, added up."""
@@ -46,9 +48,11 @@ class NoisySums:
         self.share_left, self._released = self.share_left - share, self._released + 1
         total = torch.zeros(shape, dtype=torch.float64, device="cpu")
         for left, right, shares in parts:
-            # In fp64 the norm stays exact enough even where a unit's rows nearly cancel.
             left, right = left.double(), right.double()
-            norms = ((left @ left.mT) * (right @ right.mT)).sum((1, 2)).abs().sqrt()
+            products = (left @ left.mT) * (right @ right.mT)
+            # Where a unit's rows nearly cancel, rounding could hide its norm, so that is added.
+            rounding = _ROUNDING * products.diagonal(0, 1, 2).sqrt().sum(1).square()
+            norms = (products.sum((1, 2)).abs() + rounding).sqrt()
             factors = (torch.as_tensor(shares).clamp(0, 1) / norms).clamp(max=1 / bound)
             if not (kept := (norms + factors).isfinite()).all():
                 left, right, factors = left[kept], right[kept], factors[kept]

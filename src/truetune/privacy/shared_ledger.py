@@ -31,7 +31,12 @@ def _covering(paid: Ledger, wanted: Ledger) -> Ledger:
     """Takes the larger number of steps for each noise and rate. Order does not change epsilon."""
     most = _steps_by_settings(paid) | _steps_by_settings(wanted)
     phases = tuple(Phase(*settings, steps) for settings, steps in most.items())
-    return replace(paid, phases=phases).with_charges_of(wanted)
+    # A head that was paid for but never stored makes way for the one that is fitted in its place.
+    anew = {head.noise_multiplier for head in wanted.heads if head not in paid.heads}
+    heads = (
+        each for each in paid.heads if each in wanted.heads or each.noise_multiplier not in anew
+    )
+    return Ledger(phases, paid.censuses, tuple(heads)).with_charges_of(wanted)
 
 
 def _steps_by_settings(ledger: Ledger) -> Counter[tuple[float, float]]:

@@ -64,12 +64,6 @@ class PrivacySettings(Group):
     def enabled(self) -> bool:
         return self.target_epsilon is not None or self.noise_multiplier is not None
 
-    @property
-    def leaves_clipping_open(self) -> bool:
-        """Whether the clipping norm may be chosen once the run has begun."""
-        is_flat = self.clipping in (None, "flat")
-        return is_flat and not (self.per_example_max_grad_norm or self.noise_corrected_adam)
-
     def check_together(self) -> None:
         if self.target_epsilon is not None and self.noise_multiplier is not None:
             raise InputError(

@@ -67,6 +67,14 @@ class RunSettings:
         return self.privacy.enabled and self.units.user_column is not None
 
     @property
+    def leaves_clipping_open(self) -> bool:
+        """Whether the clipping norm may be chosen once the run has begun."""
+        privacy = self.privacy
+        optimizer_reads_it = privacy.noise_corrected_adam or self.optimizer.optim == "sgd"
+        is_flat = privacy.clipping in (None, "flat")
+        return is_flat and not (privacy.per_example_max_grad_norm or optimizer_reads_it)
+
+    @property
     def users(self) -> dict[str, Any]:
         """The options that say who a user is, if users are protected."""
         names = ("user_column", "max_records_per_user") if self.protects_users else ()

@@ -18,7 +18,7 @@ from truetune.backend.rng import seeded
 from truetune.data.batching.collate import longest_first
 from truetune.data.example import IGNORE_INDEX
 from truetune.distributed.mesh import local_shard
-from truetune.errors import InputError, PrivacyError
+from truetune.errors import InputError, PrivacyError, TrainingError
 from truetune.gradients.api import build_engine
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import ClipResult, GradSink
@@ -72,7 +72,7 @@ def fit_private_head(run: Run, advance: Callable[[float], None]) -> float | None
     features = _of_all_ranks(parts, drawn, run)
     del parts
     sums, losses = NoisySums(plan.head.charge.noise_multiplier, plan.key), tap.losses
-    measures_norm = plan.steps > 0 and run.settings.privacy.leaves_clipping_open
+    measures_norm = plan.steps > 0 and run.settings.leaves_clipping_open
     assert losses.task.link
     form = losses.task.link, (layer.out_features, layer.in_features), layer.bias is not None
     spared = _SHARE_FOR_THE_NORM if measures_norm else 0.0
@@ -132,9 +132,10 @@ class _Passes:
 
 def _put_in(layer: nn.Linear, head: Head, run: Run) -> None:
     rows = run.mesh.own_rows(layer.out_features)
-    for weight, values in zip((layer.weight, layer.bias), head, strict=True):
-        if values is not None:
-            local_shard(weight).copy_(values[rows.start : rows.stop])
+    for name, weight in layer.named_parameters():
+        if not (values := getattr(head, name)).isfinite().all():
+            raise TrainingError("The private head is not finite. Add --private_head False.")
+        local_shard(weight).copy_(values[rows.start : rows.stop])
 
 
 class _FeatureTap:

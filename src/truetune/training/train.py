@@ -69,7 +69,7 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
         on_stop_signals(state.checkpointer.ask_to_stop),
     ):
         ranks.on_first(lambda: _charge_the_plan(run))
-        spent = run.privacy.spent if run.privacy else Ledger()
+        spent = run.privacy.stored if run.privacy else Ledger()
         reset_run_folder(run.run_folder, ranks, start.step if start.continues_folder else 0, spent)
         with state.logger.watching(), hooks.during_training(state), _gc_frozen():
             if run.privacy and run.privacy.head:

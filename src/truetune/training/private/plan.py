@@ -50,10 +50,14 @@ class PrivacyPlan:
         return self.mechanism.expected_batch_size
 
     @property
+    def stored(self) -> Ledger:
+        """The census, and what earlier processes stored, count even if this one stores nothing."""
+        return self.start.spent.joined(self.census.ledger)
+
+    @property
     def spent(self) -> Ledger:
-        """The census, the head and any stored steps come before this process's first step."""
-        head = Ledger(heads=(self.head.charge,) if self.head else ())
-        return self.start.spent.joined(self.census.ledger).with_charges_of(head)
+        """What is charged before this process's first step."""
+        return self.stored.with_charges_of(Ledger(heads=(self.head.charge,) if self.head else ()))
 
     def ledger_after(self, taken: int) -> Ledger:
         return self.spent.plus(self.mechanism.phase(taken - min(self.start.step, self.steps)))

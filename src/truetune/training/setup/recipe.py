@@ -136,7 +136,7 @@ def rate_after_a_head(
     noise = mechanism.noise_multiplier / mechanism.expected_batch_size
     rate = min(_DRIFT / math.sqrt(width * max(steps, _FEWEST_STEPS)), _MOST_RATE_PER_NOISE * noise)
     scale = 4.0 if settings.lora.use_peft or settings.model.bias_only else 1.0
-    if not settings.privacy.leaves_clipping_open:  # Then every example may pull with full force.
+    if not settings.leaves_clipping_open:  # Then every example may pull with full force.
         scale /= 3
     return float(f"{rate * scale:.2g}")
 
@@ -157,7 +157,7 @@ def reasons(run: Run) -> Iterator[Row]:
     if plan.head:
         yield "then steps", "The head has enough, so the rest of the budget adapts the features."
         yield "frozen", "Steps would add more noise than gain to the head and the embeddings."
-    if plan.head and settings.privacy.leaves_clipping_open:
+    if plan.head and settings.leaves_clipping_open:
         yield "clipping norm", "At a typical gradient's norm, the head's mistakes count the most."
     if not asked.has_length:
         is_cut = run.sampler.epochs_after(plan.steps) < _EPOCHS and run.train.device.type == "cpu"

@@ -16,7 +16,7 @@ from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.randomness import SecretKey
 from truetune.settings.groups import StepSettings
 from truetune.settings.train import RunSettings
-from truetune.training.checkpoint.resume import CLIPPING_NORM, ResumePoint
+from truetune.training.checkpoint.resume import CLIPPING_NORM, LAST_STEP, ResumePoint
 from truetune.training.private.plan import HeadPlan, PrivacyPlan
 from truetune.training.run import ModelBundle
 from truetune.training.samplers import ShuffleSampler, share_of
@@ -45,15 +45,16 @@ def privacy_plan(
     if target:
         if settings.recipe.private_head and start.meta:  # The checkpoint holds the head.
             before = replace(before, heads=start.spent.heads[-1:])
-            if privacy.leaves_clipping_open:
+            if settings.leaves_clipping_open:
                 norm = float(start.meta.may_differ[CLIPPING_NORM])
         elif settings.recipe.private_head:
             head, share = ranks.on_first(
                 partial(_head, bundle, settings, census, start, delta, key)
             )
             before = replace(before, heads=(head.charge,))
-        if head and share == 1:
-            unused = Mechanism(1.0, count, head.charge.noise_multiplier, norm)
+        had_no_steps = start.meta and start.meta.may_differ.get(LAST_STEP) == "0"
+        if share == 1 or (had_no_steps and before.heads and not settings.steps.has_length):
+            unused = Mechanism(1.0, count, before.heads[0].noise_multiplier, norm)
             return PrivacyPlan(unused, 0, delta, census, start, key, head)
         mu = math.sqrt(1 - share) / get_sigma_gaussian(target, delta)
         size, length = ranks.broadcast(recipe.batch_and_steps(bundle, settings, count, mu, start))
@@ -100,9 +101,10 @@ def _for_given_noise(steps: StepSettings, count: int, ranks: Ranks, log: Log) ->
 
 def _noise_for(spent: Ledger, target: float, rate: float, steps: int, delta: float) -> float:
     if (epsilon := spent.epsilon(delta)) > 0.999 * target:
+        head = ", the private head" if spent.heads else ""
         raise PrivacyError(
-            f"The census and the {spent.steps} steps whose results were stored have spent epsilon "
-            f"{epsilon:.3f}, which leaves nothing of {target:g}. Raise --target_epsilon."
+            f"The census{head} and the {spent.steps} steps whose results were stored have spent "
+            f"epsilon {epsilon:.3f}, which leaves nothing of {target:g}. Raise --target_epsilon."
         )
     return spent.noise_for(target, rate, steps, delta)
 

@@ -8,6 +8,7 @@ from truetune.models.head import output_layer
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.quantised import count_weights
 from truetune.privacy.caveats import notes_on_ancestors
+from truetune.privacy.head import fewest_units
 from truetune.settings.distributed import Sharding
 from truetune.settings.options import AUTO
 from truetune.settings.train import RunSettings
@@ -125,7 +126,7 @@ def _privacy_rows(run: Run, plan: PrivacyPlan) -> Iterator[Row]:
         source = "by the census, which adds noise"
     yield f"{unit}s", f"{plan.census.count:,}, {source}"
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
-    if plan.head and privacy.leaves_clipping_open:
+    if plan.head and run.settings.leaves_clipping_open:
         norm = f"a typical {unit}'s, measured with noise after the head"
     if plan.steps:
         yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
@@ -154,6 +155,8 @@ def _cautions(run: Run) -> Iterator[str]:
             f"--num_records is far from the true {units:,}, so a step will hold about "
             f"{units * plan.mechanism.sample_rate:,.0f} {run.unit.kind}s."
         )
+    if plan.head and plan.census.count < fewest_units(plan.head.charge.noise_multiplier):
+        yield f"With so few {run.unit.kind}s at this epsilon, the model will be mostly noise."
     if plan.key.is_insecure:
         yield "This run is NOT PRIVATE: whoever knows --insecure_privacy_seed can undo the noise."
     elif not plan.has_guarantee:
