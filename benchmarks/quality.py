@@ -23,7 +23,7 @@ from truetune.cli import main as truetune
 from truetune.cli.entry import prefer_huge_pages
 from truetune.training.setup import recipe
 
-# Li et al. (2021). The rate is also the better one in `options`.
+# Those of Li et al. (2021).
 PUBLISHED = "--learning_rate 2e-3 --per_example_max_grad_norm 0.1 --target_delta 8e-6"
 FULL_LENGTH = "--max_steps 411 --global_batch_size 1024"
 ROWS = ("private", "head", "ordinary", "opacus")
@@ -67,8 +67,8 @@ TASKS = {
         *E2E,
         *TEXTS,
         8,
-        "--max_steps 40 --global_batch_size 48",
-        "--metrics bleu rouge --max_new_tokens 64",
+        "--max_steps 100",
+        "--metrics bleu rouge --max_new_tokens 64 --num_beams 5",
     ),
     "options": Task(
         GPT,
@@ -187,22 +187,22 @@ def main():
     parser.add_argument("--full", action="store_true", help="the published budget, for a GPU")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=["private"])
     parser.add_argument("--private", help="flags for the private runs, in place of the usual ones")
+    parser.add_argument("--ordinary", default="", help="flags for the run without privacy")
     parser.add_argument("--seeds", type=int, default=1, help="for `options`")
     options = parser.parse_args()
-    task, is_e2e = TASKS[options.task], options.task == "e2e"
+    task = TASKS[options.task]
     if options.full:
-        if not is_e2e:
+        if options.task != "e2e":
             parser.error("--full is for e2e")
-        task = replace(task, length=FULL_LENGTH, scoring=f"{task.scoring} --num_beams 5")
+        task = replace(task, length=FULL_LENGTH)
     bench = Bench(replace(task, length=options.length or task.length), options.data, options.runs)
     prefer_huge_pages()
     if options.task == "options":
         compare_options(bench, options.seeds)
     else:
-        more = PUBLISHED * is_e2e if options.private is None else options.private
+        more = PUBLISHED * options.full if options.private is None else options.private
         private = f"--target_epsilon {options.epsilon or task.epsilon:g} {more}"
-        ordinary = "--learning_rate 5e-4" * (is_e2e and not options.full)
-        compare_budgets(bench, private, ordinary, options.rows)
+        compare_budgets(bench, private, options.ordinary, options.rows)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 # Left unset, these have Hugging Face's defaults in an ordinary run, and ours in a private one.
 CHOSEN_IF_UNSET = (
     *_BATCH,
-    *("num_train_epochs", "learning_rate", "lr_scheduler_type", "max_grad_norm"),
+    *("num_train_epochs", "learning_rate", "lr_scheduler_type", "adam_beta1", "max_grad_norm"),
 )
 _PLAIN_ADAMW = ("paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit")
 _OTHER_SCHEDULES = ("cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay")

@@ -275,7 +275,9 @@ class OptimizerSettings(Group):
     weight_decay: float = option(
         "Weight decay, on all but biases and norm layers.", 0.0, limit=NOT_NEGATIVE
     )
-    adam_beta1: float = option("AdamW's beta1.", 0.9, limit=BELOW_ONE)
+    adam_beta1: float | None = option(
+        "AdamW's beta1; by default 0.9, or less in a short private run.", limit=BELOW_ONE
+    )
     adam_beta2: float = option("AdamW's beta2.", 0.999, limit=BELOW_ONE)
     adam_epsilon: float = option("AdamW's epsilon, unrelated to privacy.", 1e-8, limit=POSITIVE)
     max_grad_norm: float | None = option(

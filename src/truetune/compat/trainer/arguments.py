@@ -83,6 +83,7 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     gradient_accumulation_steps: int = _unset_field("gradient_accumulation_steps")
     num_train_epochs: float = _unset_field("num_train_epochs")
     learning_rate: float = _unset_field("learning_rate")
+    adam_beta1: float = _unset_field("adam_beta1")
     max_grad_norm: float = _unset_field("max_grad_norm")
     # argparse would take the mark off a default that is text.
     lr_scheduler_type: str | None = None  # type: ignore[assignment]

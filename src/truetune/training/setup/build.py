@@ -9,7 +9,6 @@ from truetune.errors import InputError
 from truetune.models.quantised import count_weights
 from truetune.models.source import is_commit, loaded_commit, recorded_sources
 from truetune.privacy.census import Census
-from truetune.privacy.mechanism import Mechanism
 from truetune.privacy.model_folder import weights_revision
 from truetune.privacy.unit import Unit
 from truetune.settings.groups import CheckpointSettings, OutputSettings
@@ -50,7 +49,7 @@ def build_run(
         sampler: BatchSampler = PoissonSampler(plan, len(train))
     else:
         sampler = shuffle_sampler(settings.steps, len(train), ranks, log)
-    config = _optimizer_config(settings, bundle, sampler.steps, plan.mechanism if plan else None)
+    config = _optimizer_config(settings, bundle, sampler.steps, plan)
     meta = _checkpoint_meta(settings, train, sampler, config, plan)
     commits = [source and source.commit for source in recorded_sources(model)]
     if len(set(ranks.all_gather(str((meta, start.step, commits))))) > 1:
@@ -87,15 +86,17 @@ def build_run(
 
 
 def _optimizer_config(
-    settings: RunSettings, bundle: ModelBundle, steps: int, mechanism: Mechanism | None
+    settings: RunSettings, bundle: ModelBundle, steps: int, plan: PrivacyPlan | None
 ) -> OptimizerConfig:
     weights, _ = count_weights(bundle.model)
     task = bundle.task_info.task if bundle.task_info else None
     rate = defaults.adaptive_learning_rate(task, settings, weights)
     asked, name = settings.optimizer, settings.optimizer.optim.partition("_")[0]
-    if has_head := bool(mechanism and settings.recipe.private_head):
-        assert mechanism
-        rate = recipe.rate_after_a_head(bundle, settings, mechanism, steps)
+    mechanism = plan.mechanism if plan else None
+    schedule, beta1 = "constant" if plan else "linear", defaults.MOMENTUM
+    if plan and recipe.sets_the_optimizer(bundle, settings, plan.start):
+        rate = recipe.learning_rate(bundle, settings, plan.mechanism, steps, rate)
+        schedule, beta1 = "linear", recipe.momentum(steps)
     if name == "sgd":
         rate = defaults.sgd_learning_rate(mechanism.max_grad_norm if mechanism else None)
     # A noisy gradient's norm is nearly all noise, so clipping it would only shrink every step.
@@ -104,11 +105,10 @@ def _optimizer_config(
     config = OptimizerConfig(
         optimizer=name,
         learning_rate=asked.learning_rate or rate,
-        schedule=asked.lr_scheduler_type
-        or ("constant" if mechanism and not has_head else "linear"),
+        schedule=asked.lr_scheduler_type or schedule,
         warmup_steps=count_of(asked.warmup_steps, steps) or share_of(asked.warmup_ratio, steps),
         weight_decay=asked.weight_decay,
-        betas=(asked.adam_beta1, asked.adam_beta2),
+        betas=(beta1 if asked.adam_beta1 is None else asked.adam_beta1, asked.adam_beta2),
         adam_epsilon=asked.adam_epsilon,
         max_grad_norm=max_grad_norm or None,
     )

@@ -14,6 +14,7 @@ from truetune.settings.train import RunSettings
 from truetune.tasks.base import Task
 
 CLIPPING_NORM = 0.1  # below nearly every example's norm, so that none is drowned by needless noise
+MOMENTUM = 0.9
 MAX_LENGTH = 1024
 ENOUGH_STEPS = 100
 _ON_A_CPU = MicroBatchLimit(examples=32, tokens=2048, cost=128)

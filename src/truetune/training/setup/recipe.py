@@ -32,13 +32,13 @@ from truetune.training.setup import defaults
 _ENOUGH_FOR_A_HEAD = 50
 _LEAST_HEAD_SHARE, _MOST_HEAD_SHARE = 0.05, 0.5
 _LEAST_UNITS_FOR_A_HEAD = 8000
-_EPOCHS, _MOST_EXAMPLES = 10, 2_000_000
+_EPOCHS, _FEW_EPOCHS, _MOST_EXAMPLES = 10, 4, 2_000_000
 _OPERATIONS_ON_A_CPU, _LEAST_EXAMPLES_ON_A_CPU = 1e14, 2000
 _TOKENS_IN_A_TEXT = 32  # The true lengths are confidential.
 _FEWEST_STEPS, _MOST_STEPS = 24, 400
-# Noise moves a weight by the rate times the root of the steps, which is held at this.
-_DRIFT = 0.08
-_MOST_RATE_PER_NOISE = 0.25
+# Noise moves a weight by the rate times the root of the steps, so the rules hold that product.
+_DRIFT_AFTER_A_HEAD, _DRIFT_PER_USUAL_RATE = 0.1, 25
+_MOST_RATE_PER_NOISE_AFTER_A_HEAD, _MOST_RATE_PER_NOISE = 0.5, 3
 
 
 def with_recipe(
@@ -86,8 +86,12 @@ def head_budget(bundle: ModelBundle, settings: RunSettings, units: int, mu: floa
     share = (needed / units) ** 2
     if share > _MOST_HEAD_SHARE:
         return HeadBudget(_MOST_HEAD_SHARE if settings.steps.has_length else 1.0, 1.0)
+    share = max(share, _LEAST_HEAD_SHARE)
+    # Few epochs make poor use of a budget, so their noise hardly grows if the head takes more.
+    if not settings.steps.has_length and _examples(bundle, settings, units) < _FEW_EPOCHS * units:
+        share = min(3 * share, _MOST_HEAD_SHARE)
     enough = max(needed / math.sqrt(_LEAST_HEAD_SHARE), _LEAST_UNITS_FOR_A_HEAD)
-    return HeadBudget(max(share, _LEAST_HEAD_SHARE), min(enough / units, 1.0))
+    return HeadBudget(share, min(enough / units, 1.0))
 
 
 def batch_and_steps(
@@ -127,18 +131,36 @@ def _examples(bundle: ModelBundle, settings: RunSettings, units: int) -> int:
     return min(wanted, max(round(affordable), _LEAST_EXAMPLES_ON_A_CPU))
 
 
-def rate_after_a_head(
-    bundle: ModelBundle, settings: RunSettings, mechanism: Mechanism, steps: int
+def sets_the_optimizer(bundle: ModelBundle, settings: RunSettings, start: ResumePoint) -> bool:
+    """Says whether the recipe has the defaults of the rate, the schedule and the momentum."""
+    info, asked = bundle.task_info, settings.optimizer
+    if not settings.privacy.target_epsilon or start.began_in_format_1:
+        return False
+    writes_text = info and info.task.generates and asked.is_adamw and not asked.learning_rate
+    return bool(settings.recipe.private_head or writes_text)
+
+
+def learning_rate(
+    bundle: ModelBundle, settings: RunSettings, mechanism: Mechanism, steps: int, usual: float
 ) -> float:
     """Noise fills AdamW's denominator, so the gradient's part of a step grows as noise falls."""
-    config = getattr(bundle.model, "config", None)
-    width = getattr(config, "hidden_size", None) or 768
     noise = mechanism.noise_multiplier / mechanism.expected_batch_size
-    rate = min(_DRIFT / math.sqrt(width * max(steps, _FEWEST_STEPS)), _MOST_RATE_PER_NOISE * noise)
-    scale = 4.0 if settings.lora.use_peft or settings.model.bias_only else 1.0
-    if not settings.leaves_clipping_open:  # Then every example may pull with full force.
-        scale /= 3
-    return float(f"{rate * scale:.2g}")
+    if settings.recipe.private_head:
+        width = getattr(getattr(bundle.model, "config", None), "hidden_size", None) or 768
+        rate = _DRIFT_AFTER_A_HEAD / math.sqrt(width * max(steps, _FEWEST_STEPS))
+        rate = min(rate, _MOST_RATE_PER_NOISE_AFTER_A_HEAD * noise)
+        rate *= 4.0 if settings.lora.use_peft or settings.model.bias_only else 1.0
+        if not settings.leaves_clipping_open:  # Then every example may pull with full force.
+            rate /= 3
+    else:
+        rate = usual * _DRIFT_PER_USUAL_RATE / math.sqrt(max(steps, 2 * _FEWEST_STEPS))
+        rate = min(rate, _MOST_RATE_PER_NOISE * noise)
+    return float(f"{rate:.2g}")
+
+
+def momentum(steps: int) -> float:
+    """AdamW's usual 0.9 lags by ten steps, which is too much of a short run."""
+    return round(min(max(1 - 20 / max(steps, 1), 0.5), defaults.MOMENTUM), 2)
 
 
 def reasons(run: Run) -> Iterator[Row]:
@@ -168,7 +190,7 @@ def reasons(run: Run) -> Iterator[Row]:
             "batch size",
             "The smallest whose noise is near its floor, if that leaves enough steps.",
         )
-    if plan.head and not settings.optimizer.learning_rate:
+    if sets_the_optimizer(run, settings, run.start) and not settings.optimizer.learning_rate:
         yield (
             "learning rate",
             "It bounds how far noise moves the weights, and decays to settle them.",

@@ -15,6 +15,7 @@ from truetune.settings.train import RunSettings
 from truetune.training.integrations import reporters_of
 from truetune.training.private.plan import PrivacyPlan
 from truetune.training.run import Row, Run
+from truetune.training.setup import defaults
 
 
 def described(run: Run, data_rows: Sequence[Row] = ()) -> tuple[Row, ...]:
@@ -97,6 +98,8 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     yield "steps", marked(length, steps.fixed_steps, steps.num_train_epochs)
     config, optimizer = run.optimizer_config, settings.optimizer
     parts = [config.optimizer]
+    if config.optimizer == "adamw" and config.betas[0] != defaults.MOMENTUM:
+        parts.append(f"beta1 {config.betas[0]:g}")
     if config.known_noise is not None:
         parts.append("corrected for the noise")
     parts.append(f"weight decay {config.weight_decay:g}")
