@@ -29,9 +29,7 @@ FULL_LENGTH = "--max_steps 411 --global_batch_size 1024"
 ROWS = ("private", "head", "ordinary", "opacus")
 OPTIONS = {
     "": (1e-3, 2e-3, 4e-3),
-    "--clipping automatic": (1e-3,),
     "--clipping by_layer": (1e-3, 2e-3),
-    "--noise_corrected_adam": (5e-4, 1e-3, 2e-3),
     "--average_weights": (1e-3, 2e-3),
     "--bias_only": (5e-3, 2e-2),
 }

@@ -86,7 +86,7 @@ def test_the_claim_is_the_engines_own_for_the_steps_asked_for(flags_for, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "option", ["--user_column who", "--clipping automatic", "--insecure_privacy_seed 0"]
+    "option", ["--user_column who", "--clipping_memory 0", "--insecure_privacy_seed 0"]
 )
 def test_what_the_engine_lacks_is_refused(flags_for, capsys, option):
     assert main(["audit", *flags_for("gpt2", f"{FLAGS} --privacy_engine {option}")]) == 2

@@ -53,14 +53,14 @@ def test_a_second_pass_reaches_the_shards_though_ranks_need_it_unequally(
     ("model", "options", "spread"),
     [
         ("t5", "--clipping by_layer", "--fsdp shard_grad_op"),
-        ("gpt2", "--clipping automatic --bias_only", "--fsdp"),
+        ("gpt2", "--bias_only", "--fsdp"),
     ],
 )
 def test_the_options_for_quality_are_the_same_when_sharded(
     model, options, spread, beside_one_process, workshop, tmp_path
 ):
     flags = f"{SEEDED} {options} --max_steps 3 --global_batch_size 5 --learning_rate 0.01 "
-    flags += "--adam_epsilon 1e-4 --noise_corrected_adam --average_weights --save_steps 2 "
+    flags += "--adam_epsilon 1e-4 --average_weights --save_steps 2 "
     flags += f"--eval_data_path {workshop.data_for(model)} --eval_steps 2"
     beside_one_process(model, flags, spread, 2)
     ours, plain = (log_in(tmp_path / name)[-1]["eval_loss"] for name in ("out", "plain"))

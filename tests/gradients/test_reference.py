@@ -92,7 +92,6 @@ WEIGHTS = torch.tensor([1.0, 7.0, 3.0])
 SHARES = {"first.weight": 0.6, "first.bias": 0.0, "last.weight": 0.64, "last.bias": 0.48}
 STYLES = {
     "flat": Clipping(0.1),
-    "automatic": Clipping(0.1, "automatic"),
     "by_layer": Clipping(0.1, "by_layer"),
     "by_layer_with_shares": Clipping(0.1, "by_layer", shares=SHARES),
 }
@@ -108,8 +107,6 @@ def clipped_by_hand(model, row, style):
     whole = torch.cat([part.flatten() for part in parts])
     if style == "flat":
         return whole * min(1, 0.1 / whole.norm())
-    if style == "automatic":
-        return whole * 0.1 / (whole.norm() + 0.01)
     shares = SHARES if "shares" in style else dict.fromkeys(names, len(names) ** -0.5)
     return torch.cat(
         [

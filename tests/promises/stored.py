@@ -7,6 +7,7 @@ Each holds a tiny model, ten records, and runs that were stopped after two of fo
 - `secret` has LoRA adapters, a finished model and a shared ledger.
 - `ordinary` is a finished model that was trained without privacy.
 - `merged`, in format 1, is what that release's `export` made of `secret`.
+- `removed_options`, in format 1, had `--noise_corrected_adam` and `--clipping automatic`.
 - engine.pt is a checkpoint of PrivacyEngine.
 """
 

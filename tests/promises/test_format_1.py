@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.promises.programs import private_trainer
 from tests.promises.stored import (
@@ -53,6 +55,19 @@ def test_a_resumed_trainer_keeps_the_defaults_of_transformers():
     trainer = private_trainer("trainer", 4, gives_a_rate=False)
     trainer.train(resume_from_checkpoint=True)
     assert trainer.optimizer.param_groups[0]["lr"] == 5e-5
+
+
+def test_a_run_with_removed_options_goes_on_with_its_moments_and_its_steps(capsys):
+    assert main(["epsilon", "removed_options"]) == 0
+    flags = ["--max_steps=4", "--resume_from_checkpoint"]
+    assert main(["train", "removed_options.yaml", *flags]) == 0
+    said = capsys.readouterr().out
+    assert "from here on it is plain AdamW" in said
+    assert "had clipping automatic; from here on it is flat" in said
+    assert read("removed_options/privacy.json")["epsilon"] == epsilon_by_opacus((2.0, 0.5, 4))
+    dcp_to_torch_save("removed_options.run/checkpoint-4", "state.pt")
+    state = torch.load("state.pt")
+    assert {float(value) for name, value in state.items() if name.endswith("/step")} == {4}
 
 
 def test_a_resumed_run_still_says_that_its_count_is_public(capsys):

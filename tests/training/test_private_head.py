@@ -239,3 +239,12 @@ def test_the_clipping_norm_is_typical_of_the_gradients_and_a_resumed_run_keeps_i
 
 def test_a_head_that_cannot_be_had_is_refused(train):
     assert "share of --target_epsilon" in train("--noise_multiplier 0 --private_head", status=2)
+
+
+def test_a_short_run_gives_its_head_more_of_the_budget(prepared):
+    def noise_of_the_head(flags):
+        flags += f" --target_epsilon 3 --num_records 5000000 --labels {' '.join(LABELS)}"
+        return prepared("bert", flags).privacy.head.charge.noise_multiplier
+
+    one_epoch, ten_epochs = noise_of_the_head(""), noise_of_the_head("--num_train_epochs 10")
+    assert (ten_epochs / one_epoch) ** 2 == pytest.approx(3, rel=1e-3)

@@ -19,13 +19,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _ONLY_FOR_TRAINING = ("report_to", "load_best_model_at_end")
-_NOT_IN_THE_ENGINE = (
-    "user_column",
-    "privacy_ledger",
-    "insecure_privacy_seed",
-    "noise_corrected_adam",
-    "clipping_memory",
-)
+_NOT_IN_THE_ENGINE = ("user_column", "privacy_ledger", "insecure_privacy_seed", "clipping_memory")
 
 
 @dataclass(frozen=True)
@@ -102,13 +96,7 @@ def run(parsed: ParsedArgs) -> int:
 
 
 def _refuse_what_the_engine_lacks(parsed: ParsedArgs) -> None:
-    lacking = [
-        name
-        for name in _NOT_IN_THE_ENGINE
-        if (value := parsed.values.get(name)) is not None and value is not False
-    ]
-    if parsed.values.get("clipping") == "automatic":
-        lacking.append("clipping automatic")
+    lacking = [name for name in _NOT_IN_THE_ENGINE if parsed.values.get(name) is not None]
     if lacking:
         raise InputError(
             f"PrivacyEngine has nothing like --{lacking[0]}. Leave that out, or audit without "

@@ -24,7 +24,7 @@ class Mechanism:
     expected_batch_size: int  # the divisor of the noisy sum
     noise_multiplier: float
     max_grad_norm: float
-    clipping: Literal["flat", "automatic", "by_layer"] = "flat"
+    clipping: Literal["flat", "by_layer"] = "flat"
 
     def __post_init__(self) -> None:
         if not 0 < self.expected_batch_size < math.inf:

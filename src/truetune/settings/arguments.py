@@ -23,7 +23,6 @@ OURS = (
     "target_delta",
     "per_example_max_grad_norm",
     "clipping",
-    "noise_corrected_adam",
     "average_weights",
     "privacy_ledger",
     "privacy_budget",

@@ -27,12 +27,9 @@ class PrivacySettings(Group):
         "private head a typical gradient's norm, measured with noise.",
         limit=POSITIVE,
     )
-    clipping: Literal["flat", "automatic", "by_layer"] | None = option(
-        "`flat` (the default) scales down a gradient that is over the clipping norm, `automatic` "
-        "scales every gradient to about that norm, and `by_layer` clips each tensor separately."
-    )
-    noise_corrected_adam: bool | None = option(
-        "Subtract the noise's variance from AdamW's second moment (DP-AdamBC)."
+    clipping: Literal["flat", "by_layer"] | None = option(
+        "`flat` (the default) scales down a gradient that is over the clipping norm, and "
+        "`by_layer` clips each tensor separately."
     )
     privacy_ledger: Path | None = option(
         "A file that adds up the epsilon of all runs on this data. A run that would exceed its "

@@ -70,9 +70,8 @@ class RunSettings:
     def leaves_clipping_open(self) -> bool:
         """Whether the clipping norm may be chosen once the run has begun."""
         privacy = self.privacy
-        optimizer_reads_it = privacy.noise_corrected_adam or self.optimizer.optim == "sgd"
         is_flat = privacy.clipping in (None, "flat")
-        return is_flat and not (privacy.per_example_max_grad_norm or optimizer_reads_it)
+        return is_flat and not (privacy.per_example_max_grad_norm or self.optimizer.optim == "sgd")
 
     @property
     def users(self) -> dict[str, Any]:

@@ -45,8 +45,6 @@ def by_hand(model, losses_and_shares, style="flat"):
         if style == "by_layer":
             bound /= math.sqrt(len(parts))
             total += torch.cat([part * min(1, bound / part.norm()) for part in parts])
-        elif style == "automatic":
-            total += torch.cat(parts) * bound / (norm + 0.01 * share)
         else:
             total += torch.cat(parts) * min(1, bound / norm)
     return total
@@ -244,8 +242,8 @@ def two_heads_by_hand(style="flat"):
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"clipping": "automatic"}, {"clipping": "by_layer"}, {"clipping_memory": 1e-9}],
-    ids=["flat", "automatic", "by_layer", "two passes"],
+    [{}, {"clipping": "by_layer"}, {"clipping_memory": 1e-9}],
+    ids=["flat", "by_layer", "two passes"],
 )
 @pytest.mark.parametrize("is_traceable", [True, False], ids=["trace", "loop"])
 def test_a_trainer_applies_them_in_every_style(fields, is_traceable, tmp_path, capsys):

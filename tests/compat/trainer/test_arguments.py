@@ -132,6 +132,16 @@ def test_an_ordinary_run_has_its_librarys_defaults(summary_of, tmp_path, kind, r
     assert found["steps"] == "375, or 3 epochs"
 
 
+@pytest.mark.parametrize(("given", "is_lowered"), [({}, True), ({"adam_beta1": 0.9}, False)])
+def test_a_short_private_run_lowers_beta1_unless_it_is_given(parts, tmp_path, given, is_lowered):
+    args = truetune.TrainingArguments(
+        str(tmp_path / "out"), target_epsilon=8, max_steps=1, **QUIET, **given
+    )
+    trainer = truetune.Trainer(args=args, **parts("gpt2"))
+    trainer.train()
+    assert trainer.optimizer.param_groups[0]["betas"][0] == (0.5 if is_lowered else 0.9)
+
+
 def test_another_librarys_defaults_are_named_as_not_given(summary_of, tmp_path):
     args = transformers.TrainingArguments(str(tmp_path / "out"), learning_rate=1e-4, **QUIET)
     found = summary_of(args, noise_multiplier=0)

@@ -15,8 +15,6 @@ from torch import nn
 
 import truetune
 from tests.training.by_hand import assert_same_update, flat, trained_weights
-from truetune.errors import InputError
-from truetune.training.optim.build import CorrectedAdamW
 
 NORM = 0.5
 ONE_STEP = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0}
@@ -229,17 +227,11 @@ def test_a_scripts_seed_does_not_decide_a_private_steps_augmentation(arguments):
     assert not torch.allclose(trained(), trained())
 
 
-def test_the_options_for_quality_reach_the_run(parts, arguments):
-    options = {"clipping": "automatic", "noise_corrected_adam": True, "max_grad_norm": 0}
-    given = arguments(noise_multiplier=1, max_steps=1, **options)
-    trainer = truetune.Trainer(args=given, **parts("gpt2"))
-    trainer.train()
-    assert isinstance(trainer.optimizer, CorrectedAdamW)
+def test_the_style_of_clipping_reaches_the_run(parts, arguments):
+    given = arguments(noise_multiplier=1, max_steps=1, clipping="by_layer")
+    truetune.Trainer(args=given, **parts("gpt2")).train()
     statement = json.loads(Path(given.output_dir, "privacy.json").read_text())
-    assert statement["clipping"] == "automatic"
-    trainer.optimizer_cls_and_kwargs = torch.optim.SGD, {}
-    with pytest.raises(InputError, match="not both"):
-        trainer.train()
+    assert statement["clipping"] == "by_layer"
 
 
 def test_a_callback_evaluates_and_saves_the_mean_of_the_weights(parts, arguments, tmp_path):

@@ -11,22 +11,16 @@ from tests.training.by_hand import (
     assert_same_update,
     gradient_alone,
     log_of,
-    norm_of,
     twin_of,
     update_of,
 )
 from truetune.cli import main
 from truetune.gradients.api import build_engine
 from truetune.gradients.clipping.core import Clipping
-from truetune.training.optim.build import CorrectedAdamW
 from truetune.training.setup.engine import memory_limit
 
 SEEDED = "--insecure_privacy_seed 1 --overwrite_output_dir"
 ONE_STEP = f"{SEEDED} --noise_multiplier 0 --optim sgd --learning_rate 1 --max_steps 1"
-
-
-def scaled_to(gradient, bound):
-    return [part * bound / (norm_of(gradient) + 0.01) for part in gradient]
 
 
 def cut_by_tensor(gradient, bound):
@@ -34,7 +28,6 @@ def cut_by_tensor(gradient, bound):
     return [part * min(1, each / max(float(part.norm()), 1e-30)) for part in gradient]
 
 
-@pytest.mark.parametrize(("style", "clip"), [("automatic", scaled_to), ("by_layer", cut_by_tensor)])
 @pytest.mark.parametrize(
     ("name", "way"),
     [
@@ -45,21 +38,15 @@ def cut_by_tensor(gradient, bound):
         ("mixtral", "--router_aux_loss_coef 0"),
     ],
 )
-def test_a_style_of_clipping_equals_its_definition(prepared, capsys, name, way, style, clip):
-    flags = f"{ONE_STEP} --global_batch_size 10 --per_example_max_grad_norm 2 --clipping {style}"
+def test_clipping_by_layer_equals_its_definition(prepared, capsys, name, way):
+    flags = f"{ONE_STEP} --global_batch_size 10 --per_example_max_grad_norm 2 --clipping by_layer"
     run = prepared(name, f"{flags} {way}")
     model = twin_of(run)
-    clipped = (clip(gradient_alone(model, name, record), 2) for record in range(10))
+    clipped = (cut_by_tensor(gradient_alone(model, name, record), 2) for record in range(10))
     expected = sum(torch.cat([part.flatten() for part in each]) for each in clipped)
     assert_same_update(update_of(run), -expected / 10)
     assert "one example at a time" not in capsys.readouterr().out
-    assert json.loads((run.folder / "privacy.json").read_text())["clipping"] == style
-
-
-def test_a_loss_scale_does_not_change_automatic_clipping():
-    norms = torch.tensor([0.0, 0.003, 5.0, math.nan])
-    plain, scaled = Clipping(1, "automatic"), Clipping(1, "automatic", loss_scale=1024)
-    torch.testing.assert_close(scaled.factors(1024 * norms), plain.factors(norms))
+    assert json.loads((run.folder / "privacy.json").read_text())["clipping"] == "by_layer"
 
 
 @pytest.mark.parametrize(("style", "passes"), [("flat", 2), ("by_layer", 1)])
@@ -105,40 +92,6 @@ def test_bias_only_moves_the_biases_and_a_classifiers_head(prepared):
     assert moved == {name for name in before if name.endswith("bias") or name.startswith(new)}
 
 
-def test_without_noise_the_corrected_adam_is_torchs():
-    torch.manual_seed(0)
-    ours, theirs = (torch.ones(5, requires_grad=True) for _ in range(2))
-    optimizers = [
-        CorrectedAdamW([{"params": [ours], "weight_decay": 0.3}], 0.1, (0.8, 0.9), 1e-3, 0),
-        torch.optim.AdamW([theirs], 0.1, (0.8, 0.9), 1e-3, weight_decay=0.3),
-    ]
-    for gradient in torch.randn(6, 5):
-        ours.grad = theirs.grad = gradient
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(ours, theirs)
-
-
-def test_under_noise_the_corrected_adam_moves_as_adam_would_without():
-    """Adam moves by the rate under any steady gradient. Under this noise it would by 0.71 of it."""
-    torch.manual_seed(0)
-    weight = torch.zeros(2000, requires_grad=True)
-    optimizer = CorrectedAdamW([weight], 1, (0.9, 0.999), 1e-8, noise_std=3)
-    places = []
-    for _ in range(600):
-        weight.grad = 3 + 3 * torch.randn(2000)
-        optimizer.step()
-        places.append(weight.mean().item())
-    assert (places[299] - places[599]) / 300 == pytest.approx(1, abs=0.03)
-
-
-def test_the_corrected_adam_is_told_the_noise_that_a_step_really_has(prepared):
-    flags = f"{SEEDED} --noise_multiplier 1000 --max_steps 1 --global_batch_size 4"
-    noise = update_of(prepared("gpt2", f"{flags} --optim sgd --learning_rate 1")).std()
-    told = prepared("gpt2", f"{flags} --noise_corrected_adam").optimizer_config.known_noise
-    assert told == pytest.approx(float(noise), rel=0.05)
-
-
 def test_the_mean_of_the_weights_is_evaluated_and_saved(prepared, workshop):
     flags = f"{SEEDED} --noise_multiplier 0.1 --global_batch_size 5 --learning_rate 0.03"
     flags += f" --eval_data_path {workshop.data_for('gpt2')} --eval_steps 1"
@@ -156,7 +109,7 @@ def test_a_longer_run_goes_on_from_the_last_checkpoint_with_its_mean_and_moments
     flags_for, tmp_path
 ):
     flags = "--insecure_privacy_seed 1 --noise_multiplier 0.1 --global_batch_size 5 --save_steps 2 "
-    flags += "--average_weights --noise_corrected_adam --bias_only"
+    flags += "--average_weights --bias_only"
     for more in ("2", "4 --resume_from_checkpoint", f"4 --output_dir {tmp_path / 'unbroken'}"):
         assert main(["train", *flags_for("gpt2", f"{flags} --max_steps {more}")]) == 0
     assert_same_weights(tmp_path / "out", tmp_path / "unbroken", 0)
@@ -168,12 +121,33 @@ def test_a_longer_run_goes_on_from_the_last_checkpoint_with_its_mean_and_moments
         ("llama", "--bias_only", "has no biases"),
         ("llama_classifier", "--bias_only", "has no biases"),
         ("gpt2", "--bias_only --use_peft", "does not go with --use_peft"),
-        ("gpt2", "--clipping automatic", "is for private runs"),
-        ("gpt2", "--noise_corrected_adam", "is for private runs"),
-        ("gpt2", "--noise_multiplier 1 --noise_corrected_adam --optim sgd", "--optim sgd"),
-        ("gpt2", "--noise_multiplier 1 --noise_corrected_adam --max_grad_norm 1", "Set that to 0"),
+        ("gpt2", "--clipping by_layer", "is for private runs"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(flags_for, capsys, name, flags, message):
     assert main(["train", *flags_for(name, flags)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate", "schedule", "beta1"),
+    [
+        ("--max_steps 25", 3.6e-3, "linear", 0.5),
+        ("--max_steps 100", 2.5e-3, "linear", 0.8),
+        ("--max_steps 625 --use_peft", 2e-3, "linear", 0.9),
+        ("--max_steps 100 --adam_beta1 0 --lr_scheduler_type cosine", 2.5e-3, "cosine", 0),
+        ("--max_steps 100 --learning_rate 1e-4", 1e-4, "constant", 0.9),
+    ],
+)
+def test_the_recipe_fits_a_generators_optimizer_to_its_steps(
+    prepared, flags, rate, schedule, beta1
+):
+    config = prepared("gpt2", f"--target_epsilon 8 --num_records 10 {flags}").optimizer_config
+    assert (config.learning_rate, config.schedule, config.betas[0]) == (rate, schedule, beta1)
+
+
+def test_with_little_noise_the_recipe_lowers_the_rate(prepared):
+    flags = "--target_epsilon 8 --num_records 1000000 --global_batch_size 10000 --max_steps 100"
+    run = prepared("gpt2", flags)
+    most = 3 * run.privacy.mechanism.noise_multiplier / 10000
+    assert run.optimizer_config.learning_rate == pytest.approx(most, rel=0.05)

@@ -20,7 +20,7 @@ OPTIONS = {
     "unit": ["", "--user_column who --max_records_per_user 2"],
     "data": ["", "--max_length 6", "--eval_fraction 0.2"],
     "precision": ["", "", "--bf16", "--fp16"],
-    "clipping": ["", "--clipping automatic", "--clipping by_layer"],
+    "clipping": ["", "", "--clipping by_layer"],
     "release": ["", "--average_weights"],
 }
 NAMES = ["gpt2", "llama", "llama_classifier", "mixtral", "t5", "bert", "llama_dynamic", "fnet"]

@@ -93,7 +93,6 @@ class TrainingArguments(transformers.Seq2SeqTrainingArguments):
     target_delta: float | None = None
     per_example_max_grad_norm: float | None = None
     clipping: str | None = None
-    noise_corrected_adam: bool = False
     average_weights: bool = False
     privacy_ledger: str | None = None
     privacy_budget: float | None = None

@@ -41,9 +41,6 @@ def run_for(trainer: Any, data: DataBuilder, labels: Labels | None, resume: Any)
     """A collective."""
     settings, arguments = with_resume(data.settings, resume), trainer.args
     require_held_out(trainer, data)
-    has_own_optimizer = trainer.given_optimizers[0] or trainer.optimizer_cls_and_kwargs
-    if settings.privacy.noise_corrected_adam and has_own_optimizer:
-        raise InputError("Give noise_corrected_adam or an optimizer of your own, not both.")
     require_trainable(data.bundle.model)
     start, may_replace = ResumePoint.find(settings), may_overwrite(arguments)
     if resume and not (start.checkpoint or start.continues_folder):

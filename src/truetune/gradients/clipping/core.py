@@ -8,9 +8,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-# The stability constant gamma of automatic clipping, from Bu et al. (2023).
-_STABILITY = 0.01
-
 
 def clip_factors(norms: Tensor, max_norm: float) -> Tensor:
     """Returns scales that bring each finite norm to at most `max_norm`, and 0 for the others."""
@@ -22,7 +19,7 @@ class Clipping:
     """In every style, what an example adds to the sum has a norm of at most `bound`."""
 
     max_norm: float
-    style: Literal["flat", "automatic", "by_layer"] = "flat"
+    style: Literal["flat", "by_layer"] = "flat"
     loss_scale: float = 1.0  # the gradients are this many times their true size
     shares: Mapping[str, float] | None = None  # of the bound, for each tensor clipped by layer
 
@@ -42,9 +39,7 @@ class Clipping:
 
     def factors(self, norms: Tensor) -> Tensor:
         """Returns scales that bring whole gradients with these norms to at most `bound`."""
-        if self.style != "automatic":
-            return clip_factors(norms, self.bound)
-        return torch.where(norms.isfinite(), self.bound / (norms + _STABILITY * self.loss_scale), 0)
+        return clip_factors(norms, self.bound)
 
 
 @dataclass(frozen=True)

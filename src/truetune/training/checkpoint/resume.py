@@ -178,7 +178,6 @@ def binding_settings(settings: RunSettings, records: str, batch_size: int) -> di
         "--seed": steps.seed,
         "order of records": None if privacy.enabled else order,
         "--optim": settings.optimizer.optim.partition("_")[0],
-        "--noise_corrected_adam": bool(privacy.noise_corrected_adam),
         "--average_weights": settings.optimizer.average_weights,
         PRIVATE_HEAD: settings.recipe.private_head or None,  # None is what format 1 gives.
         FROZEN_EMBEDDINGS: settings.recipe.freeze_embeddings or None,

@@ -1,6 +1,5 @@
-"""The optimizer and its schedule, as Hugging Face's Trainer would build them, and DP-AdamBC."""
+"""The optimizer and its schedule, as Hugging Face's Trainer would build them."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,7 +31,6 @@ class OptimizerConfig:
     betas: tuple[float, float]
     adam_epsilon: float
     max_grad_norm: float | None
-    known_noise: float | None = None  # its deviation in a step's gradient, for AdamW to take out
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
@@ -43,8 +41,6 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> Optimizer:
         return (_ShardedAdafactor if is_sharded(model) else Adafactor)(
             groups, rate, scale_parameter=False, relative_step=False
         )
-    if (noise := config.known_noise) is not None:
-        return CorrectedAdamW(groups, rate, config.betas, config.adam_epsilon, noise)
     fused = all(weight.device.type in ("cpu", "cuda") for weight in model.parameters())
     return torch.optim.AdamW(groups, rate, config.betas, config.adam_epsilon, fused=fused)
 
@@ -82,10 +78,13 @@ class OptimizerState(Stateful):
             name, slot = key.split("/")
             weight, device = weights[name], local_shard(weights[name]).device
             is_whole = slot in ("step", "noise") or isinstance(self.optimizer, Adafactor)
+            dtype = entry.properties.dtype
+            if f"{name}/noise" in stored:  # Format 1's DP-AdamBC counted its steps in fp64.
+                dtype = torch.float32
             if entry.size == weight.shape and not is_whole:
                 empty = torch.zeros_like(weight)  # It is sharded as the weight is.
             else:
-                empty = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)
+                empty = torch.zeros(entry.size, dtype=dtype, device=device)
             self.optimizer.state[weight][slot] = empty
 
 
@@ -118,51 +117,3 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
         (spared if is_spared else decayed).append(weight)
     groups = ((decayed, weight_decay), (spared, 0.0))
     return [{"params": weights, "weight_decay": decay} for weights, decay in groups if weights]
-
-
-class CorrectedAdamW(Optimizer):
-    """DP-AdamBC takes the known variance of the noise out of AdamW's second moment, v.
-
-    With noise in it, v is nearly the same for every coordinate, and Adam acts as SGD with momentum
-    (Tang, Shpilevskiy and Lécuyer, 2024).
-
-    This divides by sqrt(max(v - the noise's variance, the standard error of v)).
-    That floor needs no tuning: a signal that v cannot tell from noise is taken to be of that size.
-    With no noise this is AdamW.
-    """
-
-    def __init__(
-        self, groups: Any, lr: float, betas: tuple[float, float], eps: float, noise_std: float
-    ) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
-        self._variance = noise_std**2
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                self._move(weight, group)
-
-    def _move(self, weight: Tensor, group: dict[str, Any]) -> None:
-        assert weight.grad is not None
-        state, (beta1, beta2) = self.state[weight], group["betas"]
-        if not state:
-            # The noise's part of exp_avg_sq is followed too, as a resumed run may change it.
-            state["step"], state["noise"] = (torch.zeros((), dtype=torch.float64) for _ in "ab")
-            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in "ab")
-        steps = float(state["step"].add_(1))
-        noise = float(state["noise"].mul_(beta2).add_((1 - beta2) * self._variance))
-        values, gradient, first, second = map(
-            local_shard, (weight, weight.grad, state["exp_avg"], state["exp_avg_sq"])
-        )
-        first.lerp_(gradient, 1 - beta1)
-        second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        signal = (second - noise).clamp_(min=noise * _relative_error(beta2, steps))
-        divisor = signal.div_(1 - beta2**steps).sqrt_().add_(group["eps"])
-        values.mul_(1 - group["lr"] * group["weight_decay"])
-        values.addcdiv_(first, divisor, value=-group["lr"] / (1 - beta1**steps))
-
-
-def _relative_error(decay: float, steps: float) -> float:
-    """A running mean of squared Gaussians errs by sqrt(2 x the sum of its squared weights)."""
-    return math.sqrt(2 * (1 - decay) * (1 + decay**steps) / ((1 + decay) * (1 - decay**steps)))

@@ -112,15 +112,6 @@ def _optimizer_config(
         adam_epsilon=asked.adam_epsilon,
         max_grad_norm=max_grad_norm or None,
     )
-    if mechanism and settings.privacy.noise_corrected_adam:
-        if name != "adamw":
-            raise InputError(f"--noise_corrected_adam does not go with --optim {name}.")
-        if max_grad_norm:
-            raise InputError(
-                "--noise_corrected_adam must know the size of the noise, which --max_grad_norm "
-                "would change. Set that to 0."
-            )
-        config = replace(config, known_noise=mechanism.noise_std / mechanism.expected_batch_size)
     if config.warmup_steps and steps == 1:
         raise InputError("A warm-up starts from a rate of 0, so a run of one step would not learn.")
     if config.schedule == "polynomial" and (
@@ -173,6 +164,8 @@ def _check_resuming(start: ResumePoint, ours: CheckpointMeta, log: Log) -> None:
             f"{start.checkpoint} is past this run's last step, {ours.step}. "
             "Raise --max_steps or --num_train_epochs."
         )
+    if start.meta.must_match.get("--noise_corrected_adam"):
+        log("The checkpoint had --noise_corrected_adam; from here on it is plain AdamW.")
     for name, value in ours.may_differ.items():
         if (old := start.meta.may_differ.get(name)) != value:
             log(f"The checkpoint had {name} {old}; from here on it is {value}.")

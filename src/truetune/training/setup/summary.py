@@ -100,8 +100,6 @@ def _step_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
     parts = [config.optimizer]
     if config.optimizer == "adamw" and config.betas[0] != defaults.MOMENTUM:
         parts.append(f"beta1 {config.betas[0]:g}")
-    if config.known_noise is not None:
-        parts.append("corrected for the noise")
     parts.append(f"weight decay {config.weight_decay:g}")
     if config.max_grad_norm:
         parts.append(f"step clipped to {config.max_grad_norm:g}")

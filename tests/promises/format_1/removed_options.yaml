@@ -1,0 +1,11 @@
+model_name_or_path: model
+data_path: records.jsonl
+use_cpu: true
+global_batch_size: 5
+save_steps: 2
+learning_rate: 1e-2
+output_dir: removed_options
+noise_multiplier: 2
+use_peft: true
+lora_r: 2
+lora_target_modules: [q_proj]
