@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 from truetune.errors import PrivacyError
 from truetune.privacy import noisy_sums
-from truetune.privacy.head import Features, fit_head
+from truetune.privacy.head import Features, clipping_norm_for, fit_head
 from truetune.privacy.noisy_sums import NoisySums, OuterProducts
 from truetune.privacy.randomness import SecretKey
 
@@ -142,3 +142,12 @@ def test_all_releases_together_are_one_gaussian_mechanism(link, newcomer, monkey
     assert 0.3 < max(moves) <= 1 + 1e-6
     assert 0.95 < sum((0.5 / std) ** 2 for _, std, _ in asked) <= 1
     assert all(map(torch.equal, *heads))
+
+
+@pytest.mark.parametrize("octaves", [1, 2, 3])
+def test_the_clipping_norm_is_above_most_norms_however_wide_their_spread(octaves):
+    norms = 2 ** (4 + octaves * torch.randn(256))
+    for seed in range(10):
+        norm = clipping_norm_for(norms, NoisySums(7, SecretKey.insecure(seed)))
+        assert 0.55 < (norms < norm).float().mean() < 0.95
+    assert clipping_norm_for(norms, NoisySums(700, SecretKey.insecure(0))) is None

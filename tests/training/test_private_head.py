@@ -218,7 +218,7 @@ def test_the_plan_gives_the_recipe_and_its_reasons(flags, shown, hidden, train, 
     assert hidden not in said
 
 
-def test_the_clipping_norm_is_typical_of_the_gradients_and_a_resumed_run_keeps_it(train, tmp_path):
+def test_the_clipping_norm_is_measured_and_a_resumed_run_keeps_it(train, tmp_path):
     flags = "--target_epsilon 1000 --max_steps 1 --global_batch_size 60 --save_steps 1 "
     flags += "--warmup_steps 0 --learning_rate 1e-9 --private_head"
     train(flags)
@@ -230,9 +230,9 @@ def test_the_clipping_norm_is_typical_of_the_gradients_and_a_resumed_run_keeps_i
         loss = model(**tokenizer(row["text"], return_tensors="pt"), labels=label).loss
         norms.append(torch.nn.utils.get_total_norm(torch.autograd.grad(loss, weights)))
     norm = statement_in(tmp_path / "out")["max_grad_norm"]
+    low, high = torch.stack(norms).quantile(torch.tensor([0.6, 0.9]))
     assert norm != 0.1
-    near = [sum(at / 3 < each < at * 3 for each in norms) for at in (norm, *norms)]
-    assert near[0] >= 0.7 * max(near)
+    assert low / 2 < norm < high * 2
     train(f"{flags} --resume_from_checkpoint {tmp_path}/out.run/checkpoint-1", out="again")
     assert statement_in(tmp_path / "again")["max_grad_norm"] == norm
 

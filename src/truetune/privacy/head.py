@@ -102,7 +102,18 @@ class _Statistics:
 
 
 def _typical(parts: Iterable[tuple[Tensor, Tensor]], sums: NoisySums, share: float) -> float | None:
-    """Gives the geometric mean of the three octaves that hold the most norms, unless noise could.
+    """Gives the geometric mean of the three octaves with the most norms, if they stand out."""
+    histogram, first = _octave_counts(parts, sums, share)
+    if first is None:
+        return None
+    counts = histogram[first : first + 3].clamp(min=1e-9)
+    return float(2 ** (counts @ _OCTAVES[first : first + 3] / counts.sum()))
+
+
+def _octave_counts(
+    parts: Iterable[tuple[Tensor, Tensor]], sums: NoisySums, share: float
+) -> tuple[Tensor, int | None]:
+    """Gives a noised histogram, and where its three fullest octaves start if they stand out.
 
     Each part has the weights of some units' rows, and a norm for each row.
     """
@@ -111,11 +122,8 @@ def _typical(parts: Iterable[tuple[Tensor, Tensor]], sums: NoisySums, share: flo
         for weights, norms in parts
     )
     histogram = sums.release(in_octaves, (1, len(_OCTAVES)), 1, share)[0].float()
-    first = int(histogram.unfold(0, 3, 1).sum(1).argmax())
-    counts = histogram[first : first + 3].clamp(min=1e-9)
-    if counts.sum() < _STANDS_OUT * sums.std(share):
-        return None
-    return float(2 ** (counts @ _OCTAVES[first : first + 3] / counts.sum()))
+    most, first = histogram.unfold(0, 3, 1).sum(1).max(0)
+    return histogram, None if most < _STANDS_OUT * sums.std(share) else int(first)
 
 
 def fewest_units(noise_multiplier: float) -> float:
@@ -129,14 +137,19 @@ def _usual_norm(width: int) -> float:
 
 
 def clipping_norm_for(norms: Tensor, sums: NoisySums) -> float | None:
-    """Spends what is left of `sums` on the typical one of these gradient norms, one for each unit.
+    """Spends what is left of `sums` on the upper quartile of these norms, one for each unit.
 
     Far below it, examples that the head gets right would pull as hard as those that it gets wrong,
     and steps would only make it surer. Gives None if the noise hides the answer.
     """
     rows = torch.ones(len(norms), 1, 1, device="cpu")
-    norm = _typical([(rows, norms[:, None])], sums, sums.share_left)
-    return norm and float(f"{norm:.2g}")
+    histogram, first = _octave_counts([(rows, norms[:, None])], sums, sums.share_left)
+    if first is None:
+        return None
+    near = slice(max(first - 4, 0), first + 6)  # Further octaves would add more noise than norms.
+    counts = histogram[near].clamp(min=0)
+    filled = (0.75 * counts.sum() - counts.cumsum(0) + counts) / counts.clamp(min=1e-9)
+    return float(f"{2 ** (_OCTAVES[near][0] - 0.5 + filled.clamp(0, 1).sum()):.2g}")
 
 
 def _shrunk(noised: Tensor, error: float) -> Tensor:

@@ -24,7 +24,7 @@ class PrivacySettings(Group):
     )
     per_example_max_grad_norm: float | None = option(
         "The clipping norm, which bounds each example's gradient. By default 0.1, or after a "
-        "private head a typical gradient's norm, measured with noise.",
+        "private head the upper quartile of the gradients' norms, measured with noise.",
         limit=POSITIVE,
     )
     clipping: Literal["flat", "by_layer"] | None = option(

@@ -97,7 +97,7 @@ def _fit_head(run: Run, state: TrainState, hooks: TrainingHooks) -> Run:
         return run
     assert run.privacy
     assert state.accountant
-    state.logger.log(f"The clipping norm is {norm:g}, which is typical of the gradients.")
+    state.logger.log(f"The clipping norm is {norm:g}, which most gradients are below.")
     plan = replace(run.privacy, mechanism=replace(run.privacy.mechanism, max_grad_norm=norm))
     state.accountant.plan = plan
     state.checkpointer.meta.may_differ[CLIPPING_NORM] = str(norm)

@@ -180,7 +180,7 @@ def reasons(run: Run) -> Iterator[Row]:
         yield "then steps", "The head has enough, so the rest of the budget adapts the features."
         yield "frozen", "Steps would add more noise than gain to the head and the embeddings."
     if plan.head and settings.leaves_clipping_open:
-        yield "clipping norm", "At a typical gradient's norm, the head's mistakes count the most."
+        yield "clipping norm", "Above most gradients' norms, the head's mistakes count the most."
     if not asked.has_length:
         is_cut = run.sampler.epochs_after(plan.steps) < _EPOCHS and run.train.device.type == "cpu"
         longer = "A CPU would take hours for more. --num_train_epochs gives a better model."

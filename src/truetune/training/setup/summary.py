@@ -128,7 +128,7 @@ def _privacy_rows(run: Run, plan: PrivacyPlan) -> Iterator[Row]:
     yield f"{unit}s", f"{plan.census.count:,}, {source}"
     norm = f"{mechanism.max_grad_norm:g} a {unit}, {mechanism.clipping.replace('_', ' ')}"
     if plan.head and run.settings.leaves_clipping_open:
-        norm = f"a typical {unit}'s, measured with noise after the head"
+        norm = f"above most {unit}s' gradients, measured with noise after the head"
     if plan.steps:
         yield "clipping norm", marked(norm, privacy.per_example_max_grad_norm)
         noise = f"{mechanism.noise_multiplier:g} x the norm"
