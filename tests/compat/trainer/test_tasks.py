@@ -77,7 +77,8 @@ def regression(workshop):
 
 def image_classification(workshop):
     tf.set_seed(0)
-    folder, pixels = workshop.folder / "resnet", np.random.randint(256, size=(10, 9, 12, 3))
+    folder = workshop.folder / "resnet_and_images"
+    pixels = np.random.randint(256, size=(10, 9, 12, 3))
     paths = [str(folder / f"{k}.png") for k in range(10)]
     if not folder.exists():
         config = tf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
