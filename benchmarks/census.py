@@ -23,7 +23,8 @@ from truetune.training.setup.sampling import privacy_plan
 
 E2E_RECORDS = 42_061
 # With a private head and two classes, distilbert's plan gains its steps near these counts.
-SWITCHES = {1: 15_200, 3: 5_630, 8: 2_420}
+# Near 3,020 it comes to have under four epochs, and its head gets more.
+SWITCHES = {1: [15_200], 3: [5_630], 8: [2_420, 3_020]}
 COUNTS = (30, 500)
 
 
@@ -76,13 +77,14 @@ def true_over_accounted_delta(epsilon: float, count: int, choices: tuple[bool, .
 
 
 def main() -> None:
-    for epsilon, switch in SWITCHES.items():
+    for epsilon, switches in SWITCHES.items():
         print(f"epsilon {epsilon}, {E2E_RECORDS:,} records: {cost(epsilon)}", flush=True)
         for count in COUNTS:
             ratio = true_over_accounted_delta(epsilon, count, (False,))
             print(f"  {count:,} records: true delta / the accountant's = {ratio:.3f}", flush=True)
-        ratio = true_over_accounted_delta(epsilon, switch, (False, True))
-        print(f"  the worst of a head, steps and both, near {switch:,}: {ratio:.3f}", flush=True)
+        for count in switches:
+            ratio = true_over_accounted_delta(epsilon, count, (False, True))
+            print(f"  the worst of a head, steps and both, near {count:,}: {ratio:.3f}", flush=True)
 
 
 if __name__ == "__main__":
