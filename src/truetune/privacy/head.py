@@ -79,9 +79,13 @@ class _Statistics:
         return bound * self.sums.std(share) / self.units
 
     def typical_norm(self, of_rows: OfRows, guess: float) -> float:
-        """Gives the `guess` if the noise hides the answer."""
+        """The geometric mean of the three fullest octaves, or `guess` if the noise hides them."""
         norms = ((part.row_weights, of_rows(part).norm(dim=2)) for part in self.parts)
-        return _typical(norms, self.sums, _SMALL) or guess
+        histogram, first = _octave_counts(norms, self.sums, _SMALL)
+        if first is None:
+            return guess
+        counts = histogram[first : first + 3].clamp(min=1e-9)
+        return float(2 ** (counts @ _OCTAVES[first : first + 3] / counts.sum()))
 
     def centre(self, of_rows: OfRows, size: int, reach: float, shares: Sequence[float]) -> Tensor:
         """Each round clips to `reach` times the typical distance from the last round's centre."""
@@ -99,15 +103,6 @@ class _Statistics:
     def transform(self, **changes: OfRows) -> None:
         for index, part in enumerate(self.parts):  # One at a time, since they may be large.
             self.parts[index] = replace(part, **{name: f(part) for name, f in changes.items()})
-
-
-def _typical(parts: Iterable[tuple[Tensor, Tensor]], sums: NoisySums, share: float) -> float | None:
-    """Gives the geometric mean of the three octaves with the most norms, if they stand out."""
-    histogram, first = _octave_counts(parts, sums, share)
-    if first is None:
-        return None
-    counts = histogram[first : first + 3].clamp(min=1e-9)
-    return float(2 ** (counts @ _OCTAVES[first : first + 3] / counts.sum()))
 
 
 def _octave_counts(

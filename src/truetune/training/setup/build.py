@@ -92,15 +92,14 @@ def _optimizer_config(
     task = bundle.task_info.task if bundle.task_info else None
     rate = defaults.adaptive_learning_rate(task, settings, weights)
     asked, name = settings.optimizer, settings.optimizer.optim.partition("_")[0]
-    mechanism = plan.mechanism if plan else None
     schedule, beta1 = "constant" if plan else "linear", defaults.MOMENTUM
     if plan and recipe.sets_the_optimizer(bundle, settings, plan.start):
         rate = recipe.learning_rate(bundle, settings, plan.mechanism, steps, rate)
         schedule, beta1 = "linear", recipe.momentum(steps)
     if name == "sgd":
-        rate = defaults.sgd_learning_rate(mechanism.max_grad_norm if mechanism else None)
+        rate = defaults.sgd_learning_rate(plan.mechanism.max_grad_norm if plan else None)
     # A noisy gradient's norm is nearly all noise, so clipping it would only shrink every step.
-    usual_norm = 0.0 if mechanism else 1.0
+    usual_norm = 0.0 if plan else 1.0
     max_grad_norm = usual_norm if asked.max_grad_norm is None else asked.max_grad_norm
     config = OptimizerConfig(
         optimizer=name,
