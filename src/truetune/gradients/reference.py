@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -21,7 +20,7 @@ from truetune.backend.parameters import ending_the_job_on_error, unsharded_param
 from truetune.backend.precision import at_least_fp32, sum_of_squares
 from truetune.errors import PrivacyError
 from truetune.gradients.class_weights import ClassWeightMode, ClassWeights
-from truetune.gradients.clipping.core import Clipping, clip_factors
+from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.fast_paths import fast_paths_off
 
 OnGradient = Callable[[str, Tensor], object]
@@ -142,10 +141,10 @@ class ReferencePass:
             norms, factors = squares.sqrt(), {}
             for name, norm in zip(names, norms[:, None], strict=True):
                 bound = clipping.layer_bound(name, len(self.parameters))
-                factors[name] = shares.factors(partial(clip_factors, max_norm=bound), norm)
+                factors[name] = shares.factors(norm, bound)
         else:
             norms = whole.expand(len(names))
-            factors = dict.fromkeys(names, shares.factors(clipping.factors, whole))
+            factors = dict.fromkeys(names, shares.factors(whole, clipping.bound))
         # A factor of zero is not enough, as zero times NaN is NaN.
         counts = zip(names, norms.isfinite().tolist(), strict=True)
         kept = {name: self.gradients[name] for name, is_finite in counts if is_finite}

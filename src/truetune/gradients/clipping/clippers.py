@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from truetune.backend.batch import Batch, LossesOf
 from truetune.backend.precision import full_precision
 from truetune.backend.rng import RandomState
 from truetune.errors import TrainingError
-from truetune.gradients.clipping.core import Clipping, Shares, clip_factors
+from truetune.gradients.clipping.core import Clipping, Shares
 from truetune.gradients.factored.forms import Dense, GradForms
 from truetune.gradients.factored.ghost_norm import (
     Grams,
@@ -104,7 +103,7 @@ class FlatClipper:
         if not all_finite:  # A factor of zero is not enough, as zero times NaN is NaN.
             for name, forms in gradients.items():
                 gradients[name] = tuple(form.only(finite) for form in forms)
-        factors = dict.fromkeys(traced.parameters, shares.factors(self._clipping.factors, norms))
+        factors = dict.fromkeys(traced.parameters, shares.factors(norms, self._clipping.bound))
         return ClippedSum(gradients, factors, norms, are_tight)
 
     def add_dropped(self, losses_of: LossesOf, batch: Batch, clipped: ClippedSum) -> None:
@@ -203,7 +202,7 @@ class PerLayerClipper:
         norms = squares[0].sqrt()
         with torch.no_grad():
             finite = tuple(form.only(norms.isfinite()) for form in forms)
-        return finite, shares.factors(partial(clip_factors, max_norm=bound), norms)
+        return finite, shares.factors(norms, bound)
 
 
 def clipper_for(

@@ -1,7 +1,7 @@
 """Defines the clipping styles. Their bound is the sensitivity of a sum of gradients."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,10 +37,6 @@ class Clipping:
             return self.bound / math.sqrt(tensors)
         return self.bound * self.shares[name]
 
-    def factors(self, norms: Tensor) -> Tensor:
-        """Returns scales that bring whole gradients with these norms to at most `bound`."""
-        return clip_factors(norms, self.bound)
-
 
 @dataclass(frozen=True)
 class Shares:
@@ -52,7 +48,7 @@ class Shares:
     divisor: Tensor | float = 1.0
     share: Tensor | None = None  # None is the whole
 
-    def factors(self, clip: Callable[[Tensor], Tensor], norms: Tensor) -> Tensor:
+    def factors(self, norms: Tensor, bound: float) -> Tensor:
         """Returns the scale of each gradient, given its norm after the division."""
         share = 1.0 if self.share is None else self.share.clamp(0, 1)
-        return clip(norms) * (share / self.divisor)
+        return clip_factors(norms, bound) * (share / self.divisor)
