@@ -1,8 +1,8 @@
 """Opacus with truetune's tokens, defaults and accountant, and as much work as fits in a given time.
 
-Only its steps count as its time. Its mode is the quickest that works, and what it cannot afford is
-taken from the batch size and the number of steps in equal shares. It takes the number of records
-and the labels as public, so it spends none of its epsilon on a census.
+Only its steps count as its time, and it gets truetune's matrix back end. Its mode is the quickest
+that works, and what it cannot afford is taken from the batch size and the number of steps in equal
+shares. It takes the number of records and the labels as public, so it spends nothing on a census.
 """
 
 import copy
@@ -17,6 +17,7 @@ from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
 from benchmarks.peers import GivenLosses, example_losses
 from truetune.cli.train import PARSER
+from truetune.gradients.fused.cpu_matmul import quick_products
 from truetune.models.save_pretrained import save_pretrained
 from truetune.privacy.accounting import noise_for
 from truetune.settings.train import TrainSettings
@@ -49,8 +50,9 @@ def _steps(run, model, mode, batch_size, noise):
         parts = torch.tensor(by_length).split(MICRO_BATCH)
         for number, part in enumerate(parts, 1):
             batch = run.train.source.batch_of(part.tolist()).on(run.train.device).tensors
-            losses = example_losses(run.task_info.task.name, wrapped, model, batch)
-            (rest[0](losses, None) if mode == "ghost" else losses.sum()).backward()
+            with quick_products(model):
+                losses = example_losses(run.task_info.task.name, wrapped, model, batch)
+                (rest[0](losses, None) if mode == "ghost" else losses.sum()).backward()
             optimizer.signal_skip_step(number < len(parts))
             optimizer.step()
             optimizer.zero_grad()
