@@ -73,6 +73,9 @@ class GivenLosses:
 
 
 def example_losses(task, wrapped, model, batch):
+    if task == "image_classification":
+        logits = wrapped(batch["pixel_values"]).logits.float()
+        return F.cross_entropy(logits, batch["labels"], reduction="none")
     ids, labels, inputs = batch["input_ids"], batch["labels"], {}
     if task == "seq2seq":
         inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)

@@ -150,7 +150,7 @@ def _quietly(arguments):
     return said.getvalue()
 
 
-def compare_budgets(bench, private, ordinary, rows):
+def compare_budgets(bench, private, ordinary, rows, minutes):
     bench.show_header("run")
     for row in rows:
         if row == "private":
@@ -160,7 +160,8 @@ def compare_budgets(bench, private, ordinary, rows):
         elif row == "ordinary":
             bench.show(bench.ours(ordinary), "no privacy")
         else:
-            bench.show(bench.opacus(private, bench.ours(private)["seconds"]), "Opacus")
+            seconds = 60 * minutes if minutes else bench.ours(private)["seconds"]
+            bench.show(bench.opacus(private, seconds), "Opacus")
 
 
 def compare_options(bench, seeds):
@@ -186,6 +187,7 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=["private"])
     parser.add_argument("--private", help="flags for the private runs, in place of the usual ones")
     parser.add_argument("--ordinary", default="", help="flags for the run without privacy")
+    parser.add_argument("--minutes", type=float, help="for Opacus, in place of the private run's")
     parser.add_argument("--seeds", type=int, default=1, help="for `options`")
     options = parser.parse_args()
     task = TASKS[options.task]
@@ -200,7 +202,7 @@ def main():
     else:
         more = PUBLISHED * options.full if options.private is None else options.private
         private = f"--target_epsilon {options.epsilon or task.epsilon:g} {more}"
-        compare_budgets(bench, private, options.ordinary, options.rows)
+        compare_budgets(bench, private, options.ordinary, options.rows, options.minutes)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from truetune.errors import InputError
 from truetune.privacy import census, mechanism, noisy_sums, private_step
 from truetune.privacy.noise import add_noise
 from truetune.privacy.sampling import poisson_draw
+from truetune.training.setup import recipe
 
 GELU = NewGELUActivation.forward
 UNITS, HELD_OUT = 44, 0.05
@@ -43,10 +44,13 @@ class Case:
     by_person: bool = False
     bf16: bool = False
     fsdp: bool = False
+    is_slow: bool = False  # The processor cannot afford ten epochs, so the length is measured.
     seed: int = 0
 
     def __str__(self):
-        switches = (name for name in ("by_person", "bf16", "fsdp") if getattr(self, name))
+        switches = (
+            name for name in ("by_person", "bf16", "fsdp", "is_slow") if getattr(self, name)
+        )
         return "-".join([self.front_end, self.data, self.newcomer, *switches]).replace(" ", "_")
 
 
@@ -107,7 +111,8 @@ def _through_the_cli(case, rows, model, folder):
         else:
             file.writelines(json.dumps(row) + "\n" for row in rows)
     flags = f"--model_name {model} --data_path {path} --output_dir {folder / 'out'} --use_cpu "
-    flags += "--target_epsilon 10 --global_batch_size 32 --num_train_epochs 1 --skip_bad_records "
+    flags += "--target_epsilon 10 --global_batch_size 32 --skip_bad_records "
+    flags += "" if case.is_slow else "--num_train_epochs 1 "
     flags += f"--bf16 {case.bf16} --save_steps 1"
     if case.by_person:
         flags += f" --user_column who --eval_fraction {HELD_OUT}"
@@ -192,6 +197,8 @@ def _transcript(case, rows, model, folder, earlier=None, place=None):
         patch.setattr(noisy_sums, "add_noise", answer)
         patch.setattr(private_step, "add_noise", answer)
         patch.setattr(mechanism, "poisson_draw", draw)
+        if case.is_slow:
+            patch.setattr(recipe, "_affordable", lambda _, units, tokens: units + 64 // tokens)
         front_end = _through_the_cli if case.front_end == "cli" else _through_trainer
         has_finished = front_end(case, rows, model, folder)
     join(use_cpu=True).barrier()
@@ -225,6 +232,7 @@ def replay(case, model, folder):
     asked = [[(each.step, each.std) for each in run.questions] for run in (first, second)]
     assert asked[0] == asked[1], "other questions"
     statement, moves = json.loads(first.release["out/privacy.json"]), []
+    assert case.is_slow == bool(statement["census"]["length"])
     head_squares = 0.0
     for old, new in zip(first.questions, second.questions, strict=True):
         names = old.exact.keys() | new.exact.keys()
@@ -235,7 +243,8 @@ def replay(case, model, folder):
         if any(name.startswith("head ") for name in old.exact):  # These share one charge.
             head_squares += squares * (statement["private_head"]["noise_multiplier"] / old.std) ** 2
             continue
-        charged = statement if old.step else statement["census"]["charge"]
+        charge = "length_charge" if "length" in old.exact else "charge"
+        charged = statement if old.step else statement["census"][charge]
         moves.append(math.sqrt(squares) * charged["noise_multiplier"] / old.std)
     most = max(*moves, math.sqrt(head_squares))
     assert most <= 1.001, f"past the sensitivity: {most:.3f}"

@@ -14,11 +14,11 @@ from truetune.cli import main
 from truetune.errors import InputError
 from truetune.privacy.accounting import noise_for
 from truetune.privacy.accounting.epsilon import default_delta
-from truetune.privacy.census import noise_for_budget, take_census
+from truetune.privacy.census import Census, noise_for_budget, take_census, with_length
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.randomness import SecretKey
 from truetune.training.checkpoint.checkpointer import Checkpointer
-from truetune.training.setup import defaults
+from truetune.training.setup import defaults, recipe
 
 DIAGNOSES = ["flu", "cold"] * 20 + ["rare disease"]
 
@@ -56,6 +56,18 @@ def test_the_noise_is_what_the_accountant_is_told():
     # A unit moves the count and one bin by 1, which is this many deviations.
     shift = math.hypot(*1 / figures.std(0)[:2])
     assert 1 / taken[0].charge.noise_multiplier == pytest.approx(shift, rel=0.06)
+
+
+def test_the_length_gets_the_noise_that_is_charged_and_no_unit_passes_its_bound():
+    lengths = [2**5.5] * 999 + [1e9]  # The others lie halfway between two answers.
+    taken = [
+        with_length(Census(1000, True), lengths, 512, 0.3, SecretKey.insecure(seed))
+        for seed in range(2000)
+    ]
+    assert {each.length for each in taken} == {32, 64}
+    shift = (1 - 2**5.5 / 512) / taken[0].length_charge.noise_multiplier
+    longer = sum(each.length == 64 for each in taken)
+    assert stats.binomtest(longer, len(taken), stats.norm.cdf(shift)).pvalue > 1e-3
 
 
 def test_a_label_that_one_unit_holds_is_released_less_often_than_delta():
@@ -141,6 +153,31 @@ def test_a_resumed_run_reuses_its_census(train, tmp_path, monkeypatch, first_sav
     assert statement["census"] == census
     assert [phase["steps"] for phase in statement["phases"]] == [1, 2]
     assert statement["shared_ledger"]["epsilon"] == statement["epsilon"]
+
+
+def test_on_a_cpu_longer_texts_get_fewer_steps_and_their_length_is_charged_once(
+    flags_for, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(recipe, "_affordable", lambda _, units, tokens: 2048 // tokens)
+
+    def train(words, more=""):
+        (data := tmp_path / "data.csv").write_text("text\n" + f"{'w1 ' * words}\n" * 600)
+        flags = f"--data_path {data} --target_epsilon 8 --num_records 600 --global_batch_size 32"
+        assert main(["train", *flags_for("llama", f"{flags} --save_steps 1 {more}")]) == 0
+        return stored(tmp_path / "out")
+
+    short, long = train(6), train(30, "--overwrite_output_dir")
+    assert [(each["census"]["length"], each["steps"]) for each in (short, long)] == [
+        (8, 8),
+        (32, 2),
+    ]
+    assert (
+        long["phases"][0]["noise_multiplier"] == long["census"]["length_charge"]["noise_multiplier"]
+    )
+    assert second_opinion(long) == long["epsilon"] <= 8
+    resumed = train(30, "--resume_from_checkpoint")
+    assert (resumed["census"], resumed["phases"]) == (long["census"], long["phases"])
+    assert train(30, "--overwrite_output_dir --max_steps 1")["census"]["length_charge"] is None
 
 
 @pytest.fixture

@@ -39,6 +39,8 @@ CASES = [
     Case("trainer", "text", "plain", by_person=True),
     Case("trainer", "labelled", "long", by_person=True, bf16=True),
     Case("cli", "tagged", "new tags"),
+    Case("cli", "text", "long", is_slow=True),
+    Case("cli", "text", "long", by_person=True, is_slow=True),
 ]
 
 

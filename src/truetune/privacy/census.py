@@ -6,7 +6,7 @@ A private run plans its steps and builds its classifier from the census, never f
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ _LEAST_NOISE = 0.1
 # A label needs precision to pass the threshold, while the count may be off by a few dozen.
 _WEIGHT_OF_THE_COUNT_BESIDE_LABELS = 0.5
 _THRESHOLDS_SHARE_OF_DELTA = 1 / 20
+_LENGTH_NOISE_PER_CENSUS_NOISE = 3  # It then costs a ninth as much.
+_SHORTEST = 8
 
 
 @dataclass(frozen=True)
@@ -37,20 +39,22 @@ class Census:
     count_is_public: bool
     histogram: Mapping[str, int] | None = None  # of the labels that passed the threshold
     threshold: float | None = None
-    charge: CensusCharge | None = None  # None if nothing was noised
+    charge: CensusCharge | None = None  # None if neither the count nor the labels were noised
+    length: int | None = None  # a unit's mean number of tokens, if the plan needed it
+    length_charge: CensusCharge | None = None
 
     @property
     def ledger(self) -> Ledger:
-        return Ledger(censuses=(self.charge,) if self.charge else ())
+        return Ledger(censuses=tuple(filter(None, (self.charge, self.length_charge))))
 
     @classmethod
     def of(cls, stored: Any, source: object) -> "Census":
         try:
-            charge = stored["charge"] and CensusCharge(**stored["charge"])
-            census = cls(**stored | {"charge": charge})
+            names = (name for name in ("charge", "length_charge") if stored.get(name))
+            census = cls(**stored | {name: CensusCharge(**stored[name]) for name in names})
             if type(census.count) is not int or census.count < 1:
                 raise ValueError("the count")
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{source}: the census is damaged. Restore the original.") from error
         return census
 
@@ -99,6 +103,19 @@ def take_census(
         histogram = {name: round(each) for name, each in noised.items() if each >= threshold}
     charge = CensusCharge(key.token("census") if key else "", std / sensitivity, threshold_delta)
     return Census(count, declared_count is not None, histogram, threshold, charge)
+
+
+def with_length(
+    census: Census, lengths: Iterable[float], longest: int, std: float, key: SecretKey | None
+) -> Census:
+    """Adds the noised mean of `lengths`, one for each unit, as the nearest power of two."""
+    sums = {"length": _scalar(sum(min(each / longest, 1) for each in lengths))}
+    std *= _LENGTH_NOISE_PER_CENSUS_NOISE
+    if key is not None:
+        add_noise(sums, std, key, step=0)
+    mean = max(min(float(sums["length"]) / census.count, 1) * longest, _SHORTEST)
+    charge = CensusCharge(key.token("length") if key else "", std, 0)
+    return replace(census, length=2 ** round(math.log2(mean)), length_charge=charge)
 
 
 def _scalar(value: float) -> torch.Tensor:

@@ -8,8 +8,15 @@ from truetune.console import listed
 from truetune.data.labels import in_label_order
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
-from truetune.privacy.census import Census, noise_beside_training, noise_for_budget, take_census
+from truetune.privacy.census import (
+    Census,
+    noise_beside_training,
+    noise_for_budget,
+    take_census,
+    with_length,
+)
 from truetune.privacy.randomness import SecretKey
+from truetune.settings.privacy import PrivacySettings
 from truetune.settings.train import RunSettings
 from truetune.training.checkpoint.resume import ResumePoint
 from truetune.training.terminal import Log
@@ -59,12 +66,7 @@ def _census(
                 f"{declared:,}. Leave out --num_records."
             )
         return start.census
-    if privacy.target_epsilon:
-        std = noise_for_budget(privacy.target_epsilon, privacy.target_delta)
-    else:
-        std = noise_beside_training(privacy.noise_multiplier or 0)
-    seed = privacy.insecure_privacy_seed
-    key = SecretKey.fresh() if seed is None else SecretKey.insecure(seed)
+    std, key = _noise_and_key(privacy)
 
     def take() -> Census:
         is_preview = ranks.is_simulated  # `truetune plan` trains nothing, so it spends nothing.
@@ -73,6 +75,23 @@ def _census(
         )
 
     return ranks.on_first(take)
+
+
+def census_with_length(
+    census: Census, lengths: Iterable[float], longest: int, settings: RunSettings, ranks: Ranks
+) -> Census:
+    """A collective. Each of `lengths` must follow from its own unit alone."""
+    std, key = _noise_and_key(settings.privacy)
+    secret = None if ranks.is_simulated else key
+    return ranks.on_first(lambda: with_length(census, lengths, longest, std, secret))
+
+
+def _noise_and_key(privacy: PrivacySettings) -> tuple[float, SecretKey]:
+    seed = privacy.insecure_privacy_seed
+    key = SecretKey.fresh() if seed is None else SecretKey.insecure(seed)
+    if privacy.target_epsilon:
+        return noise_for_budget(privacy.target_epsilon, privacy.target_delta), key
+    return noise_beside_training(privacy.noise_multiplier or 0), key
 
 
 def kept_labels(

@@ -45,6 +45,8 @@ def build_run(
     model, ranks, plan = bundle.model, bundle.mesh.ranks, None
     if settings.privacy.enabled:
         census = census or census_of_count(len(train), settings, start, ranks)
+        if start.meta is None:
+            census = recipe.census_for_the_plan(census, bundle, train, settings)
         plan = privacy_plan(bundle, settings, census, start, log)
         sampler: BatchSampler = PoissonSampler(plan, len(train))
     else:

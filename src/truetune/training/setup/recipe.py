@@ -15,8 +15,12 @@ from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec
 from truetune.models.head import output_layer
 from truetune.models.quantised import count_weights
+from truetune.privacy.census import Census
 from truetune.privacy.mechanism import Mechanism
 from truetune.settings.train import RunSettings, TrainSettings
+from truetune.training.batching.loader import MicroBatchLoader
+from truetune.training.batching.source import TokenDataset
+from truetune.training.batching.user_level import UserLevelSource
 from truetune.training.checkpoint.resume import (
     BATCH_SIZE,
     FROZEN_EMBEDDINGS,
@@ -24,6 +28,7 @@ from truetune.training.checkpoint.resume import (
     PRIVATE_HEAD,
     ResumePoint,
 )
+from truetune.training.private.census import census_with_length
 from truetune.training.run import ModelBundle, Row, Run
 from truetune.training.samplers import share_of
 from truetune.training.setup import defaults
@@ -34,7 +39,7 @@ _LEAST_HEAD_SHARE, _MOST_HEAD_SHARE = 0.05, 0.5
 _LEAST_UNITS_FOR_A_HEAD = 8000
 _EPOCHS, _FEW_EPOCHS, _MOST_EXAMPLES = 10, 4, 2_000_000
 _OPERATIONS_ON_A_CPU, _LEAST_EXAMPLES_ON_A_CPU = 1e14, 2000
-_TOKENS_IN_A_TEXT = 32  # The true lengths are confidential.
+_TOKENS_IN_A_TEXT = 32  # if the census has no length
 _FEWEST_STEPS, _MOST_STEPS = 24, 400
 # Noise moves a weight by the rate times the root of the steps, so the rules hold that product.
 _DRIFT_AFTER_A_HEAD, _DRIFT_PER_USUAL_RATE = 0.1, 25
@@ -78,9 +83,11 @@ class HeadBudget:
     sample_rate: float
 
 
-def head_budget(bundle: ModelBundle, settings: RunSettings, units: int, mu: float) -> HeadBudget:
+def head_budget(
+    bundle: ModelBundle, settings: RunSettings, census: Census, mu: float
+) -> HeadBudget:
     """The head gets what it needs. If that is most of the budget, steps would do more harm."""
-    layer = output_layer(bundle.model)
+    layer, units = output_layer(bundle.model), census.count
     assert layer is not None
     needed = _ENOUGH_FOR_A_HEAD * max(layer.out_features, 2) * math.sqrt(layer.in_features) / mu
     share = (needed / units) ** 2
@@ -88,18 +95,18 @@ def head_budget(bundle: ModelBundle, settings: RunSettings, units: int, mu: floa
         return HeadBudget(_MOST_HEAD_SHARE if settings.steps.has_length else 1.0, 1.0)
     share = max(share, _LEAST_HEAD_SHARE)
     # Few epochs make poor use of a budget, so their noise hardly grows if the head takes more.
-    if not settings.steps.has_length and _examples(bundle, settings, units) < _FEW_EPOCHS * units:
+    if not settings.steps.has_length and _examples(bundle, settings, census) < _FEW_EPOCHS * units:
         share = min(3 * share, _MOST_HEAD_SHARE)
     enough = max(needed / math.sqrt(_LEAST_HEAD_SHARE), _LEAST_UNITS_FOR_A_HEAD)
     return HeadBudget(share, min(enough / units, 1.0))
 
 
 def batch_and_steps(
-    bundle: ModelBundle, settings: RunSettings, units: int, mu: float, start: ResumePoint
+    bundle: ModelBundle, settings: RunSettings, census: Census, mu: float, start: ResumePoint
 ) -> tuple[int, int]:
     """`mu` is what the steps may spend. The batch may be larger than the data."""
-    asked, earlier = settings.steps, start.meta
-    epochs = asked.num_train_epochs or Fraction(_examples(bundle, settings, units), units)
+    asked, earlier, units = settings.steps, start.meta, census.count
+    epochs = asked.num_train_epochs or Fraction(_examples(bundle, settings, census), units)
     # A larger batch lowers the noise over the run, but from mu^2 / epochs of the data on it is
     # within a fifth of its floor. More steps are worth more than that.
     fewest = max(math.sqrt(epochs * units) / 5, _FEWEST_STEPS)
@@ -115,20 +122,45 @@ def batch_and_steps(
     return size, asked.fixed_steps or math.ceil(epochs * an_epoch)
 
 
-def _examples(bundle: ModelBundle, settings: RunSettings, units: int) -> int:
+def _examples(bundle: ModelBundle, settings: RunSettings, census: Census) -> int:
     """How many units the steps draw in all."""
-    wanted = min(_EPOCHS * units, max(_MOST_EXAMPLES, units))
+    info = bundle.task_info
+    usual = info.max_length if info and info.task.reads_images else _TOKENS_IN_A_TEXT
+    return _affordable(bundle, census.count, census.length or usual * _most_records(settings))
+
+
+def _most_records(settings: RunSettings) -> int:
+    return settings.units.max_records_per_user if settings.protects_users else 1
+
+
+def _affordable(bundle: ModelBundle, units: int, tokens: int) -> int:
+    wanted, info = min(_EPOCHS * units, max(_MOST_EXAMPLES, units)), bundle.task_info
     if bundle.mesh.ranks.device.type != "cpu":
         return wanted
-    info = bundle.task_info
-    tokens = info.max_length if info and info.task.reads_images else _TOKENS_IN_A_TEXT
-    tokens *= settings.units.max_records_per_user if settings.protects_users else 1
     tables = (each for each in bundle.model.modules() if isinstance(each, nn.Embedding))
     weights = count_weights(bundle.model)[0]
     if not (info and info.task.generates):  # Otherwise the output layer multiplies by a table.
         weights -= sum({each.weight: each.weight.numel() for each in tables}.values())
     affordable = _OPERATIONS_ON_A_CPU / (6 * max(weights, 1) * tokens)
     return min(wanted, max(round(affordable), _LEAST_EXAMPLES_ON_A_CPU))
+
+
+def census_for_the_plan(
+    census: Census, bundle: ModelBundle, train: MicroBatchLoader, settings: RunSettings
+) -> Census:
+    """A collective. Adds the units' mean length, if that could change the number of steps."""
+    info, source = bundle.task_info, train.source
+    records = source.tokens if isinstance(source, UserLevelSource) else source
+    # A user's collator is not known to measure each record alone.
+    is_text = info and not info.task.reads_images and isinstance(records, TokenDataset)
+    is_open = settings.privacy.target_epsilon and not settings.steps.has_length
+    if not (info and is_text and is_open) or census.length:
+        return census
+    longest = info.max_length * _most_records(settings)
+    if _affordable(bundle, census.count, longest) == _affordable(bundle, census.count, 1):
+        return census
+    # An encoder and its decoder each hold about half of the weights.
+    return census_with_length(census, train.lengths.mean(1), longest, settings, bundle.mesh.ranks)
 
 
 def sets_the_optimizer(bundle: ModelBundle, settings: RunSettings, start: ResumePoint) -> bool:
@@ -185,6 +217,8 @@ def reasons(run: Run) -> Iterator[Row]:
         is_cut = run.sampler.epochs_after(plan.steps) < _EPOCHS and run.train.device.type == "cpu"
         longer = "A CPU would take hours for more. --num_train_epochs gives a better model."
         yield "length", longer if is_cut else f"Little is gained after {_EPOCHS} epochs."
+        if is_cut and plan.census.length:
+            yield "", f"By the census, a {run.unit.kind} has about {plan.census.length:,} tokens."
     if not defaults.given_batch_size(asked, 1):
         yield (
             "batch size",

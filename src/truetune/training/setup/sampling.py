@@ -57,7 +57,7 @@ def privacy_plan(
             unused = Mechanism(1.0, count, before.heads[0].noise_multiplier, norm)
             return PrivacyPlan(unused, 0, delta, census, start, key, head)
         mu = math.sqrt(1 - share) / get_sigma_gaussian(target, delta)
-        size, length = ranks.broadcast(recipe.batch_and_steps(bundle, settings, count, mu, start))
+        size, length = ranks.broadcast(recipe.batch_and_steps(bundle, settings, census, mu, start))
         size = _batch_size(size, count, log)
     else:
         size, length = _for_given_noise(settings.steps, count, ranks, log)
@@ -88,7 +88,7 @@ def _head(
     target, spent = settings.privacy.target_epsilon, start.spent.joined(census.ledger)
     assert target
     with_all = _noise_for(spent, target, 1.0, 1, delta)
-    budget = recipe.head_budget(bundle, settings, census.count, 1 / with_all)
+    budget = recipe.head_budget(bundle, settings, census, 1 / with_all)
     noise = float(f"{with_all / math.sqrt(budget.share):.5g}")
     return HeadPlan(HeadCharge(key.token("head"), noise), budget.sample_rate), budget.share
 
