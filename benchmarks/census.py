@@ -14,7 +14,7 @@ from truetune.cli.train import PARSER
 from truetune.distributed.mesh import Mesh
 from truetune.privacy.accounting import noise_for
 from truetune.privacy.accounting.epsilon import default_delta, deltas_of_phases
-from truetune.privacy.census import Census, noise_for_budget, take_census
+from truetune.privacy.census import Census, noise_for_budget, take_census, with_length
 from truetune.privacy.ledger import CensusCharge, Ledger
 from truetune.settings.train import TrainSettings
 from truetune.training.checkpoint.resume import ResumePoint
@@ -59,21 +59,41 @@ def true_over_accounted_delta(epsilon: float, count: int, choices: tuple[bool, .
     std, delta = noise_for_budget(epsilon, None), default_delta(count)
     charge = CensusCharge("", std, 0)
 
-    def delta_of_the_rest(counts: list[int], epsilon_left: float) -> float:
-        censuses = [Census(noised, False, charge=charge) for noised in counts]
-        plans = [default_plan(epsilon, each, delta, head) for each in censuses for head in choices]
-        phases = (plan.ledger_after(plan.steps).all_phases[1:] for plan in plans)
-        return max(float(deltas_of_phases(each, np.array([epsilon_left]))[0]) for each in phases)
-
-    offsets, width = np.linspace(-5, 5, 11, retstep=True)
-    added = removed = 0.0
-    for offset in offsets:
-        counts, loss = [max(round(count + 0.5 + offset * std), 1)], offset / std
+    def at(offset: float, epsilon_left: float) -> float:
+        counts = [max(round(count + 0.5 + offset * std), 1)]
         if True in choices:  # A label that passes its threshold may switch the plan as well.
             counts = [round(0.95 * count), round(1.05 * count)]
-        removed += norm.pdf(offset, 0.5 / std) * delta_of_the_rest(counts, epsilon - loss)
-        added += norm.pdf(offset, -0.5 / std) * delta_of_the_rest(counts, epsilon + loss)
-    return float(max(added, removed) * width / Ledger(censuses=(charge,)).delta_left(delta))
+        censuses = [Census(noised, False, charge=charge) for noised in counts]
+        plans = [default_plan(epsilon, each, delta, head) for each in censuses for head in choices]
+        return worst_delta(plans, 0, epsilon_left)
+
+    return integrated(at, std, epsilon) / Ledger(censuses=(charge,)).delta_left(delta)
+
+
+def with_the_worst_length(epsilon: float, count: int) -> float:
+    """The same ratio, if each value of the noised length brought the worst of three plans."""
+    std, delta = noise_for_budget(epsilon, None), default_delta(count)
+    counted = Census(count, False, charge=CensusCharge("count", std, 0))
+    censuses = [with_length(counted, [length] * count, 512, std, None) for length in (8, 32, 512)]
+    plans = [default_plan(epsilon, census, delta, True) for census in censuses]
+    noise = censuses[0].length_charge.noise_multiplier
+    true = integrated(lambda _, left: worst_delta(plans, 1, left), noise, epsilon)
+    return true / counted.ledger.delta_left(delta)
+
+
+def worst_delta(plans, without: int, epsilon: float) -> float:
+    """Leaves out the release at that place in each ledger, which the caller integrates over."""
+    ledgers = (plan.ledger_after(plan.steps).all_phases for plan in plans)
+    others = (phases[:without] + phases[without + 1 :] for phases in ledgers)
+    return max(float(deltas_of_phases(each, np.array([epsilon]))[0]) for each in others)
+
+
+def integrated(delta_at, std: float, epsilon: float) -> float:
+    """`delta_at` takes a Gaussian release's value in deviations, and the epsilon that it leaves."""
+    offsets, width = np.linspace(-5, 5, 11, retstep=True)
+    removed = sum(norm.pdf(x, 0.5 / std) * delta_at(x, epsilon - x / std) for x in offsets)
+    added = sum(norm.pdf(x, -0.5 / std) * delta_at(x, epsilon + x / std) for x in offsets)
+    return float(max(added, removed) * width)
 
 
 def main() -> None:
@@ -85,6 +105,8 @@ def main() -> None:
         for count in switches:
             ratio = true_over_accounted_delta(epsilon, count, (False, True))
             print(f"  the worst of a head, steps and both, near {count:,}: {ratio:.3f}", flush=True)
+        ratio = with_the_worst_length(epsilon, E2E_RECORDS)
+        print(f"  the worst of three lengths: {ratio:.3f}", flush=True)
 
 
 if __name__ == "__main__":
