@@ -96,7 +96,8 @@ class ModelSettings(PretrainedSettings):
         aliases=("activation_checkpointing",),
     )
     disable_dropout: bool | None = option(
-        "Set every dropout rate in the model's config to 0; by default only with a private head."
+        "Set every dropout rate in the model's config to 0; by default only with a private head, "
+        "or for a model that writes text if truetune chooses the rate from --target_epsilon."
     )
     attn_implementation: Literal["eager", "sdpa"] | None = option(
         "The attention back end; by default the one that transformers picks."

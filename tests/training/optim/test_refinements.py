@@ -146,6 +146,20 @@ def test_the_recipe_fits_a_generators_optimizer_to_its_steps(
     assert (config.learning_rate, config.schedule, config.betas[0]) == (rate, schedule, beta1)
 
 
+@pytest.mark.parametrize(
+    ("flags", "drops"),
+    [
+        ("--target_epsilon 8", False),
+        ("--target_epsilon 8 --disable_dropout False", True),
+        ("--target_epsilon 8 --learning_rate 1e-4", True),
+        ("", True),
+    ],
+)
+def test_the_recipe_turns_a_generators_dropout_off(prepared, flags, drops):
+    layers = prepared("gpt2_dropout", f"--max_steps 1 {flags}").model.modules()
+    assert any(each.p for each in layers if isinstance(each, torch.nn.Dropout)) == drops
+
+
 def test_with_little_noise_the_recipe_lowers_the_rate(prepared):
     flags = "--target_epsilon 8 --num_records 1000000 --global_batch_size 10000 --max_steps 100"
     run = prepared("gpt2", flags)

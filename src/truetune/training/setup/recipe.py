@@ -18,6 +18,7 @@ from truetune.models.quantised import count_weights
 from truetune.privacy.census import Census
 from truetune.privacy.mechanism import Mechanism
 from truetune.settings.train import RunSettings, TrainSettings
+from truetune.tasks.base import Task
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import TokenDataset
 from truetune.training.batching.user_level import UserLevelSource
@@ -59,8 +60,11 @@ def with_recipe(
     earlier = start.meta.must_match if start.meta else None
     head = _first(asked.private_head, earlier and bool(earlier.get(PRIVATE_HEAD)), usual)
     frozen = _first(asked.freeze_embeddings, earlier and bool(earlier.get(FROZEN_EMBEDDINGS)), head)
-    # A fitted head has large weights, which would magnify dropout's noise.
-    model = replace(settings.model, disable_dropout=_first(settings.model.disable_dropout, head))
+    # Dropout's noise takes up part of each clipped gradient, and a fitted head magnifies it.
+    no_dropout = head or _tunes_a_generator(spec.task, settings, start)
+    model = replace(
+        settings.model, disable_dropout=_first(settings.model.disable_dropout, no_dropout)
+    )
     recipe = replace(asked, private_head=head, freeze_embeddings=frozen)
     return replace(settings, model=model, recipe=recipe)
 
@@ -165,11 +169,15 @@ def census_for_the_plan(
 
 def sets_the_optimizer(bundle: ModelBundle, settings: RunSettings, start: ResumePoint) -> bool:
     """Says whether the recipe has the defaults of the rate, the schedule and the momentum."""
-    info, asked = bundle.task_info, settings.optimizer
-    if not settings.privacy.target_epsilon or start.began_in_format_1:
-        return False
-    writes_text = info and info.task.generates and asked.is_adamw and not asked.learning_rate
-    return bool(settings.recipe.private_head or writes_text)
+    info = bundle.task_info
+    has_head = settings.recipe.private_head and not start.began_in_format_1
+    return bool(has_head or (info and _tunes_a_generator(info.task, settings, start)))
+
+
+def _tunes_a_generator(task: Task, settings: RunSettings, start: ResumePoint) -> bool:
+    asked, has_budget = settings.optimizer, bool(settings.privacy.target_epsilon)
+    leaves_rate_open = asked.is_adamw and not asked.learning_rate
+    return task.generates and has_budget and leaves_rate_open and not start.began_in_format_1
 
 
 def learning_rate(
