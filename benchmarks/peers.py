@@ -80,7 +80,7 @@ def example_losses(task, wrapped, model, batch):
     if task == "seq2seq":
         inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
     else:  # Opacus needs the positions spelt out for each example. T5 has no such remedy.
-        inputs["position_ids"] = torch.arange(ids.size(1), device=ids.device).expand_as(ids)
+        inputs["position_ids"] = torch.arange(ids.size(1), device=ids.device).repeat(len(ids), 1)
     logits = wrapped(ids, attention_mask=batch["attention_mask"], **inputs).logits.float()
     if task == "classification":
         return F.cross_entropy(logits, labels, reduction="none")

@@ -15,6 +15,7 @@ import json
 import sys
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -129,7 +130,7 @@ class Bench:
         from benchmarks.opacus_in_time import train
 
         flags = self.flags(f"{more} --private_head False")
-        return self.result(f"opacus {more}", lambda folder: train(flags, seconds, folder)[0])
+        return self.result(f"opacus {more} {seconds:.0f}", partial(train, flags, seconds))
 
     def show_header(self, *first):
         names = [*first, "steps", "processor minutes", *self.task.metrics.values()]
@@ -196,6 +197,8 @@ def main():
             parser.error("--full is for e2e")
         task = replace(task, length=FULL_LENGTH)
     bench = Bench(replace(task, length=options.length or task.length), options.data, options.runs)
+    if "head" in options.rows and bench.task.length:
+        parser.error("the head alone is for a classifier that is given no length")
     prefer_huge_pages()
     if options.task == "options":
         compare_options(bench, options.seeds)
