@@ -162,7 +162,7 @@ def test_on_a_cpu_longer_texts_get_fewer_steps_and_their_length_is_charged_once(
 
     def train(words, more=""):
         (data := tmp_path / "data.csv").write_text("text\n" + f"{'w1 ' * words}\n" * 600)
-        flags = f"--data_path {data} --target_epsilon 8 --num_records 600 --global_batch_size 32"
+        flags = f"--data_path {data} --target_epsilon 8 --global_batch_size 32"
         assert main(["train", *flags_for("llama", f"{flags} --save_steps 1 {more}")]) == 0
         return stored(tmp_path / "out")
 
@@ -172,12 +172,27 @@ def test_on_a_cpu_longer_texts_get_fewer_steps_and_their_length_is_charged_once(
         (32, 2),
     ]
     assert (
-        long["phases"][0]["noise_multiplier"] == long["census"]["length_charge"]["noise_multiplier"]
+        long["phases"][1]["noise_multiplier"] == long["census"]["length_charge"]["noise_multiplier"]
     )
     assert second_opinion(long) == long["epsilon"] <= 8
     resumed = train(30, "--resume_from_checkpoint")
     assert (resumed["census"], resumed["phases"]) == (long["census"], long["phases"])
-    assert train(30, "--overwrite_output_dir --max_steps 1")["census"]["length_charge"] is None
+    for flag in ("--max_steps 1", "--num_records 600"):
+        assert train(30, f"--overwrite_output_dir {flag}")["census"]["length_charge"] is None
+
+
+def test_a_head_that_takes_the_whole_budget_needs_no_length(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "_affordable", lambda _, units, tokens: 2048 // tokens)
+    train(DIAGNOSES * 2, "--target_epsilon 8")
+    statement = stored(tmp_path / "out")
+    assert (statement["steps"], statement["census"]["length_charge"]) == (0, None)
+
+
+def test_a_length_that_noise_hides_is_not_taken_to_be_short():
+    keys = map(SecretKey.insecure, range(50))
+    assert (
+        min(with_length(Census(500, True), [100] * 500, 4096, 6, key).length for key in keys) == 128
+    )
 
 
 @pytest.fixture

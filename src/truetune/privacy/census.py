@@ -113,7 +113,8 @@ def with_length(
     std *= _LENGTH_NOISE_PER_CENSUS_NOISE
     if key is not None:
         add_noise(sums, std, key, step=0)
-    mean = max(min(float(sums["length"]) / census.count, 1) * longest, _SHORTEST)
+    total = max(float(sums["length"]), std)  # Noise must not make long texts seem very short.
+    mean = max(min(total / census.count, 1) * longest, _SHORTEST)
     charge = CensusCharge(key.token("length") if key else "", std, 0)
     return replace(census, length=2 ** round(math.log2(mean)), length_charge=charge)
 

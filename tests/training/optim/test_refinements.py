@@ -160,6 +160,17 @@ def test_the_recipe_turns_a_generators_dropout_off(prepared, flags, drops):
     assert any(each.p for each in layers if isinstance(each, torch.nn.Dropout)) == drops
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "drops"),
+    [("--disable_dropout False", "", True), ("", "--learning_rate 1e-4", False)],
+)
+def test_a_resumed_run_keeps_its_dropout(flags_for, prepared, first, later, drops):
+    flags = "--target_epsilon 8 --num_records 10 --max_steps 1 --save_steps 1"
+    assert main(["train", *flags_for("gpt2_dropout", f"{flags} {first}")]) == 0
+    layers = prepared("gpt2_dropout", f"{flags} {later} --resume_from_checkpoint").model.modules()
+    assert any(each.p for each in layers if isinstance(each, torch.nn.Dropout)) == drops
+
+
 def test_with_little_noise_the_recipe_lowers_the_rate(prepared):
     flags = "--target_epsilon 8 --num_records 1000000 --global_batch_size 10000 --max_steps 100"
     run = prepared("gpt2", flags)

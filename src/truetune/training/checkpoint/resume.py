@@ -24,7 +24,7 @@ _CENSUS_FILE, _CENSUS_VERSION = "census.json", 2
 PRIVATE_HEAD, FROZEN_EMBEDDINGS = "--private_head", "--freeze_embeddings"  # in `must_match`
 CLASS_WEIGHTS = "--class_weights"
 BATCH_SIZE, LAST_STEP = "examples in a step (--global_batch_size)", "a last step of"
-CLIPPING_NORM = "clipping norm"
+CLIPPING_NORM, DROPOUT = "clipping norm", "dropout"
 
 
 @dataclass(frozen=True)

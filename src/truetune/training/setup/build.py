@@ -16,6 +16,7 @@ from truetune.settings.train import RunSettings
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.checkpoint.resume import (
     CLIPPING_NORM,
+    DROPOUT,
     LAST_STEP,
     CheckpointMeta,
     ResumePoint,
@@ -148,6 +149,7 @@ def _checkpoint_meta(
     must_match = binding_settings(settings, records, sampler.batch_size)
     may_differ = {k.replace("_", " "): str(value) for k, value in asdict(config).items()}
     may_differ["model"] = settings.model.model_name_or_path
+    may_differ[DROPOUT] = "off" if settings.model.disable_dropout else "on"
     may_differ[LAST_STEP] = str(sampler.steps)
     if plan:
         may_differ[CLIPPING_NORM] = str(plan.mechanism.max_grad_norm)
@@ -168,7 +170,7 @@ def _check_resuming(start: ResumePoint, ours: CheckpointMeta, log: Log) -> None:
     if start.meta.must_match.get("--noise_corrected_adam"):
         log("The checkpoint had --noise_corrected_adam; from here on it is plain AdamW.")
     for name, value in ours.may_differ.items():
-        if (old := start.meta.may_differ.get(name)) != value:
+        if (old := start.meta.may_differ.get(name, value)) != value:
             log(f"The checkpoint had {name} {old}; from here on it is {value}.")
     log(f"Resuming after step {start.step}, from {start.checkpoint}.")
 

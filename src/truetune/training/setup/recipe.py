@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from dp_accounting.gaussian_mechanism import get_sigma_gaussian
 from torch import nn
 
 from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec
 from truetune.models.head import output_layer
 from truetune.models.quantised import count_weights
+from truetune.privacy.accounting.epsilon import default_delta
 from truetune.privacy.census import Census
 from truetune.privacy.mechanism import Mechanism
 from truetune.settings.train import RunSettings, TrainSettings
@@ -24,6 +26,7 @@ from truetune.training.batching.source import TokenDataset
 from truetune.training.batching.user_level import UserLevelSource
 from truetune.training.checkpoint.resume import (
     BATCH_SIZE,
+    DROPOUT,
     FROZEN_EMBEDDINGS,
     LAST_STEP,
     PRIVATE_HEAD,
@@ -61,10 +64,10 @@ def with_recipe(
     head = _first(asked.private_head, earlier and bool(earlier.get(PRIVATE_HEAD)), usual)
     frozen = _first(asked.freeze_embeddings, earlier and bool(earlier.get(FROZEN_EMBEDDINGS)), head)
     # Dropout's noise takes up part of each clipped gradient, and a fitted head magnifies it.
-    no_dropout = head or _tunes_a_generator(spec.task, settings, start)
-    model = replace(
-        settings.model, disable_dropout=_first(settings.model.disable_dropout, no_dropout)
-    )
+    needless = head or _tunes_a_generator(spec.task, settings, start)
+    was_off = start.meta and start.meta.may_differ.get(DROPOUT) == "off"
+    is_off = _first(settings.model.disable_dropout, was_off, needless)
+    model = replace(settings.model, disable_dropout=is_off)
     recipe = replace(asked, private_head=head, freeze_embeddings=frozen)
     return replace(settings, model=model, recipe=recipe)
 
@@ -157,10 +160,15 @@ def census_for_the_plan(
     records = source.tokens if isinstance(source, UserLevelSource) else source
     # A user's collator is not known to measure each record alone.
     is_text = info and not info.task.reads_images and isinstance(records, TokenDataset)
-    is_open = settings.privacy.target_epsilon and not settings.steps.has_length
-    if not (info and is_text and is_open) or census.length:
+    epsilon, delta = settings.privacy.target_epsilon, settings.privacy.target_delta
+    # A user who declared every count was promised that the census costs nothing.
+    is_open = census.charge and not (census.length or settings.steps.has_length)
+    if not (info and is_text and epsilon and is_open):
         return census
-    longest = info.max_length * _most_records(settings)
+    mu = 1 / get_sigma_gaussian(epsilon, delta or default_delta(census.count))
+    if settings.recipe.private_head and head_budget(bundle, settings, census, mu).share == 1:
+        return census
+    longest = min(info.max_length, defaults.MAX_LENGTH) * _most_records(settings)
     if _affordable(bundle, census.count, longest) == _affordable(bundle, census.count, 1):
         return census
     # An encoder and its decoder each hold about half of the weights.
@@ -226,7 +234,7 @@ def reasons(run: Run) -> Iterator[Row]:
         longer = "A CPU would take hours for more. --num_train_epochs gives a better model."
         yield "length", longer if is_cut else f"Little is gained after {_EPOCHS} epochs."
         if is_cut and plan.census.length:
-            yield "", f"By the census, a {run.unit.kind} has about {plan.census.length:,} tokens."
+            yield "", f"That is at about {plan.census.length:,} tokens for a {run.unit.kind}."
     if not defaults.given_batch_size(asked, 1):
         yield (
             "batch size",
