@@ -7,6 +7,7 @@ shares. It takes the number of records and the labels as public, so it spends no
 
 import copy
 import math
+import random
 import sys
 import time
 from dataclasses import replace
@@ -80,6 +81,14 @@ def _affordable_share(run, mode, seconds):
     return (math.sqrt(one**2 + 4 * a_batch * seconds / plan.steps) - one) / (2 * a_batch)
 
 
+def _corrected(run, mode, share, seconds):
+    """A step of the real size takes longer than short ones suggest, so one is timed."""
+    size = min(math.ceil(run.privacy.batch_size * share), len(run.train))
+    records = random.Random(0).sample(range(len(run.train)), size)
+    a_step = _timed(_stepper(run, copy.deepcopy(run.model), mode, 1.0), records)
+    return math.sqrt(share * seconds / (a_step * run.privacy.steps))
+
+
 def _prepared(flags):
     run = prepare(TrainSettings.of(PARSER.parse(flags)), lambda _: None, will_write=False)
     for name, weight in run.model.named_parameters():
@@ -94,8 +103,9 @@ def train(flags, seconds, folder):
     mode, units = max(shares, key=shares.get), len(run.train)
     if not shares[mode]:
         sys.exit("No mode of Opacus can train this model.")
-    steps = math.ceil(run.privacy.steps * shares[mode])
-    size = min(math.ceil(run.privacy.batch_size * shares[mode]), units)
+    share = _corrected(run, mode, shares[mode], seconds)
+    steps = math.ceil(run.privacy.steps * share)
+    size = min(math.ceil(run.privacy.batch_size * share), units)
     run = _prepared([*flags, "--max_steps", str(steps), "--global_batch_size", str(size)])
     noise = noise_for(run.settings.privacy.target_epsilon, size / units, steps, run.privacy.delta)
     step = _stepper(run, run.model, mode, noise)
