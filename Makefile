@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+WHEELS ?= wheels
+WHEELS_FOR ?= 3.12
 BIN := $(VENV)/bin
 RUNNABLE := $(VENV)/.runnable
 INSTALLED := $(VENV)/.installed
@@ -15,7 +17,7 @@ CORE_TESTS := tests/data tests/settings tests/tasks/test_encode.py tests/gradien
 	tests/privacy/test_statement.py tests/training/private/test_checks.py \
 	tests/compat/opacus/test_refusals.py tests/docs/test_references.py tests/docs/test_trusted_core.py
 
-.PHONY: install demo test quick lint types cases core-cases gpu-check
+.PHONY: install demo test quick lint types cases core-cases wheels gpu-check
 
 install: $(INSTALLED)
 
@@ -52,8 +54,10 @@ cases: $(INSTALLED)
 core-cases: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(CORE_TESTS)
 
-gpu-check: $(INSTALLED)
-	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit( \
-		f'gpu-check needs an NVIDIA GPU, and torch {torch.__version__} finds none.')"
-	TRUETUNE_TEST_DEVICE=cuda $(BIN)/pytest -q -rfEs tests/gpu
-	$(BIN)/python -m benchmarks.runs --quick
+# These two use PYTHON, which already has torch on the machine with the GPU, and make no venv.
+wheels:
+	$(PYTHON) scripts/offline_wheels.py download $(WHEELS) --python-version $(WHEELS_FOR)
+
+gpu-check:
+	$(PYTHON) scripts/offline_wheels.py install $(WHEELS)
+	PYTHONPATH=src:.:$(WHEELS)/installed $(PYTHON) -m benchmarks.gpu_check

@@ -1,10 +1,9 @@
-"""Host time of a traced step, on models too small for their arithmetic to hide it.
+"""Host time of a private pass, on models too small for their arithmetic to hide it.
 
-    OMP_NUM_THREADS=1 .venv/bin/python benchmarks/dispatch.py
+    OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.dispatch
 
-A step is forward and backward; the traced one also clips. The floor is a plain step under a
-dispatch mode and a function mode that do nothing. Times are this thread's, so they leave out
-whatever else the machine is doing, and the ways take turns on each batch.
+A pass is forward and backward; the private one also clips. Times are this thread's, so they leave
+out whatever else the machine is doing, and the ways take turns on each batch.
 """
 
 import argparse
@@ -16,25 +15,11 @@ import peft
 import torch
 import torch.nn.functional as F
 import transformers
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import truetune
 
 WORDS, WIDTH, HEADS, LAYERS, EXAMPLES = 64, 16, 2, 4, 4
 IGNORE_INDEX = -100
-WARM_UP = 8  # the trace is compared with the loop at batches 1 and 8, and next at 64
-ROUNDS = 40
-
-
-class IdleDispatchMode(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        return op(*args, **kwargs or {})
-
-
-class IdleFunctionMode(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
 
 
 def mean_over_targets(logits, labels):
@@ -93,60 +78,47 @@ def padded_batch(length):
     }
 
 
-def lengths(kind):
-    if kind == "same":
-        return [16] * (WARM_UP + ROUNDS)
-    return random.Random(0).choices(range(4, 36), k=WARM_UP + ROUNDS)
-
-
 def plain(model, losses_of, batch):
     losses_of(model, batch).sum().backward()
 
 
-def under_idle_modes(model, losses_of, batch):
-    with IdleDispatchMode(), IdleFunctionMode():
-        total = losses_of(model, batch).sum()
-        total.backward()
-
-
-def traced(model, losses_of, batch):
+def private(model, losses_of, batch):
     result = truetune.backward_clipped(model, losses_of, batch)
     assert result.method == "trace", result.reason
+    return result.replayed
 
 
-def row(name, tuning, kind):
+def row(name, tuning, options):
     model, losses_of = load(name, tuning)
-    seconds = {way: [] for way in (plain, traced, under_idle_modes)}
-    for batch in map(padded_batch, lengths(kind)):
+    lengths = random.Random(0).choices(range(4, 4 + options.lengths), k=options.passes)
+    seconds, were_replayed = {plain: [], private: []}, []
+    for batch in map(padded_batch, lengths):
         for way, taken in seconds.items():
             model.zero_grad()
             start = time.thread_time()
-            way(model, losses_of, batch)
+            is_replayed = way(model, losses_of, batch)
             taken.append(time.thread_time() - start)
-    base, ours, floor = (taken[WARM_UP:] for taken in seconds.values())
-    times = [f"{1000 * statistics.median(each):.1f}" for each in (base, ours)]
-    ratios = [
-        f"{statistics.median(a / b for a, b in zip(each, base, strict=True)):.2f}"
-        for each in (ours, floor)
-    ]
-    return f"| {' | '.join([name, tuning, kind, *times, *ratios])} |"
+        were_replayed.append(is_replayed)
+    base, ours = seconds.values()
+    ratios = [a / b for a, b in zip(ours, base, strict=True)]
+    traced = [ratio for ratio, was in zip(ratios, were_replayed, strict=True) if not was]
+    figures = statistics.median(ratios), sum(ours) / sum(base), statistics.median(traced)
+    cells = [f"{1000 * statistics.median(base):.1f}", *(f"{each:.2f}" for each in figures)]
+    return f"| {' | '.join([name, tuning, *cells, f'{statistics.mean(were_replayed):.0%}'])} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for flag, choices in (
-        ("--models", list(MODELS)),
-        ("--tunings", ["full", "lora"]),
-        ("--lengths", ["same", "changing"]),
-    ):
+    for flag, choices in (("--models", list(MODELS)), ("--tunings", ["full", "lora"])):
         parser.add_argument(flag, nargs="+", default=choices, choices=choices)
+    parser.add_argument("--lengths", type=int, default=32, help="how many different ones")
+    parser.add_argument("--passes", type=int, default=600)
     options = parser.parse_args()
-    print("| model | trained | lengths | plain ms | traced ms | ratio | floor |")
+    print("| model | trained | plain, ms | median ratio | all passes | not replayed | replayed |")
     print("| --- " * 7 + "|")
     for name in options.models:
         for tuning in options.tunings:
-            for kind in options.lengths:
-                print(row(name, tuning, kind), flush=True)
+            print(row(name, tuning, options), flush=True)
 
 
 if __name__ == "__main__":

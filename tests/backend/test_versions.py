@@ -14,7 +14,7 @@ from truetune.backend import torch_private, versions
 
 pytestmark = pytest.mark.filterwarnings("ignore:truetune was tested on")
 
-TESTED, UNTESTED = f"{versions.TESTED_TORCH}.1+cu130", "2.99.0+cpu"
+TESTED, UNTESTED = f"{versions.TESTED_TORCH[-1]}.1+cu130", "2.99.0+cpu"
 
 
 @pytest.fixture
@@ -30,10 +30,12 @@ def pretend(monkeypatch):
     ("version", "count"),
     [
         (TESTED, 0),
-        (f"{versions.TESTED_TORCH}.0", 0),
+        (f"{versions.TESTED_TORCH[-1]}.0", 0),
+        ("2.11.0+cu130", 0),
+        ("2.10.0", 1),
         (UNTESTED, 1),
-        (f"{versions.TESTED_TORCH}0.0", 1),
-        (f"{versions.TESTED_TORCH}.0.dev20260101+cpu", 1),
+        (f"{versions.TESTED_TORCH[-1]}0.0", 1),
+        (f"{versions.TESTED_TORCH[-1]}.0.dev20260101+cpu", 1),
     ],
 )
 def test_an_untested_version_is_named_in_one_warning(pretend, version, count):

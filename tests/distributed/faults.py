@@ -84,3 +84,25 @@ def changes_a_view_in_place(rank):
     GPT2Block.__call__ = lambda *given, **named: usual(*given, **named).mul_(2)
     inner = GPT2Block.forward
     GPT2Block.forward = lambda *given, **named: inner(*given, **named)[:]
+
+
+def replays_on_one_rank(rank):
+    """The other traces every pass, so their collectives must match."""
+    from truetune.gradients.replay import cache
+
+    usual = cache.ReplayedPass.run
+
+    def run(self, *arguments):
+        if self.recording.replays == 1:
+            print("A recording is in use.")
+        return usual(self, *arguments)
+
+    cache.ReplayedPass.run = run
+    if rank == 0:
+        never_replays(rank)
+
+
+def never_replays(rank):
+    from truetune.gradients.replay import cache
+
+    cache._MOST_RECORDINGS = 0

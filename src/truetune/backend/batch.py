@@ -19,6 +19,7 @@ class FixedShape:
     rows: int  # weightless rows fill the batch up to this many
     # Gives a batch of the same shapes without its data, to compare trace and reference on.
     dummy_like: Callable[[Any], Any] | None = None
+    is_binding: bool = True  # False: the shape is there only so that it comes again
 
 
 def size_of(batch: Batch) -> int:

@@ -71,15 +71,14 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def gradient_totals(model: nn.Module, only: Container[str] | None = None) -> dict[str, Tensor]:
     """Returns each trainable weight's `.grad`. A missing one becomes zeros, to be noised."""
+    return grads_of({n: w for n, w in trainable(model).items() if only is None or n in only})
+
+
+def grads_of(weights: dict[str, nn.Parameter]) -> dict[str, Tensor]:
     totals = {}
-    for name, parameter in trainable(model).items():
-        if only is not None and name not in only:
-            continue
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        elif parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
-        totals[name] = parameter.grad
+    for name, weight in weights.items():
+        total = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+        totals[name] = weight.grad = total
     return totals
 
 

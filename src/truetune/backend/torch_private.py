@@ -6,6 +6,7 @@ Those that a pass needs are looked up on import: inside one, an error would pass
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -44,9 +45,17 @@ with private_torch_apis():
     _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     _unwrap = torch._C._functorch.get_unwrapped
     _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+    add_each = torch._foreach_add_
+    _below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+    _saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    _SWITCHES = attrgetter(
+        *("get_default_dtype", "is_autocast_cache_enabled", "_C._get_deterministic_algorithms"),
+        *("_C._get_mkldnn_enabled", "_C._get_cudnn_enabled", "_C._get_sdp_priority_order"),
+        *(f"_C._get_{kind}_sdp_enabled" for kind in ("flash", "mem_efficient", "cudnn", "math")),
+    )(torch)
 
     # These are read from the user's objects later, so try them on some of our own.
-    attrgetter("_version", "_is_view", "_make_wrapper_subclass")(Tensor)
+    attrgetter("_version", "_is_view", "_backward_hooks", "_make_wrapper_subclass")(Tensor)
     attrgetter("_schema", "_op", "_op_dk")(torch.ops.aten.mm.default)
     attrgetter("_parameters", "_buffers", "_modules")(torch.nn.Module())
     attrgetter("_forward_pre_hooks")(torch.nn.Module())
@@ -63,19 +72,23 @@ __all__ = [
 ]
 
 
-class SimulatedDeviceMode(TorchDispatchMode):
-    """Such a mode stands in for the device, so nothing steps out of it."""
+class BottomMode(TorchDispatchMode):
+    """Such a mode sees all that reaches the device, so nothing steps out of it."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled, and the guard against it costs as much as the mode
 
 
+class SimulatedDeviceMode(BottomMode):
+    """Such a mode stands in for the device."""
+
+
 @contextmanager
 def without_dispatch_modes() -> Iterator[None]:
     """Torch's own `_disable_current_modes` runs four imports each time."""
     modes = [_pop_mode() for _ in range(_len_torch_dispatch_stack())]
-    while modes and isinstance(modes[-1], SimulatedDeviceMode):
+    while modes and isinstance(modes[-1], BottomMode):
         _push_mode(modes.pop())
     try:
         yield
@@ -96,6 +109,49 @@ def without_innermost_dispatch_mode() -> Iterator[None]:
         yield
     finally:
         _push_mode(mode)
+
+
+@contextmanager
+def below_autograd(device: torch.device) -> Iterator[None]:
+    """Operators go straight to their kernels in here, as they do inside a dispatch mode."""
+    # Some kernels keep what their backward pass needs only if gradients are on.
+    with torch.enable_grad(), torch.autocast(device.type, enabled=False), _below_autograd():
+        yield
+
+
+def is_watched() -> bool:
+    """Tells whether a mode, a hook or a transform expects to see the model's own code run."""
+    has_modes = _len_torch_dispatch_stack() or function_modes()
+    has_hooks = _has_any_global_hook() or _saved_tensors_hooks(False) or torch.is_anomaly_enabled()
+    return bool(has_modes or has_hooks or is_transforming())
+
+
+def switches() -> list[object]:
+    """Returns torch's global settings that choose the operators of a pass."""
+    found = [read() for read in _SWITCHES]
+    for device in ("cpu", "cuda"):
+        found += torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    return [*found, has_reduced_matmul_precision()]
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def hooks_of(tensor: Tensor) -> object:
+    return tensor._backward_hooks
+
+
+def redispatch(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs one of torch's Python functions, without handing this call to a function mode again."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+    # torch 2.11 lacks it, so this runs a copy of the function whose own check finds no mode.
+    checks = (name for name in func.__code__.co_names if name.startswith("has_torch_function"))
+    scope = func.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    unchecked = FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
+    unchecked.__kwdefaults__ = func.__kwdefaults__
+    return unchecked(*args, **kwargs)
 
 
 def is_transforming() -> bool:

@@ -8,12 +8,13 @@ from functools import cache
 
 import torch
 
-TESTED_TORCH = "2.13"
+TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14")
 
 
 def torch_is_tested() -> bool:
     """Any build of a tested release counts. A nightly does not, as its operators may differ."""
-    return re.fullmatch(rf"{re.escape(TESTED_TORCH)}\.\d+(\+.*)?", torch.__version__) is not None
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", torch.__version__)
+    return release is not None and release[1] in TESTED_TORCH
 
 
 def warn_if_torch_is_untested() -> None:
@@ -24,9 +25,10 @@ def warn_if_torch_is_untested() -> None:
 @cache
 def _warn_once(version: str) -> None:
     warnings.warn(
-        f"truetune was tested on torch {TESTED_TORCH}, and this is torch {version}. It will "
+        f"truetune was tested on torch {TESTED_TORCH[0]} to {TESTED_TORCH[-1]}, and this is torch "
+        f"{version}. It will "
         "compare its gradients with those of single examples much more often, which is slower. "
-        f'For a model that you will release, install "torch=={TESTED_TORCH}.*".',
+        f'For a model that you will release, install "torch=={TESTED_TORCH[-1]}.*".',
         stacklevel=1,
     )
 
@@ -39,5 +41,5 @@ def private_torch_apis() -> Iterator[None]:
     except (AttributeError, ImportError) as error:
         raise ImportError(
             f"torch {torch.__version__} lacks a private API that truetune needs: {error}. "
-            f'Install "torch=={TESTED_TORCH}.*", or a newer truetune.'
+            f'Install "torch=={TESTED_TORCH[-1]}.*", or a newer truetune.'
         ) from error

@@ -28,7 +28,11 @@ from truetune.training.batching.user_level import require_padding_for_users
 from truetune.training.private.sharded import in_step
 from truetune.training.run import Run
 from truetune.training.setup.engine import memory_limit
-from truetune.training.setup.fixed_shapes import rounds_coarsely, with_fixed_shapes
+from truetune.training.setup.fixed_shapes import (
+    rounds_coarsely,
+    with_fixed_shapes,
+    with_recurring_shapes,
+)
 
 # Where in the records, ordered by length, the examples come from: unequal, but quick to run.
 _QUANTILES = (0.0, 0.25, 0.5)
@@ -104,6 +108,12 @@ def preflight_check(run: Run, log: Callable[[str], None]) -> Run:
     """
     if not run.is_private:
         return run
+    run = _checked(run, log)
+    is_traced = run.settings.privacy.gradient_method == "auto"
+    return replace(run, train=with_recurring_shapes(run)) if is_traced else run
+
+
+def _checked(run: Run, log: Callable[[str], None]) -> Run:
     findings, refused = _findings(run, thorough=False)
     if refused:
         raise PrivacyError(refused)

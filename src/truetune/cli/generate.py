@@ -28,6 +28,7 @@ class GenerateSettings(PretrainedSettings):
     temperature: float = option("The temperature of sampling.", 1.0, limit=POSITIVE)
     top_p: float = option("The probability mass that nucleus sampling keeps.", 1.0, limit=RATE)
     seed: int | None = option("Makes sampling repeatable.", limit=SEED)
+    bf16: bool = option("Compute in bfloat16.", False)
     use_cpu: bool = option("Stay on the CPU even if there is a GPU.", False)
 
 
@@ -47,6 +48,7 @@ def run(parsed: ParsedArgs) -> None:
     from truetune.distributed.process_group import device_for
     from truetune.models.for_inference import LoadedModel
     from truetune.models.generate import GenerationOptions, answer, is_cut
+    from truetune.models.objectives.task_loss import ComputeContext
     from truetune.models.stored_model import StoredModel
 
     options = GenerationOptions(
@@ -60,7 +62,8 @@ def run(parsed: ParsedArgs) -> None:
     with quiet_libraries(), seeded(seed):
         name, revision = settings.model_name_or_path, settings.revision
         stored = StoredModel.read(name, revision, settings.trust_remote_code)
-        saved = LoadedModel.read(stored, device_for(settings.use_cpu))
+        computing = ComputeContext("bf16" if settings.bf16 else "fp32")
+        saved = LoadedModel.read(stored, device_for(settings.use_cpu), computing.precision)
         classifies = not saved.task_info.task.generates
         unread = parsed.without_effect(_GENERATION_OPTIONS, "on a classifier") if classifies else []
         if not classifies and not settings.do_sample:
@@ -70,7 +73,7 @@ def run(parsed: ParsedArgs) -> None:
         for prompt in prompts:
             if is_cut(saved, prompt):
                 remark(f"The prompt is cut to fit {saved.task_info.max_length} tokens.")
-            show(answer(saved, prompt, options))
+            show(answer(saved, prompt, options, computing))
             if not output_is_read():
                 break
 

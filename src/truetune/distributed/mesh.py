@@ -15,6 +15,8 @@ from truetune.errors import InputError
 from truetune.settings.distributed import Sharding
 
 _BUCKET_ELEMENTS = 1 << 22
+# torch 2.13 renamed it, and warns of the old name.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def add_into_shards(
             by_rank.append(padded.view(count, -1))
         sent = _joined(by_rank, 1)
         ours = torch.empty_like(sent[0])
-        dist.reduce_scatter_single(ours, sent.flatten(), group=mesh.shards.get_group())
+        _reduce_scatter(ours, sent.flatten(), group=mesh.shards.get_group())
         pieces = ours.split([each.shape[1] for each in by_rank])
         for total, piece in zip(bucket.values(), pieces, strict=True):
             part = local_shard(total)

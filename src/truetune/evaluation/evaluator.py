@@ -41,17 +41,19 @@ def evaluate(request: Request, log: Callable[[str], None]) -> Result:
     if examples.skipped:
         log(f"{examples.source}: {examples.skipped:,} skipped as broken.")
     settings = request.settings
-    saved = model_for(request.stored, settings.max_length, settings.use_cpu)
+    saved = model_for(request.stored, settings.max_length, settings.use_cpu, settings.bf16)
     task = saved.task_info.task
     task.require_kind(examples, f"{settings.model_name_or_path} ({task.title})")
     losses_of = TaskLosses(task, "bf16" if settings.bf16 else "fp32")
     return losses_of.task.evaluate(Evaluator(request, saved, losses_of, log))
 
 
-def model_for(stored: StoredModel, max_length: int | None, use_cpu: bool) -> LoadedModel:
+def model_for(
+    stored: StoredModel, max_length: int | None, use_cpu: bool, bf16: bool
+) -> LoadedModel:
     if max_length and task_of_stored(stored).reads_images:
         raise InputError("The model's image processor sets an image's size. Remove --max_length.")
-    saved = LoadedModel.read(stored, device_for(use_cpu))
+    saved = LoadedModel.read(stored, device_for(use_cpu), "bf16" if bf16 else "fp32")
     if max_length is None:
         return saved
     limit = position_limit(saved.model, saved.model.config)

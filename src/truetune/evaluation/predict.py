@@ -55,7 +55,11 @@ class Job:
         )
         check_encoding_is_used([files := find(source)])
         records = UnlabelledRecords.of(files, _flags(settings, stored, task))
-        return cls(settings, records, model_for(stored, settings.max_length, settings.use_cpu))
+        return cls(
+            settings,
+            records,
+            model_for(stored, settings.max_length, settings.use_cpu, settings.bf16),
+        )
 
     def run(self, log: Log) -> None:
         settings, files, info = self.settings, self.source.files, self.saved.task_info

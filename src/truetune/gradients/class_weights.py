@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from truetune.backend import torch_private
 from truetune.gradients.clipping.core import Shares
@@ -22,7 +22,7 @@ from truetune.gradients.clipping.core import Shares
 # For each loss, the argument that holds one weight a class.
 _ARGUMENT_OF: dict[Callable[..., Any], str] = {
     F.cross_entropy: "weight",
-    F.linear_cross_entropy: "weight",
+    getattr(F, "linear_cross_entropy", F.cross_entropy): "weight",  # torch 2.11 lacks it
     F.nll_loss: "weight",
     F.multi_margin_loss: "weight",
     F.binary_cross_entropy_with_logits: "pos_weight",
@@ -82,8 +82,14 @@ class ClassWeights:
                 targets = _targets_of(func, given)
             is_mean = loss.ndim == 0 and _is_mean(given)
             loss.register_hook(partial(self._on_gradient, targets, find_owners, is_mean))
-        self.pending += 1
+        self.count_pending(1)
         return loss
+
+    def count_pending(self, change: int) -> None:
+        self.pending += change
+
+    def add_maxima(self, maxima: Tensor) -> None:
+        self._maxima.append(maxima)
 
     def _backward_scale(self) -> float | None:
         return self.loss_scale
@@ -111,7 +117,7 @@ class ClassWeights:
         scale = self._backward_scale()
         if gradient is None or scale is None:  # The user's code asked for it.
             return
-        self.pending -= 1
+        self.count_pending(-1)
         with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
             owners = find_owners(gradient, targets.weights)
             if owners is None:
@@ -119,7 +125,7 @@ class ClassWeights:
             strength = gradient.detach().abs().to(targets.weights) / scale
             if is_mean:  # This is the gradient that each target's own loss gets.
                 strength /= targets.weights.sum() if targets.weights_cancel else owners.numel()
-            self._maxima.append(_maxima(targets, strength, owners, self._examples))
+            self.add_maxima(_maxima(targets, strength, owners, self._examples))
 
 
 class ClassWeightMode(TorchFunctionMode):
@@ -135,7 +141,7 @@ class ClassWeightMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.autograd.backward:
             with self:  # Reentrant checkpointing computes the loss again in there.
-                return redispatch_function(func, types, args, kwargs)
+                return torch_private.redispatch(func, types, args, kwargs)
         result, given = func(*args, **kwargs), weighted_call(func, args, kwargs)
         return result if given is None else self._class_weights.watched(result, func, given)
 

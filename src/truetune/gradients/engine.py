@@ -43,6 +43,7 @@ class ClipResult:
     method: Literal["trace", "loop"]
     reason: str | None = None  # why the reference was used
     metrics: dict[str, Tensor] = field(default_factory=dict)
+    replayed: bool = False  # a recording of the trace was run in its place
 
 
 class Clipped(Protocol):
@@ -95,8 +96,7 @@ class GradientEngine(ABC):
         What an example adds has a norm of at most `clipping.bound` and depends on no other example.
         With a `shape`, nor does its rounding depend on the others or on their number.
         """
-        check_model(model)
-        disable_hub_kernels(model)
+        self._check(model, losses_of)
         check_batch(batch)
         if is_sharded(model) and sink is None:
             raise PrivacyError("backward_clipped takes a model that is not sharded.")
@@ -107,6 +107,10 @@ class GradientEngine(ABC):
                     empty, empty.clone(), "trace" if self.method == "auto" else "loop"
                 )
             return self._add_clipped(ClipRequest(model, losses_of, batch, clipping, shape, sink))
+
+    def _check(self, model: nn.Module, losses_of: LossesOf) -> None:
+        check_model(model)
+        disable_hub_kernels(model)
 
     @abstractmethod
     def _add_clipped(self, request: ClipRequest) -> ClipResult: ...

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from truetune.backend import torch_private
 from truetune.gradients.kernels import Kernels
+from truetune.gradients.opaque import values_of
 
 _SHAPES_ARE_FIXED = ContextVar("shapes_are_fixed", default=False)
 _ROW_MULTIPLE = 16
@@ -52,7 +53,8 @@ def grouped_product(kernels: Kernels, rows: Tensor, weights: Tensor, ends: Tenso
     """Multiplies each expert's rows by its weight, in blocks of a height that ignores routing."""
     result = rows.new_zeros(len(rows), weights.shape[2])
     height = block_height(len(rows), len(weights))
-    for weight, (start, end) in zip(weights, pairwise([0, *ends.tolist()]), strict=True):
+    spans = pairwise([0, *values_of(ends).tolist()])
+    for weight, (start, end) in zip(weights, spans, strict=True):
         if start < end:
             result[start:end] = product_in_blocks(kernels, rows[start:end], weight, None, height)
     return result

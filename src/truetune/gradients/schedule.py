@@ -53,7 +53,9 @@ def fingerprint(
     weights = trainable(model)
     autocast = torch.is_autocast_enabled(next(iter(weights.values())).device.type)
     # What is learnt at one fixed shape stays there, since the data decides which shapes occur.
-    sizes = shape and (shape.rows, *(each.shape[1:] for each in batch.values()))
+    sizes = (
+        shape and shape.is_binding and (shape.rows, *(each.shape[1:] for each in batch.values()))
+    )
     return _identity(losses_of), tuple(weights), settings_of(model), inputs, autocast, sizes
 
 

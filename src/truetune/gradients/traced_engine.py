@@ -1,4 +1,4 @@
-"""Clips a whole batch in one traced pass, or else falls back to the reference."""
+"""Clips a whole batch in one pass, replayed or traced, or else falls back to the reference."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from truetune.backend.batch import Batch, FixedShape, LossesOf, pick, size_of
-from truetune.backend.parameters import CollectiveDesyncError, gradient_totals, is_sharded
-from truetune.gradients.clipping.clippers import FlatClipper, clipper_for
+from truetune.backend.parameters import CollectiveDesyncError, grads_of, is_sharded
+from truetune.backend.rng import RandomState
+from truetune.gradients.clipping.clippers import ClippedSum, Clipper, FlatClipper, clipper_for
 from truetune.gradients.engine import (
     ClipRequest,
     ClipResult,
@@ -22,11 +23,13 @@ from truetune.gradients.engine import (
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.fixed_shapes import fixed_shapes
 from truetune.gradients.kernels import Kernels
+from truetune.gradients.replay.cache import Recording, RecordingCache, ReplayedPass
 from truetune.gradients.schedule import VerificationSchedule, fingerprint
+from truetune.gradients.tracing.batch_pass import BatchPass
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.traced_pass import TracedPass
 from truetune.gradients.verification.dry_run import DryRun, fallback_reason_of
-from truetune.gradients.verification.trials import compare_with_reference
+from truetune.gradients.verification.trials import Trial, TrialResult, compare_with_reference
 
 _CANCELLATION = FallbackReason(
     "an example's gradient nearly cancels, so its norm is inexact", recurs=False
@@ -38,7 +41,10 @@ _IS_REAL = "the row is not a dummy"
 
 
 class TracedEngine(GradientEngine):
-    """Uses a trace only if its taints keep the examples apart and it has matched the reference."""
+    """Uses a trace only if its taints keep the examples apart and it has matched the reference.
+
+    It uses a trace's recording only while the guard holds, and once it has matched another trace.
+    """
 
     method = "auto"
 
@@ -48,18 +54,28 @@ class TracedEngine(GradientEngine):
         self._reference = ReferenceEngine()
         self._schedules: dict[Hashable, VerificationSchedule] = defaultdict(VerificationSchedule)
         self._lasting_reasons: dict[Hashable, FallbackReason] = {}
+        self._set_ups: dict[Hashable, Hashable] = {}  # by the batch's form, while the guard holds
+        self._is_unchanged = False
+        self.recordings = RecordingCache()
+
+    def _check(self, model: nn.Module, losses_of: LossesOf) -> None:
+        """The guard lists all that the checks and the fingerprint read, in less time."""
+        self._is_unchanged = self.recordings.still_holds(model, losses_of)
+        if not self._is_unchanged:
+            self._set_ups.clear()
+            super()._check(model, losses_of)
 
     def _add_clipped(self, request: ClipRequest) -> ClipResult:
         model, losses_of, batch, _, shape, _ = request
-        set_up = fingerprint(model, losses_of, batch, shape)
+        form = shape and shape.rows, *((n, t.dtype, t.shape[1:]) for n, t in batch.items())
+        if (set_up := self._set_ups.get(form)) is None:
+            set_up = fingerprint(model, losses_of, batch, shape)
+            self._set_ups |= {form: set_up} if self._is_unchanged else {}
+        outcome = self._lasting_reasons.get(set_up) or self._in_one_pass(request, set_up)
+        if isinstance(outcome, ClipResult):
+            return outcome
         state = ModelState(model, watch_attributes=True)
-        try:
-            outcome = self._lasting_reasons.get(set_up) or self._trace(
-                request, state, self._schedules[set_up]
-            )
-            if isinstance(outcome, ClipResult):
-                return outcome
-            state.restore(kept_data_too=True)
+        with state.restored_on_error():
             dry_run = DryRun(model, losses_of, self._kernels)
             if state.kept_data():  # An earlier batch left it, and any example might read it.
                 dry_run.refuse_stale_data(batch)
@@ -67,51 +83,121 @@ class TracedEngine(GradientEngine):
                 dry_run.refuse_stale_data(pick(_for_trials(batch, shape), [0, -1]))
             state.restore(kept_data_too=True)
             result = self._reference.clip_each(request, probes_outside_state=False)
-        except CollectiveDesyncError:
-            raise
-        except BaseException:
-            state.restore(kept_data_too=True)
-            raise
         if outcome.recurs:
             self._lasting_reasons[set_up] = outcome
         return replace(result, reason=str(outcome))
 
-    def _trace(
-        self, request: ClipRequest, state: ModelState, schedule: VerificationSchedule
-    ) -> ClipResult | FallbackReason:
-        """Nothing has been added anywhere if this returns a reason."""
-        model, losses_of, batch, clipping, shape, sink = request
-        count = size_of(batch)
+    def _in_one_pass(self, request: ClipRequest, set_up: Hashable) -> ClipResult | FallbackReason:
+        """Nothing has been added anywhere, and the model is as it was, if this returns a reason."""
+        model, count, shape = request.model, size_of(request.batch), request.shape
         rows = max(shape.rows if shape else count, self._fewest_rows(model))
-        if shape or rows > count:
-            losses_of, batch = _with_dummy_rows(losses_of, batch, rows)
-        with fixed_shapes() if shape else nullcontext():
-            try:
-                if schedule.must_verify(rows):
-                    if reason := self._verify(state, losses_of, _for_trials(batch, shape)):
-                        return reason
-                    schedule.note_verified(rows)
-                traced = TracedPass(model, rows, state, self._kernels)
-                clipper = clipper_for(traced, clipping, self._memory_limit)
-                traced.run(losses_of, batch, clipper)
-                reason = traced.reason or (_COMES_IN_PARTS if clipper.norm_incomplete else None)
-                clipped = None if reason else clipper.clipped()
-            except Exception as error:
-                return fallback_reason_of(
-                    error, rows > 1 and not isinstance(error, torch.OutOfMemoryError)
-                )
-            # A loose norm is still an upper bound, and its slack is no worse than coarse rounding.
-            # At a fixed shape, falling back for it would change the rounding of the other examples.
-            if clipped is None or not (clipped.norms_are_tight or shape):
-                return reason or _CANCELLATION
-            sink = sink or GradSink(lambda clipped: clipped.move_all_to(gradient_totals(model)))
-            sink.take(clipped)
-            if isinstance(clipper, FlatClipper) and clipper.dropped:
-                with sink.second_pass():
-                    clipper.add_dropped(losses_of, batch, clipped)
+        filled = _with_dummy_rows(request, rows) if shape or rows > count else request
+        schedule = self._schedules[set_up]
+        must_verify = schedule.must_verify(rows)
+        with fixed_shapes() if shape and shape.is_binding else nullcontext():
+            recording = self.recordings.find(filled.batch)
+            if recording and must_verify:
+                recording = self._if_verified(filled, recording)
+            outcome: ClipResult | FallbackReason | None = None
+            if recording and recording.is_checked and (replayed := self._replay(filled, recording)):
+                recording.replays += 1
+                outcome = self._add(filled, *replayed)
+            if outcome is None:
+                state = ModelState(model, watch_attributes=True)
+                with state.restored_on_error():
+                    outcome = self._trace(
+                        filled, request.losses_of, state, recording, must_verify and not recording
+                    )
+                if isinstance(outcome, FallbackReason):
+                    state.restore(kept_data_too=True)
+        if isinstance(outcome, FallbackReason):
+            return outcome
+        if must_verify:
+            schedule.note_verified(rows)
+        return replace(outcome, losses=outcome.losses[:count], norms=outcome.norms[:count])
+
+    def _trace(
+        self,
+        request: ClipRequest,
+        guarded: LossesOf,
+        state: ModelState,
+        recording: Recording | None,
+        verifies: bool,
+    ) -> ClipResult | FallbackReason:
+        """A new `recording` is tried on this batch, which is not the one that it was made on."""
+        model, losses_of, batch, clipping, *_ = request
+        tried = self._tried(request, recording) if recording and not recording.is_checked else None
+        try:
+            if verifies and (reason := self._verify(request, state)):
+                return reason
+            traced = TracedPass(model, size_of(batch), state, self._kernels)
+            clipper = clipper_for(traced, clipping, self._memory_limit)
+            with self.recordings.recording(traced, guarded, batch) as inputs:
+                traced.run(losses_of, inputs, clipper)
+            if traced.reason or clipper.norm_incomplete:
+                return traced.reason or _COMES_IN_PARTS
+            clipped = clipper.clipped()
+        except Exception as error:
+            return fallback_reason_of(error, size_of(batch) > 1)
+        if recording and tried is not None:
+            recording.is_checked = _agree(tried, _summary(traced, clipped))
+            if not recording.is_checked:
+                self.recordings.drop("its recording gave other gradients than the trace")
+        return self._add(request, traced, clipper, clipped)
+
+    def _replay(
+        self, request: ClipRequest, recording: Recording
+    ) -> tuple[ReplayedPass, Clipper, ClippedSum] | None:
+        """Returns None if the batch must be traced after all, with the same random draws."""
+        model, losses_of, batch, clipping, *_ = request
+        generators = RandomState(model) if recording.has_reads else None
+        replayed = ReplayedPass(model, size_of(batch), recording)
+        clipper = clipper_for(replayed, clipping, self._memory_limit)
+        try:
+            replayed.run(losses_of, batch, clipper)
+            if not clipper.norm_incomplete:
+                return replayed, clipper, clipper.clipped()
+        except (CollectiveDesyncError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # If the fault is the model's, the trace meets it too.
+            self.recordings.drop(f"its recording raised {type(error).__name__}: {error}")
+        if generators:
+            generators.restore()
+        return None
+
+    def _tried(self, request: ClipRequest, recording: Recording) -> Tensor | None:
+        generators = RandomState(request.model)
+        replayed = self._replay(request, recording)
+        generators.restore()
+        return replayed and _summary(replayed[0], replayed[2])
+
+    def _add(
+        self, request: ClipRequest, finished: BatchPass, clipper: Clipper, clipped: ClippedSum
+    ) -> ClipResult | FallbackReason:
+        _, losses_of, batch, _, shape, sink = request
+        # A loose norm is still an upper bound, and its slack is no worse than coarse rounding.
+        # At a fixed shape, falling back for it would change the rounding of the other examples.
+        if not (clipped.norms_are_tight or (shape and shape.is_binding)):
+            return _CANCELLATION
+        sink = sink or GradSink(lambda clipped: clipped.move_all_to(grads_of(finished.parameters)))
+        sink.take(clipped)
+        if isinstance(clipper, FlatClipper) and clipper.dropped:
+            with sink.second_pass():
+                clipper.add_dropped(self._again(finished), losses_of, batch, clipped)
+        is_replayed = isinstance(finished, ReplayedPass)
         return ClipResult(
-            traced.losses[:count], clipped.norms[:count], "trace", None, traced.metrics
+            finished.losses, clipped.norms, "trace", None, finished.metrics, is_replayed
         )
+
+    def _again(self, first: BatchPass) -> BatchPass:
+        model = first.model
+        if isinstance(first, TracedPass):
+            first.state.restore()
+            return TracedPass(model, first.examples, first.state, self._kernels)
+        assert isinstance(first, ReplayedPass)
+        if is_sharded(model):  # Only FSDP2's own hooks add up what a second pass leaves in `.grad`.
+            return TracedPass(model, first.examples, ModelState(model), self._kernels)
+        return ReplayedPass(model, first.examples, first.recording)
 
     def _fewest_rows(self, model: nn.Module) -> int:
         """A lone example's gradient is written out whole, but beside a dummy it stays as factors.
@@ -122,13 +208,33 @@ class TracedEngine(GradientEngine):
             return 2 if all(weight.requires_grad for weight in model.parameters()) else 1
         return 1
 
+    def _if_verified(self, request: ClipRequest, recording: Recording) -> Recording | None:
+        """If the recording fails, the trace is verified alone, and decides what happens next."""
+        state = ModelState(request.model, watch_attributes=True)
+        with state.restored_on_error():
+            try:
+                reason = self._verify(request, state, recording)
+            except Exception as error:
+                reason = fallback_reason_of(error)
+        if reason is None:
+            return recording
+        self.recordings.drop(f"its recording differs from the reference: {reason}")
+        return None
+
     def _verify(
-        self, state: ModelState, losses_of: LossesOf, batch: Batch
+        self, request: ClipRequest, state: ModelState, recording: Recording | None = None
     ) -> FallbackReason | None:
-        dry_run = DryRun(state.model, losses_of, self._kernels, self._memory_limit)
-        outcome = compare_with_reference(
-            partial(dry_run.trial, collate=partial(pick, batch)), size_of(batch)
-        )
+        """With a `recording`, the trial that has the batch's own size is a replay."""
+        batch = _for_trials(request.batch, request.shape)
+        dry_run = DryRun(request.model, request.losses_of, self._kernels, self._memory_limit)
+
+        def run(trial: Trial) -> TrialResult:
+            replay = None
+            if recording and len(trial.examples) == size_of(batch):
+                replay = ReplayedPass(request.model, size_of(batch), recording)
+            return dry_run.trial(trial, partial(pick, batch), replay)
+
+        outcome = compare_with_reference(run, size_of(batch))
         if isinstance(outcome, FallbackReason):
             return outcome
         if not outcome.agrees:
@@ -140,19 +246,32 @@ class TracedEngine(GradientEngine):
         return None
 
 
+def _summary(finished: BatchPass, clipped: ClippedSum) -> Tensor:
+    return torch.cat([finished.losses.to(clipped.norms), clipped.norms])
+
+
+def _agree(replayed: Tensor, traced: Tensor) -> bool:
+    tolerance = 1e-6 if traced.is_cpu else 1e-2  # Some of a GPU's kernels add in any order.
+    return torch.allclose(replayed, traced, tolerance, 0, equal_nan=True)
+
+
 def _for_trials(batch: Batch, shape: FixedShape | None) -> Batch:
     """At a fixed shape, no example may decide how the others are computed, so trials see none."""
     return shape.dummy_like(batch) if shape and shape.dummy_like else batch
 
 
-def _with_dummy_rows(losses_of: LossesOf, batch: Batch, rows: int) -> tuple[LossesOf, Batch]:
+def _with_dummy_rows(request: ClipRequest, rows: int) -> ClipRequest:
     """Fills the batch with copies of its first row, whose losses count as zero."""
+    losses_of, count = request.losses_of, size_of(request.batch)
 
     def weighted(model: nn.Module, filled: Batch) -> Tensor:
         inputs = {name: each for name, each in filled.items() if name != _IS_REAL}
         return losses_of(model, inputs) * filled[_IS_REAL]
 
-    count = size_of(batch)
-    filled = pick(batch, [*range(count), *[0] * (rows - count)])
-    filled[_IS_REAL] = torch.arange(rows, device=next(iter(filled.values())).device) < count
-    return weighted, filled
+    # An index from a list would have to be sent to the device, and waited for.
+    places = torch.arange(rows, device=next(iter(request.batch.values())).device)
+    is_real, filled = places < count, dict(request.batch)
+    if count < rows:
+        places *= is_real
+        filled = {name: each[places.to(each.device)] for name, each in filled.items()}
+    return request._replace(losses_of=weighted, batch=filled | {_IS_REAL: is_real})

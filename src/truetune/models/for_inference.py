@@ -17,11 +17,13 @@ from truetune.models.from_pretrained import (
     position_limit,
     refusing,
 )
+from truetune.models.half_weights import round_frozen_weights
 from truetune.models.lazy_weights import materialize
 from truetune.models.quantised import round_as_quantised
 from truetune.models.save_pretrained import TaskInfo
 from truetune.models.source import remote_class
 from truetune.models.stored_model import StoredModel
+from truetune.settings.groups import Precision
 from truetune.tasks.base import Task
 from truetune.tasks.registry import saved_task
 
@@ -38,8 +40,16 @@ class LoadedModel:
     task_info: TaskInfo
 
     @classmethod
-    def read(cls, name: str | StoredModel, device: torch.device | None = None) -> "LoadedModel":
-        """Weights that are stored in 4 bits, or that adapters saw so, have those values in fp32."""
+    def read(
+        cls,
+        name: str | StoredModel,
+        device: torch.device | None = None,
+        precision: Precision = "fp32",
+    ) -> "LoadedModel":
+        """Weights that are stored in 4 bits, or that adapters saw so, have those values in fp32.
+
+        With another `precision`, the model must be run under autocast.
+        """
         stored = StoredModel.read(name) if isinstance(name, str) else name
         task, task_info = task_of_stored(stored), stored.task_info
         tokenizer = stored.tokenizer(task)
@@ -53,7 +63,10 @@ class LoadedModel:
                 tokenizer.patches if task.reads_images else min(limit, tokenizer.model_max_length)
             )
             task_info = TaskInfo(task, task.label_kind or "text", length)
-        return cls(_with_adapters(loaded, stored).to(device).eval(), tokenizer, task_info)
+        model = _with_adapters(loaded, stored, device)
+        if precision != "fp32":
+            round_frozen_weights(model.requires_grad_(False), precision)
+        return cls(model.to(device).eval(), tokenizer, task_info)
 
     def require_generation(self) -> None:
         if not (model := unwrapped(self.model)).can_generate():
@@ -82,13 +95,15 @@ def adapters_of_any_task(stored: StoredModel) -> peft.PeftModel:
     return _with_adapters(loaded, stored)
 
 
-def _with_adapters(loaded: LoadResult, stored: StoredModel) -> Any:
+def _with_adapters(
+    loaded: LoadResult, stored: StoredModel, device: torch.device | None = None
+) -> Any:
     stored.record_on(model := loaded.model)
     materialize(model)
     if stored.adapters is not None:
         model = stored.adapters.added_to(model, loaded.new_weights)
         if stored.adapters_saw_4_bits:
-            round_as_quantised(model)
+            round_as_quantised(model, device)
     elif loaded.new_weights:
         raise InputError(
             f"{stored.name} has no weights for {loaded.new_weights[0]}, so its outputs would be "

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -33,6 +34,7 @@ from truetune.models.from_pretrained import (
     without_weights,
 )
 from truetune.models.fsdp import apply_fsdp
+from truetune.models.half_weights import round_frozen_weights
 from truetune.models.head import (
     head_layers,
     set_dense_layer,
@@ -42,6 +44,7 @@ from truetune.models.head import (
 )
 from truetune.models.lazy_weights import materialize
 from truetune.models.objectives.task_loss import TaskLosses, balancing_weight, with_head
+from truetune.models.padding import without_needless_mask
 from truetune.models.quantised import quantise
 from truetune.models.source import has_remote_code
 from truetune.models.stored_model import StoredModel
@@ -113,11 +116,16 @@ def set_up_model(
         model = load_with_adapters(spec, labels, settings, log)
         balancing = balancing_weight(unwrapped(model), asked.router_aux_loss_coef)
         _require_usual_inputs(unwrapped(model), task, spec.stored.name)
+    # Without adapters the frozen weights are saved too. NF4 is made from the stored values.
+    if isinstance(model, PeftModel) and not asked.load_in_4bit:
+        round_frozen_weights(model, asked.precision)
     make_ready(model, settings, mesh, log)
     if settings.lora.use_peft and not settings.privacy.enabled and _freeze_batch_norms(model):
         log("BatchNorm's statistics are frozen, since adapters are saved without them.")
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
-    return model.train(), losses_of if mesh.ranks.is_simulated else with_head(losses_of, model)
+    if not mesh.ranks.is_simulated:
+        losses_of = with_head(without_needless_mask(losses_of, model, mesh.ranks), model)
+    return model.train(), losses_of
 
 
 def load_with_adapters(
@@ -129,8 +137,8 @@ def load_with_adapters(
 ) -> nn.Module:
     """Loads the model with its stored adapters, or `peft_config`'s, or those of `settings`.
 
-    Weights that will be sharded or quantised stay in their files until `make_ready`. `settings`
-    should have been through `StoredModel.applied_to`.
+    Weights that will be sharded, quantised or rounded stay in their files until `make_ready`.
+    `settings` should have been through `StoredModel.applied_to`.
     """
     recipe, fixed = settings.recipe, list[nn.Module]()
     # Adapters are loaded onto the base model, which has no further layer.
@@ -176,7 +184,8 @@ def _load(
         stored.record_on(model := without_weights(*how))
         return LoadResult(adapters.added_without_weights(model) if adapters else model, ())
     in_parts = settings.distributed.sharding or asked.load_in_4bit or stored.quant_type
-    state_dict = stored.lazy_state_dict() if in_parts else None
+    is_rounded = settings.lora.use_peft and asked.precision != "fp32"
+    state_dict = stored.lazy_state_dict() if in_parts or is_rounded else None
     if in_parts and state_dict is None:
         log(f"{stored.base.name} has no safetensors files, so each rank loads all of it first.")
     loaded = load_model(*how, state_dict)
@@ -221,18 +230,37 @@ def make_ready(
             f"BatchNorm's statistics are frozen, in {count:,} of the model's layers: they would "
             "mix the examples of a batch, and learn from them without noise."
         )
+    _gather_from_devices(model, log)
     pin_base_model(model)
     upcast_frozen_weights(model, settings.model.precision)
     if settings.model.load_in_4bit:
-        quantise(model)
+        quantise(model, mesh.ranks.device)
     if settings.model.gradient_checkpointing:
         _checkpoint(unwrapped(model))
     if not mesh.ranks.is_simulated:
         if sharding := settings.distributed.sharding:
-            apply_fsdp(model, mesh, sharding, settings.privacy.enabled)
+            apply_fsdp(model, mesh, sharding, settings.privacy.enabled, settings.model.precision)
         else:
             materialize(model)
             model.to(mesh.ranks.device)
+
+
+def _gather_from_devices(model: nn.Module, log: Callable[[str], None]) -> None:
+    """Undoes `device_map="auto"`, whose hooks would move each layer's inputs to its old device."""
+    inner = unwrapped(model)
+    places = {str(place) for place in getattr(inner, "hf_device_map", {}).values()}
+    if len(places) < 2:
+        return
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError(
+            "device_map has offloaded some of the model's weights, which cannot be trained so. "
+            "Load it without device_map, and use fsdp or 4 bits if it does not fit one GPU."
+        )
+    from accelerate.hooks import remove_hook_from_module  # transformers needed it for the map.
+
+    remove_hook_from_module(inner, recurse=True)
+    del inner.hf_device_map
+    log("device_map has no effect: each process trains on one device. To use several, give fsdp.")
 
 
 def _freeze_batch_norms(model: nn.Module) -> int:

@@ -14,8 +14,11 @@ from truetune.backend import torch_private
 from truetune.backend.parameters import declare_gathered
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
+from truetune.models.fsdp_groups import adapt_unit, reduce_unused_gradients
+from truetune.models.half_weights import DTYPES, multiplied_weights
 from truetune.models.lazy_weights import holders_of_weights, materialize
 from truetune.settings.distributed import Sharding
+from truetune.settings.groups import Precision
 
 T = TypeVar("T")
 _ROOT = "_truetune_root"
@@ -88,18 +91,28 @@ def with_gathered_weights(model: nn.Module, use: Callable[[], T]) -> T:
 @contextmanager
 def reducing_gradients(model: nn.Module) -> Iterator[None]:
     """Lets FSDP2 reduce the clipped sums in `.grad`, even if some ranks have none."""
-    root = vars(model)[_ROOT]
-    root.set_reduce_scatter_unused_params(True)
+    units = fsdp_units(vars(model)[_ROOT])
+    for unit in units:
+        reduce_unused_gradients(unit, True)
     yield
-    root.set_reduce_scatter_unused_params(False)
+    for unit in units:
+        reduce_unused_gradients(unit, False)
 
 
-def apply_fsdp(model: nn.Module, mesh: Mesh, sharding: Sharding, is_private: bool) -> None:
+def apply_fsdp(
+    model: nn.Module,
+    mesh: Mesh,
+    sharding: Sharding,
+    is_private: bool,
+    precision: Precision = "fp32",
+) -> None:
     """Shards the model one unit at a time. Of a lazy weight, only this rank's rows are read."""
     _require_shardable(model)
     pins = mesh.ranks.device.type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=pins) if sharding.offloads else OffloadPolicy()
     units = _units(model, sharding.unit_classes)
+    multiplied = multiplied_weights(model) if precision != "fp32" else ()
+    halves = {place for _, holders in multiplied for place in holders}
     root = _Root(model, mesh.ranks.device, units)
     for unit in (*units, root):
         materialize(unit, own_rows=mesh.own_rows)
@@ -110,11 +123,16 @@ def apply_fsdp(model: nn.Module, mesh: Mesh, sharding: Sharding, is_private: boo
         sharded.set_gradient_divide_factor(1)  # A step divides once, when it is complete.
         sharded.set_force_sum_reduction_for_comms(True)
         # Ranks may use different experts. A private pass leaves FSDP2 no gradient to add up.
-        sharded.set_reduce_scatter_unused_params(not is_private)
+        reduce_unused_gradients(sharded, not is_private)
+        adapt_unit(sharded, halves, DTYPES[precision])
     vars(model)[_ROOT] = root
     with torch.no_grad():
         root(lambda: None)  # FSDP2 learns which unit is the root.
-    declare_gathered(model, gather_each_unit(model, fsdp_units(root)))
+    gathered = gather_each_unit(model, fsdp_units(root))
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:  # A gradient is added up in fp32, however its weight is gathered.
+            gathered[name].grad_dtype = weight.dtype
+    declare_gathered(model, gathered)
 
 
 def _units(model: nn.Module, classes: tuple[str, ...]) -> list[nn.Module]:

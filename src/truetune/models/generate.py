@@ -20,6 +20,7 @@ from truetune.data.tokenization.tokenize import Encoding
 from truetune.distributed.lockstep import Lockstep
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
+from truetune.gradients.verification.trial_modes import in_fp32
 from truetune.models.for_inference import LoadedModel
 from truetune.models.from_pretrained import position_limit
 from truetune.models.fsdp import device_of
@@ -69,16 +70,18 @@ def is_cut(saved: LoadedModel, prompt: str) -> bool:
 
 
 @torch.no_grad()
-def answer(saved: LoadedModel, prompt: str, options: GenerationOptions) -> str:
+def answer(
+    saved: LoadedModel, prompt: str, options: GenerationOptions, computing: ComputeContext = _FP32
+) -> str:
     """What the model writes for one prompt, or else what it predicts."""
     task = saved.task_info.task
     if task.generates:
-        return generate(saved, [encode_prompt(saved, prompt)], options)[0].text
+        return generate(saved, [encode_prompt(saved, prompt)], options, computing)[0].text
     record, inputs = _unlabelled(saved, prompt)
     batch = task.batch_of([inputs], saved.tokenizer)
     on_device = {name: each.to(device_of(saved.model)) for name, each in batch.items()}
     logits, labels = (
-        TaskLosses(task).logits(saved.model, on_device),
+        TaskLosses(task, computing.precision).logits(saved.model, on_device).float(),
         task.labels_of(saved.model.config),
     )
     return task.answer(record, task.predict(logits[0].cpu(), record, inputs, labels))
@@ -194,7 +197,8 @@ def _left_padding_moves_logits(saved: LoadedModel) -> bool:
         written = saved.model.generate(**_arguments(saved, prompts), **options, output_logits=True)
         return torch.stack(written.logits)[:, 0]
 
-    alone, padded = first_logits([ids]), first_logits([ids, 2 * ids])
+    with in_fp32(device_of(saved.model)):  # Some of the weights may be held in half precision.
+        alone, padded = first_logits([ids]), first_logits([ids, 2 * ids])
     return not (padded - alone).abs().max() <= _TOLERANCE * alone.abs().max()
 
 

@@ -4,6 +4,7 @@ Such a model would let one long record move everybody's gradient, so its micro-b
 examples of a single length.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from truetune.backend.architectures import unwrapped
 from truetune.data.example import IGNORE_INDEX
+from truetune.distributed.process_group import Ranks
 from truetune.gradients.verification.trial_modes import in_fp32
 from truetune.models.objectives.task_loss import TaskLosses, evaluating
 from truetune.tasks.base import Task
@@ -29,6 +31,23 @@ def depends_on_padding(
         return False
     rescales = rescales_with_length(unwrapped(model).config)
     return rescales or _padding_moves_logits(model, tokenizer, task, device)
+
+
+def without_needless_mask(losses_of: TaskLosses, model: nn.Module, ranks: Ranks) -> TaskLosses:
+    """A collective, for records that truetune pads itself. Dummy tokens decide."""
+    if not losses_of.task.is_causal:
+        return losses_of
+    ids = torch.arange(4, 12, device=ranks.device).repeat(2, 1)
+    mask = (ids < 9).long()
+    batch, plain = {"input_ids": ids, "attention_mask": mask}, TaskLosses(losses_of.task)
+    ways = plain, replace(plain, needs_mask=False)
+    try:
+        with evaluating(model), in_fp32(ranks.device):
+            expected, found = [way.logits(model, batch)[mask.bool()] for way in ways]
+        is_needed = not (found - expected).abs().max() <= _TOLERANCE * expected.abs().max()
+    except Exception:  # If the fault is the model's own, it shows later.
+        is_needed = True
+    return replace(losses_of, needs_mask=bool(ranks.all_reduce_max(is_needed)))
 
 
 def rescales_with_length(config: Any) -> bool:

@@ -72,8 +72,8 @@ def quantisable(model: Any) -> Iterator[tuple[nn.Module, str]]:
                 yield module, name
 
 
-def quantise(model: nn.Module) -> None:
-    """Nothing is read yet: each weight becomes a lazy tensor of its blocks."""
+def quantise(model: nn.Module, device: torch.device | None = None) -> None:
+    """Nothing is read yet: each weight becomes a lazy tensor of blocks, which `device` makes."""
     bitsandbytes()
     for module, name in quantisable(model):
         weight = getattr(module, name)
@@ -81,7 +81,7 @@ def quantise(model: nn.Module) -> None:
         setattr(module, name, stand_in)
         parametrize.register_parametrization(module, name, _Nf4(weight.shape), unsafe=True)
         stored: Any = module.parametrizations
-        stored[name].original = nn.Parameter(_blocks_of(weight), requires_grad=False)
+        stored[name].original = nn.Parameter(_blocks_of(weight, device), requires_grad=False)
     for wrapper in model.modules():
         if isinstance(wrapper, ParamWrapper) and parametrize.is_parametrized(
             wrapper.get_base_layer(), wrapper.parameter_name
@@ -95,11 +95,11 @@ def _keep_only_nf4(wrapper: Any) -> None:
     del wrapper.get_base_layer().parametrizations[wrapper.parameter_name][1:]
 
 
-def round_as_quantised(model: nn.Module) -> None:
+def round_as_quantised(model: nn.Module, device: torch.device | None = None) -> None:
     """Gives plain weights the values that they had in 4 bits."""
     for module, name in quantisable(model):
         weight = getattr(module, name)
-        weight.data = _Nf4(weight.shape)(rows_of(_blocks_of(weight))).clone()
+        weight.data = _Nf4(weight.shape)(rows_of(_blocks_of(weight, device))).clone()
 
 
 def count_weights(model: nn.Module) -> tuple[int, int]:
@@ -109,7 +109,7 @@ def count_weights(model: nn.Module) -> tuple[int, int]:
     return plain + quantised, quantised
 
 
-def _blocks_of(weight: Tensor) -> LazyTensor:
+def _blocks_of(weight: Tensor, device: torch.device | None) -> LazyTensor:
     count, width = -(-weight.numel() // _BLOCK), weight.shape[1:].numel()
 
     def read(rows: slice) -> Tensor:
@@ -118,11 +118,11 @@ def _blocks_of(weight: Tensor) -> LazyTensor:
             return torch.empty(0, _CODE_BYTES + _SCALE_BYTES, dtype=torch.uint8)
         start, stop = first * _BLOCK, end * _BLOCK
         values = rows_of(weight, slice(start // width, -(-stop // width))).flatten()
-        values = values[start % width :][: stop - start].float()
+        values = values[start % width :][: stop - start].to(device).float()
         values = F.pad(values, (0, stop - start - len(values))).view(-1, _BLOCK)
         codes, state = bitsandbytes().quantize_4bit(values, blocksize=_BLOCK, quant_type="nf4")
         scales = state.absmax.view(torch.uint8).view(-1, _SCALE_BYTES)
-        return torch.cat([codes.view(-1, _CODE_BYTES), scales], 1)
+        return torch.cat([codes.view(-1, _CODE_BYTES), scales], 1).cpu()
 
     like = torch.empty(count, _CODE_BYTES + _SCALE_BYTES, dtype=torch.uint8, device="meta")
     return LazyTensor(like, read)
@@ -138,7 +138,8 @@ class _Nf4(nn.Module):
         casts = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if casts else torch.float32
         values = _dequantised(blocks, dtype)
-        setattr(values.untyped_storage(), _DEQUANTISE, lambda: _dequantised(blocks, dtype))
+        with torch_private.without_function_modes():  # A recorder would see a read of the values.
+            setattr(values.untyped_storage(), _DEQUANTISE, lambda: _dequantised(blocks, dtype))
         return values.flatten()[: self.shape.numel()].view(self.shape)
 
 

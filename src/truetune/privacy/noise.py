@@ -33,6 +33,7 @@ def add_noise(
     step: int,
     *,
     offsets: Mapping[str, int] | None = None,
+    threads: int | None = None,
 ) -> None:
     """Adds independent N(0, std^2) noise to every coordinate, in place.
 
@@ -40,10 +41,10 @@ def add_noise(
     (fp32 and fp64 differ by rounding), so a step number must never be used twice with one key.
     For a tensor that is a shard, `offsets` gives the index of its first coordinate in the whole.
     """
-    _check(gradients, std)
+    check_gradients(gradients, std)
     if std == 0:
         return
-    workers = [_Worker(float(std), key, step) for _ in range(torch.get_num_threads())]
+    workers = [_Worker(float(std), key, step) for _ in range(threads or torch.get_num_threads())]
     with ThreadPoolExecutor(len(workers)) as pool, torch.no_grad():
         for name, gradient in gradients.items():
             offset = offsets[name] if offsets is not None else 0
@@ -77,7 +78,7 @@ def gaussian_pairs(radius_words: np.ndarray, angle_words: np.ndarray, out: np.nd
     second *= radius
 
 
-def _check(gradients: Mapping[str, Tensor], std: float) -> None:
+def check_gradients(gradients: Mapping[str, Tensor], std: float) -> None:
     if not 0 <= std < math.inf:
         raise PrivacyError(f"The noise's deviation must be finite and not negative, not {std}.")
     for name, gradient in gradients.items():

@@ -19,6 +19,7 @@ def private_step(
     *,
     loss_scale: float = 1.0,
     offsets: Mapping[str, int] | None = None,
+    ahead: Callable[..., None] | None = None,
 ) -> None:
     """Charges one step, then noises the clipped `sums` and divides them, in place.
 
@@ -27,6 +28,6 @@ def private_step(
     `step` is never used twice with one key. For a shard, `offsets` gives its first coordinate.
     """
     charge(mechanism.phase(1))
-    add_noise(sums, mechanism.noise_std * loss_scale, key, step, offsets=offsets)
+    (ahead or add_noise)(sums, mechanism.noise_std * loss_scale, key, step, offsets=offsets)
     for noisy_sum in sums.values():
         noisy_sum.div_(mechanism.expected_batch_size * loss_scale)

@@ -60,7 +60,8 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
     if start.checkpoint:
         stamp(run.model, run.history)
         load_checkpoint(start.checkpoint, state.checkpointer.parts)
-    if run.settings.steps.per_device_train_batch_size is AUTO:
+    is_left_open = ranks.device.type == "cuda" and run.train.limit.tokens is not None
+    if is_left_open or run.settings.steps.per_device_train_batch_size is AUTO:
         limit = limit_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
         terminal.log(f"A forward pass holds up to {limit.tokens:,} tokens.")
         run = replace(run, train=replace(run.train, limit=limit))

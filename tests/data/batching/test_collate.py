@@ -117,5 +117,14 @@ def test_buckets_are_few_waste_little_and_end_at_the_limits():
 
 
 def test_a_buckets_rows_stay_within_the_limit():
-    buckets, limit = Buckets((1024,), expected_records=1024), MicroBatchLimit(32, 2048, cost=128)
+    buckets, limit = Buckets((1024,), expected_records=500), MicroBatchLimit(32, 2048, cost=128)
     assert [buckets.rows(tokens, 4, limit) for tokens in (8, 256, 1024, 4096)] == [32, 8, 2, 1]
+
+
+def test_a_large_batch_of_log_normal_lengths_has_few_shapes_and_little_filler():
+    buckets, limit = Buckets((1024,), expected_records=1024), MicroBatchLimit(64, 8192, cost=2048)
+    lengths = np.random.default_rng(0).lognormal(np.log(100), 0.6, 1024).astype(int).clip(1, 1024)
+    widths, counts = np.unique([buckets.width(int(each)) for each in lengths], return_counts=True)
+    rows = np.array([buckets.rows(int(width), 4, limit) for width in widths])
+    assert len(widths) <= 32
+    assert (-(-counts // rows) * rows * widths).sum() < 1.25 * lengths.sum()

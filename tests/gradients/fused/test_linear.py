@@ -23,11 +23,6 @@ EXAMPLES, POSITIONS, WIDTH = 4, 5, 24
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:`lora_bias=True`")
 
 
-@pytest.fixture(autouse=True)
-def small_gradients_leave_rows_out(monkeypatch):
-    monkeypatch.setattr(linear, "_LEAST_ELEMENTS", 1)
-
-
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()
@@ -367,12 +362,3 @@ def test_an_error_leaves_the_model_its_own_code(batch):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         backward_clipped(model, lambda m, b: m(b["rows"][..., 1:]).sum((1, 2)), batch)
     assert not any("forward" in vars(module) for module in model.modules())
-
-
-def test_only_rows_of_nothing_but_zeros_are_left_out():
-    nan, inf = torch.nan, torch.inf
-    matrix = torch.tensor([[0, -0.0], [0, -1], [1e-44, 0], [0, 0], [nan, 0], [inf, -inf], [1, -1]])
-    used = linear.rows_in_use(matrix)
-    assert used.tolist() == [1, 2, 4, 5, 6]
-    again = linear.among_zeros(linear.taken(matrix, used), used, len(matrix))
-    torch.testing.assert_close(again, matrix, rtol=0, atol=0, equal_nan=True)

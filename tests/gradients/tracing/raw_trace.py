@@ -31,6 +31,8 @@ def by_plain_loop(model, losses_of, batch):
 def taken_apart(finished):
     """Each example's gradients, by the arithmetic that gives the clipped sum, and their norms."""
     unclipped, rows = FlatClipper(finished, Clipping(torch.inf)).clipped(), []
+    for bucket in unclipped.buckets:
+        unclipped.forms.update(bucket.by_name())
     for weights in torch.eye(finished.examples):
         totals = {name: torch.zeros_like(weight) for name, weight in finished.parameters.items()}
         for name, total in totals.items():

@@ -104,9 +104,10 @@ def _loss_of(trainer: Any) -> Callable[..., Any]:
     """Older scripts' `compute_loss` has no `num_items_in_batch`."""
     parameters = inspect.signature(trainer.compute_loss).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    names = tuple(parameters)
 
     def compute_loss(model: nn.Module, inputs: Any, **options: Any) -> Any:
-        taken = {name: value for name, value in options.items() if takes_all or name in parameters}
+        taken = {name: value for name, value in options.items() if takes_all or name in names}
         return trainer.compute_loss(model, inputs, **taken)
 
     return compute_loss

@@ -18,6 +18,9 @@ Tensors = dict[str, Tensor]
 Padding = Mapping[str, int]  # the inputs that run along the tokens, and what pads each
 
 _SHORTEST_BUCKET = 8
+_LARGE_BATCH = 512
+# A pass of a large batch holds at most this share of its records, and this many tokens for each.
+_MOST_SHARE, _TOKENS_A_RECORD = 1 / 32, 1.5
 
 
 def collate(examples: Sequence[TokenizedExample], padding: Padding) -> Tensors:
@@ -67,10 +70,15 @@ class Buckets:
 
     limits: tuple[int, ...]  # ascending; no record is padded past one that it fits
     expected_records: int  # of one rank, in a step
+    is_binding: bool = True  # as in `FixedShape`
 
     def width(self, length: int) -> int:
-        """Rounds up to the next of 8, 16, 24, 32, 48, 64, 96, 128 and so on."""
-        step = max(_SHORTEST_BUCKET, 1 << max((length - 1).bit_length() - 2, 0))
+        """Rounds up to the next of 8, 16, 24, 32, 48, 64, 96, 128 and so on.
+
+        A large batch can fill twice as many: 8, 16, 24, 32, 40, 48, 56, 64, 80, 96 and so on.
+        """
+        digits = 3 if self.expected_records >= _LARGE_BATCH else 2
+        step = max(_SHORTEST_BUCKET, 1 << max((length - 1).bit_length() - digits, 0))
         limit = next((limit for limit in self.limits if length <= limit), length)
         return min(-(-length // step) * step, limit)
 
@@ -83,7 +91,11 @@ class Buckets:
         records = self.expected_records / shapes
         cheapest = math.sqrt(2 * records * (limit.cost or 0) / tokens)
         fitting = limit.tokens // tokens if limit.tokens else limit.examples
-        return max(min(round(cheapest), math.ceil(2 * records), fitting, limit.examples), 1)
+        most = math.ceil(2 * records)
+        if shapes > 1 and self.expected_records >= _LARGE_BATCH:
+            # Long records are rare, so their passes would be mostly dummies if they were larger.
+            most = int(self.expected_records * min(_MOST_SHARE, _TOKENS_A_RECORD / tokens))
+        return max(min(round(cheapest), most, fitting, limit.examples), 1)
 
 
 def padded(batch: Mapping[str, Tensor], padding: Padding, width: Callable[[int], int]) -> Tensors:

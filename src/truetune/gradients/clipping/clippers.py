@@ -1,7 +1,7 @@
 """Clips the gradients of a traced pass, as a whole or layer by layer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ from truetune.backend.precision import full_precision
 from truetune.backend.rng import RandomState
 from truetune.errors import TrainingError
 from truetune.gradients.clipping.core import Clipping, Shares
+from truetune.gradients.factored.buckets import Bucket, take_buckets
 from truetune.gradients.factored.forms import Dense, GradForms
 from truetune.gradients.factored.ghost_norm import (
-    Grams,
     in_cheapest_form,
-    squared_norms,
+    total_squared_norms,
     with_squared_norms,
 )
-from truetune.gradients.tracing.traced_pass import TracedPass
+from truetune.gradients.tracing.batch_pass import BatchPass
 
 # Beyond this share of a squared norm, the slack for rounding would visibly over-clip an example.
 _MOST_SLACK = 1e-3
@@ -37,13 +37,25 @@ class ClippedSum:
     factors: Mapping[str, Tensor]  # for each weight, one an example
     norms: Tensor  # of the whole gradients, before clipping
     norms_are_tight: bool
+    buckets: list[Bucket] = field(default_factory=list)  # of weights that have one factor for all
 
     def move_to(self, total: Tensor, name: str) -> None:
+        while self.buckets:
+            self.forms.update(self.buckets.pop().by_name())
         add_weighted(total, self.forms.pop(name, ()), self.factors[name])
 
     def move_all_to(self, totals: Mapping[str, Tensor]) -> None:
+        while self.buckets:
+            bucket = self.buckets.pop()
+            bucket.add_to(totals, self.factors[next(iter(bucket.shapes))])
         for name in list(self.forms):
             self.move_to(totals[name], name)
+
+
+def zero_gradient(weight: Tensor) -> Tensor:
+    """FSDP2 may gather a weight in half precision, or have freed it."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    return torch.zeros(weight.shape, dtype=dtype, device=weight.device)
 
 
 def add_weighted(total: Tensor, forms: GradForms, weights: Tensor) -> None:
@@ -62,7 +74,7 @@ class FlatClipper:
     """
 
     def __init__(
-        self, traced: TracedPass, clipping: Clipping, memory_limit: float | None = None
+        self, traced: BatchPass, clipping: Clipping, memory_limit: float | None = None
     ) -> None:
         """With a `memory_limit`, in bytes, make it just before the pass, as its `on_gradient`."""
         self._traced, self._clipping, self._free_bytes = traced, clipping, memory_limit
@@ -86,14 +98,17 @@ class FlatClipper:
 
     def clipped(self) -> ClippedSum:
         """Takes the gradients out of the finished pass."""
-        traced, device, grams = self._traced, self._device, Grams()
-        gradients, traced.gradients = traced.gradients, {}
-        squares = sum(self.dropped.values(), torch.zeros(2, traced.examples, device=device))
+        traced, device = self._traced, self._device
+        gradients = {name: forms for name, forms in traced.gradients.items() if forms}
+        traced.gradients = {}
         with torch.no_grad(), full_precision(device):
             for name, forms in gradients.items():
-                if forms:
-                    gradients[name] = in_cheapest_form(forms)
-                    squares = squares + squared_norms(gradients[name], grams).to(device)
+                gradients[name] = in_cheapest_form(forms)
+            buckets = take_buckets(gradients)
+            parts = total_squared_norms([*gradients.values(), *((b.dense,) for b in buckets)])
+        nothing = torch.zeros(2, traced.examples, device=device)
+        parts = [nothing, *self.dropped.values(), *(part.to(device) for part in parts)]
+        squares = torch.stack(parts).sum(0)
         shares = traced.class_weights.shares()
         norms = squares[0].sqrt() / shares.divisor
         finite = norms.isfinite()
@@ -103,15 +118,18 @@ class FlatClipper:
         if not all_finite:  # A factor of zero is not enough, as zero times NaN is NaN.
             for name, forms in gradients.items():
                 gradients[name] = tuple(form.only(finite) for form in forms)
+            buckets = [replace(each, dense=each.dense.only(finite)) for each in buckets]
         factors = dict.fromkeys(traced.parameters, shares.factors(norms, self._clipping.bound))
-        return ClippedSum(gradients, factors, norms, are_tight)
+        return ClippedSum(gradients, factors, norms, are_tight, buckets)
 
-    def add_dropped(self, losses_of: LossesOf, batch: Batch, clipped: ClippedSum) -> None:
-        """Take the pass again, with the same dropout, and add what was dropped to each `.grad`.
+    def add_dropped(
+        self, second: BatchPass, losses_of: LossesOf, batch: Batch, clipped: ClippedSum
+    ) -> None:
+        """Take the `second` pass, with the same dropout, and add what was dropped to each `.grad`.
 
         This adds straight to `.grad`, so after an error the step cannot go on.
         """
-        first, waiting = self._traced, dict(self.dropped)
+        waiting = dict(self.dropped)
 
         def add(name: str, forms: GradForms) -> GradForms:
             if forms and name in waiting:
@@ -119,9 +137,7 @@ class FlatClipper:
             return ()
 
         assert self._generators is not None
-        first.state.restore()
         self._generators.restore()
-        second = TracedPass(first.model, first.examples, first.state, first.trace.kernels)
         if second.run(losses_of, batch, add).reason or waiting:
             raise TrainingError(
                 "The model ran differently the second time, so its gradients cannot be clipped in "
@@ -135,7 +151,7 @@ class FlatClipper:
         factors = factors * (allowed / squares).sqrt().where(squares > allowed, 1)
         weight = self._traced.parameters[name]
         if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
+            weight.grad = zero_gradient(weight)
         add_weighted(
             weight.grad, tuple(form.only(counts) for form in forms), factors.where(counts, 0)
         )
@@ -151,7 +167,7 @@ class PerLayerClipper:
     `on_gradient`, the clipper never holds more than one whole gradient of the model.
     """
 
-    def __init__(self, traced: TracedPass, clipping: Clipping) -> None:
+    def __init__(self, traced: BatchPass, clipping: Clipping) -> None:
         self._traced, self._weights, self._clipping = traced, traced.parameters, clipping
         self._device = next(iter(self._weights.values())).device
         self._arrived: set[str] = set()
@@ -169,7 +185,7 @@ class PerLayerClipper:
         is_small = sum(form.nbytes for form in forms) <= weight.nbytes
         if is_a_part or is_small or self._traced.class_weights.pending:
             return forms
-        self._sums[name] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+        self._sums[name] = zero_gradient(weight)
         shares = self._traced.class_weights.shares()
         add_weighted(self._sums[name], *self._with_factors(name, forms, shares))
         return ()
@@ -205,9 +221,12 @@ class PerLayerClipper:
         return finite, shares.factors(norms, bound)
 
 
+Clipper = FlatClipper | PerLayerClipper
+
+
 def clipper_for(
-    traced: TracedPass, clipping: Clipping, memory_limit: float | None = None
-) -> FlatClipper | PerLayerClipper:
+    traced: BatchPass, clipping: Clipping, memory_limit: float | None = None
+) -> Clipper:
     if clipping.style == "by_layer":
         return PerLayerClipper(traced, clipping)
     return FlatClipper(traced, clipping, memory_limit)

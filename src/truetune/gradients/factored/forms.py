@@ -1,23 +1,23 @@
 """Holds every example's gradient of one tensor, materialized or as factors.
 
 Each form can write itself out, pick or drop examples, and add its weighted sum to a gradient. All
-arithmetic is in fp32 or better.
+arithmetic is as accurate as fp32, or better.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from truetune.backend.precision import at_least_fp32
+from truetune.gradients.factored.products import (
+    add_split_product,
+    products,
+    split,
+    use_tensor_cores,
+)
 from truetune.gradients.kernels import TORCH_KERNELS, Kernels
-
-
-def taken(matrix: Tensor, used: Tensor | None) -> Tensor:
-    return matrix if used is None else matrix.index_select(0, used)
 
 
 def _each(values: Tensor, like: Tensor) -> Tensor:
@@ -65,7 +65,6 @@ class Outer:
 
     left: Tensor  # [examples, rows, height]
     right: Tensor  # [examples, rows, width]
-    used: Tensor | None = None  # of all examples' rows in turn; at the others, a factor is zero
     kernels: Kernels = TORCH_KERNELS
 
     @property
@@ -73,24 +72,24 @@ class Outer:
         return self.left.nbytes + self.right.nbytes
 
     def materialize(self) -> Tensor:
-        return self.kernels.products(at_least_fp32(self.left).mT, at_least_fp32(self.right))
+        return products(self.kernels, self.left.mT, self.right)
 
     def of(self, example: int) -> "Outer":
-        return Outer(self.left[example, None], self.right[example, None], kernels=self.kernels)
+        return Outer(self.left[example, None], self.right[example, None], self.kernels)
 
     def only(self, kept: Tensor) -> "Outer":
-        return Outer(
-            _zero_unless(kept, self.left), _zero_unless(kept, self.right), kernels=self.kernels
-        )
+        return Outer(_zero_unless(kept, self.left), _zero_unless(kept, self.right), self.kernels)
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        left, right = self.left.to(total.dtype), self.right.to(total.dtype)
-        scales = _each(weights.to(total.dtype), left).expand(-1, left.shape[1], 1)
-        left, right, scales = (taken(t.flatten(0, 1), self.used) for t in (left, right, scales))
-        if left.shape[1] < right.shape[1]:
-            self.kernels.add_product(total, (left * scales).T, right)
-        else:
-            self.kernels.add_product(total, left.T, right * scales)
+        left, right, scales = self.left, self.right, _each(weights.to(total.dtype), self.left)
+        scales_left = left.shape[2] < right.shape[2]  # the narrower, as that is less work
+        if use_tensor_cores(left, right):
+            total, left, right = (total.T, right, left) if scales_left else (total, left, right)
+            add_split_product(total, left.flatten(0, 1), split(right, scales).flatten(0, 1))
+            return
+        left, right = left.to(total.dtype), right.to(total.dtype)
+        left, right = (left * scales, right) if scales_left else (left, right * scales)
+        self.kernels.add_product(total, left.flatten(0, 1).T, right.flatten(0, 1))
 
     def is_smaller_materialized(self) -> bool:
         """The same test decides the cheaper norm: rows^2 (h + w) against rows h w."""
@@ -164,7 +163,7 @@ class Streamed:
     left: Callable[[], Iterator[tuple[slice, Tensor]]]  # columns, as [rows, span]
     right: Tensor  # [rows, width]
     owners: Tensor  # [rows], ascending
-    examples: int
+    counts: tuple[int, ...]  # of each example's rows
     height: int
     kernels: Kernels
 
@@ -172,26 +171,29 @@ class Streamed:
     def nbytes(self) -> int:
         return self.right.nbytes
 
-    @cached_property
-    def rows(self) -> list[slice]:
-        """Returns each example's rows."""
-        ends = self.owners.bincount(minlength=self.examples).cumsum(0).tolist()
-        return [slice(start, end) for start, end in pairwise([0, *ends])]
+    def stacks(self, matrix: Tensor) -> Sequence[Tensor]:
+        """Divides its rows into [examples, rows, width]: as one stack, if all have equally many."""
+        if len(set(self.counts)) == 1:
+            return [matrix.unflatten(0, (len(self.counts), self.counts[0]))]
+        return [rows[None] for rows in matrix.split(list(self.counts))]
 
     def materialize(self) -> Tensor:
-        whole = self.right.new_empty(self.examples, self.height, self.right.shape[1])
+        right = at_least_fp32(self.right)
+        whole = right.new_empty(len(self.counts), self.height, right.shape[1])
         for span, block in self.left():
-            for gradient, rows in zip(whole, self.rows, strict=True):
-                gradient[span] = self.kernels.product(block[rows].T, self.right[rows])
+            pairs = zip(self.stacks(block), self.stacks(self.right), strict=True)
+            whole[:, span] = torch.cat([products(self.kernels, a.mT, b) for a, b in pairs])
         return whole
 
     def of(self, example: int) -> "Streamed":
-        rows = self.rows[example]
+        start, count = sum(self.counts[:example]), self.counts[example]
+        rows = slice(start, start + count)
 
         def left() -> Iterator[tuple[slice, Tensor]]:
             return ((span, block[rows]) for span, block in self.left())
 
-        return Streamed(left, self.right[rows], self.owners[rows] * 0, 1, self.height, self.kernels)
+        owners = self.owners[rows] * 0
+        return replace(self, left=left, right=self.right[rows], owners=owners, counts=(count,))
 
     def only(self, kept: Tensor) -> "Streamed":
         kept = kept.to(self.owners.device)[self.owners]
@@ -202,9 +204,13 @@ class Streamed:
         return replace(self, left=left, right=_zero_unless(kept, self.right))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        right = self.right.to(total.dtype) * weights.to(total)[self.owners, None]
+        scales, is_split = weights.to(total)[self.owners, None], use_tensor_cores(self.right)
+        right = split(self.right, scales) if is_split else self.right.to(total.dtype) * scales
         for span, block in self.left():
-            self.kernels.add_product(total[span], block.T.to(total.dtype), right)
+            if is_split:
+                add_split_product(total[span], block, right)
+            else:
+                self.kernels.add_product(total[span], block.T.to(total.dtype), right)
 
 
 GradForm = Dense | Outer | Lookup | Stacked | Streamed

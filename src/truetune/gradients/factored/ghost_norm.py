@@ -1,6 +1,7 @@
 """Computes each example's gradient norm: the ghost norm from Gram matrices, or the plain one."""
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import combinations_with_replacement
@@ -8,10 +9,11 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
-from truetune.backend.precision import at_least_fp32, full_precision, sum_of_squares
+from truetune.backend.precision import full_precision, sum_of_squares
 from truetune.backend.views import View
 from truetune.gradients.factored.forms import (
     Dense,
+    GradForm,
     GradForms,
     Lookup,
     Outer,
@@ -19,11 +21,15 @@ from truetune.gradients.factored.forms import (
     Streamed,
     materialize,
 )
+from truetune.gradients.factored.products import gram, slack_share, use_tensor_cores
 from truetune.gradients.kernels import Kernels
 
 # Gram terms can cancel, leaving a sum that is mostly rounding. This many roundings of each term
 # are added to the squared norm, so that it is never too small: 2^-20 of each term in fp32.
 _ROUNDINGS = 8
+# bf16 moves a gradient by a hundredth anyway, so the tensor cores' slack is judged more mildly.
+_TENSOR_CORES_WEIGHT = 1 / 32
+_STACKED_ELEMENTS = 1 << 24
 
 
 def in_cheapest_form(forms: GradForms) -> GradForms:
@@ -37,7 +43,7 @@ def in_cheapest_form(forms: GradForms) -> GradForms:
         joined += outers
     elif outers:
         left, right = _join([t.left for t in outers]), _join([t.right for t in outers])
-        joined.append(Outer(left, right, kernels=outers[0].kernels))
+        joined.append(Outer(left, right, outers[0].kernels))
     if lookups:
         ids, values = _join([t.ids for t in lookups]), _join([t.values for t in lookups])
         joined.append(replace(lookups[0], ids=ids, values=values))
@@ -61,14 +67,12 @@ class Grams:
 
     def of(self, first: Tensor, second: Tensor, kernels: Kernels) -> Tensor:
         """Returns [examples, rows, rows], which must not be written to."""
-        known = (gram for factor, gram in self._recent if _is_the_same(factor, first))
-        if first is not second or (gram := next(known, None)) is None:
-            upcast = at_least_fp32(first)
-            other = upcast if second is first else second.to(upcast.dtype)
-            gram = kernels.products(upcast, other.mT)
+        known = (each for factor, each in self._recent if _is_the_same(factor, first))
+        if first is not second or (found := next(known, None)) is None:
+            found = gram(kernels, first, second)
         if first is second:
-            self._recent.append((first, gram))
-        return gram
+            self._recent.append((first, found))
+        return found
 
 
 def _is_the_same(first: Tensor, second: Tensor) -> bool:
@@ -89,19 +93,60 @@ def squared_norms(forms: GradForms, grams: Grams | None = None) -> Tensor:
         squares = sum_of_squares(first.materialize())
         return torch.stack([squares, torch.zeros_like(squares)])
     factored = [form for form in forms if isinstance(form, Outer | Lookup)]
-    sums, sizes = [], []
+    parts = []
     for one, other in combinations_with_replacement(factored, 2):
-        parts = _gram_terms(one, other, grams or Grams())
-        times = 1 if one is other else 2
-        sums.append(times * parts.sum((1, 2)))
-        sizes.append(times * parts.abs_().sum((1, 2)))
+        part = _sum_and_size(_gram_terms(one, other, grams or Grams()))
+        parts.append(part if one is other else 2 * part)
     if isinstance(first, Streamed):
-        each = _streamed_terms(first, next((t for t in forms if isinstance(t, Lookup)), None))
-        sums.append(torch.stack([parts.sum() for parts in each]))
-        sizes.append(torch.stack([parts.abs_().sum() for parts in each]))
-    total = torch.stack(sums).sum(0)
-    slack = _ROUNDINGS * torch.finfo(total.dtype).eps * torch.stack(sizes).sum(0)
-    return torch.stack([total.clamp(min=0) + slack, slack])
+        stacks = _streamed_terms(first, next((t for t in forms if isinstance(t, Lookup)), None))
+        parts.append(torch.cat([_sum_and_size(terms) for terms in stacks], 1))
+    return _with_slack(sum(parts[1:], parts[0]), max(map(_tensor_core_slack, forms)))
+
+
+def total_squared_norms(gradients: Iterable[GradForms]) -> list[Tensor]:
+    """Returns a few `squared_norms` whose sum is that of all. Like products are taken together."""
+    grams, found = Grams(), []
+    waiting: dict[Hashable, list[Outer]] = defaultdict(list)
+    for forms in gradients:
+        first = forms[0]
+        if len(forms) > 1 or not isinstance(first, Outer):
+            found.append(squared_norms(forms, grams))
+            continue
+        examples, rows, _ = first.left.shape
+        like = waiting[key := (rows, first.left.device, first.left.dtype, first.right.dtype)]
+        like.append(first)
+        if len(like) * examples * rows**2 >= _STACKED_ELEMENTS:
+            found.append(_of_like_products(waiting.pop(key), grams))
+    return found + [_of_like_products(like, grams) for like in waiting.values()]
+
+
+def _of_like_products(like: list[Outer], grams: Grams) -> Tensor:
+    pairs = [[grams.of(f, f, form.kernels) for f in (form.left, form.right)] for form in like]
+    terms = torch.stack([left for left, _ in pairs]).mul_(
+        torch.stack([right for _, right in pairs])
+    )
+    return _with_slack(_sum_and_size(terms), max(map(_tensor_core_slack, like))).sum(1)
+
+
+def _sum_and_size(terms: Tensor) -> Tensor:
+    """Adds up the last two axes as they are, and then without their signs."""
+    return torch.stack([terms.sum((-2, -1)), terms.abs_().sum((-2, -1))])
+
+
+def _with_slack(sum_and_size: Tensor, tensor_cores: float) -> Tensor:
+    (total, size), usual = sum_and_size, _ROUNDINGS * torch.finfo(sum_and_size.dtype).eps
+    bound = total.clamp(min=0).add_(size, alpha=usual + tensor_cores)
+    return torch.stack([bound, size * (usual + _TENSOR_CORES_WEIGHT * tensor_cores)])
+
+
+def _tensor_core_slack(form: GradForm) -> float:
+    if isinstance(form, Outer) and use_tensor_cores(form.left, form.right):
+        return slack_share(form.left.shape[1], form.left.shape[2] + form.right.shape[2])
+    if isinstance(form, Streamed) and use_tensor_cores(form.right):
+        return slack_share(max(form.counts), form.height + form.right.shape[1])
+    if isinstance(form, Lookup) and use_tensor_cores(form.values):
+        return slack_share(0, form.values.shape[2:].numel())  # Only its Gram matrix uses them.
+    return 0.0
 
 
 def with_squared_norms(forms: GradForms, device: torch.device) -> tuple[GradForms, Tensor]:
@@ -113,33 +158,31 @@ def with_squared_norms(forms: GradForms, device: torch.device) -> tuple[GradForm
 
 def _gram_terms(one: Outer | Lookup, other: Outer | Lookup, grams: Grams) -> Tensor:
     """Returns [examples, rows, rows], whose sum is the inner product of the two gradients."""
-    gram = partial(grams.of, kernels=one.kernels)
+    of = partial(grams.of, kernels=one.kernels)
     if isinstance(other, Outer):
         assert isinstance(one, Outer)
-        return gram(one.left, other.left) * gram(one.right, other.right)
+        return of(one.left, other.left) * of(one.right, other.right)
     values = other.values.reshape(*other.ids.shape, -1)
     if isinstance(one, Outer):
         columns = other.ids[:, None].expand(-1, one.left.shape[1], -1)
-        return gram(one.right, values) * one.left.gather(2, columns)
-    return gram(values, values).mul(other.ids[:, :, None] == other.ids[:, None])
+        return of(one.right, values) * one.left.gather(2, columns)
+    return of(values, values).mul(other.ids[:, :, None] == other.ids[:, None])
 
 
 def _streamed_terms(one: Streamed, tied: Lookup | None) -> list[Tensor]:
-    """Returns, for each example, terms whose sum is |one|^2 + 2 <one, tied>."""
-    product = one.kernels.product
-    grams = [one.right.new_zeros(len(one.right[rows]), len(one.right[rows])) for rows in one.rows]
+    """Returns, for each stack of examples, terms whose sums are |one|^2 + 2 <one, tied>."""
+    of, rights = partial(gram, one.kernels), one.stacks(one.right)
     ids = one.owners.new_zeros(len(one.owners), 0) if tied is None else tied.ids[one.owners]
     at_ids = one.right.new_zeros(ids.shape)  # the left factor, where the lookups add their rows
+    lefts: list[Tensor] = []
     for span, block in one.left():
-        for gram, rows in zip(grams, one.rows, strict=True):
-            gram += product(block[rows], block[rows].T)
-        places = (ids - span.start).clamp(0, block.shape[1] - 1)
-        at_ids = block.gather(1, places).where(places + span.start == ids, at_ids)
-    found = []
-    for example, (gram, rows) in enumerate(zip(grams, one.rows, strict=True)):
-        right = one.right[rows]
-        found.append(gram.mul_(product(right, right.T)))
+        parts = [of(stack, stack) for stack in one.stacks(block)]
+        lefts = list(map(Tensor.add_, parts, lefts)) if lefts else parts
         if tied is not None:
-            across = product(right, tied.values[example].to(right.dtype).T)
-            found[-1] = torch.cat([gram, 2 * at_ids[rows] * across], 1)
-    return found
+            places = (ids - span.start).clamp(0, block.shape[1] - 1)
+            at_ids = block.gather(1, places).where(places + span.start == ids, at_ids)
+    found = [left.mul_(of(right, right)) for left, right in zip(lefts, rights, strict=True)]
+    if tied is None:
+        return found
+    stacks = zip(found, rights, tied.values.chunk(len(rights)), one.stacks(at_ids), strict=True)
+    return [torch.cat([own, 2 * at * of(right, values)], 2) for own, right, values, at in stacks]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from truetune.backend import torch_private
 from truetune.gradients.fast_paths import fast_paths_are_on
 from truetune.gradients.kernels import torch_product
+from truetune.gradients.opaque import RECORDER
 
 aten = torch.ops.aten
 
@@ -76,8 +77,9 @@ class QuickProducts(torch_private.TorchDispatchMode):
 
 
 def no_dispatch_mode_active() -> bool:
-    """Tells whether no dispatch mode is waiting for operators, but for `QuickProducts`."""
-    return all(type(mode) is QuickProducts for mode in torch_private.dispatch_modes())
+    """Tells whether no dispatch mode is waiting for operators, but for our own."""
+    modes = torch_private.dispatch_modes()
+    return all(type(mode) is QuickProducts or mode is RECORDER.get() for mode in modes)
 
 
 def quick_products(model: nn.Module) -> AbstractContextManager[object]:

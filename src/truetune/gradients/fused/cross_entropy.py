@@ -4,28 +4,34 @@ The trace does not look inside, so the step sets its own taints: position t of e
 that position's hidden state and label, and on nothing else of the batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truetune.backend import torch_private
+from truetune.backend import devices, torch_private
 from truetune.backend.parameters import is_sharded
 from truetune.backend.precision import at_least_fp32
 from truetune.gradients.factored.forms import Streamed
+from truetune.gradients.factored.products import use_tensor_cores
 from truetune.gradients.fixed_shapes import block_height, product_in_blocks, shapes_are_fixed
 from truetune.gradients.fused.cpu_matmul import product
 from truetune.gradients.fused.kernels import FUSED_KERNELS
+from truetune.gradients.opaque import opaque
 from truetune.gradients.tracing.deferred import Deferred, from_gradients
 from truetune.gradients.tracing.dispatch_mode import running_trace
 from truetune.gradients.tracing.taint import COMBINED, merge
 
+Spans = Iterator[tuple[slice, Tensor]]
+
 _IGNORED = -100  # as in F.cross_entropy
-_ELEMENTS_AT_A_TIME = {"cpu": 1 << 21, "other": 1 << 25}
-_MOST_KEPT_ELEMENTS = 1 << 25  # further spans are computed again when they are needed
+_ELEMENTS_AT_A_TIME = {"cpu": 1 << 21, "other": 1 << 27}
+_MOST_KEPT_ELEMENTS = 1 << 25  # on a CPU; further spans are computed again when they are needed
 _NARROWEST_SPAN = 512
 _MOST_BLOCKS = 4
 
@@ -72,17 +78,10 @@ class _TokenLosses(torch.autograd.Function):
         device = hidden.device
         casts = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if casts else weight.dtype
-        trains_hidden, *of_layer = (is_training and wanted for wanted in ctx.needs_input_grad[:3])
+        wanted = [is_training and each for each in ctx.needs_input_grad[:3]]
         with _unseen(device):
-            ctx.places = (labels != _IGNORED).nonzero(as_tuple=True)
-            targets = labels[ctx.places]
-            weight[:, 0].gather(0, targets)  # raises for a label beyond the vocabulary
-            supervised = hidden[ctx.places].to(dtype)
-            most_rows = labels.numel() if shapes_are_fixed() else None
-            ctx.layer = OutputLayer(supervised, weight, bias, targets, cap, most_rows)
-            each, ctx.grad_hidden = ctx.layer.losses(trains_hidden, any(of_layer))
-            losses = each.new_zeros(labels.shape).index_put_(ctx.places, each)
-            ctx.like, ctx.taint = (hidden.shape, hidden.dtype), None
+            ctx.state, losses = opaque(_forward, hidden, weight, bias, labels, cap, dtype, wanted)
+            ctx.like, ctx.taint = (weight.shape, weight.new_empty(0)), None
             if ctx.trace is not None:
                 ctx.trace.used_half_precision |= dtype in (torch.bfloat16, torch.float16)
                 for operand in (each for each in given[:4] if each is not None):
@@ -94,62 +93,114 @@ class _TokenLosses(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,), trace = gradients, ctx.trace
         with _unseen(gradient.device):
-            scales = gradient[ctx.places][:, None]
             taint = merge(ctx.taint, trace.taint_store.read(gradient)) if trace else None
-            keeps_apart = trace is not None and not trace.is_single_example and taint == ctx.taint
-            of_layer = (_by_example if keeps_apart else _summed)(ctx, scales)
-            found = [_of_hidden(ctx, scales), *of_layer]
+            if trace is not None and not trace.is_single_example and taint == ctx.taint:
+                how = trace.examples, is_sharded(trace.model)
+                of_hidden, form, sums = opaque(_by_example, ctx.state, gradient, *how)
+                of_weight = None if form is None else Deferred((form,), *ctx.like)
+                found = of_hidden, of_weight, None if sums is None else from_gradients(sums)
+            else:
+                found = opaque(_summed, ctx.state, gradient)
+                taint = taint if trace is None or trace.is_single_example else COMBINED
             for each in found:
                 if trace is not None and each is not None and not isinstance(each, Deferred):
-                    trace.taint_store.assign(
-                        each, taint if keeps_apart or trace.is_single_example else COMBINED
-                    )
-        del ctx.layer, ctx.grad_hidden  # the graph may outlive this pass
+                    trace.taint_store.assign(each, taint)
+        del ctx.state  # the graph may outlive this pass
         return *found, None, None, None, None
 
 
-def _of_hidden(ctx: Any, scales: Tensor) -> Tensor | None:
-    if ctx.grad_hidden is None:
-        return None
-    shape, dtype = ctx.like
-    zeros = torch.zeros(shape, dtype=dtype, device=scales.device)
-    return zeros.index_put_(ctx.places, ctx.grad_hidden.mul_(scales).to(dtype))
+@dataclass(eq=False)
+class _Saved:
+    layer: "OutputLayer"
+    places: Tensor  # of the layer's rows, among all positions
+    is_supervised: Tensor  # [rows]
+    grad_hidden: Tensor | None
+    hidden_like: tuple[torch.Size, torch.dtype]
+    wanted: Sequence[bool]  # the gradients of the hidden states, the weight and the bias
+
+    def scales(self, gradient: Tensor) -> Tensor:
+        return gradient.flatten()[self.places].where(self.is_supervised, 0)[:, None]
+
+    def of_hidden(self, scales: Tensor) -> Tensor | None:
+        if self.grad_hidden is None:
+            return None
+        shape, dtype = self.hidden_like
+        rows = self.grad_hidden.mul_(scales).to(dtype)
+        return _among_zeros(rows, self.places, shape[:-1].numel()).view(shape)
 
 
-def _summed(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    layer, (wants_weight, wants_bias) = ctx.layer, ctx.needs_input_grad[1:3]
-    if not (wants_weight or wants_bias):
-        return None, None
+def _among_zeros(rows: Tensor, places: Tensor, height: int) -> Tensor:
+    if len(rows) == height:
+        return rows
+    return rows.new_zeros(height, *rows.shape[1:]).index_copy_(0, places, rows)
+
+
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    cap: float | None,
+    dtype: torch.dtype,
+    wanted: Sequence[bool],
+) -> tuple[_Saved, Tensor]:
+    """A GPU computes every position, since it would have to be waited for to count the others."""
+    rows, targets, most_rows = hidden.flatten(0, -2), labels.flatten(), None
+    is_supervised = targets != _IGNORED
+    if devices.reads_are_free(hidden):
+        (places,) = is_supervised.nonzero(as_tuple=True)
+        rows, targets, is_supervised = rows[places], targets[places], is_supervised[places]
+        most_rows = labels.numel() if shapes_are_fixed() else None
+    else:  # What padding gives need not be finite.
+        places = torch.arange(len(rows), device=rows.device)
+        rows, targets = rows.where(is_supervised[:, None], 0), targets * is_supervised
+    weight[:, 0].gather(0, targets)  # raises for a label beyond the vocabulary
+    layer = OutputLayer(rows.to(dtype), weight, bias, targets, cap, most_rows)
+    each, grad_hidden = layer.losses(wanted[0], any(wanted[1:]))
+    losses = _among_zeros(each.where(is_supervised, 0), places, labels.numel())
+    saved = _Saved(layer, places, is_supervised, grad_hidden, (hidden.shape, hidden.dtype), wanted)
+    return saved, losses.view(labels.shape).clone()  # A view could not be changed in place.
+
+
+def _summed(saved: _Saved, gradient: Tensor) -> tuple[Any, ...]:
+    layer, scales, (_, wants_weight, wants_bias) = saved.layer, saved.scales(gradient), saved.wanted
     of_weight = torch.empty_like(layer.weight) if wants_weight else None
-    of_bias = torch.empty_like(layer.bias) if wants_bias else None
-    for span, block in layer.gradients():
+    of_bias = torch.empty_like(layer.bias) if layer.bias is not None and wants_bias else None
+    for span, block in layer.gradients() if wants_weight or wants_bias else ():
         block = (block * scales).to(layer.hidden.dtype)
         if of_weight is not None:
             of_weight[span] = product(block.T, layer.hidden)
         if of_bias is not None:
             of_bias[span] = block.sum(0)
-    return of_weight, of_bias
+    return saved.of_hidden(scales), of_weight, of_bias
 
 
-def _by_example(ctx: Any, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    layer, (wants_weight, wants_bias) = ctx.layer, ctx.needs_input_grad[1:3]
-    examples, of_weight, of_bias = ctx.trace.examples, None, None
-    owners = ctx.places[0] // (ctx.like[0][0] // examples)
+def _by_example(
+    saved: _Saved, gradient: Tensor, examples: int, is_sharded: bool
+) -> tuple[Tensor | None, Streamed | None, Tensor | None]:
+    layer, scales, (_, wants_weight, wants_bias) = saved.layer, saved.scales(gradient), saved.wanted
+    positions, form, sums = gradient.numel() // examples, None, None
+    owners = saved.places // positions
     if wants_weight:
-        if layer.recomputes and is_sharded(ctx.trace.model):  # FSDP2 is about to free them
+        if layer.recomputes and is_sharded:  # FSDP2 is about to free them
             layer.weight = layer.weight.clone()
             layer.bias = None if layer.bias is None else layer.bias.clone()
-        right = at_least_fp32(layer.hidden) * scales
-        form = Streamed(
-            layer.gradients, right, owners, examples, len(layer.weight), ctx.trace.kernels
-        )
-        of_weight = Deferred((form,), layer.weight.shape, layer.weight)
-    if wants_bias:
+        counts = [positions] * examples
+        if len(owners) < gradient.numel():
+            counts = owners.bincount(minlength=examples).tolist()
+        left, right = layer.gradients, at_least_fp32(layer.hidden) * scales
+        if use_tensor_cores(layer.hidden):  # Autocast rounds both factors of this product too.
+            left, right = partial(_in_bf16, left), right.bfloat16()
+        form = Streamed(left, right, owners, tuple(counts), len(layer.weight), FUSED_KERNELS)
+    if layer.bias is not None and wants_bias:
         sums = layer.bias.new_zeros(examples, len(layer.bias))
         for span, block in layer.gradients():
             sums[:, span].index_add_(0, owners, block * scales)
-        of_bias = from_gradients(sums)
-    return of_weight, of_bias
+    return saved.of_hidden(scales), form, sums
+
+
+def _in_bf16(spans: Callable[[], Spans]) -> Spans:
+    return ((span, block.bfloat16()) for span, block in spans())
 
 
 class OutputLayer:
@@ -172,7 +223,8 @@ class OutputLayer:
     ) -> None:
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self._targets, self._cap = targets[:, None], cap
-        at_a_time = _ELEMENTS_AT_A_TIME["cpu" if hidden.is_cpu else "other"]
+        at_a_time = _ELEMENTS_AT_A_TIME["cpu" if devices.reads_are_free(hidden) else "other"]
+        self._most_kept = _MOST_KEPT_ELEMENTS if devices.reads_are_free(hidden) else at_a_time
         self._height = block_height(most_rows, _MOST_BLOCKS) if most_rows else None
         rows = most_rows or max(len(hidden), 1)
         width = max(at_a_time // rows // _NARROWEST_SPAN, 1) * _NARROWEST_SPAN
@@ -202,7 +254,7 @@ class OutputLayer:
             odds.scatter_(1, places, odds.gather(1, places).masked_fill(is_here, 0))
             if grad_hidden is not None:
                 grad_hidden.mul_(shrink).add_(self._product(self._cast(odds), self.weight[span]))
-            if trains_layer and (elements := elements + odds.numel()) <= _MOST_KEPT_ELEMENTS:
+            if trains_layer and (elements := elements + odds.numel()) <= self._most_kept:
                 kept.append((span, odds, largest))
         self._log_total = largest + total.log()
         losses, slopes = self._log_total - chosen, self._slopes(chosen)
@@ -213,7 +265,7 @@ class OutputLayer:
             grad_hidden.div_(total).addcmul_(self._at_targets, self.weight[self._targets[:, 0]])
         return losses[:, 0], grad_hidden
 
-    def gradients(self) -> Iterator[tuple[slice, Tensor]]:
+    def gradients(self) -> Spans:
         """Yields the losses' gradients for the logits, [rows, span]. They are read-only."""
         yield from zip(self._spans, self._kept, strict=False)
         for span in self._spans[len(self._kept) :]:

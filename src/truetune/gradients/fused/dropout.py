@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from truetune.backend.views import has_strides
 from truetune.gradients.fused.cpu_matmul import no_dispatch_mode_active
 from truetune.gradients.fused.forward_override import Overrides, is_written_in
+from truetune.gradients.opaque import opaque
 
 _LEAST_ELEMENTS = 1 << 13  # below this, seeding costs more than it saves
 
@@ -18,9 +19,14 @@ def draw_mask(mask: Tensor, chance: float = 0.5) -> Tensor:
     The seed comes from torch's generator, so restoring that repeats the mask.
     """
     is_plain = type(mask) is Tensor and mask.is_cpu and mask.layout is torch.strided
-    is_large = is_plain and mask.numel() >= _LEAST_ELEMENTS
+    if not (is_plain and mask.numel() >= _LEAST_ELEMENTS and 0 < chance < 1):
+        return mask.bernoulli_(chance)
+    return opaque(_draw_with_numpy, mask, chance)
+
+
+def _draw_with_numpy(mask: Tensor, chance: float) -> Tensor:
     # Another mode may be waiting for this operator, as the one that turns dropout off is.
-    if not is_large or not 0 < chance < 1 or not no_dispatch_mode_active():
+    if not no_dispatch_mode_active():
         return mask.bernoulli_(chance)
     generator = np.random.SFC64(int(torch.randint(1 << 62, (), device="cpu")))
     words = generator.random_raw((mask.numel() + 1) // 2).view(np.uint32)[: mask.numel()]

@@ -15,8 +15,6 @@ from torch import Tensor, nn
 
 from truetune.backend import torch_private
 from truetune.backend.precision import full_precision
-from truetune.gradients.factored.forms import taken
-from truetune.gradients.fixed_shapes import shapes_are_fixed
 from truetune.gradients.fused.cpu_matmul import add_product, no_dispatch_mode_active, product
 from truetune.gradients.fused.forward_override import Overrides, is_unpatched, kind_of
 from truetune.gradients.tracing.deferred import Deferred, from_gradients
@@ -140,45 +138,38 @@ def _gradients(ctx: Any, gradient: Tensor, saved: Operands, low: Tensor | None) 
 def _backward_fused(
     ctx: Any, gradient: Tensor, saved: Operands, low: Tensor | None, trace: TaintDispatchMode | None
 ) -> Operands:
-    wanted, whole = Operands(*ctx.needs_input_grad[:6]), _flat(gradient)
-    used, found = rows_in_use(whole), {}
-    grad_output = taken(whole, used)
+    wanted, grad_output, found = Operands(*ctx.needs_input_grad[:6]), _flat(gradient), {}
     if low is not None:
         grad_low = product(grad_output, saved.up).mul_(ctx.scale)
     if wanted.rows:
         of_rows = product(grad_output, saved.weight.T if ctx.is_transposed else saved.weight)
         if low is not None and saved.dropped is None:
             add_product(of_rows, grad_low, saved.down)
-        found["rows"] = _shaped(among_zeros(of_rows, used, len(whole)), gradient)
+        found["rows"] = _shaped(of_rows, gradient)
     if wanted.dropped:
-        of_dropped = product(grad_low, saved.down)
-        found["dropped"] = _shaped(among_zeros(of_dropped, used, len(whole)), gradient)
+        found["dropped"] = _shaped(product(grad_low, saved.down), gradient)
 
     def of_matrix(left: Tensor, right: Tensor) -> Tensor:
         if trace is None:
-            left, right = (
-                grad_output if each is whole else taken(each, used) for each in (left, right)
-            )
             return product(left.T, right)
-        owners = np.arange(trace.examples, dtype=np.int32).repeat(len(whole) // trace.examples)
-        with full_precision(whole.device):
-            form = trace.grad_context.outer(owners, left, right, used)
-        return Deferred((form,), (left.shape[1], right.shape[1]), whole)
+        owners = np.arange(trace.examples, dtype=np.int32).repeat(len(left) // trace.examples)
+        with full_precision(left.device):
+            form = trace.grad_context.outer(owners, left, right)
+        return Deferred((form,), (left.shape[1], right.shape[1]), grad_output)
 
     if wanted.weight:
-        factors = whole, _flat(saved.rows)
+        factors = grad_output, _flat(saved.rows)
         found["weight"] = of_matrix(*(factors[::-1] if ctx.is_transposed else factors))
     if wanted.bias and trace is None:
         found["bias"] = grad_output.sum(0)
     elif wanted.bias and trace is not None:
-        dtype = torch.promote_types(whole.dtype, torch.float32)
-        sums = whole.unflatten(0, (trace.examples, -1)).sum(1, dtype=dtype)
-        found["bias"] = from_gradients(sums, whole)
+        dtype = torch.promote_types(grad_output.dtype, torch.float32)
+        sums = grad_output.unflatten(0, (trace.examples, -1)).sum(1, dtype=dtype)
+        found["bias"] = from_gradients(sums, grad_output)
     if wanted.down:
-        whole_low = among_zeros(grad_low, used, len(whole))
-        found["down"] = of_matrix(whole_low, _flat(_adapter_input(saved)))
+        found["down"] = of_matrix(grad_low, _flat(_adapter_input(saved)))
     if wanted.up and low is not None:
-        found["up"] = of_matrix(whole, _flat(low))
+        found["up"] = of_matrix(grad_output, _flat(low))
     return Operands(*map(found.get, Operands._fields))
 
 
@@ -203,32 +194,6 @@ def _backward_traced(ctx: Any, gradient: Tensor, saved: Operands) -> Operands:
         if wanted.up:
             found["up"] = grad_output.T @ (inputs @ saved.down.T * ctx.scale)
     return Operands(*map(found.get, Operands._fields))
-
-
-_LEAST_ELEMENTS = 1 << 15
-_MOST_IN_USE = 0.92  # above this share, copying the others costs more than it saves
-
-
-def rows_in_use(matrix: Tensor) -> Tensor | None:
-    """Returns the rows that are not all zero, as padding's are, or None to take them all.
-
-    Only a CPU looks, since a GPU would have to be waited for.
-    """
-    if not matrix.is_cpu or matrix.numel() < _LEAST_ELEMENTS or matrix.is_complex():
-        return None
-    if torch_private.is_simulating() or shapes_are_fixed():
-        return None
-    used = torch.logical_or(matrix.amax(1), matrix.amin(1)).nonzero()[:, 0]
-    return used if 0 < len(used) <= _MOST_IN_USE * len(matrix) else None
-
-
-def among_zeros(matrix: Tensor, used: Tensor | None, height: int) -> Tensor:
-    """Undoes `taken`."""
-    if used is None:
-        return matrix
-    places = used.new_zeros(height).index_copy_(0, used, torch.arange(len(used), device="cpu"))
-    unused = used.new_ones(height).index_fill_(0, used, 0).nonzero()[:, 0]
-    return matrix.index_select(0, places).index_fill_(0, unused, 0)
 
 
 def _linear(layer: Any, rows: Tensor) -> Tensor | None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from truetune.backend import torch_private
 from truetune.backend.parameters import describe, is_sharded
@@ -246,7 +246,7 @@ class _CopyOnWrite(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.autograd.backward:
             with self:  # Hooks and recomputed layers run the model's code in there.
-                return redispatch_function(func, types, args, kwargs)
+                return torch_private.redispatch(func, types, args, kwargs)
         if (written := _written_by(func, args, kwargs)) is not None:
             with torch_private.without_function_modes():
                 for tensor in torch_private.tensors_in(written):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from truetune.gradients.fallback_reason import caller
+from truetune.gradients.opaque import values_of
 from truetune.gradients.tracing.op_call import Call, Operand
 from truetune.gradients.tracing.taint import PerExample, Taint, rows
 
@@ -77,4 +78,4 @@ def after_routing(call: Call, operand: Operand) -> Taint:
     if call.op is aten.histc.default:
         return None
     owners = np.broadcast_to(operand.taint.owners, operand.tensor.shape)
-    return rows(0, owners[call.run()[1].cpu().numpy()])
+    return rows(0, owners[values_of(call.run()[1])])

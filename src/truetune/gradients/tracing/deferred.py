@@ -311,7 +311,7 @@ def _permuted(form: GradForm, order: list[int]) -> Any:
     if isinstance(form, Dense):
         return Dense(form.gradients.permute(0, *[axis + 1 for axis in order]))
     if isinstance(form, Outer) and order == [1, 0]:
-        return Outer(form.right, form.left, kernels=form.kernels)
+        return Outer(form.right, form.left, form.kernels)
     if isinstance(form, Stacked) and order == [0, 2, 1]:
         return Stacked(tuple(_permuted(part, [1, 0]) for part in form.parts))
     return None

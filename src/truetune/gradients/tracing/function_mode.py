@@ -6,24 +6,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from truetune.backend import torch_private
+from truetune.gradients.opaque import note_read
 from truetune.gradients.tracing.decompositions import DECOMPOSITIONS
 from truetune.gradients.tracing.dispatch_mode import TRUE_VALUE, TaintDispatchMode
 
 
 def _methods(names: str) -> frozenset[Any]:
-    found = (getattr(Tensor, name) for name in names.split())
+    found = (getattr(Tensor, name) for name in names.split() if hasattr(Tensor, name))
     return frozenset(each if callable(each) else each.__get__ for each in found)
 
 
-_READS_VALUES = _methods(
-    """item tolist numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr storage
-    untyped_storage __bool__ __int__ __index__ __float__ __complex__ __repr__ __format__
-    __reduce_ex__ __deepcopy__ apply_ map_ map2_ const_data_ptr"""
-)
+_READS_BY_OPERATOR = _methods("item __bool__ __int__ __index__ __float__ __complex__")
 _SHARES_MEMORY = _methods("numpy __array__ __dlpack__ apply_ map_ map2_")
+_GIVES_ADDRESS = _methods(
+    "data_ptr const_data_ptr __cuda_array_interface__ storage untyped_storage"
+)
+_READS_VALUES = _methods("tolist __repr__ __format__ __reduce_ex__ __deepcopy__").union(
+    _READS_BY_OPERATOR, _SHARES_MEMORY, _GIVES_ADDRESS
+)
 _READS_SHAPE = _methods(
     "shape size numel nbytes stride storage_offset __len__ __iter__ unbind split chunk"
 ) | {torch.numel, torch.unbind, torch.split, torch.chunk}
@@ -70,7 +73,7 @@ class TaintFunctionMode(TorchFunctionMode):
         elif func in _CALLS_BACK:
             # Torch would switch this mode off for the user's code in there: hooks, recomputation.
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return torch_private.redispatch(func, types, args, kwargs)
         elif func is F.one_hot and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0:
             self.trace.only_validating = True
             try:
@@ -87,6 +90,8 @@ class TaintFunctionMode(TorchFunctionMode):
             return TRUE_VALUE
         with torch_private.without_function_modes():
             tensors = [torch_private.unwrapped(tensor) for tensor in tensors]
+            if func not in _READS_BY_OPERATOR:
+                note_read(tensors, shares_memory=func in _SHARES_MEMORY | _GIVES_ADDRESS)
             if func in _SHARES_MEMORY:
                 with torch_private.without_dispatch_modes():
                     self.trace.state.expose(tensors[0])

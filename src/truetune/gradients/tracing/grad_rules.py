@@ -16,6 +16,7 @@ from truetune.backend.precision import at_least_fp32
 from truetune.gradients.factored.forms import Dense, Lookup, Outer, Stacked, added
 from truetune.gradients.fixed_shapes import grouped_product, shapes_are_fixed
 from truetune.gradients.kernels import Kernels
+from truetune.gradients.opaque import values_of
 from truetune.gradients.tracing.deferred import (
     CannotTrace,
     Deferred,
@@ -69,12 +70,9 @@ class GradContext:
             raise CannotTrace("sums rows that no example's loss accounts for")
         return [by_example(factor, owners, self.examples) for factor in factors]
 
-    def outer(
-        self, owners: Owners, left: Tensor, right: Tensor, used: Tensor | None = None
-    ) -> Outer | Dense:
-        """`used` is as in `Outer`, and only for owners in equal runs, which keep their order."""
+    def outer(self, owners: Owners, left: Tensor, right: Tensor) -> Outer | Dense:
         left_rows, right_rows = self.grouped(owners, left, right)
-        form = Outer(left_rows, right_rows, used, self.kernels)
+        form = Outer(left_rows, right_rows, self.kernels)
         if form.is_smaller_materialized():  # Factors that are kept undo activation checkpointing.
             return Dense(form.materialize())
         self.taint_store.freeze(left)
@@ -96,7 +94,10 @@ class GradContext:
         if others := sorted(over - {axis}):
             values = values.sum(others, keepdim=True, dtype=dtype)
         (grouped,) = self.grouped(owners, values.movedim(axis, 0) if axis else values)
-        return grouped.sum(1, dtype=dtype).unsqueeze(1 + axis)
+        is_summed = others and grouped.shape[1] == 1
+        return (grouped.squeeze(1) if is_summed else grouped.sum(1, dtype=dtype)).unsqueeze(
+            1 + axis
+        )
 
 
 def is_index(tensor: Tensor) -> bool:
@@ -153,7 +154,7 @@ def batched_matrix_gradient(call: Call, context: GradContext) -> Deferred | None
 def _by_expert(
     context: GradContext, owners: Owners, left: Tensor, right: Tensor, ends: Tensor
 ) -> Deferred:
-    spans = pairwise([0, *ends.tolist()])
+    spans = pairwise([0, *values_of(ends).tolist()])
     parts = tuple(context.outer(owners[i:j], left[i:j], right[i:j]) for i, j in spans)
     return Deferred((Stacked(parts),), (len(parts), left.shape[1], right.shape[1]), left)
 

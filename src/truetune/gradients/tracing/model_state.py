@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.backend import torch_private
+from truetune.backend.parameters import CollectiveDesyncError
 from truetune.backend.views import View, has_strides, storage_of
 from truetune.errors import PrivacyError
 from truetune.gradients.fallback_reason import FallbackReason
@@ -113,6 +114,16 @@ class ModelState:
                 _overwrite(data, value)
                 put_taints_on(data, taints)
             self._before_read = before_read
+
+    @contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except CollectiveDesyncError:
+            raise
+        except BaseException:
+            self.restore(kept_data_too=True)
+            raise
 
     def expose(self, tensor: Tensor) -> None:
         """The tensor's memory is being handed to NumPy, which can write to it unseen."""

@@ -1,6 +1,5 @@
 """Finds every example's gradient in one forward and backward pass, and touches no `.grad`."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -22,10 +21,12 @@ from truetune.backend.parameters import (
 )
 from truetune.errors import PrivacyError
 from truetune.gradients.class_weights import ClassWeights, OwnerFinder
-from truetune.gradients.factored.forms import Dense, GradForms, added
+from truetune.gradients.factored.forms import Dense, GradForms
 from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.kernels import TORCH_KERNELS, Kernels
+from truetune.gradients.opaque import opaque
 from truetune.gradients.reference import SPLIT_LOSS
+from truetune.gradients.tracing.batch_pass import BatchPass, OnGradient
 from truetune.gradients.tracing.deferred import CannotTrace, Deferred, from_rows
 from truetune.gradients.tracing.dispatch_mode import TaintDispatchMode
 from truetune.gradients.tracing.function_mode import TaintFunctionMode
@@ -33,26 +34,18 @@ from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.taint import NO_OWNER, Mixed, PerExample, Taint, merge, rows
 from truetune.gradients.tracing.unreduce_loss import split_loss
 
-OnGradient = Callable[[str, GradForms], GradForms]
 _NOT_ITS_OWN = FallbackReason("an example's class weight depends on the rest of the batch")
 
 
-class TracedPass:
+class TracedPass(BatchPass):
     """Call `run`; or enter, `own` the inputs, run the model, call `backward`, exit, `finish`."""
 
     def __init__(
         self, model: nn.Module, examples: int, state: ModelState, kernels: Kernels
     ) -> None:
-        self.model, self.examples, self.state = model, examples, state
-        self.parameters = unsharded_params(model)
-        self.trace = TaintDispatchMode(model, state, examples, kernels)
+        self.state, self.trace = state, TaintDispatchMode(model, state, examples, kernels)
+        super().__init__(model, unsharded_params(model), examples, TracedClassWeights(self.trace))
         self.function_mode = TaintFunctionMode(self.trace)
-        self.class_weights = TracedClassWeights(self.trace)
-        self.gradients: dict[str, GradForms] = {}
-        self.losses = torch.empty(0)
-        self.metrics: dict[str, Tensor] = {}
-        # If this is set, it is handed each gradient as it arrives and returns what to keep of it.
-        self.on_gradient: OnGradient | None = None
         self._nodes: set[Any] = set()
         self._exits = ExitStack()
         self._used_stale_data = False
@@ -60,11 +53,9 @@ class TracedPass:
 
     @property
     def reason(self) -> FallbackReason | None:
-        """Says why `gradients` must not be used, if they must not."""
         return self.trace.reason
 
     def run(self, losses_of: LossesOf, batch: Batch, on_gradient: OnGradient | None = None) -> Self:
-        """Take the whole pass. After an error, a model that is not sharded is as it was."""
         model, self.on_gradient = self.model, on_gradient
         # One example has no factors to keep, so it meets the layers' own code.
         kernels = TORCH_KERNELS if self.trace.is_single_example else self.trace.kernels
@@ -85,8 +76,8 @@ class TracedPass:
             SPLIT_LOSS.reset(token)
             self.on_gradient = None  # It may refer to this pass, and a cycle would hold memory.
         self.finish()
-        self.losses = losses.detach().clone()
-        self.metrics = {name: values.detach().clone() for name, values in metrics.items()}
+        half = self.trace.used_half_precision
+        opaque(BatchPass.set_results, self, half, list(metrics), losses, *metrics.values())
         return self
 
     def __enter__(self) -> Self:
@@ -101,6 +92,7 @@ class TracedPass:
     def __exit__(self, *error: object) -> None:
         self._exits.close()
         self._nodes.clear()
+        self.used_half_precision = self.trace.used_half_precision
 
     def own(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """Copies `tensor`, and gives its slices along `axis` to the examples in equal runs."""
@@ -169,10 +161,7 @@ class TracedPass:
         self._stray_backward |= not self.trace.in_backward
         if gradients[0] is not None and self.reason is None:
             with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-                forms = self._forms(name, gradients[0])
-                if self.on_gradient is not None:
-                    forms = self.on_gradient(name, forms)
-                self.gradients[name] = added(self.gradients.get(name, ()), forms)
+                opaque(BatchPass.add_gradient, self, name, self._forms(name, gradients[0]))
         return (None,)
 
     def _forms(self, name: str, gradient: Tensor) -> GradForms:
@@ -211,6 +200,12 @@ class TracedClassWeights(ClassWeights):
     def __init__(self, trace: TaintDispatchMode) -> None:
         super().__init__(trace.examples)
         self._trace = trace
+
+    def count_pending(self, change: int) -> None:
+        opaque(ClassWeights.count_pending, self, change)
+
+    def add_maxima(self, maxima: Tensor) -> None:
+        opaque(ClassWeights.add_maxima, self, maxima)
 
     def _backward_scale(self) -> float | None:
         return 1.0 if self._trace.in_backward else None

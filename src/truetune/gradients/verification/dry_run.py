@@ -15,8 +15,9 @@ from truetune.gradients.fallback_reason import FallbackReason
 from truetune.gradients.kernels import Kernels
 from truetune.gradients.reference import run_reference
 from truetune.gradients.state.snapshot import Snapshot
+from truetune.gradients.tracing.batch_pass import BatchPass, OnGradient
 from truetune.gradients.tracing.model_state import ModelState, SuspectedStateLeak
-from truetune.gradients.tracing.traced_pass import OnGradient, TracedPass
+from truetune.gradients.tracing.traced_pass import TracedPass
 from truetune.gradients.verification.sketches import GradSketch, Sketcher
 from truetune.gradients.verification.trial_modes import WithoutRandomness
 from truetune.gradients.verification.trials import Trial, TrialResult
@@ -33,6 +34,10 @@ def fallback_reason_of(error: Exception, recurs: bool = True) -> FallbackReason:
         return error.reason
     if isinstance(error, PrivacyError | LossShapeError | CollectiveDesyncError):
         raise error
+    if isinstance(
+        error, torch.OutOfMemoryError
+    ):  # The reference would hide that a pass is too large.
+        raise error
     return FallbackReason(f"the batch raised {type(error).__name__}: {error}", recurs=recurs)
 
 
@@ -45,7 +50,8 @@ class DryRun:
     kernels: Kernels
     memory_limit: float | None = None
 
-    def trial(self, trial: Trial, collate: Collate) -> TrialResult:
+    def trial(self, trial: Trial, collate: Collate, replay: BatchPass | None = None) -> TrialResult:
+        """`replay` is taken in place of a traced one."""
         batch = collate(trial.examples)
         if not trial.watched:
             sketch, losses = self.reference(
@@ -53,7 +59,12 @@ class DryRun:
             )
             return TrialResult([sketch], [losses.cpu()])
         sketcher = Sketcher(trial.watched, unsharded_params(self.model))
-        traced = self._trace(batch, ModelState(self.model), sketcher if self._is_short else None)
+        on_gradient = sketcher if self._is_short else None
+        if replay is None:
+            traced = self._trace(batch, ModelState(self.model), on_gradient)
+        else:
+            with self._forked_generators(), WithoutRandomness():
+                traced = replay.run(self.losses_of, batch, on_gradient)
         return TrialResult(() if traced.reason else sketcher.sketches(traced), reason=traced.reason)
 
     def reference(self, batch: Batch) -> tuple[GradSketch, Tensor]:
@@ -87,7 +98,7 @@ class DryRun:
                 if state.met_stale_data and state.kept_data():
                     raise state.refuse_memory() from error
 
-    def _trace(self, batch: Batch, state: ModelState, on_gradient: OnGradient | None) -> TracedPass:
+    def _trace(self, batch: Batch, state: ModelState, on_gradient: OnGradient | None) -> BatchPass:
         try:
             with self._forked_generators(), WithoutRandomness():
                 traced = TracedPass(self.model, size_of(batch), state, self.kernels)

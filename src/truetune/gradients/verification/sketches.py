@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from truetune.backend import torch_private
-from truetune.backend.precision import full_precision
+from truetune.backend.precision import at_least_fp32, full_precision
 from truetune.gradients.factored.forms import Dense, GradForm, GradForms, Lookup, Outer, Streamed
 from truetune.gradients.factored.ghost_norm import with_squared_norms
 from truetune.gradients.reference import ReferencePass
-from truetune.gradients.tracing.traced_pass import TracedPass
+from truetune.gradients.tracing.batch_pass import BatchPass
 
 _KEPT_WHOLE = 1 << 14  # larger gradients are kept as a few random projections of each row
 _PROJECTIONS = 4
@@ -65,18 +65,17 @@ class Sketcher:
                 directions = _directions(name, weight)
                 own = [_projected(form, directions) for form in own]
                 shape = torch.Size((weight.numel() // len(directions), _PROJECTIONS))
-            total = weight.new_zeros(shape)
+            total = at_least_fp32(weight.new_zeros(shape))
             for form in own:
                 form.add_to(total, one)
         return (torch.view_as_real(total) if total.is_complex() else total).flatten().cpu().double()
 
-    def sketches(self, finished: TracedPass) -> list[GradSketch]:
+    def sketches(self, finished: BatchPass) -> list[GradSketch]:
         reached = frozenset(finished.gradients)
         for name in self._weights.keys() - self._sketches.keys():
             self(name, finished.gradients.pop(name, ()))
-        trace = finished.trace
-        losses = finished.losses.sum()[None] if trace.is_single_example else finished.losses
-        return self._of_positions(losses, reached, trace.used_half_precision)
+        losses = finished.losses.sum()[None] if finished.examples == 1 else finished.losses
+        return self._of_positions(losses, reached, finished.used_half_precision)
 
     def take_dense(self, name: str, gradient: Tensor) -> None:
         """Takes a gradient of the reference, whose one example is at position 0."""
@@ -113,7 +112,7 @@ def _directions(name: str, weight: Tensor) -> Tensor:
     width = weight.numel() // _long_axes(weight)[0]
     with torch_private.without_dispatch_modes():  # A trial would replace the draws with a constant.
         directions = torch.randn(width, _PROJECTIONS, generator=generator, device="cpu")
-    return directions.to(weight) / _PROJECTIONS**0.5
+    return at_least_fp32(directions.to(weight)) / _PROJECTIONS**0.5
 
 
 def _projected(form: GradForm, directions: Tensor) -> GradForm:

@@ -128,7 +128,9 @@ class _Upcasting(torch_private.TorchDispatchMode):
         if computes and not op_info(op).written and not is_called_from("torch.distributed.fsdp."):
             args = torch_private.tree_map_only(Tensor, _upcast, args)
             kwargs = torch_private.tree_map_only(Tensor, _upcast, kwargs)
-            if kwargs.get("dtype") in HALF_DTYPES:
+            # Autograd itself casts the gradient of a weight that is held in half precision.
+            is_backward = torch_private.running_backward_node() and not torch.is_grad_enabled()
+            if kwargs.get("dtype") in HALF_DTYPES and not is_backward:
                 kwargs["dtype"] = torch.float32
         return op(*args, **kwargs)
 

@@ -56,6 +56,7 @@ class TaskLosses:
     quantised: bool = False
     head: Head | None = None  # known to equal the model's own
     class_weights: tuple[float, ...] | None = None  # Training reads them, and `scores` does not.
+    needs_mask: bool = True  # False: padding is on the right, where no real token can see it
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
         if not self.balancing_weight:
@@ -82,7 +83,7 @@ class TaskLosses:
 
     def through(self, head: Head, model: nn.Module, batch: Batch, fused: bool) -> Tensor:
         """The cross-entropies, with `head` in place of the model's own output layer."""
-        labels, forward = self.task.targets(batch), partial(self.task.logits, model, batch)
+        labels, forward = self.task.targets(batch), partial(self._forward, model, batch)
         losses = partial(head.losses, unwrapped(model), forward, labels, fused)
         return mean_over_targets(self.computing.of(model, losses), labels)
 
@@ -91,7 +92,13 @@ class TaskLosses:
         return ComputeContext(self.precision, self.quantised)
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.computing.of(model, lambda: self.task.logits(model, batch))
+        return self.computing.of(model, lambda: self._forward(model, batch))
+
+    def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
+        """transformers drops a mask of ones, which lets torch use its flash kernel."""
+        if not self.needs_mask:
+            batch = {**batch, "attention_mask": torch.ones_like(batch["attention_mask"])}
+        return self.task.logits(model, batch)
 
     def of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
         return self.task.losses(at_least_fp32(logits), self.task.targets(batch))

@@ -35,7 +35,7 @@ class MicroBatchLoader:
     same_length: bool  # for models whose answer changes with padding
     mesh: Mesh
     has_decoder: bool = False  # which reads the labels as tokens of its own
-    buckets: Buckets | None = None  # for a private run whose rounding is coarser than fp32
+    buckets: Buckets | None = None  # for a private run on a GPU, or coarser than fp32
     dummy_inputs: DummyInputs | None = None  # with buckets, if the model can run on dummy inputs
     has_same_inputs: bool = False  # a choice was made for all records from the first one's names
 
@@ -111,9 +111,8 @@ class MicroBatchLoader:
             shapes = self._shapes_in_use(tensors, is_padded=bool(padding and buckets.limits[-1]))
             rows = buckets.rows(self.tokens_of(tensors), shapes, self.limit)
             key = form_of(tensors, {}), rows
-            waiting[key].append(
-                replace(alone, tensors=tensors, shape=FixedShape(rows, self.dummy_inputs))
-            )
+            shape = FixedShape(rows, self.dummy_inputs, buckets.is_binding)
+            waiting[key].append(replace(alone, tensors=tensors, shape=shape))
             if len(waiting[key]) == rows:
                 yield joined_batches(waiting.pop(key), {})
         for rest in waiting.values():

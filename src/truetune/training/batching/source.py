@@ -28,7 +28,7 @@ class MicroBatch:
         return not self.records
 
     def on(self, device: torch.device) -> "MicroBatch":
-        tensors, counts = _moved(self.tensors, device), self.target_counts.to(device)
+        tensors, counts = _moved((self.tensors, self.target_counts), device)
         return replace(self, tensors=tensors, target_counts=counts)
 
 
@@ -119,4 +119,6 @@ def _moved(value: Any, device: torch.device) -> Any:
         return {name: _moved(each, device) for name, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_moved(each, device) for each in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(device, non_blocking=value.is_cpu)  # The host need not wait for a GPU's queue.

@@ -11,6 +11,7 @@ from truetune.distributed.lockstep import Lockstep
 from truetune.distributed.mesh import Mesh, add_into_shards
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import Clipped, ClipResult, GradientEngine, GradSink, dummy_pass
+from truetune.gradients.opaque import opaque
 from truetune.models.fsdp import reducing_gradients
 from truetune.training.batching.loader import MicroBatchLoader
 
@@ -27,7 +28,7 @@ class LockstepLoss:
         )
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        self.lockstep.before_pass()
+        opaque(self.lockstep.before_pass)
         return self._losses_of(model, batch)
 
 

@@ -11,6 +11,7 @@ from truetune.distributed.mesh import add_over_replicas, local_shard
 from truetune.errors import PrivacyError
 from truetune.gradients.clipping.core import Clipping
 from truetune.gradients.engine import GradientEngine
+from truetune.privacy.noise_ahead import NoiseAhead
 from truetune.privacy.private_step import private_step
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import MicroBatch
@@ -42,6 +43,7 @@ class PrivateGradientStep:
         self._draws = PoissonSampler(plan, len(loader)).steps_from(plan.start.step)
         self._losses_of = lambda model, batch: losses_of(model, batch) * loss_scale
         self._clipping = Clipping(plan.mechanism.max_grad_norm, plan.mechanism.clipping, loss_scale)
+        self._ahead = NoiseAhead(loader.mesh.ranks.local_world_size)
         self._sharded = None
         if loader.mesh.shards is not None:
             self._sharded = ShardedClipping(model, self._losses_of, loader, engine, self._clipping)
@@ -90,5 +92,6 @@ class PrivateGradientStep:
             self._charge,
             loss_scale=self._clipping.loss_scale,
             offsets={name: mesh.first_coordinate(total) for name, total in sums.items()},
+            ahead=None if self._loader.device.type == "cpu" else self._ahead,
         )
         return self._stats.take(self._clipping)

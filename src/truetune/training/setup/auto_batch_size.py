@@ -1,4 +1,4 @@
-"""`--per_device_train_batch_size auto`: measure passes of growing size, and stop short of full."""
+"""Sizes a pass from the free memory: it measures ever larger ones, and stops short of full."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -26,6 +26,7 @@ BatchesOf = Callable[[int], Iterable[MicroBatch]]
 
 _SHARE_USED = 0.8  # allocators waste some
 _MOST_EXAMPLES = 256
+_MOST_TOKENS = 1 << 16  # They keep any GPU busy, and trying more would only take time.
 
 
 def limit_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
@@ -39,6 +40,8 @@ def limit_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
     wanted = -(-run.sampler.batch_size // ranks.world_size)
     if loader.device.type == "cpu" and loader.limit.tokens:  # larger passes are no quicker there
         wanted = min(wanted, -(-loader.limit.tokens // length))
+
+    wanted = min(wanted, max(_MOST_TOKENS // length, 1))
 
     def one_pass(size: int) -> None:
         for batch in batches_of(size):
@@ -70,6 +73,7 @@ def _largest_public(run: Run) -> tuple[int, BatchesOf]:
     """Does the same for the longest dummy allowed, so that no record sets the size of a pass."""
     loader, dummy = run.train, run.train.dummy_batch()
     assert loader.buckets
+    is_binding = loader.buckets.is_binding
     width = loader.buckets.limits[0] or defaults.MAX_LENGTH
     if not isinstance(run.settings, TrainSettings):  # a script's limit may be the model's own
         width = min(width, defaults.MAX_LENGTH)
@@ -78,7 +82,7 @@ def _largest_public(run: Run) -> tuple[int, BatchesOf]:
     def batches_of(size: int) -> list[MicroBatch]:
         rows = pick(example, [0] * size)
         rows = loader.dummy_inputs(rows) if loader.dummy_inputs else rows
-        shape = FixedShape(size, loader.dummy_inputs)
+        shape = FixedShape(size, loader.dummy_inputs, is_binding)
         return [MicroBatch(rows, torch.ones(size, dtype=torch.long), [0] * size, shape)]
 
     return loader.tokens_of(example), batches_of

@@ -1,8 +1,12 @@
 """Chooses how a run computes each step's gradient: the engine, its memory and the loss scale."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from truetune.backend.rng import seeded
 from truetune.distributed.mesh import add_over_replicas, norm_of
@@ -29,7 +33,7 @@ def gradients_for(
     if run.privacy is None:
         is_fp32 = run.settings.model.precision == "fp32"
         products = quick_products(run.model) if is_fp32 else nullcontext()
-        fast_paths = partial(fused_layers, run.model, products)
+        fast_paths = partial(_ordinary_pass, run, products)
         return PlainGradientStep(run.model, run.losses_of, run.train, scale, fast_paths)
     engine = build_engine(run.settings.privacy.gradient_method, memory_limit(run))
     accountant = accountant or Accountant(run.privacy)
@@ -37,6 +41,18 @@ def gradients_for(
     return PrivateGradientStep(
         run.model, run.losses_of_a_unit, run.train, engine, accountant, scale.value, stats
     )
+
+
+@contextmanager
+def _ordinary_pass(run: Run, products: AbstractContextManager[object]) -> Iterator[None]:
+    """Its shapes keep changing, and cuDNN's attention would plan anew for each."""
+    cuda = torch.backends.cuda
+    is_usual = (
+        cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled()
+    )
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(others) if is_usual else nullcontext(), fused_layers(run.model, products):
+        yield
 
 
 def memory_limit(run: Run) -> float | None:
@@ -51,7 +67,11 @@ def memory_limit(run: Run) -> float | None:
         return None
     # A trained weight also has a gradient, and two slots in AdamW.
     held = sum(w.nbytes * (4 if w.requires_grad else 1) for w in run.model.parameters())
-    return max(held / run.mesh.shard_count / 10, _LEAST_MEMORY_LIMIT)
+    limit, device = held / run.mesh.shard_count / 10, run.mesh.ranks.device
+    if device.type == "cuda":  # A second pass is a waste while most of the card is empty.
+        card = torch.cuda.get_device_properties(device).total_memory
+        limit = max(limit, (card - held / run.mesh.shard_count) / 4)
+    return max(limit, _LEAST_MEMORY_LIMIT)
 
 
 def loss_scale_for(run: Run) -> LossScale:

@@ -48,13 +48,24 @@ def with_fixed_shapes(run: Run) -> MicroBatchLoader:
 
     Only the flags, the model and the expected batch size are read.
     """
+    dummy_inputs = DummyInputs.for_model(run.model)
+    return replace(
+        run.train, buckets=_buckets(run), dummy_inputs=dummy_inputs, has_same_inputs=True
+    )
+
+
+def with_recurring_shapes(run: Run) -> MicroBatchLoader:
+    """On a GPU, a run in fp32 also keeps to a few shapes, so that its passes can be replayed."""
+    loader, is_on_a_cpu = run.train, run.mesh.ranks.device.type == "cpu"
+    if is_on_a_cpu or loader.buckets or loader.same_length or not _positions(run.model):
+        return loader
+    return replace(loader, buckets=replace(_buckets(run), is_binding=False))
+
+
+def _buckets(run: Run) -> Buckets:
     positions = _positions(run.model)
     limits = {positions, min(run.task_info.max_length, positions)} if run.task_info else {positions}
-    buckets = Buckets(
-        tuple(sorted(limits)), -(-run.sampler.batch_size // run.mesh.ranks.world_size)
-    )
-    dummy_inputs = DummyInputs.for_model(run.model)
-    return replace(run.train, buckets=buckets, dummy_inputs=dummy_inputs, has_same_inputs=True)
+    return Buckets(tuple(sorted(limits)), -(-run.sampler.batch_size // run.mesh.ranks.world_size))
 
 
 def _positions(model: nn.Module) -> int:

@@ -65,7 +65,7 @@ def with_recipe(
     frozen = _first(asked.freeze_embeddings, earlier and bool(earlier.get(FROZEN_EMBEDDINGS)), head)
     # Dropout's noise takes up part of each clipped gradient, and a fitted head magnifies it.
     needless = head or _tunes_a_generator(spec.task, settings, start)
-    was_off = start.meta and start.meta.may_differ.get(DROPOUT) == "off"
+    was_off = start.meta.may_differ.get(DROPOUT) == "off" if start.meta else None
     is_off = _first(settings.model.disable_dropout, was_off, needless)
     model = replace(settings.model, disable_dropout=is_off)
     recipe = replace(asked, private_head=head, freeze_embeddings=frozen)

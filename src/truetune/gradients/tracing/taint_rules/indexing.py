@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truetune.gradients.opaque import values_of
 from truetune.gradients.tracing.op_call import Call
 from truetune.gradients.tracing.taint import NO_OWNER, Owners, PerExample, Taint, one_axis_of, rows
 from truetune.gradients.tracing.taint_rules.registry import TaintedOperand, rule
@@ -84,7 +85,7 @@ def read(call: Call, operand: TaintedOperand, output: Tensor) -> int | PerExampl
     index = indexing.indices[operand.axis]
     if operand.rows.selected or not index.numel():
         return None
-    picked = one_axis_of(operand.rows.owners[index.cpu().numpy()])
+    picked = one_axis_of(operand.rows.owners[values_of(index)])
     return None if picked is None else rows(indexing.result_axis(index, picked[0]), picked[1])
 
 
@@ -114,7 +115,7 @@ def destination_rows(
     """Returns where values owned along result `axis` land, if no two examples share a slice."""
     for target, index in sorted(indexing.indices.items(), key=lambda item: holds_data(item[1])):
         owners = taint.owners.reshape(-1, *[1] * (indexing.block.stop - 1 - axis))
-        positions, owners = np.broadcast_arrays(index.cpu().numpy(), owners)
+        positions, owners = np.broadcast_arrays(values_of(index), owners)
         landed = np.full(shape[target], NO_OWNER, np.int32)
         owned = owners != NO_OWNER
         landed[positions[owned]] = owners[owned]
@@ -145,7 +146,7 @@ def fill_shared_positions(call: Call, operand: TaintedOperand, output: Tensor) -
 
 def _selection(mask: Tensor, taint: PerExample) -> Owners:
     """Returns the owner of each element that `mask` keeps of a tensor that `taint` describes."""
-    return taint.owners[mask.nonzero()[:, taint.axis].cpu().numpy()]
+    return taint.owners[values_of(mask.nonzero()[:, taint.axis])]
 
 
 def _owners_along(taint: Taint, axis: int) -> Owners | None:
@@ -182,7 +183,7 @@ def _rows_filled(mask: Tensor, taint: Taint, shape: tuple[int, ...]) -> Owners |
     owners = _owners_along(taint, 0)
     if owners is None or not shape or (isinstance(taint, PerExample) and taint.selected):
         return None
-    counts = mask.reshape(len(mask), -1).sum(1).cpu().numpy()
+    counts = values_of(mask.reshape(len(mask), -1).sum(1))
     row = max(int(np.prod(shape[1:])), 1)
     if (counts % row).any() or counts.sum() != shape[0] * row:
         return None
