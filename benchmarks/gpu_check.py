@@ -187,8 +187,7 @@ def in_its_own_process(row, device, folder, seconds):
     except subprocess.TimeoutExpired:
         return False, f"stopped after {seconds:.0f} s"
     if done.returncode:
-        print(done.stderr[-3000:], file=sys.stderr)
-        return False, (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1][:200]
+        return False, done.stderr.strip()[-3000:] or f"status {done.returncode}"
     if "one example at a time" in done.stdout + done.stderr:
         return False, "it fell back to the reference"
     return True, json.loads(done.stdout.splitlines()[-1])
@@ -196,7 +195,7 @@ def in_its_own_process(row, device, folder, seconds):
 
 def described(row, result, results):
     if isinstance(result, str):
-        return result
+        return result.splitlines()[-1][:200]
     said = "{:.2f} s a step, {:.1f} GiB, {:.0f} s from the start to the last step".format(*result)
     ordinary = results.get(row.replace("private", "ordinary"))
     is_compared = row.endswith("private") and isinstance(ordinary, list)
@@ -221,16 +220,18 @@ def main():
         f"{card}, torch {torch.__version__}\n\n| Check | | Result |\n| --- | --- | --- |",
         flush=True,
     )
-    deadline, results, failures = time.monotonic() + SECONDS, {}, 0
+    deadline, results, failures = time.monotonic() + SECONDS, {}, []
     with tempfile.TemporaryDirectory() as folder:
         for done, row in enumerate(options.rows):
             # A row that hangs leaves 25 seconds for each of those that follow.
             seconds = max(deadline - time.monotonic() - 25 * (len(options.rows) - done - 1), 1)
             has_passed, results[row] = in_its_own_process(row, options.device, folder, seconds)
-            failures += not has_passed
+            failures += [] if has_passed else [row]
             cells = row, "ok" if has_passed else "FAILED", described(row, results[row], results)
             print("|", " | ".join(cells), "|", flush=True)
-    return int(failures > 0)
+    for row in failures:
+        print(f"\n{row}:\n{results[row]}", file=sys.stderr)
+    return int(bool(failures))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,11 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
 NOT_NEEDED = {"datasets", "pyarrow"}
 ON_THE_MACHINE = {"torch", "numpy", "scipy"}  # They are too large to carry.
 NEED_TORCH = ("peft", "accelerate")  # pip would download torch with them.
+TORCH_NEEDS = ("typing-extensions>=4.10", "mpmath<1.4")  # so no wheel is chosen that forbids them
 
 
 def name_of(requirement: str) -> str:
@@ -24,7 +26,7 @@ def name_of(requirement: str) -> str:
 
 
 def requirements() -> list[str]:
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     listed = [*project["project"]["dependencies"], "accelerate"]
     return [each for each in listed if name_of(each) not in NOT_NEEDED]
 
@@ -40,10 +42,16 @@ def pip(*arguments: object) -> None:
 def download(folder: Path, python_version: str) -> None:
     wanted = [each for each in requirements() if name_of(each) not in ON_THE_MACHINE]
     options = "--dest", folder, "--only-binary", ":all:", "--python-version", python_version
-    pip("download", *options, *(each for each in wanted if name_of(each) not in NEED_TORCH))
+    pip(
+        "download",
+        *options,
+        *TORCH_NEEDS,
+        *(each for each in wanted if name_of(each) not in NEED_TORCH),
+    )
     pip(
         "download", *options, "--no-deps", *(each for each in wanted if name_of(each) in NEED_TORCH)
     )
+    pip("wheel", "--no-deps", "--wheel-dir", folder, ROOT)  # A saved model names its version.
     for wheel in folder.glob("*.whl"):
         if wheel.name.partition("-")[0] in ON_THE_MACHINE:
             wheel.unlink()
@@ -59,7 +67,7 @@ def install(folder: Path) -> None:
         missing = [
             each["download_info"]["url"] for each in json.loads(report.read_text())["install"]
         ]
-    if missing:
+    if missing := missing + list(folder.glob("truetune-*.whl")):
         pip("install", "--no-index", "--no-deps", "--no-compile", "--target", target, *missing)
 
 
