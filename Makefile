@@ -59,5 +59,6 @@ wheels:
 	$(PYTHON) scripts/offline_wheels.py download $(WHEELS) --python-version $(WHEELS_FOR)
 
 gpu-check:
+	mkdir -p $(WHEELS)
 	$(PYTHON) scripts/offline_wheels.py install $(WHEELS)
 	PYTHONPATH=src:.:$(WHEELS)/installed $(PYTHON) -m benchmarks.gpu_check

@@ -18,6 +18,7 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # the tests share these models
 
+import truetune
 from tests.gradients.catalogue import ARCHITECTURES
 from tests.gradients.measuring import (
     BATCH_NORM,
@@ -30,6 +31,7 @@ from tests.gradients.measuring import (
     prepared,
     with_checkpointing,
 )
+from tests.gradients.replay.replaying import recordings_of
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 START, END = "<!-- table: start -->\n", "<!-- table: end -->\n"
@@ -61,12 +63,26 @@ class Outcome:
         return ours, theirs if theirs == "right" else f"**wrong** by {self.opacus:.2g}"
 
 
+def traced_then_replayed(model, losses_of, batch, expected):
+    """The recording is made with the examples in another order. The error is the larger one."""
+    first = by_truetune(model, losses_of, batch, expected)
+    if first.method != "trace":
+        return first
+    reversed_batch = {name: values.flip(0) for name, values in batch.items()}
+    for _ in range(3):
+        truetune.backward_clipped(model, losses_of, reversed_batch, expected.max_norm)
+    model.zero_grad()
+    last = by_truetune(model, losses_of, batch, expected)
+    is_replayed = any(each.replays for each in recordings_of(model)._recordings.values())
+    return Ours("replay" if is_replayed else last.method, last.reason, max(first.error, last.error))
+
+
 def measure(architecture, lora):
     model = prepared(architecture.model(), lora)
     losses_of, batch = architecture.task.losses_of, architecture.task.batch()
     expected = plain_loop(model, losses_of, batch)
     opacus = by_opacus(model, losses_of, batch, expected)
-    ours, notes = by_truetune(with_checkpointing(model), losses_of, batch, expected), []
+    ours, notes = traced_then_replayed(with_checkpointing(model), losses_of, batch, expected), []
     if not ours.error <= TOLERANCE:
         ours, notes = again_in_double_precision(architecture, lora, expected, ours)
     if ours.reason:
@@ -92,7 +108,7 @@ def again_in_double_precision(architecture, lora, rounded, ours):
     if rounding <= TOLERANCE:
         return ours, []
     note = f"{'LoRA' if lora else 'full'} in fp64, as fp32 moves the plain loop by {rounding:.0e}"
-    return by_truetune(with_checkpointing(model), losses_of, batch, expected), [note]
+    return traced_then_replayed(with_checkpointing(model), losses_of, batch, expected), [note]
 
 
 def row(name, full, lora):
@@ -105,16 +121,18 @@ def summary(results):
     libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "transformers", "peft", "opacus"))
     lines = [
         f"{len(results)} architectures; {libraries}.\n",
-        "| | Equal to the loop | By trace | Worst error | Opacus right | wrong | fails |",
-        "| --- | --- | --- | --- | --- | --- | --- |",
+        "| | Equal to the loop | By trace | Of those, replayed | Worst error "
+        "| Opacus right | wrong | fails |",
+        "| --- " * 8 + "|",
     ]
     for label, outcomes in zip(("Full", "LoRA"), zip(*results.values(), strict=True), strict=True):
         opacus = Counter(outcome.verdict_on_opacus for outcome in outcomes)
         errors = [outcome.ours.error for outcome in outcomes]
-        traced = sum(outcome.ours.method == "trace" for outcome in outcomes)
+        traced = sum(outcome.ours.method != "loop" for outcome in outcomes)
+        replayed = sum(outcome.ours.method == "replay" for outcome in outcomes)
         lines.append(
             f"| {label} | {sum(error <= TOLERANCE for error in errors)} "
-            f"| {traced} ({traced / len(outcomes):.0%}) | {max(errors):.0e} "
+            f"| {traced} ({traced / len(outcomes):.0%}) | {replayed} | {max(errors):.0e} "
             f"| {opacus['right']} | {opacus['wrong']} | {opacus['fails']} |"
         )
     return "\n".join(lines)

@@ -7,6 +7,7 @@ downloaded. Each row runs in a process of its own, since a fault on a GPU spoils
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -188,8 +189,10 @@ def in_its_own_process(row, device, folder, seconds):
         return False, f"stopped after {seconds:.0f} s"
     if done.returncode:
         return False, done.stderr.strip()[-3000:] or f"status {done.returncode}"
-    if "one example at a time" in done.stdout + done.stderr:
-        return False, "it fell back to the reference"
+    if slow := re.search(
+        r".*(one example at a time|Tracing every pass).*", done.stdout + done.stderr
+    ):
+        return False, slow[0]
     return True, json.loads(done.stdout.splitlines()[-1])
 
 

@@ -362,3 +362,13 @@ def test_bad_input_is_named_and_changes_nothing(name):
     with pytest.raises(error, match=message):
         backward_clipped(**case._asdict() | change)
     assert all(weight.grad is None for weight in (*case.model.parameters(), OUTSIDE))
+
+
+def test_running_out_of_memory_is_no_reason_for_the_reference():
+    def losses_of(model, batch):
+        if len(batch["x"]) > 1:
+            raise torch.OutOfMemoryError
+        return model(batch["x"]).sum(1)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        backward_clipped(torch.nn.Linear(3, 2), losses_of, {"x": torch.ones(4, 3)})

@@ -44,6 +44,7 @@ class ClipResult:
     reason: str | None = None  # why the reference was used
     metrics: dict[str, Tensor] = field(default_factory=dict)
     replayed: bool = False  # a recording of the trace was run in its place
+    replay_problem: str | None = None  # why passes are not replayed, once that is clear
 
 
 class Clipped(Protocol):

@@ -90,7 +90,8 @@ class TracedEngine(GradientEngine):
     def _in_one_pass(self, request: ClipRequest, set_up: Hashable) -> ClipResult | FallbackReason:
         """Nothing has been added anywhere, and the model is as it was, if this returns a reason."""
         model, count, shape = request.model, size_of(request.batch), request.shape
-        rows = max(shape.rows if shape else count, self._fewest_rows(model))
+        is_filled = shape and (shape.is_binding or not self.recordings.is_hopeless)
+        rows = max(shape.rows if shape and is_filled else count, self._fewest_rows(model))
         filled = _with_dummy_rows(request, rows) if shape or rows > count else request
         schedule = self._schedules[set_up]
         must_verify = schedule.must_verify(rows)
@@ -185,8 +186,9 @@ class TracedEngine(GradientEngine):
             with sink.second_pass():
                 clipper.add_dropped(self._again(finished), losses_of, batch, clipped)
         is_replayed = isinstance(finished, ReplayedPass)
+        problem = self.recordings.problem if self.recordings.is_hopeless else None
         return ClipResult(
-            finished.losses, clipped.norms, "trace", None, finished.metrics, is_replayed
+            finished.losses, clipped.norms, "trace", None, finished.metrics, is_replayed, problem
         )
 
     def _again(self, first: BatchPass) -> BatchPass:

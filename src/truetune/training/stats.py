@@ -64,6 +64,10 @@ class ClippingStats:
             self._remarks.add(
                 f"Taking one example at a time, which is exact but slower: {result.reason}"
             )
+        if result.replay_problem and not result.losses.is_cpu:  # A CPU hardly notices.
+            self._remarks.add(
+                f"Tracing every pass, which is slower than a replay: {result.replay_problem}"
+            )
 
     def take(self, clipping: Clipping) -> StepStats:
         """A collective."""

@@ -16,6 +16,7 @@ from truetune.gradients.fast_paths import fast_paths_off
 from truetune.models.history import stamp
 from truetune.privacy.ledger import Ledger
 from truetune.settings.options import AUTO
+from truetune.settings.train import TrainSettings
 from truetune.training.checkpoint.checkpointer import (
     Buffers,
     Checkpointer,
@@ -60,10 +61,13 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
     if start.checkpoint:
         stamp(run.model, run.history)
         load_checkpoint(start.checkpoint, state.checkpointer.parts)
-    is_left_open = ranks.device.type == "cuda" and run.train.limit.tokens is not None
+    # A script's records may be longer than any that could be tried, so it has to ask.
+    is_left_open = isinstance(run.settings, TrainSettings) and run.train.limit.tokens is not None
+    is_left_open &= ranks.device.type == "cuda"
     if is_left_open or run.settings.steps.per_device_train_batch_size is AUTO:
         limit = limit_that_fits(run, gradients_for(run, replace(scale), lambda _: None))
-        terminal.log(f"A forward pass holds up to {limit.tokens:,} tokens.")
+        most = f"{limit.tokens:,} tokens" if limit.tokens else f"{limit.examples:,} examples"
+        terminal.log(f"A forward pass holds up to {most}.")
         run = replace(run, train=replace(run.train, limit=limit))
     with (
         run_folder_reserved(run.settings.output, ranks),

@@ -4,7 +4,9 @@ import itertools
 import random
 import time
 from argparse import Namespace
+from collections import UserDict
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -28,16 +30,20 @@ class Scaling(nn.Module):
     def __init__(self):
         super().__init__()
         self.number, self.table, self.array = 1.0, {"scale": 1.0}, np.ones(WIDTH, np.float32)
+        self.wrapped = UserDict(scale=1.0)
         self.register_buffer("buffer", torch.ones(WIDTH))
 
     def forward(self, h):
         scale = self.number * self.table["scale"] * self.of_the_class * (1 + self.training)
-        scale *= SCALE * OPTIONS.loss.scales[0]
+        scale *= self.config.scale * self.wrapped["scale"] * SCALE * OPTIONS.loss.scales[0]
         return F.gelu(h) * scale * self.buffer * torch.from_numpy(self.array)
 
 
 def scaled():
-    return small(lambda model, h, batch: model.scaling(h), scaling=Scaling())
+    case = small(lambda model, h, batch: model.scaling(h), scaling=Scaling())
+    case.model.scaling.config = ModuleType("config")
+    case.model.scaling.config.scale = 1.0
+    return case
 
 
 CHANGES = {
@@ -47,6 +53,11 @@ CHANGES = {
     "a class attribute": lambda _, patch: patch.setattr(Scaling, "of_the_class", 1.01),
     "a global": lambda _, patch: patch.setitem(globals(), "SCALE", 1.01),
     "a list in a global": lambda _, patch: patch.setattr(OPTIONS.loss, "scales", [1.01]),
+    "an attribute of a module": lambda model, _: setattr(model.scaling.config, "scale", 1.01),
+    "a UserDict": lambda model, _: model.scaling.wrapped.update(scale=1.01),
+    "the same weight, wrapped anew": lambda model, _: model.load_state_dict(
+        model.state_dict(), assign=True
+    ),
     "the mode": lambda model, _: model.eval(),
     "a new buffer": lambda model, _: setattr(model.scaling, "buffer", torch.rand(WIDTH)),
     "a weight's data": lambda model, _: setattr(model.last.bias, "data", torch.rand(3)),
@@ -82,6 +93,43 @@ def test_a_new_closure_is_replayed_only_if_it_holds_the_same_values():
         backward_clipped(*case._replace(losses_of=weighted(1.0)))
     assert_exact(case._replace(losses_of=weighted(1.0)), replayed=True)
     assert_exact(case._replace(losses_of=weighted(1.01)), replayed=False, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", ["of_a", "late"])
+def test_an_attribute_with_a_computed_name(name):
+    config = ModuleType("config")
+    config.of_a = 1.0
+    case = small(
+        lambda model, h, batch: h * getattr(config, f"of_{'a'}") * getattr(config, "late", 1)
+    )
+    assert_exact(warmed(case), replayed=True)
+    setattr(config, name, 1.01)
+    assert_exact(case, replayed=False, tolerance=1e-5)
+
+
+def test_the_closure_of_a_patch_to_a_library(monkeypatch):
+    options = {"scale": 1.0}
+    monkeypatch.setattr(nn.GELU, "forward", lambda self, h: h * options["scale"])
+    case = warmed(small(lambda model, h, batch: model.act(h), act=nn.GELU()))
+    assert_exact(case, replayed=True)
+    options["scale"] = 1.01
+    assert_exact(case, replayed=False, tolerance=1e-5)
+
+
+def test_one_examples_length_is_not_kept_for_the_next():
+    def last_state(model, batch):
+        packed = nn.utils.rnn.pack_padded_sequence(batch["x"], batch["length"], batch_first=True)
+        return model(packed)[1][0][-1].sum(1)
+
+    batch = {"x": torch.randn(1, 8, 4), "length": torch.tensor([3])}
+    case = warmed(zoo.Case(nn.LSTM(4, 4), last_state, batch))
+    batch["length"] = torch.tensor([8])
+    assert_exact(case, replayed=False)
+
+
+def test_the_result_says_why_nothing_is_replayed():
+    case = warmed(small(NEVER_REPLAYED["the clock"]))
+    assert backward_clipped(*case).replay_problem == "the pass's code can reach time"
 
 
 def test_autocast_around_the_call_drops_the_recording():

@@ -1,6 +1,8 @@
 """Where rounding is coarser than fp32, a record's pass has a shape that it alone decides."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from truetune.tasks.registry import task_named
 from truetune.training.optim.loss_scale import LossScale
 from truetune.training.setup.auto_batch_size import limit_that_fits
 from truetune.training.setup.engine import gradients_for
-from truetune.training.setup.fixed_shapes import rounds_coarsely
+from truetune.training.setup.fixed_shapes import rounds_coarsely, with_recurring_shapes
 
 PRIVATE = "--noise_multiplier 0 --global_batch_size 8 --max_steps 1"
 
@@ -53,6 +55,28 @@ def test_the_room_that_fits_does_not_depend_on_the_records(run_on):
     runs = [run_on([3] * 9 + more, f"{PRIVATE} --bf16 --batch_size auto") for more in ([], [25])]
     rooms = [limit_that_fits(run, gradients_for(run, LossScale(), print)) for run in runs]
     assert rooms[0] == rooms[1]
+
+
+def test_sizing_a_pass_leaves_the_models_buffers_alone(prepared):
+    run = prepared("llama", "--batch_size auto")
+    run.model.register_buffer("calls", torch.zeros(()))
+    run.model.register_forward_pre_hook(lambda model, _: model.calls.add_(1) and None)
+    limit_that_fits(run, gradients_for(run, LossScale(), print))
+    assert run.model.calls == 0
+
+
+def test_on_a_gpu_a_run_in_fp32_keeps_to_few_shapes_and_gets_the_same_sum(run_on):
+    run = run_on([3, 5, 9, 12, 20, 4], PRIVATE)
+    on_a_gpu = SimpleNamespace(ranks=SimpleNamespace(device=torch.device("cuda"), world_size=1))
+    loader, sums = with_recurring_shapes(replace(run, mesh=on_a_gpu)), []
+    assert {width for _, width in shapes_of(loader, range(6)).values()} <= {8, 16, 24}
+    for each in (run.train, loader):
+        run.model.zero_grad()
+        step = gradients_for(replace(run, train=each), LossScale(), print)
+        for batch in each.micro_batches(range(6)):
+            step.accumulate(batch)
+        sums.append(torch.cat([weight.grad.flatten() for weight in run.model.parameters()]))
+    torch.testing.assert_close(*sums)
 
 
 def test_every_source_of_coarse_rounding_is_noticed(prepared, monkeypatch):

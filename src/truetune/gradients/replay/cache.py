@@ -21,6 +21,7 @@ from truetune.gradients.tracing.batch_pass import BatchPass, OnGradient
 from truetune.gradients.tracing.traced_pass import TracedPass
 
 _MOST_RECORDINGS = 64
+_MOST_FAILURES = 3  # After these, attempts go on, but nothing is arranged for them.
 # On a CPU, this much arithmetic hides the trace, and a recording takes many passes to pay off.
 _LARGE_ON_A_CPU = 1 << 22
 _PASSES_BEFORE_RECORDING = {"small": 2, "large": 16}
@@ -72,6 +73,10 @@ class RecordingCache:
             self._failures += any(not each.replays for each in self._recordings.values())
             self._recordings.clear()
         return bool(self._recordings)
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._guard is None or (self._failures >= _MOST_FAILURES and not self._recordings)
 
     def find(self, batch: Batch) -> Recording | None:
         inputs = ((name, each.shape, each.dtype, each.device) for name, each in batch.items())

@@ -8,6 +8,7 @@ holds numbers and layouts, and none of the user's objects, so it keeps no model 
 import dis
 import enum
 import functools
+import inspect
 import sys
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
@@ -100,12 +101,15 @@ class Guard:
 
     def state(self, model: nn.Module, losses_of: LossesOf) -> State:
         values = [scope.get(name) for scope, name in self._functions.values()]
-        values += [len(vars(each)) for each in self._namespaces if isinstance(each, type)]
+        values += [len(vars(each)) for each in self._namespaces if not _is_known_module(each)]
         values += torch_private.switches()
         named = [scope.get(name) for scope, name in self._globals.values()]
-        follows_all = not self._users_names.isdisjoint(_NAMES_ANY_ATTRIBUTE)
         roots = [model, losses_of, *gathered_weights(model), *named]
-        return _Walk(values, None if follows_all else self._names).over(roots)
+        return _Walk(values, None if self._follows_all else self._names).over(roots)
+
+    @property
+    def _follows_all(self) -> bool:
+        return not self._users_names.isdisjoint(_NAMES_ANY_ATTRIBUTE)
 
     def _add_code(self, code: CodeType, scope: dict[str, Any]) -> None:
         names = {*code.co_names, code.co_name, *(c for c in code.co_consts if type(c) is str)}
@@ -127,23 +131,31 @@ class Guard:
         for name in names:
             if callable(value := scope.get(name)) or isinstance(value, property | ModuleType):
                 self._functions[id(scope), name] = scope, name
+                if _is_a_users_patch(value):
+                    self._globals[id(scope), name] = scope, name
 
     def _namespaces_in(self, values: list[Any]) -> set[Any]:
-        functions = len(self._functions)  # What these are is known, and a class among them is not.
-        modules = {each for each in values if isinstance(each, ModuleType)}
-        classes = {each for each in values[functions:] if isinstance(each, type)}
-        return modules | {base for each in classes for base in each.__mro__}
+        """Of what a library's own globals hold, only the modules of libraries are looked into."""
+        of_libraries, reached = values[: len(self._functions)], values[len(self._functions) :]
+        modules = {each for each in reached if isinstance(each, ModuleType)}
+        classes = {base for each in reached if isinstance(each, type) for base in each.__mro__}
+        named = (each for each in of_libraries if isinstance(each, ModuleType))
+        return modules | classes | {each for each in named if _is_library(each.__name__)}
 
     def _add_namespace(self, owner: Any) -> None:
         scope = vars(owner)
         home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
         if _is_library(home) or (_is_standard(home) and owner is not np):
             self._add_functions(scope, scope.keys() & self._names)
-        elif isinstance(owner, type) or any(owner is s.get(n) for s, n in self._globals.values()):
-            names = self._names if isinstance(owner, type) else self._users_names
-            for name in scope.keys() & names:
-                if not name.startswith("__") or isinstance(scope[name], FunctionType):
-                    self._globals[id(owner), name] = scope, name
+            return
+        names = self._names if isinstance(owner, type) else self._users_names
+        follows_all = self._follows_all and owner is not np
+        for name, value in scope.items():
+            is_plain = not name.startswith(("__", "_abc_"))
+            if (name in names and isinstance(value, FunctionType)) or (
+                is_plain and (name in names or (follows_all and not callable(value)))
+            ):
+                self._globals[id(owner), name] = scope, name
 
 
 class _Walk:
@@ -184,7 +196,8 @@ class _Walk:
         if isinstance(value, FunctionType):
             _require_known(value.__module__ or "", value)
             self._values.append(value.__code__)
-            return [*_cells_of(value), value.__defaults__, value.__kwdefaults__, vars(value)]
+            own = [each for name, each in vars(value).items() if not name.startswith("__")]
+            return [*_cells_of(value), value.__defaults__, value.__kwdefaults__, *own]
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, ContextVar | ReferenceType):
@@ -218,7 +231,9 @@ class _Walk:
             return []  # The recorder takes no operator on such a tensor.
         self._storages.add(storage := id(tensor.untyped_storage()))
         layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-        self._values.append((storage, *layout, tensor.requires_grad, holds_data(tensor)))
+        # A recording adds to the `.grad` of the very weights that it holds.
+        trained = tensor.requires_grad and id(tensor)
+        self._values.append((storage, *layout, trained, holds_data(tensor)))
         return [torch_private.hooks_of(tensor), *vars(tensor).values()]
 
     def _attributes_of(self, value: Any) -> list[Any]:
@@ -234,7 +249,8 @@ class _Walk:
             return []
         if not isinstance(value, SimpleNamespace | Namespace):
             _require_known(home, type(value))
-        names, entries = self._names, vars(value).items()
+        wraps_a_container = any(base.__module__ == "collections" for base in type(value).__mro__)
+        names, entries = None if wraps_a_container else self._names, vars(value).items()
         named = {n: v for n, v in entries if names is None or n in names or type(v) in _SCALARS}
         self._values += named
         return list(named.values())
@@ -254,6 +270,21 @@ def _is_library(module: str) -> bool:
 
 def _is_standard(module: str) -> bool:
     return module.partition(".")[0] in _STANDARD
+
+
+def _is_known_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and (
+        _is_library(value.__name__) or _is_standard(value.__name__)
+    )
+
+
+def _is_a_users_patch(value: Any) -> bool:
+    if not isinstance(value, FunctionType) or not isinstance(
+        inner := inspect.unwrap(value), FunctionType
+    ):
+        return isinstance(value, functools.partial)
+    homes = (each.__globals__.get("__name__", "") for each in (value, inner))
+    return any(_matters(home) and not _is_library(home) for home in homes)
 
 
 def _matters(module: str) -> bool:

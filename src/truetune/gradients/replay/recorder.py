@@ -26,6 +26,7 @@ from truetune.gradients.opaque import RECORDER
 from truetune.gradients.replay.generators import Generators
 from truetune.gradients.replay.graph import Graph, Node, Value
 from truetune.gradients.tracing.op_call import Call
+from truetune.gradients.tracing.taint_rules.registry import rule_for
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -213,7 +214,8 @@ class Recorder(torch_private.BottomMode):
             self._objects[result] = value = self.graph.value()
             return value
         layout = _layout(result)
-        if self._known(result):
+        if known := self._known(result):
+            known.is_constant &= is_constant
             return None
         value = self.graph.value()
         storage = _Storage(self._stamp, value, is_constant, {layout: value})
@@ -294,8 +296,13 @@ def _deciding_the_shape(call: Call) -> list[Tensor]:
     tensors = [tensor for _, _, tensor in call.tensors]
     if call.op is aten.index.Tensor:
         return [each for each in tensors[1:] if each.dtype in (torch.bool, torch.uint8)]
-    # An operator from outside torch need not carry the tag, but then nor has it a taint rule.
-    return tensors if torch.Tag.dynamic_output_shape in call.op.tags else []
+    if torch.Tag.dynamic_output_shape in call.op.tags:
+        return tensors
+    # The tag is often missing, as on packed sequences, so integers are suspect without a rule.
+    if call.info.is_composite or rule_for(call.op):  # Only the engine's calls come undecomposed.
+        return []
+    read = (tensor for name, _, tensor in call.tensors if name not in call.info.unread)
+    return [each for each in read if each.dtype in (torch.int32, torch.int64)]
 
 
 def _expect(recorded: object, found: object) -> None:

@@ -92,6 +92,6 @@ class PrivateGradientStep:
             self._charge,
             loss_scale=self._clipping.loss_scale,
             offsets={name: mesh.first_coordinate(total) for name, total in sums.items()},
-            ahead=None if self._loader.device.type == "cpu" else self._ahead,
+            ahead=self._ahead if step.number and self._loader.device.type != "cpu" else None,
         )
         return self._stats.take(self._clipping)

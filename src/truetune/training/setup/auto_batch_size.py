@@ -14,6 +14,7 @@ from truetune.backend.batch import FixedShape, pick
 from truetune.backend.parameters import trainable
 from truetune.data.batching.collate import MicroBatchLimit, padded
 from truetune.distributed.mesh import local_shard
+from truetune.gradients.state.snapshot import Snapshot
 from truetune.settings.train import TrainSettings
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import MicroBatch
@@ -32,6 +33,11 @@ _MOST_TOKENS = 1 << 16  # They keep any GPU busy, and trying more would only tak
 def limit_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
     """A collective. `gradients` is used up, and what it computes is thrown away."""
     loader, ranks = run.train, run.mesh.ranks
+    is_sized_by_a_record = not loader.source.has_public_dummy and not loader.source.padding(
+        loader.dummy_batch().tensors
+    )
+    if loader.buckets and is_sized_by_a_record:  # Its length would set the others' shapes.
+        return loader.limit
     length, batches_of = _largest_public(run) if loader.buckets else _largest_record(loader)
     optimizer_state = 2 * sum(
         local_shard(weight).nbytes for weight in trainable(run.model).values()
@@ -44,20 +50,30 @@ def limit_that_fits(run: Run, gradients: GradientStep) -> MicroBatchLimit:
     wanted = min(wanted, max(_MOST_TOKENS // length, 1))
 
     def one_pass(size: int) -> None:
-        for batch in batches_of(size):
-            gradients.accumulate(batch.on(loader.device))
-        gradients.finish(Step(0, [], ends_epoch=False, seed=0))
-        run.model.zero_grad()
+        before = Snapshot(run.model)  # BatchNorm, for one, would learn from the trial.
+        try:
+            for batch in batches_of(size):
+                gradients.accumulate(batch.on(loader.device))
+            gradients.finish(Step(0, [], ends_epoch=False, seed=0))
+        finally:
+            before.restore()
+            run.model.zero_grad()
 
     size = 1
     while True:  # twice the examples never take more than twice the memory
-        fitting = -ranks.all_reduce_max(
-            -int(size * free / peak_bytes(one_pass, size, loader.device))
-        )
+        try:
+            peak = peak_bytes(one_pass, size, loader.device)
+        except torch.OutOfMemoryError:
+            if size > 1 or ranks.world_size > 1 or not loader.buckets:
+                raise
+            return loader.limit  # The records may all be shorter than the longest allowed.
+        fitting = -ranks.all_reduce_max(-int(size * free / peak))
         if fitting < 2 * size or fitting >= wanted:
             examples = max(min(fitting, wanted), 1)
             if loader.buckets and examples < wanted:  # the records themselves take a little memory
                 examples = 1 << (examples.bit_length() - 1)
+            if not loader.buckets and not loader.lengths.any():
+                return MicroBatchLimit(examples)
             return replace(loader.limit, examples=_MOST_EXAMPLES, tokens=length * examples)
         size *= 2
 

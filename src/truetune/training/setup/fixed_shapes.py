@@ -59,6 +59,9 @@ def with_recurring_shapes(run: Run) -> MicroBatchLoader:
     loader, is_on_a_cpu = run.train, run.mesh.ranks.device.type == "cpu"
     if is_on_a_cpu or loader.buckets or loader.same_length or not _positions(run.model):
         return loader
+    dummy = loader.dummy_batch().tensors
+    if not loader.source.padding(dummy) and dummy.keys() - {"pixel_values", "labels"}:
+        return loader  # Each length would be a shape of its own.
     return replace(loader, buckets=replace(_buckets(run), is_binding=False))
 
 
