@@ -20,6 +20,7 @@ LLAMA = (
     "--num_train_epochs 30 --fsdp full_shard auto_wrap --bf16 True "
     "--fsdp_transformer_layer_cls_to_wrap LlamaDecoderLayer"
 )
+LORA = "--use_peft --bf16 --gradient_checkpointing --max_length 1024 --batch_size 2"
 QLORA = (
     "--batch_size 1 --gradient_accumulation_steps 1 --use_peft --peft_lora_r 16 --load_in_4bit "
     "--target_modules q_proj k_proj v_proj o_proj --seq_length 1024 --gradient_checkpointing True"
@@ -49,6 +50,7 @@ JOBS = {  # a config, ranks, records and flags
         f"--deepspeed {ZERO3} --bf16 --batch_size 8 --max_length 512",
     ),
     "Mixtral 8x7B": (MixtralConfig(), 4, 1000, QLORA),
+    "Llama 7B, LoRA": (LlamaConfig(), 1, 1000, LORA),
     "Llama 70B": (LLAMA_70B, 512, 50_000, f"{LLAMA} --gradient_checkpointing"),
 }
 
@@ -76,7 +78,9 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 said = planned(job, more, Path(folder))
             print(said[said.rindex("\n\n") :], file=sys.stderr)
-            peak, sent = (re.search(rf"  {row} +(\S+ \S+)", said)[1] for row in ("peak", "traffic"))
+            peak, sent = (
+                (re.search(rf"  {row} +(\S+ \S+)", said) or "--")[1] for row in ("peak", "traffic")
+            )
             fits = "fits" if "It fits" in said else said.splitlines()[-1]
             cells = job, JOBS[job][1], run, peak, sent, fits, round(time.perf_counter() - began)
             print("|", " | ".join(map(str, cells)), "|", flush=True)

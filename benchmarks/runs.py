@@ -227,9 +227,7 @@ def options_of(arguments):
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--results", type=Path, help="keeps finished rows, which a rerun skips")
     parser.add_argument("--chart", type=Path)
-    parser.add_argument("--quick", action="store_true", help="for a GPU: bf16, and two workloads")
-    quick = ["--bf16", "--steps", "8", "--workloads", "distilgpt2 e2e", "SmolLM2 dolly"]
-    return parser.parse_args([*quick * ("--quick" in arguments), *arguments])
+    return parser.parse_args(arguments)
 
 
 def main(options):

@@ -16,6 +16,15 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _leaves_torch_as_it_was():
+    """A mode or a global hook that stayed behind would turn replay off for every later test."""
+    yield
+    from truetune.backend import torch_private
+
+    assert not torch_private.is_watched()
+
+
 @pytest.fixture(scope="session")
 def workshop(tmp_path_factory):
     from tests.models.tiny import Workshop

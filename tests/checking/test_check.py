@@ -13,7 +13,7 @@ from tests.checking.faulty import MIXING, REMEMBERING, Centred, around
 from tests.gradients import zoo
 from tests.gradients.small import WIDTH, first_rows, small
 from truetune.backend.parameters import trainable
-from truetune.gradients.tracing import deferred, traced_pass
+from truetune.gradients.tracing import batch_pass, deferred
 from truetune.gradients.tracing.grad_rules import GRAD_RULES
 
 
@@ -91,7 +91,7 @@ def test_a_wrong_rule_is_found_at_its_parameter(monkeypatch):
 
 def test_a_dropped_term_of_a_tied_weight_is_found(monkeypatch):
     monkeypatch.setattr(deferred, "added", lambda first, second: first)
-    monkeypatch.setattr(traced_pass, "added", lambda first, second: first or second)
+    monkeypatch.setattr(batch_pass, "added", lambda first, second: first or second)
     assert_fails(zoo.build("gpt2"), r"gradient of transformer\.wte\.weight is off")
 
 

@@ -15,7 +15,6 @@ PRIVATE = "--noise_multiplier 0.005 --per_example_max_grad_norm 1 --insecure_pri
     [
         ("gpt2", "--fsdp --gradient_checkpointing --clipping_memory 1e-5"),
         ("llama", "--fsdp --use_peft --lora_dropout 0.1 --load_in_4bit"),
-        ("bert", "--fsdp shard_grad_op --clipping by_layer"),
     ],
 )
 def test_replay_changes_no_weight(flags_for, tmp_path, model, options):

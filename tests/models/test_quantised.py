@@ -38,7 +38,8 @@ def test_adapters_on_4_bit_experts_act_as_on_rounded_ones(targets, prepared, wor
     assert in_4_bits == 4 * 3 * 16 * 24 + 4 * 16 * 16 < total
     adapted = peft.PeftModel.from_pretrained(rounded(workshop.model("mixtral")), run.folder)
     expected = adapted(batch["input_ids"], batch["attention_mask"]).logits
-    torch.testing.assert_close(run.losses_of.logits(run.model, batch), expected, rtol=0, atol=1e-4)
+    found, is_real = run.losses_of.logits(run.model, batch), batch["attention_mask"].bool()
+    torch.testing.assert_close(found[is_real], expected[is_real], rtol=0, atol=1e-4)
 
     assert main(["export", str(run.folder), "--output_dir", str(tmp_path / "whole")]) == 0
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
@@ -57,7 +58,7 @@ def test_no_dequantised_weight_is_kept_for_the_backward_pass(prepared):
 
 def test_any_run_of_blocks_is_quantised_as_in_the_whole():
     weight = torch.randn(7, 45)
-    blocks = quantised._blocks_of(weight)
+    blocks = quantised._blocks_of(weight, None)
     parts = [lazy_weights.rows_of(blocks, slice(start, start + 2)) for start in (0, 2, 4, 6)]
     expected = dequantize_4bit(*quantize_4bit(weight.flatten()[:314], quant_type="nf4"))
     found = quantised._Nf4(weight.shape)(torch.cat(parts)).flatten()

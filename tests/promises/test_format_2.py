@@ -26,7 +26,7 @@ def test_a_resumed_run_keeps_its_census_and_its_place_in_the_history(capsys):
     before = read("secret/privacy.json")
     resume("secret", capsys)
     after = read("secret/privacy.json")
-    assert after["census"] == before["census"]
+    assert after["census"] == before["census"] | {"length": None, "length_charge": None}
     assert after["sample_rate"] == before["sample_rate"] < 5 / 10
     (run,) = read("secret/truetune_history.json")["runs"]
     assert run["id"] == before["history"]["runs"][0]["id"]

@@ -28,6 +28,7 @@ with private_torch_apis():
     from torch.autograd import forward_ad
     from torch.nn.modules.module import _has_any_global_hook
     from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import (
         TorchDispatchMode,
         _get_current_dispatch_mode_stack,
@@ -115,13 +116,21 @@ def without_innermost_dispatch_mode() -> Iterator[None]:
 def below_autograd(device: torch.device) -> Iterator[None]:
     """Operators go straight to their kernels in here, as they do inside a dispatch mode."""
     # Some kernels keep what their backward pass needs only if gradients are on.
-    with torch.enable_grad(), torch.autocast(device.type, enabled=False), _below_autograd():
+    with (
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        _below_autograd(),
+        without_function_modes(),
+    ):
         yield
 
 
 def is_watched() -> bool:
     """Tells whether a mode, a hook or a transform expects to see the model's own code run."""
-    has_modes = _len_torch_dispatch_stack() or function_modes()
+    # The mode that `torch.set_default_device` leaves on is one of the `switches`.
+    has_modes = _len_torch_dispatch_stack() or any(
+        type(m) is not DeviceContext for m in function_modes()
+    )
     has_hooks = _has_any_global_hook() or _saved_tensors_hooks(False) or torch.is_anomaly_enabled()
     return bool(has_modes or has_hooks or is_transforming())
 
@@ -131,7 +140,11 @@ def switches() -> list[object]:
     found = [read() for read in _SWITCHES]
     for device in ("cpu", "cuda"):
         found += torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    return [*found, has_reduced_matmul_precision()]
+    return [
+        *found,
+        has_reduced_matmul_precision(),
+        *(mode.device for mode in function_modes() if type(mode) is DeviceContext),
+    ]
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

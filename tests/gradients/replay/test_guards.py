@@ -230,6 +230,11 @@ def test_code_that_keeps_changing_is_recorded_ever_more_rarely(monkeypatch):
 
 def test_a_mode_that_watches_sees_the_models_own_code():
     case = warmed(zoo.Case(*small()))
-    with torch.device("cpu"):
+    with torch.overrides.BaseTorchFunctionMode():
         assert not backward_clipped(*case).replayed
     assert backward_clipped(*case).replayed
+
+
+def test_a_default_device_does_not_prevent_replay():
+    with torch.device("cpu"):
+        assert_exact(moved_on(warmed(small())), replayed=True)
