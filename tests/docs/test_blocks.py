@@ -19,7 +19,7 @@ from tests.models.tiny import RECORDS, VOCABULARY
 from truetune.cli import main
 
 NOT_RUN = {
-    r"make \S+( \w+=\S+)?$": "it installs packages, fetches a model, needs a GPU or is this test suite",
+    r"make \S+( \w+=\S+)?$": "it installs, fetches a model, needs a GPU or is this test suite",
     r"pip install ": "it needs the network",
     r"pytest tests/": "it is a part of this test suite",
     r"python (-m )?benchmarks[./]": "it takes from minutes to hours, on real models",

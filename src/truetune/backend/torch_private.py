@@ -26,7 +26,6 @@ with private_torch_apis():
     )
     from torch._ops import OpOverload
     from torch.autograd import forward_ad
-    from torch.nn.modules.module import _has_any_global_hook
     from torch.overrides import _get_current_function_mode_stack
     from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import (
@@ -46,6 +45,14 @@ with private_torch_apis():
     _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     _unwrap = torch._C._functorch.get_unwrapped
     _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+    # torch's own test also counts a table that a removed hook stays in.
+    _GLOBAL_HOOKS = attrgetter(
+        *(
+            f"_global_{way}_{kind}"
+            for way in ("forward", "backward")
+            for kind in ("hooks", "pre_hooks")
+        )
+    )(torch.nn.modules.module)
     add_each = torch._foreach_add_
     _below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
     _saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -131,7 +138,7 @@ def is_watched() -> bool:
     has_modes = _len_torch_dispatch_stack() or any(
         type(m) is not DeviceContext for m in function_modes()
     )
-    has_hooks = _has_any_global_hook() or _saved_tensors_hooks(False) or torch.is_anomaly_enabled()
+    has_hooks = any(_GLOBAL_HOOKS) or _saved_tensors_hooks(False) or torch.is_anomaly_enabled()
     return bool(has_modes or has_hooks or is_transforming())
 
 
@@ -286,5 +293,5 @@ def has_hooks_on_its_output(module: torch.nn.Module) -> bool:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    is_watched = module._forward_pre_hooks or _has_any_global_hook()
+    is_watched = module._forward_pre_hooks or any(_GLOBAL_HOOKS)
     return bool(is_watched) or has_hooks_on_its_output(module)

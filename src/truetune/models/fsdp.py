@@ -14,7 +14,7 @@ from truetune.backend import torch_private
 from truetune.backend.parameters import declare_gathered
 from truetune.distributed.mesh import Mesh
 from truetune.errors import InputError
-from truetune.models.fsdp_groups import adapt_unit, reduce_unused_gradients
+from truetune.models.fsdp_groups import IntegersStayFrozen, adapt_unit, reduce_unused_gradients
 from truetune.models.half_weights import DTYPES, multiplied_weights
 from truetune.models.lazy_weights import holders_of_weights, materialize
 from truetune.settings.distributed import Sharding
@@ -117,9 +117,10 @@ def apply_fsdp(
     for unit in (*units, root):
         materialize(unit, own_rows=mesh.own_rows)
         frees = sharding.frees_after_forward and unit is not root
-        sharded: Any = fully_shard(
-            unit, mesh=mesh.shards, reshard_after_forward=frees, offload_policy=offload
-        )
+        with IntegersStayFrozen():
+            sharded: Any = fully_shard(
+                unit, mesh=mesh.shards, reshard_after_forward=frees, offload_policy=offload
+            )
         sharded.set_gradient_divide_factor(1)  # A step divides once, when it is complete.
         sharded.set_force_sum_reduction_for_comms(True)
         # Ranks may use different experts. A private pass leaves FSDP2 no gradient to add up.

@@ -9,11 +9,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from truetune.backend.versions import private_torch_apis
 from truetune.gradients.opaque import opaque
 
 _FILLS_ZEROS = "_truetune_fills_zeros"
+
+
+class IntegersStayFrozen(TorchFunctionMode):
+    """Shard inside it. torch 2.11 makes each shard trainable at first, and so fails on 4 bits."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.requires_grad_ and args[0].dtype is torch.uint8:
+            return args[0]
+        return func(*args, **kwargs or {})
 
 
 @private_torch_apis()

@@ -15,7 +15,7 @@ from truetune.gradients.tracing.taint_rules.registry import TaintedOperand, rule
     native_dropout bernoulli bernoulli.p bernoulli_.Tensor normal.Tensor_Tensor normal.Tensor_float
     gelu_ mish_ hardswish hardswish_ _prelu_kernel _prelu_kernel_backward
     elu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward
-    leaky_relu_backward mish_backward softplus_backward softshrink_backward
+    leaky_relu leaky_relu_backward mish_backward softplus_backward softshrink_backward
     empty_like zeros_like ones_like full_like rand_like randn_like""",
     tag=torch.Tag.pointwise,
     cacheable=True,
