@@ -32,6 +32,7 @@ class ImageClassification(Classification):
     records_wanted = "a folder of images for each class, or a table of paths and labels"
     reads_images = True
     input_name = "image"
+    learning_rate = 1e-5  # At 5e-5, DINOv2 loses its features within a few steps.
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
         numbers = ClassNumbers(encoding.labels)
