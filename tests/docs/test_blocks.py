@@ -49,7 +49,7 @@ def is_listed(words):
 
 def assert_its_names_exist(words):
     match words:
-        case ["make", target]:
+        case ["make", target, *_]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case ["pip", "install", *wanted]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
