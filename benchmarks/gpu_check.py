@@ -29,14 +29,14 @@ TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vo
 SPECIAL = {"bos_token_id": 0, "eos_token_id": 0, "tie_word_embeddings": True}
 
 
-def built(name, device, **settings):
+def built(name, device):
     import transformers
 
     torch.manual_seed(0)
     sizes = TINY if device == "cpu" else {} if name == "GPT-2" else LLAMA_1B
     kind = transformers.GPT2Config if name == "GPT-2" else transformers.LlamaConfig
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(kind(**sizes, **SPECIAL, **settings))
+        return transformers.AutoModelForCausalLM.from_config(kind(**sizes, **SPECIAL))
 
 
 def equality(name, precision, device, _folder):

@@ -78,9 +78,7 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 said = planned(job, more, Path(folder))
             print(said[said.rindex("\n\n") :], file=sys.stderr)
-            peak, sent = (
-                (re.search(rf"  {row} +(\S+ \S+)", said) or "--")[1] for row in ("peak", "traffic")
-            )
+            peak, sent = (re.search(rf"  {row} +(\S+ \S+)", said)[1] for row in ("peak", "traffic"))
             fits = "fits" if "It fits" in said else said.splitlines()[-1]
             cells = job, JOBS[job][1], run, peak, sent, fits, round(time.perf_counter() - began)
             print("|", " | ".join(map(str, cells)), "|", flush=True)

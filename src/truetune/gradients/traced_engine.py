@@ -25,6 +25,7 @@ from truetune.gradients.fixed_shapes import fixed_shapes
 from truetune.gradients.kernels import Kernels
 from truetune.gradients.replay.cache import Recording, RecordingCache, ReplayedPass
 from truetune.gradients.schedule import VerificationSchedule, fingerprint
+from truetune.gradients.state.guard import nearly_equal
 from truetune.gradients.tracing.batch_pass import BatchPass
 from truetune.gradients.tracing.model_state import ModelState
 from truetune.gradients.tracing.traced_pass import TracedPass
@@ -141,7 +142,7 @@ class TracedEngine(GradientEngine):
         except Exception as error:
             return fallback_reason_of(error, size_of(batch) > 1)
         if recording and tried is not None:
-            recording.is_checked = _agree(tried, _summary(traced, clipped))
+            recording.is_checked = nearly_equal(tried, _summary(traced, clipped))
             if not recording.is_checked:
                 self.recordings.drop("its recording gave other gradients than the trace")
         return self._add(request, traced, clipper, clipped)
@@ -250,11 +251,6 @@ class TracedEngine(GradientEngine):
 
 def _summary(finished: BatchPass, clipped: ClippedSum) -> Tensor:
     return torch.cat([finished.losses.to(clipped.norms), clipped.norms])
-
-
-def _agree(replayed: Tensor, traced: Tensor) -> bool:
-    tolerance = 1e-6 if traced.is_cpu else 1e-2  # Some of a GPU's kernels add in any order.
-    return torch.allclose(replayed, traced, tolerance, 0, equal_nan=True)
 
 
 def _for_trials(batch: Batch, shape: FixedShape | None) -> Batch:

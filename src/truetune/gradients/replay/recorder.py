@@ -149,7 +149,7 @@ class Recorder(torch_private.BottomMode):
         result = call.run()
         try:
             if call.op is aten.lift_fresh.default:  # It was made from Python's numbers.
-                node = Node(self._source_of(Tensor.clone, [], {}, [], result.clone()), [])
+                node = Node(f"{self.graph.constant(result.clone())}.clone()", [])
                 self._add(node, result, is_constant=True)
             elif call.op.overloadpacket in _CHANGE_A_STORAGE:
                 raise _NotReplayable(f"calls {call.op}")
@@ -188,7 +188,8 @@ class Recorder(torch_private.BottomMode):
             self._add(node, result, is_constant and not info.allocates)
         elif result is None or (info.reveals_values and not is_constant):
             self.has_reads |= result is not None
-            node.source = f"{self._source_of(_expect, [result], {}, [])[:-1]}, {node.source})"
+            expect, recorded = map(self.graph.constant, (_expect, result))
+            node.source = f"{expect}({recorded}, {node.source})"
             node.has_effects = True
             self.graph.nodes.append(node)
 
@@ -236,9 +237,9 @@ class Recorder(torch_private.BottomMode):
         return found
 
     def _source_of(
-        self, function: Any, args: Sequence[Any], kwargs: Any, reads: list[Value], *fixed: Any
+        self, function: Any, args: Sequence[Any], kwargs: Any, reads: list[Value]
     ) -> str:
-        spelled = [*map(self.graph.constant, fixed), *(self._spell(each, reads) for each in args)]
+        spelled = [self._spell(each, reads) for each in args]
         spelled += [f"{name}={self._spell(each, reads)}" for name, each in kwargs.items()]
         return f"{self.graph.constant(function)}({', '.join(spelled)})"
 

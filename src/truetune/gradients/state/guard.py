@@ -87,7 +87,7 @@ class StateGuard:
         for example in (first, last, first):
             losses.append(self._losses_after([example], generators))
         generators.restore()
-        if losses[0] is not None and not _same_losses(losses[0], losses[2]):
+        if losses[0] is not None and not nearly_equal(losses[0], losses[2]):
             raise PrivacyError(OUTSIDE_STATE)
 
     def _is_logged(self, slot: Slot) -> bool:
@@ -141,7 +141,7 @@ class StateGuard:
         earlier = examples if self._constants is None else [*examples, self._constants]
         for later in examples:
             first, *others = (self._losses_after([each, later], generators) for each in earlier)
-            if first is None or not all(_same_losses(first, each) for each in others):
+            if first is None or not all(nearly_equal(first, each) for each in others):
                 return True
         return False
 
@@ -177,6 +177,6 @@ class StateGuard:
             warnings.warn(logged_value_message(slot), stacklevel=1)
 
 
-def _same_losses(first: Tensor, second: Tensor | None) -> bool:
+def nearly_equal(first: Tensor, second: Tensor | None) -> bool:
     tolerance = 1e-6 if first.is_cpu else 1e-2  # Some of a GPU's kernels add in any order.
     return second is not None and torch.allclose(first, second, tolerance, 0, equal_nan=True)
