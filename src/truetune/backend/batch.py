@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from truetune.backend import torch_private
@@ -22,6 +23,11 @@ class FixedShape:
     is_binding: bool = True  # False: the shape is there only so that it comes again
 
 
+def copy_of(batch: Batch) -> Batch:
+    """Each input gets its own storage and the usual strides, and the model may write to it."""
+    return {n: t.detach().clone(memory_format=torch.contiguous_format) for n, t in batch.items()}
+
+
 def size_of(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
@@ -38,11 +44,8 @@ def losses_and_metrics(result: Any, count: int) -> tuple[Tensor, Mapping[str, Te
         if isinstance(losses, Tensor) and count == 1 and losses.ndim == 0:
             losses = losses[None]  # what squeeze() leaves of a batch of one
         if not isinstance(losses, Tensor) or losses.shape != (count,):
-            got = (
-                f"shape {tuple(losses.shape)}"
-                if isinstance(losses, Tensor)
-                else type(losses).__name__
-            )
+            is_tensor = isinstance(losses, Tensor)
+            got = f"shape {tuple(losses.shape)}" if is_tensor else type(losses).__name__
             raise LossShapeError(
                 f"losses_of must return one loss an example, shape ({count},), but gave {got}. "
                 "Use reduction='none', then reduce over every axis but the first."

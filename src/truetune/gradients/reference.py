@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.backend import torch_private
-from truetune.backend.batch import Batch, LossesOf, losses_and_metrics, size_of
+from truetune.backend.batch import Batch, LossesOf, copy_of, losses_and_metrics, size_of
 from truetune.backend.graph import STRAY_BACKWARD, intercepting_gradients, other_leaves
 from truetune.backend.parameters import ending_the_job_on_error, unsharded_params
 from truetune.backend.precision import at_least_fp32, sum_of_squares
@@ -185,12 +185,8 @@ def run_reference(
     """Returns the gradient of the summed losses of `batch`, which usually holds one example."""
     current = ReferencePass(model, finds_class_weights=False, fills_other_grads=False)
     current.on_gradient = on_gradient
-    own = {
-        name: each.detach().clone(memory_format=torch.contiguous_format)
-        for name, each in batch.items()
-    }
     with ending_the_job_on_error(model), torch.enable_grad(), current:
-        losses, metrics = losses_and_metrics(losses_of(model, own), size_of(batch))
+        losses, metrics = losses_and_metrics(losses_of(model, copy_of(batch)), size_of(batch))
         current.backward(losses)
     metrics = {name: values.detach().clone() for name, values in metrics.items()}
     return ExamplePass(current, losses.detach().clone(), metrics)

@@ -97,26 +97,29 @@ class TracedEngine(GradientEngine):
         schedule = self._schedules[set_up]
         must_verify = schedule.must_verify(rows)
         with fixed_shapes() if shape and shape.is_binding else nullcontext():
-            recording = self.recordings.find(filled.batch)
-            if recording and must_verify:
-                recording = self._if_verified(filled, recording)
-            outcome: ClipResult | FallbackReason | None = None
-            if recording and recording.is_checked and (replayed := self._replay(filled, recording)):
-                recording.replays += 1
-                outcome = self._add(filled, *replayed)
-            if outcome is None:
-                state = ModelState(model, watch_attributes=True)
-                with state.restored_on_error():
-                    outcome = self._trace(
-                        filled, request.losses_of, state, recording, must_verify and not recording
-                    )
-                if isinstance(outcome, FallbackReason):
-                    state.restore(kept_data_too=True)
+            outcome = self._replay_or_trace(filled, request.losses_of, must_verify)
         if isinstance(outcome, FallbackReason):
             return outcome
         if must_verify:
             schedule.note_verified(rows)
         return replace(outcome, losses=outcome.losses[:count], norms=outcome.norms[:count])
+
+    def _replay_or_trace(
+        self, request: ClipRequest, guarded: LossesOf, must_verify: bool
+    ) -> ClipResult | FallbackReason:
+        """`guarded` is the caller's own loss function, which knows of no dummy rows."""
+        recording = self.recordings.find(request.batch)
+        if recording and must_verify:
+            recording = self._if_verified(request, recording)
+        if recording and recording.is_checked and (replayed := self._replay(request, recording)):
+            recording.replays += 1
+            return self._add(request, *replayed)
+        state = ModelState(request.model, watch_attributes=True)
+        with state.restored_on_error():
+            outcome = self._trace(request, guarded, state, recording, must_verify and not recording)
+        if isinstance(outcome, FallbackReason):
+            state.restore(kept_data_too=True)
+        return outcome
 
     def _trace(
         self,

@@ -178,6 +178,14 @@ def test_code_that_may_act_otherwise_or_has_effects_keeps_running(name):
     assert recordings_of(case.model).problem
 
 
+def test_a_write_to_a_complex_tensor_is_traced():
+    def turned(model, h, batch):
+        return h * torch.ones(WIDTH, dtype=torch.complex64).mul_(1j).imag
+
+    case = small(turned)
+    assert {backward_clipped(*case).method for _ in range(7)} == {"trace"}
+
+
 def test_a_number_that_was_read_is_checked_in_each_replay():
     def middle(model, h, batch):
         h = F.dropout(h, 0.3)

@@ -198,6 +198,11 @@ ATTENTION = {
     "sdpa math, padded": sdpa(SDPBackend.MATH, masked=True),
     "sdpa flash, causal": sdpa(SDPBackend.FLASH_ATTENTION, masked=False),
     "sdpa flash, padded": sdpa(SDPBackend.FLASH_ATTENTION, masked=True),
+    "sdpa, examples as heads": (
+        3,
+        lambda: nn.Linear(N, N),
+        lambda f, x, _: F.scaled_dot_product_attention(f(x)[None], x[None], f(x).cos()[None])[0],
+    ),
     "sdpa, learnt bias": (
         4,
         weight(N, N, N),

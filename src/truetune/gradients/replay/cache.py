@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import nn
 
 from truetune.backend import torch_private
-from truetune.backend.batch import Batch, LossesOf
+from truetune.backend.batch import Batch, LossesOf, copy_of
 from truetune.backend.parameters import ending_the_job_on_error, is_sharded
 from truetune.gradients.class_weights import ClassWeights
 from truetune.gradients.fixed_shapes import shapes_are_fixed
@@ -47,7 +46,7 @@ class ReplayedPass(BatchPass):
         self.on_gradient, device = on_gradient, next(iter(self.parameters.values())).device
         try:
             with ending_the_job_on_error(self.model), torch_private.below_autograd(device):
-                self.recording.function(self, self.class_weights, *_copied(batch).values())
+                self.recording.function(self, self.class_weights, *copy_of(batch).values())
         finally:
             self.on_gradient = None  # It may refer to this pass, and a cycle would hold memory.
         return self
@@ -96,7 +95,7 @@ class RecordingCache:
         if before is None:
             yield batch
             return
-        copy = _copied(batch)
+        copy = copy_of(batch)
         devices = (each.device for each in (*copy.values(), *traced.parameters.values()))
         recorder = Recorder(
             [traced, traced.class_weights, *copy.values()], before.storages, devices
@@ -152,8 +151,3 @@ class RecordingCache:
 def _is_watched() -> bool:
     """A debugger, for one, expects the model's code to run, and holds the hook that finds it."""
     return sys.gettrace() is not None or torch_private.is_watched()
-
-
-def _copied(batch: Batch) -> Batch:
-    """Each input gets its own storage and the usual strides, and the model may write to it."""
-    return {n: t.detach().clone(memory_format=torch.contiguous_format) for n, t in batch.items()}

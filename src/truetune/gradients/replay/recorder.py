@@ -143,7 +143,7 @@ class Recorder(torch_private.BottomMode):
             sys.settrace(self._on_python)
 
     def _on_operator(self, call: Call) -> Any:
-        layouts = [_layout(tensor) for _, tensor in call.written() if has_strides(tensor)]
+        written = _written_views(call)
         if is_random := torch.Tag.nondeterministic_seeded in call.op.tags:
             self._before_draws()
         result = call.run()
@@ -154,7 +154,7 @@ class Recorder(torch_private.BottomMode):
             elif call.op.overloadpacket in _CHANGE_A_STORAGE:
                 raise _NotReplayable(f"calls {call.op}")
             elif call.op.namespace != "profiler" and not self._is_view(call, result):
-                if layouts != [_layout(each) for _, each in call.written() if has_strides(each)]:
+                if written != _written_views(call):
                     raise _NotReplayable(f"lets {call.op} resize a tensor")
                 self._add_operator(call, result, is_random)
             if is_random:
@@ -291,6 +291,10 @@ def _layout(tensor: Tensor) -> Layout:
     if not has_strides(tensor) or tensor.is_complex() or tensor.is_neg() or tensor.is_quantized:
         raise _NotReplayable("uses a sparse, nested, complex or quantised tensor")
     return View.of(tensor), tensor.dtype
+
+
+def _written_views(call: Call) -> list[View]:
+    return [View.of(tensor) for _, tensor in call.written() if has_strides(tensor)]
 
 
 def _deciding_the_shape(call: Call) -> list[Tensor]:

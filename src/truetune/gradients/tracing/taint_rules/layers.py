@@ -126,9 +126,15 @@ def attention_gradient(call: Call, operand: TaintedOperand, output: Tensor) -> i
 
 
 def _batch_of_heads(call: Call, operand: TaintedOperand) -> int | None:
-    """Operands are [batch, heads, ...]; a mask with fewer axes is broadcast over the batch."""
-    full_rank = operand.tensor.ndim == 4 or operand.name == "logsumexp"
-    return 0 if call["query"].ndim == 4 and full_rank and operand.axis == 0 else None
+    """Operands are [batch, heads, ...]; a mask with fewer axes is broadcast over the batch.
+
+    Heads stay apart too, unless they share keys. torch 2.14 makes heads of a 3-D input's batch.
+    """
+    query, full_rank = call["query"], operand.tensor.ndim == 4 or operand.name == "logsumexp"
+    if query.ndim != 4 or not full_rank:
+        return None
+    has_own_keys = query.shape[1] == call["key"].shape[1] == call["value"].shape[1]
+    return operand.axis if operand.axis == 0 or (operand.axis == 1 and has_own_keys) else None
 
 
 @rule(
