@@ -15,7 +15,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-NOT_NEEDED = {"datasets", "pyarrow"}
+NOT_NEEDED = {"datasets", "pyarrow", "scikit-learn"}
 ON_THE_MACHINE = {"torch", "numpy", "scipy"}  # They are too large to carry.
 NEED_TORCH = ("peft", "accelerate")  # pip would download torch with them.
 TORCH_NEEDS = ("typing-extensions>=4.10", "mpmath<1.4")  # so no wheel is chosen that forbids them

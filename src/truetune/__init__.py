@@ -8,14 +8,18 @@ from truetune.errors import PrivacyError
 if TYPE_CHECKING:
     from truetune.checking.check import check
     from truetune.compat.trainer.arguments import (
+        DPOConfig,
         Seq2SeqTrainingArguments,
         SFTConfig,
         TrainingArguments,
     )
+    from truetune.compat.trainer.dpo import DPOTrainer
     from truetune.compat.trainer.trainer import Seq2SeqTrainer, SFTTrainer, Trainer
     from truetune.gradients.api import backward_clipped
 
 __all__ = [
+    "DPOConfig",
+    "DPOTrainer",
     "PrivacyError",
     "SFTConfig",
     "SFTTrainer",
@@ -31,7 +35,13 @@ __all__ = [
 _NAMES_IN = {
     "gradients.api": ("backward_clipped",),
     "checking.check": ("check",),
-    "compat.trainer.arguments": ("TrainingArguments", "Seq2SeqTrainingArguments", "SFTConfig"),
+    "compat.trainer.arguments": (
+        "TrainingArguments",
+        "Seq2SeqTrainingArguments",
+        "SFTConfig",
+        "DPOConfig",
+    ),
+    "compat.trainer.dpo": ("DPOTrainer",),
     "compat.trainer.trainer": ("Trainer", "Seq2SeqTrainer", "SFTTrainer"),
 }
 

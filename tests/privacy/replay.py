@@ -33,7 +33,7 @@ from truetune.training.setup import recipe
 GELU = NewGELUActivation.forward
 UNITS, HELD_OUT = 44, 0.05
 MODEL_FOR = {"text": "llama", "copies": "gpt2", "labelled": "bert", "masked": "bert"}
-MODEL_FOR["tagged"] = "bert"
+MODEL_FOR |= {"tagged": "bert", "table": "llama", "preferences": "llama"}
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,9 @@ def records_of(case):
         return " ".join(draw.choices(WORDS, k=length or draw.randint(2, 9)))
 
     def record(who, number, **fields):
-        label = {"label": LABELS[number % 2]} if case.data == "labelled" else {}
+        label = {"label": LABELS[number % 2]} if case.data in ("labelled", "table") else {}
+        if case.data == "preferences":
+            return {"who": who, "prompt": text(), "chosen": text(), "rejected": text()}
         if case.data == "tagged":
             tags = [LABELS[number % 2]] * 2 + [LABELS[number % 4 // 2]]
             return {"who": who, "tokens": text(3).split(), "tags": tags}
@@ -91,7 +93,8 @@ def records_of(case):
     ]
     awkward = {
         "plain": {},
-        "long": {"text": text(29)},
+        "long": {"chosen" if case.data == "preferences" else "text": text(29)},
+        "other order": {},
         "new label": {"label": "a rare disease"},
         "new tags": {"tags": ["B-rare", LABELS[0], "B-rarer"]},
         "new key": {"summary": text()},
@@ -99,11 +102,15 @@ def records_of(case):
         "nan": {"text": math.nan},
         "other case": {"who": "USER 1"},
     }[case.newcomer]
+    if case.newcomer == "other order":
+        return rows, [dict(reversed(record("newcomer", 0).items()))]
     return rows, [record("newcomer", 0) | awkward for _ in range(3 if case.by_person else 1)]
 
 
 def _through_the_cli(case, rows, model, folder):
     is_table = case.newcomer == "like a header"
+    if case.data == "table" and not case.by_person:
+        rows = [{name: row[name] for name in row if name != "who"} for row in rows]
     path = folder / ("records.csv" if is_table else "records.jsonl")
     with path.open("w", newline="") as file:
         if is_table:
@@ -116,7 +123,11 @@ def _through_the_cli(case, rows, model, folder):
     flags += f"--bf16 {case.bf16} --save_steps 1"
     if case.by_person:
         flags += f" --user_column who --eval_fraction {HELD_OUT}"
-    status = main(["train", *flags.split(), *(["--fsdp"] if case.fsdp else [])])
+    command = "train"
+    if case.data == "table":  # Even a model that has learnt nothing writes a row of one cell.
+        command, flags = "synthesize", f"{flags} --count 12 --eval_fraction {HELD_OUT}"
+        flags += " --labels blue green" * (case.newcomer != "new label")
+    status = main([command, *flags.split(), *(["--fsdp"] if case.fsdp else [])])
     assert status in (0, 2)
     return status == 0
 
@@ -224,6 +235,7 @@ def replay(case, model, folder):
     ranks, (rows, newcomer) = join(use_cpu=True), records_of(case)
     first = _transcript(case, rows, model, folder)
     assert first.release is not None
+    assert ("out/synthetic.csv" in first.release) == (case.data == "table")
     # Trainer's random draws for a record follow its index, so there the newcomer comes last.
     more = newcomer + rows if case.front_end == "cli" else rows + newcomer
     second = _transcript(case, more, model, folder, first, _place_of_the_newcomer(case, rows))
@@ -260,7 +272,7 @@ def replay(case, model, folder):
 def require(case, model, folder):
     """A newcomer is refused, counts as zero or is clipped, as its kind says."""
     moved = replay(case, model, folder)
-    if case.newcomer in ("plain", "long", "new tags"):
+    if case.newcomer in ("plain", "long", "new tags", "other order"):
         assert moved > 0.5
     elif case.newcomer == "new label":
         assert moved < 1e-3

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 
@@ -13,6 +13,7 @@ from truetune.compat.trainer import labels
 from truetune.data.reading import scan as reading
 from truetune.privacy.census import Census
 from truetune.settings.groups import OutputSettings
+from truetune.synthesis.sampling import RowSampler
 from truetune.training import save
 from truetune.training.batching import per_record_collator
 from truetune.training.checkpoint import output_dir
@@ -41,6 +42,11 @@ CASES = [
     Case("cli", "tagged", "new tags"),
     Case("cli", "text", "long", is_slow=True),
     Case("cli", "text", "long", by_person=True, is_slow=True),
+    Case("cli", "table", "new label"),
+    Case("cli", "table", "other order"),
+    Case("cli", "table", "new key"),
+    Case("cli", "table", "long", by_person=True),
+    Case("cli", "preferences", "long", bf16=True),
 ]
 
 
@@ -95,6 +101,16 @@ def shapes_from_the_batch(patch):
     patch.setattr(preflight, "with_fixed_shapes", lambda run: run.train)
 
 
+def the_exact_label_mix(patch):
+    counts = from_flags._label_counts
+    patch.setattr(from_flags, "_label_counts", lambda *given: counts(*given[:2], None, print))
+
+
+def rows_from_a_fresh_seed(patch):
+    rows, seeds = RowSampler.rows, count()
+    patch.setattr(RowSampler, "rows", lambda it, many, _, tell: rows(it, many, next(seeds), tell))
+
+
 def one_stream_of_draws(patch):
     patch.setattr(per_record_collator, "seeded_for_record", lambda *_: nullcontext())
 
@@ -108,6 +124,8 @@ def one_stream_of_draws(patch):
         (the_exact_count, Case("cli", "text", "plain"), "other questions"),
         (columns_from_any_record, Case("cli", "text", "new key"), "past the sensitivity"),
         (shapes_from_the_batch, Case("cli", "copies", "plain", bf16=True), "past the sensitivity"),
+        (the_exact_label_mix, Case("cli", "table", "plain"), "another release"),
+        (rows_from_a_fresh_seed, Case("cli", "table", "plain"), "another release.*synthetic.csv"),
         (one_stream_of_draws, Case("trainer", "masked", "plain"), "past the sensitivity"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -118,6 +118,11 @@ def audit(
     compare_without_privacy: bool,
 ) -> AuditResult:
     """Plants `count` canaries of each kind, and trains. It is a collective, and keeps no model."""
+    if _tokens_of(real).task.needs_reference:
+        raise InputError(
+            "An audit has no canaries for preferences. Audit the same flags on the chosen answers, "
+            "with --target_column chosen."
+        )
     seed = real.settings.privacy.insecure_privacy_seed
     if seed is None:
         seed = real.mesh.ranks.broadcast(secrets.randbits(128))

@@ -22,6 +22,7 @@ from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.padding import ONE_LENGTH
 from truetune.tasks.base import INPUTS
+from truetune.tasks.preference import REF_LOG_PROBS
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import ProbeBatch
 from truetune.training.batching.user_level import require_padding_for_users
@@ -38,6 +39,7 @@ from truetune.training.setup.fixed_shapes import (
 _QUANTILES = (0.0, 0.25, 0.5)
 _MORE_TOKENS = 3
 _USUAL_INPUTS = {*INPUTS, "labels", "position_ids", "start_positions", "end_positions"}
+_USUAL_INPUTS |= {REF_LOG_PROBS}
 
 
 class PaddingProbe:

@@ -6,7 +6,18 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
-from truetune.cli import audit, check, epsilon, evaluate, export, generate, plan, predict, train
+from truetune.cli import (
+    audit,
+    check,
+    epsilon,
+    evaluate,
+    export,
+    generate,
+    plan,
+    predict,
+    synthesize,
+    train,
+)
 from truetune.cli.output import remark, show
 from truetune.console import detachable_streams
 from truetune.distributed.launch import STOPPED
@@ -14,6 +25,7 @@ from truetune.errors import InputError, PrivacyError, RankError, Stopped, Traini
 
 COMMANDS = {
     "train": train,
+    "synthesize": synthesize,
     "plan": plan,
     "check": check,
     "evaluate": evaluate,
@@ -70,6 +82,6 @@ def _dispatch(arguments: list[str]) -> int | None:
 
 
 def _usage() -> str:
-    lines = [f"  {name:<10}{command.PARSER.description}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:<12}{command.PARSER.description}" for name, command in COMMANDS.items()]
     more = "`truetune COMMAND --help` lists a command's flags."
     return "\n".join(["usage: truetune COMMAND [flags]", "", *lines, "", more])

@@ -67,7 +67,7 @@ class TokenizedDataset:
         self, part: Split, task: "Task", encoding: Encoding
     ) -> tuple[TokenStore, DropCounts]:
         tokenizer, labels = encoding.tokenizer, encoding.labels
-        if self.examples.kind == "chat":
+        if self.examples.kind in ("chat", "chat_preferences"):
             give_template(tokenizer)  # The saved model needs it after a cache hit too.
 
         def key() -> str:

@@ -33,7 +33,7 @@ class TokenizedExample:
         return cls({"input_ids": input_ids, "labels": labels}, target_count, truncated)
 
     @property
-    def input_ids(self) -> list[int]:
+    def input_ids(self) -> list[Any]:
         return self.arrays["input_ids"].tolist()
 
     @property
@@ -45,7 +45,7 @@ class TokenizedExample:
     def lengths(self) -> tuple[int, int]:
         """Of the input ids and of the labels. Each is 0 where there is no such sequence."""
         labels = self.arrays["labels"]
-        return len(self.arrays.get("input_ids", ())), len(labels) if labels.ndim else 0
+        return np.size(self.arrays.get("input_ids", ())), labels.size if labels.ndim else 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TokenizedExample) and self._values() == other._values()

@@ -51,9 +51,14 @@ def _content_digest(example: Example, has_label: bool) -> bytes:
     if example.image:
         with suppress(BadRecordError):  # A file that cannot be read is named later.
             return hashlib.blake2b(example.image.read(), digest_size=16).digest()
+    # A pair of answers is the same record whichever of them is chosen.
+    texts = sorted(_content(each, has_label) for each in (example, example.rejected) if each)
+    return hashlib.blake2b("".join(texts).encode(), digest_size=16).digest()
+
+
+def _content(example: Example, has_label: bool) -> str:
     parts = [example.prompt, "" if has_label else example.target]
     for turn in example.turns:
         if turn.role != "system":
             parts += [turn.content, *map(str, turn.calls)]
-    text = "".join(unicodedata.normalize("NFKC", "".join(parts)).casefold().split())
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+    return "".join(unicodedata.normalize("NFKC", "".join(parts)).casefold().split())

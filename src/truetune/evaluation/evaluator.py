@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from torch import Tensor
+from torch import Tensor, nn
 
 from truetune.backend.batch import Batch
 from truetune.data.batching.collate import MicroBatchLimit
@@ -25,13 +25,17 @@ from truetune.models import generate
 from truetune.models.for_inference import LoadedModel, task_of_stored
 from truetune.models.from_pretrained import position_limit
 from truetune.models.history import history_of
+from truetune.models.objectives.preference_loss import PreferenceLosses
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import depends_on_padding
+from truetune.models.source import is_commit
 from truetune.models.stored_model import StoredModel
 from truetune.tasks.base import Result
+from truetune.tasks.registry import tasks_that_read
 from truetune.training.batching.loader import MicroBatchLoader
 from truetune.training.batching.source import TokenDataset
 from truetune.training.predicting import scores_for
+from truetune.training.ref_log_probs import fill_ref_log_probs
 
 
 def evaluate(request: Request, log: Callable[[str], None]) -> Result:
@@ -43,8 +47,14 @@ def evaluate(request: Request, log: Callable[[str], None]) -> Result:
     settings = request.settings
     saved = model_for(request.stored, settings.max_length, settings.use_cpu, settings.bf16)
     task = saved.task_info.task
+    if task.is_causal:  # Such a model can be scored on another causal task's records.
+        task = next((each for each in tasks_that_read(examples.kind) if each.is_causal), task)
     task.require_kind(examples, f"{settings.model_name_or_path} ({task.title})")
     losses_of = TaskLosses(task, "bf16" if settings.bf16 else "fp32")
+    if task.needs_reference:
+        losses_of = PreferenceLosses.of(losses_of, saved.task_info.beta)
+    elif settings.ref_model:
+        raise InputError(f"--ref_model is for preferences, and {examples.source} has none.")
     return losses_of.task.evaluate(Evaluator(request, saved, losses_of, log))
 
 
@@ -118,6 +128,10 @@ class Evaluator:
             task.has_decoder,
         )
 
+        if isinstance(self.losses_of, PreferenceLosses):
+            with self._reference() as reference, progress("reference", len(examples)) as advance:
+                fill_ref_log_probs(reference, self.losses_of, loader, range(len(loader)), advance)
+
         def score(batch: Batch) -> dict[str, Tensor]:
             scores = self.losses_of.scores(model, batch, keeps_logits)
             if not scores["loss"].isfinite().all():
@@ -129,6 +143,32 @@ class Evaluator:
 
         with progress("scoring", len(examples)) as advance:
             return examples, scores_for(loader, score, advance)
+
+    @contextmanager
+    def _reference(self) -> Iterator[nn.Module]:
+        """Gives the model that DPO's rewards are measured from."""
+        settings, model, revision = self.request.settings, self.saved.model, None
+        if (name := settings.ref_model) is None and (name := self.saved.task_info.ref_model):
+            last = history_of(model).runs[-1]
+            is_pinned = last.base_model == name and is_commit(last.revision)
+            revision = last.revision if is_pinned else None
+        if name:
+            try:
+                stored = StoredModel.read(name, revision, settings.trust_remote_code)
+            except InputError as error:
+                raise InputError(f"The reference model (--ref_model): {error}") from error
+            reference = model_for(stored, None, settings.use_cpu, settings.bf16)
+            if reference.tokenizer.get_vocab() != self.saved.tokenizer.get_vocab():
+                raise InputError(f"{name} has another vocabulary. Give another --ref_model.")
+            yield reference.model
+        elif self.request.stored.adapters:
+            with model.disable_adapter():
+                yield model
+        else:
+            raise InputError(
+                f"{settings.model_name_or_path} names no model that it was tuned from, and "
+                "preferences are scored against one. Pass --ref_model."
+            )
 
     def _encoded(
         self, records: list[Example], labels: Sequence[str] | None

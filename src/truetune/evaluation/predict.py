@@ -18,6 +18,7 @@ from truetune.evaluation.evaluator import model_for, progress
 from truetune.evaluation.output_file import Layout, Row, check_replaceable, write_rows
 from truetune.evaluation.predictor import Encoded, Predictor
 from truetune.models.for_inference import LoadedModel, task_of_stored
+from truetune.models.generate import GenerationOptions
 from truetune.models.stored_model import StoredModel
 from truetune.settings.predict import PredictSettings
 from truetune.tasks.base import Task
@@ -61,9 +62,9 @@ class Job:
             model_for(stored, settings.max_length, settings.use_cpu, settings.bf16),
         )
 
-    def run(self, log: Log) -> None:
+    def run(self, log: Log, options: GenerationOptions) -> None:
         settings, files, info = self.settings, self.source.files, self.saved.task_info
-        predictor, before = Predictor(self.saved, settings), stamps(files.files)
+        predictor, before = Predictor(self.saved, settings, options), stamps(files.files)
         layout = Layout(settings.prediction_column, info.task.blank_prediction(predictor.labels))
         count, broken, cut, first_fault = self._check(predictor, layout, log), 0, 0, ""
 

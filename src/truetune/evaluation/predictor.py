@@ -29,12 +29,14 @@ class Encoded:
 
 
 class Predictor:
-    def __init__(self, saved: LoadedModel, settings: PredictSettings) -> None:
+    def __init__(
+        self, saved: LoadedModel, settings: PredictSettings, options: generate.GenerationOptions
+    ) -> None:
         self._saved, self._size = saved, settings.per_device_eval_batch_size
         self._task, model = saved.task_info.task, saved.model
         self._losses = TaskLosses(self._task, "bf16" if settings.bf16 else "fp32")
         self._encoding = Encoding(saved.tokenizer, saved.task_info.max_length)
-        self._options = generate.GenerationOptions(settings.max_new_tokens, settings.num_beams)
+        self._options = options
         if self._task.generates:
             self._pads = generate.ignores_padding(saved)
         else:

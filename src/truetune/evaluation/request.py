@@ -41,8 +41,11 @@ class Request:
         name = settings.model_name_or_path
         stored = StoredModel.read(name, settings.revision, settings.trust_remote_code)
         task = task_of_stored(stored)
-        if settings.task is not None and asked_task(settings.task) is not task:
-            raise InputError(f"{name} is a model for {task.title}. Remove --task.")
+        if settings.task is not None:
+            asked = asked_task(settings.task)
+            if asked is not task and not (asked.is_causal and task.is_causal):
+                raise InputError(f"{name} is a model for {task.title}. Remove --task.")
+            task = asked
         is_usual = task.label_kind == "labelled" and settings.task is None
         columns = Columns(
             prompt_column=settings.prompt_column,
@@ -52,7 +55,13 @@ class Request:
             known_task_columns=known_task_columns(),
             label_kind=None if is_usual else task.label_kind,
             label_columns=settings.label_columns or (),
+            chosen_column=settings.chosen_column,
+            rejected_column=settings.rejected_column,
         )
+        if settings.task and task.needs_reference:
+            columns = replace(columns, chosen_column=settings.chosen_column or "chosen")
+        if (info := stored.task_info) and info.table and not columns.are_named:
+            columns = info.table.columns
         source = Source(
             settings.data_path,
             held_out=True,

@@ -43,6 +43,7 @@ from truetune.models.head import (
     with_pooling_layer,
 )
 from truetune.models.lazy_weights import materialize
+from truetune.models.objectives.preference_loss import PreferenceLosses
 from truetune.models.objectives.task_loss import TaskLosses, balancing_weight, with_head
 from truetune.models.padding import without_needless_mask
 from truetune.models.quantised import quantise
@@ -125,6 +126,8 @@ def set_up_model(
     losses_of = TaskLosses(task, asked.precision, balancing, asked.load_in_4bit)
     if not mesh.ranks.is_simulated:
         losses_of = with_head(without_needless_mask(losses_of, model, mesh.ranks), model)
+    if task.needs_reference:
+        losses_of = PreferenceLosses.of(losses_of, settings.recipe.beta)
     return model.train(), losses_of
 
 

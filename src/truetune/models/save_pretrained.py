@@ -18,6 +18,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAF
 
 from truetune.backend.architectures import auto_map_of, unwrapped
 from truetune.backend.parameters import is_sharded, trainable
+from truetune.data.reading.table import Table
 from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError
 from truetune.models.quantised import count_weights
@@ -39,12 +40,16 @@ class TaskInfo:
     """Holds what it takes to put a prompt to the model as training did."""
 
     task: Task
-    kind: str  # It is the kind of the records.
+    kind: str  # It is the kind of the records, or of each answer of a preference.
     max_length: int
     labels: tuple[str, ...] | None = None
     base_in_4bit: bool = False  # The adapters were trained on weights rounded to NF4.
     input_column: str | None = None  # that the model was given, if it is known
     reads_context: bool | None = None  # A record's "input" or "context" followed its prompt.
+    table: Table | None = None  # of a model that writes synthetic rows
+    label_counts: dict[str, float] | None = None  # Its rows have this mix.
+    ref_model: str | None = None  # of preference tuning; None is this one with its adapters off
+    beta: float | None = None
 
 
 def save_pretrained(
@@ -68,7 +73,7 @@ def save_pretrained(
         tokenizer.save_pretrained(to)
     if to is not None and task_info is not None:
         stored = {"format_version": _TASK_INFO_VERSION, **vars(task_info)}
-        stored["task"] = task_info.task.name
+        stored |= {"task": task_info.task.name, "table": task_info.table and vars(task_info.table)}
         write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
 
 
@@ -187,6 +192,8 @@ def read_task_info(folder: Path) -> TaskInfo | None:
             bool(stored["base_in_4bit"]),
             str(column) if (column := stored.get("input_column")) else None,
             None if (reads := stored.get("reads_context")) is None else bool(reads),
+            (t := stored.get("table")) and Table(tuple(t["names"]), t["text"], t["label"]),
+            *map(stored.get, ("label_counts", "ref_model", "beta")),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or train again.") from error

@@ -137,3 +137,8 @@ def remote_class(source: ModelSource, config: PreTrainedConfig, auto_class: str)
     found: Any = get_class_from_dynamic_module(reference, source.name, revision=source.commit)
     found.register_for_auto_class(auto_class)
     return add_generation_mixin_to_remote_model(found)
+
+
+def lasting_name(name: str) -> str:
+    """Gives a folder's full path, by which a saved model can find it from anywhere."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name

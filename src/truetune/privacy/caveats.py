@@ -13,6 +13,10 @@ CHOSEN_BY_METRIC = (
     "Which step's weights were kept was decided on the evaluation data, which epsilon does not "
     "protect."
 )
+SYNTHETIC_ROWS = (
+    "Synthetic rows are drawn from these weights and the census alone, so the same guarantee "
+    "covers any number of them. It does not cover a choice of rows that compares them with records."
+)
 _NOT_COVERED = (
     "the run folder and the terminal, which show losses, norms and exact counts",
     "the evaluation data and figures computed from it",

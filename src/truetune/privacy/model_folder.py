@@ -6,7 +6,7 @@ A statement names its files by their digests, so a folder that was left half rep
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -88,14 +88,15 @@ def staging_in(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def replace_model(folder: Path, staging: Path) -> list[str]:
+def replace_model(folder: Path, staging: Path, kept: Sequence[str] = ()) -> list[str]:
     """Moves the staged model into `folder`, which the caller has locked, and returns its files.
 
     The old model is untouched until the new one is whole on the disk. From then on the replacement
     is finished even if it is interrupted: at once, or after a kill by the next reader or writer.
+    The old model's files go, unless they are `kept`.
     """
     names = names_in(staging)
-    write_atomically(staging / MANIFEST, json.dumps(names))
+    write_atomically(staging / MANIFEST, json.dumps([*names, *kept]))
     for name in names:
         # safetensors would leave the weights open to their owner alone.
         shutil.copymode(staging / MANIFEST, staging / name)

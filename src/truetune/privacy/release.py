@@ -23,6 +23,7 @@ from truetune.privacy.release_files import (
     ALLOWED_FILES,
     MODEL_FILES,
     RUN_MARKER,
+    SYNTHETIC_FILE,
     USAGE_FILE,
     digest_of,
     files_like,
@@ -92,7 +93,7 @@ def _write_statement(staging: Path, statement: dict[str, Any]) -> None:
 def verified_statement(folder: Path) -> dict[str, Any]:
     """Returns the folder's statement, or refuses files that it was not written for.
 
-    A statement of format 1 has no digests. The card may be edited.
+    Format 1 has no digests. The card may be edited, and synthetic rows may be moved away.
     """
     recover(folder)
     statement = read_statement(folder)
@@ -102,7 +103,8 @@ def verified_statement(folder: Path) -> dict[str, Any]:
         raise InputError(f'{folder / STATEMENT_FILE}: "sha256" is damaged. Restore it.')
     for name in sorted({*digests, *(path.name for path in files_like(folder, MODEL_FILES))}):
         path = folder / name
-        if name not in CLAIMS and not (path.is_file() and digests.get(name) == digest_of(path)):
+        is_free = name in CLAIMS or (name == SYNTHETIC_FILE and not path.exists())
+        if not is_free and not (path.is_file() and digests.get(name) == digest_of(path)):
             change = "added" if name not in digests else "changed" if path.exists() else "removed"
             raise PrivacyError(
                 f"{path} was {change} after {STATEMENT_FILE} "

@@ -8,7 +8,7 @@ from pathlib import Path
 from truetune.privacy.history import HISTORY_FILE
 
 RUN_MARKER = "NOT_FOR_RELEASE.txt"
-USAGE_FILE = "truetune.json"
+USAGE_FILE, SYNTHETIC_FILE = "truetune.json", "synthetic.csv"
 MANIFEST = ".manifest.json"  # It lists a model that is on its way into the folder.
 WEIGHT_FILES = (
     "adapter_model.safetensors",

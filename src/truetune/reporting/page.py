@@ -50,20 +50,23 @@ def write_report(
     tables += (
         classes_table(classes[1], classes[0], bool(tables) or is_head_alone) if classes else ""
     )
-    curves = _section("Curves", _figures(charts, last_step or 0))
+    curves = section("Curves", _figures(charts, last_step or 0))
     if is_head_alone:
         curves = f"<p>{_HEAD_ALONE}{'' if tables else _NOT_SCORED}</p>"
-    listed = f'<dl class="settings card">{_terms(settings)}</dl>'
+    listed = f'<dl class="settings card">{terms(settings)}</dl>'
     parts = [
-        f'<h1 dir="auto">{escaped(title)}</h1>',
         _caution(guarantee, bool(samples)),
-        f'<dl class="headline">{_terms(_headlines(log, charts))}</dl>',
+        f'<dl class="headline">{terms(_headlines(log, charts))}</dl>',
         curves,
-        _section("Held-out scores", f'<div class="scores">{tables}</div>') if tables else "",
-        _section("Sample outputs", _samples(samples)) if samples else "",
-        _section("Settings", listed) if settings else "",
+        section("Held-out scores", f'<div class="scores">{tables}</div>') if tables else "",
+        section("Sample outputs", _samples(samples)) if samples else "",
+        section("Settings", listed) if settings else "",
     ]
-    body = "\n".join(filter(None, parts))
+    write_page(path, title, parts)
+
+
+def write_page(path: Path, title: str, parts: Sequence[str]) -> None:
+    body = "\n".join(filter(None, [f'<h1 dir="auto">{escaped(title)}</h1>', *parts]))
     page = f'<html lang="en">\n{_head(title)}\n<body><main>\n{body}\n</main></body></html>'
     write_atomically(path, f"<!DOCTYPE html>\n{page}")
 
@@ -91,6 +94,10 @@ def _caution(guarantee: str | None, has_samples: bool) -> str:
             f"epsilon: they were measured on the data with no noise added.{quotes}",
             escaped(guarantee),
         ]
+    return caution(paragraphs)
+
+
+def caution(paragraphs: Sequence[str]) -> str:
     return f'<div class="caution" role="note">{"".join(f"<p>{p}</p>" for p in paragraphs)}</div>'
 
 
@@ -109,7 +116,7 @@ def _headlines(log: Log, charts: Sequence[Chart]) -> Iterator[tuple[str, str]]:
             yield name, curve.shown(curve.measured[-1].value)
 
 
-def _section(heading: str, content: str) -> str:
+def section(heading: str, content: str) -> str:
     return f"<section><h2>{heading}</h2>\n{content}</section>"
 
 
@@ -122,14 +129,14 @@ def _figures(charts: Sequence[Chart], last_step: float) -> str:
 
 def _samples(samples: Sequence[Sample]) -> str:
     cards = (
-        _terms([("Prompt", each.prompt), ("Target", each.target), ("Model's answer", each.answer)])
+        terms([("Prompt", each.prompt), ("Target", each.target), ("Model's answer", each.answer)])
         for each in samples
     )
     items = "\n".join(f'<li class="card"><dl>{card}</dl></li>' for card in cards)
     return f'<ol class="samples">{items}</ol>'
 
 
-def _terms(pairs: Iterable[tuple[str, str]]) -> str:
+def terms(pairs: Iterable[tuple[str, str]]) -> str:
     return "".join(f"<div><dt>{escaped(name)}</dt>{_value(text)}</div>" for name, text in pairs)
 
 

@@ -27,7 +27,7 @@ def stages_table(log: Log) -> str:
         return ["undefined" if each is None else Curve(key, "", ()).shown(each) for each in values]
 
     keys = dict.fromkeys(key for entry in columns.values() for key in _scores_in(entry))
-    return _table("By stage", "Score", columns, ((score_name(key), cells(key)) for key in keys))
+    return table("By stage", "Score", columns, ((score_name(key), cells(key)) for key in keys))
 
 
 def classes_table(scores: ByClass, step: float, has_head: bool) -> str:
@@ -39,7 +39,7 @@ def classes_table(scores: ByClass, step: float, has_head: bool) -> str:
     at_the_start = "with the private head" if has_head else "before training"
     title = f"By class, {f'after step {step:,.0f}' if step else at_the_start}"
     rows = ((name, cells(own)) for name, own in scores.items())
-    return _table(title, "Class", ("Precision", "Recall", "F1", "Support"), rows)
+    return table(title, "Class", ("Precision", "Recall", "F1", "Support"), rows)
 
 
 def _scores_in(entry: Mapping[str, float | None]) -> list[str]:
@@ -50,7 +50,7 @@ def _evaluations_at_the_start(log: Log) -> Log:
     return [entry for entry in log if entry.get("step") == 0 and _scores_in(entry)]
 
 
-def _table(
+def table(
     title: str, corner: str, columns: Iterable[str], rows: Iterable[tuple[str, Sequence[str]]]
 ) -> str:
     heads = "".join(f'<th scope="col">{head}</th>' for head in (corner, *columns))
@@ -59,5 +59,5 @@ def _table(
         f"{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
         for name, cells in rows
     )
-    table = f"<table><thead><tr>{heads}</tr></thead><tbody>{body}</tbody></table>"
-    return f"<figure><figcaption><h3>{title}</h3></figcaption>{table}</figure>"
+    whole = f"<table><thead><tr>{heads}</tr></thead><tbody>{body}</tbody></table>"
+    return f"<figure><figcaption><h3>{title}</h3></figcaption>{whole}</figure>"

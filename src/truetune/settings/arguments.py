@@ -144,7 +144,18 @@ FIELDS: dict[str, KeyPolicy] = {
         "batch_eval_metrics eval_do_concat_batches",
         Refused("compute_metrics always gets all predictions at once"),
     ),
-    "loss_type": Refused("pass compute_loss_func"),
+    "loss_type": Refused("pass compute_loss_func; DPOTrainer has only the sigmoid loss"),
+    "beta": Mapped("beta"),
+    "disable_dropout": Read("as in TRL"),
+    **each_of(
+        "precompute_ref_log_probs precompute_ref_batch_size",
+        NoEffect("the reference model always scores the pairs before the first step"),
+    ),
+    **each_of(
+        """loss_weights label_smoothing ld_alpha f_divergence_type f_alpha_divergence_coef
+        use_weighting discopop_tau sync_ref_model ref_model_mixup_alpha ref_model_sync_steps""",
+        Refused("DPOTrainer has only the sigmoid loss, with a fixed reference model"),
+    ),
 }
 
 

@@ -13,11 +13,14 @@ class ReadSettings(Group):
     """How `train` and `evaluate` read a file."""
 
     task: str | None = option(
-        "One of causal_lm, seq2seq, classification, multi_label, regression, token_classification "
-        "and image_classification. It is needed only if the columns and the model leave it open."
+        "One of causal_lm, seq2seq, classification, multi_label, regression, token_classification, "
+        "image_classification, preference and synthesis. It is needed only if the columns and the "
+        "model leave it open."
     )
     prompt_column: str | None = option("The column that the model is given.")
     target_column: str | None = option("The column that the model should write.")
+    chosen_column: str | None = option("For preference tuning, the column of the better answer.")
+    rejected_column: str | None = option("For preference tuning, the column of the worse answer.")
     text_column: str | None = option(
         "The column of plain text, or of what is labelled: a text, a list of words or an image.",
         aliases=("dataset_text_field",),
@@ -40,6 +43,12 @@ class ReadSettings(Group):
         return self.labels or self.label_columns
 
     def check_together(self) -> None:
+        others = self.target_column, self.text_column, self.label_column, self.label_columns
+        if (self.chosen_column or self.rejected_column) and any(others):
+            raise InputError(
+                "--chosen_column and --rejected_column go with --prompt_column. Remove the other "
+                "columns."
+            )
         if names := self.label_columns:
             if self.label_column or self.labels or self.prompt_column or self.target_column:
                 raise InputError(
@@ -96,6 +105,9 @@ class DataSettings(ReadSettings):
         "What one record of a text file is. It is required in a private run, and otherwise a line."
     )
     messages_column: str | None = option("The column of conversations.")
+    columns: tuple[str, ...] | None = option(
+        "The columns of synthetic rows, in order; by default all but --user_column."
+    )
     max_length: int | None = option(
         "The most tokens in a record; by default 1024, or the model's limit if lower.",
         aliases=("model_max_length", "max_seq_length", "seq_length"),
@@ -127,7 +139,11 @@ class DataSettings(ReadSettings):
             raise InputError(f"--eval_fraction and --{others[0]} both hold records out. Give one.")
         if self.data_cache_dir and not self.data_cache:
             raise InputError("--data_cache_dir is not used with --data_cache False. Give one.")
+        columns: tuple[str | None, ...]
         columns = (self.prompt_column, self.target_column, self.text_column, self.label_column)
+        columns += (self.chosen_column, self.rejected_column)
+        if self.columns and len({name.casefold() for name in self.columns}) < len(self.columns):
+            raise InputError("--columns names a column twice. Remove one.")
         if self.messages_column and (any(columns) or self.label_columns):
             raise InputError("--messages_column holds the whole record. Remove the other columns.")
         super().check_together()

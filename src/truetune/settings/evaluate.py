@@ -10,7 +10,7 @@ from truetune.settings.options import POSITIVE, REQUIRED, TWO_OR_MORE, option
 
 METRICS = (
     *("loss", "perplexity", "bleu", "rouge"),
-    *("accuracy", "f1", "f1_macro", "precision", "recall", "auc"),
+    *("accuracy", "f1", "f1_macro", "precision", "recall", "auc", "margin"),
     *("mse", "mae", "r2", "pearson", "spearman"),
 )
 
@@ -27,6 +27,9 @@ class EvaluateSettings(ReadSettings, PretrainedSettings):
     _: KW_ONLY
     labels: tuple[str, ...] | None = option(
         "The data's names for the model's classes, in the model's order."
+    )
+    ref_model: str | None = option(
+        "For preferences, the model that rewards are measured from; by default as in training."
     )
     max_length: int | None = option(
         "The most tokens in a record; by default as in training, or the model's limit.",

@@ -159,6 +159,10 @@ class RecipeSettings(Group):
         "`balanced`, or a weight for each class in the order of --labels. A private run applies "
         "them after clipping, as shares of the largest."
     )
+    beta: float | None = option(
+        "How closely preference tuning keeps to the model that it starts from; by default 0.1.",
+        limit=POSITIVE,
+    )
 
     @property
     def balances_classes(self) -> bool:

@@ -45,6 +45,9 @@ _KIND_NAMES = {
     "scored": "text with numbers",
     "tagged": "tagged words",
     "images": "labelled images",
+    "table": "a table",
+    "preferences": "preferences",
+    "chat_preferences": "preferences between turns",
 }
 
 
@@ -71,8 +74,10 @@ class Task(ABC):
     pools = False  # Its head reads one summary of the text.
     generates = False  # It writes text, and so it has no new head to train.
     is_causal = False  # What it writes continues the prompt.
+    needs_reference = False  # Its loss compares the model with the one that it started as.
     has_decoder = False  # which reads the labels as tokens of its own
     learning_rate, private_learning_rate = 5e-5, 5e-4  # for all the weights of a small model
+    learning_rate_share = 1.0  # of every default rate, LoRA's too
     validation_metrics: tuple[str, ...] = ("loss",)  # from `summarise` and `overall_scores`
 
     # Records and examples

@@ -36,7 +36,7 @@ class CausalLM(TextGenerationTask):
     name, title = "causal_lm", "causal language model"
     auto_class, model_mapping = "AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"
     peft_type = "CAUSAL_LM"
-    kinds = ("text", "pairs", "chat")
+    kinds: tuple[Kind, ...] = ("text", "pairs", "chat")
     is_causal = True
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
@@ -45,7 +45,7 @@ class CausalLM(TextGenerationTask):
             chat = ChatFormat(tokenizer, encoding.max_length)
             yield from encode_each(records, chat.example, encoding.counts)
             return
-        causal, markers = _CausalFormat(encoding), TemplateMarkers.of(tokenizer)
+        causal, markers = CausalFormat(encoding), TemplateMarkers.of(tokenizer)
         start, stop = tokenizer.bos_token, tokenizer.eos_token
         for chunk in chunks(records.items):
             rendered = (not record.prompt and markers.are_in(record.target) for record in chunk)
@@ -61,7 +61,7 @@ class CausalLM(TextGenerationTask):
             return ChatFormat(tokenizer, encoding.max_length).prompt_ids(prompt)
         if kind != "text":  # The opening of a text to continue gets no separator.
             prompt = _with_separator(prompt, TemplateMarkers.of(tokenizer))
-        return _CausalFormat(encoding).prompt_ids(plain_ids(tokenizer, [prompt])[0])
+        return CausalFormat(encoding).prompt_ids(plain_ids(tokenizer, [prompt])[0])
 
     def encode_input(self, record: Example, encoding: Encoding, kind: Kind) -> list[int]:
         if record.turns:
@@ -131,7 +131,7 @@ class CausalLM(TextGenerationTask):
         return [line]
 
 
-class _CausalFormat:
+class CausalFormat:
     """Joins the start token, the prompt, the target and the stop token. The last two are learnt."""
 
     def __init__(self, encoding: Encoding) -> None:

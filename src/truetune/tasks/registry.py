@@ -59,6 +59,8 @@ def task_of(config: PreTrainedConfig, kind: Kind, model: str, asked: Task | None
     if asked is not None:
         if asked.suits(config):
             return asked
+        if asked.is_causal and candidates == [asked]:  # The command may have chosen it.
+            raise InputError(asked.refusal(config, model, kind))
         raise InputError(
             f"--task {asked.name} does not suit {model} ({config.model_type}). Choose another "
             "model, or another task."

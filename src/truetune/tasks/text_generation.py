@@ -39,7 +39,7 @@ class TextGenerationTask(Task):
     records_wanted = "--prompt_column and --target_column"
     generates = True
     private_learning_rate = 1e-3
-    validation_metrics = ("loss", "perplexity")
+    validation_metrics: tuple[str, ...] = ("loss", "perplexity")
 
     def shortened(self, example: TokenizedExample, most: int) -> TokenizedExample:
         ids, labels = example.input_ids, example.labels

@@ -1,13 +1,15 @@
 """What happens between the steps: by default, logs, evaluations and checkpoints at intervals."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from truetune.backend.architectures import unwrapped
+from truetune.backend.batch import LossesOf
 from truetune.models.source import has_remote_code
 from truetune.reporting.page import Sample
 from truetune.training.best_model import BestModel
@@ -46,6 +48,10 @@ class TrainingHooks:
         return build_schedule(
             optimizer, self.run.optimizer_config, self.run.sampler.steps, self.run.start.step
         )
+
+    def reference(self) -> AbstractContextManager[tuple[nn.Module, LossesOf]]:
+        """Gives DPO's reference model and its loss. The weights are still those of the start."""
+        return nullcontext((self.run.model, self.run.losses_of))
 
     @contextmanager
     def during_training(self, state: TrainState) -> Iterator[None]:

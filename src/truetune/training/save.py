@@ -18,6 +18,7 @@ from truetune.models.save_pretrained import keeping_configs, save_pretrained
 from truetune.privacy.model_card import card_of
 from truetune.privacy.model_folder import is_temporary
 from truetune.privacy.release import try_release, write_release
+from truetune.privacy.release_files import SYNTHETIC_FILE
 from truetune.privacy.shared_ledger import SharedLedger
 from truetune.reporting.page import Sample, write_report
 from truetune.training.checkpoint.output_dir import (
@@ -73,7 +74,7 @@ def save_run(
     """A collective. Writes the release, and returns the statement of a private run."""
     _require_finite_weights(run)
     if not run.is_private:
-        _writing(run, folder, lambda write: write_release(folder, write, run.history))
+        _writing(run, folder, partial(_write_ordinary, run, folder, log))
         return None
     assert accountant
     accountant.require_charged(run.history, taken)  # on every rank, before any sends its shards
@@ -93,6 +94,13 @@ def save_run(
         return statement
 
     return _writing(run, folder, release)
+
+
+def _write_ordinary(run: Run, folder: Path, log: Log, write_model: WriteModel) -> None:
+    if run.task_info and run.task_info.table:  # Its rows must not be added to an earlier model's.
+        for path in set_aside(folder.glob(SYNTHETIC_FILE), run.run_folder):
+            log(f"The earlier rows were moved to {path}.")
+    write_release(folder, write_model, run.history)
 
 
 def name_other_files(folder: Path, released: Sequence[str], log: Log) -> None:

@@ -14,6 +14,7 @@ from truetune.distributed.launch import on_stop_signals
 from truetune.errors import InputError, TrainingError
 from truetune.gradients.fast_paths import fast_paths_off
 from truetune.models.history import stamp
+from truetune.models.objectives.preference_loss import PreferenceLosses
 from truetune.privacy.ledger import Ledger
 from truetune.settings.options import AUTO
 from truetune.settings.train import TrainSettings
@@ -32,6 +33,7 @@ from truetune.training.optim.loss_scale import LossScale
 from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.private.plan import Accountant
 from truetune.training.private_head import HeadWeights, fit_private_head
+from truetune.training.ref_log_probs import fill_ref_log_probs, pairs_to_train_on
 from truetune.training.run import Run
 from truetune.training.save import SaveError, save_report, save_run, try_saving
 from truetune.training.setup.auto_batch_size import limit_that_fits
@@ -58,6 +60,8 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
     start, ranks, scale = run.start, run.mesh.ranks, loss_scale_for(run)
     state = _first_state(run, hooks, scale, terminal)
     try_saving(run)
+    if run.task_info and run.task_info.task.needs_reference:
+        _score_with_the_reference(run, state, hooks)
     if start.checkpoint:
         stamp(run.model, run.history)
         load_checkpoint(start.checkpoint, state.checkpointer.parts)
@@ -85,6 +89,23 @@ def _train(run: Run, terminal: Terminal, hooks: TrainingHooks) -> Outcome:
         state.average.settle()
         save_report(run, hooks.samples(), statement, terminal.log)
     return Outcome(state.logger.entries, statement)
+
+
+def _score_with_the_reference(run: Run, state: TrainState, hooks: TrainingHooks) -> None:
+    parts = [pairs_to_train_on(run)]
+    if run.held_out:
+        parts.append((run.held_out, list(range(len(run.held_out)))))
+    total, done = sum(len(pairs) for _, pairs in parts), 0
+
+    def advance(more: int) -> None:
+        nonlocal done
+        report(min((done := done + more) / max(total, 1), 1))
+
+    scoring = state.logger.reporting("scoring with the reference model")
+    with hooks.reference() as (model, losses_of), state.logger.watching(), scoring as report:
+        assert isinstance(losses_of, PreferenceLosses)
+        for loader, pairs in parts:
+            fill_ref_log_probs(model, losses_of, loader, pairs, advance)
 
 
 def _fit_head(run: Run, state: TrainState, hooks: TrainingHooks) -> Run:

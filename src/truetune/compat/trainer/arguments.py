@@ -231,10 +231,7 @@ class _WithTrlFields(TrainingArguments):
 
 
 @dataclass(repr=False)
-class SFTConfig(_WithTrlFields):
-    """It has TRL's fields and defaults. The constructor also takes `load_in_4bit`."""
-
-    learning_rate: float = _unset_field("learning_rate", 2e-5)
+class _WithTrlDefaults(_WithTrlFields):
     logging_steps: float = 10
     bf16: bool | None = None  # type: ignore[assignment]
 
@@ -242,6 +239,40 @@ class SFTConfig(_WithTrlFields):
         self.bf16 = not self.fp16 if self.bf16 is None else self.bf16
         if self.gradient_checkpointing is None and self.activation_checkpointing is None:
             self.activation_checkpointing = True
+        super().__post_init__()
+
+
+@dataclass(repr=False)
+class SFTConfig(_WithTrlDefaults):
+    """It has TRL's fields and defaults. The constructor also takes `load_in_4bit`."""
+
+    learning_rate: float = _unset_field("learning_rate", 2e-5)
+
+
+@dataclass(repr=False)
+class DPOConfig(_WithTrlDefaults):
+    """It has TRL's fields and defaults. The constructor also takes `load_in_4bit`."""
+
+    learning_rate: float = _unset_field("learning_rate", 1e-6)
+    beta: float = 0.1
+    disable_dropout: bool = True
+    precompute_ref_log_probs: bool = False
+    precompute_ref_batch_size: int | None = None
+    loss_type: list[str] = field(default_factory=lambda: ["sigmoid"])  # type: ignore[assignment]
+    loss_weights: list[float] | None = None
+    label_smoothing: float = 0.0
+    ld_alpha: float | None = None
+    f_divergence_type: str = "reverse_kl"
+    f_alpha_divergence_coef: float = 0.5
+    use_weighting: bool = False
+    discopop_tau: float = 0.05
+    sync_ref_model: bool = False
+    ref_model_mixup_alpha: float = 0.6
+    ref_model_sync_steps: int = 512
+
+    def __post_init__(self) -> None:
+        if isinstance(self.loss_type, str):
+            self.loss_type = [self.loss_type]
         super().__post_init__()
 
 
@@ -259,14 +290,26 @@ class FullSFTConfig(SFTConfig):
     load_in_4bit: bool = False
 
 
+@dataclass(repr=False)
+class FullDPOConfig(DPOConfig):
+    """What `DPOConfig(...)` gives when it is passed `load_in_4bit`."""
+
+    load_in_4bit: bool = False
+
+
 _WITH_EVERY_FIELD: dict[type, type] = {
     TrainingArguments: FullTrainingArguments,
     SFTConfig: FullSFTConfig,
+    DPOConfig: FullDPOConfig,
 }
 
 
 def is_for_sft(arguments: Any) -> bool:
     return any(kind.__name__ == "SFTConfig" for kind in type(arguments).__mro__)
+
+
+def is_for_dpo(arguments: Any) -> bool:
+    return any(kind.__name__ == "DPOConfig" for kind in type(arguments).__mro__)
 
 
 def field_of(arguments: Any, name: str) -> Any:
@@ -296,6 +339,8 @@ def changed_fields(arguments: Any, extra: dict[str, Any]) -> dict[str, Any]:
             "TrainingArguments from truetune, which reads the same file."
         )
     defaults = _library_defaults(type(arguments)) | DEFAULTS
+    if is_for_dpo(arguments):
+        defaults["loss_type"] = ["sigmoid"]
     values = {name: _plain(getattr(arguments, name, usual)) for name, usual in defaults.items()}
     if not _has_our_class_weights(arguments):
         del values["class_weights"]

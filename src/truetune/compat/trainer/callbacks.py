@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from transformers.integrations import (
 )
 from transformers.trainer_callback import ExportableState
 
+from truetune.backend.batch import LossesOf
 from truetune.compat.trainer.arguments import field_of
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
@@ -87,6 +88,9 @@ class CallbackHooks(TrainingHooks):
             for _ in range(taken - schedule.last_epoch):
                 schedule.step()
         return schedule
+
+    def reference(self) -> AbstractContextManager[tuple[nn.Module, LossesOf]]:
+        return self._trainer.reference()
 
     @contextmanager
     def during_training(self, train_state: TrainState) -> Iterator[None]:

@@ -58,6 +58,7 @@ class DataBuilder:
     balancing_weight: float
     has_stock_loss: bool  # The script leaves the loss to the model.
     log: Log
+    tokenizer_class = SftTokenizer
 
     def for_training(self, rows: DatasetView) -> tuple[ModelBundle, MicroBatchLoader]:
         """A collective."""
@@ -178,7 +179,7 @@ class DataBuilder:
             self.log("formatting_func has no effect, since the records are tokenised already.")
         length = field_of(self.arguments, "max_length") or sys.maxsize
         length = min(length, position_limit(self.bundle.model, self._config) or length)
-        texts = SftTokenizer(self._tokenizer, self.arguments, self.formatting_func, length)
+        texts = self.tokenizer_class(self._tokenizer, self.arguments, self.formatting_func, length)
         if not rows.is_private:
             return texts.tokenize(rows, self.log)
         secret = self.settings.privacy.insecure_privacy_seed

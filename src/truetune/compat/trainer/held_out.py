@@ -31,7 +31,7 @@ from truetune.errors import InputError, PrivacyError
 Key = Callable[[Mapping[str, Any]], Hashable]
 
 _ROWS_AT_ONCE = 64
-_TEXT_COLUMNS = {"text", "prompt", "completion", "messages", "conversations"}
+_TEXT_COLUMNS = {"text", "prompt", "completion", "messages", "conversations", "chosen", "rejected"}
 # These columns name, place, mask or label a record, so a copy of it may differ in them.
 _NOT_CONTENT = re.compile(
     r"(.*[_ ])?(id|idx|index|uid|uuid|guid|key|row|number|split|source|length|masks?|positions)"

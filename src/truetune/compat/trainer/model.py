@@ -20,7 +20,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from truetune.backend.architectures import predicts_next_token, unwrapped
 from truetune.backend.parameters import is_sharded, trainable
 from truetune.backend.rng import seeded
-from truetune.compat.trainer.arguments import field_of, is_for_sft
+from truetune.compat.trainer.arguments import field_of, is_for_dpo, is_for_sft
 from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.labels import Labels, labels_for
 from truetune.data.tokenization.image_encoder import ImageEncoder
@@ -87,7 +87,8 @@ def bundle_of(
     task_info, balancing = task_info_of(model, tokenizer, asked.load_in_4bit), 0.0
     if task_info and task_info.task.is_causal:
         coefficient = asked.router_aux_loss_coef
-        if coefficient is None and is_for_sft(arguments):  # TRL always adds the loss.
+        if coefficient is None and (is_for_sft(arguments) or is_for_dpo(arguments)):
+            # TRL always adds the loss.
             coefficient = getattr(inner.config.get_text_config(), "router_aux_loss_coef", None)
         balancing = balancing_weight(inner, coefficient)
     elif asked.router_aux_loss_coef is not None:

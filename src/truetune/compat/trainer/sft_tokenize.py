@@ -54,9 +54,9 @@ class SftTokenizer:
 
         def fitted() -> Iterator[TokenizedExample]:
             nonlocal cut
-            for record, (ids, supervised) in enumerate(self._encode_all(rows)):
-                if example := self._truncated(ids, supervised):
-                    cut += len(ids) > self.max_length
+            for record, encoded in enumerate(self._encode_all(rows)):
+                if example := self._truncated(encoded):
+                    cut += example.truncated
                     yield example if users is None else replace(example, user=int(users[record]))
                 elif rows.is_for_predict:
                     raise InputError(
@@ -104,13 +104,15 @@ class SftTokenizer:
         give_template(self.tokenizer)
         return "a conversation", self._encode(row, place)
 
-    def _truncated(self, ids: list[int], supervised: list[bool]) -> TokenizedExample | None:
+    def _truncated(self, encoded: Encoded) -> TokenizedExample | None:
+        ids, supervised = encoded
         keeps_end = field_of(self.arguments, "truncation_mode") == "keep_end"
         kept = slice(-self.max_length, None) if keeps_end else slice(self.max_length)
         pairs = zip(ids[kept][1:], supervised[kept][1:], strict=True)
         labels = [IGNORE_INDEX, *(token if counts else IGNORE_INDEX for token, counts in pairs)]
         count = len(labels) - labels.count(IGNORE_INDEX)
-        return TokenizedExample.of(ids[kept], labels, count) if count else None
+        is_cut = len(ids) > self.max_length
+        return TokenizedExample.of(ids[kept], labels, count, is_cut) if count else None
 
     def _encode(self, row: Mapping[str, Any], place: str) -> Encoded:
         column = field_of(self.arguments, "dataset_text_field")

@@ -24,6 +24,7 @@ from truetune.compat.trainer.accelerator import Accelerator
 from truetune.compat.trainer.arguments import (
     TrainingArguments,
     changed_fields,
+    is_for_dpo,
     matmul_precision,
     unset_fields,
 )
@@ -99,6 +100,8 @@ class Trainer:
     ) -> None:
         refuse_overrides(type(self), Trainer)
         self.args = args = TrainingArguments() if args is None else args
+        if is_for_dpo(args) and not hasattr(self, "reference"):
+            raise InputError("args is a DPOConfig. Give it to DPOTrainer.")
         self._ours, self._changed = ours, changed_fields(args, ours)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.data_collator, self.formatting_func = data_collator, formatting_func

@@ -24,7 +24,7 @@ _MOST_SHARE, _TOKENS_A_RECORD = 1 / 32, 1.5
 
 
 def collate(examples: Sequence[TokenizedExample], padding: Padding) -> Tensors:
-    """Makes a tensor of each array, with a row an example, and a mask for any `input_ids`.
+    """Makes a tensor of each array, with a row an example, and a mask if the examples have none.
 
     Padding goes on the right, so each token has the position that it has in its example alone.
     """
@@ -34,7 +34,7 @@ def collate(examples: Sequence[TokenizedExample], padding: Padding) -> Tensors:
     for name in examples[0].arrays:
         rows = [example.arrays[name] for example in examples]
         batch[name] = _stacked(rows, padding.get(name))
-        if name == "input_ids":
+        if name == "input_ids" and "attention_mask" not in examples[0].arrays:
             batch["attention_mask"] = _stacked([np.ones_like(row) for row in rows], 0)
     return batch
 
@@ -43,9 +43,10 @@ def _stacked(rows: Sequence[NDArray[Any]], pad_value: int | None) -> Tensor:
     if pad_value is None:
         stacked = np.stack(rows)
     else:
-        stacked = np.full((len(rows), max(map(len, rows))), pad_value, rows[0].dtype)
+        width = max(row.shape[-1] for row in rows)
+        stacked = np.full((len(rows), *rows[0].shape[:-1], width), pad_value, rows[0].dtype)
         for place, row in zip(stacked, rows, strict=True):
-            place[: len(row)] = row
+            place[..., : row.shape[-1]] = row
     return torch.tensor(stacked, dtype=torch.long if stacked.dtype == np.int32 else None)
 
 

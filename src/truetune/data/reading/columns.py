@@ -8,7 +8,10 @@ from dataclasses import astuple, dataclass, replace
 from truetune.data.reading.messages import holds_turns
 from truetune.data.reading.records import column_key, quoted
 
-Kind = str  # "text", "pairs", "chat", one of LABEL_KINDS, or a task's own columns joined by commas
+# "text", "pairs", "chat", "table", one of PREFERENCE_KINDS or LABEL_KINDS, or a task's own columns
+# joined by commas.
+Kind = str
+PREFERENCE_KINDS = {"preferences": "pairs", "chat_preferences": "chat"}  # with each answer's kind
 
 # Each role has tiers of usual names. The first tier with a match decides; two in it are ambiguous.
 _Tiers = Sequence[Sequence[str]]
@@ -32,6 +35,7 @@ USUAL_NAMES = {
     for tier in tiers
     for name in tier
 }
+_CHOSEN, _REJECTED = "chosen", "rejected"
 _WORDS: _Tiers = (("tokens", "words"),)
 _TAGS: _Tiers = (("ner_tags",), ("tags", "labels"))
 _IMAGES: _Tiers = (("image", "img", "image_path"), ("path", "file", "file_name", "filename"))
@@ -79,6 +83,11 @@ class Columns:
     # What the text and label columns hold. The task or the names decide it, and never a cell.
     label_kind: Kind | None = None
     label_columns: tuple[str, ...] = ()  # one for each label, which holds 0 or 1
+    # Of a table that is learnt whole: those beside its text and its label.
+    other_columns: tuple[str, ...] | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
+    are_turns: bool = False  # The prompt or the two answers are.
     # As flags only: just the input of this kind of records is read, which is then `text_column`.
     unlabelled: Kind | None = None
     trained_column: str | None = None  # which is then looked for before the usual names
@@ -87,6 +96,10 @@ class Columns:
     def kind(self) -> Kind:
         if self.task_columns:
             return ",".join(self.task_columns)
+        if self.other_columns is not None:
+            return "table"
+        if self.chosen_column:
+            return "chat_preferences" if self.are_turns else "preferences"
         if self.messages_column:
             return "chat"
         if self.label_column or self.label_columns:
@@ -95,6 +108,8 @@ class Columns:
 
     @property
     def has_classes(self) -> bool:
+        if self.kind == "table":
+            return self.label_column is not None
         return self.kind in LABEL_KINDS and self.kind != "scored"
 
     @functools.cached_property
@@ -115,8 +130,8 @@ class Columns:
     def expected(self) -> set[str]:
         """The names by which a header is told from a title above it."""
         inputs, labels = LABEL_KINDS[self.label_kind or "tagged"]
-        trained = filter(None, [self.trained_column])
-        return self._named or USUAL_NAMES.union(*self.known_task_columns, *inputs, *labels, trained)
+        more = filter(None, [self.trained_column, _CHOSEN, _REJECTED])
+        return self._named or USUAL_NAMES.union(*self.known_task_columns, *inputs, *labels, more)
 
     def for_held_out(self, flags: "Columns") -> "Columns":
         """Turns the columns that `flags` chose for training into flags for the held-out records."""
@@ -135,6 +150,9 @@ def choose_columns(flags: Columns, fields: Mapping[str, object]) -> Columns:
     if isinstance(columns, str):
         raise UnclearColumnsError(columns)
     prompt, target = columns.prompt_column, columns.target_column
+    if columns.chosen_column:
+        names = filter(None, (prompt, columns.chosen_column, columns.rejected_column))
+        return replace(columns, are_turns=any(holds_turns(fields[name]) for name in names))
     if prompt and target and holds_turns(fields[prompt]) and holds_turns(fields[target]):
         return Columns(
             messages_column=prompt, completion_column=target, user_column=columns.user_column
@@ -156,11 +174,7 @@ def _by_names(flags: Columns, present: tuple[str, ...], has_conversation: bool) 
         if flags.unlabelled:
             return header.only_input(flags)
         user = header.named(flags.user_column, "--user_column")
-        columns = (
-            header.of_a_task(text_flags)
-            or header.conversations(text_flags, has_conversation)
-            or header.resolve(text_flags)
-        )
+        columns = header.any_kind(text_flags, has_conversation)
     except UnclearColumnsError as error:
         return str(error)
     return replace(columns, user_column=user)
@@ -171,6 +185,44 @@ class _Header:
     """The columns that a table or a record has, and the choice among them."""
 
     present: Sequence[str]
+
+    def any_kind(self, flags: Columns, has_conversation: bool) -> Columns:
+        """Preferences are read if a flag asks for them, or if no other kind can be."""
+        if flags.other_columns is not None:
+            return self._table(flags)
+        if flags.chosen_column or flags.rejected_column:
+            return self._preferences(flags)
+        try:
+            return (
+                self.of_a_task(flags)
+                or self.conversations(flags, has_conversation)
+                or self.resolve(flags)
+            )
+        except UnclearColumnsError:
+            is_open = not (replace(flags, prompt_column=None).are_named or flags.label_kind)
+            if is_open and {_CHOSEN, _REJECTED} <= set(self.present):
+                return self._preferences(flags)
+            raise
+
+    def _preferences(self, flags: Columns) -> Columns:
+        chosen = self.named(flags.chosen_column or _CHOSEN, "--chosen_column")
+        rejected = self.named(flags.rejected_column or _REJECTED, "--rejected_column")
+        prompt = self.named(flags.prompt_column, "--prompt_column")
+        prompt = prompt or self._usual(_PROMPTS, "--prompt_column", chosen, rejected)
+        if len({prompt, chosen, rejected}) < 3:
+            raise self._error("one column is named twice", "Give each flag its own.")
+        return Columns(prompt, chosen_column=chosen, rejected_column=rejected)
+
+    def _table(self, flags: Columns) -> Columns:
+        """A prompt is one more column that the model writes."""
+        self.named(flags.prompt_column, "--prompt_column")
+        label = self.named(flags.label_column, "--label_column")
+        text = self.named(flags.text_column or flags.target_column, "--text_column")
+        text = text or self._required((*_TEXTS, *_TARGETS), "--text_column", label)
+        if text == label:
+            raise self._error("the text is named as the label too", "Give each flag its own.")
+        label = label or self._usual(_LABELS, "--label_column", text)
+        return Columns(text_column=text, label_column=label, other_columns=flags.other_columns)
 
     def only_input(self, flags: Columns) -> Columns:
         flag = "--prompt_column" if flags.unlabelled == "pairs" else "--text_column"

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import math
+import operator
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +53,11 @@ class Example:
     template_options: dict[str, Any] | None = None
     prompt_turns: int = 0  # how many turns come before the completion, or the last answer
     user: int = 0  # a hash of their name; 0 without a user column
-    cells: Mapping[str, Any] | None = None  # of a task's own columns: each is a text or a list
+    cells: Mapping[str, Any] | None = None  # of a task's own columns, or a table's others
     words: tuple[str, ...] = ()  # of tagged text, whose prompt joins them
     labels: tuple[str, ...] | None = None  # in place of a target: any number, or one for each word
     image: ImageFile | None = None  # whose name is the prompt
+    rejected: "Example | None" = None  # the same prompt, with the answer that was not chosen
 
     @property
     def all_labels(self) -> tuple[str, ...]:
@@ -148,6 +151,12 @@ def _content_of(record: Record, columns: Columns) -> Example:
     if columns.task_columns:
         cells = {name: _text_or_list(record, name) for name in columns.task_columns}
         return Example(str(cells[columns.task_columns[0]]), "", record.place, cells=cells)
+    if columns.other_columns is not None:
+        cells = {name: _cell(record, name).strip() for name in columns.other_columns}
+        label = label_of(_filled(record, columns.label_column)) if columns.label_column else ""
+        return Example(_filled(record, columns.text_column), label, record.place, cells=cells)
+    if columns.chosen_column:
+        return _preference(record, columns)
     if columns.messages_column:
         return _conversation(record, columns.messages_column, columns.completion_column)
     if columns.target_column:
@@ -264,7 +273,10 @@ def label_of(cell: str) -> str:
 
 
 def _turns(record: Record, column: str) -> tuple[Turn, ...]:
-    turns = turns_of(record.fields.get(column), column)
+    return _with_system_turn(record, turns_of(record.fields.get(column), column))
+
+
+def _with_system_turn(record: Record, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
     system = _cell(record, "system")  # ShareGPT keeps it beside the turns
     if system.strip() and not any(turn.role == "system" for turn in turns):
         turns = (Turn("system", system), *turns)
@@ -280,6 +292,42 @@ def _conversation(record: Record, column: str, completion: str | None) -> Exampl
     if not any(turn.is_supervised for turn in turns):
         raise BadRecordError('no turn has the role "assistant" and something to learn. Add one')
     return _with_template_options(record, turns, given)
+
+
+def _preference(record: Record, columns: Columns) -> Example:
+    names = columns.chosen_column or "", columns.rejected_column or ""
+    if columns.are_turns:
+        chosen, rejected = _answered(record, columns.prompt_column, names)
+    elif columns.prompt_column:
+        prompt = _filled(record, columns.prompt_column)
+        chosen, rejected = (Example(prompt, _filled(record, name), record.place) for name in names)
+    else:
+        raise BadRecordError('the answers are text, and have no "prompt". Pass --prompt_column')
+    return replace(chosen, rejected=rejected)
+
+
+def _answered(record: Record, prompt: str | None, names: tuple[str, str]) -> list[Example]:
+    """Answers may be whole conversations. The turns that they share are then the prompt."""
+
+    def turns_in(column: str, role: str) -> tuple[Turn, ...]:
+        cell = record.fields.get(column)
+        return (
+            turns_of(cell, column) if holds_turns(cell) else (Turn(role, _filled(record, column)),)
+        )
+
+    first, second = answers = [turns_in(name, "assistant") for name in names]
+    if first[0].role == second[0].role == "assistant":
+        given = turns_in(prompt, "user") if prompt else ()
+    else:
+        shared = sum(takewhile(bool, map(operator.eq, first[:-1], second[:-1])))
+        given, answers = first[:shared], [each[shared:] for each in answers]
+    if not given:
+        raise BadRecordError("the two answers have no prompt in common. Give them one")
+    for name, answer in zip(names, answers, strict=True):
+        if not any(turn.is_supervised for turn in answer):
+            raise BadRecordError(f'column "{name}" has no turn with the role "assistant". Add one')
+    given = tuple(turn._replace(weight=0) for turn in _with_system_turn(record, given))
+    return [_with_template_options(record, given + answer, len(given)) for answer in answers]
 
 
 def _with_template_options(record: Record, turns: tuple[Turn, ...], given: int) -> Example:

@@ -160,8 +160,9 @@ def _agreed_columns(counts: Counter[Columns], first_places: dict[Columns, str]) 
 def _names(columns: Columns) -> str:
     names = [columns.prompt_column, columns.target_column, columns.text_column]
     names += [columns.label_column, columns.messages_column, columns.completion_column]
+    names += [columns.chosen_column, columns.rejected_column]
     listed = " and ".join(quoted(name) for name in (*names, *columns.task_columns) if name)
-    return f"{listed} as a conversation" if columns.kind == "chat" else listed
+    return f"{listed} as a conversation" if columns.kind == "chat" or columns.are_turns else listed
 
 
 def _note_labels(stats: DatasetStats, example: Example, declared: tuple[str, ...]) -> None:

@@ -64,7 +64,7 @@ class TaskLosses:
         with _router_logits_of(unwrapped(model)) as router_logits:
             losses = self.without_balancing(model, batch)
         top_k = unwrapped(model).config.get_text_config().num_experts_per_tok
-        balancing = balancing_losses(router_logits, batch["attention_mask"], top_k)
+        balancing = balancing_losses(router_logits, batch["attention_mask"].flatten(1), top_k)
         return losses + self.balancing_weight * balancing
 
     def without_balancing(self, model: nn.Module, batch: Batch) -> Tensor:

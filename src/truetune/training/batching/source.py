@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from truetune.data.batching.collate import Padding, joined
 from truetune.data.example import TokenizedExample
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.tasks.base import Task, pad_id_of
+from truetune.tasks.preference import REF_LOG_PROBS
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,11 @@ class TokenDataset:
     dummy_item: TokenizedExample
     has_public_dummy = True
 
+    @cached_property
+    def ref_log_probs(self) -> NDArray[np.float32]:
+        """[pairs, 2], for preferences. They are filled in before the first step."""
+        return np.zeros((len(self.items), 2), np.float32)
+
     @property
     def lengths(self) -> NDArray[np.int32]:
         return self.task.lengths(self.items, self.tokenizer)
@@ -100,6 +107,8 @@ class TokenDataset:
     def batch_of(self, records: Sequence[int]) -> MicroBatch:
         items = [self.items[record] for record in records]
         tensors = self.task.batch_of(items or [self.dummy_item], self.tokenizer)
+        if items and REF_LOG_PROBS in tensors:
+            tensors[REF_LOG_PROBS] = torch.tensor(self.ref_log_probs[list(records)])
         counts = torch.tensor([item.target_count for item in items] or [0])
         return MicroBatch(tensors, counts, records)
 

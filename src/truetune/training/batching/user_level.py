@@ -94,6 +94,9 @@ class UserLevelSource:
     def padding(self, batch: Batch) -> Padding:
         return self.tokens.padding({name: each[0] for name, each in batch.items()})
 
+    def records_of(self, users: Sequence[int]) -> list[int]:
+        return [record for user in users for record in self._records[user].tolist()]
+
     def _count(self, records: NDArray[np.int64]) -> int:
         return min(len(records), self.most_records)
 

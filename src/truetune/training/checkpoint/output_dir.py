@@ -13,7 +13,7 @@ from truetune.errors import InputError
 from truetune.privacy.history import HISTORY_FILE
 from truetune.privacy.ledger import LEDGER_FILE, Ledger
 from truetune.privacy.model_folder import is_temporary, locked
-from truetune.privacy.release_files import RUN_MARKER
+from truetune.privacy.release_files import RUN_MARKER, SYNTHETIC_FILE
 from truetune.settings.groups import OutputSettings, run_folder_beside
 from truetune.settings.train import RunSettings, TrainSettings
 
@@ -26,10 +26,10 @@ This folder is not for release.
 Its losses, counts and checkpoints are computed from the records, and epsilon does not cover them.
 Guard it like the data.
 """
-# Other trainers, and `truetune audit`, leave these in their output folder.
+# Other trainers, `truetune audit` and `truetune synthesize` leave these in their output folder.
 _LEFTOVERS = (
     *("checkpoint-[0-9]*", "runs", "events.out.tfevents.*"),
-    *("*_results.json", "trainer_state.json", "training_args.bin", "audit.json"),
+    *("*_results.json", "trainer_state.json", "training_args.bin", "audit.json", SYNTHETIC_FILE),
 )
 
 

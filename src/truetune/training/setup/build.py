@@ -5,7 +5,9 @@ from pathlib import Path
 
 from torch import nn
 
+from truetune.backend.batch import LossesOf
 from truetune.errors import InputError
+from truetune.models.objectives.preference_loss import PreferenceLosses
 from truetune.models.quantised import count_weights
 from truetune.models.source import is_commit, loaded_commit, recorded_sources
 from truetune.privacy.census import Census
@@ -44,6 +46,8 @@ def build_run(
 ) -> Run:
     """A collective. A private run takes its census here, unless its labels needed one sooner."""
     model, ranks, plan = bundle.model, bundle.mesh.ranks, None
+    if settings.recipe.beta and not isinstance(bundle.losses_of, PreferenceLosses):
+        raise InputError("--beta is for preference tuning, which this run is not. Remove it.")
     if settings.privacy.enabled:
         census = census or census_of_count(len(train), settings, start, ranks)
         if start.meta is None:
@@ -53,7 +57,7 @@ def build_run(
     else:
         sampler = shuffle_sampler(settings.steps, len(train), ranks, log)
     config = _optimizer_config(settings, bundle, sampler.steps, plan)
-    meta = _checkpoint_meta(settings, train, sampler, config, plan)
+    meta = _checkpoint_meta(settings, bundle.losses_of, train, sampler, config, plan)
     commits = [source and source.commit for source in recorded_sources(model)]
     if len(set(ranks.all_gather(str((meta, start.step, commits))))) > 1:
         raise InputError(
@@ -140,6 +144,7 @@ def _intervals(output: OutputSettings, saving: CheckpointSettings, steps: int) -
 
 def _checkpoint_meta(
     settings: RunSettings,
+    losses_of: LossesOf,
     train: MicroBatchLoader,
     sampler: BatchSampler,
     config: OptimizerConfig,
@@ -150,6 +155,8 @@ def _checkpoint_meta(
     may_differ = {k.replace("_", " "): str(value) for k, value in asdict(config).items()}
     may_differ["model"] = settings.model.model_name_or_path
     may_differ[DROPOUT] = "off" if settings.model.disable_dropout else "on"
+    if isinstance(losses_of, PreferenceLosses):
+        may_differ["beta"] = str(losses_of.beta)
     may_differ[LAST_STEP] = str(sampler.steps)
     if plan:
         may_differ[CLIPPING_NORM] = str(plan.mechanism.max_grad_norm)

@@ -7,9 +7,10 @@ from truetune.data.cache import Cache, stamps, usual_folder
 from truetune.data.dataset import Split, TokenizedDataset
 from truetune.data.labels import label_names, require_classes
 from truetune.data.overlap import overlap
-from truetune.data.reading.columns import LABEL_KINDS, Columns, Kind
+from truetune.data.reading.columns import LABEL_KINDS, PREFERENCE_KINDS, Columns, Kind
 from truetune.data.reading.examples import Example
 from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
+from truetune.data.reading.table import Table, table_of
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import Encoding
 from truetune.errors import InputError, PrivacyError
@@ -28,6 +29,7 @@ class Records:
     train: TokenizedDataset
     held_out: TokenizedDataset | None  # the same as `train`, with --eval_fraction
     max_eval_samples: int | None
+    table: Table | None = None  # if the records are learnt as whole rows
 
     @classmethod
     def read(
@@ -36,10 +38,13 @@ class Records:
         user_column: str | None = None,
         is_private: bool = False,
         must_not_overlap: bool = False,
-        label_kind: Kind | None = None,
+        kind: Kind | None = None,
     ) -> "Records":
-        """The held-out records are read by the same columns as the training records."""
-        found, found_held_out = _find(data, is_private, label_kind == "images")
+        """`kind` is the one that the task or the model asks for, if either does.
+
+        The held-out records are read by the same columns as the training records.
+        """
+        found, found_held_out = _find(data, is_private, kind == "images")
         check_encoding_is_used([found, found_held_out] if found_held_out else [found])
         if is_private and found.format == "text" and not data.sample_by:
             raise InputError(
@@ -54,18 +59,24 @@ class Records:
             messages_column=data.messages_column,
             user_column=user_column,
             known_task_columns=known_task_columns(),
-            label_kind=label_kind,
+            label_kind=kind if kind in LABEL_KINDS else None,
             label_columns=data.label_columns or (),
+            other_columns=() if kind == "table" else None,
+            chosen_column=data.chosen_column or ("chosen" if kind in PREFERENCE_KINDS else None),
+            rejected_column=data.rejected_column,
         )
+        _require_flags_for(named, data)
+        if table := table_of(found, named, data.columns) if kind == "table" else None:
+            named = replace(named, other_columns=table.columns.other_columns)
         train = _corpus(found, named, data)
         if data.eval_fraction:
             _require_both_sides(train, data.eval_fraction)
-            return cls(train, train, data.max_eval_samples)
+            return cls(train, train, data.max_eval_samples, table)
         columns = train.examples.columns.for_held_out(named)
         held_out = _corpus(found_held_out, columns, data) if found_held_out else None
         if held_out and must_not_overlap:
             _require_no_overlap(train, held_out, replace(columns, user_column=user_column), data)
-        return cls(train, held_out, data.max_eval_samples)
+        return cls(train, held_out, data.max_eval_samples, table)
 
     @property
     def kind(self) -> Kind:
@@ -117,6 +128,20 @@ class Records:
         for remark in dict.fromkeys(line for corpus in corpora for line in _remarks(corpus)):
             log(remark)
         return train, held_out
+
+
+def _require_flags_for(named: Columns, data: DataSettings) -> None:
+    """Refuses flags that the kind of records which the task asks for would leave unread."""
+    unread = ["columns"]
+    if named.kind == "table":
+        unread = ["messages_column", "label_columns", "chosen_column", "rejected_column"]
+        unread += ["target_column"] if data.text_column else []
+    elif named.kind in PREFERENCE_KINDS:
+        unread += ["messages_column", "target_column", "text_column"]
+        unread += ["label_column", "label_columns"]
+    for name in unread:
+        if getattr(data, name):
+            raise InputError(f"--{name} is for another task than this run's. Remove it.")
 
 
 def _find(
@@ -189,7 +214,8 @@ def _require_no_overlap(
                 "--load_best_model_at_end must check that no held-out user is trained on, so the "
                 f"held-out records need the --user_column too. {error}"
             ) from error
-    if found := overlap(theirs.items, train.examples.items, theirs.kind in LABEL_KINDS, has_users):
+    has_labels = theirs.kind in (*LABEL_KINDS, "table")
+    if found := overlap(theirs.items, train.examples.items, has_labels, has_users):
         raise PrivacyError(
             f"{found}, so --load_best_model_at_end would read private records without noise. "
             "Hold other records out."

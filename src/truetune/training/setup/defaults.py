@@ -58,6 +58,10 @@ def epochs(records: int, batch_size: int, private: bool) -> int:
 
 def adaptive_learning_rate(task: Task | None, settings: RunSettings, weights: int) -> float:
     """Noise fills the denominator of AdamW and Adafactor, so a private run needs more."""
+    return _usual_rate(task, settings, weights) * (task or Task).learning_rate_share
+
+
+def _usual_rate(task: Task | None, settings: RunSettings, weights: int) -> float:
     private, large = settings.privacy.enabled, weights > _LARGE_MODEL
     if settings.model.bias_only:
         return 5e-3 if private else 1e-3

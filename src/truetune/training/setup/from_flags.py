@@ -6,15 +6,17 @@ from dataclasses import asdict, replace
 from torch import nn
 
 from truetune.backend.rng import seeded
-from truetune.data.reading.columns import CONTEXT_NAMES
+from truetune.console import listed
+from truetune.data.reading.columns import CONTEXT_NAMES, PREFERENCE_KINDS
 from truetune.distributed.mesh import Mesh
 from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec, set_up_model
 from truetune.models.from_pretrained import position_limit
 from truetune.models.save_pretrained import TaskInfo
+from truetune.models.source import lasting_name
 from truetune.models.stored_model import StoredModel
-from truetune.privacy.caveats import CHOSEN_BY_METRIC
+from truetune.privacy.caveats import CHOSEN_BY_METRIC, SYNTHETIC_ROWS
 from truetune.privacy.census import Census
 from truetune.privacy.unit import Unit
 from truetune.settings.data import DataSettings
@@ -50,9 +52,7 @@ def prepare(
     revision = settings.model.revision or commit_to_resume(start, settings.model.model_name_or_path)
     asked_model = replace(settings.model, revision=revision)
     task = None if settings.data.task is None else asked_task(settings.data.task)
-    kind = (
-        task.label_kind if task else ranks.on_first(lambda: StoredModel.of(asked_model).label_kind)
-    )
+    kind = task.kinds[0] if task else ranks.on_first(lambda: StoredModel.of(asked_model).label_kind)
     user_column = settings.units.user_column
     records = Records.read(settings.data, user_column, is_private, chooses_privately, kind)
     if task:
@@ -69,7 +69,7 @@ def prepare(
     unit = Unit(records.one_record, settings.data.sample_by, **settings.users)
     settings = class_weights.with_class_weights(settings, spec.task, start)
     public, notes = labels or classes_of(spec), tuple[str, ...]()
-    if spec.task.has_classes and labels is None:
+    if (spec.task.has_classes or records.columns.has_classes) and labels is None:
         if is_private:  # The census may be refused, for a reason that matters less.
             class_weights.given_weights(settings, public, bool(public))
         labels, census = _labels(records, public, settings, start, ranks, log)
@@ -82,14 +82,27 @@ def prepare(
             census = _census_of_labels(records, settings, start, ranks)
             notes = (class_weights.BALANCED_BY_CENSUS,)
         weights = _balanced(records, spec.task, labels, census, log)
+    label_counts = None
+    if records.table and labels:
+        if is_private:
+            census = census or _census_of_labels(records, settings, start, ranks)
+        label_counts = _label_counts(records, labels, census, log)
+    if records.table and is_private:
+        notes += (SYNTHETIC_ROWS,)
     settings = with_recipe(settings, spec, labels, start)
     mesh = Mesh.of(ranks, settings.distributed.sharding)
     with seeded(settings.steps.seed):
         model, losses_of = set_up_model(spec, labels, settings, mesh, log)
     losses_of = replace(losses_of, class_weights=weights)
     max_length = _max_length(settings.data.max_length, model, spec, log)
-    task_info = TaskInfo(spec.task, records.kind, max_length, labels, settings.model.load_in_4bit)
+    prompted_as = PREFERENCE_KINDS.get(records.kind, records.kind)
+    task_info = TaskInfo(spec.task, prompted_as, max_length, labels, settings.model.load_in_4bit)
     task_info = _with_input_columns(task_info, records, settings.data)
+    task_info = replace(task_info, table=records.table, label_counts=label_counts)
+    if spec.task.needs_reference:
+        has_new_adapters = settings.lora.use_peft and spec.stored.adapters is None
+        name = None if has_new_adapters else lasting_name(spec.stored.name)
+        task_info = replace(task_info, ref_model=name, beta=settings.recipe.beta)
     bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
     if spec.tokenizer is None:
         stats, held_out = records.train.stats, None
@@ -172,6 +185,22 @@ def _balanced(
     return class_weights.balanced_exactly(task, labels, counts, stats.count - stats.held_out)
 
 
+def _label_counts(
+    records: Records, labels: tuple[str, ...], census: Census | None, log: Log
+) -> dict[str, float]:
+    """The mix of synthetic rows. Only an ordinary run has no census."""
+    if census is None:
+        counts = Counter(each.target for each in records.train_examples())
+        return {label: counts[label] for label in labels}
+    histogram, guess = census.histogram or {}, (census.threshold or 1) / 2
+    if rare := [label for label in labels if label not in histogram]:
+        log(
+            f"The census found too few of {listed(rare)} to count, so each is drawn as if "
+            f"{guess:,.0f} held it."
+        )
+    return {label: histogram.get(label, guess) for label in labels}
+
+
 def _data_rows(records: Records, bundle: ModelBundle, data: DataSettings) -> list[Row]:
     info, named = bundle.task_info, asdict(records.columns)
     assert info
@@ -182,6 +211,7 @@ def _data_rows(records: Records, bundle: ModelBundle, data: DataSettings) -> lis
         roles = {"image": roles.pop("text"), **roles}
     columns = [f'{role} "{name}"' for role, name in roles.items() if name]
     columns += [f'"{name}"' for name in (*named["task_columns"], *named["label_columns"])]
+    columns += [f'"{name}"' for name in named["other_columns"] or ()]
     rows = [] if records.train.found.images else [("columns", ", ".join(columns))]
     if info.labels:
         rows.append(("labels", marked(", ".join(info.labels), data.declared_labels)))

@@ -64,7 +64,8 @@ def with_recipe(
     head = _first(asked.private_head, earlier and bool(earlier.get(PRIVATE_HEAD)), usual)
     frozen = _first(asked.freeze_embeddings, earlier and bool(earlier.get(FROZEN_EMBEDDINGS)), head)
     # Dropout's noise takes up part of each clipped gradient, and a fitted head magnifies it.
-    needless = head or _tunes_a_generator(spec.task, settings, start)
+    # A reference model is scored without it.
+    needless = head or spec.task.needs_reference or _tunes_a_generator(spec.task, settings, start)
     was_off = start.meta.may_differ.get(DROPOUT) == "off" if start.meta else None
     is_off = _first(settings.model.disable_dropout, was_off, needless)
     model = replace(settings.model, disable_dropout=is_off)
@@ -169,6 +170,7 @@ def census_for_the_plan(
     if settings.recipe.private_head and head_budget(bundle, settings, census, mu).share == 1:
         return census
     longest = min(info.max_length, defaults.MAX_LENGTH) * _most_records(settings)
+    longest *= 2 if info.task.needs_reference else 1  # A pair has two sequences.
     if _affordable(bundle, census.count, longest) == _affordable(bundle, census.count, 1):
         return census
     # An encoder and its decoder each hold about half of the weights.

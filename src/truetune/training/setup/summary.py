@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from truetune.backend.parameters import trainable
 from truetune.distributed.mesh import Mesh
 from truetune.models.head import output_layer
+from truetune.models.objectives.preference_loss import PreferenceLosses
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.quantised import count_weights
 from truetune.privacy.caveats import notes_on_ancestors
@@ -51,6 +52,8 @@ def _model_rows(run: Run, settings: RunSettings) -> Iterator[Row]:
         yield "in 4 bits", f"{quantised / total:.1%} of the weights"
     if isinstance(run.losses_of, TaskLosses) and run.losses_of.balancing_weight:
         yield "router loss", f"{run.losses_of.balancing_weight:g} x each example's own"
+    if isinstance(run.losses_of, PreferenceLosses):
+        yield "loss", marked(f"DPO, with beta {run.losses_of.beta:g}", settings.recipe.beta)
     if run.mesh.ranks.world_size > 1 or settings.distributed.sharding:
         yield "ranks", _ranks_in_words(run.mesh, settings.distributed.sharding)
 

@@ -1,0 +1,1 @@
+"""Draws synthetic rows from a trained model, and compares them with the records."""

@@ -1,0 +1,119 @@
+"""Samples rows from a model. It reads the saved folder and the flags, and never a record."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import Cache, GenerationConfig
+
+from truetune.backend.architectures import unwrapped
+from truetune.backend.rng import seeded
+from truetune.data.reading.records import quoted
+from truetune.errors import TrainingError
+from truetune.gradients.fused.cpu_matmul import quick_products
+from truetune.models.for_inference import LoadedModel
+from truetune.models.generate import encode_prompt
+from truetune.models.objectives.task_loss import ComputeContext
+from truetune.settings.synthesize import SynthesisSettings
+from truetune.tasks.synthesis import RowFormat
+from truetune.tasks.text_generation import stop_tokens
+
+Row = dict[str, str]  # by the columns' keys
+
+_TOKENS_AT_A_TIME = 4
+_MOST_DRAWS_FOR_A_ROW, _FEWEST_DRAWS = 20, 200
+
+
+def quotas(counts: Mapping[str, float], rows: int) -> dict[str, int]:
+    """Divides the rows in proportion to `counts`, by the method of largest remainders."""
+    exact = {label: rows * count / sum(counts.values()) for label, count in counts.items()}
+    whole = {label: int(share) for label, share in exact.items()}
+    by_remainder = sorted(exact, key=lambda label: whole[label] - exact[label])
+    return whole | {label: whole[label] + 1 for label in by_remainder[: rows - sum(whole.values())]}
+
+
+class RowSampler:
+    def __init__(
+        self, saved: LoadedModel, asked: SynthesisSettings, computing: ComputeContext, size: int
+    ) -> None:
+        """`size` is the most rows in a batch."""
+        assert saved.task_info.table
+        saved.require_generation()
+        self._saved, self._computing, self._size = saved, computing, size
+        self._format = RowFormat(saved.task_info.table.columns)
+        self._stops = stop_tokens(model := unwrapped(saved.model))
+        # A model's own config may penalise repeated words, which records are full of.
+        model.generation_config = GenerationConfig(
+            do_sample=True,
+            temperature=asked.temperature,
+            top_p=asked.top_p,
+            top_k=0,
+            eos_token_id=self._stops,
+            pad_token_id=saved.tokenizer.pad_token_id,
+            return_dict_in_generate=True,
+            use_cache=True,
+        )
+        self.draws = Counter[str]()
+
+    def rows(self, count: int, seed: int, advance: Callable[[int], None]) -> list[Row]:
+        """Each label gets its quota, however often its rows have to be drawn again."""
+        rows = []
+        with seeded(seed):
+            for label, quota in quotas(
+                self._saved.task_info.label_counts or {"": 1}, count
+            ).items():
+                for batch in self._batches(label, quota):
+                    rows += batch
+                    advance(len(batch))
+        random.Random(seed).shuffle(rows)
+        return rows
+
+    def _batches(self, label: str, quota: int) -> Iterator[list[Row]]:
+        """A batch has one label, so its prompts need no padding."""
+        prompt, done = encode_prompt(self._saved, self._format.prompt(label)), 0
+        while done < quota:
+            if self.draws[label] > max(_MOST_DRAWS_FOR_A_ROW * done, _FEWEST_DRAWS):
+                of_label = f" with the label {quoted(label)}" if label else ""
+                raise TrainingError(
+                    f"Only {done:,} of {self.draws[label]:,} rows{of_label} were whole, so the "
+                    "model has not learnt their form. It is saved, but no row was written. Train "
+                    "for longer, with fewer --columns, or with a higher --max_length."
+                )
+            self.draws[label] += (size := min(self._size, quota - done))
+            parsed = (self._format.parsed(label, text) for text in self._written(prompt, size))
+            done += len(batch := list(filter(None, parsed)))
+            yield batch
+
+    @torch.no_grad()
+    def _written(self, prompt: list[int], size: int) -> list[str]:
+        """Gives the texts that end within the length of training.
+
+        transformers goes on computing a finished row, so we take those out every few tokens.
+        """
+        model, tokenizer = self._saved.model, self._saved.tokenizer
+        ids, cache, texts = torch.tensor([prompt] * size, device=model.device), None, []
+        stops = torch.tensor(self._stops, device=model.device)
+
+        def write() -> object:
+            with quick_products(model):
+                return model.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=min(room, _TOKENS_AT_A_TIME),
+                    **({} if cache is None else {"past_key_values": cache}),
+                )
+
+        while len(ids) and (room := self._saved.task_info.max_length - ids.size(1)) > 0:
+            output: Any = self._computing.of(model, write)
+            written = output.sequences[:, len(prompt) :]
+            has_ended = torch.isin(written, stops).any(1)
+            texts += tokenizer.batch_decode(written[has_ended], skip_special_tokens=True)
+            going: Any = (~has_ended).nonzero()[:, 0]
+            ids, cache = output.sequences[going], output.past_key_values
+            if not isinstance(cache, Cache) or not len(ids):  # The next call reads the ids anew.
+                cache = None
+            elif has_ended.any():
+                cache.reorder_cache(going)
+        return texts

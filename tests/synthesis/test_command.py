@@ -1,0 +1,222 @@
+"""`truetune synthesize` writes rows in the data's own columns, under the model's statement."""
+
+import csv
+import hashlib
+import json
+import random
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+import transformers as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.distributed.crew import run
+from tests.tasks.jobs import write
+from truetune.cli import main
+from truetune.data.reading.columns import Columns
+from truetune.models.for_inference import LoadedModel
+from truetune.models.objectives.task_loss import ComputeContext
+from truetune.settings.synthesize import SynthesisSettings
+from truetune.synthesis import sampling
+from truetune.tasks.synthesis import RowFormat
+
+WORDS = {"happy": ["fine", "good", "=great"], "sad": ["bad", "poor", "dull"]}
+WARDS = {"happy": "north", "sad": "south"}
+HEADER = ["Ward", "Free Text", "Mood", "who"]
+COLUMNS = ["--text_column", "free text", "--label_column", "mood"]
+TEXT_ONLY = [*COLUMNS, "--columns", "Mood,Free Text", "--max_steps", "1"]
+
+
+def table_rows():
+    draw = random.Random(0)
+    for number in range(200):
+        mood = "sad" if number % 4 == 0 else "happy"
+        words = " ".join(draw.choices(WORDS[mood], k=draw.randint(1, 6)))
+        yield [WARDS[mood], words, mood, f"person {number // 2}"]
+
+
+def rows_in(folder):
+    with (folder / "synthetic.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """It holds a model with a token for each word, and the table."""
+    folder = tmp_path_factory.mktemp("synthesis")
+    words = [*WORDS, *WARDS.values(), *(word for own in WORDS.values() for word in own)]
+    tokens = ["</s>", "<unk>", "\n", "mood:", "ward:", "free_text:", *words]
+    core = Tokenizer(models.WordLevel({each: k for k, each in enumerate(tokens)}, "<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(" ", "removed"), decoders.WordPiece()
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    tokenizer.add_tokens(["\n"])
+    tokenizer.save_pretrained(folder / "model")
+    torch.manual_seed(0)
+    size = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 24}
+    config = tf.GPT2Config(vocab_size=len(tokens), **size, bos_token_id=0, eos_token_id=0)
+    tf.GPT2LMHeadModel(config).save_pretrained(folder / "model")
+    with (folder / "table.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([HEADER, *table_rows()])
+    return folder
+
+
+def command(base, out, *more):
+    files = ["--model_name", base / "model", "--data_path", base / "table.csv", "--output_dir", out]
+    return list(map(str, ["synthesize", *files, "--use_cpu", "--count", 40, *more]))
+
+
+@pytest.fixture(scope="module")
+def trained(base):
+    privacy = "--target_epsilon 100 --user_column who --insecure_privacy_seed 0"
+    steps = "--max_steps 70 --global_batch_size 16 --learning_rate 0.03 --lr_scheduler_type linear"
+    more = [*COLUMNS, *privacy.split(), *steps.split(), "--disable_dropout"]
+    assert main(command(base, base / "out", *more)) == 0
+    return base / "out"
+
+
+@pytest.fixture
+def folder(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "out")
+
+
+def test_rows_have_the_datas_columns_and_the_censuss_mix(trained):
+    header, *rows = rows_in(trained)
+    statement = json.loads((trained / "privacy.json").read_text())
+    histogram = statement["census"]["histogram"]
+    assert header == HEADER[:3]
+    assert len(rows) == 40
+    for mood, count in Counter(row[2] for row in rows).items():
+        assert abs(count - 40 * histogram[mood] / sum(histogram.values())) < 1
+    assert sum(ward == WARDS[mood] for ward, _, mood in rows) > 34
+    assert sum(set(text.lstrip("'").split()) <= set(WORDS[mood]) for _, text, mood in rows) > 25
+    assert {row[1][:2] for row in rows} & {"=g", "'="} == {"'="}
+    digest = hashlib.sha256((trained / "synthetic.csv").read_bytes()).hexdigest()
+    assert statement["sha256"]["synthetic.csv"] == digest
+    assert {path.name for path in trained.iterdir()} == {*statement["sha256"], "privacy.json"}
+    assert "Shares of Ward" in (trained.with_suffix(".run") / "synthetic.html").read_text()
+
+
+def test_more_rows_are_new_and_cost_no_epsilon(folder, tmp_path):
+    before, statement = rows_in(folder), json.loads((folder / "privacy.json").read_text())
+    assert main(f"synthesize {folder} --count 40 --seed 42".split()) == 0
+    after, later = rows_in(folder), json.loads((folder / "privacy.json").read_text())
+    assert (len(after), after[:41]) == (81, before)
+    assert after[41:] != before[1:]
+    assert later | {"sha256": None} == statement | {"sha256": None}
+    assert main(["epsilon", str(folder)]) == 0
+    elsewhere = f"synthesize {folder} --count 3 --output_dir {tmp_path / 'more'}".split()
+    assert [main(elsewhere), main(elsewhere)] == [0, 2]
+    assert (len(rows_in(tmp_path / "more")), rows_in(folder)) == (4, after)
+
+
+def test_rows_may_be_moved_away_but_not_changed(folder, capsys):
+    path, more = folder / "synthetic.csv", f"synthesize --output_dir {folder} --count 2".split()
+    path.write_text(f"{path.read_text()}north,a real record,happy\n")
+    assert [main(["epsilon", str(folder)]), main(more)] == [2, 2]
+    assert "synthetic.csv was changed" in capsys.readouterr().err
+    path.unlink()
+    assert [main(["epsilon", str(folder)]), main(more), len(rows_in(folder))] == [0, 0, 3]
+
+
+def test_a_file_that_was_not_drawn_gets_no_guarantee(folder, tmp_path, capsys):
+    assert main(f"export {folder} --output_dir {(copy := tmp_path / 'copy')}".split()) == 0
+    (copy / "synthetic.csv").write_text("real records\n")
+    assert main(f"synthesize {copy} --count 2".split()) == 2
+    assert "was not drawn from this model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("second", [["--target_epsilon", "8", "--labels", "happy,sad"], []])
+def test_a_new_model_sets_the_earlier_rows_aside(base, tmp_path, capsys, second):
+    assert main(command(base, out := tmp_path / "out", *TEXT_ONLY)) == 0
+    assert "NOT PRIVATE" in capsys.readouterr().out
+    earlier = (out / "synthetic.csv").read_bytes()
+    assert main(command(base, out, *TEXT_ONLY, *second, "--overwrite_output_dir")) == 0
+    assert (tmp_path / "out.run/set-aside-synthetic.csv").read_bytes() == earlier
+    assert len(rows_in(out)) == 41
+
+
+def test_two_sharded_ranks_write_one_file(base, tmp_path):
+    more = ["--fsdp", "--use_peft", "--noise_multiplier", 0.5]
+    run(command(base, tmp_path / "out", *TEXT_ONLY, *more), 2)
+    header, *rows = rows_in(tmp_path / "out")
+    assert (header, len(rows)) == (["Mood", "Free Text"], 40)
+
+
+def test_the_other_commands_take_the_model(trained, base):
+    assert main(f"evaluate {trained} --data_path {base / 'table.csv'}".split()) == 0
+    assert main(["generate", str(trained), "--prompt", "mood: sad"]) == 0
+
+
+def test_taking_finished_rows_out_of_a_batch_changes_no_other(trained, monkeypatch):
+    """The texts equal those of calls that keep no cache, and read every token anew."""
+
+    def rows():
+        saved, asked = LoadedModel.read(str(trained)), SynthesisSettings(1, temperature=1.5)
+        sampler = sampling.RowSampler(saved, asked, ComputeContext(), 16)
+        return sampler.rows(60, 0, lambda _: None), sampler.draws.total()
+
+    cached, draws = rows()
+    monkeypatch.setattr(sampling, "Cache", int)
+    assert rows()[0] == cached
+    assert len(cached) == 60 < draws
+
+
+def test_a_model_that_writes_no_whole_row_is_saved_and_gives_up(base, tmp_path, capsys):
+    assert main(command(base, tmp_path / "out", *COLUMNS, "--max_steps", 1)) == 1
+    assert "has not learnt their form" in capsys.readouterr().err
+    assert (tmp_path / "out/model.safetensors").exists()
+    assert not (tmp_path / "out/synthetic.csv").exists()
+
+
+CELLS = st.text(st.sampled_from('ab:\n"\\ é,'), max_size=8).map(str.strip)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(CELLS, CELLS, CELLS.filter(bool))
+def test_any_row_is_parsed_back(first, second, text):
+    rows = RowFormat(Columns(text_column="a", label_column="l", other_columns=("b", "a:b")))
+    cells = {"b": first, "a:b": second}
+    assert rows.parsed("x", rows.target(cells, text)) == cells | {"a": text, "l": "x"}
+
+
+@pytest.mark.parametrize("written", [" 4", " 4\ntext: ", ' "4\ntext: a', " 4\ntext: \ufffd"])
+def test_a_broken_row_is_not_parsed(written):
+    assert RowFormat(Columns(text_column="text", other_columns=("n",))).parsed("", written) is None
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ([], "no column has a usual name for --text_column"),
+        ([*COLUMNS, "--columns", "wart"], 'there is no column "wart"'),
+        ([*COLUMNS, "--columns", "who", "--user_column", "who"], "names the users"),
+        ([*COLUMNS, "--labels", "happy", "glad"], 'line 2: the label "sad" is not one of'),
+        ([*COLUMNS, "--task", "regression"], "Remove --task"),
+        ([*COLUMNS, "--class_weights", "balanced"], "Remove it"),
+        ([*COLUMNS, "--count", 0], "--count must be from 1"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_written(base, tmp_path, capsys, more, message):
+    assert main(command(base, tmp_path / "out", *more)) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_records_with_other_fields_need_the_columns_named(base, tmp_path, capsys):
+    rows = [{"text": text} for _, text, _, _ in table_rows()] + [{"text": "bad", "ward": "south"}]
+    flags = command(base, tmp_path / "out", "--data_path", write(tmp_path / "rows.jsonl", rows))
+    assert main(flags) == 2
+    assert 'line 201: this record has the columns "text", "ward"' in capsys.readouterr().err
+    assert main([*flags, "--columns", "text", "--max_steps", "1"]) == 0
+    assert rows_in(tmp_path / "out")[0] == ["text"]
+
+
+def test_only_a_finished_folder_gives_more_rows(base, trained, capsys):
+    assert main(f"synthesize {base / 'model'} --count 2".split()) == 2
+    assert "was not trained by `truetune synthesize`" in capsys.readouterr().err
+    assert main(f"synthesize {trained} --count 2 --target_epsilon 1".split()) == 2
+    assert "--target_epsilon is for training" in capsys.readouterr().err
