@@ -16,6 +16,7 @@ from truetune.cli.entry import COMMANDS
 _WHAT_DOTS_STAND_FOR = ("--model_name", "gpt2", "--data_path", "train.csv", "--output_dir", "out")
 _SHORT_RUN = {
     "train": "--max_steps 2 --use_cpu",
+    "synthesize": "--max_steps 2 --use_cpu --count 3 --eval_fraction 0.3",
     "audit": "--max_steps 2 --use_cpu --canaries 50",
     "check": "--use_cpu",
     "plan": "--max_steps 2",
@@ -63,6 +64,9 @@ def _write_records(path, values):
     if "labels" in values or "label_column" in values:
         kind, labels = "labelled", values.get("labels") or ("no", "yes")
         rows = [row | {"label": labels[k % len(labels)]} for k, row in enumerate(records(kind))]
+    elif path.stem in ("preferences", "held_out_preferences"):
+        pairs = records("pairs")
+        rows = [{"prompt": r["prompt"], "chosen": r["completion"], "rejected": "w1"} for r in pairs]
     else:
         rows = records("pairs")
     if "user_column" in values:
@@ -125,7 +129,9 @@ class Stage:
             _write_records(swaps[flag], values | {"labels": ()} if is_text_to_label else values)
         if "num_processes" in values and command != "plan":  # tests/ranks starts real ranks
             swaps["num_processes"] = 1
-        if command == "train" and "output_dir" in values:  # each example stands for a new run
+        if command == "synthesize" and "data_path" not in values:
+            return [*arguments, "--count=3"]
+        if command in _SHORT_RUN and "output_dir" in values:  # each example stands for a new run
             shutil.rmtree(values["output_dir"], ignore_errors=True)
         # The last value of a flag is the one that counts.
         flags = [f"--{flag}={value}" for flag, value in swaps.items()]
@@ -136,5 +142,6 @@ class Stage:
     def _model_for(self, name, values):
         if "labels" in values:
             return self.trained("classifier")
+        is_classifier = "label_column" in values and "count" not in values
         families = (family for family in ("llama", "mixtral", "t5") if family in name.lower())
-        return self.workshop.model(next(families, "bert" if "label_column" in values else "gpt2"))
+        return self.workshop.model(next(families, "bert" if is_classifier else "gpt2"))

@@ -115,6 +115,7 @@ def names_for_snippets(workshop):
         "tokenizer": tokenizer,
         "optimizer": torch.optim.AdamW(model.parameters()),
         "train": train,
+        "pairs": [{"prompt": "w1 ", "chosen": "w2 ", "rejected": "w3 "}] * RECORDS,
         "loader": torch.utils.data.DataLoader(train, batch_size=RECORDS // 2),
         "batch": torch.utils.data.default_collate(train[:3]),
         "losses_of": losses_of,
