@@ -11,8 +11,8 @@ import transformers as tf
 from truetune.cli import main
 
 TEMPLATE = (
-    "{% for t in messages %}{{ {'system': 'w9', 'user': '<s>'}.get(t.role, 'w0') }} {{ t.content }} "
-    "{% endfor %}{{ 'w0 ' * add_generation_prompt }}"
+    "{% for t in messages %}{{ {'system': 'w9', 'user': '<s>'}.get(t.role, 'w0') }} "
+    "{{ t.content }} {% endfor %}{{ 'w0 ' * add_generation_prompt }}"
 )
 
 

@@ -123,7 +123,8 @@ def test_rows_may_be_moved_away_but_not_changed(folder, capsys):
 
 
 def test_a_file_that_was_not_drawn_gets_no_guarantee(folder, tmp_path, capsys):
-    assert main(f"export {folder} --output_dir {(copy := tmp_path / 'copy')}".split()) == 0
+    copy = tmp_path / "copy"
+    assert main(f"export {folder} --output_dir {copy}".split()) == 0
     (copy / "synthetic.csv").write_text("real records\n")
     assert main(f"synthesize {copy} --count 2".split()) == 2
     assert "was not drawn from this model" in capsys.readouterr().err
@@ -131,7 +132,8 @@ def test_a_file_that_was_not_drawn_gets_no_guarantee(folder, tmp_path, capsys):
 
 @pytest.mark.parametrize("second", [["--target_epsilon", "8", "--labels", "happy,sad"], []])
 def test_a_new_model_sets_the_earlier_rows_aside(base, tmp_path, capsys, second):
-    assert main(command(base, out := tmp_path / "out", *TEXT_ONLY)) == 0
+    out = tmp_path / "out"
+    assert main(command(base, out, *TEXT_ONLY)) == 0
     assert "NOT PRIVATE" in capsys.readouterr().out
     earlier = (out / "synthetic.csv").read_bytes()
     assert main(command(base, out, *TEXT_ONLY, *second, "--overwrite_output_dir")) == 0

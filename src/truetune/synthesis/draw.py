@@ -28,8 +28,6 @@ from truetune.storage import write_atomically
 from truetune.synthesis.sampling import Row, RowSampler
 from truetune.training.private.history import require_same_base
 
-_BATCH_SIZE = 64
-
 
 @dataclass(frozen=True)
 class Draw:
@@ -74,8 +72,7 @@ class Draw:
         try:
             saved = LoadedModel.read(stored, device_for(self.model.use_cpu), precision)
             require_same_base(saved.model)
-            size = self.batch_size or _BATCH_SIZE
-            sampler = RowSampler(saved, self.asked, ComputeContext(precision), size)
+            sampler = RowSampler(saved, self.asked, ComputeContext(precision), self.batch_size)
             with progress("drawing", count) as advance:
                 rows = sampler.rows(count, seed, advance)
         except (torch.OutOfMemoryError, MemoryError) as error:

@@ -23,6 +23,7 @@ from truetune.tasks.text_generation import stop_tokens
 Row = dict[str, str]  # by the columns' keys
 
 _TOKENS_AT_A_TIME = 4
+_FIRST_BATCH, _LARGEST_BATCH, _TOKENS_IN_A_BATCH = 32, 512, 16_384
 _MOST_DRAWS_FOR_A_ROW, _FEWEST_DRAWS = 20, 200
 
 
@@ -36,9 +37,13 @@ def quotas(counts: Mapping[str, float], rows: int) -> dict[str, int]:
 
 class RowSampler:
     def __init__(
-        self, saved: LoadedModel, asked: SynthesisSettings, computing: ComputeContext, size: int
+        self,
+        saved: LoadedModel,
+        asked: SynthesisSettings,
+        computing: ComputeContext,
+        size: int | None,
     ) -> None:
-        """`size` is the most rows in a batch."""
+        """`size` is the most rows in a batch. By default the rows' lengths so far decide."""
         assert saved.task_info.table
         saved.require_generation()
         self._saved, self._computing, self._size = saved, computing, size
@@ -55,7 +60,7 @@ class RowSampler:
             return_dict_in_generate=True,
             use_cache=True,
         )
-        self.draws = Counter[str]()
+        self.draws, self._tokens = Counter[str](), 0
 
     def rows(self, count: int, seed: int, advance: Callable[[int], None]) -> list[Row]:
         """Each label gets its quota, however often its rows have to be drawn again."""
@@ -81,10 +86,17 @@ class RowSampler:
                     "model has not learnt their form. It is saved, but no row was written. Train "
                     "for longer, with fewer --columns, or with a higher --max_length."
                 )
-            self.draws[label] += (size := min(self._size, quota - done))
+            self.draws[label] += (size := min(self._batch_size(), quota - done))
             parsed = (self._format.parsed(label, text) for text in self._written(prompt, size))
             done += len(batch := list(filter(None, parsed)))
             yield batch
+
+    def _batch_size(self) -> int:
+        """A batch's last steps have few rows, and are slow for each, so batches should be large."""
+        if self._size or not self._tokens:
+            return self._size or _FIRST_BATCH
+        fitting = _TOKENS_IN_A_BATCH * self.draws.total() // self._tokens
+        return max(min(fitting, _LARGEST_BATCH), 1)
 
     @torch.no_grad()
     def _written(self, prompt: list[int], size: int) -> list[str]:
@@ -94,6 +106,7 @@ class RowSampler:
         """
         model, tokenizer = self._saved.model, self._saved.tokenizer
         ids, cache, texts = torch.tensor([prompt] * size, device=model.device), None, []
+        self._tokens += ids.numel()
         stops = torch.tensor(self._stops, device=model.device)
 
         def write() -> object:
@@ -102,16 +115,17 @@ class RowSampler:
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
                     max_new_tokens=min(room, _TOKENS_AT_A_TIME),
-                    **({} if cache is None else {"past_key_values": cache}),
+                    **({} if cache is None else {"cache": cache}),
                 )
 
         while len(ids) and (room := self._saved.task_info.max_length - ids.size(1)) > 0:
             output: Any = self._computing.of(model, write)
+            self._tokens += output.sequences.numel() - ids.numel()
             written = output.sequences[:, len(prompt) :]
             has_ended = torch.isin(written, stops).any(1)
             texts += tokenizer.batch_decode(written[has_ended], skip_special_tokens=True)
             going: Any = (~has_ended).nonzero()[:, 0]
-            ids, cache = output.sequences[going], output.past_key_values
+            ids, cache = output.sequences[going], output.cache
             if not isinstance(cache, Cache) or not len(ids):  # The next call reads the ids anew.
                 cache = None
             elif has_ended.any():
