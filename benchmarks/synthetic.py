@@ -27,7 +27,7 @@ from truetune.tasks.synthesis import RowFormat
 PRIVATE = "--target_epsilon 8"
 ORDINARY = "--learning_rate 3e-4 --disable_dropout"
 GENERATORS = {"private": PRIVATE, "ordinary": f"{ORDINARY} --max_steps 200 --global_batch_size 48"}
-ROWS, ROWS_AT_A_TIME = 4000, 2000
+ROWS_AT_A_TIME = 2000
 SECRET, RECORDS = "Its door code is 4071 5523.", 1500
 # The flags, the number of records that hold the secret, and the number of rows.
 PLANTINGS = {
@@ -66,7 +66,7 @@ def synthesized(folder, flags, count):
     return path
 
 
-def untrained(path):
+def untrained(path, count):
     """The model has not learnt to stop, so a row is the first line that it writes."""
     if path.exists():
         return path
@@ -74,7 +74,7 @@ def untrained(path):
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(GPT), []
     form = RowFormat(Columns(text_column="sentence", label_column="label", other_columns=()))
     torch.manual_seed(0)
-    for label in ROWS // 200 * "01":
+    for label in count // 200 * "01":
         texts = []
         while len(texts) < 100:
             inputs = tokenizer([form.prompt(label)] * (100 - len(texts)), return_tensors="pt")
@@ -86,20 +86,20 @@ def untrained(path):
     return write(path, rows)
 
 
-def sst2(data, runs, names):
-    print("| generator | distilbert's accuracy on the dev set |\n| --- | --- |")
+def sst2(data, runs, names, count):
+    print("| generator | rows | distilbert's accuracy on the dev set |\n| --- | --- | --- |")
     for name in names or (*GENERATORS, "untrained"):
-        folder, classifier = runs / name, runs / f"{name}_classifier"
+        folder, classifier = runs / name, runs / f"{name}_classifier_{count}"
         if name == "untrained":
-            rows = untrained(folder / "synthetic.csv")
+            rows = untrained(folder / f"{count}.csv", count)
         else:
             flags = f"--data_path {data / 'sst2/train.csv.gz'} {GENERATORS[name]}"
-            rows = synthesized(folder, flags, ROWS)
+            rows = write(runs / "rows.csv", read(synthesized(folder, flags, count))[:count])
         if not (classifier / "truetune.json").exists():
             flags = f"--output_dir {classifier} --num_train_epochs 1 --skip_bad_records"
             truetune(f"train --model_name {BERT} --data_path {rows} {flags}")
         scores = truetune(f"evaluate {classifier} --data_path {data / 'sst2/dev.csv'} --json")
-        print(f"| {name} | {json.loads(scores)['accuracy']:.1%} |", flush=True)
+        print(f"| {name} | {count:,} | {json.loads(scores)['accuracy']:.1%} |", flush=True)
 
 
 def e2e_table(data, copies):
@@ -138,9 +138,12 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path)
     parser.add_argument("--generators", nargs="+", choices=[*GENERATORS, "untrained"])
+    parser.add_argument("--rows", type=int, default=4000, help="for sst2's classifier")
     options = parser.parse_args()
-    benchmark = sst2 if options.benchmark == "sst2" else secret
-    benchmark(options.data, options.runs, options.generators)
+    if options.benchmark == "sst2":
+        sst2(options.data, options.runs, options.generators, options.rows)
+    else:
+        secret(options.data, options.runs, options.generators)
 
 
 if __name__ == "__main__":
