@@ -23,13 +23,13 @@ def rows(seed, count=300, share=0.25):
 
 
 def findings_on(synthetic, train):
-    return Comparison(TABLE, synthetic, train, rows(2)).findings(train)
+    return Comparison(TABLE, synthetic, train, rows(2)).findings(lambda: train)
 
 
 def test_fresh_rows_are_as_useful_as_real_ones_and_raise_no_alarm():
     findings = findings_on(rows(0), rows(1))
     assert findings.accuracies == {MARKUP: (1, 1, 0.75)}
-    assert findings.nearer_share == pytest.approx(0.5, abs=0.1)
+    assert findings.nearer.found == pytest.approx(0.5, abs=0.1)
     assert not findings.warnings()
 
 
@@ -40,8 +40,16 @@ def test_rows_with_swapped_labels_are_useless():
 
 def test_copied_records_are_nearer_to_the_training_records():
     findings = findings_on(rows(1), rows(1))
-    assert findings.is_nearer
+    assert findings.nearer.is_high
     assert findings.nearness.rows[-1] == ("the same words", [1, 0])
+
+
+def test_copies_are_found_although_few_records_are_held_out():
+    train = rows(1, 4500)
+    for synthetic, is_copied in ((train[::3], True), (rows(0, 1500), False)):
+        findings = Comparison(TABLE, synthetic, train, rows(2, 500)).findings(lambda: train)
+        assert (findings.nearer.is_high, findings.verbatim.is_high) == (is_copied, is_copied)
+        assert findings.verbatim.found == pytest.approx(float(is_copied), abs=0.01)
 
 
 def test_nearness_is_a_cosine():

@@ -6,7 +6,9 @@ import json
 import random
 import shutil
 from collections import Counter
+from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 import transformers as tf
@@ -17,12 +19,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.distributed.crew import run
 from tests.tasks.jobs import write
 from truetune.cli import main
+from truetune.cli.synthesize import PARSER
 from truetune.data.reading.columns import Columns
 from truetune.models.for_inference import LoadedModel
 from truetune.models.objectives.task_loss import ComputeContext
+from truetune.settings.data import DataSettings
 from truetune.settings.synthesize import SynthesisSettings
 from truetune.synthesis import sampling
 from truetune.tasks.synthesis import RowFormat
+from truetune.training.setup.dataset import Records
 
 WORDS = {"happy": ["fine", "good", "=great"], "sad": ["bad", "poor", "dull"]}
 WARDS = {"happy": "north", "sad": "south"}
@@ -126,8 +131,10 @@ def test_a_file_that_was_not_drawn_gets_no_guarantee(folder, tmp_path, capsys):
     copy = tmp_path / "copy"
     assert main(f"export {folder} --output_dir {copy}".split()) == 0
     (copy / "synthetic.csv").write_text("real records\n")
-    assert main(f"synthesize {copy} --count 2".split()) == 2
-    assert "was not drawn from this model" in capsys.readouterr().err
+    assert [main(f"synthesize {copy} --count 2".split()), main(["epsilon", str(copy)])] == [2, 2]
+    assert "synthetic.csv was added" in capsys.readouterr().err
+    (copy / "synthetic.csv").unlink()
+    assert main(f"synthesize {folder} --count 2 --output_dir {copy}".split()) == 2
 
 
 @pytest.mark.parametrize("second", [["--target_epsilon", "8", "--labels", "happy,sad"], []])
@@ -150,6 +157,7 @@ def test_two_sharded_ranks_write_one_file(base, tmp_path):
 
 def test_the_other_commands_take_the_model(trained, base):
     assert main(f"evaluate {trained} --data_path {base / 'table.csv'}".split()) == 0
+    assert main(["evaluate", str(trained), "--data_path", str(base / "table.csv"), *COLUMNS]) == 0
     assert main(["generate", str(trained), "--prompt", "mood: sad"]) == 0
 
 
@@ -172,6 +180,42 @@ def test_a_model_that_writes_no_whole_row_is_saved_and_gives_up(base, tmp_path, 
     assert "has not learnt their form" in capsys.readouterr().err
     assert (tmp_path / "out/model.safetensors").exists()
     assert not (tmp_path / "out/synthetic.csv").exists()
+
+
+def test_a_label_whose_rows_do_not_parse_leaves_its_share_to_the_others(
+    folder, monkeypatch, capsys
+):
+    parsed = RowFormat.parsed
+    monkeypatch.setattr(RowFormat, "parsed", lambda *a: None if a[1] == "sad" else parsed(*a))
+    assert main(f"synthesize {folder} --count 100".split()) == 0
+    assert [row[2] for row in rows_in(folder)[41:]] == 100 * ["happy"]
+    assert 'label "sad"' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "names", "label"),
+    [
+        ("t.parquet", "", ("Text", "Label", "n"), "Label"),
+        ("t.csv", "", ("Text", "Label", "n"), "Label"),
+        ("t.csv", "--columns n", ("Text", "n"), None),
+        ("t.csv", "--columns n --label_column label", ("Text", "Label", "n"), "Label"),
+        ("t.jsonl", "", ("Label", "Text", "n"), "Label"),
+        ("t.txt", "", ("text",), None),
+    ],
+)
+def test_the_columns_follow_from_the_header_and_the_flags(tmp_path, name, flags, names, label):
+    frame = pd.DataFrame({"Text": ["a", "b"], "Label": ["x", "y"], "n": [1, None]}, ["i", "j"])
+    writers = {"t.parquet": frame.to_parquet, "t.csv": frame.to_csv, "t.txt": frame.to_string}
+    writers.get(name, partial(frame.to_json, orient="records", lines=True))(tmp_path / name)
+    data = PARSER.parse(f"--data_path {tmp_path / name} {flags}".split()).build(DataSettings)
+    table = Records.read(data, kind="table").table
+    assert (table.names, table.label) == (names, label)
+
+
+def test_a_long_row_keeps_its_label(base, capsys):
+    flags = command(base, base / "unused", *COLUMNS, "--max_length", 9, "--task", "synthesis")
+    assert main(["plan", *flags[1:8], *flags[10:]]) == 0
+    assert "The longest:\n  mood:" in capsys.readouterr().out
 
 
 CELLS = st.text(st.sampled_from('ab:\n"\\ é,'), max_size=8).map(str.strip)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import random
 import shutil
 from itertools import groupby
@@ -131,6 +132,37 @@ def test_a_resumed_run_keeps_the_reference_that_it_began_with(flags, tmp_path):
     resume = f"--resume_from_checkpoint {tmp_path / 'out.run/checkpoint-1'}"
     assert main(["train", *flags("gpt2", resume, out="again")]) == 0
     assert_same_weights(tmp_path / "again", tmp_path / "out")
+    swapped = f"{resume} --model_name {tmp_path / 'out'}"
+    assert main(["train", *flags("gpt2", swapped, out="swapped")]) == 2
+
+
+def test_stored_adapters_are_the_reference_in_4_bits_and_without_dropout(
+    flags, workshop, tmp_path, capsys
+):
+    sft = f"train --model_name {workshop.model('llama')} --data_path {workshop.data('pairs')} "
+    sft += (
+        f"--output_dir {tmp_path / 'sft'} {LORA} --lora_dropout 0.3 --learning_rate 0.1 --use_cpu"
+    )
+    assert main(sft.split()) == 0
+    more = f"--model_name {tmp_path / 'sft'} --use_peft --load_in_4bit --learning_rate 1e-9"
+    assert main(["train", *flags("llama", more)]) == 0
+    first = json.loads((tmp_path / "out.run/log.jsonl").read_text().splitlines()[0])
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert main(f"export {tmp_path / 'out'} --output_dir {tmp_path / 'whole'}".split()) == 0
+    for folder in ("out", "whole"):
+        capsys.readouterr()
+        main(f"evaluate {tmp_path / folder} --data_path {tmp_path / 'pairs.jsonl'} --json".split())
+        assert json.loads(capsys.readouterr().out)["margin"] == pytest.approx(0, abs=1e-4)
+
+
+def test_an_input_follows_its_instruction(flags):
+    start = prepared(
+        flags("gpt2", rows=[{"instruction": "w1", "input": "w2", "chosen": "w3", "rejected": "w4"}])
+    )
+    assert start.tokenizer.decode(start.train.source.items[0].input_ids[0]).split()[:2] == [
+        "w1",
+        "w2",
+    ]
 
 
 @pytest.mark.parametrize("more", ["", LORA])

@@ -28,6 +28,8 @@ from truetune.models.history import history_of
 from truetune.models.objectives.preference_loss import PreferenceLosses
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import depends_on_padding
+from truetune.models.quantised import round_as_quantised
+from truetune.models.save_pretrained import Reference
 from truetune.models.source import is_commit
 from truetune.models.stored_model import StoredModel
 from truetune.tasks.base import Result
@@ -52,7 +54,8 @@ def evaluate(request: Request, log: Callable[[str], None]) -> Result:
     task.require_kind(examples, f"{settings.model_name_or_path} ({task.title})")
     losses_of = TaskLosses(task, "bf16" if settings.bf16 else "fp32")
     if task.needs_reference:
-        losses_of = PreferenceLosses.of(losses_of, saved.task_info.beta)
+        reference = saved.task_info.reference
+        losses_of = PreferenceLosses.of(losses_of, reference.beta if reference else None)
     elif settings.ref_model:
         raise InputError(f"--ref_model is for preferences, and {examples.source} has none.")
     return losses_of.task.evaluate(Evaluator(request, saved, losses_of, log))
@@ -147,28 +150,31 @@ class Evaluator:
     @contextmanager
     def _reference(self) -> Iterator[nn.Module]:
         """Gives the model that DPO's rewards are measured from."""
-        settings, model, revision = self.request.settings, self.saved.model, None
-        if (name := settings.ref_model) is None and (name := self.saved.task_info.ref_model):
-            last = history_of(model).runs[-1]
-            is_pinned = last.base_model == name and is_commit(last.revision)
-            revision = last.revision if is_pinned else None
-        if name:
-            try:
-                stored = StoredModel.read(name, revision, settings.trust_remote_code)
-            except InputError as error:
-                raise InputError(f"The reference model (--ref_model): {error}") from error
-            reference = model_for(stored, None, settings.use_cpu, settings.bf16)
-            if reference.tokenizer.get_vocab() != self.saved.tokenizer.get_vocab():
-                raise InputError(f"{name} has another vocabulary. Give another --ref_model.")
-            yield reference.model
-        elif self.request.stored.adapters:
-            with model.disable_adapter():
-                yield model
-        else:
+        settings, adapters = self.request.settings, self.request.stored.adapters
+        base = adapters.config.base_model_name_or_path if adapters else None
+        trained = self.saved.task_info.reference or Reference(base, False, None)
+        if not (name := settings.ref_model or trained.model):
             raise InputError(
-                f"{settings.model_name_or_path} names no model that it was tuned from, and "
-                "preferences are scored against one. Pass --ref_model."
+                f"{settings.model_name_or_path} does not name the model that it was tuned from, "
+                "and preferences are scored against that. Pass --ref_model."
             )
+        if name == base:
+            with self.saved.model.disable_adapter():
+                yield self.saved.model
+            return
+        runs = history_of(self.saved.model).runs[-1:]
+        commits = (run.revision for run in runs if run.base_model == name)
+        revision = next(filter(is_commit, commits), None)
+        try:
+            stored = StoredModel.read(name, revision, settings.trust_remote_code)
+        except InputError as error:
+            raise InputError(f"The reference model (--ref_model): {error}") from error
+        reference = model_for(stored, None, settings.use_cpu, settings.bf16)
+        if reference.tokenizer.get_vocab() != self.saved.tokenizer.get_vocab():
+            raise InputError(f"{name} has another vocabulary. Give another --ref_model.")
+        if trained.in_4bit and name == trained.model:
+            round_as_quantised(reference.model, reference.model.device)
+        yield reference.model
 
     def _encoded(
         self, records: list[Example], labels: Sequence[str] | None

@@ -60,8 +60,10 @@ class Request:
         )
         if settings.task and task.needs_reference:
             columns = replace(columns, chosen_column=settings.chosen_column or "chosen")
-        if (info := stored.task_info) and info.table and not columns.are_named:
-            columns = info.table.columns
+        is_open = not (settings.task or settings.prompt_column or settings.target_column)
+        if (table := stored.task_info and stored.task_info.table) and is_open:
+            text, label = settings.text_column or table.text, settings.label_column or table.label
+            columns = replace(table.columns, text_column=text, label_column=label)
         source = Source(
             settings.data_path,
             held_out=True,

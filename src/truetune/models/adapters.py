@@ -82,6 +82,13 @@ def apply_peft_config(model: PreTrainedModel, config: Any, new_weights: Sequence
     return peft.get_peft_model(model, config)
 
 
+def turn_dropout_off(model: nn.Module) -> None:
+    """This also reaches adapters, whose dropout is not in the model's config."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+
+
 def pin_base_model(model: nn.Module) -> None:
     """Makes saved adapters name their base by its full path, or with its commit on the Hub."""
     if not isinstance(model, peft.PeftModel):

@@ -24,6 +24,7 @@ from truetune.models.adapters import (
     apply_peft_config,
     freeze_all_but_biases,
     pin_base_model,
+    turn_dropout_off,
     upcast_frozen_weights,
 )
 from truetune.models.from_pretrained import (
@@ -127,6 +128,8 @@ def set_up_model(
     if not mesh.ranks.is_simulated:
         losses_of = with_head(without_needless_mask(losses_of, model, mesh.ranks), model)
     if task.needs_reference:
+        if asked.disable_dropout and spec.stored.adapters:
+            turn_dropout_off(model)
         losses_of = PreferenceLosses.of(losses_of, settings.recipe.beta)
     return model.train(), losses_of
 

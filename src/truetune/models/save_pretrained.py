@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,15 @@ _UNTRUSTED: dict[str, Any] = {"trust_remote_code": False}
 
 
 @dataclass(frozen=True)
+class Reference:
+    """Says what a model's rewards were measured from."""
+
+    model: str | None  # None if a script loaded it, and may have changed it since
+    in_4bit: bool
+    beta: float | None
+
+
+@dataclass(frozen=True)
 class TaskInfo:
     """Holds what it takes to put a prompt to the model as training did."""
 
@@ -48,8 +57,7 @@ class TaskInfo:
     reads_context: bool | None = None  # A record's "input" or "context" followed its prompt.
     table: Table | None = None  # of a model that writes synthetic rows
     label_counts: dict[str, float] | None = None  # Its rows have this mix.
-    ref_model: str | None = None  # of preference tuning; None is this one with its adapters off
-    beta: float | None = None
+    reference: Reference | None = None  # of preference tuning
 
 
 def save_pretrained(
@@ -72,8 +80,9 @@ def save_pretrained(
     if to is not None and tokenizer is not None:
         tokenizer.save_pretrained(to)
     if to is not None and task_info is not None:
-        stored = {"format_version": _TASK_INFO_VERSION, **vars(task_info)}
-        stored |= {"task": task_info.task.name, "table": task_info.table and vars(task_info.table)}
+        stored: dict[str, Any] = {"format_version": _TASK_INFO_VERSION, **vars(task_info)}
+        stored |= {name: asdict(part) for name in ("table", "reference") if (part := stored[name])}
+        stored["task"] = task_info.task.name
         write_atomically(to / USAGE_FILE, json.dumps(stored, indent=2))
 
 
@@ -184,6 +193,7 @@ def read_task_info(folder: Path) -> TaskInfo | None:
     stored = read_versioned(path, _TASK_INFO_VERSION)
     try:
         labels = tuple(stored["labels"]) if stored["labels"] else None
+        table, counts = stored.get("table"), stored.get("label_counts")
         return TaskInfo(
             task_named(stored["task"]),
             stored["kind"],
@@ -192,8 +202,9 @@ def read_task_info(folder: Path) -> TaskInfo | None:
             bool(stored["base_in_4bit"]),
             str(column) if (column := stored.get("input_column")) else None,
             None if (reads := stored.get("reads_context")) is None else bool(reads),
-            (t := stored.get("table")) and Table(tuple(t["names"]), t["text"], t["label"]),
-            *map(stored.get, ("label_counts", "ref_model", "beta")),
+            table=table and Table(tuple(table["names"]), table["text"], table["label"]),
+            label_counts=counts and {label: float(counts[label]) for label in labels or ()},
+            reference=Reference(**stored["reference"]) if stored.get("reference") else None,
         )
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or train again.") from error

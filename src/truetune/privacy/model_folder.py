@@ -9,16 +9,19 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from truetune.errors import InputError
+from truetune.privacy.caveats import covers_rows
 from truetune.privacy.history import HISTORY_FILE
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.release_files import (
     ALLOWED_FILES,
     MANIFEST,
     MODEL_FILES,
+    SYNTHETIC_FILE,
     USAGE_FILE,
     WEIGHT_FILES,
     digest_of,
@@ -68,6 +71,15 @@ def is_temporary(path: Path) -> bool:
 
 def holds_model(folder: Path) -> bool:
     return folder.is_dir() and bool(files_like(folder, WEIGHT_FILES))
+
+
+def names_to_verify(folder: Path, statement: dict[str, Any]) -> list[str]:
+    """Gives the files that a statement lists, and others that a reader would take it to cover."""
+    names = {*statement["sha256"], *(path.name for path in files_like(folder, MODEL_FILES))}
+    names -= {*CLAIMS, SYNTHETIC_FILE}
+    if covers_rows(statement) and (folder / SYNTHETIC_FILE).exists():
+        names.add(SYNTHETIC_FILE)
+    return sorted(names)
 
 
 def recover(folder: Path) -> None:

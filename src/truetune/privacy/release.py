@@ -18,15 +18,12 @@ from truetune.privacy.history import (
     HistoryEntry,
 )
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
-from truetune.privacy.model_folder import CLAIMS, recover, replace_model, staging_in
+from truetune.privacy.model_folder import names_to_verify, recover, replace_model, staging_in
 from truetune.privacy.release_files import (
     ALLOWED_FILES,
-    MODEL_FILES,
     RUN_MARKER,
-    SYNTHETIC_FILE,
     USAGE_FILE,
     digest_of,
-    files_like,
     matches,
     names_in,
 )
@@ -101,10 +98,9 @@ def verified_statement(folder: Path) -> dict[str, Any]:
         return statement
     if not isinstance(digests := statement.get("sha256"), dict):
         raise InputError(f'{folder / STATEMENT_FILE}: "sha256" is damaged. Restore it.')
-    for name in sorted({*digests, *(path.name for path in files_like(folder, MODEL_FILES))}):
+    for name in names_to_verify(folder, statement):
         path = folder / name
-        is_free = name in CLAIMS or (name == SYNTHETIC_FILE and not path.exists())
-        if not is_free and not (path.is_file() and digests.get(name) == digest_of(path)):
+        if not (path.is_file() and digests.get(name) == digest_of(path)):
             change = "added" if name not in digests else "changed" if path.exists() else "removed"
             raise PrivacyError(
                 f"{path} was {change} after {STATEMENT_FILE} "

@@ -21,10 +21,9 @@ _ON_USE = (
 )
 _NO_CLASSES = "No column holds classes, so there is no classifier to train."
 _ON_NEARNESS = (
-    "Nearness is the cosine between a row's words and those of the most similar record, among "
-    "equally many training and held-out records. If the model copies nothing, the two look alike, "
-    "and about half of the rows are nearer to a training record. Held-out records of another "
-    "kind than the training records also raise that share."
+    "Nearness is the cosine between a row's words and those of the most similar record. Its plot "
+    "takes equally many training and held-out records, so if the model copies nothing, the two "
+    "look alike. Held-out records of another kind than the training records also look like copying."
 )
 _ON_COPIES = (
     "Every row was compared with every training record, for long numbers, codes and e-mail "
@@ -45,18 +44,34 @@ class Bars:
 
 
 @dataclass(frozen=True)
+class Share:
+    """A share of the synthetic rows, beside what it would be if the model copied nothing."""
+
+    found: float
+    by_chance: float
+    is_high: bool  # Chance explains it poorly.
+
+
+@dataclass(frozen=True)
 class Findings:
     sizes: Mapping[str, int]
     accuracies: Mapping[str, tuple[float, float, float]]  # by column, in the order of _TRAINED_ON
     distributions: Sequence[Bars]
     nearness: Bars
-    nearer_share: float  # of the rows, to a training record than to a held-out one
-    is_nearer: bool  # than chance explains
+    nearer: Share  # to a training record than to a held-out one
+    verbatim: Share  # with the words of a training record's text
     copies: Sequence["Copy"]
 
     @property
     def flagged_rows(self) -> int:
         return len({row for copy in self.copies for row in copy.rows})
+
+    @property
+    def shares(self) -> dict[str, Share]:
+        return {
+            "are nearest to a training record": self.nearer,
+            "repeat a training record's text": self.verbatim,
+        }
 
     def in_words(self) -> Iterator[str]:
         """They quote no record."""
@@ -74,20 +89,19 @@ class Findings:
                 "Possible copies: rows that share an identifier or an unusual passage with "
                 f"training records: {self.flagged_rows:,}."
             )
-        if self.is_nearer:
-            found.append(
-                f"Possible copies: {self.nearer_share:.0%} of the rows are nearer to a training "
-                "record than to a held-out one, where chance gives half."
-            )
-        return found
+        return found + [
+            f"Possible copies: {share.found:.1%} of the rows {what}, where chance gives about "
+            f"{share.by_chance:.1%}."
+            for what, share in self.shares.items()
+            if share.is_high
+        ]
 
 
 def write_synthetic_report(
     path: Path, title: str, findings: Findings, guarantee: str | None
 ) -> None:
     headlines = [(name, f"{size:,}") for name, size in findings.sizes.items()]
-    headlines.append(("Nearer to a training record", f"{findings.nearer_share:.0%}"))
-    headlines.append(("Rows with a possible copy", f"{findings.flagged_rows:,}"))
+    headlines.append(("Rows with a copied identifier or passage", f"{findings.flagged_rows:,}"))
     notes = [
         "<strong>Not for release.</strong> This page compares the rows with the records, with no "
         "noise added.",
@@ -100,7 +114,9 @@ def write_synthetic_report(
         use = f"<p>{_ON_USE}</p>{_figures([_figure(bars, 1)])}"
     remarks = [_ON_NEARNESS, _ON_COPIES, *([_DO_NOT_FILTER] if guarantee else [])]
     copying = "".join(f"<p>{each}</p>" for each in remarks)
-    copying += _figures([_figure(findings.nearness), _copies(findings.copies)])
+    shares = [(what, (each.found, each.by_chance)) for what, each in findings.shares.items()]
+    beside_chance = _figure(Bars("Rows that", ("Found", "By chance"), shares), 1)
+    copying += _figures([_figure(findings.nearness), beside_chance, _copies(findings.copies)])
     parts = [
         caution(notes),
         f'<dl class="headline">{terms(headlines)}</dl>',

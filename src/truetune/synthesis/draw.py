@@ -9,16 +9,16 @@ from pathlib import Path
 
 import torch
 
-from truetune.data.reading.records import column_key
+from truetune.data.reading.records import column_key, quoted
 from truetune.data.reading.table import Table
 from truetune.distributed.process_group import device_for
-from truetune.errors import InputError, PrivacyError, TrainingError
+from truetune.errors import InputError, TrainingError
 from truetune.evaluation.evaluator import progress
 from truetune.evaluation.predictions_file import inert, sheet_writer
 from truetune.models.for_inference import LoadedModel
 from truetune.models.objectives.task_loss import ComputeContext
 from truetune.models.stored_model import StoredModel
-from truetune.privacy.model_folder import locked, replace_model, staging_in
+from truetune.privacy.model_folder import holds_model, locked, replace_model, staging_in
 from truetune.privacy.release import verified_statement
 from truetune.privacy.release_files import SYNTHETIC_FILE, digest_of, names_in
 from truetune.privacy.statement import STATEMENT_FILE
@@ -50,10 +50,11 @@ class Draw:
         with locked(self.folder):
             is_own = source.is_dir() and source.samefile(self.folder)
             statement = verified_statement(source) if (source / STATEMENT_FILE).exists() else None
-            is_listed = statement is None or SYNTHETIC_FILE in statement["sha256"]
-            if path.exists() and not (is_own and is_listed):
-                error = PrivacyError if is_own else InputError
-                raise error(f"{path} was not drawn from this model. Move it away.")
+            if not is_own and (path.exists() or holds_model(self.folder)):
+                raise InputError(
+                    f"{self.folder} already holds {SYNTHETIC_FILE} or another model. Choose "
+                    "another --output_dir, or leave it out to add the rows to the model's own."
+                )
             rows = self._rows(stored, path, log)
             try:
                 escaped = self._add(rows, table, statement if is_own else None)
@@ -80,6 +81,10 @@ class Draw:
                 "Out of memory while drawing rows. The model is saved, so run truetune synthesize "
                 "on its folder, with a lower --per_device_eval_batch_size."
             ) from error
+        for label in sampler.given_up:
+            log(
+                f"Too few rows with the label {quoted(label)} parsed, so other labels got the rest."
+            )
         if again := sampler.draws.total() - count:
             log(f"Rows that did not parse were drawn again: {again:,}.")
         return rows

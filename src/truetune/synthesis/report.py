@@ -5,8 +5,11 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
+from scipy.stats import binom
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -14,16 +17,17 @@ from sklearn.pipeline import make_pipeline
 from truetune.data.dataset import Split, TokenizedDataset
 from truetune.data.reading.records import column_key
 from truetune.data.reading.table import Table
-from truetune.reporting.synthetic_page import Bars, Findings, write_synthetic_report
+from truetune.reporting.synthetic_page import Bars, Findings, Share, write_synthetic_report
 from truetune.settings.train import TrainSettings
 from truetune.synthesis.copying import copies, nearness, terms_of, words_of
 from truetune.synthesis.sampling import Row
 from truetune.training.setup.dataset import Records
 
+T = TypeVar("T")
 REPORT_FILE = "synthetic.html"
 _MOST_ROWS, _MOST_FOR_NEARNESS = 20_000, 5_000
 _MOST_CLASSES, _MOST_SHOWN, _BINS = 100, 12, 8
-_DEVIATIONS = 4
+_DEVIATIONS, _UNLIKELY = 4, 1e-3
 _SYNTHETIC_AND_REAL = ("Synthetic", "Real")
 
 
@@ -37,7 +41,7 @@ def report_on(
     table = records.table
     train = list(_rows_of(records.train, Split(most=_MOST_ROWS), table))
     held_out = list(_rows_of(records.held_out, Split(held_out=True, most=_MOST_ROWS), table))
-    every_record = _rows_of(records.train, Split(), table)
+    every_record = partial(_rows_of, records.train, Split(), table)
     findings = Comparison(table, rows, train, held_out).findings(every_record)
     for line in findings.in_words():
         log(line)
@@ -63,20 +67,20 @@ class Comparison:
     train: Sequence[Row]  # a sample of them, like `held_out`
     held_out: Sequence[Row]
 
-    def findings(self, every_record: Iterable[Row]) -> Findings:
+    def findings(self, every_record: Callable[[], Iterable[Row]]) -> Findings:
         """Copies are looked for in all the rows and all the training records."""
         short = [name for name in self.table.names if name != self.table.text]
         short.sort(key=lambda name: name != self.table.label)
         classes = [name for name in short if self._holds_classes(name)]
-        distances, nearer_share, is_nearer = self._nearness()
-        whole = (map(_whole, rows) for rows in (every_record, self.held_out))
+        distances, nearer = self._nearness()
+        whole = (map(_whole, rows) for rows in (every_record(), self.held_out))
         return Findings(
             {"Synthetic rows": len(self.synthetic), "Held-out records": len(self.held_out)},
             {name: self._accuracies(column_key(name)) for name in classes},
             [self._lengths(), *map(self._shares, classes)],
             distances,
-            nearer_share,
-            is_nearer,
+            nearer,
+            self._verbatim(every_record()),
             copies(list(map(_whole, self.synthetic)), *whole),
         )
 
@@ -127,19 +131,37 @@ class Comparison:
         rows = [row for row in _histogram(names, *bins) if any(row[1])]
         return Bars(f"Shares of {name}", _SYNTHETIC_AND_REAL, rows)
 
-    def _nearness(self) -> tuple[Bars, float, bool]:
-        """A larger set has a nearer record by chance, so the two sets are made equally large."""
-        size = min(len(self.train), len(self.held_out), _MOST_FOR_NEARNESS)
-        rows = self.synthetic[:_MOST_FOR_NEARNESS]
-        sets = (self._texts(_sample(each, size)) for each in (self.train, self.held_out))
-        to_train, to_held_out = nearness(self._texts(rows), *sets)
-        share = float(np.sign(to_train - to_held_out).mean() + 1) / 2
-        chance = math.sqrt(0.25 / len(rows) + 0.25 / size)
+    def _nearness(self) -> tuple[Bars, Share]:
+        """A larger set has a nearer record by chance, so the plot compares sets of one size."""
+        rows = self._texts(self.synthetic[:_MOST_FOR_NEARNESS])
+        train, held_out = self._texts(self.train), self._texts(self.held_out)
+        size = min(len(train), len(held_out))
+        sets = train, held_out, _sample(train, size), _sample(held_out, size)
+        to_train, to_held_out, *to_samples = nearness(rows, *sets)
+        chance = len(train) / (len(train) + len(held_out))
+        share = float(np.where(to_train == to_held_out, chance, to_train > to_held_out).mean())
+        deviation = math.sqrt(chance * (1 - chance) * (1 / len(rows) + 1 / size))
         names = [*(f"{k / 10:.1f} to {(k + 1) / 10:.1f}" for k in range(10)), "the same words"]
-        bins = ((10 * each).astype(int) for each in (to_train, to_held_out))
+        bins = ((10 * each).astype(int) for each in to_samples)
         series = "To a training record", "To a held-out record"
         bars = Bars("Nearness of each row's text", series, _histogram(names, *bins))
-        return bars, share, share > 0.5 + _DEVIATIONS * chance
+        return bars, Share(share, chance, share > chance + _DEVIATIONS * deviation)
+
+    def _verbatim(self, every_record: Iterable[Row]) -> Share:
+        """Short texts recur by chance, in the held-out records as often as in any others."""
+
+        def keys(rows: Iterable[Row]) -> Iterator[str]:
+            return (" ".join(words_of(row[column_key(self.table.text)])) for row in rows)
+
+        rows, in_train, records = Counter(keys(self.synthetic)), set(), 0
+        for key in keys(every_record):
+            records += 1
+            if key in rows:
+                in_train.add(key)
+        in_held_out, ratio = rows.keys() & keys(self.held_out), records / len(self.held_out)
+        found, chance = (sum(rows[k] for k in s) / rows.total() for s in (in_train, in_held_out))
+        odds = binom.cdf(len(in_held_out), len(in_train) + len(in_held_out), 1 / (1 + ratio))
+        return Share(found, min(chance * ratio, 1), bool(odds < _UNLIKELY))
 
 
 def _histogram(names: Sequence[str], *series: Iterable[int]) -> list[tuple[str, Sequence[float]]]:
@@ -147,7 +169,7 @@ def _histogram(names: Sequence[str], *series: Iterable[int]) -> list[tuple[str, 
     return [(name, [each[k] / each.sum() for each in counts]) for k, name in enumerate(names)]
 
 
-def _sample(rows: Sequence[Row], count: int) -> Sequence[Row]:
+def _sample(rows: Sequence[T], count: int) -> Sequence[T]:
     return random.Random(0).sample(rows, min(count, len(rows)))
 
 

@@ -10,7 +10,6 @@ from transformers import Cache, GenerationConfig
 
 from truetune.backend.architectures import unwrapped
 from truetune.backend.rng import seeded
-from truetune.data.reading.records import quoted
 from truetune.errors import TrainingError
 from truetune.gradients.fused.cpu_matmul import quick_products
 from truetune.models.for_inference import LoadedModel
@@ -61,31 +60,35 @@ class RowSampler:
             use_cache=True,
         )
         self.draws, self._tokens = Counter[str](), 0
+        self.given_up: list[str] = []  # labels
 
     def rows(self, count: int, seed: int, advance: Callable[[int], None]) -> list[Row]:
-        """Each label gets its quota, however often its rows have to be drawn again."""
-        rows = []
+        """Each label gets its quota. If too few of its rows parse, the others take the rest."""
+        counts, rows = dict(self._saved.task_info.label_counts or {"": 1}), list[Row]()
         with seeded(seed):
-            for label, quota in quotas(
-                self._saved.task_info.label_counts or {"": 1}, count
-            ).items():
-                for batch in self._batches(label, quota):
-                    rows += batch
-                    advance(len(batch))
+            while len(rows) < count:
+                if not any(counts.values()):
+                    raise TrainingError(
+                        f"Only {len(rows):,} of {self.draws.total():,} rows were whole, so the "
+                        "model has not learnt their form. It is saved, but no row was written. "
+                        "Train for longer, with fewer --columns, or with a higher --max_length."
+                    )
+                for label, quota in quotas(counts, count - len(rows)).items():
+                    for batch in self._batches(label, quota):
+                        rows += batch
+                        advance(len(batch))
+                counts = {label: n for label, n in counts.items() if label not in self.given_up}
         random.Random(seed).shuffle(rows)
         return rows
 
     def _batches(self, label: str, quota: int) -> Iterator[list[Row]]:
         """A batch has one label, so its prompts need no padding."""
         prompt, done = encode_prompt(self._saved, self._format.prompt(label)), 0
+        earlier = self.draws[label]
         while done < quota:
-            if self.draws[label] > max(_MOST_DRAWS_FOR_A_ROW * done, _FEWEST_DRAWS):
-                of_label = f" with the label {quoted(label)}" if label else ""
-                raise TrainingError(
-                    f"Only {done:,} of {self.draws[label]:,} rows{of_label} were whole, so the "
-                    "model has not learnt their form. It is saved, but no row was written. Train "
-                    "for longer, with fewer --columns, or with a higher --max_length."
-                )
+            if self.draws[label] - earlier > max(_MOST_DRAWS_FOR_A_ROW * done, _FEWEST_DRAWS):
+                self.given_up.append(label)
+                return
             self.draws[label] += (size := min(self._batch_size(), quota - done))
             parsed = (self._format.parsed(label, text) for text in self._written(prompt, size))
             done += len(batch := list(filter(None, parsed)))

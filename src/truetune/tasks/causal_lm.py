@@ -136,13 +136,13 @@ class CausalFormat:
 
     def __init__(self, encoding: Encoding) -> None:
         self._frame = Frame(Frame.of(encoding.tokenizer).start, [stop_token(encoding.tokenizer)])
-        self._capacity = self._frame.capacity(encoding.max_length, least=2)
+        self.capacity = self._frame.capacity(encoding.max_length, least=2)
 
     def prompt_ids(self, prompt: list[int]) -> list[int]:
-        return self._frame.start + _last(self._frame.without_start(prompt), self._capacity - 1)
+        return self._frame.start + _last(self._frame.without_start(prompt), self.capacity - 1)
 
     def example(self, prompt: list[int], target: list[int]) -> TokenizedExample | None:
-        frame, capacity = self._frame, self._capacity
+        frame, capacity = self._frame, self.capacity
         prompt, target = frame.without_start(prompt), frame.strip(target)
         if not target:
             return None

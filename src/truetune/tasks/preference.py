@@ -1,10 +1,8 @@
 """Preference tuning by DPO (Rafailov et al., 2023). A pair of answers is one example."""
 
-import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from truetune.data.batching.collate import Tensors
 from truetune.data.example import IGNORE_INDEX, TokenizedExample
 from truetune.data.reading.columns import PREFERENCE_KINDS, Kind
 from truetune.data.reading.examples import Example, Examples
+from truetune.data.reading.lists import common_prefix_length
 from truetune.data.tokenization.chat_template import ChatFormat
 from truetune.data.tokenization.tokenize import Encoding, encode_each
 from truetune.tasks.base import Result, pad_id_of
@@ -57,8 +56,8 @@ class Preference(CausalLM):
         yield from map(joined, sequences, sequences)
 
     def dummy_example(self, ids: list[int], classes: int = 0) -> TokenizedExample:
-        """The rejected answer has the same tokens in another order."""
-        answers = ids, [ids[0], *reversed(ids[:-1])]
+        """The rejected answer has each token's neighbour in the vocabulary."""
+        answers = ids, [ids[0], *(abs(token - 1) for token in ids[1:])]
         return pair_of([CausalLM.dummy_example(self, each) for each in answers], 0)
 
     def shortened(self, example: TokenizedExample, most: int) -> TokenizedExample:
@@ -132,7 +131,7 @@ def _fitted(
 
 
 def _first_difference(chosen: TokenizedExample, rejected: TokenizedExample) -> int:
-    return sum(takewhile(bool, map(operator.eq, chosen.input_ids, rejected.input_ids)))
+    return common_prefix_length(chosen.input_ids, rejected.input_ids)
 
 
 def _cut(answer: TokenizedExample, kept: slice) -> TokenizedExample:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
 from transformers import PreTrainedConfig
 
@@ -61,6 +63,14 @@ def _on_one_line(cell: str) -> str:
     return json.dumps(cell, ensure_ascii=False) if needs_quotes else cell
 
 
+def _example(causal: CausalFormat, prompt: list[int], target: list[int]) -> TokenizedExample | None:
+    """The end of the text gives way, since a row is drawn after its whole prompt."""
+    if (room := causal.capacity - len(prompt)) < 1:
+        raise InputError("A row's label and first name leave it no room. Raise --max_length.")
+    example = causal.example(prompt, target[:room])
+    return example and replace(example, truncated=len(target) > room)
+
+
 class Synthesis(CausalLM):
     name, title = "synthesis", "writer of synthetic rows"
     kinds = ("table",)
@@ -78,7 +88,7 @@ class Synthesis(CausalLM):
             prompts = [rows.prompt(record.target) for record in chunk]
             targets = [rows.target(record.cells or {}, record.prompt) for record in chunk]
             both = (plain_ids(encoding.tokenizer, texts) for texts in (prompts, targets))
-            yield from map(causal.example, *both)
+            yield from map(partial(_example, causal), *both)
 
     def encode_prompt(self, prompt: str, encoding: Encoding, kind: Kind) -> list[int]:
         return super().encode_prompt(prompt, encoding, "text")

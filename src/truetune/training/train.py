@@ -33,7 +33,12 @@ from truetune.training.optim.loss_scale import LossScale
 from truetune.training.optim.weight_averaging import WeightAverage
 from truetune.training.private.plan import Accountant
 from truetune.training.private_head import HeadWeights, fit_private_head
-from truetune.training.ref_log_probs import fill_ref_log_probs, pairs_to_train_on
+from truetune.training.ref_log_probs import (
+    REFERENCE,
+    fill_ref_log_probs,
+    identify_reference,
+    pairs_to_train_on,
+)
 from truetune.training.run import Run
 from truetune.training.save import SaveError, save_report, save_run, try_saving
 from truetune.training.setup.auto_batch_size import limit_that_fits
@@ -104,6 +109,7 @@ def _score_with_the_reference(run: Run, state: TrainState, hooks: TrainingHooks)
     scoring = state.logger.reporting("scoring with the reference model")
     with hooks.reference() as (model, losses_of), state.logger.watching(), scoring as report:
         assert isinstance(losses_of, PreferenceLosses)
+        state.checkpointer.meta.may_differ[REFERENCE] = identify_reference(run, model, losses_of)
         for loader, pairs in parts:
             fill_ref_log_probs(model, losses_of, loader, pairs, advance)
 

@@ -113,12 +113,21 @@ def test_a_trained_model_is_never_taken_for_its_own_reference(folder, tmp_path):
     out, fields = tmp_path / "out", {"save_strategy": "steps", "save_steps": 1}
     trainer = trainer_of(truetune, folder, TEXTS, out, fields)
     trainer.train()
-    assert json.loads((out / "truetune.json").read_text())["ref_model"] == str(folder)
+    assert json.loads((out / "truetune.json").read_text())["reference"]["model"] is None
     with pytest.raises(InputError, match="no longer its own reference"):
         trainer.evaluate(Dataset.from_list(TEXTS))
     again = truetune.DPOTrainer(trainer.model, None, trainer.args, None, trainer.train_dataset)
-    with pytest.raises(InputError, match="no longer its own reference"):
+    with pytest.raises(InputError, match="another reference model"):
         again.train(str(tmp_path / "out.run/checkpoint-1"))
+
+
+def test_adapters_that_are_off_are_no_reference_if_other_weights_were_trained(folder, tmp_path):
+    start = trainer_of(truetune, folder, TEXTS, tmp_path / "out", **LORA)
+    start.model.base_model.model.model.norm.requires_grad_(True)
+    trainer = truetune.DPOTrainer(start.model, None, start.args, None, start.train_dataset)
+    trainer.train()
+    with pytest.raises(InputError, match="no longer its own reference"):
+        trainer.evaluate(Dataset.from_list(TEXTS))
 
 
 def test_a_reference_that_epsilon_would_not_cover_is_refused(folder, tmp_path):

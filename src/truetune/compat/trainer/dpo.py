@@ -1,11 +1,9 @@
 """`DPOTrainer` takes the arguments of TRL's, and trains with the `preference` task."""
 
-import operator
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import peft
 from torch import nn
 from transformers.trainer_utils import PredictionOutput, TrainOutput, speed_metrics
 
+from truetune.backend.parameters import trainable
 from truetune.compat.trainer.arguments import (
     DEFAULTS,
     DPOConfig,
@@ -25,18 +24,20 @@ from truetune.compat.trainer.dataset_view import DatasetView
 from truetune.compat.trainer.sft_tokenize import SftTokenizer
 from truetune.compat.trainer.trainer import Trainer
 from truetune.data.example import TokenizedExample
+from truetune.data.reading.lists import common_prefix_length
 from truetune.data.tokenization.chat_template import give_template
 from truetune.distributed.mesh import full_tensor
 from truetune.errors import InputError, PrivacyError
+from truetune.models.adapters import turn_dropout_off
 from truetune.models.history import history_of, stamped_history
 from truetune.models.objectives.preference_loss import PreferenceLosses
 from truetune.models.objectives.task_loss import TaskLosses, evaluating, with_head
 from truetune.models.objectives.user_loss import UserLoss
 from truetune.models.padding import depends_on_padding, without_needless_mask
+from truetune.models.save_pretrained import Reference
 from truetune.models.source import lasting_name
 from truetune.tasks.preference import TASK, pair_of
 from truetune.training.batching.loader import MicroBatchLoader
-from truetune.training.checkpoint.resume import ResumePoint, with_resume
 from truetune.training.predicting import scores_for
 from truetune.training.ref_log_probs import fill_ref_log_probs
 from truetune.training.run import ModelBundle
@@ -55,6 +56,8 @@ _NEVER_CALLED = (
 
 class DPOTrainer(Trainer):
     """The reference model is `ref_model`, or else the model as it was given."""
+
+    _tunes_preferences = True
 
     def __init__(
         self, model: Any = None, ref_model: Any = None, args: Any = None, *more: Any, **named: Any
@@ -75,33 +78,30 @@ class DPOTrainer(Trainer):
             raise InputError("Preferences need a tokenizer. Pass it as processing_class.")
         self._data_builder()
         if args.disable_dropout:
-            for module in self.model.modules():
-                if isinstance(module, nn.Dropout):
-                    module.p = 0.0
-        self._first_history, self._has_left_the_start = stamped_history(self.model), False
+            turn_dropout_off(self.model)
+        self._first_history = stamped_history(self.model)
         self._adapters_are_new = _has_new_lora(self.model)
-        source = None if self._adapters_are_new else self._settings.model.model_name_or_path
-        if ref_model is not None:
-            source = getattr(ref_model, "name_or_path", None)
-        task_info = replace(self._bundle.task_info, ref_model=source and lasting_name(source))
+        is_known = ref_model is None and (self._stored is not None or self._adapters_are_new)
+        source = lasting_name(self._settings.model.model_name_or_path) if is_known else None
+        reference = Reference(source, self._settings.model.load_in_4bit, None)
+        task_info = replace(self._bundle.task_info, reference=reference)
         self._bundle = replace(self._bundle, task_info=task_info)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         self._take_late_changes()
-        resume = resume_from_checkpoint
-        resume = self.args.resume_from_checkpoint if resume is None else resume
-        if meta := ResumePoint.find(with_resume(self._settings, resume)).meta:
-            ours = {run.id for run in stamped_history(self.model).runs}
-            self._has_left_the_start |= meta.history.runs[-1].id in ours
-        if self._settings.privacy.enabled and self.ref_model is not None:
-            _require_same_history(self.ref_model, self.model)
+        runs = history_of(self.ref_model).runs if self.ref_model is not None else ()
+        if runs and self._settings.privacy.enabled:  # Every example's gradient would depend on it.
+            raise PrivacyError(
+                f"ref_model was {runs[-1].in_words}, and epsilon would not cover that run. Leave "
+                "out ref_model, so that the reference is the model as it starts."
+            )
         sets = (
             self.eval_dataset if isinstance(self.eval_dataset, Mapping) else {0: self.eval_dataset}
         )
         for dataset in sets.values():  # The reference may be out of reach later.
             if dataset is not None:
                 self._loader_for(DatasetView.of(dataset, "eval_dataset"))
-        return super().train(resume)
+        return super().train(resume_from_checkpoint)
 
     @contextmanager
     def reference(self) -> Iterator[tuple[nn.Module, PreferenceLosses]]:
@@ -117,7 +117,7 @@ class DPOTrainer(Trainer):
                 yield self.ref_model.to(self._ranks.device)
             finally:
                 self.ref_model.to(place)
-        elif stamped_history(self.model) == self._first_history and not self._has_left_the_start:
+        elif stamped_history(self.model) == self._first_history:
             yield self.model
         elif self._adapters_are_new:
             assert isinstance(self.model, peft.PeftModel)
@@ -158,7 +158,7 @@ class DPOTrainer(Trainer):
         data = super()._data_builder()
         given = [name for name in _NEVER_CALLED if getattr(self, name) is not None]
         if given or not data.has_stock_loss:
-            what = given[0] if given else "another loss"
+            what = given[0] if given else "compute_loss and label_smoothing_factor"
             raise InputError(f"DPOTrainer tokenises and scores the pairs itself. Remove {what}.")
         return PairBuilder(**vars(data))
 
@@ -180,7 +180,7 @@ class PairTokenizer(SftTokenizer):
         if type(prompt) is not kind:
             if prompt and not (kind is list and answers[0][:1] == answers[1][:1]):
                 raise InputError(f"{place}: give the prompt in the same form as the answers.")
-            prompt = answers[0][: sum(takewhile(bool, map(operator.eq, *answers)))]
+            prompt = answers[0][: common_prefix_length(*answers)]
             answers = tuple(each[len(prompt) :] for each in answers)
         if kind is str:
             return "text", [self._plain(prompt, answer) for answer in answers]
@@ -221,9 +221,11 @@ class PairBuilder(DataBuilder):
 
     def _for_pairs(self, are_turns: bool) -> ModelBundle:
         assert self.bundle.task_info
+        assert self.bundle.task_info.reference
+        reference = replace(self.bundle.task_info.reference, beta=self.settings.recipe.beta)
         # TRL puts no line break after a prompt, as with plain text.
-        kind, beta = "chat" if are_turns else "text", self.settings.recipe.beta
-        task_info = replace(self.bundle.task_info, task=TASK, kind=kind, beta=beta)
+        kind = "chat" if are_turns else "text"
+        task_info = replace(self.bundle.task_info, task=TASK, kind=kind, reference=reference)
         return replace(self.bundle, task_info=task_info)
 
     def _is_for_texts(self, rows: DatasetView) -> bool:
@@ -235,16 +237,7 @@ def _has_new_lora(model: nn.Module) -> bool:
     config = getattr(model, "active_peft_config", None)
     if not isinstance(config, peft.LoraConfig) or config.bias != "none":
         return False
+    if not all("lora_" in name or "modules_to_save" in name for name in trainable(model)):
+        return False
     ups = (w for name, w in model.named_parameters() if ".lora_B." in name or "embedding_A" in name)
     return not any(full_tensor(weight).any() for weight in ups)
-
-
-def _require_same_history(ref_model: nn.Module, model: nn.Module) -> None:
-    """Every example's gradient depends on the reference, so epsilon must cover its training too."""
-    known = {run.id for run in history_of(model).runs}
-    for run in history_of(ref_model).runs:
-        if run.id not in known:
-            raise PrivacyError(
-                f"ref_model was {run.in_words}, and the model does not descend from that run, so "
-                "epsilon would not cover it. Leave out ref_model, or start from that model."
-            )

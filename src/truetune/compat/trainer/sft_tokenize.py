@@ -1,13 +1,11 @@
 """Tokenises text and conversations as TRL's SFTTrainer does."""
 
 import json
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 from truetune.compat.trainer.arguments import field_of
 from truetune.compat.trainer.dataset_view import DatasetView, plain
 from truetune.data.example import IGNORE_INDEX, TokenizedExample
+from truetune.data.reading.lists import common_prefix_length
 from truetune.data.tokenization.chat_template import TemplateMarkers, give_template, rendered_chat
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.errors import InputError
@@ -225,8 +224,7 @@ class SftTokenizer:
 
     def _after(self, prompt: list[int], ids: list[int]) -> list[bool]:
         """A token that straddles the prompt's end counts as the answer's."""
-        agreeing = takewhile(bool, map(operator.eq, prompt, ids))
-        shared = sum(agreeing) if self._masks_prompts else 0
+        shared = common_prefix_length(prompt, ids) if self._masks_prompts else 0
         return [place >= shared for place in range(len(ids))]
 
 

@@ -76,6 +76,8 @@ class Trainer:
     must make the same calls.
     """
 
+    _tunes_preferences = False
+
     def __init__(
         self,
         model: Any = None,
@@ -100,7 +102,7 @@ class Trainer:
     ) -> None:
         refuse_overrides(type(self), Trainer)
         self.args = args = TrainingArguments() if args is None else args
-        if is_for_dpo(args) and not hasattr(self, "reference"):
+        if is_for_dpo(args) and not self._tunes_preferences:
             raise InputError("args is a DPOConfig. Give it to DPOTrainer.")
         self._ours, self._changed = ours, changed_fields(args, ours)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset

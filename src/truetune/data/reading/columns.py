@@ -135,7 +135,7 @@ class Columns:
 
     def for_held_out(self, flags: "Columns") -> "Columns":
         """Turns the columns that `flags` chose for training into flags for the held-out records."""
-        takes_context = self.kind == "pairs" and not flags.prompt_column
+        takes_context = self.kind in ("pairs", *PREFERENCE_KINDS) and not flags.prompt_column
         return replace(self, user_column=None, context_column="input" if takes_context else None)
 
 
@@ -158,6 +158,10 @@ def choose_columns(flags: Columns, fields: Mapping[str, object]) -> Columns:
             messages_column=prompt, completion_column=target, user_column=columns.user_column
         )
     return columns
+
+
+def usual_label(keys: Sequence[str], text: str) -> str | None:
+    return _Header(keys)._usual(_LABELS, "--label_column", text)
 
 
 def why_not_a_header(flags: Columns, keys: Sequence[str]) -> str | None:
@@ -211,17 +215,19 @@ class _Header:
         prompt = prompt or self._usual(_PROMPTS, "--prompt_column", chosen, rejected)
         if len({prompt, chosen, rejected}) < 3:
             raise self._error("one column is named twice", "Give each flag its own.")
-        return Columns(prompt, chosen_column=chosen, rejected_column=rejected)
+        takes_context = prompt and (flags.context_column or not flags.prompt_column)
+        taken = prompt, chosen, rejected
+        context = self._usual(_CONTEXTS, "--prompt_column", *taken) if takes_context else None
+        return Columns(
+            prompt, context_column=context, chosen_column=chosen, rejected_column=rejected
+        )
 
     def _table(self, flags: Columns) -> Columns:
-        """A prompt is one more column that the model writes."""
-        self.named(flags.prompt_column, "--prompt_column")
         label = self.named(flags.label_column, "--label_column")
         text = self.named(flags.text_column or flags.target_column, "--text_column")
         text = text or self._required((*_TEXTS, *_TARGETS), "--text_column", label)
         if text == label:
             raise self._error("the text is named as the label too", "Give each flag its own.")
-        label = label or self._usual(_LABELS, "--label_column", text)
         return Columns(text_column=text, label_column=label, other_columns=flags.other_columns)
 
     def only_input(self, flags: Columns) -> Columns:

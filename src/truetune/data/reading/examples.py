@@ -3,18 +3,21 @@
 import hashlib
 import json
 import math
-import operator
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from truetune.data.reading.columns import LABEL_KINDS, Columns, Kind
-from truetune.data.reading.lists import LABEL_SEPARATOR, WORD_SEPARATOR, items_of
+from truetune.data.reading.lists import (
+    LABEL_SEPARATOR,
+    WORD_SEPARATOR,
+    common_prefix_length,
+    items_of,
+)
 from truetune.data.reading.messages import Turn, holds_turns, structured, tools_of, turns_of
 from truetune.data.reading.records import (
     MAX_RECORD_CHARACTERS,
@@ -152,7 +155,10 @@ def _content_of(record: Record, columns: Columns) -> Example:
         cells = {name: _text_or_list(record, name) for name in columns.task_columns}
         return Example(str(cells[columns.task_columns[0]]), "", record.place, cells=cells)
     if columns.other_columns is not None:
-        cells = {name: _cell(record, name).strip() for name in columns.other_columns}
+        try:
+            cells = {name: _cell(record, name).strip() for name in columns.other_columns}
+        except BadRecordError as fault:
+            raise BadRecordError(f"{fault}, or leave it out with --columns") from None
         label = label_of(_filled(record, columns.label_column)) if columns.label_column else ""
         return Example(_filled(record, columns.text_column), label, record.place, cells=cells)
     if columns.chosen_column:
@@ -297,29 +303,32 @@ def _conversation(record: Record, column: str, completion: str | None) -> Exampl
 def _preference(record: Record, columns: Columns) -> Example:
     names = columns.chosen_column or "", columns.rejected_column or ""
     if columns.are_turns:
-        chosen, rejected = _answered(record, columns.prompt_column, names)
+        chosen, rejected = _answered(record, columns, names)
     elif columns.prompt_column:
-        prompt = _filled(record, columns.prompt_column)
+        prompt = _prompt(record, columns.prompt_column, columns.context_column)
         chosen, rejected = (Example(prompt, _filled(record, name), record.place) for name in names)
     else:
         raise BadRecordError('the answers are text, and have no "prompt". Pass --prompt_column')
     return replace(chosen, rejected=rejected)
 
 
-def _answered(record: Record, prompt: str | None, names: tuple[str, str]) -> list[Example]:
+def _answered(record: Record, columns: Columns, names: tuple[str, str]) -> list[Example]:
     """Answers may be whole conversations. The turns that they share are then the prompt."""
 
-    def turns_in(column: str, role: str) -> tuple[Turn, ...]:
+    def turns_in(column: str, role: str, context: str | None = None) -> tuple[Turn, ...]:
         cell = record.fields.get(column)
         return (
-            turns_of(cell, column) if holds_turns(cell) else (Turn(role, _filled(record, column)),)
+            turns_of(cell, column)
+            if holds_turns(cell)
+            else (Turn(role, _prompt(record, column, context)),)
         )
 
     first, second = answers = [turns_in(name, "assistant") for name in names]
     if first[0].role == second[0].role == "assistant":
-        given = turns_in(prompt, "user") if prompt else ()
+        prompt = columns.prompt_column
+        given = turns_in(prompt, "user", columns.context_column) if prompt else ()
     else:
-        shared = sum(takewhile(bool, map(operator.eq, first[:-1], second[:-1])))
+        shared = common_prefix_length(first[:-1], second[:-1])
         given, answers = first[:shared], [each[shared:] for each in answers]
     if not given:
         raise BadRecordError("the two answers have no prompt in common. Give them one")

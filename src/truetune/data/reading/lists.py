@@ -1,6 +1,9 @@
 """Reads a cell that holds several words or labels, as a list or as text."""
 
+import operator
 import re
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from truetune.data.reading.messages import structured
@@ -26,3 +29,7 @@ def items_of(cell: str | list[Any], column: str, separator: re.Pattern[str]) -> 
     if not all(isinstance(item, str | int | float) for item in cell):
         raise BadRecordError(f"{what} holds an item that is no string or number. Correct it")
     return tuple(item if isinstance(item, str) else str(item).lower() for item in cell)
+
+
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    return sum(takewhile(bool, map(operator.eq, first, second)))

@@ -136,7 +136,8 @@ def _text_records(
     lines: Iterator[str], path: Path, flags: Columns, sample_by: str | None
 ) -> Iterator[Record]:
     """Yields a record for each line, each paragraph between empty lines, or the document."""
-    if "text" not in flags.expected or flags.kind != "text":
+    is_only_text = flags.kind == "text" or (flags.kind == "table" and not flags.label_column)
+    if "text" not in flags.expected or not is_only_text:
         raise InputError(
             f"{path} is plain text by its suffix, and has no columns. Remove the column flags, "
             "or rename it to .csv, .tsv or .jsonl if it is a table or JSON."

@@ -1,14 +1,16 @@
 """Finds the columns of a table that is learnt whole, so that synthetic rows can have them too."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from truetune.data.reading.columns import Columns, UnclearColumnsError, choose_columns
+from truetune.data.reading.columns import Columns, UnclearColumnsError, choose_columns, usual_label
 from truetune.data.reading.records import Record, column_key, quoted
 from truetune.data.reading.sources import DataFiles
 from truetune.errors import InputError
 
 MAX_COLUMNS = 100
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def table_of(files: DataFiles, flags: Columns, wanted: Sequence[str] | None) -> 
 
     It returns None if no record has a text, which a scan then explains.
     """
-    flags, found = replace(flags, other_columns=()), dict[Table, str]()
+    found: dict[Table, str] = {}
     present: set[str] = set()
     for record in files.records(flags, []):
         try:
@@ -42,42 +44,49 @@ def table_of(files: DataFiles, flags: Columns, wanted: Sequence[str] | None) -> 
         except UnclearColumnsError:
             continue
         present |= record.fields.keys()
-        names = _with_the_chosen(wanted, chosen) if wanted else _names_in(record, chosen, files)
-        by_key = {column_key(name): name for name in names}
-        table = Table(
-            names, by_key[chosen.text_column or ""], by_key.get(chosen.label_column or "")
-        )
-        found.setdefault(table, record.place)
+        found.setdefault(table := _table(record, flags, chosen, wanted, files), record.place)
         if len(found) > 1:
             first, first_place = next(iter(found.items()))
             raise InputError(
                 f"{record.place}: this record has the columns {_listed(table)}, but {first_place} "
                 f"has {_listed(first)}. Give all records the same, or name those to keep with "
-                "--columns, --text_column and --label_column."
+                "--columns and --text_column."
             )
     for table in found:
         _require_usable(table, present, flags.user_column, files.name)
     return next(iter(found), None)
 
 
-def _names_in(record: Record, chosen: Columns, files: DataFiles) -> tuple[str, ...]:
-    keys = record.fields.keys() - {chosen.user_column, ""}
-    keys |= {chosen.text_column or ""}
-    names = [name for name in record.written() if column_key(name) in keys]
+def _table(
+    record: Record, flags: Columns, chosen: Columns, wanted: Sequence[str] | None, files: DataFiles
+) -> Table:
+    text, is_json = chosen.text_column or "", files.format == "JSON"
     # The order of an object's fields is that record's own.
-    return tuple(sorted(names) if files.format == "JSON" else names)
-
-
-def _with_the_chosen(wanted: Sequence[str], chosen: Columns) -> tuple[str, ...]:
-    keys = set(map(column_key, wanted))
-    more = (key for key in (chosen.text_column, chosen.label_column) if key and key not in keys)
-    return *more, *wanted
+    written = sorted(record.written()) if is_json else record.written()
+    own = {key: name for name in written if (key := column_key(name)) in record.fields}
+    if wanted:
+        names = {column_key(name): name for name in wanted}
+        given = flags.text_column or flags.target_column or text
+        named = {column_key(n): n for n in (flags.prompt_column, given, flags.label_column) if n}
+    else:
+        names = {k: name for k, name in own.items() if not _PANDAS_INDEX.fullmatch(name)}
+        names.pop(chosen.user_column or "", None)
+        named = {column_key(n): n for n in (flags.prompt_column, text, chosen.label_column) if n}
+    added = {
+        k: name if is_json else own.get(k, name) for k, name in named.items() if k not in names
+    }
+    names = added | names
+    try:
+        label = chosen.label_column or usual_label(list(names), text)
+    except UnclearColumnsError as fault:
+        raise InputError(f"{files.name}: {fault}") from None
+    return Table(tuple(names.values()), names[text], label and names[label])
 
 
 def _require_usable(table: Table, present: set[str], user: str | None, source: str) -> None:
     for name in table.names:
         if column_key(name) not in present:
-            raise InputError(f"{source}: there is no column {quoted(name)}. Correct --columns.")
+            raise InputError(f"{source}: there is no column {quoted(name)}. Correct its flag.")
         if user and column_key(name) == column_key(user):
             raise InputError(
                 f"The column {quoted(name)} names the users, so synthetic rows cannot have it. "

@@ -67,7 +67,7 @@ class Records:
         )
         _require_flags_for(named, data)
         if table := table_of(found, named, data.columns) if kind == "table" else None:
-            named = replace(named, other_columns=table.columns.other_columns)
+            named = replace(table.columns, user_column=user_column)
         train = _corpus(found, named, data)
         if data.eval_fraction:
             _require_both_sides(train, data.eval_fraction)
@@ -99,6 +99,11 @@ class Records:
         """The records' exact labels. Those of a model, a file's header or folders are classes."""
         examples = self.train.examples
         labels = examples.label_places.keys()
+        if self.table and len(labels) < 2:
+            raise InputError(
+                f"{examples.source}: every record has the same label. Name the other columns with "
+                "--columns, and leave out --label_column."
+            )
         are_classes = examples.classes or self.train.found.images or labels <= set(known)
         if self.kind in ("labelled", "images") and not are_classes:
             require_classes(labels, self.train.stats.count, examples.source)

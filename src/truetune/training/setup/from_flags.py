@@ -13,7 +13,7 @@ from truetune.distributed.process_group import Ranks
 from truetune.errors import InputError
 from truetune.models.for_training import ModelSpec, set_up_model
 from truetune.models.from_pretrained import position_limit
-from truetune.models.save_pretrained import TaskInfo
+from truetune.models.save_pretrained import Reference, TaskInfo
 from truetune.models.source import lasting_name
 from truetune.models.stored_model import StoredModel
 from truetune.privacy.caveats import CHOSEN_BY_METRIC, SYNTHETIC_ROWS
@@ -100,9 +100,8 @@ def prepare(
     task_info = _with_input_columns(task_info, records, settings.data)
     task_info = replace(task_info, table=records.table, label_counts=label_counts)
     if spec.task.needs_reference:
-        has_new_adapters = settings.lora.use_peft and spec.stored.adapters is None
-        name = None if has_new_adapters else lasting_name(spec.stored.name)
-        task_info = replace(task_info, ref_model=name, beta=settings.recipe.beta)
+        name, beta = lasting_name(spec.stored.name), settings.recipe.beta
+        task_info = replace(task_info, reference=Reference(name, settings.model.load_in_4bit, beta))
     bundle = ModelBundle(model, spec.tokenizer, task_info, losses_of, mesh)
     if spec.tokenizer is None:
         stats, held_out = records.train.stats, None
@@ -125,7 +124,7 @@ def _with_input_columns(info: TaskInfo, records: Records, data: DataSettings) ->
     """The flags say whether a context is read, since a single record may have one."""
     columns = records.columns
     name = columns.prompt_column or columns.text_column or columns.messages_column
-    reads_context = columns.kind == "pairs" and not data.prompt_column
+    reads_context = info.kind == "pairs" and not data.prompt_column
     reads_context = reads_context and columns.target_column not in CONTEXT_NAMES
     return replace(info, input_column=name, reads_context=reads_context)
 
