@@ -116,7 +116,7 @@ def write_synthetic_report(
     copying = "".join(f"<p>{each}</p>" for each in remarks)
     shares = [(what, (each.found, each.by_chance)) for what, each in findings.shares.items()]
     beside_chance = _figure(Bars("Rows that", ("Found", "By chance"), shares), 1)
-    copying += _figures([_figure(findings.nearness), beside_chance, _copies(findings.copies)])
+    copying += _figures([_copies(findings.copies), beside_chance, _figure(findings.nearness)])
     parts = [
         caution(notes),
         f'<dl class="headline">{terms(headlines)}</dl>',

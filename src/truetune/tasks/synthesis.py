@@ -75,6 +75,7 @@ class Synthesis(CausalLM):
     name, title = "synthesis", "writer of synthetic rows"
     kinds = ("table",)
     records_wanted = "a table with --text_column"
+    time_on_a_cpu = 2.0  # A model learns to heed the label long after it has learnt the style.
 
     def encode(self, records: Examples, encoding: Encoding) -> Iterator[TokenizedExample | None]:
         rows, causal = RowFormat(records.columns), CausalFormat(encoding)

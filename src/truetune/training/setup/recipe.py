@@ -149,7 +149,8 @@ def _affordable(bundle: ModelBundle, units: int, tokens: int) -> int:
     weights = count_weights(bundle.model)[0]
     if not (info and info.task.generates):  # Otherwise the output layer multiplies by a table.
         weights -= sum({each.weight: each.weight.numel() for each in tables}.values())
-    affordable = _OPERATIONS_ON_A_CPU / (6 * max(weights, 1) * tokens)
+    operations = _OPERATIONS_ON_A_CPU * (info.task.time_on_a_cpu if info else 1)
+    affordable = operations / (6 * max(weights, 1) * tokens)
     return min(wanted, max(round(affordable), _LEAST_EXAMPLES_ON_A_CPU))
 
 
