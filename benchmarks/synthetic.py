@@ -27,7 +27,7 @@ from truetune.tasks.synthesis import RowFormat
 PRIVATE = "--target_epsilon 8"
 ORDINARY = "--learning_rate 3e-4 --disable_dropout"
 GENERATORS = {"private": PRIVATE, "ordinary": f"{ORDINARY} --max_steps 200 --global_batch_size 48"}
-ROWS_AT_A_TIME = 2000
+FIRST_ROWS, ROWS_AT_A_TIME = 2000, 4000
 SECRET, RECORDS = "Its door code is 4071 5523.", 1500
 # The flags, the number of records that hold the secret, and the number of rows.
 PLANTINGS = {
@@ -59,7 +59,7 @@ def synthesized(folder, flags, count):
     path = folder / "synthetic.csv"
     if not (folder / "truetune.json").exists():
         saving = "--save_steps 0.25 --save_total_limit 1 --resume_from_checkpoint"
-        first = f"--count {min(count, ROWS_AT_A_TIME)}"
+        first = f"--count {min(count, FIRST_ROWS)}"
         truetune(f"synthesize {GPT} --output_dir {folder} {first} {flags} {saving}")
     while (missing := count - (len(read(path)) if path.exists() else 0)) > 0:
         truetune(f"synthesize {folder} --count {min(missing, ROWS_AT_A_TIME)}")

@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.distributed.crew import run
 from tests.tasks.jobs import write
+from truetune.backend.rng import seeded
 from truetune.cli import main
 from truetune.cli.synthesize import PARSER
 from truetune.data.reading.columns import Columns
@@ -167,12 +168,32 @@ def test_taking_finished_rows_out_of_a_batch_changes_no_other(trained, monkeypat
     def rows():
         saved, asked = LoadedModel.read(str(trained)), SynthesisSettings(1, temperature=1.5)
         sampler = sampling.RowSampler(saved, asked, ComputeContext(), 16)
-        return sampler.rows(60, 0, lambda _: None), sampler.draws.total()
+        return sampler.rows(60, 0, lambda _: None), sampler.broken
 
-    cached, draws = rows()
+    cached, broken = rows()
     monkeypatch.setattr(sampling, "Cache", int)
     assert rows()[0] == cached
-    assert len(cached) == 60 < draws
+    assert len(cached) == 60
+    assert broken
+
+
+def test_rows_that_go_on_in_another_batch_are_the_same(trained, monkeypatch):
+    def texts():
+        saved, asked = LoadedModel.read(str(trained)), SynthesisSettings(1, top_p=1e-6)
+        return sampling.RowSampler(saved, asked, ComputeContext(), 2)._written([3], 3)
+
+    (text,) = set(texts())
+    monkeypatch.setattr(sampling, "_FIRST_LENGTH", 1)
+    assert texts() == 3 * [text]
+    assert len(text.split()) > 3
+
+
+def test_tokens_are_drawn_with_their_probabilities():
+    chances = torch.tensor([0, 0.6, 0, 0.3, 0.1, 0])
+    with seeded(0):
+        drawn = sampling._draw_a_token(None, chances.log().expand(20_000, -1)).mean(0)
+    assert drawn.tolist() == pytest.approx(chances.tolist(), abs=0.01)
+    assert not drawn[chances == 0].any()
 
 
 def test_a_model_that_writes_no_whole_row_is_saved_and_gives_up(base, tmp_path, capsys):

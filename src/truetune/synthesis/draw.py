@@ -85,8 +85,8 @@ class Draw:
             log(
                 f"Too few rows with the label {quoted(label)} parsed, so other labels got the rest."
             )
-        if again := sampler.draws.total() - count:
-            log(f"Rows that did not parse were drawn again: {again:,}.")
+        if sampler.broken:
+            log(f"Rows that did not parse were drawn again: {sampler.broken:,}.")
         return rows
 
     def _add(self, rows: list[Row], table: Table, statement: dict | None) -> int:

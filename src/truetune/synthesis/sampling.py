@@ -1,12 +1,19 @@
 """Samples rows from a model. It reads the saved folder and the flags, and never a record."""
 
+import math
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import Cache, GenerationConfig
+from torch import Tensor
+from transformers import (
+    Cache,
+    GenerationConfig,
+    LogitsProcessorList,
+    TemperatureLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from truetune.backend.architectures import unwrapped
 from truetune.backend.rng import seeded
@@ -22,7 +29,8 @@ from truetune.tasks.text_generation import stop_tokens
 Row = dict[str, str]  # by the columns' keys
 
 _TOKENS_AT_A_TIME = 4
-_FIRST_BATCH, _LARGEST_BATCH, _TOKENS_IN_A_BATCH = 32, 512, 16_384
+_FIRST_LENGTH, _TOKENS_IN_A_BATCH = 48, 16_384
+_FIRST_ROUND, _LARGEST_ROUND, _SPARE = 64, 4096, 1.05
 _MOST_DRAWS_FOR_A_ROW, _FEWEST_DRAWS = 20, 200
 
 
@@ -42,7 +50,7 @@ class RowSampler:
         computing: ComputeContext,
         size: int | None,
     ) -> None:
-        """`size` is the most rows in a batch. By default the rows' lengths so far decide."""
+        """`size` is the most rows in a batch. By default their length decides."""
         assert saved.task_info.table
         saved.require_generation()
         self._saved, self._computing, self._size = saved, computing, size
@@ -50,16 +58,16 @@ class RowSampler:
         self._stops = stop_tokens(model := unwrapped(saved.model))
         # A model's own config may penalise repeated words, which records are full of.
         model.generation_config = GenerationConfig(
-            do_sample=True,
-            temperature=asked.temperature,
-            top_p=asked.top_p,
-            top_k=0,
+            do_sample=False,
             eos_token_id=self._stops,
             pad_token_id=saved.tokenizer.pad_token_id,
             return_dict_in_generate=True,
             use_cache=True,
         )
-        self.draws, self._tokens = Counter[str](), 0
+        nucleus = [TopPLogitsWarper(asked.top_p)] if asked.top_p < 1 else []
+        steps = [TemperatureLogitsWarper(asked.temperature), *nucleus, _draw_a_token]
+        self._processors = LogitsProcessorList(steps)
+        self.broken = 0  # rows
         self.given_up: list[str] = []  # labels
 
     def rows(self, count: int, seed: int, advance: Callable[[int], None]) -> list[Row]:
@@ -69,68 +77,97 @@ class RowSampler:
             while len(rows) < count:
                 if not any(counts.values()):
                     raise TrainingError(
-                        f"Only {len(rows):,} of {self.draws.total():,} rows were whole, so the "
+                        f"Only {len(rows):,} of {len(rows) + self.broken:,} rows were whole, so the "
                         "model has not learnt their form. It is saved, but no row was written. "
                         "Train for longer, with fewer --columns, or with a higher --max_length."
                     )
                 for label, quota in quotas(counts, count - len(rows)).items():
-                    for batch in self._batches(label, quota):
+                    for batch in self._rounds(label, quota):
                         rows += batch
                         advance(len(batch))
                 counts = {label: n for label, n in counts.items() if label not in self.given_up}
         random.Random(seed).shuffle(rows)
         return rows
 
-    def _batches(self, label: str, quota: int) -> Iterator[list[Row]]:
-        """A batch has one label, so its prompts need no padding."""
-        prompt, done = encode_prompt(self._saved, self._format.prompt(label)), 0
-        earlier = self.draws[label]
+    def _rounds(self, label: str, quota: int) -> Iterator[list[Row]]:
+        """A round draws enough to make up for the rows that will not parse, and keeps the first."""
+        prompt = encode_prompt(self._saved, self._format.prompt(label))
+        drawn = whole = done = 0
         while done < quota:
-            if self.draws[label] - earlier > max(_MOST_DRAWS_FOR_A_ROW * done, _FEWEST_DRAWS):
+            if drawn > max(_MOST_DRAWS_FOR_A_ROW * whole, _FEWEST_DRAWS):
                 self.given_up.append(label)
                 return
-            self.draws[label] += (size := min(self._batch_size(), quota - done))
-            parsed = (self._format.parsed(label, text) for text in self._written(prompt, size))
-            done += len(batch := list(filter(None, parsed)))
-            yield batch
+            size = min(quota - done, _FIRST_ROUND)
+            if drawn:
+                needed = _SPARE * (quota - done) * drawn / max(whole, 1)
+                size = min(math.ceil(needed), _LARGEST_ROUND if whole else _FIRST_ROUND)
+            texts = self._written(prompt, size)
+            rows = list(filter(None, (self._format.parsed(label, text) for text in texts)))
+            drawn, whole, kept = drawn + size, whole + len(rows), rows[: quota - done]
+            done += len(kept)
+            self.broken += size - len(rows)
+            yield kept
 
-    def _batch_size(self) -> int:
-        """A batch's last steps have few rows, and are slow for each, so batches should be large."""
-        if self._size or not self._tokens:
-            return self._size or _FIRST_BATCH
-        fitting = _TOKENS_IN_A_BATCH * self.draws.total() // self._tokens
-        return max(min(fitting, _LARGEST_BATCH), 1)
+    def _written(self, prompt: list[int], size: int) -> list[str]:
+        """Gives the texts that end within the length of training, in the order of their draws.
+
+        All have one prompt, so none needs padding. A pass with few rows is slow for each, so the
+        batches stop at one length, and their unfinished rows go on together to twice that.
+        """
+        most, ended = self._saved.task_info.max_length, dict[int, list[int]]()
+        going, length = dict.fromkeys(range(size), prompt), len(prompt)
+        while going and length < most:
+            length = min(max(2 * length, length + _FIRST_LENGTH), most)
+            numbers, rows = list(going), self._size or max(_TOKENS_IN_A_BATCH // length, 1)
+            for start in range(0, len(numbers), rows):
+                batch = {number: going.pop(number) for number in numbers[start : start + rows]}
+                for number, ids in self._continued(batch, length):
+                    has_ended = any(token in self._stops for token in ids[len(prompt) :])
+                    (ended if has_ended else going)[number] = ids
+        decode = self._saved.tokenizer.decode
+        return [decode(ended[k][len(prompt) :], skip_special_tokens=True) for k in sorted(ended)]
 
     @torch.no_grad()
-    def _written(self, prompt: list[int], size: int) -> list[str]:
-        """Gives the texts that end within the length of training.
+    def _continued(self, rows: dict[int, list[int]], length: int) -> Iterator[tuple[int, Any]]:
+        """Writes on until each row has ended or has `length` tokens.
 
         transformers goes on computing a finished row, so we take those out every few tokens.
         """
-        model, tokenizer = self._saved.model, self._saved.tokenizer
-        ids, cache, texts = torch.tensor([prompt] * size, device=model.device), None, []
-        self._tokens += ids.numel()
-        stops = torch.tensor(self._stops, device=model.device)
+        model, cache = self._saved.model, None
+        numbers, ids, stops = (
+            torch.tensor(list(each), device=model.device)
+            for each in (rows, rows.values(), self._stops)
+        )
 
         def write() -> object:
             with quick_products(model):
                 return model.generate(
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
-                    max_new_tokens=min(room, _TOKENS_AT_A_TIME),
+                    max_new_tokens=min(length - ids.size(1), _TOKENS_AT_A_TIME),
+                    logits_processor=self._processors,
                     **({} if cache is None else {"cache": cache}),
                 )
 
-        while len(ids) and (room := self._saved.task_info.max_length - ids.size(1)) > 0:
+        while len(ids):
             output: Any = self._computing.of(model, write)
-            self._tokens += output.sequences.numel() - ids.numel()
-            written = output.sequences[:, len(prompt) :]
-            has_ended = torch.isin(written, stops).any(1)
-            texts += tokenizer.batch_decode(written[has_ended], skip_special_tokens=True)
-            going: Any = (~has_ended).nonzero()[:, 0]
-            ids, cache = output.sequences[going], output.cache
+            is_done = torch.isin(output.sequences[:, ids.size(1) :], stops).any(1)
+            is_done |= output.sequences.size(1) >= length
+            yield from zip(
+                numbers[is_done].tolist(), output.sequences[is_done].tolist(), strict=True
+            )
+            going: Any = (~is_done).nonzero()[:, 0]
+            numbers, ids, cache = numbers[going], output.sequences[going], output.cache
             if not isinstance(cache, Cache) or not len(ids):  # The next call reads the ids anew.
                 cache = None
-            elif has_ended.any():
+            elif is_done.any():
                 cache.reorder_cache(going)
-        return texts
+
+
+def _draw_a_token(_: Tensor, scores: Tensor) -> Tensor:
+    """Leaves a greedy search one token. `torch.multinomial` would draw a number for every word."""
+    cumulative = scores.softmax(-1).cumsum(-1, dtype=torch.float64)
+    points = torch.rand_like(cumulative[:, :1]) * cumulative[:, -1:]
+    return torch.zeros_like(scores).scatter_(
+        1, torch.searchsorted(cumulative, points, right=True), 1
+    )
