@@ -77,8 +77,8 @@ class RowSampler:
             while len(rows) < count:
                 if not any(counts.values()):
                     raise TrainingError(
-                        f"Only {len(rows):,} of {len(rows) + self.broken:,} rows were whole, so the "
-                        "model has not learnt their form. It is saved, but no row was written. "
+                        f"Only {len(rows):,} of {len(rows) + self.broken:,} rows were whole, so "
+                        "the model has not learnt their form. It is saved, but no row was written. "
                         "Train for longer, with fewer --columns, or with a higher --max_length."
                     )
                 for label, quota in quotas(counts, count - len(rows)).items():
