@@ -30,7 +30,7 @@ Row = dict[str, str]  # by the columns' keys
 
 _TOKENS_AT_A_TIME = 4
 _FIRST_LENGTH, _TOKENS_IN_A_BATCH = 48, 16_384
-_FIRST_ROUND, _LARGEST_ROUND, _SPARE = 64, 4096, 1.05
+_FIRST_ROUND, _LARGEST_ROUND = 64, 4096
 _MOST_DRAWS_FOR_A_ROW, _FEWEST_DRAWS = 20, 200
 
 
@@ -67,7 +67,7 @@ class RowSampler:
         nucleus = [TopPLogitsWarper(asked.top_p)] if asked.top_p < 1 else []
         steps = [TemperatureLogitsWarper(asked.temperature), *nucleus, _draw_a_token]
         self._processors = LogitsProcessorList(steps)
-        self.broken = 0  # rows
+        self.broken = self._whole = 0  # rows
         self.given_up: list[str] = []  # labels
 
     def rows(self, count: int, seed: int, advance: Callable[[int], None]) -> list[Row]:
@@ -77,9 +77,10 @@ class RowSampler:
             while len(rows) < count:
                 if not any(counts.values()):
                     raise TrainingError(
-                        f"Only {len(rows):,} of {len(rows) + self.broken:,} rows were whole, so "
-                        "the model has not learnt their form. It is saved, but no row was written. "
-                        "Train for longer, with fewer --columns, or with a higher --max_length."
+                        f"Only {self._whole:,} of {self._whole + self.broken:,} rows were whole, "
+                        "so the model has not learnt their form. It is saved, but no row was "
+                        "written. Train for longer, with fewer --columns, or with a higher "
+                        "--max_length."
                     )
                 for label, quota in quotas(counts, count - len(rows)).items():
                     for batch in self._rounds(label, quota):
@@ -97,16 +98,20 @@ class RowSampler:
             if drawn > max(_MOST_DRAWS_FOR_A_ROW * whole, _FEWEST_DRAWS):
                 self.given_up.append(label)
                 return
-            size = min(quota - done, _FIRST_ROUND)
-            if drawn:
-                needed = _SPARE * (quota - done) * drawn / max(whole, 1)
-                size = min(math.ceil(needed), _LARGEST_ROUND if whole else _FIRST_ROUND)
+            size = self._round_size(quota - done)
             texts = self._written(prompt, size)
             rows = list(filter(None, (self._format.parsed(label, text) for text in texts)))
             drawn, whole, kept = drawn + size, whole + len(rows), rows[: quota - done]
             done += len(kept)
-            self.broken += size - len(rows)
+            self.broken, self._whole = self.broken + size - len(rows), self._whole + len(rows)
             yield kept
+
+    def _round_size(self, missing: int) -> int:
+        """Each round waits for its longest row, so spare rows cost less than one more round."""
+        if not self._whole:
+            return _FIRST_ROUND if self.broken else min(missing, _FIRST_ROUND)
+        failures = missing * self.broken / self._whole
+        return min(missing + math.ceil(1.25 * failures + 2 * math.sqrt(failures)), _LARGEST_ROUND)
 
     def _written(self, prompt: list[int], size: int) -> list[str]:
         """Gives the texts that end within the length of training, in the order of their draws.
