@@ -47,7 +47,9 @@ def _of(name, value):
     elif issubclass(value, transformers.TrainingArguments):
         yield name
         ours = (each for each in fields(value) if each.name not in THEIR_FIELDS)
-        yield from (f"{name}.{each.name}={each.default!r}" for each in ours)
+        for each in ours:
+            factory = each.default_factory
+            yield f"{name}.{each.name}={factory() if callable(factory) else each.default!r}"
     elif value.__name__ != name.rpartition(".")[2]:
         yield f"{name} is {value.__name__}"
     else:

@@ -77,7 +77,7 @@ class Task(ABC):
     needs_reference = False  # Its loss compares the model with the one that it started as.
     has_decoder = False  # which reads the labels as tokens of its own
     learning_rate, private_learning_rate = 5e-5, 5e-4  # for all the weights of a small model
-    learning_rate_share = 1.0  # of every default rate, LoRA's too
+    learning_rate_share = 1.0  # of every default rate but that of private LoRA
     time_on_a_cpu = 1.0  # for its default length, as a multiple of the usual
     validation_metrics: tuple[str, ...] = ("loss",)  # from `summarise` and `overall_scores`
 

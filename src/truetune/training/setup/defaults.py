@@ -58,7 +58,10 @@ def epochs(records: int, batch_size: int, private: bool) -> int:
 
 def adaptive_learning_rate(task: Task | None, settings: RunSettings, weights: int) -> float:
     """Noise fills the denominator of AdamW and Adafactor, so a private run needs more."""
-    return _usual_rate(task, settings, weights) * (task or Task).learning_rate_share
+    # Noise already slows new adapters, which barely move at a lower rate.
+    is_private_lora = settings.privacy.enabled and settings.lora.use_peft
+    share = 1.0 if is_private_lora else (task or Task).learning_rate_share
+    return share * _usual_rate(task, settings, weights)
 
 
 def _usual_rate(task: Task | None, settings: RunSettings, weights: int) -> float:
