@@ -22,7 +22,6 @@ PARSER = Parser(
     refused=REFUSED,
 )
 
-_TASK = "synthesis"
 _FOR_MORE_ROWS = {
     *(option.name for option in options_of(SynthesisSettings)),
     *("model_name_or_path", "output_dir", "seed", "per_device_eval_batch_size"),
@@ -46,9 +45,11 @@ def run(parsed: ParsedArgs) -> int:
 
 
 def _with_defaults(parsed: ParsedArgs) -> ParsedArgs:
-    if parsed.values.get("task", _TASK) != _TASK:
+    from truetune.tasks.synthesis import TASK
+
+    if parsed.values.get("task", TASK.name) != TASK.name:
         raise InputError("`truetune synthesize` has one task. Remove --task.")
-    usual: dict[str, object] = {"task": _TASK}
+    usual: dict[str, object] = {"task": TASK.name}
     if not (parsed.values.keys() & _HOLDING_OUT or parsed.values.get("load_best_model_at_end")):
         usual |= {"eval_fraction": HELD_OUT_FRACTION, "max_eval_samples": HELD_OUT_FOR_THE_LOSS}
     return replace(parsed, values=usual | dict(parsed.values))

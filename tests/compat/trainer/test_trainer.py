@@ -25,7 +25,8 @@ def test_every_field_has_a_fate_and_every_fate_a_field():
     def names(kind):
         return {field.name for field in dataclasses.fields(kind) if field.init}
 
-    assert names(truetune.TrainingArguments(load_in_4bit=False)) == FIELDS.keys()
+    assert names(truetune.DPOConfig(load_in_4bit=False)) == FIELDS.keys()
+    assert names(trl.DPOConfig) <= names(truetune.DPOConfig)
     assert names(trl.SFTConfig) | names(transformers.Seq2SeqTrainingArguments) <= FIELDS.keys()
 
 
