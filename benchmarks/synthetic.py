@@ -24,7 +24,7 @@ from truetune.data.reading.examples import Example
 from truetune.settings.synthesize import HELD_OUT_FRACTION
 from truetune.tasks.synthesis import RowFormat
 
-PRIVATE = "--target_epsilon 8"
+PRIVATE, RESUMING = "--target_epsilon 8", "--resume_from_checkpoint"
 ORDINARY = "--learning_rate 3e-4 --disable_dropout"
 GENERATORS = {"private": PRIVATE, "ordinary": f"{ORDINARY} --max_steps 200 --global_batch_size 48"}
 FIRST_ROWS, ROWS_AT_A_TIME = 2000, 4000
@@ -58,9 +58,9 @@ def write(path, rows):
 def synthesized(folder, flags, count):
     path = folder / "synthetic.csv"
     if not (folder / "truetune.json").exists():
-        saving = "--save_steps 0.25 --save_total_limit 1 --resume_from_checkpoint"
+        saving = "--save_steps 0.25 --save_total_limit 1"
         first = f"--count {min(count, FIRST_ROWS)}"
-        truetune(f"synthesize {GPT} --output_dir {folder} {first} {flags} {saving}")
+        truetune(f"synthesize {GPT} --output_dir {folder} {first} {flags} {saving} {RESUMING}")
     while (missing := count - (len(read(path)) if path.exists() else 0)) > 0:
         truetune(f"synthesize {folder} --count {min(missing, ROWS_AT_A_TIME)}")
     return path
@@ -97,7 +97,7 @@ def sst2(data, runs, names, count):
             rows = write(runs / "rows.csv", read(synthesized(folder, flags, count))[:count])
         if not (classifier / "truetune.json").exists():
             flags = f"--output_dir {classifier} --num_train_epochs 1 --skip_bad_records"
-            truetune(f"train --model_name {BERT} --data_path {rows} {flags}")
+            truetune(f"train --model_name {BERT} --data_path {rows} {flags} {RESUMING}")
         scores = truetune(f"evaluate {classifier} --data_path {data / 'sst2/dev.csv'} --json")
         print(f"| {name} | {count:,} | {json.loads(scores)['accuracy']:.1%} |", flush=True)
 
