@@ -38,8 +38,14 @@ from truetune.training.setup.fixed_shapes import (
 # Where in the records, ordered by length, the examples come from: unequal, but quick to run.
 _QUANTILES = (0.0, 0.25, 0.5)
 _MORE_TOKENS = 3
-_USUAL_INPUTS = {*INPUTS, "labels", "position_ids", "start_positions", "end_positions"}
-_USUAL_INPUTS |= {REF_LOG_PROBS}
+_USUAL_INPUTS = {
+    *INPUTS,
+    REF_LOG_PROBS,
+    "labels",
+    "position_ids",
+    "start_positions",
+    "end_positions",
+}
 
 
 class PaddingProbe:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from truetune.errors import InputError
-from truetune.models.source import lasting_name, loaded_commit
+from truetune.models.source import loaded_commit
 from truetune.settings.groups import LoraSettings, Precision
 from truetune.tasks.base import Task
 
@@ -98,7 +98,7 @@ def pin_base_model(model: nn.Module) -> None:
         # A script may give the same config to its next model.
         config = model.peft_config[key] = copy.copy(config)
         if name and Path(name).is_dir():
-            config.base_model_name_or_path = lasting_name(name)
+            config.base_model_name_or_path = str(Path(name).resolve())
         elif name:
             config.revision = loaded_commit(model, name) or config.revision
 

@@ -93,18 +93,17 @@ class RowSampler:
     def _rounds(self, label: str, quota: int) -> Iterator[list[Row]]:
         """A round draws enough to make up for the rows that will not parse, and keeps the first."""
         prompt = encode_prompt(self._saved, self._format.prompt(label))
-        drawn = whole = done = 0
-        while done < quota:
+        drawn = whole = 0
+        while (missing := quota - whole) > 0:
             if drawn > max(_MOST_DRAWS_FOR_A_ROW * whole, _FEWEST_DRAWS):
                 self.given_up.append(label)
                 return
-            size = self._round_size(quota - done)
+            size = self._round_size(missing)
             texts = self._written(prompt, size)
             rows = list(filter(None, (self._format.parsed(label, text) for text in texts)))
-            drawn, whole, kept = drawn + size, whole + len(rows), rows[: quota - done]
-            done += len(kept)
+            drawn, whole = drawn + size, whole + len(rows)
             self.broken, self._whole = self.broken + size - len(rows), self._whole + len(rows)
-            yield kept
+            yield rows[:missing]
 
     def _round_size(self, missing: int) -> int:
         """Each round waits for its longest row, so spare rows cost less than one more round."""
