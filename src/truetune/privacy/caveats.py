@@ -1,7 +1,7 @@
 """What a statement says in words: its assumptions, and what epsilon does not cover."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from truetune.privacy.history import History
 from truetune.privacy.unit import Unit
@@ -31,10 +31,6 @@ _BEYOND_THE_UNIT = {
     "user": "a person who has several user names, or who appears in other users' records",
 }
 _DECLARED = {"public": "was public", "other_people": "held other people"}
-
-
-def covers_rows(statement: Mapping[str, Any]) -> bool:
-    return any(str(note).startswith("Synthetic rows") for note in statement.get("notes") or ())
 
 
 def caveats_of(

@@ -14,7 +14,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from truetune.errors import InputError
-from truetune.privacy.caveats import covers_rows
 from truetune.privacy.history import HISTORY_FILE
 from truetune.privacy.model_card import BESIDE_ANOTHER, CARD, is_our_card
 from truetune.privacy.release_files import (
@@ -77,7 +76,7 @@ def names_to_verify(folder: Path, statement: dict[str, Any]) -> list[str]:
     """Gives the files that a statement lists, and others that a reader would take it to cover."""
     names = {*statement["sha256"], *(path.name for path in files_like(folder, MODEL_FILES))}
     names -= {*CLAIMS, SYNTHETIC_FILE}
-    if covers_rows(statement) and (folder / SYNTHETIC_FILE).exists():
+    if statement.get("covers_synthetic_rows") and (folder / SYNTHETIC_FILE).exists():
         names.add(SYNTHETIC_FILE)
     return sorted(names)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from truetune.errors import InputError
 from truetune.privacy.accounting.epsilon import MIN_NOISE_MULTIPLIER, epsilon_of_phases
 from truetune.privacy.attack_bounds import attack_bounds
-from truetune.privacy.caveats import caveats_of
+from truetune.privacy.caveats import SYNTHETIC_ROWS, caveats_of
 from truetune.privacy.history import History, HistoryEntry
 from truetune.privacy.ledger import Ledger
 from truetune.privacy.mechanism import Mechanism
@@ -76,6 +76,7 @@ def statement_of(
         "accountant": f"privacy loss distributions, dp-accounting {version('dp-accounting')}",
         "shared_ledger": shared_ledger and _of_shared_ledger(shared_ledger),
         "insecure_seed": insecure_seed,
+        "covers_synthetic_rows": SYNTHETIC_ROWS in notes,
         **caveats_of(history, unit, census, has_labels, notes),
         **({} if flaws else attack_bounds(total, epsilon, unit.kind)),
         "versions": {name: version(name) for name in _LIBRARIES},
