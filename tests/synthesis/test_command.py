@@ -282,6 +282,14 @@ def test_records_with_other_fields_need_the_columns_named(base, tmp_path, capsys
     assert rows_in(tmp_path / "out")[0] == ["text"]
 
 
+def test_held_out_records_need_every_column(base, tmp_path, capsys):
+    rows = [{"Free Text": text, "Mood": mood, "who": who} for _, text, mood, who in table_rows()]
+    held_out = ["--eval_data_path", write(tmp_path / "held_out.jsonl", rows)]
+    assert main(command(base, tmp_path / "out", *COLUMNS, *held_out)) == 2
+    assert 'held_out.jsonl: there is no column "Ward"' in capsys.readouterr().err
+    assert main(command(base, tmp_path / "out", *TEXT_ONLY, *held_out)) == 0
+
+
 def test_only_a_finished_folder_gives_more_rows(base, trained, capsys):
     assert main(f"synthesize {base / 'model'} --count 2".split()) == 2
     assert "was not trained by `truetune synthesize`" in capsys.readouterr().err

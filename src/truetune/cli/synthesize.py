@@ -8,6 +8,7 @@ from pathlib import Path
 from truetune.cli.output import quiet_libraries, show
 from truetune.cli.preparing import launched, prepared_run
 from truetune.errors import InputError
+from truetune.settings.data import NAMES_OF_HELD_OUT
 from truetune.settings.groups import ModelSettings
 from truetune.settings.options import options_of
 from truetune.settings.parser import ParsedArgs, Parser
@@ -27,7 +28,7 @@ _FOR_MORE_ROWS = {
     *("model_name_or_path", "output_dir", "seed", "per_device_eval_batch_size"),
     *("revision", "trust_remote_code", "bf16", "fp16", "use_cpu"),
 }
-_HOLDING_OUT = {"eval_fraction", "eval_data_path", "dataset_test_split", "eval_sheet_name"}
+_HOLDING_OUT = {"eval_fraction", *NAMES_OF_HELD_OUT}
 
 
 def run(parsed: ParsedArgs) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TypeVar
 
-from truetune.data.reading.columns import Columns, Kind
+from truetune.data.reading.columns import Kind
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import read_examples
 from truetune.data.reading.sources import Source
@@ -15,7 +15,7 @@ from truetune.models.stored_model import StoredModel
 from truetune.settings.evaluate import EvaluateSettings
 from truetune.tasks.base import Scores, Task, kind_name
 from truetune.tasks.class_scores import ClassScores
-from truetune.tasks.registry import all_tasks, asked_task, known_task_columns, tasks_that_read
+from truetune.tasks.registry import all_tasks, asked_task, named_columns, tasks_that_read
 
 T = TypeVar("T")
 
@@ -46,20 +46,9 @@ class Request:
             if asked is not task and not (asked.is_causal and task.is_causal):
                 raise InputError(f"{name} is a model for {task.title}. Remove --task.")
             task = asked
-        is_usual = task.label_kind == "labelled" and settings.task is None
-        columns = Columns(
-            prompt_column=settings.prompt_column,
-            target_column=settings.target_column,
-            text_column=settings.text_column,
-            label_column=settings.label_column,
-            known_task_columns=known_task_columns(),
-            label_kind=None if is_usual else task.label_kind,
-            label_columns=settings.label_columns or (),
-            chosen_column=settings.chosen_column,
-            rejected_column=settings.rejected_column,
-        )
-        if settings.task and task.needs_reference:
-            columns = replace(columns, chosen_column=settings.chosen_column or "chosen")
+        # Unless a task is asked for, a classifier's columns are found by their names alone.
+        own_kind = None if task.label_kind == "labelled" else task.label_kind
+        columns = named_columns(settings, task.kinds[0] if settings.task else own_kind)
         is_open = not (settings.task or settings.prompt_column or settings.target_column)
         if (table := stored.task_info and stored.task_info.table) and is_open:
             text, label = settings.text_column or table.text, settings.label_column or table.label

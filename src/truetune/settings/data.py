@@ -7,6 +7,8 @@ from typing import Literal
 from truetune.errors import InputError
 from truetune.settings.options import POSITIVE, PROBABILITY, REQUIRED, TWO_OR_MORE, Group, option
 
+NAMES_OF_HELD_OUT = ("eval_data_path", "dataset_test_split", "eval_sheet_name")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings(Group):
@@ -131,8 +133,7 @@ class DataSettings(ReadSettings):
 
     @property
     def _named_held_out(self) -> list[str]:
-        names = ("eval_data_path", "dataset_test_split", "eval_sheet_name")
-        return [name for name in names if getattr(self, name) is not None]
+        return [name for name in NAMES_OF_HELD_OUT if getattr(self, name) is not None]
 
     def check_together(self) -> None:
         if self.eval_fraction is not None and (others := self._named_held_out):

@@ -9,8 +9,9 @@ from transformers import PreTrainedConfig
 
 from truetune import tasks
 from truetune.backend.architectures import other_task
-from truetune.data.reading.columns import Kind
+from truetune.data.reading.columns import LABEL_KINDS, PREFERENCE_KINDS, Columns, Kind
 from truetune.errors import InputError
+from truetune.settings.data import ReadSettings
 from truetune.tasks.base import Task
 
 
@@ -45,8 +46,19 @@ def implied_label_kind(config: PreTrainedConfig, trained_for: Task | None) -> Ki
     return task.label_kind if task and task.label_kind != "labelled" else None
 
 
-def known_task_columns() -> tuple[tuple[str, ...], ...]:
-    return tuple(task.columns for task in all_tasks().values() if task.columns)
+def named_columns(flags: ReadSettings, kind: Kind | None) -> Columns:
+    """The columns that the flags name, for the kind of records that a task or a model asks for."""
+    return Columns(
+        flags.prompt_column,
+        flags.target_column,
+        flags.text_column,
+        flags.label_column,
+        known_task_columns=tuple(task.columns for task in all_tasks().values() if task.columns),
+        label_kind=kind if kind in LABEL_KINDS else None,
+        label_columns=flags.label_columns or (),
+        chosen_column=flags.chosen_column or ("chosen" if kind in PREFERENCE_KINDS else None),
+        rejected_column=flags.rejected_column,
+    )
 
 
 def tasks_that_read(kind: Kind) -> list[Task]:

@@ -57,6 +57,18 @@ def table_of(files: DataFiles, flags: Columns, wanted: Sequence[str] | None) -> 
     return next(iter(found), None)
 
 
+def require_columns(table: Table, held_out: DataFiles) -> None:
+    """A short column may be empty, so a missing one would be scored as if every cell were."""
+    missing = {column_key(name): name for name in table.names}
+    for record in held_out.records(table.columns, []):
+        if not (missing := {key: n for key, n in missing.items() if key not in record.fields}):
+            return
+    raise InputError(
+        f"{held_out.name}: there is no column {quoted(min(missing.values()))}, which the training "
+        "records have. Add it, or name the columns to keep with --columns."
+    )
+
+
 def _table(
     record: Record, flags: Columns, chosen: Columns, wanted: Sequence[str] | None, files: DataFiles
 ) -> Table:
@@ -66,12 +78,12 @@ def _table(
     own = {key: name for name in written if (key := column_key(name)) in record.fields}
     if wanted:
         names = {column_key(name): name for name in wanted}
-        given = flags.text_column or flags.target_column or text
-        named = {column_key(n): n for n in (flags.prompt_column, given, flags.label_column) if n}
+        needed = flags.text_column or flags.target_column or text, flags.label_column
     else:
         names = {k: name for k, name in own.items() if not _PANDAS_INDEX.fullmatch(name)}
         names.pop(chosen.user_column or "", None)
-        named = {column_key(n): n for n in (flags.prompt_column, text, chosen.label_column) if n}
+        needed = text, chosen.label_column
+    named = {column_key(name): name for name in (flags.prompt_column, *needed) if name}
     added = {
         k: name if is_json else own.get(k, name) for k, name in named.items() if k not in names
     }

@@ -10,13 +10,13 @@ from truetune.data.overlap import overlap
 from truetune.data.reading.columns import LABEL_KINDS, PREFERENCE_KINDS, Columns, Kind
 from truetune.data.reading.examples import Example
 from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
-from truetune.data.reading.table import Table, table_of
+from truetune.data.reading.table import Table, require_columns, table_of
 from truetune.data.tokenization.token_store import TokenStore
 from truetune.data.tokenization.tokenize import Encoding
 from truetune.errors import InputError, PrivacyError
 from truetune.models.for_training import ModelSpec
 from truetune.settings.data import DataSettings
-from truetune.tasks.registry import known_task_columns
+from truetune.tasks.registry import named_columns
 from truetune.training.setup import defaults
 from truetune.training.terminal import Log
 
@@ -51,19 +51,11 @@ class Records:
                 f"{found.name} is plain text, and a private run must be told what one record is, "
                 "since that is what it protects. Pass --sample_by line, paragraph or document."
             )
-        named = Columns(
-            data.prompt_column,
-            data.target_column,
-            data.text_column,
-            data.label_column,
+        named = replace(
+            named_columns(data, kind),
             messages_column=data.messages_column,
             user_column=user_column,
-            known_task_columns=known_task_columns(),
-            label_kind=kind if kind in LABEL_KINDS else None,
-            label_columns=data.label_columns or (),
             other_columns=() if kind == "table" else None,
-            chosen_column=data.chosen_column or ("chosen" if kind in PREFERENCE_KINDS else None),
-            rejected_column=data.rejected_column,
         )
         _require_flags_for(named, data)
         if table := table_of(found, named, data.columns) if kind == "table" else None:
@@ -74,6 +66,8 @@ class Records:
             return cls(train, train, data.max_eval_samples, table)
         columns = train.examples.columns.for_held_out(named)
         held_out = _corpus(found_held_out, columns, data) if found_held_out else None
+        if held_out and table:
+            require_columns(table, held_out.found)
         if held_out and must_not_overlap:
             _require_no_overlap(train, held_out, replace(columns, user_column=user_column), data)
         return cls(train, held_out, data.max_eval_samples, table)
