@@ -54,10 +54,25 @@ def store_secret():
     statement.write_text(statement.read_text().replace(before, after))
 
 
+def store_synthetic():
+    assert main(["synthesize", "synthetic.yaml"]) == 0
+    shutil.rmtree("synthetic.run")
+
+
+def store_tuned():
+    flags = "--model_name model --data_path preferences.jsonl --use_cpu --use_peft --lora_r 2"
+    assert main(f"train {flags} --learning_rate 0.01 --max_steps 4 --output_dir tuned".split()) == 0
+    shutil.rmtree("tuned.run")
+    for path in Path("tuned").glob("*.json"):  # They hold absolute paths.
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+
+
 def store():
-    for name in ("seeded", "classifier", "trainer"):
+    for name in ("seeded", "classifier", "trainer", "preference"):
         store_seeded(name)
     store_secret()
+    store_synthetic()
+    store_tuned()
     train("ordinary", 2, "ordinary")
     loop = OwnLoop()
     loop.train_an_epoch()

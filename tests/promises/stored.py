@@ -6,6 +6,9 @@ Each holds a tiny model, ten records, and runs that were stopped after two of fo
   One record alone has the label "rare".
 - `secret` has LoRA adapters, a finished model and a shared ledger.
 - `ordinary` is a finished model that was trained without privacy.
+- `preference`, since format 2, is like `seeded`, and tunes on pairs of answers.
+- `tuned`, since format 2, is a finished model that was tuned on those pairs without privacy.
+- `synthetic`, since format 2, is a finished private model with the rows that it wrote.
 - `merged`, in format 1, is what that release's `export` made of `secret`.
 - `removed_options`, in format 1, had `--noise_corrected_adam` and `--clipping automatic`.
 - engine.pt is a checkpoint of PrivacyEngine.

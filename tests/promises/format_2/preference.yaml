@@ -1,0 +1,13 @@
+model_name_or_path: model
+data_path: preferences.jsonl
+use_cpu: true
+global_batch_size: 5
+save_steps: 2
+learning_rate: 1e-2
+output_dir: preference
+noise_multiplier: 0.01
+insecure_privacy_seed: 1
+adam_epsilon: 1e-4
+use_peft: true
+lora_r: 2
+lora_target_modules: [q_proj]
