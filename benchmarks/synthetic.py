@@ -129,7 +129,8 @@ def secret(data, runs, names):
         rows = read(synthesized(runs / f"secret_{name}", f"--data_path {table} {flags}", count))
         leaks = sum(bool(re.search("4071|5523|door code", str(row))) for row in rows)
         page = (runs / f"secret_{name}.run/synthetic.html").read_text()
-        print(f"| {name} | {copies} | {len(rows):,} | {leaks} | {'4071' in page} |", flush=True)
+        is_listed = bool(re.search(r"<h3>Possible copies.*>4071 5523<", page, re.DOTALL))
+        print(f"| {name} | {copies} | {len(rows):,} | {leaks} | {is_listed} |", flush=True)
 
 
 def main():
