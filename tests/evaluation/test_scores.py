@@ -151,6 +151,20 @@ def test_batched_answers_are_those_of_generate(
     assert ignores_padding(LoadedModel.read(str(folder))) == pads
 
 
+def test_a_batch_of_rwkv_does_not_mix_its_rows(
+    workshop, evaluated, data, tmp_path, capsys, monkeypatch
+):
+    folder = shutil.copytree(workshop.model("gpt2"), tmp_path / "model")
+    torch.manual_seed(0)
+    config = tf.RwkvConfig(vocab_size=len(VOCABULARY), hidden_size=16, num_hidden_layers=2)
+    tf.RwkvForCausalLM(config).save_pretrained(folder)
+    prompts, flags = [" ".join(WORDS[k : k + 3]) for k in range(5)], "--max_new_tokens 8"
+    path = data({"prompt": prompt, "completion": "w1"} for prompt in prompts)
+    answers = [row["answer"] for row in evaluated(folder, path, f"{flags} --batch_size 5").rows]
+    assert answers == generated(folder, prompts, flags, capsys, monkeypatch)
+    assert len(set(answers)) > 1
+
+
 def test_a_decoder_that_counts_positions_from_the_padding_is_not_padded(workshop, tmp_path):
     folder = shutil.copytree(workshop.model("gpt2"), tmp_path / "model")
     size = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}

@@ -6,6 +6,7 @@ import json
 import random
 import shutil
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pandas as pd
@@ -162,19 +163,35 @@ def test_the_other_commands_take_the_model(trained, base):
     assert main(["generate", str(trained), "--prompt", "mood: sad"]) == 0
 
 
-def test_taking_finished_rows_out_of_a_batch_changes_no_other(trained, monkeypatch):
-    """The texts equal those of calls that keep no cache, and read every token anew."""
-
-    def rows():
-        saved, asked = LoadedModel.read(str(trained)), SynthesisSettings(1, temperature=1.5)
-        sampler = sampling.RowSampler(saved, asked, ComputeContext(), 16)
-        return sampler.rows(60, 0, lambda _: None), sampler.broken
-
-    cached, broken = rows()
-    monkeypatch.setattr(sampling, "Cache", int)
-    assert rows()[0] == cached
-    assert len(cached) == 60
-    assert broken
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("gpt2", {}),
+        ("mistral", {"sliding_window": 4}),
+        ("mamba", {"state_size": 4}),
+        ("rwkv", {}),
+        ("minimax", {"num_local_experts": 2}),
+        ("openai-gpt", {}),
+    ],
+)
+def test_each_token_is_drawn_from_its_own_rows_probabilities(trained, monkeypatch, family, more):
+    """A plain pass over one row gives the scores that it had in a cached and shrinking batch."""
+    saved, calls = LoadedModel.read(str(trained)), []
+    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
+    size |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+    config = tf.AutoConfig.for_model(family, vocab_size=16, eos_token_id=0, **size, **more)
+    with seeded(0):
+        model = tf.AutoModelForCausalLM.from_config(config).eval()
+        for weight in model.parameters():  # Some start at zero, and would hide the state.
+            weight.data += 0.1 * torch.randn_like(weight)
+        draw = sampling._draw_a_token
+        monkeypatch.setattr(sampling, "_draw_a_token", lambda *a: calls.append(a) or draw(*a))
+        saved = replace(saved, model=model)
+        sampling.RowSampler(saved, SynthesisSettings(1), ComputeContext(), 12)._written([3, 6], 12)
+    assert len({len(ids) for ids, _ in calls}) > 1
+    for ids, scores in calls:
+        alone = model(input_ids=ids[-1:], use_cache=False).logits[0, -1]
+        torch.testing.assert_close(scores[-1], alone, rtol=0, atol=1e-4)
 
 
 def test_rows_that_go_on_in_another_batch_are_the_same(trained, monkeypatch):
@@ -286,8 +303,35 @@ def test_held_out_records_need_every_column(base, tmp_path, capsys):
     rows = [{"Free Text": text, "Mood": mood, "who": who} for _, text, mood, who in table_rows()]
     held_out = ["--eval_data_path", write(tmp_path / "held_out.jsonl", rows)]
     assert main(command(base, tmp_path / "out", *COLUMNS, *held_out)) == 2
-    assert 'held_out.jsonl: there is no column "Ward"' in capsys.readouterr().err
+    assert 'held_out.jsonl: there is no column "ward"' in capsys.readouterr().err
     assert main(command(base, tmp_path / "out", *TEXT_ONLY, *held_out)) == 0
+
+
+def test_evaluate_scores_whole_rows_or_refuses(base, trained, tmp_path, capsys):
+    def said(path, *more):
+        status = main(["evaluate", str(trained), "--data_path", str(path), *more])
+        return status, *capsys.readouterr()
+
+    capsys.readouterr()
+    assert said(base / "table.csv")[:2] == said(base / "table.csv", "--task", "synthesis")[:2]
+    status, _, message = said(write(tmp_path / "t.jsonl", [{"Free Text": "bad", "Mood": "sad"}]))
+    assert status == 2
+    assert 'there is no column "ward"' in message
+
+
+def test_rows_are_not_added_to_those_of_another_table(base, folder, tmp_path, capsys):
+    assert main(command(base, tmp_path / "new", *TEXT_ONLY)) == 0
+    before = rows_in(folder)
+    export = f"export {tmp_path / 'new'} --output_dir {folder} --overwrite_output_dir"
+    assert main(export.split()) == 0
+    assert main(f"synthesize {folder} --count 2".split()) == 2
+    assert "does not start with this model's header" in capsys.readouterr().err
+    assert rows_in(folder) == before
+
+
+def test_probabilities_that_overflow_get_a_message(folder, capsys):
+    assert main(f"synthesize {folder} --count 2 --temperature 1e-40".split()) == 1
+    assert "Raise --temperature" in capsys.readouterr().err
 
 
 def test_only_a_finished_folder_gives_more_rows(base, trained, capsys):

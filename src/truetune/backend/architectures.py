@@ -28,6 +28,11 @@ def predicts_next_token(model: object) -> bool:
     return any(kind.__name__ in names for kind in type(model).__mro__)
 
 
+def mixes_cached_rows(config: PreTrainedConfig) -> bool:
+    """transformers' RWKV broadcasts each row's cached state over all the rows of a batch."""
+    return config.model_type == "rwkv"
+
+
 def is_among_experts(path: str) -> bool:
     """Takes a module's or a weight's path. transformers uses this name in every mixture."""
     return "experts" in path.split(".")

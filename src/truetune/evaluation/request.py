@@ -8,7 +8,8 @@ from typing import TypeVar
 from truetune.data.reading.columns import Kind
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import read_examples
-from truetune.data.reading.sources import Source
+from truetune.data.reading.sources import Source, find
+from truetune.data.reading.table import require_columns
 from truetune.errors import InputError
 from truetune.models.for_inference import task_of_stored
 from truetune.models.stored_model import StoredModel
@@ -49,8 +50,8 @@ class Request:
         # Unless a task is asked for, a classifier's columns are found by their names alone.
         own_kind = None if task.label_kind == "labelled" else task.label_kind
         columns = named_columns(settings, task.kinds[0] if settings.task else own_kind)
-        is_open = not (settings.task or settings.prompt_column or settings.target_column)
-        if (table := stored.task_info and stored.task_info.table) and is_open:
+        table = stored.task_info and stored.task_info.table
+        if table and "table" in task.kinds and not (columns.prompt_column or columns.target_column):
             text, label = settings.text_column or table.text, settings.label_column or table.label
             columns = replace(table.columns, text_column=text, label_column=label)
         source = Source(
@@ -61,6 +62,8 @@ class Request:
             holds_images=task.reads_images,
         )
         found = read_examples(source, columns, settings.skip_bad_records)
+        if columns.other_columns:
+            require_columns(columns, find(source))
         examples = replace(found, items=list(found.items))
         return cls(settings, examples, _metrics(settings.metrics, examples), stored)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from truetune.backend.architectures import unwrapped
+from truetune.backend.architectures import mixes_cached_rows, unwrapped
 from truetune.backend.parameters import is_sharded
 from truetune.data.example import TokenizedExample
 from truetune.data.reading.examples import Example, input_of
@@ -140,6 +140,8 @@ def generate(
     arguments |= {"num_beams": options.num_beams, "do_sample": options.do_sample}
     if options.do_sample:
         arguments |= {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0}
+    if len(prompts) * options.num_beams > 1 and mixes_cached_rows(saved.model.config):
+        arguments["use_cache"] = False
     written = call_generate(saved.model, arguments, computing, ranks).sequences
     rows = written[:, _tokens_before_answer(saved, longest) :].tolist()
     return [_decoded(saved, row) for row in rows]

@@ -1,6 +1,7 @@
 """Adds rows to a `synthetic.csv`, and lists that file in the statement beside it."""
 
 import hashlib
+import io
 import json
 import shutil
 from collections.abc import Callable
@@ -55,6 +56,11 @@ class Draw:
                     f"{self.folder} already holds {SYNTHETIC_FILE} or another model. Choose "
                     "another --output_dir, or leave it out to add the rows to the model's own."
                 )
+            if path.exists() and not _has_header(path, table):
+                raise InputError(
+                    f"{path} does not start with this model's header, so rows cannot be added to "
+                    "it. Move it away, or give another --output_dir."
+                )
             rows = self._rows(stored, path, log)
             try:
                 escaped = self._add(rows, table, statement if is_own else None)
@@ -105,3 +111,10 @@ class Draw:
                 write_atomically(staging / STATEMENT_FILE, json.dumps(statement, indent=2))
             replace_model(self.folder, staging, kept)
         return sum(inert(cell) != cell for line in lines for cell in line)
+
+
+def _has_header(path: Path, table: Table) -> bool:
+    header = io.BytesIO()
+    sheet_writer(header, False).writerow(map(inert, table.names))
+    with path.open("rb") as file:
+        return file.read(header.tell()) == header.getvalue()

@@ -1,5 +1,6 @@
 """Samples rows from a model. It reads the saved folder and the flags, and never a record."""
 
+import inspect
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -8,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
-    Cache,
+    DynamicCache,
     GenerationConfig,
     LogitsProcessorList,
     TemperatureLogitsWarper,
     TopPLogitsWarper,
 )
 
-from truetune.backend.architectures import unwrapped
+from truetune.backend.architectures import mixes_cached_rows, unwrapped
 from truetune.backend.rng import seeded
 from truetune.errors import TrainingError
 from truetune.gradients.fused.cpu_matmul import quick_products
@@ -62,8 +63,9 @@ class RowSampler:
             eos_token_id=self._stops,
             pad_token_id=saved.tokenizer.pad_token_id,
             return_dict_in_generate=True,
-            use_cache=True,
+            use_cache=not mixes_cached_rows(model.config),
         )
+        self._takes_cache = "cache" in inspect.signature(model.forward).parameters
         nucleus = [TopPLogitsWarper(asked.top_p)] if asked.top_p < 1 else []
         steps = [TemperatureLogitsWarper(asked.temperature), *nucleus, _draw_a_token]
         self._processors = LogitsProcessorList(steps)
@@ -162,8 +164,9 @@ class RowSampler:
             )
             going: Any = (~is_done).nonzero()[:, 0]
             numbers, ids, cache = numbers[going], output.sequences[going], output.cache
-            if not isinstance(cache, Cache) or not len(ids):  # The next call reads the ids anew.
-                cache = None
+            # A model's own kind of cache may keep state that `reorder_cache` does not reach.
+            if not (self._takes_cache and type(cache) is DynamicCache and len(ids)):
+                cache = None  # The next call reads the ids anew.
             elif is_done.any():
                 cache.reorder_cache(going)
 
@@ -171,6 +174,11 @@ class RowSampler:
 def _draw_a_token(_: Tensor, scores: Tensor) -> Tensor:
     """Leaves a greedy search one token. `torch.multinomial` would draw a number for every word."""
     cumulative = scores.softmax(-1).cumsum(-1, dtype=torch.float64)
+    if not cumulative[:, -1].isfinite().all():
+        raise TrainingError(
+            "The model's probabilities are not finite, so no row was written. Raise --temperature, "
+            "or leave out --fp16."
+        )
     points = torch.rand_like(cumulative[:, :1]) * cumulative[:, -1:]
     return torch.zeros_like(scores).scatter_(
         1, torch.searchsorted(cumulative, points, right=True), 1

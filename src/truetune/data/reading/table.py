@@ -57,15 +57,15 @@ def table_of(files: DataFiles, flags: Columns, wanted: Sequence[str] | None) -> 
     return next(iter(found), None)
 
 
-def require_columns(table: Table, held_out: DataFiles) -> None:
+def require_columns(columns: Columns, held_out: DataFiles) -> None:
     """A short column may be empty, so a missing one would be scored as if every cell were."""
-    missing = {column_key(name): name for name in table.names}
-    for record in held_out.records(table.columns, []):
-        if not (missing := {key: n for key, n in missing.items() if key not in record.fields}):
+    missing = set(columns.other_columns or ())
+    for record in held_out.records(columns, []):
+        if not (missing := missing - record.fields.keys()):
             return
     raise InputError(
-        f"{held_out.name}: there is no column {quoted(min(missing.values()))}, which the training "
-        "records have. Add it, or name the columns to keep with --columns."
+        f"{held_out.name}: there is no column {quoted(min(missing))}, which the training records "
+        "have. Add it."
     )
 
 

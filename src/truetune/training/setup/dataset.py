@@ -67,7 +67,7 @@ class Records:
         columns = train.examples.columns.for_held_out(named)
         held_out = _corpus(found_held_out, columns, data) if found_held_out else None
         if held_out and table:
-            require_columns(table, held_out.found)
+            require_columns(table.columns, held_out.found)
         if held_out and must_not_overlap:
             _require_no_overlap(train, held_out, replace(columns, user_column=user_column), data)
         return cls(train, held_out, data.max_eval_samples, table)
