@@ -194,6 +194,19 @@ def test_each_token_is_drawn_from_its_own_rows_probabilities(trained, monkeypatc
         torch.testing.assert_close(scores[-1], alone, rtol=0, atol=1e-4)
 
 
+def test_broken_rows_are_drawn_again_alike_with_and_without_a_cache(trained, monkeypatch):
+    def rows():
+        saved, asked = LoadedModel.read(str(trained)), SynthesisSettings(1, temperature=1.5)
+        sampler = sampling.RowSampler(saved, asked, ComputeContext(), 16)
+        return sampler.rows(60, 0, lambda _: None), sampler.broken
+
+    cached, broken = rows()
+    monkeypatch.setattr(sampling, "DynamicCache", int)
+    assert rows()[0] == cached
+    assert len(cached) == 60
+    assert broken
+
+
 def test_rows_that_go_on_in_another_batch_are_the_same(trained, monkeypatch):
     def texts():
         saved, asked = LoadedModel.read(str(trained)), SynthesisSettings(1, top_p=1e-6)

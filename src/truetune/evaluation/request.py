@@ -8,15 +8,20 @@ from typing import TypeVar
 from truetune.data.reading.columns import Kind
 from truetune.data.reading.examples import Example, Examples
 from truetune.data.reading.scan import read_examples
-from truetune.data.reading.sources import Source, find
-from truetune.data.reading.table import require_columns
+from truetune.data.reading.sources import Source
 from truetune.errors import InputError
 from truetune.models.for_inference import task_of_stored
 from truetune.models.stored_model import StoredModel
 from truetune.settings.evaluate import EvaluateSettings
 from truetune.tasks.base import Scores, Task, kind_name
 from truetune.tasks.class_scores import ClassScores
-from truetune.tasks.registry import all_tasks, asked_task, named_columns, tasks_that_read
+from truetune.tasks.registry import (
+    all_tasks,
+    asked_task,
+    implied_label_kind,
+    named_columns,
+    tasks_that_read,
+)
 
 T = TypeVar("T")
 
@@ -47,9 +52,8 @@ class Request:
             if asked is not task and not (asked.is_causal and task.is_causal):
                 raise InputError(f"{name} is a model for {task.title}. Remove --task.")
             task = asked
-        # Unless a task is asked for, a classifier's columns are found by their names alone.
-        own_kind = None if task.label_kind == "labelled" else task.label_kind
-        columns = named_columns(settings, task.kinds[0] if settings.task else own_kind)
+        kind = task.kinds[0] if settings.task else implied_label_kind(stored.config, task)
+        columns = named_columns(settings, kind)
         table = stored.task_info and stored.task_info.table
         if table and "table" in task.kinds and not (columns.prompt_column or columns.target_column):
             text, label = settings.text_column or table.text, settings.label_column or table.label
@@ -62,8 +66,6 @@ class Request:
             holds_images=task.reads_images,
         )
         found = read_examples(source, columns, settings.skip_bad_records)
-        if columns.other_columns:
-            require_columns(columns, find(source))
         examples = replace(found, items=list(found.items))
         return cls(settings, examples, _metrics(settings.metrics, examples), stored)
 

@@ -14,6 +14,7 @@ from truetune.data.reading.examples import Example, Examples, UserIds, example_o
 from truetune.data.reading.json_records import refuse_whole_table
 from truetune.data.reading.records import BadRecordError, Record, quoted
 from truetune.data.reading.sources import DataFiles, Source, check_encoding_is_used, find
+from truetune.data.reading.table import require_columns
 from truetune.errors import InputError
 
 MAX_LABELS = 100_000
@@ -39,7 +40,10 @@ def read_examples(source: Source, columns: Columns, skip_bad_records: bool = Fal
     files = find(source)
     check_encoding_is_used([files])
     stats = scan_dataset(files, columns, skip_bad_records)
-    return examples_in(files, columns, stats, skip_bad_records)
+    examples = examples_in(files, columns, stats, skip_bad_records)
+    if columns.other_columns:
+        require_columns(columns, files)
+    return examples
 
 
 def examples_in(
