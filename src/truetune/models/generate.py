@@ -140,8 +140,6 @@ def generate(
     arguments |= {"num_beams": options.num_beams, "do_sample": options.do_sample}
     if options.do_sample:
         arguments |= {"temperature": options.temperature, "top_p": options.top_p, "top_k": 0}
-    if len(prompts) * options.num_beams > 1 and mixes_cached_rows(saved.model.config):
-        arguments["use_cache"] = False
     written = call_generate(saved.model, arguments, computing, ranks).sequences
     rows = written[:, _tokens_before_answer(saved, longest) :].tolist()
     return [_decoded(saved, row) for row in rows]
@@ -151,10 +149,19 @@ def call_generate(
     model: Any, arguments: dict[str, Any], computing: ComputeContext, ranks: Ranks
 ) -> Any:
     """Returns `model.generate(**arguments)`. A collective, if the model is sharded."""
-    write = partial(model.generate, **arguments | {"synced_gpus": False})
+    fixed = {"synced_gpus": False}
+    if mixes_cached_rows(unwrapped(model).config) and not _is_one_row(arguments):
+        fixed["use_cache"] = False
+    write = partial(model.generate, **arguments | fixed)
     if is_sharded(model):
         return computing.of(model, partial(_in_lockstep, write, unwrapped(model), ranks))
     return computing.of(model, write)
+
+
+def _is_one_row(arguments: dict[str, Any]) -> bool:
+    """An option that is left out comes from a generation config, which may ask for more rows."""
+    copies = (arguments.get(name) for name in ("num_beams", "num_return_sequences"))
+    return len(arguments.get("input_ids", ())) == 1 and all(each == 1 for each in copies)
 
 
 def _in_lockstep(write: Callable[[], Any], model: Any, ranks: Ranks) -> Any:
