@@ -28,6 +28,11 @@ def train(name, steps, output_dir):
         assert main(["train", f"{name}.yaml", *flags]) == 0
 
 
+def make_paths_relative(*files):
+    for file in files:
+        file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+
+
 def store_seeded(name):
     train(name, 4, f"whole/{name}")
     Path("unbroken").mkdir(exist_ok=True)
@@ -48,8 +53,7 @@ def store_secret():
         train("secret", 2, "secret")
     config = Path("secret/adapter_config.json")
     before = hashlib.sha256(config.read_bytes()).hexdigest()
-    for path in (config, Path("shared.json")):  # They hold absolute paths.
-        path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+    make_paths_relative(config, Path("shared.json"))
     after = hashlib.sha256(config.read_bytes()).hexdigest()
     statement.write_text(statement.read_text().replace(before, after))
 
@@ -63,8 +67,7 @@ def store_tuned():
     flags = "--model_name model --data_path preferences.jsonl --use_cpu --use_peft --lora_r 2"
     assert main(f"train {flags} --learning_rate 0.01 --max_steps 4 --output_dir tuned".split()) == 0
     shutil.rmtree("tuned.run")
-    for path in Path("tuned").glob("*.json"):  # They hold absolute paths.
-        path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+    make_paths_relative(*Path("tuned").glob("*.json"))
 
 
 def store():
