@@ -8,12 +8,13 @@ import torch
 from tests.distributed.crew import run, saved_weights
 from truetune.cli import main
 from truetune.errors import InputError
-from truetune.models import for_training
+from truetune.models import for_training, fsdp
 from truetune.models.objectives.task_loss import TaskLosses
 from truetune.models.padding import without_needless_mask
 
 STEPS = "--max_steps 2 --global_batch_size 4 --optim sgd --learning_rate 0.3 --bf16"
 PRIVATE = "--noise_multiplier 0.005 --per_example_max_grad_norm 1 --insecure_privacy_seed 5"
+REFERENCE = f"{PRIVATE} --gradient_method reference"
 
 
 def dtypes_of(model, trained):
@@ -46,16 +47,28 @@ def test_rounding_them_early_changes_no_adapter(flags_for, tmp_path, monkeypatch
     torch.testing.assert_close(found, expected, rtol=0, atol=5e-4)
 
 
+def gather_in_fp32(rank):
+    fsdp.multiplied_weights = lambda model: ()
+
+
 @pytest.mark.parametrize("privacy", ["", PRIVATE], ids=["ordinary", "private"])
 def test_gathering_in_bf16_changes_no_weight(flags_for, tmp_path, privacy):
-    flags = [
-        "train",
-        *flags_for("gpt2_unused", f"{STEPS} {privacy} --batch_size 1 --disable_dropout"),
-    ]
-    run([*flags, "--fsdp"], 2)
+    flags = ["train", *flags_for("gpt2_unused", f"{STEPS} {privacy} --disable_dropout --fsdp")]
+    run(flags, 2)
+    run([*flags, "--output_dir", tmp_path / "fp32"], 2, before=gather_in_fp32)
+    found, expected = (saved_weights(tmp_path / name) for name in ("out", "fp32"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("privacy", ["", REFERENCE], ids=["ordinary", "private"])
+def test_sharding_changes_no_weight_in_bf16(flags_for, tmp_path, privacy):
+    """A second step would round the sums of the first, and a traced pass would add a dummy row."""
+    step = f"{STEPS} {privacy} --max_steps 1 --batch_size 1 --disable_dropout"
+    flags = ["train", *flags_for("gpt2_unused", step)]
+    assert "one length" not in run([*flags, "--fsdp"], 2)  # Unused weights do not forbid padding.
     assert main([*flags, "--output_dir", str(tmp_path / "plain")]) == 0
     found, expected = (saved_weights(tmp_path / name) for name in ("out", "plain"))
-    torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
 
 
 def test_a_causal_model_gets_no_mask(prepared, monkeypatch):

@@ -65,7 +65,8 @@ class Sketcher:
                 directions = _directions(name, weight)
                 own = [_projected(form, directions) for form in own]
                 shape = torch.Size((weight.numel() // len(directions), _PROJECTIONS))
-            total = at_least_fp32(weight.new_zeros(shape))
+            # `new_zeros` would have `in_fp32` convert the weight, which FSDP2 may have freed.
+            total = at_least_fp32(torch.zeros(shape, dtype=weight.dtype, device=weight.device))
             for form in own:
                 form.add_to(total, one)
         return (torch.view_as_real(total) if total.is_complex() else total).flatten().cpu().double()
