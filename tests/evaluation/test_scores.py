@@ -13,7 +13,7 @@ import transformers as tf
 from rouge_score.rouge_scorer import RougeScorer
 from sklearn import metrics
 
-from tests.models.tiny import LABELS, START, STOP, VOCABULARY, WORDS, records
+from tests.models.tiny import LABELS, START, STOP, VOCABULARY, WORDS, records, rwkv
 from truetune.cli import main
 from truetune.models.for_inference import LoadedModel
 from truetune.models.generate import ignores_padding
@@ -156,8 +156,7 @@ def test_a_batch_of_rwkv_does_not_mix_its_rows(
 ):
     folder = shutil.copytree(workshop.model("gpt2"), tmp_path / "model")
     torch.manual_seed(0)
-    config = tf.RwkvConfig(vocab_size=len(VOCABULARY), hidden_size=16, num_hidden_layers=2)
-    tf.RwkvForCausalLM(config).save_pretrained(folder)
+    rwkv().save_pretrained(folder)
     prompts, flags = [" ".join(WORDS[k : k + 3]) for k in range(5)], "--max_new_tokens 8"
     path = data({"prompt": prompt, "completion": "w1"} for prompt in prompts)
     answers = [row["answer"] for row in evaluated(folder, path, f"{flags} --batch_size 5").rows]

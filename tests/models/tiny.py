@@ -70,6 +70,12 @@ def _mixtral():
     return tf.MixtralForCausalLM(config)
 
 
+def rwkv():
+    """In transformers, its cache mixes the rows of a batch."""
+    config = tf.RwkvConfig(vocab_size=len(VOCABULARY), hidden_size=16, num_hidden_layers=2)
+    return tf.RwkvForCausalLM(config)
+
+
 # name: (model, what the tokenizer puts around a text, whether it has a pad token, records)
 MODELS = {
     "gpt2": (lambda: _gpt2(use_cache=False), "$A", False, "pairs"),

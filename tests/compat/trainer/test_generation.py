@@ -2,18 +2,11 @@
 
 import pytest
 import torch
-import transformers as tf
 
 import truetune
-from tests.models.tiny import VOCABULARY
+from tests.models.tiny import rwkv
 
 NEW_TOKENS = 6
-
-
-def rwkv():
-    """In transformers, its cache mixes the rows of a batch."""
-    config = tf.RwkvConfig(vocab_size=len(VOCABULARY), hidden_size=16, num_hidden_layers=2)
-    return tf.RwkvForCausalLM(config)
 
 
 @pytest.mark.parametrize(("batch_size", "beams"), [(5, 1), (1, 1), (5, 2), (1, 2)])

@@ -12,7 +12,7 @@ from truetune.backend.rng import RandomState
 from truetune.errors import TrainingError
 from truetune.gradients.clipping.core import Clipping, Shares
 from truetune.gradients.factored.buckets import Bucket, take_buckets
-from truetune.gradients.factored.forms import Dense, GradForms
+from truetune.gradients.factored.forms import Dense, GradForms, zero_gradient
 from truetune.gradients.factored.ghost_norm import (
     in_cheapest_form,
     total_squared_norms,
@@ -50,12 +50,6 @@ class ClippedSum:
             bucket.add_to(totals, self.factors[next(iter(bucket.shapes))])
         for name in list(self.forms):
             self.move_to(totals[name], name)
-
-
-def zero_gradient(weight: Tensor) -> Tensor:
-    """FSDP2 may gather a weight in half precision, or have freed it."""
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    return torch.zeros(weight.shape, dtype=dtype, device=weight.device)
 
 
 def add_weighted(total: Tensor, forms: GradForms, weights: Tensor) -> None:

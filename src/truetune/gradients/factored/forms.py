@@ -229,3 +229,9 @@ def added(first: GradForms, second: GradForms) -> GradForms:
     dense = tuple(form for form in first + second if isinstance(form, Dense))
     factored = tuple(form for form in first + second if not isinstance(form, Dense))
     return factored + ((Dense(materialize(dense)),) if len(dense) > 1 else dense)
+
+
+def zero_gradient(weight: Tensor, shape: torch.Size | None = None) -> Tensor:
+    """FSDP2 may gather a weight in half precision, or have freed it."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    return torch.zeros(weight.shape if shape is None else shape, dtype=dtype, device=weight.device)

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from truetune.backend import torch_private
 from truetune.backend.precision import at_least_fp32, full_precision
-from truetune.gradients.factored.forms import Dense, GradForm, GradForms, Lookup, Outer, Streamed
+from truetune.gradients.factored.forms import (
+    Dense,
+    GradForm,
+    GradForms,
+    Lookup,
+    Outer,
+    Streamed,
+    zero_gradient,
+)
 from truetune.gradients.factored.ghost_norm import with_squared_norms
 from truetune.gradients.reference import ReferencePass
 from truetune.gradients.tracing.batch_pass import BatchPass
@@ -65,8 +73,7 @@ class Sketcher:
                 directions = _directions(name, weight)
                 own = [_projected(form, directions) for form in own]
                 shape = torch.Size((weight.numel() // len(directions), _PROJECTIONS))
-            # `new_zeros` would have `in_fp32` convert the weight, which FSDP2 may have freed.
-            total = at_least_fp32(torch.zeros(shape, dtype=weight.dtype, device=weight.device))
+            total = zero_gradient(weight, shape)
             for form in own:
                 form.add_to(total, one)
         return (torch.view_as_real(total) if total.is_complex() else total).flatten().cpu().double()
